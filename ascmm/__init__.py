@@ -1,0 +1,26 @@
+"""An autotuner for matmul tilings on Ascend NPUs.
+
+Public names load on first use, so that a server that only looks configs up imports nothing heavy.
+"""
+
+from importlib import import_module
+from typing import Any
+
+_PUBLIC_NAMES = {
+    "ascmm.errors": ["AscmmError", "BackendError", "InputError"],
+    "ascmm.records": ["Config", "Problem", "Shape", "Target"],
+}
+_HOMES = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ascmm' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,63 @@
+"""The two scripts: `ascmm`, and `ascmm-tune`, which is `ascmm tune`."""
+
+import logging
+import sys
+from importlib import import_module
+
+import click
+
+from ascmm.errors import AscmmError
+
+COMMANDS = [
+    "tune",
+    "shapes",
+    "measure",
+    "lookup",
+    "report",
+    "check",
+    "export",
+    "merge",
+    "prune",
+    "calibrate",
+    "doctor",
+]
+
+
+class Commands(click.Group):
+    """Loads a command from `ascmm.commands` only when it is called, which keeps the light ones quick."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return load_command(cmd_name) if cmd_name in COMMANDS else None
+
+
+@click.group(cls=Commands)
+@click.version_option(package_name="ascmm")
+def group() -> None:
+    """Find the fastest correct matmul tiling for each shape on Ascend NPUs."""
+
+
+def load_command(name: str) -> click.Command:
+    return getattr(import_module(f"ascmm.commands.{name}"), name)
+
+
+def run(command: click.Command) -> None:
+    """Run a command with the log on stderr, and our errors as one message and an exit code."""
+    log = logging.getLogger("ascmm")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    try:
+        command(help_option_names=["-h", "--help"], show_default=True, max_content_width=110)
+    except AscmmError as error:
+        click.echo(f"Error: {error}", err=True)
+        sys.exit(error.exit_code)
+
+
+def main() -> None:
+    run(group)
+
+
+def tune_main() -> None:
+    run(load_command("tune"))

@@ -1,0 +1,38 @@
+"""Options that several commands share, so that they are spelt and explained alike."""
+
+from pathlib import Path
+
+import click
+
+from ascmm.hardware import SHIPPED_PROFILE, load_profile
+from ascmm.records import BACKENDS, CACHE_STATES, LAYOUTS
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+db = click.option("--db", type=FILE, default="tuned.db", help="The database of results.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+backend = click.option(
+    "--backend",
+    type=click.Choice(["auto", *BACKENDS], case_sensitive=False),
+    default="auto",
+    help="What times a config. auto takes an NPU where there is one, and otherwise the simulator.",
+)
+soc = click.option("--soc", help="The chip.  [default: the NPU's own, or Ascend910B3 on a simulator]")
+cache = click.option(
+    "--cache",
+    type=click.Choice(CACHE_STATES, case_sensitive=False),
+    default="cold",
+    help="The state of L2. With cold, weights come from HBM, as in serving.",
+)
+layout = click.option(
+    "--layout",
+    type=click.Choice(LAYOUTS, case_sensitive=False),
+    default="nk",
+    help="How the weight is stored: [N, K], [K, N], or packed by ascmm.pack.",
+)
+profile = click.option(
+    "--profile",
+    type=FILE,
+    callback=lambda _context, _option, path: load_profile(path) if path else SHIPPED_PROFILE,
+    help="Timing constants from `ascmm calibrate`, in place of the shipped ones.",
+)

@@ -1,0 +1,113 @@
+"""Every chip fact, once: published sizes in `data/chips.json`, fitted rates in `data/profile.json`."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from functools import cache
+from pathlib import Path
+
+from ascmm.errors import InputError
+from ascmm.records import CACHE_STATES, Problem, Target
+
+DATA = Path(__file__).with_name("data")
+DEFAULT_SOC = "Ascend910B3"
+
+FRACTAL_ROWS = 16  # a fractal is 16 rows of one block each
+BLOCK_BYTES = 32
+FRACTAL_BYTES = FRACTAL_ROWS * BLOCK_BYTES
+
+
+@dataclass(frozen=True)
+class Chip:
+    """Sizes are from CANN's platform files and rates from its performance tests. Buffers are per core."""
+
+    soc: str
+    cores: int
+    clock_mhz: int
+    l2_mib: int
+    hbm_gb_s: int
+    architecture: str = "c220"
+    l1_bytes: int = 512 * 1024
+    l0a_bytes: int = 64 * 1024
+    l0b_bytes: int = 64 * 1024
+    l0c_bytes: int = 128 * 1024
+    bias_table_bytes: int = 1024
+    fp16_macs_per_cycle: int = 4096
+    fp32_macs_per_cycle: int = 1024
+    l0a_bytes_per_cycle: int = 256
+    l0b_bytes_per_cycle: int = 128
+    queue_depth: int = 32
+
+    def macs_per_cycle(self, element_bytes: int) -> int:
+        if element_bytes == 4:
+            return self.fp32_macs_per_cycle
+        return self.fp16_macs_per_cycle * 2 // element_bytes
+
+
+CHIPS = {soc: Chip(soc, **facts) for soc, facts in json.loads((DATA / "chips.json").read_bytes()).items()}
+
+
+@cache
+def chip(soc: str) -> Chip:
+    """The chip called `soc`, in any letter case, with or without the leading "Ascend"."""
+    for name, candidate in CHIPS.items():
+        if soc.lower().removeprefix("ascend") == name.lower().removeprefix("ascend"):
+            return candidate
+    raise InputError(f"unknown chip {soc!r}; known chips: {', '.join(CHIPS)}")
+
+
+def make_target(
+    backend: str = "sim", soc: str = DEFAULT_SOC, cores: int | None = None, cache: str = "cold"
+) -> Target:
+    """A checked target; without `cores`, all that the chip has."""
+    facts = chip(soc)
+    if cores is not None and not 1 <= cores <= facts.cores:
+        raise InputError(f"{facts.soc} has {facts.cores} cube cores, so {cores} cannot be used")
+    if cache not in CACHE_STATES:
+        raise InputError(f"unknown cache state {cache!r}; use {' or '.join(CACHE_STATES)}")
+    return Target(backend, facts.soc, cores or facts.cores, cache)
+
+
+def compute_us(problem: Problem, target: Target) -> float:
+    """The time of the multiplications at the peak rate of the target's cores."""
+    facts = chip(target.soc)
+    macs_per_us = target.cores * facts.clock_mhz * facts.macs_per_cycle(problem.element_bytes)
+    return problem.m * problem.n * problem.k / macs_per_us
+
+
+def roofline_us(problem: Problem, target: Target) -> float:
+    """The larger of compute time at peak and least traffic at the memory's bandwidth."""
+    memory_us = problem.least_traffic_bytes / (chip(target.soc).hbm_gb_s * 1e3)
+    return max(compute_us(problem, target), memory_us)
+
+
+@dataclass(frozen=True)
+class Profile:
+    """The timing constants that are fitted to measurements rather than published."""
+
+    launch_us: float
+    hbm_efficiency: float
+    l2_bytes_per_cycle: float
+    copy_cycles: float
+    store_bytes_per_cycle: float
+    issue_cycles: float
+
+    def to_json(self) -> str:
+        return json.dumps({name: float(f"{value:.4g}") for name, value in asdict(self).items()}, indent=2)
+
+
+def load_profile(path: Path | str) -> Profile:
+    """Read a profile that `ascmm calibrate` wrote."""
+    try:
+        values = json.loads(Path(path).read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot read this profile: {error}") from error
+    names = {constant.name for constant in fields(Profile)}
+    if wrong := names.symmetric_difference(values if isinstance(values, dict) else ()):
+        raise InputError(f"{path}: not a profile; missing or unknown constants: {', '.join(sorted(wrong))}")
+    for name, value in values.items():
+        if not isinstance(value, int | float) or not 0 < value < 1e9:
+            raise InputError(f"{path}: {name} must be a positive number, not {value!r}")
+    return Profile(**values)
+
+
+SHIPPED_PROFILE = load_profile(DATA / "profile.json")
