@@ -6,6 +6,7 @@ import click
 
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
 from ascmm.records import BACKENDS, CACHE_STATES, LAYOUTS
+from ascmm.search_spaces import load_plugin
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
@@ -35,4 +36,12 @@ profile = click.option(
     type=FILE,
     callback=lambda _context, _option, path: load_profile(path) if path else SHIPPED_PROFILE,
     help="Timing constants from `ascmm calibrate`, in place of the shipped ones.",
+)
+plugin = click.option(
+    "--plugin",
+    type=FILE,
+    multiple=True,
+    expose_value=False,
+    callback=lambda _context, _option, paths: [load_plugin(path) for path in paths],
+    help="A Python file that defines a kernel family. May be repeated.",
 )

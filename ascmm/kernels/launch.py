@@ -1,0 +1,34 @@
+"""A kernel with its arguments: what a family's `plan` gives to a back end."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ascmm.records import Problem
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A pointer argument, which the back end aims at `operand`: x, weight, bias, scale or y.
+
+    `dtype` is the element type that the kernel declares. Where the problem has no such operand, the kernel gets
+    a pointer that it must not follow.
+    """
+
+    operand: str
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`arguments` holds, by name, what the `@asc.jit` kernel takes: integers, `Pointer`s, structs and constants."""
+
+    kernel: Any
+    blocks: int
+    arguments: Mapping[str, Any]
+    # The kernel adds into y. The back end then passes a zeroed buffer of `problem.sum_dtype`, and casts it after.
+    accumulates: bool = False
+
+    def output_dtype(self, problem: Problem) -> str:
+        """The type of the buffer that the kernel writes."""
+        return problem.sum_dtype if self.accumulates else problem.out_dtype

@@ -1,0 +1,64 @@
+"""What a kernel family tells the tuner about itself."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ascmm import provenance
+from ascmm.records import Config, Problem, Target
+from ascmm.search_spaces.arithmetic import Number
+
+Knobs = Mapping[str, Number]
+Rule = tuple[Number, str]  # whether it holds, and the reason to give where it does not
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A tiling in terms that no family owns, from which the cost model estimates a time."""
+
+    tile_m: Number  # the output block in L0C
+    tile_n: Number
+    tile_k: Number  # the depth of one copy into L1
+    base_k: Number  # the depth of one Mmad
+    blocks: Number
+    l1_stages: Number = 1
+    l0_stages: Number = 1
+    l0c_stages: Number = 1
+    split_k: Number = 1
+    region_m: Number = 0  # the output that a core takes at a time; 0 is one tile
+    region_n: Number = 0
+    x_reuse: Number = 1  # the tiles that one copy of an x panel serves
+    weight_reuse: Number = 1
+    band_tiles: Number = 0  # the tiles along M that the cores finish before they move along N; 0 is all
+    staggered: Number = 0
+    matmul_api: bool = False
+
+
+@dataclass(frozen=True)
+class Family:
+    """One kernel, its knobs and its rules.
+
+    `complete`, `rules`, `schedule` and `reorders_sum` are called with integer knobs, and with numpy columns of
+    them: write them with `&`, `|` and `ascmm.search_spaces.arithmetic`.
+    """
+
+    name: str
+    knobs: Mapping[str, int]  # every knob, with its least value
+    space: Callable[[Problem, Target], Mapping[str, Sequence[int]]]  # the values to search, of some knobs
+    complete: Callable[[Problem, Target, Knobs], Knobs]  # fills in the knobs that are left out
+    rules: Callable[[Problem, Target, Knobs], Iterable[Rule]]
+    plan: Callable[[Problem, Target, Config], Any] | str  # gives the `Launch`; or "module:function" of that
+    sources: tuple[Path, ...]  # a change to the code in these makes stored results stale
+    unsupported: Callable[[Problem, Target], str | None] = lambda problem, target: None
+    schedule: Callable[[Problem, Target, Knobs], Schedule] | None = None  # without it the search has no prior
+    reorders_sum: Callable[[Problem, Knobs], Number] = lambda problem, knobs: False  # from run to run
+    architectures: tuple[str, ...] = ("c220",)
+
+    @property
+    def fingerprint(self) -> str:
+        return provenance.fingerprint(*self.sources)
+
+
+def kernel_sources(*names: str) -> tuple[Path, ...]:
+    return tuple(Path(__file__).parents[1] / "kernels" / f"{name}.py" for name in names)

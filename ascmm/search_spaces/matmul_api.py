@@ -1,0 +1,206 @@
+"""The knobs and rules of `norm` and `mdl`, the two schedules of CANN's Matmul API.
+
+The device validates no tiling, so the rules here restate the assertions of CANN's CPU-debug build.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, chip
+from ascmm.provenance import pyasc_is_dev
+from ascmm.records import Problem, Target
+from ascmm.search_spaces import sizes
+from ascmm.search_spaces.arithmetic import (
+    Number,
+    ceil_div,
+    largest_within,
+    least,
+    most,
+    round_down,
+    round_up,
+    where,
+)
+from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule, kernel_sources
+
+STEPS = (1, 2, 4, 8, 16)  # powers of two, so that one step always divides another
+
+
+def unsupported(problem: Problem, target: Target) -> str | None:
+    if problem.dtype == "bf16":
+        return "PyAsc cannot compile the Matmul API for bf16"
+    block_elements = BLOCK_BYTES // problem.element_bytes
+    if problem.layout == "nz" and (problem.n % FRACTAL_ROWS or problem.k % block_elements):
+        return f"the Matmul API needs an nz weight with N a multiple of 16 and K of {block_elements}"
+    return None
+
+
+def space(mdl: bool, problem: Problem, target: Target) -> dict[str, list[int]]:
+    depths = [row_bytes // problem.element_bytes for row_bytes in (128, 256, 512)]
+    values = {
+        "base_m": sizes.covering(problem.m, (32, 64, 128, 256)),
+        "base_n": sizes.covering(problem.n, (32, 64, 128, 256)),
+        "base_k": sizes.covering(problem.k, depths, sizes.depth_unit(problem)),
+        "region_m": [
+            0,
+            *(sizes.even_edge(problem.m, parts) for parts in (4, 10) if problem.m >= 256 * parts),
+        ],
+        "region_n": [
+            0,
+            *(sizes.even_edge(problem.n, parts) for parts in (5, 20) if problem.n >= 256 * parts),
+        ],
+        "iterate_order": [0, 1] if problem.m > 256 else [1],
+    }
+    if mdl:
+        values |= {"step_k_a": [2, 4, 8], "step_k_b": [2, 4]}
+    return values
+
+
+def complete(mdl: bool, problem: Problem, target: Target, given: Knobs) -> Knobs:
+    facts = chip(target.soc)
+    knobs = {
+        "step_m": 1,
+        "step_n": 1,
+        "iterate_order": 0,
+        "l0_stages": 2,
+        "l0c_stages": 1,
+        "static": 0,
+        **given,
+    }
+    knobs.setdefault("unit_flag", where(knobs["l0c_stages"] == 1, 1, 0))
+    sums = facts.l0c_bytes // (sizes.SUM_BYTES * knobs["l0c_stages"])
+    l0_edge = facts.l0b_bytes // (knobs["l0_stages"] * given.get("base_k", 1) * problem.element_bytes)
+
+    def edge(extent: int, *limits: Number) -> Number:
+        wanted = least(round_up(extent, FRACTAL_ROWS), l0_edge, *limits)
+        return most(FRACTAL_ROWS, round_down(wanted, FRACTAL_ROWS))
+
+    rows = knobs.setdefault("base_m", edge(problem.m, 128, sums // given.get("base_n", 1)))
+    columns = knobs.setdefault("base_n", edge(problem.n, 256, sums // rows))
+    base_k = knobs.setdefault(
+        "base_k", sizes.deepest_base_k(problem, facts, rows, columns, knobs["l0_stages"])
+    )
+    for name, base in (("region_m", rows), ("region_n", columns)):  # 0 stands for one base block
+        knobs[name] = where(given.get(name, 0) == 0, base, given.get(name, 0))
+    knobs.setdefault("blocks", least(target.cores, _regions(problem, knobs)))
+
+    # Each operand may fill half of L1, or what the other's given depth leaves.
+    rounds = ceil_div(problem.k, base_k)
+    room = (facts.l1_bytes - columns * sizes.column_vector_bytes(problem)) // (base_k * problem.element_bytes)
+    used = given["depth_b1"] * columns if "depth_b1" in given else room // 2
+    for side, size, step in (("a", rows, knobs["step_m"]), ("b", columns, knobs["step_n"])):
+        slots = most(1, (room - used) // size)
+        if mdl:
+            panel = given[f"depth_{side}1"] if f"depth_{side}1" in given else slots
+            step_k = knobs.setdefault(
+                f"step_k_{side}", largest_within(least(panel // (2 * step), rounds), STEPS)
+            )
+            slots = where(2 * step * step_k <= slots, 2, 1) * step * step_k
+        else:
+            slots = least(slots, most(2, rounds * step))
+        used = knobs.setdefault(f"depth_{side}1", slots) * size
+    if mdl:
+        knobs.setdefault("k_reorder", 1)
+        if "step_k_a" not in given and "step_k_b" not in given:
+            _reconcile_steps(knobs, given, rounds)
+    return knobs
+
+
+def _reconcile_steps(knobs: dict[str, Number], given: Knobs, rounds: Number) -> None:
+    """Fall back on one step for both operands where two would cut K into counts that do not divide."""
+    counts = [ceil_div(rounds, knobs[name]) for name in ("step_k_a", "step_k_b")]
+    shorter = least(knobs["step_k_a"], knobs["step_k_b"])
+    for side in "ab":
+        if f"depth_{side}1" not in given:
+            step = where(_one_divides(*counts), knobs[f"step_k_{side}"], shorter)
+            knobs[f"depth_{side}1"] = knobs[f"depth_{side}1"] // knobs[f"step_k_{side}"] * step
+            knobs[f"step_k_{side}"] = step
+
+
+def rules(mdl: bool, problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
+    facts = chip(target.soc)
+    rows, columns, base_k = knobs["base_m"], knobs["base_n"], knobs["base_k"]
+    yield from sizes.l0_rules(
+        problem, facts, (rows, columns, base_k), knobs["l0_stages"], knobs["l0c_stages"]
+    )
+
+    panel_rows = knobs["depth_a1"] * rows + knobs["depth_b1"] * columns
+    l1_bytes = panel_rows * base_k * problem.element_bytes + columns * sizes.column_vector_bytes(problem)
+    yield l1_bytes <= facts.l1_bytes, "the depths overflow L1"
+    yield knobs["blocks"] <= target.cores, "blocks must not pass the core count"
+    for switch in ("iterate_order", "unit_flag", "static", *["k_reorder"] * mdl):
+        yield knobs[switch] <= 1, f"{switch} is 0 or 1"
+    yield (knobs["static"] == 0) | pyasc_is_dev(), "a static tiling needs the pyasc-dev build"
+    if problem.layout == "nz":
+        yield knobs["region_n"] % FRACTAL_ROWS == 0, "region_n must be a multiple of 16 for an nz weight"
+    if problem.layout == "kn" and problem.dtype == "int8":
+        yield (columns % 32 == 0) | (columns >= problem.n), "int8 is transposed 32 columns at a time"
+    if mdl:
+        yield from _mdl_rules(knobs, rounds=ceil_div(problem.k, base_k))
+
+
+def _mdl_rules(knobs: Knobs, rounds: Number) -> Iterator[Rule]:
+    for side, step_name in (("a", "step_m"), ("b", "step_n")):
+        step, step_k, depth = knobs[step_name], knobs[f"step_k_{side}"], knobs[f"depth_{side}1"]
+        whole_panels = (depth == step * step_k) | (depth == 2 * step * step_k)
+        yield whole_panels, f"depth_{side}1 must be 1 or 2 times {step_name} * step_k_{side}"
+        yield (step == 1) | (step_k >= rounds), f"{step_name} above 1 needs step_k_{side} to span K"
+    steps = knobs["step_k_a"], knobs["step_k_b"]
+    yield _one_divides(*steps), "of step_k_a and step_k_b, one must divide the other"
+    counts = (ceil_div(rounds, step) for step in steps)
+    yield _one_divides(*counts), "of the two operands' panel counts along K, one must divide the other"
+
+
+def schedule(mdl: bool, problem: Problem, target: Target, knobs: Knobs) -> Schedule:
+    rounds = ceil_div(problem.k, knobs["base_k"])
+    down = ceil_div(least(knobs["region_m"], problem.m), knobs["base_m"])
+    across = ceil_div(least(knobs["region_n"], problem.n), knobs["base_n"])
+    step_a, step_b = (knobs["step_k_a"], knobs["step_k_b"]) if mdl else (1, 1)
+    # An operand that L1 holds along all of K serves the tiles that the schedule walks before it moves on.
+    x_stays = (step_a if mdl else knobs["depth_a1"]) >= rounds
+    weight_stays = (step_b if mdl else knobs["depth_b1"]) >= rounds
+    along_n = knobs["iterate_order"] == 1
+    return Schedule(
+        tile_m=knobs["base_m"],
+        tile_n=knobs["base_n"],
+        tile_k=least(step_a, step_b) * knobs["base_k"],
+        base_k=knobs["base_k"],
+        blocks=knobs["blocks"],
+        l1_stages=least(2, knobs["depth_a1"] // step_a, knobs["depth_b1"] // step_b),
+        l0_stages=knobs["l0_stages"],
+        l0c_stages=most(knobs["l0c_stages"], 1 + knobs["unit_flag"]),
+        region_m=knobs["region_m"],
+        region_n=knobs["region_n"],
+        x_reuse=where(x_stays & along_n, across, 1),
+        weight_reuse=where(weight_stays & (knobs["iterate_order"] == 0), down, 1),
+        staggered=knobs.get("k_reorder", 0),
+        matmul_api=True,
+    )
+
+
+def _regions(problem: Problem, knobs: Knobs) -> Number:
+    return ceil_div(problem.m, knobs["region_m"]) * ceil_div(problem.n, knobs["region_n"])
+
+
+def _one_divides(first: Number, second: Number) -> Number:
+    return (first % second == 0) | (second % first == 0)
+
+
+def _family(name: str) -> Family:
+    mdl = name == "mdl"
+    knobs = {"base_m": 1, "base_n": 1, "base_k": 1, "region_m": 0, "region_n": 0, "step_m": 1, "step_n": 1}
+    knobs |= {"step_k_a": 1, "step_k_b": 1, "k_reorder": 0} if mdl else {}
+    knobs |= {"depth_a1": 1, "depth_b1": 1, "iterate_order": 0, "l0_stages": 1, "l0c_stages": 1}
+    return Family(
+        name=name,
+        knobs=knobs | {"unit_flag": 0, "static": 0, "blocks": 1},
+        space=partial(space, mdl),
+        complete=partial(complete, mdl),
+        rules=partial(rules, mdl),
+        plan="ascmm.kernels.matmul_api:plan",
+        sources=kernel_sources("matmul_api"),
+        unsupported=unsupported,
+        schedule=partial(schedule, mdl),
+    )
+
+
+NORM, MDL = _family("norm"), _family("mdl")

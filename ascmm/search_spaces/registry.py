@@ -1,0 +1,73 @@
+"""The kernel families that this process knows: ours, installed ones, and those of plugin files."""
+
+import sys
+from functools import cache
+from importlib import metadata, util
+from pathlib import Path
+
+from ascmm.errors import InputError
+from ascmm.search_spaces.description import Family
+from ascmm.search_spaces.direct import DIRECT
+from ascmm.search_spaces.matmul_api import MDL, NORM
+
+ENTRY_POINT_GROUP = "ascmm.families"
+
+_families = {built_in.name: built_in for built_in in (DIRECT, NORM, MDL)}
+_plugins: dict[Path, list[Family]] = {}
+
+
+def family(name: str) -> Family:
+    if name not in _families and name not in families():
+        known = ", ".join(families())
+        raise InputError(f"unknown family {name!r}; known: {known}. One from a file needs --plugin FILE")
+    return _families[name]
+
+
+def families() -> dict[str, Family]:
+    _load_entry_points()
+    return dict(_families)
+
+
+def fingerprint(name: str) -> str:
+    """The kernel's part of a provenance. The vendor's kernel changes with CANN alone."""
+    return "" if name == "vendor" else family(name).fingerprint
+
+
+def load_plugin(path: Path | str) -> list[Family]:
+    """Run a Python file, once, and register every `Family` that it holds at its top level."""
+    path = Path(path).resolve()
+    if path not in _plugins:
+        spec = util.spec_from_file_location(f"ascmm_plugin_{path.stem}", path)
+        if spec is None or spec.loader is None:
+            raise InputError(f"{path}: a plugin is a Python file")
+        module = sys.modules[spec.name] = util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:
+            raise InputError(f"{path}: cannot load this plugin: {type(error).__name__}: {error}") from error
+        found = [value for value in vars(module).values() if isinstance(value, Family)]
+        if not found:
+            raise InputError(f"{path}: this plugin defines no ascmm.Family")
+        _plugins[path] = [_register(each, path) for each in found]
+    return _plugins[path]
+
+
+def plugin_paths() -> list[Path]:
+    """The plugin files loaded so far, which a worker process must load too."""
+    return list(_plugins)
+
+
+@cache
+def _load_entry_points() -> None:
+    for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        try:
+            loaded = entry.load()
+        except Exception as error:
+            raise InputError(f"cannot load the family at {entry.value}: {error}") from error
+        _register(loaded, entry.value)
+
+
+def _register(new: Family, origin: Path | str) -> Family:
+    if new.name == "vendor" or _families.setdefault(new.name, new) is not new:
+        raise InputError(f"{origin}: the family name {new.name!r} is taken")
+    return new

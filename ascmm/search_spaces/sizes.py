@@ -1,0 +1,77 @@
+"""The block sizes that are worth trying, and the limits of L0 that every cube kernel meets."""
+
+from collections.abc import Iterator, Sequence
+
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip
+from ascmm.records import Problem, Target
+from ascmm.search_spaces.arithmetic import Number, ceil_div, largest_within, least, round_up
+from ascmm.search_spaces.description import Rule
+
+EDGES = (16, 32, 64, 96, 128, 192, 256)
+DEPTHS = (16, 32, 64, 128, 256, 512, 1024)
+SUM_BYTES = 4
+
+
+def depth_unit(problem: Problem) -> int:
+    """The multiple to which a depth along K is held."""
+    return max(FRACTAL_ROWS, BLOCK_BYTES // problem.element_bytes)
+
+
+def covering(extent: int, sizes: Sequence[int], unit: int = FRACTAL_ROWS) -> list[int]:
+    """`sizes`, with those past the extent cut down to it."""
+    return sorted({min(size, round_up(extent, unit)) for size in sizes})
+
+
+def even_edge(extent: int, parts: int) -> int:
+    """The edge that cuts `extent` into at most `parts` nearly equal pieces."""
+    return round_up(ceil_div(extent, parts), FRACTAL_ROWS)
+
+
+def row_edges(problem: Problem) -> list[int]:
+    """Heights of an output tile: the usual ones, and those that leave no thin last row of tiles."""
+    even = [even_edge(problem.m, ceil_div(problem.m, edge)) for edge in (128, 256)]
+    return covering(problem.m, [*EDGES, *even])
+
+
+def column_edges(problem: Problem, target: Target) -> list[int]:
+    """Widths of an output tile: the usual ones, and those that give every core the same number of tiles."""
+    even = []
+    for rows, widest in ((256, 128), (128, 256), (256, 512)):
+        tiles_m = ceil_div(problem.m, rows)
+        waves = ceil_div(tiles_m * ceil_div(problem.n, widest), target.cores)
+        even.append(even_edge(problem.n, max(1, waves * target.cores // tiles_m)))
+    return covering(problem.n, [*EDGES, *(edge for edge in even if edge <= 512)])
+
+
+def deepest_base_k(problem: Problem, chip: Chip, rows: Number, columns: Number, stages: Number) -> Number:
+    """The largest usual depth of one Mmad that fits L0A and L0B."""
+    room = least(chip.l0a_bytes // rows, chip.l0b_bytes // columns) // (stages * problem.element_bytes)
+    unit = depth_unit(problem)
+    return largest_within(room, covering(problem.k, [size for size in DEPTHS[:-1] if size >= unit], unit))
+
+
+def l0_rules(
+    problem: Problem, chip: Chip, block: tuple[Number, Number, Number], stages: Number, l0c_stages: Number
+) -> Iterator[Rule]:
+    """What L0 asks of one Mmad of `block` = (rows, columns, depth)."""
+    rows, columns, depth = block
+    unit, depth_bytes = depth_unit(problem), depth * problem.element_bytes
+    whole_fractals = (rows % FRACTAL_ROWS == 0) & (columns % FRACTAL_ROWS == 0)
+    yield whole_fractals, "a block's rows and columns must be multiples of 16"
+    yield depth % unit == 0, f"base_k must be a multiple of {unit}"
+    yield (stages <= 2) & (l0c_stages <= 2), "L0 has at most 2 stages"
+    yield rows * depth_bytes * stages <= chip.l0a_bytes, "the x blocks overflow L0A"
+    yield columns * depth_bytes * stages <= chip.l0b_bytes, "the weight blocks overflow L0B"
+    yield rows * columns * SUM_BYTES * l0c_stages <= chip.l0c_bytes, "the output blocks overflow L0C"
+    if problem.bias or problem.scaled:
+        yield columns <= widest_columns(problem, chip), "a block has at most 256 columns of bias or scale"
+
+
+def widest_columns(problem: Problem, chip: Chip) -> int:
+    return chip.bias_table_bytes // SUM_BYTES if problem.bias or problem.scaled else 512
+
+
+def column_vector_bytes(problem: Problem) -> int:
+    """L1 bytes per output column for the bias and the scale. A bf16 bias takes a whole block per value."""
+    bias_bytes = BLOCK_BYTES if problem.dtype == "bf16" else SUM_BYTES
+    return problem.bias * bias_bytes + problem.scaled * 8
