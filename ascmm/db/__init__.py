@@ -1,0 +1,1 @@
+"""The database of results. `reader` needs only the standard library, so nothing is imported here."""

@@ -1,0 +1,65 @@
+"""Files that appear whole or not at all."""
+
+import os
+import sqlite3
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sqlalchemy import NullPool, create_engine, exc
+
+from ascmm.db.reader import APPLICATION_ID, explained
+from ascmm.errors import InputError
+
+
+@contextmanager
+def published(path: Path, *, replace: bool = True) -> Iterator[Path]:
+    """A draft beside `path` that takes its name if the block ends well. Without `replace`, the first wins."""
+    final = path.resolve()  # a link keeps pointing at the file
+    draft = final.with_name(f".ascmm-{uuid.uuid4().hex}.tmp")
+    with explained(path):
+        if not final.parent.is_dir():
+            raise InputError(f"{path}: the folder {final.parent} does not exist")
+        if final.exists() and not final.is_file():
+            raise InputError(f"{path}: not a regular file")
+        draft.touch()
+        try:
+            yield draft
+            with draft.open("rb") as file:
+                os.fsync(file.fileno())
+            if replace:
+                draft.replace(final)
+            else:
+                with suppress(FileExistsError):
+                    final.hardlink_to(draft)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def lay_out(draft: Path, *, page_bytes: int = 4096) -> None:
+    """Make an empty file a database, by running every migration."""
+    from alembic import command, config  # slow to import, and most runs open a file that exists
+
+    engine = create_engine("sqlite://", creator=lambda: sqlite3.connect(draft), poolclass=NullPool)
+    with driver_errors(), engine.begin() as connection:
+        connection.exec_driver_sql(f"PRAGMA page_size = {page_bytes}")
+        connection.exec_driver_sql("BEGIN")
+        connection.exec_driver_sql(f"PRAGMA application_id = {APPLICATION_ID}")
+        settings = config.Config(attributes={"connection": connection})
+        settings.set_main_option("script_location", "ascmm.db:migrations")
+        command.upgrade(settings, "head")
+
+
+@contextmanager
+def driver_errors() -> Iterator[None]:
+    """Take SQLAlchemy's wrapping off an error of `sqlite3`, so that `explained` knows it."""
+    try:
+        yield
+    except exc.DBAPIError as error:
+        raise error.orig or error from None
+
+
+def refuse_same_file(output: Path, source: Path) -> None:
+    if output.exists() and output.samefile(source):
+        raise InputError(f"{output}: this is the database being read; choose another name")

@@ -1,0 +1,1 @@
+"""Every change of format, as a numbered Alembic migration."""
