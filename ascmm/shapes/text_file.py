@@ -1,0 +1,50 @@
+"""Opens an input file once, so that a pipe works too, and reads no more of it than the limits allow."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+
+from ascmm.shapes.entries import error_at
+from ascmm.shapes.limits import MAX_DOCUMENT_CHARACTERS, MAX_LINE_CHARACTERS, MAX_TABLE_BYTES
+
+HEAD_CHARACTERS = 2**16
+
+
+class TextFile:
+    """A file whose `head` tells its format. Then read it by `text` or by `lines`, once."""
+
+    def __init__(self, path: Path, stream: TextIO) -> None:
+        self.path = path
+        self._stream = stream
+        self.head = stream.read(HEAD_CHARACTERS) + stream.readline(MAX_LINE_CHARACTERS)
+
+    def text(self) -> str:
+        text = self.head + self._stream.read(MAX_DOCUMENT_CHARACTERS)
+        if len(text) > MAX_DOCUMENT_CHARACTERS:
+            limit = f"{MAX_DOCUMENT_CHARACTERS >> 20} MiB"
+            raise error_at(self.path, None, f"the file is over the limit of {limit} for YAML and JSON")
+        return text
+
+    def lines(self) -> Iterator[str]:
+        if self.path.stat().st_size > MAX_TABLE_BYTES:
+            raise error_at(self.path, None, f"the file is over the limit of {MAX_TABLE_BYTES >> 30} GiB")
+        for stream in io.StringIO(self.head), self._stream:
+            while line := stream.readline(MAX_LINE_CHARACTERS):
+                if len(line) == MAX_LINE_CHARACTERS:
+                    limit = f"{MAX_LINE_CHARACTERS >> 20} MiB"
+                    raise error_at(self.path, None, f"a line is over the limit of {limit}")
+                yield line
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextFile]:
+    try:
+        with path.open(encoding="utf-8-sig") as stream:
+            yield TextFile(path, stream)
+    except OSError as error:
+        raise error_at(path, None, f"cannot read the file: {error.strerror}") from None
+    except UnicodeDecodeError:
+        advice = "save it with the encoding UTF-8 (from a spreadsheet, as CSV UTF-8)"
+        raise error_at(path, None, f"the file is not UTF-8 text; {advice}") from None
