@@ -11,8 +11,8 @@ from ascmm.records import Problem
 class Pointer:
     """A pointer argument, which the back end aims at `operand`: x, weight, bias, scale or y.
 
-    `dtype` is the element type that the kernel declares. Where the problem has no such operand, the kernel gets
-    a pointer that it must not follow.
+    `dtype` is the element type that the kernel declares. Where the problem has no such operand, the kernel
+    gets a pointer that it must not follow.
     """
 
     operand: str
@@ -21,12 +21,12 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Launch:
-    """`arguments` holds, by name, what the `@asc.jit` kernel takes: integers, `Pointer`s, structs and constants."""
+    """An `@asc.jit` kernel and, by name, what it takes: integers, `Pointer`s, structs and constants."""
 
     kernel: Any
     blocks: int
     arguments: Mapping[str, Any]
-    # The kernel adds into y. The back end then passes a zeroed buffer of `problem.sum_dtype`, and casts it after.
+    # The kernel adds into y, so the back end passes a zeroed buffer of `problem.sum_dtype` and casts it after.
     accumulates: bool = False
 
     def output_dtype(self, problem: Problem) -> str:

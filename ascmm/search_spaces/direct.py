@@ -119,7 +119,7 @@ DIRECT = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.direct:plan",
-    sources=kernel_sources("direct", "cube"),
+    sources=kernel_sources("direct", "buffers", "cube"),
     unsupported=unsupported,
     schedule=schedule,
     # Atomic adds land in the order in which cores arrive. Integer sums do not mind.

@@ -197,7 +197,7 @@ def _family(name: str) -> Family:
         complete=partial(complete, mdl),
         rules=partial(rules, mdl),
         plan="ascmm.kernels.matmul_api:plan",
-        sources=kernel_sources("matmul_api"),
+        sources=kernel_sources("matmul_api", "cube"),
         unsupported=unsupported,
         schedule=partial(schedule, mdl),
     )

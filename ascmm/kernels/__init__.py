@@ -1,0 +1,15 @@
+"""The PyAsc kernels, and the arguments with which to launch them."""
+
+from pkgutil import resolve_name
+
+from ascmm.kernels.launch import Launch, Pointer
+from ascmm.records import Config, Problem, Target
+from ascmm.search_spaces import family
+
+__all__ = ["Launch", "Pointer", "plan"]
+
+
+def plan(problem: Problem, target: Target, config: Config) -> Launch:
+    """The launch that runs a config from `search_spaces.resolve`."""
+    planner = family(config.family).plan
+    return (resolve_name(planner) if isinstance(planner, str) else planner)(problem, target, config)

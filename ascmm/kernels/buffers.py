@@ -1,0 +1,122 @@
+"""Where `direct` keeps its data on the chip, and the flags that guard each buffer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import asc
+from asc import HardEvent, TPosition
+
+from ascmm.kernels.cube import Form
+
+
+@dataclass(frozen=True)
+class Handover:
+    """The two events by which one pipe fills a buffer and another drains it. Each stage has its own id."""
+
+    filled: Any
+    drained: Any
+    first_id: int = 0
+
+    def open(self, stage: Any = 0) -> None:
+        """Mark a stage as empty: at the start, and when its reader has finished."""
+        asc.set_flag(self.drained, self.first_id + stage)
+
+    def claim(self, stage: Any = 0) -> None:
+        """Wait for a stage to be empty: before filling it, and at the end, so that no flag stays raised."""
+        asc.wait_flag(self.drained, self.first_id + stage)
+
+    def publish(self, stage: Any = 0) -> None:
+        asc.set_flag(self.filled, self.first_id + stage)
+
+    def receive(self, stage: Any = 0) -> None:
+        asc.wait_flag(self.filled, self.first_id + stage)
+
+
+PANELS = Handover(HardEvent.MTE2_MTE1, HardEvent.MTE1_MTE2)
+BIAS = Handover(HardEvent.MTE2_MTE1, HardEvent.MTE1_MTE2, first_id=4)
+# A TPipe holds M_MTE1 ids 0 to 2, and pyasc-dev puts one into every kernel.
+BLOCKS = Handover(HardEvent.MTE1_M, HardEvent.M_MTE1, first_id=3)
+BIAS_TABLE = Handover(HardEvent.MTE1_M, HardEvent.M_MTE1, first_id=5)
+SUMS = Handover(HardEvent.M_FIX, HardEvent.FIX_M)
+SCALE = Handover(HardEvent.MTE2_FIX, HardEvent.FIX_MTE2)
+
+
+@asc.jit
+def open_all(tiling: Any, form: asc.ConstExpr) -> None:
+    for stage in range(tiling.l1_stages):
+        PANELS.open(stage)
+    for stage in range(tiling.l0_stages):
+        BLOCKS.open(stage)
+    for stage in range(tiling.l0c_stages):
+        SUMS.open(stage)
+    _each_vector(Handover.open, form)
+
+
+@asc.jit
+def claim_all(tiling: Any, form: asc.ConstExpr) -> None:
+    for stage in range(tiling.l1_stages):
+        PANELS.claim(stage)
+    for stage in range(tiling.l0_stages):
+        BLOCKS.claim(stage)
+    for stage in range(tiling.l0c_stages):
+        SUMS.claim(stage)
+    _each_vector(Handover.claim, form)
+
+
+def _each_vector(action: Callable[[Handover], None], form: Form) -> None:
+    for handover, used in ((BIAS, form.bias), (BIAS_TABLE, form.bias_in_table), (SCALE, form.scaled)):
+        if used:
+            action(handover)
+
+
+# L1 holds the weight panels, the scale, the bias, and then the x panels, whose number varies.
+def weight_panel(tiling: Any, stage: Any, form: Form) -> Any:
+    return _slot(form.element, TPosition.B1, 0, stage, tiling.tile_n * tiling.tile_k)
+
+
+def scale_vector(tiling: Any, form: Form, dtype: Any = asc.uint64) -> Any:
+    return _slot(dtype, TPosition.C1, _scale_address(tiling, form), 0, tiling.tile_n * 8 // dtype.sizeof())
+
+
+def bias_vector(tiling: Any, form: Form) -> Any:
+    dtype = asc.int32 if form.dtype == "int8" else form.element
+    length = tiling.tile_n * _bias_bytes(form) // dtype.sizeof()
+    return _slot(dtype, TPosition.C1, _bias_address(tiling, form), 0, length)
+
+
+def x_panel(tiling: Any, slot: Any, form: Form) -> Any:
+    address = _bias_address(tiling, form) + tiling.tile_n * _bias_bytes(form)
+    return _slot(form.element, TPosition.A1, address, slot, tiling.tile_m * tiling.tile_k)
+
+
+def x_block(tiling: Any, stage: Any, form: Form) -> Any:
+    return _slot(form.element, TPosition.A2, 0, stage, tiling.tile_m * tiling.base_k)
+
+
+def weight_block(tiling: Any, stage: Any, form: Form) -> Any:
+    return _slot(form.element, TPosition.B2, 0, stage, tiling.tile_n * tiling.base_k)
+
+
+def sum_block(tiling: Any, stage: Any, form: Form) -> Any:
+    return _slot(form.sum, TPosition.CO1, 0, stage, tiling.tile_m * tiling.tile_n)
+
+
+def bias_table(form: Form) -> Any:
+    return _slot(form.sum, TPosition.C2, 0, 0, 256)
+
+
+def _scale_address(tiling: Any, form: Form) -> Any:
+    return tiling.l1_stages * tiling.tile_n * tiling.tile_k * form.element_bytes
+
+
+def _bias_address(tiling: Any, form: Form) -> Any:
+    return _scale_address(tiling, form) + tiling.tile_n * (8 * form.scaled)
+
+
+def _bias_bytes(form: Form) -> int:
+    return form.bias * (32 if form.dtype == "bf16" else 4)
+
+
+def _slot(dtype: Any, position: Any, address: Any, index: Any, length: Any) -> Any:
+    return asc.LocalTensor(dtype, position, address + index * length * dtype.sizeof(), length)

@@ -1,0 +1,152 @@
+"""The cube core's instructions, in terms of matrices. Sizes are in elements.
+
+In L1 a matrix is in NZ form: column groups of 32 bytes, each `pitch` rows long. A fractal is 16 rows of a group.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import asc
+
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES
+from ascmm.kernels.frontend import ASC_DTYPES
+from ascmm.records import DTYPE_BYTES
+
+LARGEST_STRIDE = 65535  # copy strides are uint16, and PyAsc wraps a larger one without a word
+
+# What PyAsc 1.1.1 cannot express: bf16, and quantisation modes, whose numbers it has wrong past F322F16.
+MMAD_BF16 = "AscendC::Mmad($0, $1.ReinterpretCast<bfloat16_t>(), $2.ReinterpretCast<bfloat16_t>(), $3)"
+FILL_BF16_ONES = "AscendC::InitConstValue($0, AscendC::InitConstValueParams<half>(1, $1, 0, (half)1.875))"
+FIXPIPE_BF16 = (
+    "{ auto params = $2; params.quantPre = QuantMode_t::F322BF16; AscendC::GlobalTensor<bfloat16_t> out; "
+    "out.SetGlobalBuffer((__gm__ bfloat16_t*)$0.GetPhyAddr()); AscendC::Fixpipe(out, $1, params); }"
+)
+FIXPIPE_SCALED = "{ auto params = $3; params.quantPre = QuantMode_t::VDEQF16; AscendC::Fixpipe($0, $1, $2, params); }"
+
+
+@dataclass(frozen=True)
+class Form:
+    """All that is fixed when a kernel is compiled. One binary serves every shape and tiling of a form."""
+
+    dtype: str
+    out_dtype: str
+    layout: str
+    bias: bool
+    atomic: bool = False
+
+    @property
+    def element(self) -> Any:
+        return ASC_DTYPES[self.dtype]
+
+    @property
+    def sum(self) -> Any:
+        return asc.int32 if self.dtype == "int8" else asc.float32
+
+    @property
+    def element_bytes(self) -> int:
+        return DTYPE_BYTES[self.dtype]
+
+    @property
+    def group(self) -> int:
+        """The columns of one column group."""
+        return BLOCK_BYTES // self.element_bytes
+
+    @property
+    def fractal(self) -> int:
+        return FRACTAL_BYTES // self.element_bytes
+
+    @property
+    def bias_in_table(self) -> bool:
+        return self.bias and self.dtype != "bf16"
+
+    @property
+    def sums_start_empty(self) -> bool:
+        return self.bias_in_table or not self.bias
+
+    @property
+    def scaled(self) -> bool:
+        return self.dtype == "int8" and self.out_dtype == "fp16"
+
+
+def global_tensor(pointer: Any) -> Any:
+    tensor = asc.GlobalTensor()
+    tensor.set_global_buffer(pointer)
+    return tensor
+
+
+def ceil_div(value: Any, divisor: Any) -> Any:
+    """For positive values only: a kernel's `//` truncates, as C's does."""
+    return (value + divisor - 1) // divisor
+
+
+def padded(size: Any) -> Any:
+    return ceil_div(size, 16) * 16
+
+
+@asc.jit
+def least(first: int, second: int) -> int:
+    return first if first < second else second
+
+
+@asc.jit
+def copy_rows(l1: Any, pitch: int, source: Any, rows: int, columns: int, source_pitch: int, form: asc.ConstExpr) -> None:
+    """Copy a row-major matrix from GM to L1."""
+    if source_pitch <= LARGEST_STRIDE:
+        asc.data_copy(l1, source, asc.Nd2NzParams(1, rows, columns, 0, source_pitch, pitch, 1, 0))
+    else:
+        for row in range(rows):
+            one_row = asc.Nd2NzParams(1, 1, columns, 0, columns, pitch, 1, 0)
+            asc.data_copy(l1[row * form.group], source[row * source_pitch], one_row)
+
+
+@asc.jit
+def copy_groups(l1: Any, source: Any, rows: int, groups: int, source_pitch: int, form: asc.ConstExpr) -> None:
+    """Copy a matrix that is in NZ form already from GM to L1."""
+    if source_pitch - rows <= LARGEST_STRIDE:
+        asc.data_copy(l1, source, asc.DataCopyParams(groups, rows, source_pitch - rows, 0))
+    else:
+        for group in range(groups):
+            one_group = asc.DataCopyParams(1, rows, 0, 0)
+            asc.data_copy(l1[group * rows * form.group], source[group * source_pitch * form.group], one_group)
+
+
+def copy_vector(l1: Any, source: Any, length: Any) -> None:
+    """Copy a vector from GM to L1. A plain copy would read past a ragged end."""
+    asc.data_copy(l1, source, asc.Nd2NzParams(1, 1, length, 0, length, 1, 1, 0))
+
+
+def load_fractals(l0: Any, l1: Any, count: Any, stride: Any, transpose: bool = False) -> None:
+    asc.load_data(l0, l1, asc.LoadData2DParams(0, count, stride, 0, 0, transpose, 0))
+
+
+def mmad_params(rows: Any, columns: Any, depth: Any, overwrite: Any) -> Any:
+    # Whole fractals of rows, since a single row would switch the cube to another layout.
+    return asc.MmadParams(padded(rows), columns, depth, unit_flag=0, cmatrix_source=False, cmatrix_init_val=overwrite)
+
+
+@asc.jit
+def mmad(sums: Any, a: Any, b: Any, rows: int, columns: int, depth: int, overwrite: bool, form: asc.ConstExpr) -> None:
+    if form.dtype == "bf16":
+        asc.inline(MMAD_BF16, (sums, a, b, mmad_params(rows, columns, depth, overwrite)))
+    else:
+        asc.mmad(sums, a, b, mmad_params(rows, columns, depth, overwrite))
+
+
+@asc.jit
+def settle(rows: int, columns: int) -> None:
+    """A small Mmad may not have written its sums when the next one reads them."""
+    if ceil_div(rows, 16) * (columns // 16) < 10:
+        asc.pipe_barrier(asc.PipeID.PIPE_M)
+
+
+@asc.jit
+def fixpipe(y: Any, sums: Any, scale: Any, rows: int, columns: int, y_pitch: int, form: asc.ConstExpr) -> None:
+    """Write a block of sums to GM in the output's type."""
+    if form.scaled:
+        asc.inline(FIXPIPE_SCALED, (y, sums, scale, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch)))
+    elif form.out_dtype == "bf16":
+        asc.inline(FIXPIPE_BF16, (y, sums, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch)))
+    elif form.out_dtype == "fp16":
+        asc.fixpipe(y, sums, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch, asc.QuantModes.F322F16))
+    else:
+        asc.fixpipe(y, sums, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch))

@@ -1,0 +1,236 @@
+"""`direct`: a hand-written cube kernel, pipelined with flags. Sizes and knobs are run-time arguments.
+
+A core takes output tiles in turn. For each, MTE2 fetches panels of x and the weight into L1, a chunk of K at a
+time; MTE1 cuts them into blocks in L0; the cube sums their products in L0C; and the fixpipe stores the tile.
+"""
+
+from typing import Any
+
+import asc
+from asc.runtime.config import KernelType
+
+from ascmm.kernels import buffers, cube
+from ascmm.kernels.buffers import BIAS, BIAS_TABLE, BLOCKS, PANELS, SCALE, SUMS
+from ascmm.kernels.cube import Form, ceil_div, least, padded
+from ascmm.kernels.frontend import record_type
+from ascmm.kernels.launch import Launch, Pointer
+from ascmm.records import Config, Problem, Target
+
+Tiling = record_type(
+    "Tiling", "m n k tile_m tile_n tile_k base_k l1_stages l0_stages l0c_stages swizzle split_k stagger keep_x"
+)
+# A block of the output and its part of K. `shift` is the chunk at which the core enters that part.
+Tile = record_type("Tile", "row rows column columns k_start depth shift")
+
+
+def plan(problem: Problem, target: Target, config: Config) -> Launch:
+    knobs, atomic = config.knobs, config["split_k"] > 1
+    out_dtype = problem.sum_dtype if atomic else problem.out_dtype
+    arguments = {
+        "x_pointer": Pointer("x", problem.dtype),
+        "weight_pointer": Pointer("weight", problem.dtype),
+        "bias_pointer": Pointer("bias", problem.bias_dtype),
+        "scale_pointer": Pointer("scale", "int32"),  # as pairs, since the converting copy has no 64-bit form
+        "y_pointer": Pointer("y", out_dtype),
+        "m": problem.m,
+        "n": problem.n,
+        "k": problem.k,
+        "form": Form(problem.dtype, out_dtype, problem.layout, problem.bias, atomic),
+    }
+    blocks = knobs.pop("blocks")
+    return Launch(ascmm_direct, blocks, arguments | knobs, accumulates=atomic)
+
+
+@asc.jit
+def locate(tiling: Any, unit: int) -> Any:
+    """Units go down a band of `swizzle` tile rows and then along N, so that cores share panels in L2."""
+    part, index = unit % tiling.split_k, unit // tiling.split_k
+    band_size = tiling.swizzle * ceil_div(tiling.n, tiling.tile_n)
+    band_top = index // band_size * tiling.swizzle
+    band_height = least(tiling.swizzle, ceil_div(tiling.m, tiling.tile_m) - band_top)
+    row = (band_top + index % band_size % band_height) * tiling.tile_m
+    column = index % band_size // band_height * tiling.tile_n
+
+    chunks = ceil_div(tiling.k, tiling.tile_k)
+    k_start = chunks * part // tiling.split_k * tiling.tile_k
+    k_end = least(chunks * (part + 1) // tiling.split_k * tiling.tile_k, tiling.k)
+    return Tile(
+        row=row,
+        rows=least(tiling.tile_m, tiling.m - row),
+        column=column,
+        columns=least(tiling.tile_n, tiling.n - column),
+        k_start=k_start,
+        depth=k_end - k_start,
+        # Cores that read one address at the same time are served in turn, so each starts at another chunk.
+        shift=asc.get_block_idx() * tiling.stagger,
+    )
+
+
+@asc.jit
+def fetch(tiling: Any, x: Any, weight: Any, tile: Any, chunk: int, stage: int, with_x: bool, form: asc.ConstExpr) -> None:
+    """Bring one chunk of a tile's panels into L1. A ragged chunk is always the last."""
+    depth = least(tiling.tile_k, tile.depth - chunk * tiling.tile_k)
+    rotated = (chunk + tile.shift) % (tile.depth // tiling.tile_k) if depth == tiling.tile_k else chunk
+    k = tile.k_start + rotated * tiling.tile_k
+
+    PANELS.claim(stage)
+    if with_x:
+        x_panel = buffers.x_panel(tiling, chunk if tiling.keep_x == 1 else stage, form)
+        cube.copy_rows(x_panel, padded(tile.rows), x[tile.row * tiling.k + k], tile.rows, depth, tiling.k, form)
+    panel, width = buffers.weight_panel(tiling, stage, form), padded(tile.columns)
+    if form.layout == "nk":
+        cube.copy_rows(panel, width, weight[tile.column * tiling.k + k], tile.columns, depth, tiling.k, form)
+    elif form.layout == "kn":
+        cube.copy_rows(panel, tiling.tile_k, weight[k * tiling.n + tile.column], depth, tile.columns, tiling.n, form)
+    else:
+        source = weight[k * padded(tiling.n) + tile.column * form.group]
+        cube.copy_groups(panel, source, width, ceil_div(depth, form.group), padded(tiling.n), form)
+    PANELS.publish(stage)
+
+
+@asc.jit
+def load_blocks(tiling: Any, tile: Any, x_panel: Any, panel: Any, k: int, depth: int, stage: int, form: asc.ConstExpr) -> None:
+    """Move `depth` columns of both panels to L0, packed at the tile's own size, as Mmad will read them."""
+    a, b = buffers.x_block(tiling, stage, form), buffers.weight_block(tiling, stage, form)
+    down, across, groups = ceil_div(tile.rows, 16), ceil_div(tile.columns, 16), ceil_div(depth, form.group)
+    BLOCKS.claim(stage)
+    for row in range(down):
+        cube.load_fractals(a[row * groups * form.fractal], x_panel[k * down * 16 + row * form.fractal], groups, down)
+    if form.layout == "kn":
+        for group in range(groups):
+            source = panel[k * 16 + group * form.fractal]
+            cube.load_fractals(b[group * across * form.fractal], source, across, tiling.tile_k // 16, True)
+    else:
+        cube.load_fractals(b, panel[k * across * 16], groups * across, 1)
+    BLOCKS.publish(stage)
+
+
+@asc.jit
+def sum_blocks(tiling: Any, tile: Any, sums: Any, depth: int, stage: int, first: bool, form: asc.ConstExpr) -> None:
+    """Add the product of two L0 blocks to the sums. The first starts them, from the bias where there is one."""
+    a, b = buffers.x_block(tiling, stage, form), buffers.weight_block(tiling, stage, form)
+    BLOCKS.receive(stage)
+    if form.bias_in_table:
+        if first and tile.k_start == 0:
+            BIAS_TABLE.receive()
+            asc.mmad(sums, a, b, buffers.bias_table(form), cube.mmad_params(tile.rows, tile.columns, depth, False))
+            BIAS_TABLE.open()
+        else:
+            cube.mmad(sums, a, b, tile.rows, tile.columns, depth, first, form)
+    else:
+        cube.mmad(sums, a, b, tile.rows, tile.columns, depth, first, form)
+    cube.settle(tile.rows, tile.columns)
+    BLOCKS.open(stage)
+
+
+@asc.jit
+def multiply(tiling: Any, tile: Any, sums: Any, chunk: int, l1_stage: int, l0_stage: int, empty: bool, form: asc.ConstExpr) -> int:
+    """Add one chunk's product to the sums, and return the next L0 stage."""
+    depth = least(tiling.tile_k, tile.depth - chunk * tiling.tile_k)
+    x_panel = buffers.x_panel(tiling, chunk if tiling.keep_x == 1 else l1_stage, form)
+    panel = buffers.weight_panel(tiling, l1_stage, form)
+    PANELS.receive(l1_stage)
+    for k in range(0, depth, tiling.base_k):
+        block_depth = least(tiling.base_k, depth - k)
+        load_blocks(tiling, tile, x_panel, panel, k, block_depth, l0_stage, form)
+        sum_blocks(tiling, tile, sums, block_depth, l0_stage, empty and k == 0, form)
+        l0_stage = (l0_stage + 1) % tiling.l0_stages
+    PANELS.open(l1_stage)
+    return l0_stage
+
+
+@asc.jit
+def load_bias(tiling: Any, tile: Any, bias: Any, sums: Any, stage: int, form: asc.ConstExpr) -> None:
+    """Put a tile's bias into the bias table. That takes no bf16, which instead starts the sums as ones @ bias."""
+    vector, width = buffers.bias_vector(tiling, form), padded(tile.columns)
+    BIAS.claim()
+    if form.bias_in_table:
+        cube.copy_vector(vector, bias[tile.column], tile.columns)
+    else:
+        cube.copy_rows(vector, width, bias[tile.column], tile.columns, 1, 1, form)
+    BIAS.publish()
+    BIAS.receive()
+    if form.bias_in_table:
+        BIAS_TABLE.claim()
+        bursts = ceil_div(width * vector.dtype.sizeof(), 64)
+        asc.data_copy(buffers.bias_table(form), vector, asc.DataCopyParams(1, bursts, 0, 0))
+        BIAS_TABLE.publish()
+    else:
+        BLOCKS.claim(stage)
+        asc.inline(cube.FILL_BF16_ONES, (buffers.x_block(tiling, stage, form), ceil_div(tile.rows, 16)))
+        cube.load_fractals(buffers.weight_block(tiling, stage, form), vector, width // 16, 1)
+        BLOCKS.publish(stage)
+        sum_blocks(tiling, tile, sums, 16, stage, True, form)
+    BIAS.open()
+
+
+@asc.jit
+def store(tiling: Any, tile: Any, y: Any, scale: Any, stage: int, form: asc.ConstExpr) -> None:
+    SUMS.publish(stage)
+    if form.scaled:
+        SCALE.claim()
+        cube.copy_vector(buffers.scale_vector(tiling, form, asc.int32), scale[2 * tile.column], 2 * tile.columns)
+        SCALE.publish()
+        SCALE.receive()
+    SUMS.receive(stage)
+    sums, scales = buffers.sum_block(tiling, stage, form), buffers.scale_vector(tiling, form)
+    cube.fixpipe(y[tile.row * tiling.n + tile.column], sums, scales, tile.rows, tile.columns, tiling.n, form)
+    if form.scaled:
+        SCALE.open()
+    SUMS.open(stage)
+
+
+@asc.jit
+def run_tiles(tiling: Any, x: Any, weight: Any, bias: Any, scale: Any, y: Any, form: asc.ConstExpr) -> None:
+    """With a second L1 stage, fetching runs one chunk ahead of multiplying, also from one tile into the next."""
+    core, cores = asc.get_block_idx(), asc.get_block_num()
+    units = ceil_div(tiling.m, tiling.tile_m) * ceil_div(tiling.n, tiling.tile_n) * tiling.split_k
+    ahead = least(1, tiling.l1_stages - 1)
+    if ahead == 1 and core < units:
+        fetch(tiling, x, weight, locate(tiling, core), 0, 0, True, form)
+
+    # PyAsc miscompiles a loop variable that starts from a constant, or from another's value.
+    l1_stage, l0_stage, l0c_stage = tiling.m * 0, tiling.n * 0, tiling.k * 0
+    for unit in range(core, units, cores):
+        tile, upcoming = locate(tiling, unit), locate(tiling, least(unit + cores, units - 1))
+        chunks, sums = ceil_div(tile.depth, tiling.tile_k), buffers.sum_block(tiling, l0c_stage, form)
+        with_x, more = tiling.keep_x == 0 or unit == core, unit + cores < units
+        SUMS.claim(l0c_stage)
+        if form.bias:
+            if tile.k_start == 0:
+                load_bias(tiling, tile, bias, sums, l0_stage, form)
+        empty = tile.k_start != 0 or form.sums_start_empty
+        for chunk in range(chunks):
+            stage = (l1_stage + ahead) % tiling.l1_stages
+            if chunk + ahead < chunks:
+                fetch(tiling, x, weight, tile, chunk + ahead, stage, with_x, form)
+            elif more:
+                fetch(tiling, x, weight, upcoming, 0, stage, tiling.keep_x == 0, form)
+            l0_stage = multiply(tiling, tile, sums, chunk, l1_stage, l0_stage, empty and chunk == 0, form)
+            l1_stage = (l1_stage + 1) % tiling.l1_stages
+        store(tiling, tile, y, scale, l0c_stage, form)
+        l0c_stage = (l0c_stage + 1) % tiling.l0c_stages
+
+
+@asc.jit(kernel_type=KernelType.AIC_ONLY, insert_sync=False)
+def ascmm_direct(
+    x_pointer: asc.GlobalAddress, weight_pointer: asc.GlobalAddress, bias_pointer: asc.GlobalAddress,
+    scale_pointer: asc.GlobalAddress, y_pointer: asc.GlobalAddress, m: int, n: int, k: int,
+    tile_m: int, tile_n: int, tile_k: int, base_k: int, l1_stages: int, l0_stages: int, l0c_stages: int,
+    swizzle: int, split_k: int, stagger: int, keep_x: int, form: asc.ConstExpr,
+) -> None:  # fmt: skip
+    tiling = Tiling(
+        m=m, n=n, k=k, tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, base_k=base_k,
+        l1_stages=l1_stages, l0_stages=l0_stages, l0c_stages=l0c_stages,
+        swizzle=least(swizzle, ceil_div(m, tile_m)), split_k=split_k, stagger=stagger, keep_x=keep_x,
+    )  # fmt: skip
+    x, weight, y = cube.global_tensor(x_pointer), cube.global_tensor(weight_pointer), cube.global_tensor(y_pointer)
+    bias, scale = cube.global_tensor(bias_pointer), cube.global_tensor(scale_pointer)
+    asc.init_soc_state()
+    if form.atomic:
+        asc.set_atomic_add(form.sum)
+    buffers.open_all(tiling, form)
+    run_tiles(tiling, x, weight, bias, scale, y, form)
+    buffers.claim_all(tiling, form)
+    if form.atomic:
+        asc.set_atomic_none()

@@ -1,0 +1,127 @@
+"""PyAsc's compiler front end, run without CANN. Every private call that this needs is here."""
+
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+from unittest import mock
+
+import asc
+from asc.codegen.specialization import Specialization
+from asc.language.core.ir_value import materialize_ir_value
+from asc.language.core.struct import Field, Struct
+from asc.language.core.utils import global_builder
+from asc.lib.runtime import state
+from asc.runtime import config
+from asc.runtime.compiler import CompileOptions
+from asc.runtime.jit import CodegenOptions, MockTensor
+
+from ascmm.errors import BackendError
+from ascmm.kernels.launch import Launch, Pointer
+
+# 1.1.1 has no bf16. Copies do not mind which 16-bit type they move, so kernels declare it as fp16 and cast.
+ASC_DTYPES = {
+    "fp16": asc.float16,
+    "bf16": asc.float16,
+    "fp32": asc.float32,
+    "int8": asc.int8,
+    "int32": asc.int32,
+    "uint64": asc.uint64,
+}
+
+
+def record_type(name: str, fields: str) -> Any:
+    """A struct of int32 fields that jit functions pass to each other by value.
+
+    PyAsc builds a struct empty and then assigns its fields, and its CSE pass merges any two empty ones into one
+    variable. This one is built whole.
+    """
+    names = fields.split()
+
+    def build(self: Any, **values: Any) -> None:
+        operands = [materialize_ir_value(values[field], asc.int32).to_ir() for field in names]
+        self.handle = global_builder.get_ir_builder().create_asc_ConstructOp(self.get_ir_type(), operands)
+
+    def read(self: Any, attribute: str) -> Any:
+        return self.__getattrjit__(attribute) if attribute in names else object.__getattribute__(self, attribute)
+
+    members = {field: Field(asc.int32) for field in names}
+    return type(name, (Struct,), {**members, "__initjit__": build, "__getattribute__": read})
+
+
+@dataclass(frozen=True)
+class Lowered:
+    name: str
+    ir: str  # after PyAsc's passes, with source locations
+    source: str  # Ascend C
+
+
+_lowered: dict[Hashable, Lowered] = {}
+_builder_lock = threading.Lock()  # PyAsc generates code through one global builder
+
+
+def lower(launch: Launch, soc: str) -> Lowered:
+    """Compile a launch's kernel to IR and Ascend C, once for each variant."""
+    key = variant(launch), soc
+    with _builder_lock:
+        if key not in _lowered:
+            _lowered[key] = _run_front_end(launch, soc)
+    return _lowered[key]
+
+
+def variant(launch: Launch) -> Hashable:
+    """Equal for two launches that one binary can serve."""
+    constants = _constant_names(launch.kernel)
+    return launch.kernel, *(
+        value if name in constants or isinstance(value, Pointer) else type(value)
+        for name, value in launch.arguments.items()
+    )
+
+
+def runtime_arguments(launch: Launch) -> dict[str, Any]:
+    """The arguments that the binary takes, in its order."""
+    constants = _constant_names(launch.kernel)
+    return {name: launch.arguments[name] for name in _parameters(launch.kernel) if name not in constants}
+
+
+def stand_ins(launch: Launch) -> dict[str, Any]:
+    """All arguments, with a typed mock for each pointer: enough to compile with."""
+    return {
+        name: MockTensor(ASC_DTYPES[value.dtype]) if isinstance(value, Pointer) else value
+        for name, value in ((name, launch.arguments[name]) for name in _parameters(launch.kernel))
+    }
+
+
+@cache
+def _parameters(kernel: Any) -> list[str]:
+    return list(inspect.signature(kernel.fn).parameters)
+
+
+@cache
+def _constant_names(kernel: Any) -> set[str]:
+    annotations = inspect.get_annotations(kernel.fn, eval_str=True)
+    return {name for name, kind in annotations.items() if getattr(kind, "__origin__", kind) is asc.ConstExpr}
+
+
+def _run_front_end(launch: Launch, soc: str) -> Lowered:
+    kernel, options = launch.kernel, dict(launch.kernel.default_options)
+    codegen_options = kernel.extract_kwargs(getattr(kernel.codegen, "options_cls", CodegenOptions), options)
+    compile_options = kernel.extract_kwargs(getattr(kernel.compiler, "options_cls", CompileOptions), options)
+    values, constants = kernel.split_args(stand_ins(launch), inspect.get_annotations(kernel.fn, eval_str=True))
+    types = {name: kernel.get_arg_type(value) for name, value in values.items()}
+    if soc not in {platform.value for platform in config.Platform}:
+        raise BackendError(f"this build of PyAsc does not know {soc}; pyasc-dev knows more chips")
+
+    # The compiler object insists on finding two executables, though nothing below runs them.
+    tools = dict.fromkeys(("PYASC_COMPILER", "PYASC_LINKER"), sys.executable)
+    with mock.patch.dict(os.environ, tools), mock.patch.object(state, "soc_verison", config.Platform(soc)):
+        compiler = kernel.compiler(compile_options)
+        module = kernel._run_codegen(Specialization(types, constants), codegen_options)
+        if hasattr(compiler, "preprocess_module"):  # only pyasc-dev has this step
+            compiler.preprocess_module(module)
+        compiler.run_passes(module)
+        return Lowered(kernel.__name__, str(module), compiler.run_translation(module))
