@@ -1,6 +1,6 @@
 """What every reader is given, and what it gives back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,9 @@ class Skip:
     reason: str
     line: int
     rows: int = 1
+
+
+ReadFile = Callable[[Path, Defaults], Iterator[Shape]]  # reads a file that another one names
 
 
 @contextmanager

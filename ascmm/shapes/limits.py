@@ -2,6 +2,7 @@
 
 MAX_DIMENSION = 2**24
 MAX_COUNT = 10**15
+MAX_LAYERS = 10_000
 MAX_SHAPES = 100_000  # different ones, over all files
 MAX_ROWS = 1_000_000  # before equal ones merge; a profile's repeated calls are one row
 

@@ -10,7 +10,7 @@ from ascmm.errors import InputError
 from ascmm.records import Shape
 from ascmm.shapes.entries import Defaults, Skip, located
 from ascmm.shapes.spreadsheet import as_text, from_text
-from ascmm.shapes.table import COMMENT, Header, column_name, read_rows
+from ascmm.shapes.table import Header, column_name, read_records
 from ascmm.shapes.text_file import TextFile
 from ascmm.shapes.values import FIELDS, parse_size, split_shape
 
@@ -49,55 +49,39 @@ def matches(header: Header) -> bool:
 
 def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape | Skip]:
     with located(file.path, header.line):
-        positions = _find_columns(header.columns, defaults)
-    for line, row in read_records(file, header):
-        cells = {field: from_text(row[position]) for field, position in positions.items() if row[position]}
+        columns = _choose_columns(header.columns, defaults)
+    for line, record in read_records(file, header):
+        cells = {field: from_text(record[column]) for field, column in columns.items() if column in record}
         with located(file.path, line):
-            if parse_size(cells.pop("batch", "1"), "the batch") > 1:
+            if "batch" in cells and parse_size(cells.pop("batch"), "the batch") > 1:
                 yield Skip("batched", line)
                 continue
-            shape = cells.pop("shape", "")
-            cells |= split_shape(shape) if shape else {}
+            if "shape" in cells:
+                cells |= split_shape(cells.pop("shape"))
             yield from defaults.expand(**{field: FIELDS[field](cell) for field, cell in cells.items()})
 
 
-def read_records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold data, as stripped cells, at least one for each column."""
-    width = max(position for position, column in enumerate(header.columns, start=1) if column)
-    for line, row in read_rows(file, header):
-        cells = [cell.strip() for cell in row] + [""] * (width - len(row))
-        if not any(cells) or COMMENT.match(cells[0]) or _repeats(header, cells[:width]):
-            continue
-        if any(cells[len(header.columns) :]):
-            with located(file.path, line):
-                raise InputError(f"the row has {len(row)} cells, but the header has {width}")
-        yield line, cells
-
-
-def _repeats(header: Header, cells: list[str]) -> bool:
-    return all(column_name(cell) == column for cell, column in zip(cells, header.columns, strict=False))
-
-
-def _find_columns(columns: list[str], defaults: Defaults) -> dict[str, int]:
-    positions: dict[str, int] = {}
+def _choose_columns(present: list[str], defaults: Defaults) -> dict[str, str]:
+    """The column to read for each field."""
+    columns: dict[str, str] = {}
     for column, field in COLUMNS.items():
-        if columns.count(column) > 1:
+        if present.count(column) > 1:
             raise InputError(f"the header has the column {column!r} twice")
-        if column in columns:
-            positions.setdefault(field, columns.index(column))
+        if column in present:
+            columns.setdefault(field, column)
 
-    if positions.keys() >= set("mnk"):
-        positions.pop("shape", None)
-    for size in "nk" if defaults.m else "mnk":
-        if size not in positions and "shape" not in positions:
+    if columns.keys() >= set("mnk"):
+        columns.pop("shape", None)
+    for size in "nk" if defaults.m else "nkm":
+        if size not in columns and "shape" not in columns:
             raise InputError(f"the header has no column {size!r}" + "; add one, or give --m" * (size == "m"))
 
     # Other columns are welcome, but a misspelt one would silently give every row the default.
-    for field in FIELDS.keys() - positions.keys() - set("mnk") - {"name"}:
-        for column in columns:
-            if column not in COLUMNS and _is_misspelling(column, column_name(field)):
+    for field in ("dtype", "out_dtype", "count", "bias", "layout"):
+        for column in present:
+            if field not in columns and column not in COLUMNS and _is_misspelling(column, column_name(field)):
                 raise InputError(f"unknown column {column!r}; did you mean {field!r}? If not, rename it")
-    return positions
+    return columns
 
 
 def _is_misspelling(word: str, right: str) -> bool:

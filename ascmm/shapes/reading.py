@@ -1,4 +1,4 @@
-"""Tells each file's format by its content, hands it to that format's reader, and merges the shapes."""
+"""Reads files into one list: follows imports, reports skipped rows and merges equal shapes."""
 
 import logging
 import os
@@ -10,12 +10,11 @@ from pathlib import Path
 
 from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
-from ascmm.shapes import plain_csv
 from ascmm.shapes.dtypes import parse_dtype
 from ascmm.shapes.entries import Defaults, Skip, error_at
+from ascmm.shapes.formats import read_by_content
 from ascmm.shapes.limits import MAX_IMPORT_DEPTH, MAX_IMPORTS, MAX_ROWS, MAX_SHAPES
-from ascmm.shapes.table import find_header
-from ascmm.shapes.text_file import TextFile, open_text
+from ascmm.shapes.text_file import open_text
 from ascmm.shapes.values import parse_layout, parse_sizes
 
 log = logging.getLogger(__name__)
@@ -72,7 +71,7 @@ def _read_file(
         if any(map(path.samefile, importers)):
             raise error_at(path, None, "the file imports itself, in a cycle")
         read_import = partial(_read_file, importers=(*importers, path), imports=imports)
-        for entry in _read_by_content(file, defaults, read_import):
+        for entry in read_by_content(file, defaults, read_import):
             if isinstance(entry, Shape):
                 usable = True
                 yield entry
@@ -87,12 +86,3 @@ def _read_file(
     if not usable:
         why = f"; every matmul was skipped ({'; '.join(skips)})" if skips else ""
         raise error_at(path, None, f"the file holds no usable shape{why}")
-
-
-def _read_by_content(file: TextFile, defaults: Defaults, read_import) -> Iterable[Shape | Skip]:  # type: ignore[no-untyped-def]
-    header = find_header(file.head, plain_csv.COLUMNS)
-    if header and plain_csv.matches(header):
-        return plain_csv.read(file, header, defaults)
-    from ascmm.shapes import shapes_yaml
-
-    return shapes_yaml.read(file, defaults, read_import)

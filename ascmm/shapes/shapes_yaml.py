@@ -1,20 +1,17 @@
 """shapes.yaml: shapes typed by hand, with defaults, models and imports of other files."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ascmm.records import Shape
-from ascmm.shapes.entries import Defaults, located
+from ascmm.shapes.entries import Defaults, ReadFile, located
 from ascmm.shapes.text_file import TextFile
 from ascmm.shapes.values import FIELDS, parse_sizes, split_shape
 from ascmm.shapes.yaml_file import Node, parse_yaml
 
 DEFAULT_KEYS = ("dtype", "layout", "m", "tp")
-
-ReadFile = Callable[[Path, Defaults], Iterator[Shape]]
 
 
 def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:

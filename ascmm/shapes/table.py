@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,8 +10,7 @@ from ascmm.shapes.entries import error_at
 from ascmm.shapes.text_file import TextFile
 
 DELIMITERS = ",;\t "
-HEADER_WITHIN_LINES = 100
-COMMENT = re.compile(r"\s*#(?![,;\t])")  # a lone # heads a column of row numbers
+COMMENT = re.compile(r"#(?![,;\t]|N/A|[A-Z/0]+[!?])")  # not a column of row numbers, or a formula's #REF!
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,20 +25,29 @@ def column_name(cell: str) -> str:
     return re.sub(r"""[\s_"'\ufeff-]""", "", cell.lower())
 
 
-def find_header(head: str, known: Collection[str]) -> Header | None:
-    """The line that names the most known columns. What stands above it is a title."""
-    candidates = [
+def find_header(lines: dict[int, str], known: set[str]) -> Header:
+    """Of these numbered lines, the one that names the most known columns. Above it is only a title."""
+    candidates = (
         Header(number, delimiter, _columns(line, delimiter))
-        for number, line in enumerate(head.split("\n")[:HEADER_WITHIN_LINES], start=1)
-        if not COMMENT.match(line)
+        for number, line in lines.items()
         for delimiter in DELIMITERS
-    ]
-    return max(candidates, key=lambda header: len(set(known) & set(header.columns)), default=None)
+    )
+
+    def score(header: Header) -> tuple[int, int]:
+        return len(known.intersection(header.columns)), -len(set(header.columns) - known)
+
+    return max(candidates, key=score, default=Header(0, ",", []))
+
+
+def _columns(line: str, delimiter: str) -> list[str]:
+    [cells] = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter, skipinitialspace=True)
+    return [column_name(cell) for cell in cells]
 
 
 def read_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Each row below the header, with the number of its first line."""
+    """Each row below the header as it stands, with the number of its first line."""
     lines = islice(file.lines(), header.line, None)
+    # Without `strict`, a quote that is never closed would silently swallow the rest of the file.
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     line = header.line + 1
     try:
@@ -50,11 +58,16 @@ def read_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]
         raise error_at(file.path, line, f"cannot split the row; check its quotes ({error})") from None
 
 
-def _columns(line: str, delimiter: str) -> list[str]:
-    cells = next(
-        csv.reader(
-            [line[: csv.field_size_limit()].replace("\0", "")], delimiter=delimiter, skipinitialspace=True
-        ),
-        [],
-    )
-    return [column_name(cell) for cell in cells]
+def read_records(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's filled cells, by column. Blank rows, comments and repeated headers are left out."""
+    width = len(header.columns)
+    for line, row in read_rows(file, header):
+        cells = [cell.strip() for cell in row]
+        record = {column: cell for column, cell in zip(header.columns, cells, strict=False) if cell}
+        if not any(cells) or COMMENT.match(cells[0]):
+            continue
+        if any(cells[width:]):
+            message = f"the row has {len(cells)} cells, but the header has {width}"
+            raise error_at(file.path, line, f"{message}; quote a cell that holds {header.delimiter!r}")
+        if any(column_name(cell) != column for column, cell in record.items()):
+            yield line, record

@@ -10,6 +10,7 @@ from ascmm.shapes.entries import error_at
 from ascmm.shapes.limits import MAX_DOCUMENT_CHARACTERS, MAX_LINE_CHARACTERS, MAX_TABLE_BYTES
 
 HEAD_CHARACTERS = 2**16
+NOT_TEXT = "the file is not UTF-8 text; save it with the encoding UTF-8 (from a spreadsheet, as CSV UTF-8)"
 
 
 class TextFile:
@@ -19,6 +20,8 @@ class TextFile:
         self.path = path
         self._stream = stream
         self.head = stream.read(HEAD_CHARACTERS) + stream.readline(MAX_LINE_CHARACTERS)
+        if "\0" in self.head:
+            raise error_at(path, None, NOT_TEXT)
 
     def text(self) -> str:
         text = self.head + self._stream.read(MAX_DOCUMENT_CHARACTERS)
@@ -46,5 +49,4 @@ def open_text(path: Path) -> Iterator[TextFile]:
     except OSError as error:
         raise error_at(path, None, f"cannot read the file: {error.strerror}") from None
     except UnicodeDecodeError:
-        advice = "save it with the encoding UTF-8 (from a spreadsheet, as CSV UTF-8)"
-        raise error_at(path, None, f"the file is not UTF-8 text; {advice}") from None
+        raise error_at(path, None, NOT_TEXT) from None

@@ -1,0 +1,175 @@
+"""The Ascend profiler's kernel_details.csv and op_summary_*.csv, where each row is one kernel call."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from math import prod
+from operator import itemgetter
+from typing import NamedTuple
+
+from ascmm.errors import InputError
+from ascmm.records import Problem, Shape
+from ascmm.shapes.dtypes import parse_dtype
+from ascmm.shapes.entries import Defaults, Skip, error_at
+from ascmm.shapes.limits import MAX_DIMENSION, MAX_SHAPES
+from ascmm.shapes.table import Header, read_rows
+from ascmm.shapes.text_file import TextFile
+
+_TYPE_COLUMNS = ("optype", "type")
+_TIME_COLUMNS = ("duration(us)", "taskduration(us)")
+_TENSOR_COLUMNS = [side + part for side in ("input", "output") for part in ("shapes", "datatypes", "formats")]
+COLUMNS = {*_TYPE_COLUMNS, *_TIME_COLUMNS, *_TENSOR_COLUMNS}
+
+NO_SHAPES = (
+    "no shapes were recorded, as at profiler level 0. Profile again at level 1 or above, with "
+    "torch_npu.profiler._ExperimentalConfig(profiler_level=ProfilerLevel.Level1) or msprof --task-time=l1"
+)
+
+# Operators that compute one x @ weight, with those two as their first inputs.
+_LINEAR = re.compile(r"((fused)?matmul|gemm|(weight)?quant(batch)?matmul)(v\d)?")
+
+
+class _Unusable(Exception):
+    """Why a matmul's row is skipped."""
+
+
+class _Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    format: str
+
+    @property
+    def is_nz(self) -> bool:
+        return "NZ" in self.format
+
+    def matrix(self) -> tuple[int, range, range]:
+        """The batch, and the rows and columns that it may have: NZ shows them padded to whole fractals."""
+        if self.is_nz and len(self.shape) >= 4:
+            *batch, across, down, height, width = self.shape
+            return prod(batch), _padded_to(down * height, height), _padded_to(across * width, width)
+        *batch, rows, columns = (1, *self.shape)
+        return prod(batch), range(rows, rows + 1), range(columns, columns + 1)
+
+
+def matches(header: Header) -> bool:
+    columns = set(header.columns)
+    return bool(columns & {*_TYPE_COLUMNS}) and bool(columns & {"inputshapes", *_TIME_COLUMNS})
+
+
+def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape | Skip]:
+    """Calls are counted as they stream by, and each different one is worked out once."""
+    if "inputshapes" not in header.columns:
+        raise error_at(file.path, None, NO_SHAPES)
+    if missing := [column for column in _TENSOR_COLUMNS if column not in header.columns]:
+        raise error_at(file.path, header.line, f"the profile has no column {missing[0]!r}")
+    type_at = next(header.columns.index(column) for column in _TYPE_COLUMNS if column in header.columns)
+    tensor_cells = itemgetter(*map(header.columns.index, _TENSOR_COLUMNS))
+
+    calls: Counter[tuple[str, ...]] = Counter()
+    first_lines: dict[tuple[str, ...], int] = {}
+    for line, row in read_rows(file, header):
+        if len(row) <= type_at:
+            continue
+        if not _is_linear(row[type_at]):
+            if reason := _why_not_linear(row[type_at]):
+                yield Skip(reason, line)
+        elif len(row) < len(header.columns) - header.columns.count(""):
+            yield Skip("the row is cut short", line)
+        else:
+            call = (row[type_at].strip(), *tensor_cells(row))
+            calls[call] += 1
+            first_lines.setdefault(call, line)
+            if len(calls) > MAX_SHAPES:
+                raise error_at(file.path, line, f"over the limit of {MAX_SHAPES:,} different matmuls")
+
+    for call, count in calls.items():
+        try:
+            yield Shape(_work_out(call[0], _tensors(*call[1:4]), _tensors(*call[4:])), call[0], count)
+        except _Unusable as reason:
+            yield Skip(str(reason), first_lines[call], count)
+
+
+@lru_cache(maxsize=1024)
+def _is_linear(op: str) -> bool:
+    return bool(_LINEAR.fullmatch(op.strip().lower()))
+
+
+@lru_cache(maxsize=1024)
+def _why_not_linear(op: str) -> str:
+    """Empty for the many operators that are no matmul at all."""
+    op = op.strip().lower()
+    if "matmul" not in op and "gemm" not in op:
+        return NO_SHAPES if op == "n/a" else ""
+    if "grouped" in op:
+        return "grouped: the rows of each expert are not recorded"
+    if "batch" in op:
+        return "batched"
+    return "a custom or fused kernel: the roles of its operands are unknown"
+
+
+def _tensors(shapes: str, dtypes: str, formats: str) -> list[_Tensor]:
+    columns = [re.sub(r'[\s"]', "", cell).upper().split(";") for cell in (shapes, dtypes, formats)]
+    if columns[0][0] in ("", "N/A"):
+        raise _Unusable(NO_SHAPES)
+    if not all(re.fullmatch(r"(-?\d{1,12}(,-?\d{1,12}){0,8})?", shape) for shape in columns[0]):
+        raise _Unusable("inconsistent: its shapes cannot be read")
+    return [
+        _Tensor(tuple(int(size) for size in shape.split(",") if size), dtype, format)
+        for shape, dtype, format in zip(*columns, strict=False)
+    ]
+
+
+def _work_out(op: str, inputs: list[_Tensor], outputs: list[_Tensor]) -> Problem:
+    if len(inputs) < 2 or not inputs[1].shape:
+        raise _Unusable("inconsistent: it has fewer than two inputs")
+    x, weight, y = inputs[0], inputs[1], outputs[0]
+    if min(*x.shape, *weight.shape, *y.shape) < 1:
+        raise _Unusable("a size is zero, or was not recorded")
+    m, n, k, layout = _fit(x, weight, y)
+    if max(m, n, k) > MAX_DIMENSION:
+        raise _Unusable(f"a size is over the limit of {MAX_DIMENSION:,}")
+    try:
+        dtypes = parse_dtype(x.dtype), parse_dtype(y.dtype)
+    except InputError:
+        raise _Unusable("an unknown dtype") from None
+    return Problem(m, n, k, *dtypes, _has_bias(op.lower(), inputs, m, n), "nz" if weight.is_nz else layout)
+
+
+def _fit(x: _Tensor, weight: _Tensor, y: _Tensor) -> tuple[int, int, int, str]:
+    """M, N, K and the weight's layout. The profile records no transposes, so the output's shape decides."""
+    (x_batch, *x_sides), (weight_batch, *weight_sides), (y_batch, y_m, y_n) = map(
+        _Tensor.matrix, (x, weight, y)
+    )
+    if weight_batch > 1:
+        raise _Unusable("batched")
+    # A square weight fits both ways, and is taken as a linear layer's.
+    for x_m, x_k in x_sides, x_sides[::-1]:
+        for layout, (weight_n, weight_k) in ("nk", weight_sides), ("kn", weight_sides[::-1]):
+            m, n, k = _common(x_m, y_m), _common(weight_n, y_n), _common(x_k, weight_k)
+            if m and n and k and x_batch == y_batch:
+                return x_batch * m, n, k, layout
+    raise _Unusable("inconsistent: no transposition of the inputs gives the output")
+
+
+def _has_bias(op: str, inputs: list[_Tensor], m: int, n: int) -> bool:
+    """Quantised matmuls take scales first, and some profiles leave out the optional inputs not given."""
+    if op.startswith("weightquant"):
+        candidates = inputs[6:7]
+    elif op.startswith("quant"):
+        candidates = [tensor for tensor in inputs[3:] if tensor.shape]
+        if candidates and (candidates[-1].shape, candidates[-1].dtype) == ((m,), "FLOAT"):
+            candidates.pop()  # the scale of each token, which is as long as a bias when M = N
+    else:
+        candidates = inputs[2:3]
+    return any(tensor.shape in ((n,), (1, n)) for tensor in candidates)
+
+
+def _padded_to(size: int, step: int) -> range:
+    return range(size - step + 1, size + 1)
+
+
+def _common(first: range, second: range) -> int:
+    """The largest size that both allow, or 0."""
+    size = min(first[-1], second[-1])
+    return size if size in first and size in second else 0
