@@ -1,15 +1,16 @@
 """Files that appear whole or not at all."""
 
 import os
+import shutil
 import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from sqlalchemy import NullPool, create_engine, exc
+from sqlalchemy import Connection, NullPool, create_engine, exc
 
-from ascmm.db.reader import APPLICATION_ID, explained
+from ascmm.db.reader import APPLICATION_ID, connect, explained
 from ascmm.errors import InputError
 
 
@@ -29,6 +30,8 @@ def published(path: Path, *, replace: bool = True) -> Iterator[Path]:
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
             if replace:
+                with suppress(FileNotFoundError):
+                    shutil.copymode(final, draft)
                 draft.replace(final)
             else:
                 with suppress(FileExistsError):
@@ -37,8 +40,9 @@ def published(path: Path, *, replace: bool = True) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
 
 
-def lay_out(draft: Path, *, page_bytes: int = 4096) -> None:
-    """Make an empty file a database, by running every migration."""
+@contextmanager
+def new_database(draft: Path, *, page_bytes: int = 4096) -> Iterator[Connection]:
+    """Run every migration on an empty file, in a transaction that the block may add rows to."""
     from alembic import command, config  # slow to import, and most runs open a file that exists
 
     engine = create_engine("sqlite://", creator=lambda: sqlite3.connect(draft), poolclass=NullPool)
@@ -49,6 +53,7 @@ def lay_out(draft: Path, *, page_bytes: int = 4096) -> None:
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", "ascmm.db:migrations")
         command.upgrade(settings, "head")
+        yield connection
 
 
 @contextmanager
@@ -60,6 +65,17 @@ def driver_errors() -> Iterator[None]:
         raise error.orig or error from None
 
 
-def refuse_same_file(output: Path, source: Path) -> None:
-    if output.exists() and output.samefile(source):
-        raise InputError(f"{output}: this is the database being read; choose another name")
+def refuse_to_replace(output: Path, source: Path) -> None:
+    """An output may replace an earlier output, but not its source, nor any other database with trials."""
+    with explained(output):
+        if not output.is_file():
+            return
+        if output.samefile(source):
+            raise InputError(f"{output}: this is the database being read; choose another name")
+    try:
+        with closing(connect(output)) as connection:
+            has_trials = connection.execute("SELECT 1 FROM trials").fetchone()
+    except (InputError, sqlite3.DatabaseError):
+        return
+    if has_trials:
+        raise InputError(f"{output}: this database holds trials, which would be lost; choose another name")

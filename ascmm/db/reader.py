@@ -103,6 +103,7 @@ def _open(file: Path, name: Path, write: bool) -> sqlite3.Connection:
         connection.close()
         raise
     connection.execute(f"PRAGMA busy_timeout = {WRITER_WAIT_S * 1000}")
+    connection.execute("PRAGMA cache_spill = 100000")  # pages; a writer that spills locks readers out early
     return connection
 
 

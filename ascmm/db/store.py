@@ -44,8 +44,8 @@ class Store:
         self._run_id: int | None = None
         with reader.explained(path):
             if create and not read_only and not self.path.exists():
-                with files.published(self.path, replace=False) as draft:
-                    files.lay_out(draft)
+                with files.published(self.path, replace=False) as draft, files.new_database(draft):
+                    pass
         self._engine = create_engine(
             "sqlite://", creator=lambda: reader.connect(self.path, write=not read_only), poolclass=QueuePool
         )
@@ -86,21 +86,15 @@ class Store:
 
     def add_shapes(self, shapes: Iterable[Shape], target: Target) -> None:
         """Note names and counts. Entries of one problem add up, and replace those of an earlier call."""
-        entries: dict[Problem, list[Shape]] = {}
-        for shape in shapes:
-            entries.setdefault(shape.problem, []).append(shape)
+        if not (entries := combined(shapes)):
+            return
         with self._recording() as connection:
             _add_named(connection, [target, *entries])
             rows = [
-                self._stamp(problem, target, at_ns)
-                | {
-                    "name": ", ".join(dict.fromkeys(shape.name for shape in alike if shape.name)),
-                    "count": sum(shape.count for shape in alike),
-                }
-                for at_ns, (problem, alike) in enumerate(entries.items(), time.time_ns())
+                self._stamp(shape.problem, target, at_ns) | {"name": shape.name, "count": shape.count}
+                for at_ns, shape in enumerate(entries.values(), time.time_ns())
             ]
-            if rows:
-                connection.execute(insert(schema.shapes).prefix_with("OR REPLACE"), rows)
+            connection.execute(insert(schema.shapes).prefix_with("OR REPLACE"), rows)
 
     def add_trials(self, trials: Iterable[Trial]) -> None:
         if not (trials := list(trials)):
@@ -206,6 +200,11 @@ class Store:
         with self.reading() as connection:
             return sorted(named(connection, Target).values())
 
+    def compact(self) -> None:
+        """Give the space of deleted rows back to the disk."""
+        with self._transaction("VACUUM"):
+            pass
+
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Connection]:
         with reader.explained(self.path), files.driver_errors(), self._engine.begin() as connection:
@@ -235,6 +234,21 @@ class Store:
     ) -> dict[str, Any]:
         at_ns = _next_ns(connection, schema.winner_history, problem, target)
         return self._stamp(problem, target, at_ns) | {"replaces": old.uuid if old else None}
+
+
+def combined(shapes: Iterable[Shape]) -> dict[Problem, Shape]:
+    """One shape a problem, with all of its names and the sum of its counts."""
+    entries: dict[Problem, list[Shape]] = {}
+    for shape in shapes:
+        entries.setdefault(shape.problem, []).append(shape)
+    return {
+        problem: Shape(
+            problem,
+            ", ".join(dict.fromkeys(shape.name for shape in alike if shape.name)),
+            sum(shape.count for shape in alike),
+        )
+        for problem, alike in entries.items()
+    }
 
 
 @lru_cache(maxsize=1 << 16)

@@ -1,0 +1,1 @@
+"""What a person reads: tables for the terminal, an HTML page, and the trials as a DataFrame."""

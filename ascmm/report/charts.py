@@ -1,0 +1,119 @@
+"""The page's charts, as inline SVG. Users' names stay out of them: the page writes the legends."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from markupsafe import Markup
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ascmm import hardware
+from ascmm.records import Problem, Target
+from ascmm.report.results import Result
+from ascmm.report.words import form
+
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
+_GREY = "#b4bac4"
+_INK = "#5b6472"
+
+
+@dataclass(frozen=True)
+class Chart:
+    svg: Markup
+    legend: list[tuple[str, str]] = field(default_factory=list)  # colour, label
+
+
+def latency_against_m(results: Sequence[Result], target: Target) -> Chart:
+    """A line for each of the layers that take the most time, and a dot for every other shape."""
+    layers: dict[Problem, list[Result]] = {}
+    for result in sorted(results, key=lambda result: result.winner.problem.m):
+        layers.setdefault(replace(result.winner.problem, m=0), []).append(result)
+    ranked = sorted(layers.values(), key=lambda layer: -sum(r.count * r.winner.latency_us for r in layer))
+    axes = _axes("M (rows of x)", f"{_kind(target)} latency (us)")
+    legend = []
+    for colour, layer in zip(_COLOURS, ranked, strict=False):
+        rows = [result.winner.problem.m for result in layer]
+        axes.plot(rows, [result.winner.latency_us for result in layer], "o-", color=colour, markersize=3.5)
+        baselines = [result.winner.baseline_us or np.nan for result in layer]
+        axes.plot(rows, baselines, "_:", color=colour, linewidth=1, markersize=6)
+        problem = layer[0].winner.problem
+        legend.append((colour, f"{layer[0].name} N={problem.n} K={problem.k} {form(problem)}"))
+    if others := [result.winner for layer in ranked[len(_COLOURS) :] for result in layer]:
+        points = [(winner.problem.m, winner.latency_us) for winner in others]
+        axes.plot(*np.transpose(points), ".", color=_GREY, markersize=3, zorder=1.8)
+        legend.append((_GREY, "other layers"))
+    _log_scales(axes, x_base=2)
+    return Chart(_svg(axes), legend)
+
+
+def roofline(results: Sequence[Result], target: Target) -> Chart:
+    """Each winner under the roof of its element size."""
+    by_size: dict[int, list[Result]] = {}
+    for result in results:
+        by_size.setdefault(result.winner.problem.element_bytes, []).append(result)
+    axes = _axes("operations per byte of least traffic", f"{_kind(target)} TOP/s")
+    memory_tb_s = hardware.chip(target.soc).hbm_gb_s / 1e3
+    legend = []
+    for colour, alike in zip(_COLOURS, by_size.values(), strict=False):
+        problems = [result.winner.problem for result in alike]
+        operations = np.array([2.0 * problem.m * problem.n * problem.k for problem in problems])
+        intensity = operations / [problem.least_traffic_bytes for problem in problems]
+        tera_ops_s = operations / [result.winner.latency_us for result in alike] / 1e6
+        peak = operations[0] / hardware.compute_us(problems[0], target) / 1e6
+        ridge = peak / memory_tb_s
+        span = np.array([min(intensity.min(), ridge) / 2, ridge, max(intensity.max(), ridge) * 2])
+        axes.plot(span, np.minimum(peak, span * memory_tb_s), color=colour, linewidth=1)
+        axes.plot(intensity, tera_ops_s, "o", color=colour, markersize=4, alpha=0.6, markeredgewidth=0)
+        dtypes = ", ".join(sorted({problem.dtype for problem in problems}))
+        legend.append((colour, f"{dtypes}: peak {peak:.0f} TOP/s, memory {memory_tb_s:g} TB/s"))
+    _log_scales(axes, x_base=10)
+    return Chart(_svg(axes), legend)
+
+
+def search_progress(progress: pd.DataFrame, target: Target) -> Chart:
+    axes = _axes("configs tried", f"best {_kind(target)} time so far / best found")
+    low, median, high = progress.to_numpy().T
+    axes.fill_between(progress.index, low, high, step="post", color=_COLOURS[5], alpha=0.3, linewidth=0)
+    axes.step(progress.index, median, "o-", where="post", color=_COLOURS[0], markersize=3, markevery=[0, -1])
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+    axes.yaxis.set_major_formatter("{x:.2f}x")
+    return Chart(_svg(axes), [(_COLOURS[0], "the median shape"), (_COLOURS[5], "the middle 80% of shapes")])
+
+
+def _kind(target: Target) -> str:
+    return "simulated" if target.simulated else "measured"
+
+
+def _axes(x_label: str, y_label: str) -> Axes:
+    axes = Figure(figsize=(6, 3.7), layout="constrained").subplots()
+    axes.set_xlabel(x_label, color=_INK)
+    axes.set_ylabel(y_label, color=_INK)
+    axes.spines[:].set_visible(False)
+    axes.tick_params(which="both", length=0, labelcolor=_INK, labelsize=9)
+    axes.grid(color="#e7e9ed")
+    axes.set_axisbelow(True)
+    return axes
+
+
+def _log_scales(axes: Axes, *, x_base: int) -> None:
+    axes.set_xscale("log", base=x_base)
+    axes.set_yscale("log")
+    axes.minorticks_off()
+    low, high = axes.get_ylim()
+    if high < 300 * low:  # too few powers of ten to read a value off
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:,.10g}")
+
+
+def _svg(axes: Axes) -> Markup:
+    text = io.StringIO()
+    assert isinstance(axes.figure, Figure)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ascmm"}):
+        axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return Markup(text.getvalue()[text.getvalue().index("<svg") :])

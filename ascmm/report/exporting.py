@@ -1,0 +1,72 @@
+"""Publishes the winners: as a snapshot for servers, or as CSV or JSON for other tools."""
+
+import csv
+import json
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from ascmm.db.files import published, refuse_to_replace
+from ascmm.db.snapshot import write_snapshot
+from ascmm.db.store import Store
+from ascmm.records import Problem, Provenance, Target
+from ascmm.report.results import Result, stored_results
+from ascmm.shapes.spreadsheet import as_text
+
+_FIGURES = ("config", "latency_us", "spread_us", "baseline_us", "vendor_us", "bounding_pipe", "tied")
+_COLUMNS = [
+    "name",
+    *(field.name for field in fields(Problem)),
+    "count",
+    *(field.name for field in fields(Target)),
+    "simulated",
+    *_FIGURES,
+    "roofline_us",
+    *(field.name for field in fields(Provenance)),
+]
+
+
+def export(db: Path | str, output: Path | str) -> int:
+    """Write the winners to `output`, in the format that its name asks for, and say how many.
+
+    A reader of `output` sees the old file or the new one, never a part.
+    """
+    output = Path(output)
+    with Store(db, read_only=True) as store:
+        refuse_to_replace(output, store.path)
+        results = stored_results(store)
+        with published(output) as draft:
+            match output.suffix.lower():
+                case ".csv":
+                    _write_csv(results, draft)
+                case ".json":
+                    draft.write_text(to_json(results) + "\n")
+                case _:
+                    write_snapshot(store, draft)
+    return len(results)
+
+
+def to_json(results: list[Result]) -> str:
+    return json.dumps({"results": [_record(result) for result in results]}, indent=2)
+
+
+def _write_csv(results: list[Result], path: Path) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(_COLUMNS)
+        writer.writerows(map(_cell, _record(result).values()) for result in results)
+
+
+def _record(result: Result) -> dict[str, Any]:
+    winner = result.winner
+    values = asdict(winner.problem) | asdict(winner.target) | asdict(winner.provenance)
+    values |= {name: getattr(winner, name) for name in _FIGURES}
+    values |= {name: getattr(result, name) for name in ("name", "count", "roofline_us")}
+    values["simulated"] = winner.target.simulated
+    return {name: values[name] for name in _COLUMNS}
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict | bool):
+        return json.dumps(value)
+    return as_text(value) if isinstance(value, str) else value

@@ -1,0 +1,70 @@
+"""Winners as tables for the terminal."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ascmm.records import Shape, Winner
+from ascmm.report.results import Result, results_of, saving
+from ascmm.report.words import brief, duration, form, ratio, sizes, source_of_times, target_title
+
+_PIPE_COLUMNS = 1000  # in a file or a pipe nothing wraps, so that a shape is one line for grep
+
+
+def winners_table(winners: Iterable[Winner], shapes: Iterable[Shape] = ()) -> RenderableType:
+    """One table a target, in the order given. `shapes` gives the winners their names and counts."""
+    return results_table(results_of(winners, shapes))
+
+
+def results_table(results: Sequence[Result]) -> RenderableType:
+    parts: list[RenderableType] = []
+    for target in dict.fromkeys(result.winner.target for result in results):
+        own = [result for result in results if result.winner.target == target]
+        parts += [Text(), Text(target_title(target), "bold"), Text(source_of_times(target))]
+        parts += [_table(own), *map(Text, _notes(own))]
+    return Group(*parts[1:])
+
+
+def show(table: RenderableType) -> None:
+    """Print to stdout."""
+    Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS).print(table)
+
+
+def _table(results: Sequence[Result]) -> Table:
+    words: dict[str, Callable[[Result], str]] = {
+        "name": lambda result: "".join(c if c.isprintable() else " " for c in result.name),
+        "MxNxK": lambda result: sizes(result.winner.problem),
+        "type": lambda result: form(result.winner.problem),
+        "winner": lambda result: brief(result.winner.config) + " ~" * result.winner.tied,
+    }
+    figures: dict[str, Callable[[Result], str]] = {
+        "time\n(us)": lambda result: f"{result.winner.latency_us:.1f}",
+        "vs\nrule": lambda result: ratio(result.over_hand_rule),
+        "vs\nvendor": lambda result: ratio(result.over_vendor),
+        "roof-\nline": lambda result: f"{result.roofline_share:.0%}",
+    }
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    columns = []
+    for heading, cell in (words | figures).items():
+        if any(cells := [cell(result) for result in results]):
+            columns.append(map(Text, cells))  # Text is never read as markup
+            justify = "right" if heading in figures else "left"
+            wraps = heading in ("name", "type", "winner")
+            table.add_column(heading, justify=justify, no_wrap=not wraps, overflow="fold")  # type: ignore[arg-type]
+    for row in zip(*columns, strict=True):
+        table.add_row(*row)
+    return table
+
+
+def _notes(results: Sequence[Result]) -> Iterable[str]:
+    if any(result.winner.tied for result in results):
+        yield "~ tied with its closest rival"
+    label = "Simulated total" if results[0].winner.target.simulated else "Total"
+    for rival, against in (("the hand rule", "baseline_us"), ("the vendor", "vendor_us")):
+        if total := saving(results, against):
+            before, tuned = duration(total.before_us), duration(total.tuned_us)
+            yield f"{label} by count: {tuned}; {rival} takes {before} ({total.share:.0%} saved)."

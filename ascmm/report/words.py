@@ -1,0 +1,45 @@
+"""How the table and the page spell things."""
+
+from ascmm.records import Config, Problem, Target
+
+_SOURCES = {
+    "sim": "Times are simulated, not measured on a device.",
+    "camodel": "Times are simulated by CANN's model, not measured on a device.",
+    "npu": "Times are measured on the device.",
+}
+
+
+def target_title(target: Target) -> str:
+    return f"{target.soc}, {target.cores} cores, {target.cache} L2, {target.backend}"
+
+
+def source_of_times(target: Target) -> str:
+    return _SOURCES[target.backend]
+
+
+def brief(config: Config) -> str:
+    """The family and its tile, as `direct 128x256x64`."""
+    for prefix in ("tile", "base", "block"):
+        if all(f"{prefix}_{axis}" in config for axis in "mnk"):
+            return f"{config.family} " + "x".join(str(config[f"{prefix}_{axis}"]) for axis in "mnk")
+    return str(config)
+
+
+def duration(time_us: float) -> str:
+    for unit, scale in (("s", 1e6), ("ms", 1e3)):
+        if abs(time_us) >= scale:
+            return f"{time_us / scale:,.2f} {unit}"
+    return f"{time_us:.1f} us"
+
+
+def sizes(problem: Problem) -> str:
+    return f"{problem.m}x{problem.n}x{problem.k}"
+
+
+def form(problem: Problem) -> str:
+    """The dtypes, and what else sets the problem apart from the usual one."""
+    return str(problem).partition(" ")[2].replace(" nk", "")
+
+
+def ratio(speed_up: float | None) -> str:
+    return f"{speed_up:.2f}x" if speed_up else ""
