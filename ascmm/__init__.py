@@ -9,6 +9,7 @@ from typing import Any
 _PUBLIC_NAMES = {
     "ascmm.errors": ["AscmmError", "BackendError", "InputError"],
     "ascmm.records": ["Config", "Problem", "Shape", "Target"],
+    "ascmm.report.frames": ["trials"],
     "ascmm.shapes": ["read_shapes"],
 }
 _HOMES = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}
