@@ -8,7 +8,9 @@ from typing import Any
 
 _PUBLIC_NAMES = {
     "ascmm.errors": ["AscmmError", "BackendError", "InputError"],
+    "ascmm.kernels.launch": ["Launch", "Pointer"],
     "ascmm.records": ["Config", "Problem", "Shape", "Target"],
+    "ascmm.search_spaces": ["Family", "Schedule"],
     "ascmm.report.frames": ["trials"],
     "ascmm.shapes": ["read_shapes"],
 }
