@@ -7,6 +7,18 @@ from importlib import import_module
 from typing import Any
 
 _PUBLIC_NAMES = {
+    "ascmm.autotune.tuning": ["tune"],
+    "ascmm.dispatch.active": ["use"],
+    "ascmm.dispatch.catalogue": ["Choice"],
+    "ascmm.dispatch.counting": ["reset_stats", "stats"],
+    "ascmm.dispatch.linear": ["linear"],
+    "ascmm.dispatch.misses": ["log_misses"],
+    "ascmm.dispatch.packing": ["pack"],
+    "ascmm.dispatch.patching": ["patch", "unpatch"],
+    "ascmm.dispatch.quantised": ["pack_scale", "quant_linear"],
+    "ascmm.dispatch.recording": ["record"],
+    "ascmm.dispatch.routing": ["warm_up"],
+    "ascmm.dispatch.table": ["Table", "load"],
     "ascmm.errors": ["AscmmError", "BackendError", "InputError"],
     "ascmm.kernels.launch": ["Launch", "Pointer"],
     "ascmm.records": ["Config", "Problem", "Shape", "Target"],

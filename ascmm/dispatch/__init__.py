@@ -1,1 +1,1 @@
-"""Serving: the tuned table, which needs only the standard library, and the torch entry points on top of it."""
+"""Serving: the tuned table, which needs only the standard library, and the torch entry points."""

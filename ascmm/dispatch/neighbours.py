@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import log2
 
+from ascmm.errors import InputError
 from ascmm.hardware import roofline_us
 from ascmm.records import VENDOR, Config, Problem, Target, Winner
-from ascmm.search_spaces import Family, estimate_us, families, legal_or_none
+from ascmm.search_spaces import Family, estimate_us, family, legal_or_none
 
 DONORS = 4
 DOUBT_PER_DOUBLING = 0.02  # what a donor's evidence loses with distance
@@ -28,11 +29,12 @@ def borrow(winners: Iterable[Winner], problem: Problem, target: Target, donors: 
     Winners may be of any shape, dtype and core count, but of one back end: their times are compared.
     Those of a family that this process does not know are passed over.
     """
-    known = families()
-    usable = (each for each in winners if each.config.family in known or each.config == VENDOR)
+    winners = list(winners)
+    known = {name for name in {each.config.family for each in winners} if is_known(name)}
+    usable = (each for each in winners if each.config.family in known)
     guesses = []
     for donor in heapq.nsmallest(donors, usable, key=lambda each: distance(each, problem, target)):
-        kind = known.get(donor.config.family)
+        kind = None if donor.config == VENDOR else family(donor.config.family)
         # The model's error at the donor is taken to hold here too.
         scale = donor.latency_us / _model_us(kind, donor.problem, donor.target, donor.config)
         scale *= 1 + DOUBT_PER_DOUBLING * distance(donor, problem, target)
@@ -46,16 +48,28 @@ def borrow(winners: Iterable[Winner], problem: Problem, target: Target, donors: 
 
 def distance(winner: Winner, problem: Problem, target: Target) -> float:
     """How little a winner says about a problem, in doublings of a dimension."""
+    return abs(log2(winner.problem.m / problem.m)) + layer_distance(winner, problem, target)
+
+
+def layer_distance(winner: Winner, problem: Problem, target: Target) -> float:
+    """The part of the distance that does not depend on M."""
     other = winner.problem
     return (
-        abs(log2(other.m / problem.m))
-        + abs(log2(other.n / problem.n))
+        abs(log2(other.n / problem.n))
         + abs(log2(other.k / problem.k)) / 2
         + abs(log2(winner.target.cores / target.cores))
         + 4 * (other.element_bytes != problem.element_bytes)
         + 2 * (other.layout != problem.layout)
         + ((other.dtype, other.out_dtype, other.bias) != (problem.dtype, problem.out_dtype, problem.bias)) / 2
     )
+
+
+def is_known(name: str) -> bool:
+    """Whether this process can run a family. Installed plugins are imported only for a name that is not ours."""
+    try:
+        return name == VENDOR.family or bool(family(name))
+    except InputError:
+        return False
 
 
 def _model_us(kind: Family | None, problem: Problem, target: Target, config: Config) -> float:

@@ -1,0 +1,79 @@
+"""`ascmm lookup`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ascmm.commands import options
+from ascmm.dispatch.catalogue import Choice
+from ascmm.dispatch.table import load
+from ascmm.records import BACKENDS, CACHE_STATES
+
+SIZE = click.IntRange(min=1)
+
+
+@click.command()
+@click.argument("m", type=SIZE)
+@click.argument("n", type=SIZE)
+@click.argument("k", type=SIZE)
+@options.db
+@click.option(
+    "--cores", type=SIZE, help="The cube cores to use.  [default: the most that the database holds]"
+)
+@click.option("--dtype", default="fp16", help="The type of x and the weight.")
+@click.option("--out-dtype", help="The type of the output.  [default: the input's; int32 for int8]")
+@click.option("--bias", is_flag=True, help="The layer adds a bias.")
+@options.layout
+@click.option("--soc", help="The chip, where the database holds several.")
+@click.option(
+    "--backend",
+    type=click.Choice(BACKENDS, case_sensitive=False),
+    help="Whose results to use.  [default: the first held of npu, camodel, sim]",
+)
+@click.option(
+    "--cache",
+    type=click.Choice(CACHE_STATES, case_sensitive=False),
+    help="The state of L2.  [default: cold, if held]",
+)
+@options.plugin
+@options.as_json
+def lookup(
+    db: Path, soc: str | None, backend: str | None, cache: str | None, as_json: bool, **shape: Any
+) -> None:
+    """Print the config that a server would be given for M x N x K."""
+    choice = load(db, soc=soc, backend=backend, cache=cache).lookup(**shape)
+    click.echo(json.dumps(_document(choice), indent=2) if as_json else _text(choice))
+
+
+def _document(choice: Choice) -> dict[str, Any]:
+    donor = choice.winner if choice.source == "nearest" else None
+    return {
+        **asdict(choice.problem),
+        **asdict(choice.target),
+        "config": choice.config,
+        "source": choice.source,
+        "latency_us": choice.latency_us,
+        "stale": choice.stale,
+        "borrowed_from": donor and {**asdict(donor.problem), "cores": donor.target.cores},
+    }
+
+
+def _text(choice: Choice) -> str:
+    target, winner = choice.target, choice.winner
+    if winner is None:
+        source = "default: no tuned config fits, so these are the family's defaults"
+    elif choice.source == "nearest":
+        source = f"nearest: adapted from {winner.problem} on {winner.target.cores} cores"
+    else:
+        source = f"exact: {winner.latency_us:.2f} us, {'simulated' if target.simulated else 'measured'}"
+    lines = [
+        f"shape   {choice.problem}",
+        f"target  {target.soc}, {target.cores} cores, {target.cache} L2, {target.backend}",
+        f"config  {choice.config}",
+        f"source  {source}",
+    ]
+    stale = "stale   timed with another CANN, PyAsc, simulator or kernel; tune again"
+    return "\n".join(lines + [stale] * choice.stale)

@@ -1,0 +1,113 @@
+"""The winners of one chip and back end, indexed to answer for any problem."""
+
+import heapq
+import logging
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Literal
+
+from ascmm.dispatch.neighbours import borrow, is_known, layer_distance
+from ascmm.errors import InputError
+from ascmm.provenance import is_stale
+from ascmm.records import VENDOR, Config, Problem, Target, Winner
+from ascmm.search_spaces import default_config, fingerprint, legal_or_none, why_untunable
+
+log = logging.getLogger(__name__)
+
+NEAR_LAYERS = 8  # the layers whose winners are searched for donors
+VOUCHED_RATIO = 2  # how far past its smallest and largest tuned M a layer's results still count as evidence
+
+Layer = tuple[int, int, str, str, bool, str, int]  # everything but M
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """What to run for a problem on a target. `config` is legal for exactly these."""
+
+    problem: Problem
+    target: Target
+    config: Config
+    source: Literal["exact", "nearest", "default"]
+    winner: Winner | None = None  # the problem's own, or the neighbour's that the config was adapted from
+    stale: bool = False  # that winner was timed with another CANN, PyAsc, simulator or kernel
+    beats_vendor: bool = False  # device times say so, at this M or on both sides of it
+
+    @property
+    def backend(self) -> str:
+        return self.target.backend
+
+    @property
+    def latency_us(self) -> float | None:
+        """The stored time. A borrowed or default config has none."""
+        return self.winner.latency_us if self.winner and self.source == "exact" else None
+
+
+class Catalogue:
+    def __init__(self, winners: Iterable[Winner]) -> None:
+        self.winners = list(winners)
+        layers: dict[Layer, dict[int, Winner]] = defaultdict(dict)
+        for winner in self.winners:
+            layers[_layer(winner.problem, winner.target)][winner.problem.m] = winner
+        self._layers = dict(layers)
+        self._near = lru_cache(maxsize=256)(self._winners_near)
+        self._unknown_families: set[str] = set()
+
+    def tuned(self, problem: Problem, target: Target) -> dict[int, Winner]:
+        """The winners of this problem's layer, by M."""
+        return self._layers.get(_layer(problem, target), {})
+
+    def choose(self, problem: Problem, target: Target) -> Choice:
+        if reason := why_untunable(problem):
+            raise InputError(f"{problem}: {reason}")
+        choice, tuned = partial(Choice, problem, target), self.tuned(problem, target)
+        own = tuned.get(problem.m)
+        if own and self._is_usable(own) and (config := legal_or_none(problem, target, own.config)):
+            return choice(config, "exact", own, _is_stale(own), _beats_vendor(own))
+        for guess in borrow(self._near(_layer(problem, target), target), problem, target)[:1]:
+            vouched = guess.config != VENDOR and _vouch(tuned, problem.m)
+            return choice(guess.config, "nearest", guess.donor, _is_stale(guess.donor), vouched)
+        if config := default_config(problem, target):
+            return choice(config, "default")
+        raise InputError(f"{problem}: no kernel family runs this on {target.soc}")
+
+    def _winners_near(self, layer: Layer, target: Target) -> list[Winner]:
+        problem = Problem(1, *layer[:-1])
+        usable = (list(filter(self._is_usable, tuned.values())) for tuned in self._layers.values())
+        nearest = heapq.nsmallest(
+            NEAR_LAYERS, filter(None, usable), key=lambda tuned: layer_distance(tuned[0], problem, target)
+        )
+        return [winner for tuned in nearest for winner in tuned]
+
+    def _is_usable(self, winner: Winner) -> bool:
+        name = winner.config.family
+        if not (known := is_known(name)) and name not in self._unknown_families:
+            self._unknown_families.add(name)
+            log.warning("Passing over the winners of the family %r, whose plugin is not loaded.", name)
+        return known
+
+
+def _layer(problem: Problem, target: Target) -> Layer:
+    return problem.n, problem.k, problem.dtype, problem.out_dtype, problem.bias, problem.layout, target.cores
+
+
+def _is_stale(winner: Winner) -> bool:
+    return is_stale(winner.provenance, winner.target.backend, fingerprint(winner.config.family))
+
+
+def _beats_vendor(winner: Winner) -> bool:
+    if winner.target.simulated or winner.config == VENDOR:
+        return False
+    if winner.vendor_us is None:  # no evidence, unless F.linear cannot take the problem at all
+        return legal_or_none(winner.problem, winner.target, VENDOR) is None
+    return winner.latency_us < winner.vendor_us
+
+
+def _vouch(tuned: dict[int, Winner], m: int) -> bool:
+    """Whether a layer's results speak for our kernels at an M that was not tuned."""
+    if not tuned or not min(tuned) / VOUCHED_RATIO <= m <= max(tuned) * VOUCHED_RATIO:
+        return False
+    below = max((each for each in tuned if each <= m), default=min(tuned))
+    above = min((each for each in tuned if each >= m), default=max(tuned))
+    return _beats_vendor(tuned[below]) and _beats_vendor(tuned[above])

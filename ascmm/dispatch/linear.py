@@ -1,0 +1,123 @@
+"""`ascmm.linear`, and the torch op behind it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ascmm.dispatch.active import TableLike, find, key_of
+from ascmm.dispatch.counting import count_fallback
+from ascmm.dispatch.packing import PackedWeight, from_blocks
+from ascmm.dispatch.routing import run_kernel
+
+FLOATS = {torch.float16, torch.bfloat16, torch.float32}
+PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: TableLike = None) -> Tensor:
+    """`torch.nn.functional.linear`, run by the table's kernel where that is safe and known to be faster.
+
+    `weight` may come from `ascmm.pack`. Without `table`, it is the one of `ascmm.use` or ASCMM_DB.
+    `ascmm.stats()` says where the calls went.
+    """
+    compiling = torch.compiler.is_compiling()
+    if reason := _why_not_ours(x, weight, bias, compiling):
+        if not compiling:
+            count_fallback(reason)
+        return functional.linear(x, weight, bias)
+    if compiling or is_watched(x, weight, bias) or _needs_gradient(x, weight, bias):
+        return torch.ops.ascmm.linear(x, weight, bias, key_of(table))
+    # Going through the op would cost more host time than all the rest of the call.
+    if type(weight) is PackedWeight:
+        return _linear(x, weight.blocks, bias, table, weight.extent[0])
+    return _linear(x, weight, bias, table, 0)
+
+
+def is_watched(*tensors: Tensor | None) -> bool:
+    """Whether a mode, such as a tracer or `ascmm.record`, has to see the call as an op."""
+    return torch.overrides.has_torch_function(tensors) or torch._C._len_torch_dispatch_stack() > 0
+
+
+def _why_not_ours(x: Tensor, weight: Tensor, bias: Tensor | None, compiling: bool) -> str | None:
+    """What no table can change. Arguments that torch refuses end here too, so that it raises its own error."""
+    plain_weight = type(weight) in PLAIN or (type(weight) is PackedWeight and weight.is_whole)
+    plain = plain_weight and type(x) in PLAIN and type(bias) in PLAIN and x is not None and weight is not None
+    if not plain or x.is_nested or x.layout is not torch.strided or weight.layout is not torch.strided:
+        return "tensor type"
+    dtype, device, shape = x.dtype, x.device, weight.shape
+    if dtype not in FLOATS or weight.dtype is not dtype or weight.device != device:
+        return "dtype or device"
+    if len(shape) != 2 or x.dim() == 0 or x.shape[-1] != shape[1]:
+        return "unsupported shape"
+    if bias is not None and (bias.shape, bias.dtype, bias.device, bias.layout) != (
+        shape[:1],
+        dtype,
+        device,
+        torch.strided,
+    ):
+        return "unsupported bias"
+    if x.numel() == 0 or shape[0] == 0:
+        return "empty"
+    if torch._C._is_any_autocast_enabled() and _autocast_changes(dtype, device.type):
+        return "autocast"
+    if not compiling and _is_transformed():
+        return "transform"
+    return None
+
+
+def _autocast_changes(dtype: torch.dtype, device_type: str) -> bool:
+    on = device_type != "meta" and torch.is_autocast_enabled(device_type)
+    return on and torch.get_autocast_dtype(device_type) is not dtype
+
+
+def _is_transformed() -> bool:
+    """Under torch.func, forward-mode gradients or jit.trace, for which the op has no rules."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._is_tracing()  # type: ignore[attr-defined]
+    )
+
+
+def _needs_gradient(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    )
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, table: TableLike, packed_n: int) -> Tensor:
+    y = run_kernel(find(table), x, weight, bias, None, packed_n)
+    if y is None:
+        return functional.linear(x, from_blocks(weight, packed_n, x.shape[-1]) if packed_n else weight, bias)
+    return y
+
+
+@torch.library.custom_op("ascmm::linear", mutates_args=())
+def _op(x: Tensor, weight: Tensor, bias: Tensor | None, table: str, *, packed_n: int = 0) -> Tensor:
+    # Autograd refuses in-place changes to an op's result if that is a view; `data` is not one.
+    return _linear(x, weight, bias, table, packed_n).contiguous().data
+
+
+@_op.register_fake
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, table: str, *, packed_n: int = 0) -> Tensor:
+    return x.new_empty(*x.shape[:-1], packed_n or weight.shape[0])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Tensor) -> None:
+    x, weight = inputs[:2]  # each is needed for the other's gradient only
+    ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    rows = gradient.reshape(-1, gradient.shape[-1])
+    return (
+        None if weight is None else gradient @ weight,
+        None if x is None else rows.t() @ x.reshape(-1, x.shape[-1]),
+        rows.sum(0) if ctx.needs_input_grad[2] else None,
+        None,
+    )
+
+
+_op.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,101 @@
+"""`ascmm.log_misses`: the shapes that the table had no current winner for, as a file to tune."""
+
+import fcntl
+import io
+import logging
+import os
+import threading
+from collections import Counter
+from pathlib import Path
+
+from ascmm.records import Problem, Shape
+from ascmm.shapes import write_shapes
+
+log = logging.getLogger(__name__)
+
+FLUSH_EVERY_S = 10
+
+
+class MissLog:
+    """Counts in memory, and appends from a thread of its own, so that no call waits for the disk."""
+
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).absolute()
+        self._start_afresh()
+
+    def note(self, problem: Problem) -> None:
+        with self._lock:
+            self._pending[problem] += 1
+            if self._writer is None:
+                self._writer = threading.Thread(target=self._keep_writing, name="ascmm-misses", daemon=False)
+                self._writer.start()
+
+    def flush(self, everything: bool = True) -> None:
+        """Append the counts that are not in the file yet; or only those that would double a shape's."""
+        with self._flushing:
+            with self._lock:
+                due = {key: n for key, n in self._pending.items() if everything or n >= self._written[key]}
+                self._pending.subtract(due)
+                self._written.update(due)
+            if shapes := [Shape(problem, count=n) for problem, n in due.items() if n]:
+                self._append(shapes)
+
+    def close(self) -> None:
+        global _log
+        if _log is self:
+            _log = None
+        self._closed = True
+        self.flush()
+
+    def __enter__(self) -> "MissLog":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start_afresh(self) -> None:
+        self._lock, self._flushing = threading.Lock(), threading.Lock()
+        self._pending: Counter[Problem] = Counter()
+        self._written: Counter[Problem] = Counter()
+        self._writer: threading.Thread | None = None
+        self._closed = False
+
+    def _keep_writing(self) -> None:
+        # Waiting on the main thread also sees the end of a multiprocessing child, which runs no atexit hook.
+        main = threading.main_thread()
+        while main.is_alive() and not self._closed:
+            main.join(FLUSH_EVERY_S)
+            self.flush(everything=False)  # so the file grows with the logarithm of the calls
+        self.flush()
+
+    def _append(self, shapes: list[Shape]) -> None:
+        text = io.StringIO()
+        write_shapes(shapes, text)
+        try:
+            with self.path.open("a", encoding="utf-8") as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                has_header = os.fstat(file.fileno()).st_size > 0
+                file.writelines(text.getvalue().splitlines(keepends=True)[has_header:])
+        except OSError as error:
+            log.warning("%s: cannot log misses: %s", self.path, error.strerror)
+
+
+_log = MissLog(os.environ["ASCMM_MISSES"]) if os.environ.get("ASCMM_MISSES") else None
+os.register_at_fork(after_in_child=lambda: _log and _log._start_afresh())  # the counts are the parent's
+
+
+def log_misses(path: Path | str) -> MissLog:
+    """Append the dispatcher's misses to a CSV file, which any number of processes may share.
+
+    It goes on until the process ends, `close()` is called or, in a `with` statement, the block ends.
+    """
+    global _log
+    if _log:
+        _log.close()
+    _log = MissLog(path)
+    return _log
+
+
+def note(problem: Problem) -> None:
+    if current := _log:
+        current.note(problem)

@@ -1,0 +1,115 @@
+"""`ascmm.record`: the linear shapes that a model runs, as a file to tune."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ascmm.dispatch import quantised  # noqa: F401  (it defines the ops)
+from ascmm.dispatch.packing import PackedWeight
+from ascmm.dispatch.routing import DTYPES, layout_of
+from ascmm.errors import InputError
+from ascmm.records import Problem, Shape
+from ascmm.shapes import write_shapes
+
+log = logging.getLogger(__name__)
+
+NAMES = DTYPES | {torch.float64: "fp64"}
+
+
+@contextmanager
+def record(path: Path | str) -> Iterator[Counter[Problem]]:
+    """Write the shapes of this thread's linear calls to a CSV file, with their counts, when the block ends.
+
+    It works on any device, `meta` included, patched or not. Yields the counts so far.
+    """
+    try:
+        Path(path).open(
+            "a"
+        ).close()  # fail before the model runs, and keep an old list until there is a new one
+    except OSError as error:
+        raise InputError(f"{path}: cannot write the shapes: {error.strerror}") from error
+    recorder = _Recorder()
+    try:
+        with recorder:
+            yield recorder.counts
+    finally:
+        if recorder.counts:
+            with Path(path).open("w", encoding="utf-8") as file:
+                write_shapes((Shape(problem, count=n) for problem, n in recorder.counts.items()), file)
+        else:
+            log.warning("%s: no linear layer ran, so nothing was written.", path)
+
+
+class _Recorder(torch.overrides.TorchFunctionMode):
+    def __init__(self) -> None:
+        self.counts: Counter[Problem] = Counter()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not torch.compiler.is_compiling() and (
+            read := _READERS.get(getattr(func, "overloadpacket", func))
+        ):
+            self.counts.update(filter(None, read(result, *args, **(kwargs or {}))))
+        return result
+
+
+def _problem(y: Tensor, weight: Tensor, bias: Tensor | None) -> Problem | None:
+    """The dtype is the output's, since autocast may have changed the operands'."""
+    dtype = torch.int8 if weight.dtype is torch.int8 else y.dtype
+    if weight.dim() != 2 or not y.numel() or not weight.numel() or dtype not in NAMES:
+        return None
+    n, k = weight.shape
+    layout = "nz" if isinstance(weight, PackedWeight) and weight.is_whole else layout_of(weight) or "nk"
+    out_dtype = "fp16" if y.dtype is torch.float16 else ""
+    return Problem(y.numel() // n, n, k, NAMES[dtype], out_dtype, bias is not None, layout)
+
+
+Found = Iterator[Problem | None]
+
+
+def _linear(
+    y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = None, *_: Any, **__: Any
+) -> Found:
+    yield _problem(y, weight, bias)
+
+
+def _quant_linear(y: Tensor, x: Tensor, weight: Tensor, scale: Any, bias: Any, *_: Any, **__: Any) -> Found:
+    yield _problem(y, weight, bias)
+
+
+def _addmm(y: Tensor, /, input: Tensor, mat1: Tensor, mat2: Tensor, **_: Any) -> Found:
+    """How GPT-2's layers apply their [K, N] weights."""
+    if isinstance(mat2, torch.nn.Parameter) and input.dim() == 1:
+        yield _problem(y, mat2.t(), input)
+
+
+def _attention(result: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Found:
+    """The projections inside `nn.MultiheadAttention`, whose own calls a mode does not see."""
+    y, in_bias, out_weight, out_bias = result[0], args[3], args[8], args[9]
+    width = query.shape[-1]
+    if kwargs["use_separate_proj_weight"] or key is not value:
+        parts = [(query, 1), (key, 1), (value, 1)]
+    else:
+        parts = [(query, 3)] if query is key else [(query, 1), (key, 2)]
+    for x, fused in parts:
+        if x.numel() and y.dtype in NAMES:
+            k = x.shape[-1]
+            yield Problem(x.numel() // k, fused * width, k, NAMES[y.dtype], bias=in_bias is not None)
+    yield _problem(y, out_weight, out_bias)
+
+
+_READERS: dict[Any, Any] = {
+    functional.linear: _linear,
+    torch.ops.aten.linear: _linear,
+    torch.ops.ascmm.linear: _linear,
+    torch.ops.ascmm.quant_linear: _quant_linear,
+    torch.addmm: _addmm,
+    functional.multi_head_attention_forward: _attention,
+}

@@ -1,0 +1,178 @@
+"""Where a call goes: to a kernel on an NPU, to the simulator, or back to torch for a reason."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+
+import torch
+from torch import Tensor
+
+from ascmm.dispatch import misses
+from ascmm.dispatch.active import TableLike, find
+from ascmm.dispatch.catalogue import Catalogue, Choice
+from ascmm.dispatch.counting import count_fallback, count_launch
+from ascmm.dispatch.table import Table
+from ascmm.errors import InputError
+from ascmm.records import VENDOR, Problem
+from ascmm.search_spaces import family
+
+log = logging.getLogger(__name__)
+
+REMEMBERED_ROUTES = 4096
+DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.int8: "int8"}
+ROW_MAJOR_FORMATS = {0, 1, 2, 30}  # torch_npu's NCHW, NHWC, ND and NCDHW; the others only look contiguous
+
+Run = Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]  # x, weight, bias, scale
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """Either a choice and how to run it, or the reason not to."""
+
+    missed: Problem | None  # set where the table has no current winner for it
+    reason: str = ""
+    choice: Choice | None = None
+    run: Run | None = None
+    npu_format: Callable[[Tensor], int] | None = None
+
+
+def run_kernel(
+    table: Table | None, x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None, packed_n: int
+) -> Tensor | None:
+    """The product from one of our kernels; or None, and the caller turns to torch. Counts either.
+
+    The operands fit each other and are not empty. With `packed_n`, `weight` is the NZ form of that many rows.
+    """
+    shape = x.shape
+    n, k = packed_n or weight.shape[0], shape[-1]
+    layout = "nz" if packed_n else layout_of(weight)
+    if layout is None:
+        count_fallback("strided weight")
+        return None
+    fields = x.numel() // k, n, k, DTYPES[x.dtype], "" if scale is None else "fp16", bias is not None, layout
+    way = _route(
+        table, table and table.catalogue, fields, x.device, torch.are_deterministic_algorithms_enabled()
+    )
+    if way.missed:
+        misses.note(way.missed)
+    if way.run is None or way.choice is None:
+        count_fallback(way.reason)
+        return None
+    if way.npu_format and not {way.npu_format(x), way.npu_format(weight)} <= ROW_MAJOR_FORMATS:
+        count_fallback("private format")
+        return None
+    rows = x.contiguous() if len(shape) == 2 else x.contiguous().view(-1, k)
+    y = way.run(
+        rows, weight.t() if layout == "kn" else weight, bias if bias is None else bias.contiguous(), scale
+    )
+    count_launch(way.choice)
+    return y if len(shape) == 2 else y.view(*shape[:-1], n)
+
+
+def layout_of(weight: Tensor) -> str | None:
+    """The layout in which a plain [N, K] weight can be read in place."""
+    if weight.is_contiguous():
+        return "nk"
+    return "kn" if weight.stride() == (1, weight.shape[0]) else None
+
+
+def warm_up(
+    table: TableLike = None, *, m: Iterable[int] = (), device: torch.device | str | None = None
+) -> int:
+    """Compile and upload what the table's shapes need on an NPU, and each of its layers at these `m`.
+
+    Returns how many shapes will run one of our kernels. `device` defaults to the current NPU, if there is one.
+    """
+    if (found := find(table)) is None:
+        return 0
+    place = torch.empty(0, device=device or ("npu" if hasattr(torch, "npu") else "cpu")).device
+    tuned, sizes = [each.problem for each in found.winners if each.target.cores == found.cores], list(m)
+    problems = {*tuned, *(replace(problem, m=size) for problem in tuned for size in sizes)}
+    return sum(_plan(found, problem, place, deterministic=False).run is not None for problem in problems)
+
+
+def why_withheld(table: Table, choice: Choice, device: torch.device) -> str | None:
+    """Why this choice must not run on this device."""
+    if not is_npu(device):
+        return None if device.type == "cpu" and choice.target.simulated else f"{device.type} tensor"
+    facts = torch.npu.get_device_properties(device.index)  # type: ignore[attr-defined]
+    if facts.name != table.soc or facts.cube_core_num < choice.target.cores:
+        return "other chip"
+    if choice.target.simulated and not table.allow_estimates:
+        return "estimate"
+    if choice.stale and not table.allow_stale:
+        return "stale"
+    if choice.config == VENDOR:
+        return "vendor wins"
+    if not (choice.beats_vendor or (choice.target.simulated and choice.winner)):
+        return "no evidence"
+    return None
+
+
+def is_npu(device: torch.device) -> bool:
+    return device.type == "npu"
+
+
+@lru_cache(REMEMBERED_ROUTES)
+def _route(
+    table: Table | None, _night: Catalogue | None, fields: tuple, device: torch.device, deterministic: bool
+) -> Route:
+    """The catalogue is in the key so that a reload leaves the old routes behind."""
+    problem = Problem(*fields)
+    return _plan(table, problem, device, deterministic) if table else Route(problem, "no table")
+
+
+def _plan(table: Table, problem: Problem, device: torch.device, deterministic: bool) -> Route:
+    try:
+        choice = table.lookup(
+            problem.m,
+            problem.n,
+            problem.k,
+            None,
+            problem.dtype,
+            problem.bias,
+            problem.layout,
+            problem.out_dtype,
+        )
+    except InputError:
+        return Route(None, "unsupported shape")
+    route = partial(Route, None if choice.source == "exact" and not choice.stale else problem)
+    if reason := why_withheld(table, choice, device):
+        return route(reason)
+    if deterministic and family(choice.config.family).reorders_sum(problem, choice.config.knobs):
+        return route("not deterministic")
+    if not is_npu(device):
+        return route("", choice, partial(_simulate, choice))
+    try:
+        import torch_npu
+
+        from ascmm.backends import launcher
+
+        run = launcher.prepare(problem, choice.target, choice.config, device.index)
+    except Exception as error:  # a broken toolchain must not take a server down
+        _warn_once(f"Cannot build the {choice.config.family} kernel: {error}. Falling back to torch.")
+        return route("build failed")
+    return route("", choice, run, torch_npu.get_npu_format)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)
+
+
+def _simulate(choice: Choice, *tensors: Tensor | None) -> Tensor:
+    import ml_dtypes
+
+    from ascmm.backends import sim
+
+    operands = {}
+    for name, tensor in zip(("x", "weight", "bias", "scale"), tensors, strict=True):
+        if tensor is not None and tensor.dtype == torch.bfloat16:  # numpy has no such type of its own
+            operands[name] = tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        elif tensor is not None:
+            operands[name] = tensor.numpy(force=True)
+    y = sim.run(choice.problem, replace(choice.target, backend="sim"), choice.config, operands)
+    if choice.problem.out_dtype == "bf16":
+        return torch.tensor(y.view("int16")).view(torch.bfloat16)
+    return torch.tensor(y)

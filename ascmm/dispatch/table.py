@@ -1,0 +1,141 @@
+"""`ascmm.load` and the table that it gives. Read-only, and the standard library alone."""
+
+import logging
+import operator
+import uuid
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from ascmm.db.reader import read_winners
+from ascmm.dispatch.catalogue import Catalogue, Choice
+from ascmm.errors import AscmmError, InputError
+from ascmm.hardware import DEFAULT_SOC, chip, make_target
+from ascmm.records import BACKENDS, CACHE_STATES, Problem, Winner
+from ascmm.shapes.dtypes import parse_dtype
+
+log = logging.getLogger(__name__)
+
+REMEMBERED_LOOKUPS = 4096
+
+LOADED: "WeakValueDictionary[str, Table]" = WeakValueDictionary()  # a torch op takes a key, not an object
+
+
+class Table:
+    """The winners of one chip, back end and cache state. Any number of threads may share it."""
+
+    def __init__(self, path: Path, wanted: dict[str, Any], allow_estimates: bool, allow_stale: bool) -> None:
+        self.path, self._wanted = path, wanted
+        self.allow_estimates, self.allow_stale = allow_estimates, allow_stale
+        self._read()
+        self.key = f"{path}#{uuid.uuid4().hex}"
+        LOADED[self.key] = self
+
+    def lookup(
+        self,
+        m: int,
+        n: int,
+        k: int,
+        cores: int | None = None,
+        dtype: Any = "fp16",
+        bias: bool = False,
+        layout: str = "nk",
+        out_dtype: Any = None,
+    ) -> Choice:
+        """The config to run, which is legal for this exact shape and core count.
+
+        `cores` defaults to the table's. A dtype is a name or a torch dtype. Raises `InputError` for a
+        problem that no kernel can run.
+        """
+        dtypes = parse_dtype(str(dtype)), parse_dtype(str(out_dtype)) if out_dtype else ""
+        problem = Problem(*map(operator.index, (m, n, k)), *dtypes, bool(bias), layout)  # type: ignore[call-arg]
+        cores = self.cores if cores is None else operator.index(cores)
+        return self.catalogue.choose(problem, make_target(self.backend, self.soc, cores, self.cache))
+
+    def reload(self) -> bool:
+        """Read the file again, while other threads go on serving. On failure, warn and keep what is loaded."""
+        try:
+            self._read()
+        except AscmmError as error:
+            log.warning("%s. The table loaded before stays in use.", error)
+            return False
+        return True
+
+    @property
+    def winners(self) -> Sequence[Winner]:
+        return self.catalogue.winners
+
+    def _read(self) -> None:
+        winners, chosen = _select(self.path, read_winners(self.path), self._wanted)
+        cores = self._wanted["cores"]
+        if cores is None:
+            cores = max((winner.target.cores for winner in winners), default=None)
+        target = make_target(**chosen, cores=cores)
+        # One update, so that no thread mixes two nights. The cache shadows the method: a hit runs no Python.
+        vars(self).update(
+            soc=target.soc,
+            backend=target.backend,
+            cache=target.cache,
+            cores=target.cores,
+            catalogue=Catalogue(winners),
+            lookup=lru_cache(REMEMBERED_LOOKUPS)(Table.lookup.__get__(self)),
+        )
+
+    soc: str
+    backend: str
+    cache: str
+    cores: int
+    catalogue: Catalogue
+
+    def __repr__(self) -> str:
+        held = f"{len(self.winners)} winners, {self.soc}, {self.backend}, {self.cache} L2"
+        return f"<ascmm.Table {self.path}: {held}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
+        return self  # copies of a patched model share their table
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self.path, self._wanted, self.allow_estimates, self.allow_stale)
+
+
+def load(
+    path: Path | str = "tuned.db",
+    *,
+    soc: str | None = None,
+    backend: str | None = None,
+    cache: str | None = None,
+    cores: int | None = None,
+    allow_estimates: bool = False,
+    allow_stale: bool = False,
+) -> Table:
+    """Read the winners of a database or a snapshot. Raises `InputError` if it is missing or damaged.
+
+    Where the file holds several, `soc` must choose the chip; `backend` defaults to the one closest to a
+    device, `cache` to cold, and `cores` to the most. An NPU launches simulated winners only with
+    `allow_estimates`, and stale ones only with `allow_stale`.
+    """
+    wanted = {"soc": soc and chip(soc).soc, "backend": backend, "cache": cache, "cores": cores}
+    return Table(Path(path).expanduser().absolute(), wanted, allow_estimates, allow_stale)
+
+
+def _select(path: Path, winners: list[Winner], wanted: dict[str, Any]) -> tuple[list[Winner], dict[str, str]]:
+    """Narrow the winners to one chip, back end and cache state."""
+    chosen = {"soc": DEFAULT_SOC, "backend": "sim", "cache": "cold"}  # what a table with no winner stands for
+    chosen |= {name: wanted[name] for name in chosen if wanted[name]}
+    if not winners:
+        return [], chosen
+    held = {(each.target.soc, each.target.backend, each.target.cache) for each in winners}
+    fitting = [
+        key
+        for key in held
+        if all(wanted[name] in (None, part) for name, part in zip(chosen, key, strict=True))
+    ]
+    if len({soc for soc, _, _ in fitting}) != 1:
+        asked = " ".join(wanted[name] for name in chosen if wanted[name])
+        cause = "several chips, so choose one with soc= or --soc" if fitting else f"no winner for {asked}"
+        raise InputError(f"{path}: {cause}; it holds {', '.join(sorted(map(' '.join, held)))}")
+    best = min(fitting, key=lambda key: (-BACKENDS.index(key[1]), CACHE_STATES.index(key[2])))
+    kept = [each for each in winners if (each.target.soc, each.target.backend, each.target.cache) == best]
+    return kept, dict(zip(chosen, best, strict=True))
