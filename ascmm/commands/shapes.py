@@ -1,6 +1,5 @@
 """`ascmm shapes`, and the options that say how shape files are read."""
 
-import sys
 from pathlib import Path
 
 import click
@@ -53,4 +52,5 @@ def shapes(files: tuple[Path, ...], m: tuple[int, ...], tp: tuple[int, ...], dty
     (kernel_details.csv, op_summary_*.csv), a TunableOp, AITER or msTuner file, or any CSV with
     m, n and k columns.
     """
-    write_shapes(read_shapes(files, dtype=dtype, layout=layout, m=m, tp=tp), sys.stdout)
+    listed = read_shapes(files, dtype=dtype, layout=layout, m=m, tp=tp)
+    write_shapes(listed, click.open_file("-", "w", encoding="utf-8"))  # so that it reads back in any locale

@@ -24,7 +24,7 @@ _GROUPS: dict[str, dict[str, Any]] = {
     "gemma gemma2 gemma3": {"head_dim": 256},
     "glm glm4 seed_oss": _GLM,
     "glm4v": _QWEN2,
-    "glm4_moe glm4v_moe glm4_moe_lite": {"attention_out_bias": False},
+    "glm4_moe glm4v_moe glm4_moe_lite glm_moe_dsa": {"attention_out_bias": False},
     "llama4": {"n_shared_experts": 1, "head_dim": 128},
     "gpt_oss": {"attention_bias": True, "expert_bias": True, "head_dim": 64},
     "chatglm": {},
@@ -56,6 +56,10 @@ class Model:
 
     def flag(self, *keys: str, default: bool = False) -> bool:
         return default if self.get(*keys) is None else str(self.get(*keys)).lower() not in ("false", "0")
+
+    def texts(self, key: str) -> list[str]:
+        items = self.get(key) or []
+        return [str(item) for item in (items if isinstance(items, list) else [items])]
 
     def size(self, *keys: str, default: int | None = None, limit: int = MAX_DIMENSION) -> int:
         """With a default of 0, the size is of a part that a model may lack, and may be 0 itself."""

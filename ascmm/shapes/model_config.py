@@ -23,7 +23,7 @@ _TEXT_MODEL_KEYS = ("thinker_config", "text_config", "llm_config", "language_con
 
 
 def matches(head: str) -> bool:
-    return head.lstrip().startswith("{") and bool(_TELLING_KEY.search(head))
+    return head.lstrip().startswith(("{", "//", "/*")) and bool(_TELLING_KEY.search(head))
 
 
 def read(file: TextFile, defaults: Defaults) -> Iterator[Shape]:

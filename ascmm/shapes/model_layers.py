@@ -95,14 +95,13 @@ def _experts(model: Model, tp: int, hidden: int, layers: int) -> Iterator[Linear
 
 
 def _count_sparse_layers(model: Model, layers: int) -> int:
-    dense = model.get("mlp_only_layers") or []
-    if not isinstance(dense, list):
-        raise InputError("mlp_only_layers must be a list")
+    if kinds := model.texts("mlp_layer_types"):
+        return kinds[:layers].count("sparse")
     first = model.size("first_k_dense_replace", default=0)
     frequency = model.size("moe_layer_freq", default=1)
     step = model.size("decoder_sparse_step", "interleave_moe_layer_step", default=1)
     sparse = {str(index) for index in range(first, layers) if index % frequency == (index + 1) % step == 0}
-    return len(sparse - set(map(str, dense)))
+    return len(sparse.difference(model.texts("mlp_only_layers")))
 
 
 def _head(model: Model, tp: int, hidden: int) -> Iterator[Linear]:
@@ -110,6 +109,8 @@ def _head(model: Model, tp: int, hidden: int) -> Iterator[Linear]:
     task, encoder = model.task, model.flag("encoder")
     if encoder and task in ("", "Model", "ForPreTraining", "ForSequenceClassification"):
         yield Linear("pooler", hidden, hidden, 1, bias=True)
+    if encoder and task == "ForPreTraining":
+        yield Linear("next_sentence", 2, hidden, 1, bias=True)
     if task.endswith(("Classification", "QuestionAnswering")):
         labels = model.get("id2label")
         outputs = len(labels) if isinstance(labels, dict) and labels else model.size("num_labels", default=2)

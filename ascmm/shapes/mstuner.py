@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ascmm.records import Problem, Shape
 from ascmm.shapes.dtypes import parse_dtype
 from ascmm.shapes.entries import Defaults, Skip, located
-from ascmm.shapes.table import Header, read_records
+from ascmm.shapes.table import Header, Record, read_records
 from ascmm.shapes.text_file import TextFile
 from ascmm.shapes.values import parse_size
 
@@ -21,15 +21,22 @@ def matches(header: Header) -> bool:
 def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape | Skip]:
     """Many candidates for one shape are not many calls, so each shape counts once."""
     seen = set()
-    for line, record in read_records(file, header):
-        if "grouped" in record.get("description", "").lower() or record.get("groupcount", "1") != "1":
-            yield Skip("grouped", line)
-            continue
-        with located(file.path, line):
-            m, n, k = (parse_size(record.get(size, ""), size) for size in "mnk")
-            dtype, out_dtype = (parse_dtype(record.get(operand, "").partition(":")[0]) for operand in "ac")
-        layout = _LAYOUTS.get(record.get("b", "").partition(":")[2].lower(), defaults.layout)
-        problem = Problem(m, n, k, dtype, out_dtype, layout=layout)
-        if problem not in seen:
-            seen.add(problem)
-            yield Shape(problem)
+    for record in read_records(file, header):
+        if isinstance(record, Skip):
+            yield record
+        elif "grouped" in record["description"].lower():
+            yield Skip("grouped", record.line)
+        else:
+            with located(file.path, record.line):
+                problem = _read_problem(record, defaults)
+            if problem not in seen:
+                seen.add(problem)
+                yield Shape(problem)
+
+
+def _read_problem(record: Record, defaults: Defaults) -> Problem:
+    """An operand is written as `fp16:row`."""
+    m, n, k = (parse_size(record[size], size) for size in "mnk")
+    dtype, out_dtype = (parse_dtype(record[operand].partition(":")[0]) for operand in "ac")
+    layout = _LAYOUTS.get(record["b"].partition(":")[2].lower(), defaults.layout)
+    return Problem(m, n, k, dtype, out_dtype, layout=layout)

@@ -4,7 +4,7 @@ import csv
 import difflib
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import TextIO
+from typing import IO
 
 from ascmm.errors import InputError
 from ascmm.records import Shape
@@ -32,7 +32,7 @@ COLUMNS = {column_name(field): field for field in FIELDS} | {
 }
 
 
-def write_shapes(shapes: Iterable[Shape], stream: TextIO) -> None:
+def write_shapes(shapes: Iterable[Shape], stream: IO[str]) -> None:
     """Write a header and a row for each shape. `read_shapes` reads it back, also when several are joined."""
     writer = csv.DictWriter(stream, list(FIELDS), lineterminator="\n")
     writer.writeheader()
@@ -50,11 +50,14 @@ def matches(header: Header) -> bool:
 def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape | Skip]:
     with located(file.path, header.line):
         columns = _choose_columns(header.columns, defaults)
-    for line, record in read_records(file, header):
-        cells = {field: from_text(record[column]) for field, column in columns.items() if column in record}
-        with located(file.path, line):
+    for record in read_records(file, header):
+        if isinstance(record, Skip):
+            yield record
+            continue
+        cells = {field: from_text(record[column]) for field, column in columns.items() if record[column]}
+        with located(file.path, record.line):
             if "batch" in cells and parse_size(cells.pop("batch"), "the batch") > 1:
-                yield Skip("batched", line)
+                yield Skip("batched", record.line)
                 continue
             if "shape" in cells:
                 cells |= split_shape(cells.pop("shape"))

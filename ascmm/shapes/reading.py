@@ -13,7 +13,7 @@ from ascmm.records import Problem, Shape
 from ascmm.shapes.dtypes import parse_dtype
 from ascmm.shapes.entries import Defaults, Skip, error_at
 from ascmm.shapes.formats import read_by_content
-from ascmm.shapes.limits import MAX_IMPORT_DEPTH, MAX_IMPORTS, MAX_ROWS, MAX_SHAPES
+from ascmm.shapes.limits import MAX_COUNT, MAX_IMPORT_DEPTH, MAX_IMPORTS, MAX_ROWS, MAX_SHAPES
 from ascmm.shapes.text_file import open_text
 from ascmm.shapes.values import parse_layout, parse_sizes
 
@@ -44,6 +44,8 @@ def read_shapes(
             if first := merged.get(shape.problem):
                 shape = Shape(shape.problem, first.name or shape.name, first.count + shape.count)
             merged[shape.problem] = shape
+            if shape.count > MAX_COUNT:
+                raise error_at(path, None, f"the count of {shape.problem} is over the limit of {MAX_COUNT:,}")
             if len(merged) > MAX_SHAPES:
                 raise error_at(path, None, f"the list is over the limit of {MAX_SHAPES:,} different shapes")
             if next(rows) > MAX_ROWS:

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from ascmm.shapes.entries import error_at
+from ascmm.shapes.entries import Skip, error_at
 from ascmm.shapes.text_file import TextFile
 
 DELIMITERS = ",;\t "
 COMMENT = re.compile(r"#(?![,;\t]|N/A|[A-Z/0]+[!?])")  # not a column of row numbers, or a formula's #REF!
+_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,15 @@ class Header:
     line: int
     delimiter: str
     columns: list[str]  # each as `column_name` gives it
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    line: int
+    cells: dict[str, str]
+
+    def __getitem__(self, column: str) -> str:
+        return self.cells.get(column, "")
 
 
 def column_name(cell: str) -> str:
@@ -58,16 +68,24 @@ def read_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]
         raise error_at(file.path, line, f"cannot split the row; check its quotes ({error})") from None
 
 
-def read_records(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's filled cells, by column. Blank rows, comments and repeated headers are left out."""
+def read_records(file: TextFile, header: Header) -> Iterator[Record | Skip]:
+    """The rows that hold data. Blank rows, comments and repeated headers are passed over."""
     width = len(header.columns)
     for line, row in read_rows(file, header):
         cells = [cell.strip() for cell in row]
-        record = {column: cell for column, cell in zip(header.columns, cells, strict=False) if cell}
-        if not any(cells) or COMMENT.match(cells[0]):
+        if not any(cells) or _repeats(header, cells):
             continue
-        if any(cells[width:]):
+        if COMMENT.match(cells[0]):
+            if len(cells) == width > 1 and any(cells[1:]):  # it may be meant as data, with the name `#1`
+                yield Skip("commented out with #", line)
+        elif _TOTAL.fullmatch(cells[0]):
+            yield Skip("a row of totals", line)
+        elif any(cells[width:]):
             message = f"the row has {len(cells)} cells, but the header has {width}"
             raise error_at(file.path, line, f"{message}; quote a cell that holds {header.delimiter!r}")
-        if any(column_name(cell) != column for column, cell in record.items()):
-            yield line, record
+        else:
+            yield Record(line, dict(zip(header.columns, cells, strict=False)))
+
+
+def _repeats(header: Header, cells: list[str]) -> bool:
+    return all(column_name(cell) == column for cell, column in zip(cells, header.columns, strict=False))

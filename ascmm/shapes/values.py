@@ -16,20 +16,21 @@ M_SETS = {
 }
 TIMES = r"\s*[xX*\N{MULTIPLICATION SIGN}]\s*"
 
-_WHOLE_NUMBER = re.compile(r"\+?(?P<digits>\d+|[1-9]\d{0,2}([\s,_']\d{3})+)([.,]0+)?")
+_DECIMAL = re.compile(r"\+?\d+(\.\d*)?([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[1-9]\d{0,2}([\s,_']\d{3})+")
 _UNITS_OR_THOUSANDS = re.compile(r"\d{1,3}[.,]000")
 _FLAGS = dict.fromkeys(["true", "yes", "y", "on", "1", "1.0"], True)
 _FLAGS |= dict.fromkeys(["false", "no", "n", "off", "0", "0.0", "none"], False)
 
 
 def parse_size(text: str, what: str, limit: int = MAX_DIMENSION) -> int:
-    """A positive whole number, also as a spreadsheet prints it: `4096.0`, `4,096`."""
+    """A positive whole number, also as a spreadsheet prints it: `4096.0`, `4,096`, `4.096E+03`."""
     if _UNITS_OR_THOUSANDS.fullmatch(text):
         raise InputError(f"{what} {text!r} may be {text[:-4]} or {text[:-4]}000; write it with no separator")
-    number = _WHOLE_NUMBER.fullmatch(text)
+    plain = re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text.replace(",", ".")
     # float() takes any number of digits, and is exact well past the limits.
-    size = float(re.sub(r"\D", "", number["digits"])) if number else 0
-    if size < 1:
+    size = float(plain) if _DECIMAL.fullmatch(plain) else 0.0
+    if size < 1 or size % 1 > 0:
         raise InputError(f"{what} must be a positive whole number, not {brief(text)}")
     if size > limit:
         raise InputError(f"{what} is {brief(text)}, over the limit of {limit:,}")

@@ -64,6 +64,7 @@ def load_yaml(path: Path) -> Node:
 
 
 def parse_yaml(text: str, path: Path) -> Node:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     try:
         return _TreeBuilder(path, yaml.parse(text, _LOADER)).document()
     except yaml.MarkedYAMLError as error:
@@ -115,6 +116,7 @@ class _TreeBuilder:
         values_before = self.values
         self._count(1, line)
         if isinstance(event, yaml.ScalarEvent):
+            self._count(len(event.value) // 20, line)  # or an alias could repeat a huge text for free
             is_null = not event.style and event.value in _NULLS
             node = Node(self.path, line, None if is_null else event.value.strip())
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -149,5 +151,5 @@ def _pair_up(children: list[Node]) -> dict[str, Node]:
     for merged in pairs.pop("<<").items() if "<<" in pairs else []:
         if not isinstance(merged.value, dict):
             raise merged.error("`<<` merges mappings only")
-        pairs = merged.value | pairs
+        pairs |= {key: node for key, node in merged.value.items() if key not in pairs}
     return pairs

@@ -1,0 +1,138 @@
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ascmm import InputError, Problem, Shape, read_shapes
+from ascmm.shapes import write_shapes
+from ascmm.shapes.dtypes import parse_dtype
+from ascmm.shapes.spreadsheet import as_text, from_text
+
+CLEAN = "m,n,k,dtype\n16,4096,512,bf16\n128,512,1024,fp16\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.replace("\n", "\n\n,,,\n \t\n"),
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace(",", "   "),
+        CLEAN.upper().strip(),
+        CLEAN.replace("4096", '"4096"'),
+        CLEAN.replace("4096", ' "4,096"'),
+        CLEAN.replace("4096", "4096.0"),
+        CLEAN.replace("4096", "4.096E+03"),
+        CLEAN.replace("fp16", "half").replace("bf16", "torch.bfloat16"),
+        CLEAN.replace("fp16", ""),
+        CLEAN + "Total,4608,1536,\n",
+        "Model: one shape per row, as M, N, K\n\n" + CLEAN,
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "# m,n,k\n" + CLEAN + "# the end\n",
+        '#,K,notes,N,M,Data Type\n1,512,"two\nlines",4096,16,bf16\n2,1024,,512,128,float16\n',
+        "shape,dtype\n16x4096x512,bf16\n128 X 512 X 1024,fp16\n",
+    ],
+)
+def test_every_way_of_saving_gives_the_same_list(listed, text):
+    assert listed(text) == {"16x4096x512 bf16 nk": 1, "128x512x1024 fp16 nk": 1}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN.replace("128", "0"), "line 3: m must be a positive whole number, not '0'"),
+        (CLEAN.replace("4096", "-4096"), "line 2: n must be a positive whole number"),
+        (CLEAN.replace("1024", "10.5"), "line 3: k must be a positive whole number"),
+        (CLEAN.replace("128", "#REF!"), "line 3: m must be"),
+        (CLEAN.replace("128", "128.000"), "line 3: m '128.000' may be 128 or 128000"),
+        (CLEAN.replace("4096", "4,096"), "line 2: the row has 5 cells"),
+        (CLEAN.replace("4096", ""), "line 2: n is missing"),
+        (CLEAN.replace("bf16", "bf61"), "line 2: unknown dtype 'bf61'"),
+        (CLEAN.replace("bf16", '"bf16'), "line 2: .* check its quotes"),
+        (CLEAN.replace("dtype", "dtpye"), "line 1: unknown column 'dtpye'; did you mean 'dtype'"),
+        (CLEAN.replace("k,", "kk,"), "line 1: the header has no column 'k'"),
+        (CLEAN.replace("dtype", "M"), "line 1: the header has the column 'm' twice"),
+        ("A title\n\nm,n,k,bias\n1,2,3,maybe\n", "line 4: bias must be true or false"),
+        ("16,4096,512\n", "line 1: .* needs a header row"),
+        ("m,n,k\n", "no usable shape"),
+        ("", "no usable shape"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_bad_input_names_file_line_and_cause(read, text, message):
+    with pytest.raises(InputError, match=f"input.*{message}"):
+        read(text)
+
+
+def test_a_bare_list_of_shapes_needs_no_header(listed):
+    assert listed("My shapes\n1x2x3\n\n4*5*6\n") == {"1x2x3 fp16 nk": 1, "4x5x6 fp16 nk": 1}
+
+
+def test_options_apply_only_where_a_row_names_none(listed):
+    text = "m,n,k,dtype,layout\n,64,32,,\n4,64,32,fp32,kn\n"
+    assert listed(text, m=[1, 2], dtype="bfloat16", layout="nz") == {
+        "1x64x32 bf16 nz": 1,
+        "2x64x32 bf16 nz": 1,
+        "4x64x32 fp32 kn": 1,
+    }
+
+
+def test_only_equal_problems_merge(read):
+    shapes = read("name,m,n,k,bias,count\nq,1,2,3,false,4\nk,1,2,3,no,5\nv,1,2,3,TRUE,6\n")
+    assert shapes == [Shape(Problem(1, 2, 3), "q", 9), Shape(Problem(1, 2, 3, bias=True), "v", 6)]
+
+
+def test_a_row_that_may_be_a_comment_is_not_lost_in_silence(listed, caplog):
+    assert listed("name,m,n,k\n#1,4,5,6\nqkv,1,2,3\n") == {"1x2x3 fp16 nk": 1}
+    assert "skipped 1 row (on line 2): commented out" in caplog.text
+
+
+sizes = st.integers(1, 2**24)
+dtypes = st.sampled_from(["fp16", "bf16", "int8", "fp8"])
+problems = st.builds(
+    Problem, sizes, sizes, sizes, dtypes, dtypes, st.booleans(), st.sampled_from(["nk", "nz"])
+)
+names = st.text("=+-@'\",;# aé名").map(lambda name: " ".join(name.split()))
+shape_lists = st.lists(st.builds(Shape, problems, names, sizes), min_size=1, unique_by=lambda s: s.problem)
+
+
+@given(shape_lists)
+def test_a_written_list_reads_back_even_when_appended_to_itself(tmp_path_factory, shapes):
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    with path.open("w", encoding="utf-8") as stream:
+        write_shapes(shapes, stream)
+        write_shapes(shapes, stream)
+    assert read_shapes(path) == [Shape(shape.problem, shape.name, 2 * shape.count) for shape in shapes]
+
+
+def test_a_formula_is_written_as_text():
+    stream = io.StringIO()
+    write_shapes([Shape(Problem(1, 2, 3), "=cmd()")], stream)
+    assert stream.getvalue().endswith(",'=cmd()\n")
+
+
+@given(st.text("=+-@' \t\ra"))
+def test_escaping_is_safe_and_reversible(text):
+    assert not as_text(text).lstrip().startswith(("=", "+", "-", "@"))
+    assert from_text(as_text(text)) == text
+
+
+@pytest.mark.parametrize(
+    ("ours", "spellings"),
+    [
+        ("fp16", "FP16 half torch.float16 np.float16 DT_FLOAT16 f16"),
+        ("bf16", "BFloat16 DT_BF16 torch.bfloat16"),
+        ("fp32", "float FLOAT float32 tf32"),
+        ("int8", "torch.int8 i8 INT8"),
+        ("fp8", "torch.float8_e4m3fnuz Float8_e5m2 fp8_e4m3"),
+    ],
+)
+def test_dtype_spellings(ours, spellings):
+    assert {parse_dtype(spelling) for spelling in spellings.split()} == {ours}
