@@ -40,7 +40,7 @@ def is_watched(*tensors: Tensor | None) -> bool:
 
 
 def _why_not_ours(x: Tensor, weight: Tensor, bias: Tensor | None, compiling: bool) -> str | None:
-    """What no table can change. Arguments that torch refuses end here too, so that it raises its own error."""
+    """What no table can change. Arguments that torch refuses end here too, and get torch's own error."""
     plain_weight = type(weight) in PLAIN or (type(weight) is PackedWeight and weight.is_whole)
     plain = plain_weight and type(x) in PLAIN and type(bias) in PLAIN and x is not None and weight is not None
     if not plain or x.is_nested or x.layout is not torch.strided or weight.layout is not torch.strided:
@@ -76,7 +76,7 @@ def _is_transformed() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
     )
 
 

@@ -19,6 +19,8 @@ FLUSH_EVERY_S = 10
 class MissLog:
     """Counts in memory, and appends from a thread of its own, so that no call waits for the disk."""
 
+    _writer: threading.Thread | None
+
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path).absolute()
         self._start_afresh()
@@ -57,7 +59,7 @@ class MissLog:
         self._lock, self._flushing = threading.Lock(), threading.Lock()
         self._pending: Counter[Problem] = Counter()
         self._written: Counter[Problem] = Counter()
-        self._writer: threading.Thread | None = None
+        self._writer = None
         self._closed = False
 
     def _keep_writing(self) -> None:
@@ -81,7 +83,7 @@ class MissLog:
 
 
 _log = MissLog(os.environ["ASCMM_MISSES"]) if os.environ.get("ASCMM_MISSES") else None
-os.register_at_fork(after_in_child=lambda: _log and _log._start_afresh())  # the counts are the parent's
+os.register_at_fork(after_in_child=lambda: _log._start_afresh() if _log else None)  # not the parent's counts
 
 
 def log_misses(path: Path | str) -> MissLog:

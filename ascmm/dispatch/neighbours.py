@@ -65,7 +65,7 @@ def layer_distance(winner: Winner, problem: Problem, target: Target) -> float:
 
 
 def is_known(name: str) -> bool:
-    """Whether this process can run a family. Installed plugins are imported only for a name that is not ours."""
+    """Whether this process can run a family. Plugins are imported only for a name that is not ours."""
     try:
         return name == VENDOR.family or bool(family(name))
     except InputError:

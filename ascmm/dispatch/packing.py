@@ -1,4 +1,4 @@
-"""`ascmm.pack`: a weight stored in the cube's NZ form, which still behaves as the [N, K] tensor that it was."""
+"""`ascmm.pack`: a weight stored in the cube's NZ form, which still behaves as an [N, K] tensor."""
 
 from typing import Any
 
@@ -88,7 +88,7 @@ class PackedWeight(Tensor):
         twin = torch.empty(self.extent, dtype=self.dtype, device="meta").as_strided(*self.geometry)
         return tree_map_only(Tensor, wrap, func(twin, *args, **kwargs))
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 

@@ -87,7 +87,7 @@ def _is_better_packed(layer: nn.Linear, table: Table) -> bool:
     weight = layer.weight
     if weight.dtype not in DTYPES or isinstance(weight, PackedWeight):
         return False
-    problem = Problem(1, *weight.shape, DTYPES[weight.dtype], bias=layer.bias is not None)  # type: ignore[misc]
+    problem = Problem(1, len(weight), weight.shape[1], DTYPES[weight.dtype], bias=layer.bias is not None)
     target = make_target(table.backend, table.soc, table.cores, table.cache)
     plain, packed = (table.catalogue.tuned(replace(problem, layout=each), target) for each in ("nk", "nz"))
     choices = [table.catalogue.choose(winner.problem, target) for winner in packed.values()]

@@ -82,7 +82,7 @@ def warm_up(
 ) -> int:
     """Compile and upload what the table's shapes need on an NPU, and each of its layers at these `m`.
 
-    Returns how many shapes will run one of our kernels. `device` defaults to the current NPU, if there is one.
+    Returns how many shapes will run one of our kernels. `device` defaults to the current NPU, if any.
     """
     if (found := find(table)) is None:
         return 0
@@ -94,7 +94,7 @@ def warm_up(
 
 def why_withheld(table: Table, choice: Choice, device: torch.device) -> str | None:
     """Why this choice must not run on this device."""
-    if not is_npu(device):
+    if device.type != "npu":
         return None if device.type == "cpu" and choice.target.simulated else f"{device.type} tensor"
     facts = torch.npu.get_device_properties(device.index)  # type: ignore[attr-defined]
     if facts.name != table.soc or facts.cube_core_num < choice.target.cores:
@@ -108,10 +108,6 @@ def why_withheld(table: Table, choice: Choice, device: torch.device) -> str | No
     if not (choice.beats_vendor or (choice.target.simulated and choice.winner)):
         return "no evidence"
     return None
-
-
-def is_npu(device: torch.device) -> bool:
-    return device.type == "npu"
 
 
 @lru_cache(REMEMBERED_ROUTES)
@@ -142,7 +138,7 @@ def _plan(table: Table, problem: Problem, device: torch.device, deterministic: b
         return route(reason)
     if deterministic and family(choice.config.family).reorders_sum(problem, choice.config.knobs):
         return route("not deterministic")
-    if not is_npu(device):
+    if device.type != "npu":
         return route("", choice, partial(_simulate, choice))
     try:
         import torch_npu

@@ -26,6 +26,12 @@ LOADED: "WeakValueDictionary[str, Table]" = WeakValueDictionary()  # a torch op 
 class Table:
     """The winners of one chip, back end and cache state. Any number of threads may share it."""
 
+    soc: str
+    backend: str
+    cache: str
+    cores: int  # of a lookup that names none
+    catalogue: Catalogue
+
     def __init__(self, path: Path, wanted: dict[str, Any], allow_estimates: bool, allow_stale: bool) -> None:
         self.path, self._wanted = path, wanted
         self.allow_estimates, self.allow_stale = allow_estimates, allow_stale
@@ -50,12 +56,13 @@ class Table:
         problem that no kernel can run.
         """
         dtypes = parse_dtype(str(dtype)), parse_dtype(str(out_dtype)) if out_dtype else ""
-        problem = Problem(*map(operator.index, (m, n, k)), *dtypes, bool(bias), layout)  # type: ignore[call-arg]
+        m, n, k = map(operator.index, (m, n, k))  # such as numpy's integers
+        problem = Problem(m, n, k, *dtypes, bool(bias), layout)
         cores = self.cores if cores is None else operator.index(cores)
         return self.catalogue.choose(problem, make_target(self.backend, self.soc, cores, self.cache))
 
     def reload(self) -> bool:
-        """Read the file again, while other threads go on serving. On failure, warn and keep what is loaded."""
+        """Read the file again, while other threads go on serving. On failure, warn and change nothing."""
         try:
             self._read()
         except AscmmError as error:
@@ -82,12 +89,6 @@ class Table:
             catalogue=Catalogue(winners),
             lookup=lru_cache(REMEMBERED_LOOKUPS)(Table.lookup.__get__(self)),
         )
-
-    soc: str
-    backend: str
-    cache: str
-    cores: int
-    catalogue: Catalogue
 
     def __repr__(self) -> str:
         held = f"{len(self.winners)} winners, {self.soc}, {self.backend}, {self.cache} L2"

@@ -1,0 +1,196 @@
+import copy
+import io
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import ascmm
+from ascmm.dispatch.packing import PackedWeight
+from ascmm.records import Problem
+from tests.dispatch.samples import winner
+
+FIRST = Problem(4, 24, 20, "fp32", bias=True, layout="nz")
+X = torch.linspace(-1, 1, 80).view(4, 20)
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(20, 24), nn.ReLU(inplace=True), nn.Linear(24, 8, bias=False))
+
+
+@pytest.fixture(scope="module")
+def table(table_of):
+    """It holds an nz result for the first layer only."""
+    return table_of(winner(FIRST), winner((4, 8, 24, "fp32")))
+
+
+def packed_layers(model):
+    return [name for name, each in model.named_parameters() if isinstance(each, PackedWeight)]
+
+
+def assert_same(model, reference, x=X):
+    torch.testing.assert_close(model(x), reference(x), atol=1e-4, rtol=1e-3)
+
+
+def test_pack_gives_the_padded_nz_form():
+    weight = torch.arange(1, 18 * 20 + 1).view(18, 20).half()
+    packed = ascmm.pack(weight)
+    assert packed.blocks.shape == (2, 32, 16) and packed.blocks.count_nonzero() == weight.numel()
+    assert packed.blocks[1, 17, 3] == weight[17, 19]
+    assert packed.shape == weight.shape and torch.equal(packed.unpack(), weight)
+
+
+def test_pack_never_shares_memory_with_its_argument():
+    weight = torch.ones(16, 16).half()  # whose NZ form has the same bytes
+    packed = ascmm.pack(weight)
+    weight.zero_()
+    assert packed.sum() == 256
+
+
+@pytest.mark.parametrize("weight", [torch.ones(4), torch.ones(4, 4).double(), torch.ones(0, 4)])
+def test_pack_refuses_what_is_no_weight(weight):
+    with pytest.raises(ascmm.InputError, match=r"\[N, K\] weight"):
+        ascmm.pack(weight)
+
+
+def test_patch_packs_only_with_nz_results_and_keeps_one_copy(table):
+    model = mlp()
+    parameter, old_memory = model[0].weight, StorageWeakRef(model[0].weight.untyped_storage())
+    assert ascmm.patch(model, table) is model
+    assert packed_layers(model) == ["0.weight"] and model[0].weight is parameter and old_memory.expired()
+    assert_same(model, mlp())
+    assert ascmm.stats().exact == 2
+
+
+def test_patch_does_not_pack_where_that_is_slower_or_would_not_run(table_of):
+    slower = table_of(
+        winner(FIRST, latency_us=11), winner(Problem(4, 24, 20, "fp32", bias=True), latency_us=10)
+    )
+    for table in (slower, table_of(winner(FIRST, backend="npu"))):
+        assert not packed_layers(ascmm.patch(mlp(), table))
+
+
+def test_unpatch_leaves_no_trace(table):
+    model = ascmm.patch(ascmm.patch(mlp(), table), table)
+    ascmm.unpatch(model)
+    assert type(model[0].weight) is nn.Parameter and vars(model[0]).keys() == vars(mlp()[0]).keys()
+    assert not model[0]._state_dict_hooks and torch.equal(model(X), mlp()(X))
+    assert ascmm.stats().last is None
+
+
+UPDATES = {
+    "mul_": lambda w: w.mul_(2),
+    "data": lambda w: w.data.add_(1),
+    "assigned data": lambda w: setattr(w, "data", w.data * 3),
+    "index": lambda w: w.__setitem__(slice(2, 5), 7.0),
+    "mask": lambda w: w.__setitem__(w > 0, 0.0),
+    "shard": lambda w: w.data.narrow(0, 8, 8).copy_(torch.ones(8, 20)),
+    "chunk of a transpose": lambda w: w.t().chunk(2)[1].zero_(),
+    "flat": lambda w: w.view(-1)[::3].neg_(),
+    "out": lambda w: torch.mul(w, w, out=w),
+    "foreach": lambda w: torch._foreach_mul_([w], 2),
+    "init": lambda w: nn.init.eye_(w),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES)
+def test_in_place_updates_reach_a_packed_weight(table, update):
+    model, reference = ascmm.patch(mlp(), table), mlp()
+    with torch.no_grad():
+        for each in (model, reference):
+            UPDATES[update](each[0].weight)
+    assert packed_layers(model)
+    assert_same(model, reference)
+
+
+def test_checkpoints_are_plain_and_load_both_ways(table):
+    model, other = ascmm.patch(mlp(), table), mlp()
+    state = model.state_dict()
+    assert {type(each) for each in state.values()} == {torch.Tensor}
+    torch.testing.assert_close(state, other.state_dict(), rtol=0, atol=0)
+    nn.init.normal_(other[0].weight)
+    model.load_state_dict(other.state_dict())
+    assert packed_layers(model)
+    assert_same(model, other)
+    model.load_state_dict(state, assign=True)
+    assert_same(model, mlp())
+
+
+def test_training_steps_match(table):
+    model, reference = mlp(), mlp()
+    optimisers = [torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) for each in (model, reference)]
+    ascmm.patch(model, table)
+    for each, optimiser in [*zip((model, reference), optimisers, strict=True)] * 2:
+        optimiser.zero_grad()
+        each(X.clone().requires_grad_()).square().mean().backward()
+        optimiser.step()
+    assert packed_layers(model) and not torch.equal(reference(X), mlp()(X))
+    assert_same(model, reference)
+
+
+def test_tied_weights_stay_tied(table):
+    model = nn.ModuleList([nn.Linear(20, 24) for _ in range(3)] + [nn.Embedding(24, 20)])
+    model[1].weight, model[3].weight = model[0].weight, model[2].weight
+    ascmm.patch(model, table)
+    assert packed_layers(model) == ["0.weight"]
+    assert model[1].weight is model[0].weight and model[3].weight is model[2].weight
+    ascmm.unpatch(model)
+    assert model[1].weight is model[0].weight and not packed_layers(model)
+
+
+def test_a_patched_model_can_be_copied_saved_and_cast(table):
+    model, file = ascmm.patch(mlp(), table), io.BytesIO()
+    twin = copy.deepcopy(model)
+    nn.init.zeros_(twin[0].weight)
+    torch.save(model, file)
+    file.seek(0)
+    assert_same(torch.load(file, weights_only=False), mlp())
+    assert packed_layers(twin) and not torch.equal(twin(X), model(X))
+    assert_same(model.double(), mlp().double(), X.double())
+
+
+def test_a_patched_model_compiles_whole(table):
+    compiled = torch.compile(ascmm.patch(mlp(), table), fullgraph=True, backend="aot_eager")
+    with torch.no_grad():
+        assert_same(compiled, mlp())
+    assert ascmm.stats().exact == 2
+
+
+def test_a_weight_that_is_in_use_keeps_its_layout(table, caplog):
+    model = mlp()
+    hold = weakref.ref(model[0].weight)
+    assert_same(ascmm.patch(model, table), mlp())
+    assert type(hold()) is nn.Parameter and "keeps its layout" in caplog.text
+
+
+def test_layers_with_their_own_forward_are_left_alone(table):
+    class Doubling(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Inheriting(nn.Linear):
+        pass
+
+    model = nn.Sequential(Doubling(20, 24), Inheriting(24, 8, bias=False))
+    reference = copy.deepcopy(model)
+    assert_same(ascmm.patch(model, table), reference)
+    assert ascmm.stats().exact == 1
+
+
+def test_a_hugging_face_model_is_recorded_tuned_patched_and_run(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 112, "vocab_size": 101, "num_hidden_layers": 1}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=4, tie_word_embeddings=True)).half()
+    tokens = torch.randint(101, (2, 9))
+    with torch.inference_mode(), ascmm.record(tmp_path / "shapes.csv"):
+        expected = model(tokens).logits
+    ascmm.tune(tmp_path / "shapes.csv", db=tmp_path / "tuned.db", backend="sim", trials=2, jobs=1)
+    ascmm.patch(model, ascmm.load(tmp_path / "tuned.db"))
+    with torch.inference_mode():
+        torch.testing.assert_close(model(tokens).logits, expected, atol=2e-3, rtol=2e-3)
+    assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (8, {})
