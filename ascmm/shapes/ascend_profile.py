@@ -65,6 +65,7 @@ def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape |
         raise error_at(file.path, header.line, f"the profile has no column {missing[0]!r}")
     type_at = next(header.columns.index(column) for column in _TYPE_COLUMNS if column in header.columns)
     tensor_cells = itemgetter(*map(header.columns.index, _TENSOR_COLUMNS))
+    width = 1 + max(map(header.columns.index, _TENSOR_COLUMNS))
 
     calls: Counter[tuple[str, ...]] = Counter()
     first_lines: dict[tuple[str, ...], int] = {}
@@ -74,7 +75,7 @@ def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape |
         if not _is_linear(row[type_at]):
             if reason := _why_not_linear(row[type_at]):
                 yield Skip(reason, line)
-        elif len(row) < len(header.columns) - header.columns.count(""):
+        elif len(row) < width:
             yield Skip("the row is cut short", line)
         else:
             call = (row[type_at].strip(), *tensor_cells(row))

@@ -89,16 +89,20 @@ def read_or_refuse(path, content):
             assert min(shape.problem.m, shape.problem.n, shape.problem.k, shape.count) >= 1
 
 
-@settings(max_examples=600)
-@given(st.sampled_from(SAMPLES), st.randoms(use_true_random=True), st.binary(max_size=2))
-def test_no_damaged_file_ends_in_a_traceback(tmp_path_factory, sample, random, tail):
-    tokens = re.findall(r"\w+|\W", sample)
-    for _ in range(random.randint(1, 3)):
-        start = random.randrange(len(tokens))
-        tokens[start : start + random.choice([0, 1, 1, 4])] = [random.choice(DEBRIS + tokens)]
-    read_or_refuse(
-        tmp_path_factory.getbasetemp() / "damaged", "".join(tokens).encode() + tail * (random.random() < 0.1)
-    )
+@settings(max_examples=300)
+@given(st.sampled_from(SAMPLES), st.randoms(use_true_random=True))
+def test_no_damaged_file_ends_in_a_traceback(tmp_path_factory, sample, random):
+    for _ in range(20):  # a read costs far less than an example of hypothesis
+        tokens = re.findall(r"\w+|\W", sample)
+        for _ in range(random.randint(1, 3)):
+            start = random.randrange(len(tokens))
+            tokens[start : start + random.choice([0, 1, 1, 4])] = [random.choice(DEBRIS + tokens)]
+        read_or_refuse(tmp_path_factory.getbasetemp() / "damaged", "".join(tokens).encode())
+
+
+@given(st.binary() | st.text().map(str.encode))
+def test_no_bytes_end_in_a_traceback(tmp_path_factory, content):
+    read_or_refuse(tmp_path_factory.getbasetemp() / "bytes", content)
 
 
 KEYS = [
