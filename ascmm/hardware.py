@@ -85,11 +85,28 @@ class Profile:
     """The timing constants that are fitted to measurements rather than published."""
 
     launch_us: float
-    hbm_efficiency: float
-    l2_bytes_per_cycle: float
-    copy_cycles: float
-    store_bytes_per_cycle: float
+    launch_per_block_us: float
     issue_cycles: float
+    flag_cycles: float
+    mmad_cycles: float
+    api_start_cycles: float
+    api_region_cycles: float
+    api_block_cycles: float
+    norm_round_cycles: float
+    mdl_round_cycles: float
+    memory_latency_cycles: float
+    load_cycles: float
+    load_line_cycles: float
+    convert_bytes_per_cycle: float
+    copy_bytes_per_cycle: float
+    unaligned_slowdown: float
+    l2_bytes_per_cycle: float
+    crowding_slowdown: float
+    hbm_efficiency: float
+    hbm_line_bytes: float
+    store_line_cycles: float
+    store_bytes_per_cycle: float
+    l2_write_bytes_per_cycle: float
 
     def to_json(self) -> str:
         return json.dumps({name: float(f"{value:.4g}") for name, value in asdict(self).items()}, indent=2)

@@ -161,3 +161,5 @@ class Winner:
     vendor_us: float | None = None
     bounding_pipe: str = ""
     tied: bool = False  # the closest rival could not be told from it
+    search: str = ""  # a digest of the settings of the search that chose it
+    trials: int = 0  # the budget of that search

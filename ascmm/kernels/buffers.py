@@ -43,6 +43,11 @@ SCALE = Handover(HardEvent.MTE2_FIX, HardEvent.FIX_MTE2)
 
 
 @asc.jit
+def next_stage(stage: int, stages: int) -> int:
+    return stage + 1 if stage + 1 < stages else 0  # a division is slow on the scalar unit
+
+
+@asc.jit
 def open_all(tiling: Any, form: asc.ConstExpr) -> None:
     for stage in range(tiling.l1_stages):
         PANELS.open(stage)

@@ -21,7 +21,9 @@ FIXPIPE_BF16 = (
     "{ auto params = $2; params.quantPre = QuantMode_t::F322BF16; AscendC::GlobalTensor<bfloat16_t> out; "
     "out.SetGlobalBuffer((__gm__ bfloat16_t*)$0.GetPhyAddr()); AscendC::Fixpipe(out, $1, params); }"
 )
-FIXPIPE_SCALED = "{ auto params = $3; params.quantPre = QuantMode_t::VDEQF16; AscendC::Fixpipe($0, $1, $2, params); }"
+FIXPIPE_SCALED = (
+    "{ auto params = $3; params.quantPre = QuantMode_t::VDEQF16; AscendC::Fixpipe($0, $1, $2, params); }"
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,9 @@ def least(first: int, second: int) -> int:
 
 
 @asc.jit
-def copy_rows(l1: Any, pitch: int, source: Any, rows: int, columns: int, source_pitch: int, form: asc.ConstExpr) -> None:
+def copy_rows(
+    l1: Any, pitch: int, source: Any, rows: int, columns: int, source_pitch: int, form: asc.ConstExpr
+) -> None:
     """Copy a row-major matrix from GM to L1."""
     if source_pitch <= LARGEST_STRIDE:
         asc.data_copy(l1, source, asc.Nd2NzParams(1, rows, columns, 0, source_pitch, pitch, 1, 0))
@@ -121,11 +125,15 @@ def load_fractals(l0: Any, l1: Any, count: Any, stride: Any, transpose: bool = F
 
 def mmad_params(rows: Any, columns: Any, depth: Any, overwrite: Any) -> Any:
     # Whole fractals of rows, since a single row would switch the cube to another layout.
-    return asc.MmadParams(padded(rows), columns, depth, unit_flag=0, cmatrix_source=False, cmatrix_init_val=overwrite)
+    return asc.MmadParams(
+        padded(rows), columns, depth, unit_flag=0, cmatrix_source=False, cmatrix_init_val=overwrite
+    )
 
 
 @asc.jit
-def mmad(sums: Any, a: Any, b: Any, rows: int, columns: int, depth: int, overwrite: bool, form: asc.ConstExpr) -> None:
+def mmad(
+    sums: Any, a: Any, b: Any, rows: int, columns: int, depth: int, overwrite: bool, form: asc.ConstExpr
+) -> None:
     if form.dtype == "bf16":
         asc.inline(MMAD_BF16, (sums, a, b, mmad_params(rows, columns, depth, overwrite)))
     else:
@@ -140,13 +148,19 @@ def settle(rows: int, columns: int) -> None:
 
 
 @asc.jit
-def fixpipe(y: Any, sums: Any, scale: Any, rows: int, columns: int, y_pitch: int, form: asc.ConstExpr) -> None:
+def fixpipe(
+    y: Any, sums: Any, scale: Any, rows: int, columns: int, y_pitch: int, form: asc.ConstExpr
+) -> None:
     """Write a block of sums to GM in the output's type."""
     if form.scaled:
-        asc.inline(FIXPIPE_SCALED, (y, sums, scale, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch)))
+        asc.inline(
+            FIXPIPE_SCALED, (y, sums, scale, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch))
+        )
     elif form.out_dtype == "bf16":
         asc.inline(FIXPIPE_BF16, (y, sums, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch)))
     elif form.out_dtype == "fp16":
-        asc.fixpipe(y, sums, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch, asc.QuantModes.F322F16))
+        asc.fixpipe(
+            y, sums, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch, asc.QuantModes.F322F16)
+        )
     else:
         asc.fixpipe(y, sums, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch))

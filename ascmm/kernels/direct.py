@@ -10,14 +10,15 @@ import asc
 from asc.runtime.config import KernelType
 
 from ascmm.kernels import buffers, cube
-from ascmm.kernels.buffers import BIAS, BIAS_TABLE, BLOCKS, PANELS, SCALE, SUMS
+from ascmm.kernels.buffers import BIAS, BIAS_TABLE, BLOCKS, PANELS, SCALE, SUMS, next_stage
 from ascmm.kernels.cube import Form, ceil_div, least, padded
 from ascmm.kernels.frontend import record_type
 from ascmm.kernels.launch import Launch, Pointer
 from ascmm.records import Config, Problem, Target
 
 Tiling = record_type(
-    "Tiling", "m n k tile_m tile_n tile_k base_k l1_stages l0_stages l0c_stages swizzle split_k stagger keep_x"
+    "Tiling",
+    "m n k tile_m tile_n tile_k base_k l1_stages l0_stages l0c_stages swizzle split_k stagger keep_x",
 )
 # A block of the output and its part of K. `shift` is the chunk at which the core enters that part.
 Tile = record_type("Tile", "row rows column columns k_start depth shift")
@@ -67,7 +68,9 @@ def locate(tiling: Any, unit: int) -> Any:
 
 
 @asc.jit
-def fetch(tiling: Any, x: Any, weight: Any, tile: Any, chunk: int, stage: int, with_x: bool, form: asc.ConstExpr) -> None:
+def fetch(
+    tiling: Any, x: Any, weight: Any, tile: Any, chunk: int, stage: int, with_x: bool, form: asc.ConstExpr
+) -> None:
     """Bring one chunk of a tile's panels into L1. A ragged chunk is always the last."""
     depth = least(tiling.tile_k, tile.depth - chunk * tiling.tile_k)
     rotated = (chunk + tile.shift) % (tile.depth // tiling.tile_k) if depth == tiling.tile_k else chunk
@@ -76,12 +79,16 @@ def fetch(tiling: Any, x: Any, weight: Any, tile: Any, chunk: int, stage: int, w
     PANELS.claim(stage)
     if with_x:
         x_panel = buffers.x_panel(tiling, chunk if tiling.keep_x == 1 else stage, form)
-        cube.copy_rows(x_panel, padded(tile.rows), x[tile.row * tiling.k + k], tile.rows, depth, tiling.k, form)
+        cube.copy_rows(
+            x_panel, padded(tile.rows), x[tile.row * tiling.k + k], tile.rows, depth, tiling.k, form
+        )
     panel, width = buffers.weight_panel(tiling, stage, form), padded(tile.columns)
     if form.layout == "nk":
         cube.copy_rows(panel, width, weight[tile.column * tiling.k + k], tile.columns, depth, tiling.k, form)
     elif form.layout == "kn":
-        cube.copy_rows(panel, tiling.tile_k, weight[k * tiling.n + tile.column], depth, tile.columns, tiling.n, form)
+        cube.copy_rows(
+            panel, tiling.tile_k, weight[k * tiling.n + tile.column], depth, tile.columns, tiling.n, form
+        )
     else:
         source = weight[k * padded(tiling.n) + tile.column * form.group]
         cube.copy_groups(panel, source, width, ceil_div(depth, form.group), padded(tiling.n), form)
@@ -89,13 +96,17 @@ def fetch(tiling: Any, x: Any, weight: Any, tile: Any, chunk: int, stage: int, w
 
 
 @asc.jit
-def load_blocks(tiling: Any, tile: Any, x_panel: Any, panel: Any, k: int, depth: int, stage: int, form: asc.ConstExpr) -> None:
+def load_blocks(
+    tiling: Any, tile: Any, x_panel: Any, panel: Any, k: int, depth: int, stage: int, form: asc.ConstExpr
+) -> None:
     """Move `depth` columns of both panels to L0, packed at the tile's own size, as Mmad will read them."""
     a, b = buffers.x_block(tiling, stage, form), buffers.weight_block(tiling, stage, form)
     down, across, groups = ceil_div(tile.rows, 16), ceil_div(tile.columns, 16), ceil_div(depth, form.group)
     BLOCKS.claim(stage)
     for row in range(down):
-        cube.load_fractals(a[row * groups * form.fractal], x_panel[k * down * 16 + row * form.fractal], groups, down)
+        cube.load_fractals(
+            a[row * groups * form.fractal], x_panel[k * down * 16 + row * form.fractal], groups, down
+        )
     if form.layout == "kn":
         for group in range(groups):
             source = panel[k * 16 + group * form.fractal]
@@ -106,14 +117,18 @@ def load_blocks(tiling: Any, tile: Any, x_panel: Any, panel: Any, k: int, depth:
 
 
 @asc.jit
-def sum_blocks(tiling: Any, tile: Any, sums: Any, depth: int, stage: int, first: bool, form: asc.ConstExpr) -> None:
+def sum_blocks(
+    tiling: Any, tile: Any, sums: Any, depth: int, stage: int, first: bool, form: asc.ConstExpr
+) -> None:
     """Add the product of two L0 blocks to the sums. The first starts them, from the bias where there is one."""
     a, b = buffers.x_block(tiling, stage, form), buffers.weight_block(tiling, stage, form)
     BLOCKS.receive(stage)
     if form.bias_in_table:
         if first and tile.k_start == 0:
             BIAS_TABLE.receive()
-            asc.mmad(sums, a, b, buffers.bias_table(form), cube.mmad_params(tile.rows, tile.columns, depth, False))
+            asc.mmad(
+                sums, a, b, buffers.bias_table(form), cube.mmad_params(tile.rows, tile.columns, depth, False)
+            )
             BIAS_TABLE.open()
         else:
             cube.mmad(sums, a, b, tile.rows, tile.columns, depth, first, form)
@@ -124,7 +139,16 @@ def sum_blocks(tiling: Any, tile: Any, sums: Any, depth: int, stage: int, first:
 
 
 @asc.jit
-def multiply(tiling: Any, tile: Any, sums: Any, chunk: int, l1_stage: int, l0_stage: int, empty: bool, form: asc.ConstExpr) -> int:
+def multiply(
+    tiling: Any,
+    tile: Any,
+    sums: Any,
+    chunk: int,
+    l1_stage: int,
+    l0_stage: int,
+    empty: bool,
+    form: asc.ConstExpr,
+) -> int:
     """Add one chunk's product to the sums, and return the next L0 stage."""
     depth = least(tiling.tile_k, tile.depth - chunk * tiling.tile_k)
     x_panel = buffers.x_panel(tiling, chunk if tiling.keep_x == 1 else l1_stage, form)
@@ -134,7 +158,7 @@ def multiply(tiling: Any, tile: Any, sums: Any, chunk: int, l1_stage: int, l0_st
         block_depth = least(tiling.base_k, depth - k)
         load_blocks(tiling, tile, x_panel, panel, k, block_depth, l0_stage, form)
         sum_blocks(tiling, tile, sums, block_depth, l0_stage, empty and k == 0, form)
-        l0_stage = (l0_stage + 1) % tiling.l0_stages
+        l0_stage = next_stage(l0_stage, tiling.l0_stages)
     PANELS.open(l1_stage)
     return l0_stage
 
@@ -169,7 +193,9 @@ def store(tiling: Any, tile: Any, y: Any, scale: Any, stage: int, form: asc.Cons
     SUMS.publish(stage)
     if form.scaled:
         SCALE.claim()
-        cube.copy_vector(buffers.scale_vector(tiling, form, asc.int32), scale[2 * tile.column], 2 * tile.columns)
+        cube.copy_vector(
+            buffers.scale_vector(tiling, form, asc.int32), scale[2 * tile.column], 2 * tile.columns
+        )
         SCALE.publish()
         SCALE.receive()
     SUMS.receive(stage)
@@ -201,15 +227,15 @@ def run_tiles(tiling: Any, x: Any, weight: Any, bias: Any, scale: Any, y: Any, f
                 load_bias(tiling, tile, bias, sums, l0_stage, form)
         empty = tile.k_start != 0 or form.sums_start_empty
         for chunk in range(chunks):
-            stage = (l1_stage + ahead) % tiling.l1_stages
+            stage = next_stage(l1_stage, tiling.l1_stages)
             if chunk + ahead < chunks:
                 fetch(tiling, x, weight, tile, chunk + ahead, stage, with_x, form)
             elif more:
                 fetch(tiling, x, weight, upcoming, 0, stage, tiling.keep_x == 0, form)
             l0_stage = multiply(tiling, tile, sums, chunk, l1_stage, l0_stage, empty and chunk == 0, form)
-            l1_stage = (l1_stage + 1) % tiling.l1_stages
+            l1_stage = next_stage(l1_stage, tiling.l1_stages)
         store(tiling, tile, y, scale, l0c_stage, form)
-        l0c_stage = (l0c_stage + 1) % tiling.l0c_stages
+        l0c_stage = next_stage(l0c_stage, tiling.l0c_stages)
 
 
 @asc.jit(kernel_type=KernelType.AIC_ONLY, insert_sync=False)
@@ -224,7 +250,11 @@ def ascmm_direct(
         l1_stages=l1_stages, l0_stages=l0_stages, l0c_stages=l0c_stages,
         swizzle=least(swizzle, ceil_div(m, tile_m)), split_k=split_k, stagger=stagger, keep_x=keep_x,
     )  # fmt: skip
-    x, weight, y = cube.global_tensor(x_pointer), cube.global_tensor(weight_pointer), cube.global_tensor(y_pointer)
+    x, weight, y = (
+        cube.global_tensor(x_pointer),
+        cube.global_tensor(weight_pointer),
+        cube.global_tensor(y_pointer),
+    )
     bias, scale = cube.global_tensor(bias_pointer), cube.global_tensor(scale_pointer)
     asc.init_soc_state()
     if form.atomic:

@@ -11,7 +11,8 @@ from typing import Any
 from unittest import mock
 
 import asc
-from asc.codegen.specialization import Specialization
+from asc._C import ir
+from asc.codegen.specialization import PointerArgType, Specialization
 from asc.language.core.ir_value import materialize_ir_value
 from asc.language.core.struct import Field, Struct
 from asc.language.core.utils import global_builder
@@ -47,7 +48,9 @@ def record_type(name: str, fields: str) -> Any:
         self.handle = global_builder.get_ir_builder().create_asc_ConstructOp(self.get_ir_type(), operands)
 
     def read(self: Any, attribute: str) -> Any:
-        return self.__getattrjit__(attribute) if attribute in names else object.__getattribute__(self, attribute)
+        return (
+            self.__getattrjit__(attribute) if attribute in names else object.__getattribute__(self, attribute)
+        )
 
     members = {field: Field(asc.int32) for field in names}
     return type(name, (Struct,), {**members, "__initjit__": build, "__getattribute__": read})
@@ -58,6 +61,8 @@ class Lowered:
     name: str
     ir: str  # after PyAsc's passes, with source locations
     source: str  # Ascend C
+    options: Any  # for the compiler, as the passes left them
+    argument_kinds: Any
 
 
 _lowered: dict[Hashable, Lowered] = {}
@@ -111,8 +116,13 @@ def _run_front_end(launch: Launch, soc: str) -> Lowered:
     kernel, options = launch.kernel, dict(launch.kernel.default_options)
     codegen_options = kernel.extract_kwargs(getattr(kernel.codegen, "options_cls", CodegenOptions), options)
     compile_options = kernel.extract_kwargs(getattr(kernel.compiler, "options_cls", CompileOptions), options)
-    values, constants = kernel.split_args(stand_ins(launch), inspect.get_annotations(kernel.fn, eval_str=True))
-    types = {name: kernel.get_arg_type(value) for name, value in values.items()}
+    values, constants = kernel.split_args(
+        stand_ins(launch), inspect.get_annotations(kernel.fn, eval_str=True)
+    )
+    types = {  # PyAsc would import torch to find out that a mock is no torch tensor
+        name: PointerArgType(value.dtype) if isinstance(value, MockTensor) else kernel.get_arg_type(value)
+        for name, value in values.items()
+    }
     if soc not in {platform.value for platform in config.Platform}:
         raise BackendError(f"this build of PyAsc does not know {soc}; pyasc-dev knows more chips")
 
@@ -124,4 +134,7 @@ def _run_front_end(launch: Launch, soc: str) -> Lowered:
         if hasattr(compiler, "preprocess_module"):  # only pyasc-dev has this step
             compiler.preprocess_module(module)
         compiler.run_passes(module)
-        return Lowered(kernel.__name__, str(module), compiler.run_translation(module))
+        if hasattr(compiler, "postprocess_module"):
+            compiler.postprocess_module(module)
+        text, source = str(module), compiler.run_translation(module)
+        return Lowered(kernel.__name__, text, source, compiler.options, ir.get_kernel_arg_attrs(module))

@@ -2,6 +2,7 @@
 
 from ascmm.hardware import SHIPPED_PROFILE, Profile, chip
 from ascmm.records import DTYPE_BYTES, Problem, Target
+from ascmm.search_spaces import rates
 from ascmm.search_spaces.arithmetic import Number, ceil_div, least, most, where
 from ascmm.search_spaces.description import Schedule
 
@@ -23,7 +24,7 @@ def estimate_us(
     cube = rows16 * columns16 * depth / facts.macs_per_cycle(size) + 10 * depth / plan.base_k
     mte1 = depth * size * (rows16 / facts.l0a_bytes_per_cycle + columns16 / facts.l0b_bytes_per_cycle)
     copied = depth * size * (rows / plan.x_reuse + columns / plan.weight_reuse)
-    mte2 = copied / profile.l2_bytes_per_cycle + 2 * profile.copy_cycles * depth / plan.tile_k
+    mte2 = copied / 90 + 2 * profile.load_cycles * depth / plan.tile_k
     hbm = problem.least_traffic_bytes * facts.clock_mhz / (facts.hbm_gb_s * 1e3 * profile.hbm_efficiency)
     mte2 = most(mte2, hbm / tiles)
     store = rows * columns * DTYPE_BYTES[problem.out_dtype] / profile.store_bytes_per_cycle
@@ -33,3 +34,11 @@ def estimate_us(
     fill = least(compute, mte2) * least(1, plan.tile_k / depth) + store
     launches = 1 + 2 * (plan.split_k > 1) + plan.matmul_api
     return launches * profile.launch_us + (tiles * tile + fill) / facts.clock_mhz
+
+
+def accumulation_us(problem: Problem, target: Target, profile: Profile) -> float:
+    """Clearing the buffer that a kernel adds into, and casting it to the output: a launch each, and their traffic."""
+    sum_bytes, out_bytes = problem.m * problem.n * 4, problem.m * problem.n * DTYPE_BYTES[problem.out_dtype]
+    passes = [sum_bytes] if problem.out_dtype == problem.sum_dtype else [sum_bytes, sum_bytes + out_bytes]
+    bytes_per_us = profile.l2_write_bytes_per_cycle * chip(target.soc).clock_mhz
+    return sum(rates.launch_us(profile, target.cores) + size / bytes_per_us for size in passes)

@@ -70,7 +70,7 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     )
 
     yield tile_k % sizes.depth_unit(problem) == 0, f"tile_k must be a multiple of {sizes.depth_unit(problem)}"
-    yield base_k <= tile_k, "base_k must not pass tile_k"
+    yield (base_k <= tile_k) & (base_k <= 4095), "base_k must not pass tile_k or 4095"
     yield stages <= MOST_L1_STAGES, f"L1 has at most {MOST_L1_STAGES} stages"
     panel_rows = rows * where(knobs["keep_x"], chunks, stages) + columns * stages
     l1_bytes = panel_rows * tile_k * problem.element_bytes + columns * sizes.column_vector_bytes(problem)

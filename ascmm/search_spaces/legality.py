@@ -1,6 +1,6 @@
 """Whether a config may run, and if not, why. Every other part asks here."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ascmm.errors import InputError
@@ -85,9 +85,12 @@ def legal_or_none(problem: Problem, target: Target, config: Mapping[str, Any]) -
 
 def default_config(problem: Problem, target: Target) -> Config | None:
     """The defaults of the first family that can run the problem."""
-    candidates = (legal_or_none(problem, target, {"family": name}) for name in ("direct", "mdl"))
-    outside = (legal_or_none(problem, target, {"family": name}) for name in families())
-    return next(filter(None, candidates), None) or next(filter(None, outside), None)
+
+    def first_legal(names: Iterable[str]) -> Config | None:
+        return next(filter(None, (legal_or_none(problem, target, {"family": name}) for name in names)), None)
+
+    # Ours first: listing all families imports every installed plugin.
+    return first_legal(["direct", "mdl"]) or (None if why_untunable(problem) else first_legal(families()))
 
 
 def _resolve_vendor(problem: Problem, target: Target, config: Mapping[str, Any]) -> Config:

@@ -90,7 +90,7 @@ def complete(mdl: bool, problem: Problem, target: Target, given: Knobs) -> Knobs
     for side, size, step in (("a", rows, knobs["step_m"]), ("b", columns, knobs["step_n"])):
         slots = most(1, (room - used) // size)
         if mdl:
-            panel = given[f"depth_{side}1"] if f"depth_{side}1" in given else slots
+            panel = given.get(f"depth_{side}1", slots)
             step_k = knobs.setdefault(
                 f"step_k_{side}", largest_within(least(panel // (2 * step), rounds), STEPS)
             )

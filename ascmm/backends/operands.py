@@ -1,0 +1,115 @@
+"""Seeded inputs for a problem, and the higher-precision reference that every back end is held to."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import ml_dtypes
+import numpy as np
+
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
+from ascmm.records import Problem
+from ascmm.search_spaces.arithmetic import ceil_div, round_up
+from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
+
+PERIOD = 262_139  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
+SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a scale
+
+
+def pack_nz(weight: np.ndarray) -> np.ndarray:
+    """[N, K] as [K / C0, N, C0], where C0 is 32 bytes of elements; N and K are padded with zeros."""
+    (n, k), group = weight.shape, BLOCK_BYTES // weight.itemsize
+    padded = np.zeros((round_up(n, FRACTAL_ROWS), round_up(k, group)), weight.dtype)
+    padded[:n, :k] = weight
+    return np.ascontiguousarray(padded.reshape(len(padded), -1, group).transpose(1, 0, 2))
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Any part of these inputs can be had without making the rest, which keeps checks of large shapes cheap."""
+
+    problem: Problem
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape in which each input that the problem has is stored."""
+        problem, group = self.problem, BLOCK_BYTES // self.problem.element_bytes
+        n, k = problem.n, problem.k
+        weight = {"nk": (n, k), "kn": (k, n), "nz": (ceil_div(k, group), round_up(n, FRACTAL_ROWS), group)}
+        vectors = {"bias": problem.bias, "scale": problem.scaled}
+        return {"x": (problem.m, k), "weight": weight[problem.layout]} | {
+            name: (n,) for name in vectors if vectors[name]
+        }
+
+    def period(self, name: str) -> np.ndarray:
+        """The values that an input repeats, in storage order. A scale is int64, holding the bits of an fp32."""
+        return _period(name, self.problem.dtype, self.problem.k if name == "scale" else 0)
+
+    def array(self, name: str) -> np.ndarray:
+        return np.resize(self.period(name), self.shapes[name])
+
+    def buffer(self, name: str) -> Buffer:
+        return RepeatingBuffer(
+            self.period(name), int(np.prod(self.shapes[name])) * self.period(name).itemsize
+        )
+
+    def mismatch(self, y: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> str | None:
+        """Why `y`, the output at these rows and columns, is wrong; None if it is right."""
+        expected, tolerance = self._reference(rows, columns)
+        with np.errstate(invalid="ignore"):
+            wrong = ~(np.abs(y.astype(np.float64) - expected) <= tolerance)
+        for row, column in np.argwhere(wrong)[:1]:
+            return (
+                f"y[{rows[row]}, {columns[column]}] is {float(y[row, column]):.6g}, not {expected[row, column]:.6g}; "
+                f"{wrong.sum()} of {wrong.size} values checked are wrong"
+            )
+        return None
+
+    def _reference(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
+        """The result in double precision, and the error that the problem's types and K allow."""
+        problem = self.problem
+        expected = np.zeros((len(rows), len(columns)))
+        for start in range(0, problem.k, 2048):
+            depth = np.arange(start, min(start + 2048, problem.k))
+            x = self._values("x", rows[:, None] * problem.k % PERIOD + depth)
+            expected += x @ self._values("weight", self._weight_offsets(columns[:, None], depth)).T
+        if problem.bias:
+            expected += self._values("bias", columns)
+        if problem.out_dtype == "int32":
+            return expected, 0
+        rounding = float(ml_dtypes.finfo(NUMPY_DTYPES[problem.out_dtype]).eps)
+        if problem.scaled:
+            expected *= self.period("scale")[columns % PERIOD].astype(np.uint32).view(np.float32)
+            return expected, np.abs(expected) * (rounding + SCALE_ERROR) + 2**-24
+        # Each of K additions in fp32 rounds a sum of about sqrt(K), and the errors add up like a random walk.
+        return expected, np.abs(expected) * rounding + 4 * 2**-23 * (problem.k + 16)
+
+    def _weight_offsets(self, column: np.ndarray, depth: np.ndarray) -> np.ndarray:
+        problem, group = self.problem, BLOCK_BYTES // self.problem.element_bytes
+        if problem.layout == "nk":
+            return column * problem.k % PERIOD + depth
+        if problem.layout == "kn":
+            return depth * problem.n % PERIOD + column
+        return (
+            depth // group * round_up(problem.n, FRACTAL_ROWS) * group + depth % group
+        ) % PERIOD + column * group % PERIOD
+
+    def _values(self, name: str, offsets: np.ndarray) -> np.ndarray:
+        return _doubles(name, self.problem.dtype).take(offsets, mode="wrap")
+
+
+@cache
+def _doubles(name: str, dtype: str) -> np.ndarray:
+    return _period(name, dtype, 0).astype(np.float64)
+
+
+@cache
+def _period(name: str, dtype: str, k: int) -> np.ndarray:
+    generator = np.random.default_rng(list(name.encode()))
+    if name == "scale":  # small enough that the result fits fp16
+        scale = generator.uniform(0.5, 1.5, PERIOD) / (1024 * k**0.5)
+        return scale.astype(np.float32).view(np.uint32).astype(np.int64)
+    if dtype != "int8":
+        return generator.standard_normal(PERIOD).astype(NUMPY_DTYPES[dtype])
+    if name == "bias":
+        return generator.integers(-(2**16), 2**16, PERIOD, np.int32)
+    return generator.integers(-128, 128, PERIOD, np.int8)

@@ -1,0 +1,146 @@
+"""Runs a kernel for its numbers and hazards, on byte buffers with the device's layouts."""
+
+from collections.abc import Container, Iterable, Sequence
+
+import numpy as np
+
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES
+from ascmm.simulator import matmul_api
+from ascmm.simulator.call import Call, Machine, Tile
+from ascmm.simulator.faults import Fault
+from ascmm.simulator.hazards import Hazards, Span
+from ascmm.simulator.instructions import Instruction
+from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place
+from ascmm.simulator.work import Transfer
+
+ALIGNMENT_BYTES = {"L1": BLOCK_BYTES, "L0A": FRACTAL_BYTES, "L0B": FRACTAL_BYTES, "L0C": 1024, "BT": 64}
+POISON = 0xFF  # a NaN in every floating-point type
+
+
+def execute(
+    call: Call, blocks: Iterable[int] | None = None, wanted: Container[Tile] | None = None
+) -> list[Tile]:
+    """Run all blocks of a call, or some, and return the tiles that they stored. Raises `Fault`.
+
+    With `wanted`, the Matmul API computes those tiles alone.
+    """
+    tiles = []
+    with np.errstate(all="ignore"):  # the padding of a ragged tile is poison, and is multiplied like the rest
+        for block in range(call.blocks) if blocks is None else blocks:
+            core = Core(call, block, wanted)
+            call.program.run(core)
+            core.hazards.finish()
+            tiles += core.tiles
+    return tiles
+
+
+class Core(Machine):
+    def __init__(self, call: Call, block: int, wanted: Container[Tile] | None) -> None:
+        super().__init__(call, block)
+        chip = call.chip
+        sizes = {"L1": chip.l1_bytes, "L0A": chip.l0a_bytes, "L0B": chip.l0b_bytes, "L0C": chip.l0c_bytes}
+        sizes["BT"] = chip.bias_table_bytes
+        self.memories = {memory: np.full(size, POISON, np.uint8) for memory, size in sizes.items()}
+        self.hazards = Hazards({memory: size // BLOCK_BYTES for memory, size in sizes.items()})
+        self.atomic_dtype: str | None = None  # unknown until the kernel resets it
+        self.wanted = wanted
+        self.tiles: list[Tile] = []
+
+    def run(self, instruction: Instruction, *addresses: int) -> None:
+        if addresses:
+            self.hazards.begin(instruction.work.pipe, instruction.location)
+        instruction.execute(self, *addresses)
+
+    def iterate_all(self, region: matmul_api.Region) -> None:
+        matmul_api.compute(self, region)
+
+    def read(
+        self,
+        by: Instruction,
+        operand: int,
+        addresses: Sequence[int],
+        counts: Sequence[int],
+        strides: Sequence[int],
+    ) -> np.ndarray:
+        """A strided array of on-chip blocks; its last axis is their 32 bytes."""
+        span = self._span(by, operand, addresses, counts, strides)
+        self.hazards.access(by.work.pipe, span, writes=False)
+        return self._view(span)
+
+    def write(
+        self,
+        by: Instruction,
+        addresses: Sequence[int],
+        counts: Sequence[int],
+        strides: Sequence[int],
+        in_order: bool = False,
+    ) -> np.ndarray:
+        """As `read`, for the destination."""
+        span = self._span(by, 0, addresses, counts, strides)
+        self.hazards.access(by.work.pipe, span, writes=True, in_order=in_order)
+        return self._view(span)
+
+    def values(self, by: Instruction, operand: int, addresses: Sequence[int], blocks: int) -> np.ndarray:
+        """Consecutive blocks, as a flat array of the operand's type."""
+        data = self.read(by, operand, addresses, (blocks,), (1,))
+        return data.reshape(-1).view(NUMPY_DTYPES[by.places[operand].dtype])
+
+    def global_rows(self, by: Instruction, operand: int, addresses: Sequence[int]) -> np.ndarray:
+        work = by.work
+        assert isinstance(work, Transfer)
+        return self.rows(
+            by.location, by.places[operand], addresses[operand], work.rows, work.pitch_bytes, work.row_bytes
+        )
+
+    def rows(
+        self, location: str, place: Place, address: int, count: int, pitch: int, length: int
+    ) -> np.ndarray:
+        """Runs of bytes in global memory."""
+        buffer, end = self.call.arguments[place.argument], address + (count - 1) * pitch + length
+        size = buffer.size_bytes if isinstance(buffer, Buffer) else 0
+        if not isinstance(buffer, Buffer) or address < 0 or end > size:
+            name = self.call.program.names[place.argument]
+            raise Fault(location, f"overflow: bytes {address} to {end} of {name}, which has {size}")
+        return buffer.rows(address, count, pitch, length)
+
+    def store(self, location: str, place: Place, address: int, pitch: int, values: np.ndarray) -> None:
+        if self.atomic_dtype is None:
+            raise Fault(location, "the core may still be in atomic mode: start with asc.init_soc_state()")
+        if self.atomic_dtype not in ("", place.dtype):
+            raise Fault(location, f"a store of {place.dtype} is added atomically as {self.atomic_dtype}")
+        size, (rows, columns) = place.element_bytes, values.shape
+        target = self.rows(location, place, address, rows, pitch * size, columns * size).view(
+            NUMPY_DTYPES[place.dtype]
+        )
+        target[...] = target + values if self.atomic_dtype else values
+        self.tiles.append(Tile(address // size, rows, columns, pitch))
+
+    def _span(
+        self,
+        by: Instruction,
+        operand: int,
+        addresses: Sequence[int],
+        counts: Sequence[int],
+        strides: Sequence[int],
+    ) -> Span:
+        memory, address = by.places[operand].memory, addresses[operand]
+        if address % ALIGNMENT_BYTES[memory]:
+            raise Fault(
+                by.location, f"address {address} in {memory} is not a multiple of {ALIGNMENT_BYTES[memory]}"
+            )
+        end = address + BLOCK_BYTES * (
+            1 + sum((count - 1) * stride for count, stride in zip(counts, strides, strict=True))
+        )
+        if address < 0 or end > self.memories[memory].size:
+            raise Fault(
+                by.location,
+                f"overflow: bytes {address} to {end} of {memory}, which has {self.memories[memory].size}",
+            )
+        return Span(memory, address // BLOCK_BYTES, counts, strides)
+
+    def _view(self, span: Span) -> np.ndarray:
+        strides = [stride * BLOCK_BYTES for stride in span.strides]
+        data = self.memories[span.memory]
+        return np.ndarray(
+            (*span.counts, BLOCK_BYTES), np.uint8, data, span.start * BLOCK_BYTES, (*strides, 1)
+        )

@@ -1,0 +1,87 @@
+"""Finds races, deadlocks and stray flags, with one vector clock for each pipe.
+
+The simulator runs instructions in program order, so a missing flag leaves the numbers right. Only this notices.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ascmm.simulator.faults import Fault
+from ascmm.simulator.work import PIPES
+
+
+class Flag(NamedTuple):
+    event: str
+    identifier: int
+
+    def __str__(self) -> str:
+        return f"{self.event.upper()} {self.identifier}"
+
+
+class Span(NamedTuple):
+    """Blocks of 32 bytes in one on-chip memory, laid out as a strided array."""
+
+    memory: str
+    start: int
+    counts: Sequence[int]
+    strides: Sequence[int]
+
+
+class Hazards:
+    def __init__(self, blocks: dict[str, int]) -> None:
+        self._blocks = blocks
+        self._locations = [""]  # of each instruction so far; an index into this is a point in time
+        self._last = [0] * len(PIPES)
+        self._finished = [[0] * len(PIPES) for _ in PIPES]  # how far each pipe knows each pipe to have come
+        self._raised: dict[Flag, tuple[list[int], str]] = {}
+        self._touched: dict[str, dict[tuple[int, bool], np.ndarray]] = {memory: {} for memory in blocks}
+
+    def begin(self, pipe: int, location: str) -> None:
+        self._last[pipe] = len(self._locations)
+        self._locations.append(location)
+
+    def access(self, pipe: int, span: Span, *, writes: bool, in_order: bool = False) -> None:
+        """Note an access by the pipe's latest instruction. `in_order` says that the pipe cannot overtake itself."""
+        touched, now = self._touched[span.memory], self._last[pipe]
+        for (other, wrote), times in touched.items():
+            if (writes or wrote) and not (in_order and other == pipe):
+                latest = int(_view(times, span).max())
+                if latest > self._finished[pipe][other]:
+                    raise Fault(
+                        self._locations[now],
+                        f"race in {span.memory}: {PIPES[pipe]} {'writes' if writes else 'reads'} what {PIPES[other]} "
+                        f"may still be {'writing' if wrote else 'reading'} at {self._locations[latest]}",
+                    )
+        if (pipe, writes) not in touched:
+            touched[pipe, writes] = np.zeros(self._blocks[span.memory], np.int32)
+        _view(touched[pipe, writes], span)[...] = now
+
+    def set_flag(self, pipe: int, flag: Flag, location: str) -> None:
+        if flag in self._raised:
+            raise Fault(location, f"flag {flag} is set while it is still raised from {self._raised[flag][1]}")
+        clock = self._finished[pipe].copy()
+        clock[pipe] = self._last[pipe]
+        self._raised[flag] = clock, location
+
+    def wait_flag(self, pipe: int, flag: Flag, location: str) -> None:
+        if flag not in self._raised:
+            raise Fault(location, f"deadlock: {PIPES[pipe]} waits for flag {flag}, which nothing has set")
+        self._finished[pipe] = list(map(max, self._finished[pipe], self._raised.pop(flag)[0]))
+
+    def barrier(self, pipes: Sequence[int]) -> None:
+        for pipe in pipes:
+            for other in pipes:
+                self._finished[pipe][other] = self._last[other]
+
+    def finish(self) -> None:
+        for flag, (_, location) in self._raised.items():
+            raise Fault(location, f"flag {flag} is left raised for the next kernel")
+
+
+def _view(times: np.ndarray, span: Span) -> np.ndarray:
+    size = times.itemsize
+    return np.ndarray(
+        span.counts, times.dtype, times, span.start * size, [stride * size for stride in span.strides]
+    )

@@ -1,0 +1,339 @@
+"""The cube core's instructions: the range of each field, the bytes that each moves, and the work that it costs.
+
+Fields are in the order of Ascend C's parameter structs. Addresses are in bytes, and come with each execution.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS
+from ascmm.search_spaces.arithmetic import ceil_div, round_up
+from ascmm.simulator.faults import Fault, Unsupported
+from ascmm.simulator.hazards import Flag
+from ascmm.simulator.memory import NUMPY_DTYPES, Place
+from ascmm.simulator.work import (
+    CUBE,
+    FIXPIPE,
+    MTE1,
+    MTE2,
+    SCALAR,
+    Await,
+    Barrier,
+    Move,
+    Multiply,
+    Signal,
+    Transfer,
+    Work,
+)
+
+if TYPE_CHECKING:
+    from ascmm.simulator.core import Core
+
+PIPE_NAMES = {"mte2": MTE2, "mte1": MTE1, "m": CUBE, "fix": FIXPIPE}
+QUANT_MODES = {"NoQuant": 0, "F322F16": 1, "VDEQF16": 10, "F322BF16": 16}  # CANN's numbers, not PyAsc's
+CONVERSIONS = {
+    ("fp32", "fp32"): 0,
+    ("int32", "int32"): 0,
+    ("fp32", "fp16"): 1,
+    ("int32", "fp16"): 10,
+    ("fp32", "bf16"): 16,
+}
+UINT16 = 65535
+
+
+def within(least: int, most: int) -> Any:
+    """A field with its valid range. A count of 0 is outside it, because the device then silently does nothing."""
+    return field(metadata={"range": (least, most)})
+
+
+def only(value: int) -> Any:
+    """A field that selects a feature which the simulator lacks."""
+    return field(metadata={"only": value})
+
+
+@dataclass(frozen=True)
+class Instruction:
+    location: str
+    places: tuple[Place, ...]  # the destination, then the sources
+    routes: ClassVar[set[tuple[str, ...]]] = {()}
+
+    def __post_init__(self) -> None:
+        name, route = type(self).__name__, tuple(place.memory for place in self.places)
+        if route not in self.routes:
+            raise Unsupported(f"{name} between {' and '.join(route)} ({self.location})")
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if value != each.metadata.get("only", value):
+                raise Unsupported(f"{name} with {each.name}={value} ({self.location})")
+            if (limits := each.metadata.get("range")) and not limits[0] <= value <= limits[1]:
+                raise Fault(
+                    self.location,
+                    f"{name}.{each.name} is {value}; the field holds {limits[0]} to {limits[1]}",
+                )
+
+    @cached_property
+    def work(self) -> Work:
+        return self.describe()
+
+    def describe(self) -> Work:
+        raise NotImplementedError
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Nd2Nz(Instruction):
+    routes: ClassVar = {("L1", "GM")}
+    nd_num: int = only(1)
+    n_value: int = within(1, 16384)
+    d_value: int = within(1, UINT16)
+    src_nd_matrix_stride: int = within(0, UINT16)
+    src_d_value: int = within(1, UINT16)
+    dst_nz_c0_stride: int = within(1, 16384)
+    dst_nz_n_stride: int = within(1, 16384)
+    dst_nz_matrix_stride: int = within(0, 16384)
+
+    def describe(self) -> Transfer:
+        size = self.places[1].element_bytes
+        return Transfer(MTE2, self.n_value, self.d_value * size, self.src_d_value * size, converts=True)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        source = core.global_rows(self, 1, addresses)
+        groups = ceil_div(source.shape[1], BLOCK_BYTES)
+        rows = np.zeros((self.n_value, groups * BLOCK_BYTES), np.uint8)
+        rows[:, : source.shape[1]] = source
+        strides = self.dst_nz_n_stride, self.dst_nz_c0_stride
+        core.write(self, addresses, (self.n_value, groups), strides)[...] = rows.reshape(
+            self.n_value, groups, -1
+        )
+
+
+@dataclass(frozen=True)
+class DataCopy(Instruction):
+    routes: ClassVar = {("L1", "GM")}
+    block_count: int = within(1, 4095)
+    block_len: int = within(1, UINT16)
+    src_stride: int = within(0, UINT16)
+    dst_stride: int = within(0, UINT16)
+
+    def describe(self) -> Transfer:
+        pitch = self.block_len + self.src_stride
+        return Transfer(MTE2, self.block_count, self.block_len * BLOCK_BYTES, pitch * BLOCK_BYTES)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        counts = self.block_count, self.block_len
+        source = core.global_rows(self, 1, addresses).reshape(*counts, BLOCK_BYTES)
+        core.write(self, addresses, counts, (self.block_len + self.dst_stride, 1))[...] = source
+
+
+@dataclass(frozen=True)
+class BiasCopy(Instruction):
+    """DataCopy into the bias table, where a block is 64 bytes and fp16 is widened."""
+
+    routes: ClassVar = {("BT", "L1")}
+    block_count: int = only(1)
+    block_len: int = within(1, UINT16)
+    src_stride: int = within(0, UINT16)
+    dst_stride: int = within(0, UINT16)
+
+    def describe(self) -> Move:
+        return Move(MTE1, self.block_len * 64, "BT")
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        values = core.values(self, 1, addresses, self.block_len * 2).astype(
+            NUMPY_DTYPES[self.places[0].dtype]
+        )
+        blocks = values.view(np.uint8).reshape(-1, BLOCK_BYTES)
+        core.write(self, addresses, (len(blocks),), (1,))[...] = blocks
+
+
+@dataclass(frozen=True)
+class LoadData(Instruction):
+    routes: ClassVar = {("L0A", "L1"), ("L0B", "L1")}
+    start_index: int = within(0, UINT16)
+    repeat_times: int = within(1, 255)
+    src_stride: int = within(0, UINT16)
+    sid: int = only(0)
+    dst_gap: int = within(0, UINT16)
+    if_transpose: int = within(0, 1)
+    addr_mode: int = only(0)
+
+    def describe(self) -> Move:
+        return Move(MTE1, self.repeat_times * FRACTAL_BYTES, self.places[0].memory)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        addresses = addresses[0], addresses[1] + self.start_index * FRACTAL_BYTES
+        counts = self.repeat_times, FRACTAL_ROWS
+        fractals = core.read(self, 1, addresses, counts, (self.src_stride * FRACTAL_ROWS, 1))
+        if self.if_transpose:
+            if self.places[1].element_bytes != 2:
+                raise Fault(self.location, "LoadData transposes 16-bit types only")
+            fractals = np.ascontiguousarray(fractals.view(np.uint16).transpose(0, 2, 1)).view(np.uint8)
+        core.write(self, addresses, counts, ((1 + self.dst_gap) * FRACTAL_ROWS, 1))[...] = fractals
+
+
+@dataclass(frozen=True)
+class Fill(Instruction):
+    """InitConstValue with an fp16 value, over whole fractals."""
+
+    routes: ClassVar = {("L0A",), ("L0B",)}
+    value: float
+    block_num: int = within(1, 32767)
+
+    def describe(self) -> Move:
+        return Move(MTE1, self.block_num * FRACTAL_BYTES, self.places[0].memory)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        core.write(self, addresses, (self.block_num * FRACTAL_ROWS,), (1,)).view(np.float16)[...] = self.value
+
+
+@dataclass(frozen=True)
+class Mmad(Instruction):
+    routes: ClassVar = {("L0C", "L0A", "L0B"), ("L0C", "L0A", "L0B", "BT")}
+    m: int = within(2, 4095)  # 1 makes the cube read A as a flat vector
+    n: int = within(1, 4095)
+    k: int = within(1, 4095)
+    unit_flag: int = only(0)
+    cmatrix_source: int = only(0)
+    cmatrix_init_val: int = within(0, 1)
+
+    def describe(self) -> Multiply:
+        size = self.places[1].element_bytes
+        return Multiply(
+            CUBE, round_up(self.m, 16), round_up(self.n, 16), round_up(self.k, BLOCK_BYTES // size), size
+        )
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        down, across = ceil_div(self.m, 16), ceil_div(self.n, 16)
+        groups = ceil_div(self.k * self.places[1].element_bytes, BLOCK_BYTES)
+        a = core.values(self, 1, addresses, down * groups * 16).reshape(down, groups, 16, -1)
+        b = core.values(self, 2, addresses, groups * across * 16).reshape(groups, across * 16, -1)
+        product = exact_product(
+            a.transpose(0, 2, 1, 3).reshape(down * 16, -1)[:, : self.k],
+            b.transpose(1, 0, 2).reshape(across * 16, -1)[:, : self.k],
+        )
+        if len(self.places) == 4 and not self.cmatrix_init_val:
+            product += core.values(self, 3, addresses, across * 2)
+        # Only an Mmad of ten fractals or more is sure to finish before the next one starts.
+        in_order = (self.m // 16) * (self.n // 16) >= 10
+        blocks = core.write(self, addresses, (across * down * 32,), (1,), in_order=in_order)
+        sums = blocks.reshape(across, down * 16, -1).view(product.dtype).transpose(1, 0, 2)
+        accumulates = len(self.places) == 3 and not self.cmatrix_init_val
+        sums[...] = product.reshape(sums.shape) + (sums if accumulates else 0)
+
+
+@dataclass(frozen=True)
+class Fixpipe(Instruction):
+    """L0C to row-major GM, with the scale in L1 as a third tensor."""
+
+    routes: ClassVar = {("GM", "L0C"), ("GM", "L0C", "L1")}
+    n_size: int = within(1, 4095)
+    m_size: int = within(1, 8192)
+    src_stride: int = within(0, UINT16)
+    dst_stride: int = within(1, 2**32 - 1)
+    relu_en: int = only(0)
+    quant_pre: int = within(0, 31)
+    deq_scalar: int = only(0)
+    nd_num: int = only(1)
+    src_nd_stride: int = within(0, UINT16)
+    dst_nd_stride: int = within(0, UINT16)
+    unit_flag: int = only(0)
+    is_channel_split: int = only(0)
+
+    def describe(self) -> Transfer:
+        size = self.places[0].element_bytes
+        return Transfer(FIXPIPE, self.m_size, self.n_size * size, self.dst_stride * size, converts=True)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        out, sums = self.places[:2]
+        scaled = self.quant_pre == QUANT_MODES["VDEQF16"]
+        if CONVERSIONS.get((sums.dtype, out.dtype)) != self.quant_pre or scaled != (len(self.places) == 3):
+            raise Fault(
+                self.location, f"Fixpipe's mode {self.quant_pre} does not turn {sums.dtype} into {out.dtype}"
+            )
+        groups = ceil_div(self.n_size, 16)
+        blocks = core.read(self, 1, addresses, (self.m_size, groups, 2), (2, self.src_stride * 2, 1))
+        values = (
+            np.ascontiguousarray(blocks)
+            .reshape(self.m_size, -1)
+            .view(NUMPY_DTYPES[sums.dtype])[:, : self.n_size]
+        )
+        if scaled:
+            values = dequantise(
+                values, core.values(self, 2, addresses, ceil_div(self.n_size, 4))[: self.n_size]
+            )
+        core.store(self.location, out, addresses[0], self.dst_stride, values)
+
+
+@dataclass(frozen=True)
+class SetFlag(Instruction):
+    event: str
+    event_id: int = within(0, 7)
+
+    @property
+    def flag(self) -> Flag:
+        return Flag(self.event, self.event_id)
+
+    def pipe(self, side: int) -> int:
+        if (name := self.event.split("_")[side]) not in PIPE_NAMES:
+            raise Unsupported(f"the event {self.event.upper()} ({self.location})")
+        return PIPE_NAMES[name]
+
+    def describe(self) -> Work:
+        return Signal(self.pipe(0), str(self.flag))
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        core.hazards.set_flag(self.work.pipe, self.flag, self.location)
+
+
+@dataclass(frozen=True)
+class WaitFlag(SetFlag):
+    def describe(self) -> Work:
+        return Await(self.pipe(1), str(self.flag))
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        core.hazards.wait_flag(self.work.pipe, self.flag, self.location)
+
+
+@dataclass(frozen=True)
+class PipeBarrier(Instruction):
+    pipe: str
+
+    def describe(self) -> Work:
+        if self.pipe != "all" and self.pipe not in PIPE_NAMES:
+            raise Unsupported(f"a barrier on PIPE_{self.pipe.upper()} ({self.location})")
+        return Barrier(PIPE_NAMES.get(self.pipe, SCALAR))
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        core.hazards.barrier(list(PIPE_NAMES.values()) if self.pipe == "all" else [self.work.pipe])
+
+
+@dataclass(frozen=True)
+class SetAtomic(Instruction):
+    """Sets the type in which stores add to GM; with none, they overwrite."""
+
+    dtype: str
+
+    def describe(self) -> Work:
+        return Work(SCALAR)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        core.atomic_dtype = self.dtype
+
+
+def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a @ b.T` in the cube's accumulator type. Doubles hold any sum of int8 products exactly, and use BLAS."""
+    if a.dtype == np.int8:
+        return (a.astype(np.float64) @ b.astype(np.float64).T).astype(np.int64).astype(np.int32)
+    return a.astype(np.float32) @ b.astype(np.float32).T
+
+
+def dequantise(sums: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Each scale is an fp32 in the low half of a uint64, and the fixpipe ignores its last 13 bits."""
+    return sums.astype(np.float32) * (scale.astype(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)

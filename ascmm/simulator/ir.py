@@ -1,0 +1,71 @@
+"""Reads the text form of PyAsc's IR, which has one operation per line, into a tree."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ascmm.simulator.faults import Unsupported
+
+DTYPES = {"f16": "fp16", "bf16": "bf16", "f32": "fp32", "i8": "int8", "i32": "int32", "ui64": "uint64"}
+VALUE = re.compile(r"%[\w.-]+(?:#\d+)?")
+OPERATION = re.compile(r"(?:(%[\w.-]+)(?::(\d+))? = )?\"?([\w.]*)\"?(.*)")
+LOCATION = re.compile(r" loc\((#\w+)\)$")
+
+
+@dataclass
+class Operation:
+    name: str
+    text: str  # all that follows the name
+    results: list[str]
+    location: str = ""  # file:line in the kernel's source
+    regions: list[list["Operation"]] = field(default_factory=list)
+
+    @property
+    def values(self) -> list[str]:
+        return VALUE.findall(self.text)
+
+
+def parse(text: str) -> Operation:
+    """The kernel function of a module."""
+    aliases = dict(re.findall(r"^(#\w+) = loc\((.*)\)$", text, re.MULTILINE))
+    stack = [Operation("root", "", [], regions=[[]])]
+    for line in map(str.strip, text.splitlines()):
+        if not line or line.startswith("#"):
+            continue
+        alias = LOCATION.search(line)
+        line = line[: alias.start()] if alias else line
+        if line == "} else {":
+            stack[-1].regions.append([])
+        elif line.startswith("}"):
+            stack.pop().location = _source_line(alias, aliases)
+        elif match := OPERATION.fullmatch(line):
+            result, count, name, rest = match.groups()
+            results = (
+                [f"{result}#{index}" for index in range(int(count))] if count else [result] * bool(result)
+            )
+            stack[-1].regions[-1].append(
+                operation := Operation(name, rest, results, _source_line(alias, aliases))
+            )
+            if line.endswith("{"):
+                operation.regions.append([])
+                stack.append(operation)
+    (module,) = stack[0].regions[0]
+    return next(operation for operation in module.regions[0] if operation.name == "func.func")
+
+
+def dtype_name(name: str) -> str:
+    if name not in DTYPES:
+        raise Unsupported(f"tensors of type {name}")
+    return DTYPES[name]
+
+
+def _source_line(alias: re.Match[str] | None, aliases: dict[str, str]) -> str:
+    """The line of an operation and, where it was inlined, of the call that led there."""
+    lines = _lines(alias[1], aliases) if alias else []
+    return ", called from ".join(lines[:2]) or "the kernel"
+
+
+def _lines(alias: str, aliases: dict[str, str]) -> list[str]:
+    if place := re.fullmatch(r'"(.*)":(\d+):\d+', aliases[alias]):
+        return [f"{Path(place[1]).name}:{place[2]}"]
+    return [line for inner in re.findall(r"#\w+", aliases[alias]) for line in _lines(inner, aliases)]

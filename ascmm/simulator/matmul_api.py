@@ -1,0 +1,206 @@
+"""CANN's Matmul API, whose code lives in headers that the IR does not show: its state, limits and numbers.
+
+This checks a kernel's offsets and tiling, and not CANN's code. `matmul_schedule` models its timing.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ascmm.hardware import BLOCK_BYTES, Chip
+from ascmm.search_spaces.arithmetic import ceil_div, round_up
+from ascmm.simulator.call import Machine, Tile
+from ascmm.simulator.faults import Fault
+from ascmm.simulator.instructions import UINT16, dequantise, exact_product
+from ascmm.simulator.memory import NUMPY_DTYPES, Place
+
+if TYPE_CHECKING:
+    from ascmm.simulator.core import Core
+
+# The leading fields of CANN's TCubeTiling, under the names that the IR uses.
+TILING_FIELDS = (
+    "usedCoreNum M N Ka Kb singleCoreM singleCoreN singleCoreK baseM baseN baseK depthA1 depthB1 stepM stepN isBias "
+    "transLength iterateOrder shareMode shareL1Size shareL0CSize shareUbSize batchM batchN singleBatchM singleBatchN "
+    "stepKa stepKb depthAL1CacheUB depthBL1CacheUB dbL0A dbL0B dbL0C"
+)
+Tiling = dict[str, int]
+
+
+def unpack_tiling(data: bytes) -> Tiling:
+    names = TILING_FIELDS.split()
+    return dict(zip(names, struct.unpack_from(f"<{len(names)}i", data), strict=True))
+
+
+@dataclass(frozen=True)
+class Template:
+    """The template arguments of a Matmul object."""
+
+    element_bytes: int
+    weight_layout: str
+    mdl: bool
+    unit_flag: bool
+    k_reorder: bool
+    long_rows: bool
+    static_sizes: tuple[int, ...]  # base M, N and K, then the region's; zeros for a run-time tiling
+
+
+class Operand(NamedTuple):
+    place: Place
+    address: int
+
+
+@dataclass
+class MatmulState:
+    template: Template
+    tiling: Tiling
+    static: bool
+    operands: dict[str, Operand] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Region:
+    """One `iterate_all`."""
+
+    location: str
+    matmul: MatmulState
+    output: Operand
+
+    def blocks(self) -> Iterator[tuple[int, int]]:
+        """The (row, column) index of each base block, in the order of the schedule."""
+        tiling = self.matmul.tiling
+        down, across = (ceil_div(tiling[f"singleCore{side}"], tiling[f"base{side}"]) for side in "MN")
+        along_n = tiling["iterateOrder"] == 1
+        walked, grouped, group_step = (
+            (across, down, tiling["stepM"]) if along_n else (down, across, tiling["stepN"])
+        )
+        for group in range(0, grouped, group_step):
+            for walk in range(walked):
+                for member in range(group, min(group + group_step, grouped)):
+                    yield (member, walk) if along_n else (walk, member)
+
+    def tile(self, row: int, column: int) -> Tile:
+        tiling = self.matmul.tiling
+        top, left = row * tiling["baseM"], column * tiling["baseN"]
+        rows, columns = (
+            min(tiling["baseM"], tiling["singleCoreM"] - top),
+            min(tiling["baseN"], tiling["singleCoreN"] - left),
+        )
+        start = self.output.address // self.output.place.element_bytes
+        return Tile(start + top * tiling["N"] + left, rows, columns, tiling["N"])
+
+
+def register(location: str, template: Template, machine: Machine, tiling: Tiling | None = None) -> None:
+    if tiling is None and not all(template.static_sizes):
+        raise Fault(location, "the Matmul object has no tiling, so CANN never initialises it")
+    checked = dict(tiling) if tiling else _static_tiling(template, machine.call.chip)
+    _check_tiling(location, template, checked, machine.call.chip)
+    machine.matmul = MatmulState(template, checked, static=tiling is None)
+
+
+def set_sizes(names: tuple[str, ...], machine: Machine, *sizes: int) -> None:
+    machine.matmul.tiling |= {name: size for name, size in zip(names, sizes, strict=True) if size != -1}
+
+
+def set_operand(name: str, place: Place, machine: Machine, address: int) -> None:
+    machine.matmul.operands[name] = Operand(place, address)
+
+
+def iterate_all(location: str, place: Place, machine: Any, address: int) -> None:
+    template, tiling = machine.matmul.template, machine.matmul.tiling
+    pitch = max(tiling["Ka"], tiling["N"] if template.weight_layout == "kn" else 0)
+    if pitch > UINT16 and not template.long_rows:
+        raise Fault(location, f"a row pitch of {pitch} is cut to 16 bits without intrinsics_check")
+    machine.iterate_all(Region(location, machine.matmul, Operand(place, address)))
+
+
+def compute(core: Core, region: Region) -> None:
+    """Store the region's product, a base block at a time."""
+    tiling, operands = region.matmul.tiling, region.matmul.operands
+    depth = tiling["singleCoreK"]
+
+    def read(name: str, offset: int, rows: int, pitch: int, length: int) -> np.ndarray:
+        if name not in operands:
+            raise Fault(region.location, f"the Matmul object was given no {name}")
+        place, address = operands[name]
+        size = place.element_bytes
+        data = core.rows(region.location, place, address + offset * size, rows, pitch * size, length * size)
+        return data.view(NUMPY_DTYPES[place.dtype])
+
+    def weight(left: int, columns: int) -> np.ndarray:
+        if region.matmul.template.weight_layout == "nk":
+            return read("weight", left * tiling["Kb"], columns, tiling["Kb"], depth)
+        if region.matmul.template.weight_layout == "kn":
+            return read("weight", left, depth, tiling["N"], columns).T
+        group = BLOCK_BYTES // region.matmul.template.element_bytes
+        groups = read(
+            "weight", left * group, ceil_div(depth, group), round_up(tiling["N"], 16) * group, columns * group
+        )
+        return groups.reshape(-1, columns, group).transpose(1, 0, 2).reshape(columns, -1)[:, :depth]
+
+    for row, column in region.blocks():
+        tile, left = region.tile(row, column), column * tiling["baseN"]
+        if core.wanted is None or tile in core.wanted:
+            x = read("x", row * tiling["baseM"] * tiling["Ka"], tile.rows, tiling["Ka"], depth)
+            sums = exact_product(x, weight(left, tile.columns))
+            if tiling["isBias"] and "bias" in operands:
+                sums += read("bias", left, 1, 0, tile.columns)
+            if "scale" in operands:
+                sums = dequantise(sums, read("scale", left, 1, 0, tile.columns))
+            place = region.output.place
+            core.store(region.location, place, tile.offset * place.element_bytes, tile.pitch, sums)
+
+
+def _static_tiling(template: Template, chip: Chip) -> Tiling:
+    """Stands in for CANN's own choice: half of L1 for each operand, and two buffers wherever they fit."""
+    names = ("baseM", "baseN", "baseK", "singleCoreM", "singleCoreN", "singleCoreK")
+    tiling = dict(zip(names, template.static_sizes, strict=True))
+    tiling |= {
+        "M": tiling["singleCoreM"],
+        "N": tiling["singleCoreN"],
+        "stepM": 1,
+        "stepN": 1,
+        "iterateOrder": 0,
+    }
+    tiling |= {"Ka": tiling["singleCoreK"], "Kb": tiling["singleCoreK"], "isBias": 1, "dbL0C": 1}
+    for side, edge in (("a", tiling["baseM"]), ("b", tiling["baseN"])):
+        block_bytes = edge * tiling["baseK"] * template.element_bytes
+        step = 1 << (chip.l1_bytes // (4 * block_bytes)).bit_length() >> 1
+        tiling |= {f"stepK{side}": step, f"depth{side.upper()}1": 2 * step}
+        tiling[f"dbL0{side.upper()}"] = 1 + (2 * block_bytes <= chip.l0a_bytes)
+    return tiling
+
+
+def _check_tiling(location: str, template: Template, tiling: Tiling, chip: Chip) -> None:
+    for name in (
+        "baseM",
+        "baseN",
+        "baseK",
+        "depthA1",
+        "depthB1",
+        "stepM",
+        "stepN",
+        "stepKa",
+        "stepKb",
+        "dbL0A",
+        "dbL0B",
+        "dbL0C",
+    ):
+        if tiling[name] < 1:
+            raise Fault(location, f"the tiling's {name} is {tiling[name]}")
+    a_bytes, b_bytes = (
+        tiling[edge] * tiling["baseK"] * template.element_bytes for edge in ("baseM", "baseN")
+    )
+    stages = min(tiling["dbL0A"], tiling["dbL0B"])
+    for memory, used, size in (
+        ("L0A", a_bytes * stages, chip.l0a_bytes),
+        ("L0B", b_bytes * stages, chip.l0b_bytes),
+        ("L0C", tiling["baseM"] * tiling["baseN"] * 4 * tiling["dbL0C"], chip.l0c_bytes),
+        ("L1", a_bytes * tiling["depthA1"] + b_bytes * tiling["depthB1"], chip.l1_bytes),
+    ):
+        if used > size:
+            raise Fault(location, f"overflow: the tiling needs {used} bytes of {memory}, which has {size}")

@@ -1,0 +1,104 @@
+"""Times one core's stream: the scalar unit issues in order, into a short queue for each pipe.
+
+Time is in whole ticks and is kept relative to the scalar unit. A stream that starts from a state seen before
+therefore ends exactly as it did then, and is looked up rather than run.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from ascmm.simulator.trace import Stream
+from ascmm.simulator.work import PIPES, SCALAR, Await, Barrier, Signal, Work
+
+
+class Cost(NamedTuple):
+    """In ticks. `latency` delays the result, but not the pipe's next instruction."""
+
+    issue: int
+    busy: int = 0
+    latency: int = 0
+
+
+class State(NamedTuple):
+    free: tuple[int, ...]  # when each pipe can start on more
+    finished: tuple[int, ...]  # when all its results so far are in
+    flags: tuple[tuple[str, int], ...]
+    queues: tuple[tuple[int, ...], ...]  # when each waiting instruction leaves its queue
+
+
+IDLE = State((0,) * len(PIPES), (0,) * len(PIPES), (), ((),) * len(PIPES))
+
+
+class Pipeline:
+    def __init__(self, cost: Callable[[Work], Cost], queue_depth: int) -> None:
+        self._step = cache(lambda work: (work, type(work), work.pipe, *cost(work)))
+        self._queue_depth = queue_depth
+        self._states, self._numbers = [IDLE], {IDLE: 0}
+        self._known: dict[tuple[Stream, int], tuple[int, int]] = {}
+
+    def ticks(self, stream: Stream) -> int:
+        elapsed, state = self._advance(stream, 0)
+        return elapsed + max(self._states[state].finished)
+
+    def timeline(self, stream: Stream) -> Iterator[tuple[Work, int]]:
+        """Each instruction with the tick at which it starts."""
+        now, state = 0, IDLE
+        for leaf in _leaves(stream):
+            starts: list[int] = []
+            elapsed, state = self._run(leaf, state, starts.append)
+            yield from ((work, now + start) for work, start in zip(leaf.works, starts, strict=True))
+            now += elapsed
+
+    def _advance(self, stream: Stream, state: int) -> tuple[int, int]:
+        if (key := (stream, state)) not in self._known:
+            elapsed = 0
+            for part in stream.parts:
+                ticks, state = self._known.get((part, state)) or self._advance(part, state)
+                elapsed += ticks
+            if stream.works:
+                elapsed, after = self._run(stream, self._states[state], None)
+                state = self._numbers.setdefault(after, len(self._states))
+                if state == len(self._states):
+                    self._states.append(after)
+            self._known[key] = elapsed, state
+        return self._known[key]
+
+    def _run(self, leaf: Stream, state: State, note: Callable[[int], None] | None) -> tuple[int, State]:
+        now, depth = 0, self._queue_depth
+        free, finished, flags = list(state.free), list(state.finished), dict(state.flags)
+        queues = [deque(queue, depth) for queue in state.queues]
+        for work, kind, pipe, issue, busy, latency in map(self._step, leaf.works):
+            now += issue
+            queue = queues[pipe]
+            if len(queue) == depth and queue[0] > now:
+                now = queue[0]
+            start = free[pipe] if free[pipe] > now else now
+            if kind is Await:
+                if (raised := flags.pop(work.flag, 0)) > start:
+                    start = raised
+            elif kind is Signal:
+                flags[work.flag] = (finished[pipe] if finished[pipe] > start else start) + latency
+            elif kind is Barrier:
+                start = max(start, *finished) if pipe == SCALAR else max(start, finished[pipe])
+                now = start if pipe == SCALAR else now
+            else:
+                finished[pipe] = start + busy + latency
+            free[pipe] = start + busy
+            queue.append(start)
+            if note:
+                note(start)
+        return now, State(
+            tuple([tick - now if tick > now else 0 for tick in free]),
+            tuple([tick - now if tick > now else 0 for tick in finished]),
+            tuple(sorted([(flag, tick - now) for flag, tick in flags.items() if tick > now])),
+            tuple([tuple([tick - now for tick in queue if tick > now]) for queue in queues]),
+        )
+
+
+def _leaves(stream: Stream) -> Iterator[Stream]:
+    if stream.works:
+        yield stream
+    for part in stream.parts:
+        yield from _leaves(part)

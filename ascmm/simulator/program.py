@@ -1,0 +1,160 @@
+"""Translates a kernel's IR into two Python functions: one for its numbers, and one for its timing."""
+
+import re
+from collections.abc import Callable, Iterable
+from textwrap import indent
+from typing import Any
+
+from ascmm.simulator import ir
+from ascmm.simulator.call import Machine
+from ascmm.simulator.faults import Fault
+from ascmm.simulator.lowering import Lowering
+from ascmm.simulator.matmul_api import unpack_tiling
+from ascmm.simulator.statements import Assign, Body, Branch, Invoke, Issue, Loop, Statement
+
+
+class Program:
+    """A compiled kernel. `signature` gives each argument's kind: "int32", "pointer" or "tiling"."""
+
+    def __init__(self, ir_text: str) -> None:
+        function = ir.parse(ir_text)
+        lowering = Lowering(function)
+        self.location = function.location
+        self.signature = [kind for kind, _ in lowering.parameters]
+        self.names = [name for _, name in lowering.parameters]
+        self._run = _Translation(tracing=False).compile(lowering.statements)
+        self._trace = _Translation(tracing=True).compile(lowering.statements)
+
+    def run(self, machine: Machine) -> None:
+        """Give each instruction, with its addresses, to `machine.run`."""
+        self._call(self._run, machine)
+
+    def trace(self, machine: Machine) -> None:
+        """Give each instruction's work to a `Recorder`, and compute no address but those of stores."""
+        self._call(self._trace, machine)
+
+    def _call(self, function: Callable[[Machine], None], machine: Machine) -> None:
+        try:
+            function(machine)
+        except ZeroDivisionError as error:
+            raise Fault(self.location, "the kernel divides by zero") from error
+
+
+class _Translation:
+    """Writes statements last to first, and drops all that nothing later needs."""
+
+    def __init__(self, tracing: bool) -> None:
+        self._tracing = tracing
+        self._objects: dict[str, Any] = {"unpack_tiling": unpack_tiling}
+        self._sections: dict[str, str] = {}
+
+    def compile(self, statements: list[Statement]) -> Callable[[Machine], None]:
+        kernel = _suite("def kernel(machine):", self._block(statements, set()))
+        exec("\n".join([*self._sections.values(), kernel]), self._objects)
+        return self._objects["kernel"]
+
+    def _block(self, statements: list[Statement], live: set[str]) -> list[str]:
+        """Code for `statements`. Turns `live`, the variables needed after them, into those needed before."""
+        return [code for statement in reversed(statements) if (code := self._statement(statement, live))][
+            ::-1
+        ]
+
+    def _statement(self, statement: Statement, live: set[str]) -> str:
+        match statement:
+            case Loop():
+                return self._loop(statement, live)
+            case Branch():
+                return self._branch(statement, live)
+            case Assign(name, expression):
+                if name not in live:
+                    return ""
+                live.remove(name)
+                live |= _variables(expression)
+                return f"{name} = {expression}"
+            case Invoke(function, arguments):
+                code = f"{self._name(function)}({_list(['machine', *arguments])})"
+            case Issue(make, fields, addresses, stores):
+                instruction = f"{self._name(make)}({_list(fields)})"
+                if not self._tracing:
+                    code = f"machine.run({_list([instruction, *addresses])})"
+                else:
+                    code = (
+                        f"machine.store({instruction}, {addresses[0]})"
+                        if stores
+                        else f"machine.add({instruction}.work)"
+                    )
+        live |= _variables(code)
+        return code
+
+    def _branch(self, branch: Branch, live: set[str]) -> str:
+        wanted = live.intersection(branch.results)
+        (then, then_needs), (otherwise, otherwise_needs) = (
+            self._body(body, branch.results, wanted) for body in (branch.then, branch.otherwise)
+        )
+        if not then and not otherwise:
+            return ""
+        live -= wanted
+        live |= then_needs | otherwise_needs | _variables(branch.condition)
+        return f"{_suite(f'if {branch.condition}:', then)}\n{_suite('else:', otherwise)}"
+
+    def _loop(self, loop: Loop, live: set[str]) -> str:
+        carried, wanted = list(loop.carried), live.intersection(loop.carried)
+        body, needs = self._body(loop.body, carried, wanted)
+        while more := needs.intersection(carried) - wanted:
+            wanted |= more
+            body, needs = self._body(loop.body, carried, wanted)
+        if not body:
+            return ""
+        results = sorted(wanted)
+        start = [f"{name} = {loop.carried[name]}" for name in results]
+        code = [*start, _suite(f"for {loop.index} in range({_list(loop.bounds)}):", body)]
+        needs = needs - {loop.index, *carried} | _variables(
+            *loop.bounds, *(loop.carried[name] for name in results)
+        )
+        live -= wanted
+        live |= needs
+        if not self._tracing or not _repeatable(loop.body):
+            return "\n".join(code)
+        name, inputs = f"loop_{loop.index}", sorted(needs)
+        self._sections[name] = _suite(
+            f"def {name}({_list(['machine', *inputs])}):", [*code, f"return [{_list(results)}]"]
+        )
+        return f"[{_list(results)}] = machine.section({_list([name, *inputs])})"
+
+    def _body(self, body: Body, names: list[str], wanted: set[str]) -> tuple[list[str], set[str]]:
+        """Code that ends by assigning the `wanted` ones of the yielded `names`, and the variables that it needs."""
+        yields = {name: value for name, value in zip(names, body.yields, strict=True) if name in wanted}
+        needs = _variables(*yields.values())
+        ending = [f"{_list(yields)} = {_list(yields.values())}"] if yields else []
+        return [*self._block(body.statements, needs), *ending], needs
+
+    def _name(self, value: object) -> str:
+        self._objects[name := f"object_{id(value)}"] = value
+        return name
+
+
+def _repeatable(body: Body) -> bool:
+    """Whether equal inputs give an equal stream, and the body does nothing besides."""
+    for statement in body.statements:
+        match statement:
+            case Invoke() | Issue(stores=True):
+                return False
+            case Assign(expression=expression) if "machine" in expression:
+                return False
+            case Loop(body=inner) if not _repeatable(inner):
+                return False
+            case Branch(then=then, otherwise=otherwise) if not (_repeatable(then) and _repeatable(otherwise)):
+                return False
+    return True
+
+
+def _variables(*code: str) -> set[str]:
+    return set(re.findall(r"\bv\d+\b", " ".join(code)))
+
+
+def _list(items: Iterable[str]) -> str:
+    return ", ".join(items)
+
+
+def _suite(header: str, lines: list[str]) -> str:
+    return header + "\n" + indent("\n".join(lines or ["pass"]), " ")

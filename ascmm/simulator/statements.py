@@ -1,0 +1,67 @@
+"""A kernel with its tensors and structs dissolved: integer arithmetic, control flow and effects.
+
+A value is Python text: the name of a variable, or a literal.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ascmm.simulator.memory import Place
+
+
+class Tensor(NamedTuple):
+    place: Place
+    address: str
+
+    def as_type(self, dtype: str) -> "Tensor":
+        return Tensor(self.place._replace(dtype=dtype), self.address)
+
+
+@dataclass(frozen=True)
+class Assign:
+    name: str
+    expression: str
+
+
+@dataclass(frozen=True)
+class Issue:
+    """An instruction. `make` builds it from its fields; the addresses matter to its numbers alone."""
+
+    make: Callable[..., Any]
+    fields: list[str]
+    addresses: list[str]
+    stores: bool = False
+
+
+@dataclass(frozen=True)
+class Invoke:
+    """`function(machine, *arguments)`."""
+
+    function: Callable[..., None]
+    arguments: list[str]
+
+
+@dataclass(frozen=True)
+class Body:
+    statements: list["Statement"]
+    yields: list[str]
+
+
+@dataclass(frozen=True)
+class Loop:
+    index: str
+    bounds: list[str]
+    carried: dict[str, str]  # each variable that the body yields, with its first value
+    body: Body
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: str
+    results: list[str]
+    then: Body
+    otherwise: Body
+
+
+Statement = Assign | Issue | Invoke | Loop | Branch

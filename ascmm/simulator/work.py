@@ -1,0 +1,86 @@
+"""Instructions as the timing model sees them: sizes without addresses.
+
+They compare by identity, which keeps hashing a long stream cheap. Their makers cache them.
+"""
+
+from dataclasses import dataclass
+
+PIPES = ("mte2", "mte1", "cube", "fixpipe", "scalar")
+MTE2, MTE1, CUBE, FIXPIPE, SCALAR = range(len(PIPES))
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    pipe: int
+
+    @property
+    def weight(self) -> float:
+        """Roughly its cycles: enough to find the core with the most to do."""
+        return 1
+
+
+@dataclass(frozen=True, eq=False)
+class Transfer(Work):
+    """Between global memory and the core: `rows` runs of `row_bytes`, `pitch_bytes` apart."""
+
+    rows: int
+    row_bytes: int
+    pitch_bytes: int
+    converts: bool = False  # row-major on one side, NZ on the other
+
+    @property
+    def size_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    @property
+    def weight(self) -> float:
+        return self.size_bytes / 100
+
+
+@dataclass(frozen=True, eq=False)
+class Move(Work):
+    """From L1 to `memory`."""
+
+    size_bytes: int
+    memory: str
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(Work):
+    """The cube's work on whole fractals."""
+
+    rows: int
+    columns: int
+    depth: int
+    element_bytes: int
+
+    @property
+    def weight(self) -> float:
+        return self.rows * self.columns * self.depth * self.element_bytes / 8192
+
+
+@dataclass(frozen=True, eq=False)
+class Signal(Work):
+    """Raises `flag` once the pipe has finished its earlier work."""
+
+    flag: str
+
+
+@dataclass(frozen=True, eq=False)
+class Await(Work):
+    """Holds the pipe until the last signal of `flag`."""
+
+    flag: str
+
+
+@dataclass(frozen=True, eq=False)
+class Barrier(Work):
+    """Holds the pipe until its own earlier work has finished; on the scalar pipe, until that of all pipes has."""
+
+
+@dataclass(frozen=True, eq=False)
+class Overhead(Work):
+    """Scalar code inside the Matmul API, which costs the cycles of the profile's constant of this name."""
+
+    constant: str
+    static: bool = False
