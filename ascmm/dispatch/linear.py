@@ -45,24 +45,20 @@ def _why_not_ours(x: Tensor, weight: Tensor, bias: Tensor | None, compiling: boo
     plain = plain_weight and type(x) in PLAIN and type(bias) in PLAIN and x is not None and weight is not None
     if not plain or x.is_nested or x.layout is not torch.strided or weight.layout is not torch.strided:
         return "tensor type"
+    if not compiling and _is_transformed():
+        return "transform"
     dtype, device, shape = x.dtype, x.device, weight.shape
     if dtype not in FLOATS or weight.dtype is not dtype or weight.device != device:
         return "dtype or device"
     if len(shape) != 2 or x.dim() == 0 or x.shape[-1] != shape[1]:
         return "unsupported shape"
-    if bias is not None and (bias.shape, bias.dtype, bias.device, bias.layout) != (
-        shape[:1],
-        dtype,
-        device,
-        torch.strided,
-    ):
+    wanted = shape[:1], dtype, device, torch.strided
+    if bias is not None and (bias.shape, bias.dtype, bias.device, bias.layout) != wanted:
         return "unsupported bias"
     if x.numel() == 0 or shape[0] == 0:
         return "empty"
     if torch._C._is_any_autocast_enabled() and _autocast_changes(dtype, device.type):
         return "autocast"
-    if not compiling and _is_transformed():
-        return "transform"
     return None
 
 

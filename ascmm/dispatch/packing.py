@@ -83,7 +83,8 @@ class PackedWeight(Tensor):
             if view.dtype != self.dtype:
                 raise InputError("a packed weight has no view of another dtype; unpack() it first")
             geometry = tuple(view.shape), view.stride(), int(view.storage_offset())
-            return PackedWeight(self.blocks, self.extent, geometry)
+            with torch.inference_mode(self.is_inference()):  # a view is of its base's kind
+                return PackedWeight(self.blocks, self.extent, geometry)
 
         twin = torch.empty(self.extent, dtype=self.dtype, device="meta").as_strided(*self.geometry)
         return tree_map_only(Tensor, wrap, func(twin, *args, **kwargs))
@@ -99,6 +100,23 @@ class PackedWeight(Tensor):
             replace_in_place(self, value)
         elif value is not self:
             self.detach().copy_(value.detach())
+
+    # These would reach for memory that the wrapper does not have.
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.unpack().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.unpack().tolist()
+
+    def share_memory_(self) -> "PackedWeight":
+        self.blocks.share_memory_()
+        return self
+
+    # What torch.compile asks of a tensor subclass.
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self.extent, self.geometry, self.dtype, self.device, self.requires_grad))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["blocks"], (self.extent, self.geometry)

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any, TypeGuard, TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from ascmm.dispatch.active import TableLike, find
@@ -31,6 +32,7 @@ class TunedForward:
         return linear(input, self.layer.weight, self.layer.bias, self.table)
 
 
+@torch.inference_mode(False)  # or the new weights could never be updated outside that mode
 def patch(model: Model, table: TableLike = None) -> Model:
     """Route the model's `nn.Linear` layers through `ascmm.linear`, in place. `unpatch` undoes it.
 
@@ -51,6 +53,7 @@ def patch(model: Model, table: TableLike = None) -> Model:
     return model
 
 
+@torch.inference_mode(False)
 def unpatch(model: Model) -> Model:
     """Give the layers their own `forward` and plain weights again."""
     for layer in model.modules():

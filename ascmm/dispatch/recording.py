@@ -37,7 +37,7 @@ def record(path: Path | str) -> Iterator[Counter[Problem]]:
         raise InputError(f"{path}: cannot write the shapes: {error.strerror}") from error
     recorder = _Recorder()
     try:
-        with recorder:
+        with torch.compiler.set_stance("force_eager"), recorder:  # a compiled graph would hide its calls
             yield recorder.counts
     finally:
         if recorder.counts:
@@ -53,9 +53,7 @@ class _Recorder(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not torch.compiler.is_compiling() and (
-            read := _READERS.get(getattr(func, "overloadpacket", func))
-        ):
+        if read := _READERS.get(getattr(func, "overloadpacket", func)):
             self.counts.update(filter(None, read(result, *args, **(kwargs or {}))))
         return result
 

@@ -106,6 +106,17 @@ def test_in_place_updates_reach_a_packed_weight(table, update):
     assert_same(model, reference)
 
 
+def test_patching_and_updating_work_in_and_out_of_inference_mode(table):
+    model, reference = mlp(), mlp()
+    with torch.inference_mode():
+        ascmm.patch(model, table)
+        model[0].weight[2:5].zero_()
+    with torch.no_grad():
+        model[0].weight.mul_(2)
+        reference[0].weight.mul_(2)[2:5].zero_()
+    assert_same(model, reference)
+
+
 def test_checkpoints_are_plain_and_load_both_ways(table):
     model, other = ascmm.patch(mlp(), table), mlp()
     state = model.state_dict()
@@ -143,7 +154,8 @@ def test_tied_weights_stay_tied(table):
 
 def test_a_patched_model_can_be_copied_saved_and_cast(table):
     model, file = ascmm.patch(mlp(), table), io.BytesIO()
-    twin = copy.deepcopy(model)
+    twin = copy.deepcopy(model).share_memory()
+    assert twin[0].weight.tolist() == mlp()[0].weight.tolist()
     nn.init.zeros_(twin[0].weight)
     torch.save(model, file)
     file.seek(0)

@@ -59,6 +59,13 @@ def test_the_projections_of_torchs_own_attention_are_recorded(path):
     assert sizes == {(6, 96, 32): 1, (6, 32, 32): 3, (10, 64, 32): 1, (6, 48, 32): 1, (6, 32, 48): 1}
 
 
+def test_a_compiled_model_is_recorded(path):
+    model = torch.compile(nn.Linear(2, 3, bias=False), fullgraph=True, backend="eager")
+    with ascmm.record(path):
+        model(model(torch.ones(1, 2))[:, :2])
+    assert counts(path) == {Problem(1, 3, 2, "fp32"): 2}
+
+
 def test_an_error_loses_neither_the_new_shapes_nor_an_old_list(path):
     with pytest.raises(KeyError), ascmm.record(path):
         F.linear(torch.ones(1, 2), torch.ones(3, 2))
