@@ -1,0 +1,140 @@
+"""Whether stored winners still hold: timed again, or set beside those of an older database."""
+
+import logging
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import NormalDist
+from typing import cast
+
+from ascmm.autotune.crew import Crew
+from ascmm.autotune.promotion import FINAL_SAMPLES, SIGNIFICANCE, latency_us, spread_us
+from ascmm.autotune.site import Site, Wish, open_site
+from ascmm.autotune.worker import Whistle
+from ascmm.backends.base import Backend
+from ascmm.db.reader import read_winners
+from ascmm.db.store import Store
+from ascmm.errors import InputError
+from ascmm.records import Measurement, Status, Trial, Winner
+from ascmm.search_spaces import IllegalConfig, resolve
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 0.05
+LOOKS = 3  # a slowdown must show in each, since a busy neighbour can slow a whole profile
+MEDIAN_ERROR = 0.93 / math.sqrt(FINAL_SAMPLES)  # of normal samples, in interquartile ranges
+
+
+@dataclass(frozen=True)
+class Finding:
+    """How a winner fares now: `ok`, `slower`, the status of a failed trial, or `unchecked`."""
+
+    winner: Winner
+    status: str
+    latency_us: float | None = None
+    reason: str = ""
+
+    @property
+    def regressed(self) -> bool:
+        return self.status not in ("ok", "unchecked")
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Calls a time slower if it is so by `tolerance`, and by more than noise explains in `shapes` tries."""
+
+    shapes: int
+    tolerance: float = TOLERANCE
+
+    def compare(self, winner: Winner, now_us: float, now_spread_us: float) -> Finding:
+        error_us = MEDIAN_ERROR * math.hypot(winner.spread_us, now_spread_us)
+        noise_us = error_us * NormalDist().inv_cdf(1 - SIGNIFICANCE / self.shapes)
+        slower = now_us - winner.latency_us > max(winner.latency_us * self.tolerance, noise_us)
+        return Finding(winner, "slower" if slower else "ok", now_us)
+
+    def retime(self, winner: Winner, device: Backend) -> Finding:
+        problem, target = winner.problem, winner.target
+        try:
+            config = resolve(problem, target, winner.config)
+        except IllegalConfig as error:
+            return Finding(winner, "illegal", reason=str(error))
+        except InputError as error:  # its plugin is not loaded
+            return Finding(winner, "unchecked", reason=str(error))
+        for _ in range(LOOKS):
+            (now,) = device.measure(problem, target, [config], samples=FINAL_SAMPLES)
+            if now.status == "ok" and not now.checked:
+                now = device.check(problem, target, config)
+            if now.status != "ok":
+                return Finding(winner, now.status, reason=now.reason)
+            finding = self.compare(winner, latency_us(now), spread_us(now.samples_us))
+            if not finding.regressed or len(now.samples_us) < 2:
+                break
+        return finding
+
+
+def check_winners(
+    db: Path, wish: Wish, tolerance: float = TOLERANCE, *, reopen: bool = False
+) -> list[Finding]:
+    """Check and time the winners of one back end again, stale ones too. Only `reopen` writes to the file."""
+    winners = _winners(db)
+    backends = {winner.target.backend for winner in winners}
+    if wish.backend == "auto" and len(backends) == 1:
+        wish = replace(wish, backend=backends.pop())
+    with open_site(wish) as site:
+        backend, soc = site.host.backend, site.host.soc
+        socs = {each.target.soc for each in winners if each.target.backend == backend}
+        socs &= {soc} if backend == "npu" or wish.soc else socs  # a simulator can be any chip
+        if not socs:
+            raise InputError(f"{db}: no winner is of {soc} on the {backend} back end")
+        mine = [each for each in winners if each.target.backend == backend and each.target.soc in socs]
+        if len(mine) < len(winners):
+            log.info("Leaving out %d winners of other back ends or chips.", len(winners) - len(mine))
+        findings = _retime(mine, site, Judge(len(mine), tolerance))
+        if reopen:
+            _reopen(db, [finding for finding in findings if finding.regressed], site)
+    return findings
+
+
+def compare_databases(db: Path, old: Path, tolerance: float = TOLERANCE) -> list[Finding]:
+    """Each winner of `old`, beside the time of the one that `db` has for the same problem and target."""
+    now, before = {(each.problem, each.target): each for each in _winners(db)}, _winners(old)
+    if not any((each.problem, each.target) in now for each in before):
+        raise InputError(f"{db} and {old} have no shape on the same target, so there is nothing to compare")
+    judge = Judge(len(before), tolerance)
+    return [
+        judge.compare(winner, successor.latency_us, successor.spread_us)
+        if (successor := now.get((winner.problem, winner.target)))
+        else Finding(winner, "unchecked", reason=f"{db} has no winner for it")
+        for winner in before
+    ]
+
+
+def _winners(db: Path) -> list[Winner]:
+    if not (winners := read_winners(db)):
+        raise InputError(f"{db}: there is no winner in it yet")
+    return sorted(winners, key=lambda winner: (winner.target, winner.problem))
+
+
+def _retime(winners: Sequence[Winner], site: Site, judge: Judge) -> list[Finding]:
+    whistle = Whistle()
+    with Crew(site.devices(whistle, len(winners)), whistle) as crew:
+        log.info("Checking %d winners.", len(winners))
+        findings = crew.run([partial(judge.retime, winner) for winner in winners])
+        return sorted(findings, key=lambda finding: (finding.winner.target, finding.winner.problem))
+
+
+def _reopen(db: Path, regressions: Sequence[Finding], site: Site) -> None:
+    """Withdraw the winners that failed, and have the next tune hold a new final for all."""
+    with Store(db, create=False) as store:
+        store.begin_run("check")
+        for finding in regressions:
+            winner = finding.winner
+            if finding.status == "slower":
+                store.set_winner(replace(winner, search=""))
+                continue
+            failure = Measurement(cast(Status, finding.status), reason=finding.reason)
+            provenance = site.host.provenances[winner.config.family]
+            store.add_trials([Trial(winner.problem, winner.target, winner.config, provenance, failure)])
+            store.drop_winner(winner.problem, winner.target)

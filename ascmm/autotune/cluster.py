@@ -1,0 +1,152 @@
+"""Workers on a Ray cluster that is already running. Each actor holds one disposable worker on its node."""
+
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+
+from ascmm.autotune.device import Device
+from ascmm.autotune.site import Host, Site, Wish
+from ascmm.autotune.worker import POLL_S, Halted, Whistle, Worker
+from ascmm.errors import AscmmError, BackendError, InputError
+from ascmm.records import Problem, Target
+from ascmm.search_spaces import load_plugin, plugin_paths
+
+log = logging.getLogger(__name__)
+
+CONNECT_TIMEOUT_S = 10
+MUSTER_TIMEOUT_S = 120  # an actor whose resource another job holds never answers
+# CANN does not support profiling under the ASCEND_RT_VISIBLE_DEVICES that Ray would set.
+ACTOR_ENVIRONMENT = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}}
+
+
+class Outpost:
+    """The actor. Our errors are returned, not raised, so that Ray does not wrap them in a traceback."""
+
+    def describe(self, wish: Wish, plugins: list[Path]) -> tuple[str, Host | AscmmError]:
+        os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # Ray's ids are the physical ones
+        (device,) = ray.get_runtime_context().get_accelerator_ids().get("NPU") or [0]
+        name = f"{socket.gethostname()} " + (
+            f"device {device}" if wish.backend == "npu" else f"pid {os.getpid()}"
+        )
+        try:
+            for path in plugins:
+                load_plugin(path)
+            host = Host.here(wish)
+        except AscmmError as error:
+            return name, error
+        self._worker = Worker(host.recipe(wish), int(device), Whistle())
+        return name, host
+
+    def relay(self, action: str, *arguments: Any, **options: Any) -> Any:
+        try:
+            return getattr(self._worker, action)(*arguments, **options)
+        except AscmmError as error:
+            return error
+
+
+class RemoteWorker:
+    """A `Worker` behind an actor. The loss of its node is a `BackendError`, never a config's fault."""
+
+    def __init__(self, actor: Any, whistle: Whistle) -> None:
+        self._actor, self._whistle = actor, whistle
+
+    def start(self) -> None:
+        self._relay("start")
+
+    def call(self, method: str, problem: Problem, target: Target, subject: Any, **options: Any) -> Any:
+        return self._relay("call", method, problem, target, subject, **options)
+
+    def close(self) -> None:
+        ray.kill(self._actor)
+
+    def _relay(self, *arguments: Any, **options: Any) -> Any:
+        pending = self._actor.relay.remote(*arguments, **options)
+        while not self._whistle.blown:
+            if ray.wait([pending], timeout=POLL_S)[0]:
+                if isinstance(reply := _fetch(pending), AscmmError):
+                    raise reply
+                return reply
+        raise Halted
+
+
+@contextmanager
+def cluster_site(address: str, wish: Wish) -> Iterator[Site]:
+    """One worker per `NPU` resource, or per CPU for a simulator, on the nodes that are alike."""
+    with ExitStack() as stack:
+        stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints the cluster's events
+        if not ray.is_initialized():
+            _join(address)
+            stack.callback(ray.shutdown)
+        resources = ray.cluster_resources()
+        if wish.backend == "auto":
+            wish = replace(wish, backend="npu" if resources.get("NPU") else "sim")
+            log.info("Using the %s back end: the cluster has %d NPUs.", wish.backend, resources.get("NPU", 0))
+        if wish.backend == "npu":
+            count, needs = int(resources.get("NPU", 0)), {"num_cpus": 0, "resources": {"NPU": 1}}
+        else:
+            count, needs = min(int(resources.get("CPU", 0)), wish.jobs or sys.maxsize), {"num_cpus": 1}
+        outpost = ray.remote(Outpost).options(runtime_env=ACTOR_ENVIRONMENT, **needs)
+        actors = [outpost.remote() for _ in range(count)]
+        for actor in actors:
+            stack.callback(ray.kill, actor)
+        host, members = _muster(actors, wish)
+
+        def devices(whistle: Whistle, tasks: int) -> list[Device]:
+            return [Device(name, RemoteWorker(actor, whistle)) for name, actor in members if tasks]
+
+        yield Site(host, host.recipe(wish).timeout_s, devices)
+
+
+def _join(address: str) -> None:
+    """Ray would start a cluster for some addresses, and retry a dead one for many minutes."""
+    try:
+        if address != "auto":
+            parts = urlsplit(address if "://" in address else f"//{address}")
+            if not parts.hostname or not parts.port:
+                raise ValueError("it lacks a host or a port")
+            socket.create_connection((parts.hostname, parts.port), CONNECT_TIMEOUT_S).close()
+        ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
+    except ValueError as error:
+        raise InputError(
+            f"--ray takes HOST:PORT of a running cluster, or auto; not {address!r}: {error}"
+        ) from error
+    except OSError as error:
+        raise BackendError(f"cannot join a Ray cluster at {address}: {error}") from error
+
+
+def _muster(actors: list[Any], wish: Wish) -> tuple[Host, list[tuple[str, Any]]]:
+    """The commonest kind of host, and its actors. Times of different chips or toolchains never mix."""
+    pending = [actor.describe.remote(wish, plugin_paths()) for actor in actors]
+    deadline = time.monotonic() + MUSTER_TIMEOUT_S
+    replies = []
+    for actor, each in zip(actors, pending, strict=True):
+        ready, _ = ray.wait([each], timeout=max(0, deadline - time.monotonic()))
+        reply = _fetch(each) if ready else BackendError("its resource is in use")
+        replies.append((actor, *(("a Ray worker", reply) if isinstance(reply, AscmmError) else reply)))
+    hosts = [host for _, _, host in replies if isinstance(host, Host)]
+    if not hosts:
+        raise replies[0][2] if replies else BackendError("the Ray cluster has no resource for this back end")
+    chosen = max(hosts, key=hosts.count)
+    for actor, name, host in replies:
+        if host != chosen:
+            why = "its chip, toolchain or kernels differ from the others'" if isinstance(host, Host) else host
+            log.warning("Leaving out %s: %s", name, why)
+            ray.kill(actor)
+    return chosen, [(name, actor) for actor, name, host in replies if host == chosen]
+
+
+def _fetch(pending: Any) -> Any:
+    try:
+        return ray.get(pending)
+    except ray.exceptions.RayError as error:
+        return BackendError(f"Ray lost the worker: {str(error).strip().splitlines()[-1]}")

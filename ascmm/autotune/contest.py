@@ -1,0 +1,207 @@
+"""The tuning of one shape: baselines first, then the search, then a final."""
+
+import time
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ascmm.autotune import promotion
+from ascmm.autotune.ledger import Ledger
+from ascmm.autotune.plan import Job
+from ascmm.autotune.search import Search
+from ascmm.autotune.settings import Settings
+from ascmm.autotune.site import Host
+from ascmm.autotune.space import Space, default_configs
+from ascmm.backends.base import Backend
+from ascmm.db.store import Store
+from ascmm.dispatch.neighbours import borrow
+from ascmm.records import VENDOR, Config, Measurement, Winner
+from ascmm.search_spaces import family, hand_rule, legal_or_none
+
+BORROWED = 2
+NPU_BATCH = 4  # configs to a profile, whose export takes far longer than its kernels
+SEARCH_SAMPLES = 10
+FINALISTS = 3
+SHORTLIST_TRIALS = 32
+OUT_OF_TIME = "the time budget ran out"
+
+
+@dataclass(frozen=True)
+class Arena:
+    """What the contests of a run share. `deadline` is on the monotonic clock."""
+
+    store: Store
+    host: Host
+    settings: Settings
+    deadline: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A winner, or the reason that there is none. `failed` tells failed trials from a lack of any."""
+
+    job: Job
+    winner: Winner | None = None
+    reason: str = ""
+    failed: bool = False
+
+
+class Contest:
+    """Reads what is stored when it is made. `run` may be cut short, and called again with another device."""
+
+    def __init__(
+        self, arena: Arena, job: Job, trials: int, incumbent: Winner | None, donors: Sequence[Winner]
+    ) -> None:
+        self.job = job
+        self._arena, self._settings, self._trials, self._donors = arena, arena.settings, trials, donors
+        self._problem, self._target = problem, target = job.key
+        self._ledger = self._baseline_ledger = Ledger(arena.store, problem, target, arena.host.provenances)
+
+        rule = hand_rule(problem, target)
+        baseline_problem = rule[0] if rule else problem
+        self._baseline = rule[1] if rule else None
+        if baseline_problem != problem:
+            self._baseline_ledger = Ledger(arena.store, baseline_problem, target, arena.host.provenances)
+        self._incumbent = None
+        if incumbent and incumbent.config.family in arena.host.provenances:
+            config = legal_or_none(problem, target, incumbent.config)
+            self._incumbent = config if config and self._settings.may_serve(problem, config) else None
+        own_baseline = self._baseline if baseline_problem == problem else None
+        # Timed whatever the settings, in the order in which they keep the title in a tie.
+        defenders = filter(None, [self._incumbent, legal_or_none(problem, target, VENDOR), own_baseline])
+        self._defenders = list(dict.fromkeys(defenders))
+
+    @property
+    def new_trials(self) -> int:
+        return sum(ledger.new_trials for ledger in {self._ledger, self._baseline_ledger})
+
+    def run(self, device: Backend) -> Verdict:
+        if self._is_late():
+            return Verdict(self.job, reason=OUT_OF_TIME)
+        seeds = self._seeds(device)
+        known = [*self._defenders, *self._ledger.results, *seeds]
+        space = Space(self._problem, self._target, self._settings, known)
+        if not space.has_choices and not (VENDOR in self._defenders and self._may_win(VENDOR)):
+            return Verdict(self.job, reason=space.why_empty())
+
+        if self._baseline:
+            self._measure_missing(device, self._baseline_ledger, [self._baseline])
+        self._measure_missing(device, self._ledger, self._defenders)
+        finished = not space.has_choices or self._search(device, space, seeds)
+        if winner := self._final(device, self._trials if finished else self._spent()):
+            self._arena.store.set_winner(winner)
+            return Verdict(self.job, winner)
+        self._arena.store.drop_winner(self._problem, self._target)
+        return Verdict(self.job, reason=self._why_all_failed(), failed=True)
+
+    def _seeds(self, device: Backend) -> list[Config]:
+        """What to try before the sampler has its say."""
+        problem, target, settings = self._problem, self._target, self._settings
+        borrowed = [guess.config for guess in borrow(self._donors, problem, target) if guess.config != VENDOR]
+        seeds = [config for config in borrowed if settings.may_try(problem, config)][:BORROWED]
+        unmodelled = [name for name in settings.families if name != "vendor" and not family(name).schedule]
+        seeds += [
+            each for each in default_configs(problem, target, unmodelled) if settings.may_try(problem, each)
+        ]
+        return self._shortlist(device, seeds) if target.backend == "camodel" else seeds
+
+    def _shortlist(self, device: Backend, seeds: list[Config]) -> list[Config]:
+        """The embedded simulator's best, since a trial on CANN's takes minutes. Its times are not kept."""
+        space = Space(self._problem, self._target, self._settings, seeds)
+        if not len(space):
+            return []
+        search, target = self._new_search(space, seeds), replace(self._target, backend="sim")
+        times_us: dict[Config, float] = {}
+        while len(times_us) < SHORTLIST_TRIALS and (rows := search.ask()):
+            (measurement,) = device.measure(self._problem, target, [space.config(rows[0])])
+            search.tell(rows[0], measurement.latency_us)
+            times_us[space.config(rows[0])] = promotion.latency_us(measurement)
+        return sorted(times_us, key=times_us.__getitem__)
+
+    def _search(self, device: Backend, space: Space, seeds: list[Config]) -> bool:
+        """Spend the trials that are left. False if time ran out first."""
+        search = self._new_search(space, seeds)
+        for config, result in self._ledger.results.items():
+            if config != VENDOR and config.family in self._settings.families:
+                search.tell(space.row(config), result.latency_us)
+        batch = NPU_BATCH if self._target.backend == "npu" else 1
+        while True:
+            # The defenders may have used up a tiny budget without being able to win.
+            no_entrant = not any(map(self._may_win, self._ledger.results))
+            left = max(self._trials - self._spent(), no_entrant)
+            if left and self._is_late() and not no_entrant:
+                return False
+            if not left or not (rows := search.ask(min(batch, left))):
+                return True
+            configs = [space.config(row) for row in rows]
+            self._measure_missing(device, self._ledger, configs)
+            for row, config in zip(rows, configs, strict=True):
+                search.tell(row, self._ledger.latency_us(config))
+
+    def _new_search(self, space: Space, seeds: list[Config]) -> Search:
+        seed = zlib.crc32(repr((self._settings.seed, self.job.key)).encode())
+        return Search(space.candidates(), self._settings.sampler, seed, map(space.row, seeds))
+
+    def _final(self, device: Backend, trials: int) -> Winner | None:
+        """The champion among the best few and the defenders. Whatever fails here drops out."""
+        ledger = self._ledger
+        while finalists := list(filter(self._may_win, ranking := ledger.ranking()))[:FINALISTS]:
+            entrants = list(
+                dict.fromkeys([*(each for each in self._defenders if each in ranking), *finalists])
+            )
+            if self._target.backend == "npu":
+                again = device.measure(self._problem, self._target, entrants, samples=promotion.FINAL_SAMPLES)
+                ledger.record(entrants, again)
+                if any(result.status != "ok" for result in again):
+                    continue
+            timings = {config: ledger.results[config] for config in filter(self._may_win, entrants)}
+            config = promotion.champion(timings, self._defenders)
+            checked = timings[config]
+            if not checked.checked:
+                checked = device.check(self._problem, self._target, config)
+            if checked.status == "ok":
+                return self._winner(config, timings, trials)
+            ledger.record([config], [checked])
+        return None
+
+    def _winner(self, config: Config, timings: dict[Config, Measurement], trials: int) -> Winner:
+        provenances, timing = self._arena.host.provenances, timings[config]
+        return Winner(
+            self._problem,
+            self._target,
+            config,
+            provenances[config.family],
+            latency_us=promotion.latency_us(timing),
+            spread_us=promotion.spread_us(timing.samples_us),
+            baseline_us=self._baseline_ledger.latency_us(self._baseline) if self._baseline else None,
+            vendor_us=self._ledger.latency_us(VENDOR),
+            bounding_pipe=timing.bounding_pipe,
+            tied=promotion.is_tied(config, timings),
+            search=self._settings.digest(provenances),
+            trials=trials,
+        )
+
+    def _measure_missing(self, device: Backend, ledger: Ledger, configs: list[Config]) -> None:
+        if missing := [config for config in configs if config not in ledger.results]:
+            leader_us = next(map(ledger.latency_us, ledger.ranking()), None)
+            results = device.measure(
+                ledger.problem, ledger.target, missing, samples=SEARCH_SAMPLES, leader_us=leader_us
+            )
+            ledger.record(missing, results)
+
+    def _may_win(self, config: Config) -> bool:
+        return config == self._incumbent or self._settings.may_win(self._problem, config)
+
+    def _spent(self) -> int:
+        """The trials that count towards the total: the defenders', and those that can win."""
+        own = sum(config in self._defenders or self._may_win(config) for config in self._ledger.results)
+        return own + (self._baseline_ledger is not self._ledger)
+
+    def _is_late(self) -> bool:
+        return time.monotonic() > self._arena.deadline
+
+    def _why_all_failed(self) -> str:
+        results = (result for config, result in self._ledger.results.items() if self._may_win(config))
+        counts = Counter(f"{result.status}: {result.reason}" for result in results)
+        return "every trial failed: " + "; ".join(f"{why} ({count})" for why, count in counts.most_common(3))

@@ -1,0 +1,66 @@
+"""What a run reports."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ascmm.autotune.plan import Job
+from ascmm.hardware import roofline_us
+from ascmm.records import Shape, Winner
+
+
+@dataclass(frozen=True)
+class Tuned:
+    shape: Shape
+    winner: Winner
+    new_trials: int
+
+
+@dataclass(frozen=True)
+class Untuned:
+    """A shape that has no winner, and why. `failed` is set where configs were tried and none worked."""
+
+    job: Job
+    reason: str
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Each shape, on each core count, in one of the lists. Only a dry run has any `to_tune`."""
+
+    backend: str
+    soc: str
+    results: list[Tuned] = field(default_factory=list)
+    skipped: list[Untuned] = field(default_factory=list)
+    to_tune: list[Untuned] = field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `ascmm-tune --json` prints."""
+        return {
+            "backend": self.backend,
+            "soc": self.soc,
+            "simulated": self.backend != "npu",
+            "results": [_tuned(each) for each in self.results],
+            "skipped": [_job(each.job) | {"reason": each.reason} for each in self.skipped],
+            "to_tune": [_job(each.job) | {"reason": each.reason} for each in self.to_tune],
+        }
+
+
+def _job(job: Job) -> dict[str, Any]:
+    shape, target = job.shape, job.target
+    listing = {"name": shape.name, "count": shape.count}
+    return asdict(shape.problem) | listing | {"cores": target.cores, "cache": target.cache}
+
+
+def _tuned(tuned: Tuned) -> dict[str, Any]:
+    winner = tuned.winner
+    return _job(Job(tuned.shape, winner.target)) | {
+        "config": dict(winner.config),
+        "latency_us": winner.latency_us,
+        "spread_us": winner.spread_us,
+        "tied": winner.tied,
+        "baseline_us": winner.baseline_us,
+        "vendor_us": winner.vendor_us,
+        "roofline_us": roofline_us(winner.problem, winner.target),
+        "new_trials": tuned.new_trials,
+    }

@@ -1,0 +1,97 @@
+"""What a run has to do, and in which order."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ascmm.autotune.settings import Settings
+from ascmm.autotune.site import Host
+from ascmm.hardware import roofline_us
+from ascmm.records import VENDOR, Problem, Shape, Target, Winner
+from ascmm.search_spaces import IllegalConfig, family, resolve, why_unsupported, why_untunable
+
+FIRST_ROUND_TRIALS = 16
+FIRST_WAVE, LARGEST_WAVE = 8, 256
+
+Key = tuple[Problem, Target]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One shape on one target."""
+
+    shape: Shape
+    target: Target
+
+    @property
+    def key(self) -> Key:
+        return self.shape.problem, self.target
+
+    def __str__(self) -> str:
+        return f"{self.shape.problem} on {self.target.cores} cores"
+
+
+class Standings:
+    """The winners so far, seen from one run's host and settings."""
+
+    def __init__(self, winners: Sequence[Winner], host: Host, settings: Settings) -> None:
+        self.winners: dict[Key, Winner] = {(each.problem, each.target): each for each in winners}
+        self._provenances = host.provenances
+        self._search = settings.digest(host.provenances)
+        self._settings = settings
+
+    def current(self, job: Job) -> Winner | None:
+        """The job's winner, unless it is stale or may not be served."""
+        winner = self.winners.get(job.key)
+        if winner is None or winner.provenance != self._provenances.get(winner.config.family):
+            return None
+        return winner if self._settings.may_serve(winner.problem, winner.config) else None
+
+    def is_done(self, job: Job, trials: int) -> bool:
+        winner = self.current(job)
+        return winner is not None and winner.search == self._search and winner.trials >= trials
+
+    def state(self, job: Job) -> str:
+        return "unfinished" if self.current(job) else "stale" if job.key in self.winners else "new"
+
+    def urgency(self, job: Job) -> tuple[bool, float]:
+        """First what has no current winner, by its time in a forward pass; then by the time left to gain."""
+        floor_us = roofline_us(*job.key)
+        if winner := self.current(job):
+            return False, job.shape.count * (winner.latency_us - floor_us)
+        stale = self.winners.get(job.key)
+        return True, job.shape.count * (stale.latency_us if stale else floor_us)
+
+
+def why_skipped(job: Job, settings: Settings) -> str | None:
+    """Why none of the families can run the job."""
+    reasons = [_why_not(name, *job.key) for name in settings.families]
+    return why_untunable(job.shape.problem) or (
+        "; ".join(dict.fromkeys(map(str, reasons))) if all(reasons) else None
+    )
+
+
+def rounds(trials: int, timed: bool) -> Iterator[int]:
+    """The totals to reach in turn. Against the clock, every shape gets a few trials before any gets many."""
+    total = FIRST_ROUND_TRIALS
+    while timed and total < trials:
+        yield total
+        total *= 2
+    yield trials
+
+
+def waves(jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:
+    """Groups that run side by side. A job learns only from earlier waves, which makes runs repeatable."""
+    start, size = 0, FIRST_WAVE
+    while wave := jobs[start : start + size]:
+        yield wave
+        start, size = start + size, min(2 * size, LARGEST_WAVE)
+
+
+def _why_not(name: str, problem: Problem, target: Target) -> str | None:
+    if name != "vendor":
+        return why_unsupported(family(name), problem, target)
+    try:
+        resolve(problem, target, VENDOR)
+    except IllegalConfig as error:
+        return str(error)
+    return None

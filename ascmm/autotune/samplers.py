@@ -1,0 +1,169 @@
+"""Optuna samplers that choose among listed candidates, so that no proposal is illegal or a repeat.
+
+A study has one parameter, the row of the candidate, and minimises the latency.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, IntDistribution
+from optuna.trial import FrozenTrial
+from scipy.special import ndtr
+
+from ascmm.autotune.surrogate import Surrogate
+
+RANDOM_STARTS = 4  # without a prior, the trials before there is anything to learn from
+LEAST_DOUBT = 0.05  # a prior that has been right so far may still be this far off elsewhere
+LEAST_PATIENCE = 16  # trials without a gain before a search may stop early
+NEGLIGIBLE_GAIN = 1e-4
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """One row per legal config: its knobs, and its estimated time if there is a cost model."""
+
+    knobs: np.ndarray
+    prior_us: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.knobs)
+
+    def ranks(self) -> np.ndarray:
+        """Each value's place among those of its knob, without the knobs that have only one."""
+        ranks = np.column_stack([np.unique(column, return_inverse=True)[1] for column in self.knobs.T])
+        return ranks[:, ranks.any(axis=0)]
+
+
+@dataclass
+class History:
+    """The rows proposed so far, and the latencies of those that have ended: NaN for a failure."""
+
+    rows: list[int] = field(default_factory=list)
+    latencies_us: list[float] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, study: optuna.Study) -> "History":
+        trials = [trial for trial in study.get_trials(deepcopy=False) if trial.params]
+        ended = [trial.value or np.nan for trial in trials if trial.state.is_finished()]
+        return cls([trial.params["row"] for trial in trials], ended)
+
+
+class CandidateSampler(optuna.samplers.BaseSampler):
+    """Proposes the untried candidate with the highest score."""
+
+    def __init__(self, candidates: Candidates, seed: int) -> None:
+        self.candidates = candidates
+        self.random = np.random.default_rng(seed)
+
+    @abstractmethod
+    def scores(self, history: History) -> np.ndarray: ...
+
+    def nothing_to_gain(self, history: History) -> bool:
+        return False
+
+    def sample_independent(
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> int:
+        history = History.of(study)
+        scores = self.scores(history)
+        scores[history.rows] = -np.inf
+        return int(self.random.choice(np.flatnonzero(scores == scores.max())))
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, Any]:
+        return {}
+
+    def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: Any) -> dict[str, Any]:
+        return {}
+
+
+class RandomSampler(CandidateSampler):
+    def scores(self, history: History) -> np.ndarray:
+        return np.zeros(len(self.candidates))
+
+
+class ExhaustiveSampler(CandidateSampler):
+    """Everything, in the order of the prior."""
+
+    def scores(self, history: History) -> np.ndarray:
+        prior_us = self.candidates.prior_us
+        return np.zeros(len(self.candidates)) if prior_us is None else -prior_us
+
+
+class TpeSampler(CandidateSampler):
+    """Optuna's TPE over ordered knobs, each proposal moved to the nearest untried candidate."""
+
+    def __init__(self, candidates: Candidates, seed: int) -> None:
+        super().__init__(candidates, seed)
+        self._ranks = candidates.ranks()
+        self._highest = self._ranks.max(axis=0)
+        self._space: dict[str, BaseDistribution] = {
+            f"knob_{index}": IntDistribution(0, int(highest)) for index, highest in enumerate(self._highest)
+        }
+        self._study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
+        self._learnt = 0
+
+    def scores(self, history: History) -> np.ndarray:
+        for row, latency_us in list(zip(history.rows, history.latencies_us, strict=False))[self._learnt :]:
+            knobs = dict(zip(self._space, self._ranks[row].tolist(), strict=True))
+            value = np.inf if np.isnan(latency_us) else latency_us
+            self._study.add_trial(optuna.create_trial(params=knobs, distributions=self._space, value=value))
+            self._learnt += 1
+        proposal = self._study.ask(self._space)
+        self._study.tell(proposal, state=optuna.trial.TrialState.FAIL)  # only where it lands is measured
+        wanted = np.array([proposal.params[name] for name in self._space])
+        return -np.square((self._ranks - wanted) / self._highest).sum(axis=1)
+
+
+class GapSampler(CandidateSampler):
+    """Learns the gap between the prior and the measurements, and proposes by expected improvement."""
+
+    def __init__(self, candidates: Candidates, seed: int) -> None:
+        super().__init__(candidates, seed)
+        ranks = candidates.ranks()
+        self._surrogate = Surrogate(ranks / ranks.max(axis=0))
+        self._prior_us = np.ones(len(candidates)) if candidates.prior_us is None else candidates.prior_us
+
+    def scores(self, history: History) -> np.ndarray:
+        needed = RANDOM_STARTS if self.candidates.prior_us is None else 1
+        if np.isfinite(history.latencies_us).sum() < needed:
+            return -self._prior_us
+        return self._expected_gain(history)
+
+    def nothing_to_gain(self, history: History) -> bool:
+        """Whether the last half of the trials found no gain, and the model expects none."""
+        patience = max(LEAST_PATIENCE, len(history.latencies_us) // 2)
+        earlier, recent = history.latencies_us[:-patience], history.latencies_us[-patience:]
+        best_us = min(filter(np.isfinite, earlier), default=None)
+        if best_us is None or any(latency_us < best_us * (1 - NEGLIGIBLE_GAIN) for latency_us in recent):
+            return False
+        return np.delete(self._expected_gain(history), history.rows).max(initial=0) < NEGLIGIBLE_GAIN
+
+    def _expected_gain(self, history: History) -> np.ndarray:
+        """By what part of the best time so far each candidate is expected to improve on it."""
+        for row in history.rows[len(self._surrogate.observed) :]:
+            self._surrogate.observe(row)
+        latencies_us = np.array(history.latencies_us)
+        ended = history.rows[: len(latencies_us)]
+        best_us = np.nanmin(latencies_us)
+        prior_us = self._prior_us * np.nanmedian(latencies_us / self._prior_us[ended])
+        expected = _merit(best_us / prior_us).astype(np.float32)
+        measured = _merit(best_us / np.nan_to_num(latencies_us, nan=np.nanmax(latencies_us)))
+        gap, doubt = self._surrogate.predict(measured - expected[ended], LEAST_DOUBT)
+        lead = (expected + gap) / doubt
+        return doubt * (lead * ndtr(lead) + np.exp(-lead * lead / 2) / np.sqrt(2 * np.pi))
+
+
+def _merit(speed_up: np.ndarray) -> np.ndarray:
+    """The relative gain near the best time. It flattens far behind, where slowness is all alike."""
+    return np.where(speed_up < 1, (speed_up * speed_up - 1) / 2, np.log(speed_up))
+
+
+SAMPLERS: dict[str, type[CandidateSampler]] = {
+    "gap": GapSampler,
+    "tpe": TpeSampler,
+    "random": RandomSampler,
+    "exhaustive": ExhaustiveSampler,
+}

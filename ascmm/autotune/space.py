@@ -1,0 +1,126 @@
+"""The legal configs of one shape, judged and estimated a whole column at a time."""
+
+import math
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from ascmm.autotune.samplers import Candidates
+from ascmm.autotune.settings import MOST_COMBINATIONS, Settings
+from ascmm.records import Config, Problem, Target
+from ascmm.search_spaces import Family, estimate_us, family, legal_or_none, why_unsupported
+
+HOPELESS = 4.0  # times the best estimate; such configs are also the costliest to try
+FEWEST_KEPT = 256
+
+
+class Space:
+    """Numbers the configs that a search may try: those of the families' grids, and those of `extra`.
+
+    Unless the search is exhaustive, it leaves out what the cost model puts hopelessly far behind.
+    """
+
+    def __init__(
+        self, problem: Problem, target: Target, settings: Settings, extra: Sequence[Config] = ()
+    ) -> None:
+        self.rejections: Counter[str] = Counter()  # how many combinations each rule refused
+        self._problem, self._target, self._settings = problem, target, settings
+        self._kinds = [family(name) for name in settings.families if name != "vendor"]
+        grids = [self._legal_grid(kind) for kind in self._kinds]
+        self.has_choices = any(map(len, grids))
+        if settings.sampler != "exhaustive":
+            grids = self._hopeful(grids)
+        self._tables = [
+            _distinct(
+                np.vstack([grid, *(_knob_row(kind, each) for each in extra if each.family == kind.name)])
+            )
+            for kind, grid in zip(self._kinds, grids, strict=True)
+        ]
+        self._starts = [0, *accumulate(map(len, self._tables))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def config(self, row: int) -> Config:
+        index = bisect_right(self._starts, row) - 1
+        kind, values = self._kinds[index], self._tables[index][row - self._starts[index]]
+        return Config(family=kind.name, **dict(zip(kind.knobs, values.tolist(), strict=True)))
+
+    def row(self, config: Config) -> int:
+        index = [kind.name for kind in self._kinds].index(config.family)
+        matches = (self._tables[index] == _knob_row(self._kinds[index], config)).all(axis=1)
+        return self._starts[index] + int(np.flatnonzero(matches)[0])
+
+    def why_empty(self) -> str:
+        counts = "; ".join(f"{reason} ({count:,})" for reason, count in self.rejections.most_common())
+        return f"no legal config: {counts}"
+
+    def candidates(self) -> Candidates:
+        """One column per family and per knob name. A knob that a family lacks is -1."""
+        names = list(dict.fromkeys(name for kind in self._kinds for name in (kind.name, *kind.knobs)))
+        knobs = np.full((len(self), len(names)), -1)
+        for kind, table, start in zip(self._kinds, self._tables, self._starts, strict=False):
+            rows = slice(start, start + len(table))
+            knobs[rows, names.index(kind.name)] = 1
+            knobs[rows, [names.index(name) for name in kind.knobs]] = table
+        prior_us = np.concatenate(self._estimates_us(self._tables))
+        if np.isnan(prior_us).all():
+            return Candidates(knobs)
+        # A family with no cost model starts level with the best of the others.
+        return Candidates(knobs, np.nan_to_num(prior_us, nan=np.nanmin(prior_us)))
+
+    def _legal_grid(self, kind: Family) -> np.ndarray:
+        problem, target = self._problem, self._target
+        nothing = np.empty((0, len(kind.knobs)), np.int64)
+        if reason := why_unsupported(kind, problem, target):
+            self.rejections[reason] += 1
+            return nothing
+        values = {**kind.space(problem, target), **self._settings.knob_values.get(kind.name, {})}
+        size = math.prod(map(len, values.values()))
+        if size > MOST_COMBINATIONS:
+            self.rejections[f"{kind.name} is over the limit of {MOST_COMBINATIONS:,} combinations"] += size
+            return nothing
+        grid = np.meshgrid(*values.values(), indexing="ij")
+        legal = np.ones(size, bool)
+        with np.errstate(divide="ignore"):  # a rule may divide by a value that an earlier one refused
+            knobs = kind.complete(problem, target, dict(zip(values, map(np.ravel, grid), strict=True)))
+            rules = list(kind.rules(problem, target, knobs))
+        if self._settings.deterministic:
+            rules.append((np.logical_not(kind.reorders_sum(problem, knobs)), "its summation order varies"))
+        for holds, reason in rules:
+            self.rejections += {reason: np.count_nonzero(legal & np.logical_not(holds))}
+            legal &= np.asarray(holds, bool)
+        return np.column_stack([np.broadcast_to(knobs[name], size)[legal] for name in kind.knobs]).astype(int)
+
+    def _hopeful(self, grids: list[np.ndarray]) -> list[np.ndarray]:
+        estimates_us = self._estimates_us(grids)
+        known_us = np.sort([time for part in estimates_us for time in part[~np.isnan(part)]])
+        if len(known_us) <= FEWEST_KEPT:
+            return grids
+        limit_us = max(known_us[0] * HOPELESS, known_us[FEWEST_KEPT])
+        return [grid[~(part > limit_us)] for grid, part in zip(grids, estimates_us, strict=True)]
+
+    def _estimates_us(self, tables: list[np.ndarray]) -> list[np.ndarray]:
+        """NaN for a family that has no schedule."""
+        estimates_us = [np.full(len(table), np.nan) for table in tables]
+        for kind, table, part in zip(self._kinds, tables, estimates_us, strict=True):
+            if kind.schedule and len(table):
+                plan = kind.schedule(self._problem, self._target, dict(zip(kind.knobs, table.T, strict=True)))
+                part[:] = estimate_us(self._problem, self._target, plan, self._settings.profile)
+        return estimates_us
+
+
+def default_configs(problem: Problem, target: Target, names: Iterable[str]) -> list[Config]:
+    return list(filter(None, (legal_or_none(problem, target, {"family": name}) for name in names)))
+
+
+def _knob_row(kind: Family, config: Config) -> list[int]:
+    return [config[name] for name in kind.knobs]
+
+
+def _distinct(table: np.ndarray) -> np.ndarray:
+    table = table[np.lexsort(table.T)]
+    return table[np.diff(table, axis=0, prepend=-1).any(axis=1)]

@@ -1,0 +1,136 @@
+"""`ascmm.tune`: checks its arguments, finds the devices, and runs the campaign."""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
+
+from ascmm import search_spaces
+from ascmm.autotune.campaign import Campaign, Progress, log_progress
+from ascmm.autotune.outcome import Outcome
+from ascmm.autotune.plan import Job
+from ascmm.autotune.samplers import SAMPLERS
+from ascmm.autotune.settings import Settings, read_space_file
+from ascmm.autotune.site import Host, Wish, open_site
+from ascmm.errors import InputError
+from ascmm.hardware import SHIPPED_PROFILE, Profile, load_profile, make_target
+from ascmm.records import Problem, Shape, Target
+from ascmm.shapes import read_shapes
+from ascmm.shapes.dtypes import parse_dtype
+from ascmm.shapes.values import parse_layout, parse_size
+
+DEFAULT_TRIALS = {"sim": 16, "npu": 16, "camodel": 4}
+MOST_TRIALS = 10**9
+
+File = str | os.PathLike[str]
+Entry = File | Shape | Problem | Sequence[int]
+
+
+def tune(
+    shapes: File | Iterable[Entry],
+    db: File = "tuned.db",
+    *,
+    backend: str = "auto",
+    soc: str | None = None,
+    cores: int | Sequence[int] = (),
+    cache: str = "cold",
+    dtype: str = "fp16",
+    layout: str = "nk",
+    m: Sequence[int | str] = (),
+    tp: Sequence[int] = (1,),
+    families: str | Sequence[str] = (),
+    space: File | None = None,
+    deterministic: bool = False,
+    trials: int | None = None,
+    sampler: str = "gap",
+    seed: int = 0,
+    profile: File | Profile = SHIPPED_PROFILE,
+    jobs: int | None = None,
+    devices: Sequence[int] = (0,),
+    ray: str | None = None,
+    time_budget_s: float | None = None,
+    trial_timeout_s: float | None = None,
+    dry_run: bool = False,
+    progress: Progress = log_progress,
+) -> Outcome:
+    """Find a winner for each shape and store it in `db`. The keywords are the options of `ascmm-tune`.
+
+    `shapes` is a file, or a list of files, `Shape`s, `Problem`s and (m, n, k) triples. Every trial is saved
+    as it ends, so a call that is interrupted goes on from there the next time.
+
+    >>> tune([(16, 4096, 4096)], "tuned.db", backend="sim").results[0].winner.config
+    """
+    _require_positive(trials=trials, jobs=jobs, time_budget_s=time_budget_s, trial_timeout_s=trial_timeout_s)
+    deadline = time.monotonic() + (time_budget_s or math.inf)
+    if sampler not in SAMPLERS:
+        raise InputError(f"unknown sampler {sampler!r}; use one of {', '.join(SAMPLERS)}")
+    workload = _gather(shapes, parse_dtype(dtype), parse_layout(layout), m=m, tp=tp)
+    names = _family_names(families)
+    knob_values = read_space_file(Path(space)) if space else {}
+    profile = profile if isinstance(profile, Profile) else load_profile(Path(profile))
+
+    wish = Wish(backend, soc, profile, jobs, devices, ray, trial_timeout_s, dry_run)
+    with open_site(wish) as site, threadpool_limits(1):
+        host = site.host
+        if "vendor" in names and host.backend != "npu":
+            raise InputError(f"vendor runs on the npu back end only, not on {host.backend}")
+        names = names or tuple(
+            name for name in sorted(host.provenances) if name != "vendor" or host.backend == "npu"
+        )
+        settings = Settings(names, knob_values, deterministic, sampler, seed, profile)
+        work = [Job(shape, target) for target in _targets(host, cores, cache) for shape in workload]
+        trials = trials or (MOST_TRIALS if sampler == "exhaustive" else DEFAULT_TRIALS[host.backend])
+        campaign = Campaign(work, Path(db), site, settings, min(trials, MOST_TRIALS))
+        return campaign.rehearse() if dry_run else campaign.run(deadline, progress)
+
+
+def _require_positive(**amounts: float | None) -> None:
+    for name, amount in amounts.items():
+        if amount is not None and not amount > 0:
+            raise InputError(f"{name} must be above 0, not {amount}")
+
+
+def _gather(entries: File | Iterable[Entry], dtype: str, layout: str, **model_sizes: Any) -> list[Shape]:
+    """The shapes of all entries, one per problem."""
+    files, shapes = [], []
+    for entry in [entries] if isinstance(entries, str | os.PathLike) else entries:
+        match entry:
+            case str() | os.PathLike():
+                files.append(entry)
+            case Shape():
+                shapes.append(entry)
+            case Problem():
+                shapes.append(Shape(entry))
+            case [_, _, _]:
+                m, n, k = (parse_size(str(size), name) for size, name in zip(entry, "mnk", strict=True))
+                shapes.append(Shape(Problem(m, n, k, dtype, layout=layout)))
+            case _:
+                raise InputError(f"a shape is a file, a Shape, a Problem or (m, n, k), not {entry!r}")
+    merged: dict[Problem, Shape] = {}
+    for shape in read_shapes(files, dtype=dtype, layout=layout, **model_sizes) + shapes:
+        first = merged.get(shape.problem)
+        merged[shape.problem] = replace(first, count=first.count + shape.count) if first else shape
+    if not merged:
+        raise InputError("there is no shape to tune")
+    return list(merged.values())
+
+
+def _family_names(families: str | Sequence[str]) -> tuple[str, ...]:
+    """In one order however they are given, since the order numbers the candidates."""
+    names = families.replace(",", " ").split() if isinstance(families, str) else families
+    return tuple(sorted({name if name == "vendor" else search_spaces.family(name).name for name in names}))
+
+
+def _targets(host: Host, cores: int | Sequence[int], cache: str) -> list[Target]:
+    counts = [cores] if isinstance(cores, int) else cores or [host.cores]
+    targets = [make_target(host.backend, host.soc, count, cache) for count in dict.fromkeys(counts)]
+    if max(counts) > host.cores:
+        raise InputError(
+            f"this host's {host.soc} has {host.cores} cube cores, so {max(counts)} cannot be used"
+        )
+    return targets

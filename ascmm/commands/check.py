@@ -1,0 +1,88 @@
+"""`ascmm check`."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ascmm.commands import options, tune
+from ascmm.errors import AscmmError
+
+if TYPE_CHECKING:
+    from ascmm.autotune.checking import Finding
+
+REGRESSION_EXIT_CODE = 3
+
+
+@click.command()
+@options.db
+@click.option("--against", type=options.FILE, help="Compare with this older database, and time nothing.")
+@click.option(
+    "--tolerance",
+    metavar="PERCENT",
+    type=click.FloatRange(0),
+    default=5.0,
+    help="A slowdown up to this much passes, as does one that noise explains.",
+)
+@click.option(
+    "--reopen",
+    is_flag=True,
+    help="Withdraw the winners that fail, and have the next tune decide every regressed shape again.",
+)
+@options.backend
+@options.soc
+@options.profile
+@options.plugin
+@tune.jobs
+@tune.devices
+@tune.ray
+@tune.trial_timeout
+@options.as_json
+def check(
+    db: Path, against: Path | None, tolerance: float, reopen: bool, as_json: bool, **where: Any
+) -> None:
+    """Time the stored winners again; exit 3 if one is wrong or slower."""
+    from ascmm.autotune.checking import check_winners, compare_databases
+    from ascmm.autotune.site import Wish
+
+    if against and reopen:
+        raise click.UsageError("--reopen needs fresh times, and --against takes none")
+    with tune.interruptible("interrupted"):
+        if against:
+            findings = compare_databases(db, against, tolerance / 100)
+        else:
+            findings = check_winners(db, Wish(**where), tolerance / 100, reopen=reopen)
+
+    regressions = sum(finding.regressed for finding in findings)
+    checked = sum(finding.status != "unchecked" for finding in findings)
+    if as_json:
+        click.echo(json.dumps({"regressions": regressions, "results": list(map(_document, findings))}))
+    else:
+        for finding in findings:
+            if finding.status != "ok":
+                click.echo(_line(finding))
+        note = " The times are simulated." * all(finding.winner.target.simulated for finding in findings)
+        click.echo(f"{checked} checked, {regressions} regressed.{note}")
+    if regressions:
+        sys.exit(REGRESSION_EXIT_CODE)
+    if not checked:
+        raise AscmmError(f"no winner could be checked: {findings[0].reason}")
+
+
+def _document(finding: "Finding") -> dict[str, Any]:
+    winner = finding.winner
+    now = {"status": finding.status, "latency_us": finding.latency_us, "reason": finding.reason}
+    stored = {"config": winner.config, "stored_us": winner.latency_us}
+    return asdict(winner.problem) | asdict(winner.target) | stored | now
+
+
+def _line(finding: "Finding") -> str:
+    winner, now_us = finding.winner, finding.latency_us
+    where = f"{winner.problem} on {winner.target.cores} cores of {winner.target.soc}"
+    if now_us is None:
+        return f"{finding.status}: {where}: {finding.reason}"
+    change = now_us / winner.latency_us - 1
+    return f"{finding.status}: {where}: {winner.latency_us:.1f} us, now {now_us:.1f} us ({change:+.1%})"

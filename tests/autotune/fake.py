@@ -1,0 +1,141 @@
+"""A device whose times come from the cost model, and which can crash, hang, lie, drift and add noise."""
+
+import os
+import signal
+import time
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ascmm.autotune.worker import Fault
+from ascmm.backends import DeviceFault
+from ascmm.errors import BackendError
+from ascmm.records import VENDOR, Measurement
+from ascmm.search_spaces import estimate_us, family
+
+
+def matches(config, pattern):
+    return pattern is not None and pattern.items() <= config.items()
+
+
+@dataclass
+class Fake:
+    """Each fault strikes the configs that hold all items of its pattern."""
+
+    segfault: dict | None = None
+    fault: dict | None = None
+    hang: dict | None = None
+    lie: dict | None = None  # ten times as fast, and wrong
+    poison: dict | None = None  # runs well, and makes the process fault at its next call
+    broken_devices: tuple = ()
+    locked_devices: tuple = ()
+    times_us: list = field(default_factory=list)  # (pattern, time), before the cost model
+    slowdown: float = 1.0
+    vendor_us: float = 1e6
+    noise: float = 0.0
+    drift: float = 0.0  # each sample is slower than the last by this part
+    delay_s: float = 0.0
+    journal: Path | None = None  # gets a line for each config that is run
+    seed: int = 0
+
+    def open(self, name, soc, *, device=0, profile=None):
+        if device in self.locked_devices:
+            raise BackendError(f"another tuner holds device {device}")
+        return FakeBackend(self, device)
+
+    def runs(self):
+        """The lines of the journal, each as (pid, back end, problem, config, samples)."""
+        lines = self.journal.read_text().splitlines() if self.journal.exists() else []
+        return [tuple(line.split("|")) for line in lines]
+
+    def true_us(self, problem, target, config):
+        for pattern, time_us in self.times_us:
+            if matches(config, pattern):
+                return time_us * self.slowdown
+        if config == VENDOR:
+            return self.vendor_us * self.slowdown
+        schedule = family(config.family).schedule(problem, target, config.knobs)
+        quirk = 1 + zlib.crc32(str(config).encode()) % 1000 / 5000
+        return estimate_us(problem, target, schedule) * quirk * self.slowdown
+
+
+class FakeBackend:
+    def __init__(self, fake, device):
+        self.fake, self.poisoned = fake, device in fake.broken_devices
+        self.random = np.random.default_rng(fake.seed)
+        self.clock = 1.0
+
+    def measure(self, problem, target, configs, *, samples=20, leader_us=None):
+        if self.poisoned:
+            raise DeviceFault("crashed", "the device is in a bad state")
+        times_us = np.array([self.run(problem, target, config, samples) for config in configs])
+        if target.backend != "npu":
+            return [Measurement("ok", float(time_us)) for time_us in times_us]
+        clocks = self.clock * (1 + self.fake.drift) ** np.arange(samples * len(configs))
+        self.clock = clocks[-1]
+        noise = self.random.lognormal(0, self.fake.noise, len(clocks))
+        columns = (times_us * (clocks * noise).reshape(samples, -1)).T.tolist()
+        return [
+            self.judged(config, float(np.median(column)), tuple(column))
+            for config, column in zip(configs, columns, strict=True)
+        ]
+
+    def check(self, problem, target, config):
+        (timing,) = self.measure(problem, target, [config], samples=1)
+        return self.judged(config, timing.latency_us, timing.samples_us)
+
+    def judged(self, config, latency_us, samples_us):
+        if matches(config, self.fake.lie):
+            return Measurement("wrong", reason="the output differs from the reference", checked=True)
+        return Measurement("ok", latency_us, samples_us=samples_us, checked=True)
+
+    def run(self, problem, target, config, samples):
+        fake = self.fake
+        if fake.journal:
+            with fake.journal.open("a") as journal:
+                journal.write(f"{os.getpid()}|{target.backend}|{problem}|{config}|{samples}\n")
+        if matches(config, fake.segfault):
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if matches(config, fake.fault):
+            raise DeviceFault("crashed", "the cube core raised an exception")
+        time.sleep(600 if matches(config, fake.hang) else fake.delay_s)
+        self.poisoned |= matches(config, fake.poison)
+        return fake.true_us(problem, target, config) / (10 if matches(config, fake.lie) else 1)
+
+
+class InlineWorker:
+    """A `Worker` with no process, for the tests that are not about processes."""
+
+    def __init__(self, recipe, device, whistle):
+        self.recipe, self.device, self.backend = recipe, device, None
+
+    def start(self):
+        self.backend = self.recipe.open(self.recipe.backend, device=self.device)
+
+    def call(self, method, *arguments, **options):
+        try:
+            return getattr(self.backend, method)(*arguments, **options)
+        except DeviceFault as fault:
+            self.start()
+            return Fault(fault.status, fault.reason, fault.config)
+
+    def close(self):
+        self.backend = None
+
+
+def install(fake, assign=setattr, *, processes):
+    """Make every back end of this process's tuner the fake."""
+    from ascmm.autotune import site
+    from ascmm.hardware import DEFAULT_SOC, chip
+
+    def choose(name, soc):
+        facts = chip(soc or DEFAULT_SOC)
+        return "sim" if name == "auto" else name, facts.soc, facts.cores
+
+    assign(site, "choose_backend", choose)
+    assign(site, "open_backend", fake.open)
+    if not processes:
+        assign(site, "Worker", InlineWorker)
+    return fake

@@ -1,0 +1,126 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+from ascmm.autotune.checking import Judge, check_winners
+from ascmm.autotune.promotion import FINAL_SAMPLES, champion, is_tied, spread_us
+from ascmm.autotune.site import Wish
+from ascmm.commands.check import check
+from ascmm.db.reader import read_winners
+from ascmm.hardware import make_target
+from ascmm.records import Config, Measurement, Problem, Provenance, Winner
+from ascmm.search_spaces import default_config, hand_rule
+from tests.autotune.fake import Fake
+from tests.autotune.test_tuning import NARROW, SHAPE, tuned
+
+OLD, NEW = Config(family="old"), Config(family="new")
+NPU = make_target("npu")
+
+
+def timing(samples_us):
+    return Measurement("ok", float(np.median(samples_us)), samples_us=tuple(samples_us))
+
+
+def promotions(speed_up, drift=0.0):
+    """In how many of 100 finals with 3% noise the challenger takes the title."""
+    random, clock = np.random.default_rng(0), 1 + drift * np.linspace(0, 1, FINAL_SAMPLES)
+
+    def sampled(time_us):
+        return timing(time_us * clock * random.lognormal(0, 0.03, FINAL_SAMPLES))
+
+    return sum(champion({OLD: sampled(speed_up), NEW: sampled(1)}, [OLD]) == NEW for _ in range(100))
+
+
+@pytest.mark.parametrize("drift", [0, 0.5])
+def test_noise_is_not_promoted_and_a_real_gain_is(drift):
+    assert promotions(1.0, drift) <= 5
+    assert promotions(1.05, drift) >= 95
+
+
+def test_a_lead_needs_both_the_margin_and_the_test():
+    steady = timing([100.0] * 40)
+    assert champion({OLD: steady, NEW: timing([99.0] * 40)}, [OLD]) == OLD
+    assert champion({OLD: steady, NEW: timing([60.0, 150.0] * 20)}, [OLD]) == OLD
+    assert champion({OLD: steady, NEW: timing([95.0] * 38 + [900.0] * 2)}, [OLD]) == NEW
+
+
+def test_without_noise_any_lead_counts_and_an_equal_time_is_a_tie():
+    timings = {NEW: Measurement("ok", 100.0), OLD: Measurement("ok", 100.0)}
+    assert (champion(timings, [OLD]), is_tied(OLD, timings)) == (OLD, True)
+    timings[NEW] = Measurement("ok", 99.9)
+    assert (champion(timings, [OLD]), is_tied(NEW, timings)) == (NEW, False)
+
+
+def test_retunes_among_equal_configs_keep_the_incumbent_and_report_a_tie(fake, db):
+    fake.noise, fake.times_us = 0.03, [({"family": "direct"}, 10.0)]
+    winners = []
+    for fake.seed in range(1, 6):
+        winners.append(tuned(db, NARROW, backend="npu", sampler="random", trials=8 * fake.seed).winner)
+    assert len({winner.config for winner in winners}) == 1
+    assert all(winner.tied and 0.2 < winner.spread_us < 0.7 for winner in winners)
+
+
+def test_a_clock_that_speeds_up_does_not_unseat_the_baseline(fake, db):
+    _, baseline = hand_rule(Problem(*SHAPE), NPU)
+    fake.drift, fake.times_us = -0.002, [(baseline, 10.0), ({"family": "direct"}, 10.5)]
+    winner = tuned(db, backend="npu").winner
+    assert (winner.config, winner.latency_us) == (baseline, winner.baseline_us)
+
+
+def test_check_passes_noise_over_500_shapes_and_flags_every_slowdown():
+    problem, fake = Problem(*SHAPE), Fake(noise=0.03, times_us=[({}, 100.0)])
+    config, device = default_config(problem, NPU), fake.open("npu", NPU.soc)
+    winners = [
+        Winner(problem, NPU, config, Provenance(), each.latency_us, spread_us(each.samples_us))
+        for each in device.measure(problem, NPU, [config] * 500, samples=FINAL_SAMPLES)
+    ]
+    assert {Judge(500).retime(winner, device).status for winner in winners} == {"ok"}
+    fake.slowdown = 1.1
+    assert {Judge(500).retime(winner, device).status for winner in winners} == {"slower"}
+    assert Judge(500).compare(replace(winners[0], spread_us=50), 110, 50).status == "ok"
+
+
+def run_check(*arguments):
+    return CliRunner().invoke(check, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.mark.parametrize("backend", ["sim", "npu"])
+def test_check_exits_3_for_a_slower_or_wrong_winner_and_writes_nothing(fake, db, backend):
+    fake.noise = 0.03
+    tuned(db, backend=backend, trials=4)
+    content = db.read_bytes()
+    assert run_check("--db", db).exit_code == 0
+    fake.slowdown = 1.1
+    slower = run_check("--db", db)
+    assert (slower.exit_code, slower.stdout[:20]) == (3, "slower: 256x2048x409")
+    assert run_check("--db", db, "--tolerance", 20).exit_code == 0
+    fake.slowdown, fake.lie = 1, {}
+    wrong = run_check("--db", db, "--json")
+    assert (wrong.exit_code, '"status": "wrong"' in wrong.stdout) == (3, True)
+    assert db.read_bytes() == content
+
+
+def test_reopening_withdraws_a_wrong_winner_and_the_next_tune_replaces_it(fake, db):
+    fake.lie = tuned(db, trials=4).winner.config
+    assert [finding.status for finding in check_winners(db, Wish(), reopen=True)] == ["wrong"]
+    assert read_winners(db) == []
+    assert tuned(db, trials=4).winner.config != fake.lie
+
+
+def test_reopening_a_slower_winner_gives_its_rivals_another_final(fake, db):
+    old = tuned(db, backend="npu", trials=6).winner
+    fake.times_us = [(old.config, 2 * old.latency_us)]
+    assert [finding.status for finding in check_winners(db, Wish(), reopen=True)] == ["slower"]
+    assert tuned(db, backend="npu", trials=6).winner.config != old.config
+
+
+def test_check_against_compares_two_databases(fake, db, tmp_path):
+    tuned(db, trials=2)
+    tuned(db, NARROW, trials=2)
+    fake.slowdown = 1.1
+    tuned(tmp_path / "slow.db", trials=2)
+    worse = run_check("--db", tmp_path / "slow.db", "--against", db)
+    assert (worse.exit_code, "unchecked: 16x256x8192" in worse.stdout) == (3, True)
+    assert run_check("--db", db, "--against", tmp_path / "slow.db").exit_code == 0
