@@ -20,10 +20,10 @@ def published(path: Path, *, replace: bool = True) -> Iterator[Path]:
     final = path.resolve()  # a link keeps pointing at the file
     draft = final.with_name(f".ascmm-{uuid.uuid4().hex}.tmp")
     with explained(path):
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: not a regular file")
         if not final.parent.is_dir():
             raise InputError(f"{path}: the folder {final.parent} does not exist")
-        if final.exists() and not final.is_file():
-            raise InputError(f"{path}: not a regular file")
         draft.touch()
         try:
             yield draft

@@ -33,7 +33,7 @@ def standing_winners(connection: Connection, before_ns: int = _END_OF_TIME_NS) -
         for row in _newest(rows, toolchain_ns):
             families.setdefault(parse_config(row.json).family, []).append(row)
         current = [row for family in families.values() for row in _newest(family, kernel_ns)]
-        return min(current, key=lambda row: (row.latency_us, row.at_ns, row.uuid))
+        return min(current, key=lambda row: (row.latency_us, -row.trials, row.at_ns, row.uuid))
 
     return {key: best(rows) for key, rows in rivals.items()}
 

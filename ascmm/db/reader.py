@@ -1,10 +1,10 @@
 """Opens a database with `sqlite3` alone, and reads its winners without writing a byte."""
 
+import errno
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -16,34 +16,38 @@ FORMAT = "0001"  # the newest migration
 WRITER_WAIT_S = 120
 READER_WAIT_S = 0.5  # a commit takes milliseconds; past this, a reader takes a copy instead
 
-WINNER_FIGURES = [field.name for field in fields(Winner)][4:]  # those after the provenance, a column each
-_TIED = WINNER_FIGURES.index("tied")
+WINNER_FIGURES = Winner.__slots__[4:]  # the fields after the provenance, which have a column each
 
 
 def read_winners(path: Path | str) -> list[Winner]:
     """Every winner of a database or of an exported snapshot."""
     with explained(path), closing(connect(Path(path))) as connection:
+        connection.execute("BEGIN")
         return select_winners(connection)
 
 
 def select_winners(connection: sqlite3.Connection) -> list[Winner]:
-    rows = connection.execute(
-        f"""SELECT json, target_id, provenance_id, m, n, k, dtype, out_dtype, bias, layout,
-                   {", ".join(WINNER_FIGURES)}
-            FROM winners JOIN problems ON problems.id = problem_id JOIN configs ON configs.id = config_id"""
-    ).fetchall()
+    """Call it inside a transaction. It works by column, since a server waits for this as it starts."""
     targets = {row[0]: Target(*row[1:]) for row in connection.execute("SELECT * FROM targets")}
     provenances = {row[0]: Provenance(*row[1:]) for row in connection.execute("SELECT * FROM provenances")}
-    texts = list({row[0] for row in rows})
-    configs = dict(zip(texts, map(Config, json.loads(f"[{','.join(texts)}]")), strict=True))  # one parse
+    texts = connection.execute("SELECT * FROM configs WHERE id IN (SELECT config_id FROM winners)")
+    configs = {key: Config(json.loads(text)) for key, text in texts}
 
-    def winner(config: str, target: int, provenance: int, *columns: Any) -> Winner:
-        m, n, k, dtype, out_dtype, bias, layout, *figures = columns
-        figures[_TIED] = bool(figures[_TIED])
-        problem = Problem(m, n, k, dtype, out_dtype, bool(bias), layout)
-        return Winner(problem, targets[target], configs[config], provenances[provenance], *figures)
-
-    return [winner(*row) for row in rows]
+    names = [*Problem.__slots__, "target_id", "config_id", "provenance_id", *WINNER_FIGURES]
+    query = f"SELECT {', '.join(names)} FROM winners JOIN problems ON problems.id = problem_id"
+    if not (rows := connection.execute(query).fetchall()):
+        return []
+    columns: dict[str, Iterable[Any]] = dict(zip(names, zip(*rows, strict=True), strict=True))
+    columns |= {flag: map(bool, columns[flag]) for flag in ("bias", "tied")}
+    winners = map(
+        Winner,
+        map(Problem, *(columns[name] for name in Problem.__slots__)),
+        map(targets.__getitem__, columns["target_id"]),
+        map(configs.__getitem__, columns["config_id"]),
+        map(provenances.__getitem__, columns["provenance_id"]),
+        *(columns[name] for name in WINNER_FIGURES),
+    )
+    return list(winners)
 
 
 def connect(path: Path, *, write: bool = False) -> sqlite3.Connection:
@@ -52,6 +56,7 @@ def connect(path: Path, *, write: bool = False) -> sqlite3.Connection:
         raise InputError(f"{path}: {'not a file' if path.exists() else 'no such database'}")
     if not path.stat().st_size:
         raise InputError(f"{path}: the file is empty, not an ascmm database")
+    _check_owner(path)
     while True:
         try:
             return _open(path, path, write)
@@ -68,7 +73,8 @@ def explained(path: Path | str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from error
+        kind = AscmmError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else InputError
+        raise kind(f"{path}: {error.strerror or error}") from error
     except sqlite3.DatabaseError as error:
         for sign, kind, cause in _CAUSES:
             if sign in str(error):
@@ -107,9 +113,15 @@ def _open(file: Path, name: Path, write: bool) -> sqlite3.Connection:
     return connection
 
 
+def _check_owner(path: Path) -> None:
+    """By the header alone: a normal open replays a foreign file's journal, or leaves files beside it."""
+    with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro&immutable=1", uri=True)) as connection:
+        connection.execute("PRAGMA writable_schema = ON")  # or half a commit is taken for damage
+        if connection.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+            raise InputError(f"{path}: not an ascmm database (an SQLite file of another program)")
+
+
 def _check_format(connection: sqlite3.Connection, file: Path, name: Path) -> None:
-    if connection.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
-        raise InputError(f"{name}: not an ascmm database (an SQLite file of another program)")
     (found,) = connection.execute("SELECT max(version_num) FROM alembic_version").fetchone()
     if found != FORMAT:
         raise InputError(f"{name}: format {found} is newer than this ascmm reads ({FORMAT}); upgrade ascmm")

@@ -13,7 +13,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -164,21 +164,6 @@ class Store:
             if backend in (None, target.backend):
                 yield from self.trials(problem, target)
 
-    def config_counts(self, target: Target) -> dict[Problem, dict[Provenance, int]]:
-        """How many distinct configs each problem has had tried, under each provenance."""
-        column = schema.trials.c
-        query = (
-            select(column.problem_id, column.provenance_id, func.count(column.config_id.distinct()))
-            .where(column.target_id == row_id(target))
-            .group_by(column.problem_id, column.provenance_id)
-        )
-        counts: dict[Problem, dict[Provenance, int]] = {}
-        with self.reading() as connection:
-            problems, provenances = named(connection, Problem), named(connection, Provenance)
-            for problem_id, provenance_id, count in connection.execute(query):
-                counts.setdefault(problems[problem_id], {})[provenances[provenance_id]] = count
-        return counts
-
     def winners(self, target: Target | None = None) -> list[Winner]:
         """Sorted by target, then problem."""
         with self.reading() as connection:
@@ -274,12 +259,7 @@ def _add_named(connection: Connection, records: Iterable[Named]) -> None:
         columns = {"json": json.dumps(record)} if isinstance(record, Config) else _columns(record)
         rows.setdefault(type(record), []).append({"id": row_id(record), **columns})
     for kind, batch in rows.items():
-        connection.execute(_insert_if_new(kind), batch)
-
-
-@cache
-def _insert_if_new(kind: Any) -> Any:
-    return insert(_TABLES[kind]).on_conflict_do_nothing()
+        connection.execute(insert(_TABLES[kind]).on_conflict_do_nothing(), batch)
 
 
 def _columns(record: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The trials as a pandas DataFrame."""
 
+from dataclasses import fields
 from pathlib import Path
 
 import pandas as pd
@@ -7,32 +8,28 @@ from sqlalchemy import select
 
 from ascmm.db import schema
 from ascmm.db.store import Store, parse_config
+from ascmm.records import Measurement, Problem, Provenance, Target
+
+_COLUMNS = [
+    *(field.name for record in (Problem, Target) for field in fields(record)),
+    *("family", "config"),
+    *(field.name for record in (Measurement, Provenance) for field in fields(record)),
+    *("host", "run_id", "time", "uuid"),
+]
 
 
 def trials(db: Path | str) -> pd.DataFrame:
     """Every trial, a row each and oldest first, with its problem, target, config and provenance."""
     with Store(db, read_only=True) as store, store.reading() as connection:
-        frame = pd.read_sql(select(schema.trials), connection)
-        parts = {
-            noun: pd.read_sql(select(schema.metadata.tables[f"{noun}s"]), connection, index_col="id")
-            for noun in ("problem", "target", "config", "provenance", "run")
-        }
-    configs = parts["config"]["json"].map(parse_config)
-    parts["config"] = pd.DataFrame({"family": configs.map(lambda config: config.family), "config": configs})
-    parts["run"] = parts["run"][["host"]]
+        frame = pd.read_sql(select(schema.trials), connection, dtype={"latency_us": float})
+        for key in schema.trials.foreign_keys:  # joined here, so that equal values share their memory
+            part = pd.read_sql(select(key.column.table), connection)
+            frame = frame.merge(part.rename(columns={"id": key.parent.name}), on=key.parent.name)
     frame = frame.sort_values(["at_ns", "uuid"], ignore_index=True)
-    joined = {noun: part.loc[frame[f"{noun}_id"]].reset_index(drop=True) for noun, part in parts.items()}
-    measured = frame[["status", "latency_us", "reason", "checked", "samples_us", "pipe_shares"]]
-    table = pd.concat(
-        [
-            *(joined[noun] for noun in ("problem", "target", "config")),
-            measured.astype({"latency_us": float}),
-            *(joined[noun] for noun in ("provenance", "run")),
-        ],
-        axis="columns",
-    )
-    return table.assign(
-        run=frame["run_id"],
+    configs = {text: parse_config(text) for text in frame["json"].unique()}
+    return frame.assign(
+        config=pd.Series([configs[text] for text in frame["json"]], dtype=object),
+        family=[configs[text].family for text in frame["json"]],
         time=pd.to_datetime(frame["at_ns"], unit="ns", utc=True),
-        id=frame["uuid"].map(bytes.hex),
-    )
+        uuid=frame["uuid"].map(bytes.hex),
+    )[_COLUMNS]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from math import inf
 
 import pandas as pd
 from sqlalchemy import select
@@ -76,14 +77,14 @@ def _like_winners(
 
 def _progress(trials: pd.DataFrame) -> pd.DataFrame:
     """A config takes its place from its first trial and its time from its last; a failed one has no time."""
-    latest = trials.fillna({"latency_us": float("inf")}).groupby(["problem_id", "config_id"], sort=False)
-    times = latest.latency_us.last().droplevel("config_id")
-    by_shape = times.groupby(level=0)
-    steps = pd.DataFrame(
-        {"tried": by_shape.cumcount() + 1, "gap": by_shape.cummin() / by_shape.transform("min")}
+    configs = trials.fillna({"latency_us": inf}).groupby(
+        ["problem_id", "config_id"], sort=False, as_index=False
     )
-    steps = steps[steps.gap < float("inf")]
-    if steps.empty:
-        return pd.DataFrame()
-    gaps = steps.pivot(columns="tried", values="gap").ffill(axis="columns")
+    times = configs[["latency_us"]].last()
+    by_shape = times.groupby("problem_id").latency_us
+    gap = by_shape.cummin() / by_shape.transform("min")
+    steps = pd.DataFrame({"shape": by_shape.ngroup(), "tried": by_shape.cumcount() + 1, "gap": gap})[
+        gap < inf
+    ]
+    gaps = steps.pivot(index="shape", columns="tried", values="gap").ffill(axis="columns")
     return gaps.quantile([0.1, 0.5, 0.9]).T

@@ -14,8 +14,9 @@ def upgrade() -> None:
     _named("targets", backend=Text, soc=Text, cores=Integer, cache=Text)
     _named("provenances", cann=Text, pyasc=Text, simulator=Text, profile=Text, kernel=Text)
     _named("configs", json=Text)
-    _named("runs", command=Text, host=Text, started_ns=Integer)
-    op.add_column("runs", Column("ended_ns", Integer))
+    op.create_table(
+        "runs", _id(), *_required(command=Text, host=Text, started_ns=Integer), Column("ended_ns", Integer)
+    )
     _keyed(
         "trials",
         _reference("config"),
@@ -45,7 +46,7 @@ def upgrade() -> None:
 
 
 def _named(table: str, **kinds: Any) -> None:
-    op.create_table(table, Column("id", Integer, primary_key=True, autoincrement=False), *_required(**kinds))
+    op.create_table(table, _id(), *_required(**kinds))
 
 
 def _keyed(table: str, *columns: Column[Any], log: bool) -> None:
@@ -59,6 +60,10 @@ def _keyed(table: str, *columns: Column[Any], log: bool) -> None:
         *columns,
         sqlite_with_rowid=False,
     )
+
+
+def _id() -> Column[int]:
+    return Column("id", Integer, primary_key=True, autoincrement=False)
 
 
 def _required(**kinds: Any) -> list[Column[Any]]:

@@ -1,0 +1,65 @@
+"""What the page says of the last run and of the search."""
+
+from dataclasses import replace
+
+import pytest
+
+from ascmm.db.merging import merge
+from ascmm.db.store import Store
+from ascmm.records import Problem, Shape
+from ascmm.report.changes import last_run
+from ascmm.report.searches import search_of
+from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, run, trial, winner
+
+A, B, C, D, E = PROBLEMS = [Problem(m, 64, 64) for m in range(1, 6)]
+SHAPES = [Shape(problem) for problem in PROBLEMS]
+
+
+def analyse(analysis, path):
+    with Store(path, read_only=True) as store:
+        return analysis(store, SIM, store.winners(SIM))
+
+
+def changes(path):
+    return [(change.problem, change.kind, change.growth) for change in analyse(last_run, path).changes]
+
+
+def test_changes_are_those_of_the_last_tuning_and_the_check_after_it(tmp_path):
+    db = run(tmp_path / "tuned.db", *SHAPES, *(winner(16, 8.0, problem=problem) for problem in (A, B, C, D)))
+    assert analyse(last_run, db).first
+    run(db, *SHAPES, winner(32, 6.0, problem=A), winner(32, 4.0, problem=A), winner(16, 8.0, problem=E))
+    with Store(db) as check:
+        check.set_winner(winner(16, 10.0, problem=B))
+        check.drop_winner(C, SIM)
+    run(db, *SHAPES, winner(16, 1.0, target=NPU), target=NPU)
+    assert changes(db) == [(C, "dropped", 0), (A, "replaced", -0.5), (B, "timed again", 0.25), (E, "new", 0)]
+    assert changes(run(db, *SHAPES)) == []
+
+
+def test_hosts_that_tuned_at_the_same_time_count_as_one_run(tmp_path):
+    a = run(tmp_path / "a.db", *SHAPES, winner(16, 8.0, problem=A))
+    with Store(a) as store:
+        store.add_shapes(SHAPES, SIM)
+        store.set_winner(winner(32, 4.0, problem=A))
+        b = run(tmp_path / "b.db", *SHAPES, winner(16, 8.0, problem=B))
+    merge(a, [b])
+    assert changes(a) == [(A, "replaced", -0.5), (B, "new", 0)]
+
+
+def test_progress_counts_distinct_configs_and_no_wrong_stale_or_stand_in_time(tmp_path):
+    trials = [trial(16, 8.0), trial(32, 1.0), trial(16, 8.0), trial(64, 4.0), trial(32, status="wrong")]
+    trials += [trial(128, 2.0, provenance=replace(TOOLCHAIN, cann="8.1")), trial(16, 3.0, problem=A)]
+    progress = analyse(search_of, run(tmp_path / "tuned.db", *trials, winner(64, 4.0))).progress
+    assert progress[0.5].to_dict() == pytest.approx({1: 2, 2: 2, 3: 1})
+
+
+def test_failures_that_differ_only_in_numbers_count_as_one(tmp_path):
+    reasons = [
+        (PROBLEM, "L0B needs 70000 bytes"),
+        (A, "L0B needs 131072 bytes"),
+        (A, "L1 needs 600000 bytes"),
+    ]
+    trials = [trial(16, status="illegal", reason=reason, problem=problem) for problem, reason in reasons]
+    search = analyse(search_of, run(tmp_path / "tuned.db", *trials, trial(16, 5.0)))
+    summary = [(failure.reason.split()[0], failure.trials, failure.shapes) for failure in search.failures]
+    assert (search.trials, summary) == (4, [("L0B", 2, 2), ("L1", 1, 1)])
