@@ -1,0 +1,203 @@
+"""The `npu` back end: checks and times configs on one device."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import torch
+import torch_npu
+from filelock import FileLock, Timeout
+
+from ascmm import kernels
+from ascmm.backends import checks, launcher, profiler
+from ascmm.backends.faults import DeviceFault, blaming
+from ascmm.backends.launcher import Run
+from ascmm.backends.operands import Operands
+from ascmm.backends.profiler import Task
+from ascmm.errors import BackendError
+from ascmm.hardware import chip
+from ascmm.kernels import runtime
+from ascmm.kernels.empty import EMPTY
+from ascmm.records import Config, Measurement, Problem, Target
+from ascmm.search_spaces import resolve
+from ascmm.simulator import NUMPY_DTYPES
+
+KERNEL_TIMEOUT_S = 30
+LOCK_PATIENCE_S = 2  # for a worker that has just been killed
+WARM_UPS = 3
+# A config this many times slower than the leader gets few samples. The verdict comes from stream events, which
+# also count the host's delays, so it allows for those; a kernel that short is cheap to sample anyway.
+HOPELESS, HOST_DELAY_US, FEW_SAMPLES = 3, 500, 3
+
+
+class NpuBackend:
+    def __init__(self, soc: str, device: int) -> None:
+        if not 0 <= device < (count := torch_npu.npu.device_count()):
+            raise BackendError(f"there is no NPU {device}: this host shows {count}, numbered from 0")
+        self._lock = _lock(device)
+        self._index, self._device = device, torch.device("npu", device)
+        self._problem: Problem | None = None
+        self._operands: list[torch.Tensor | None] = []
+        try:
+            with blaming(None):
+                torch_npu.npu.set_device(device)
+                with suppress(AttributeError, RuntimeError):  # older releases let a hang run for nine minutes
+                    torch_npu.npu.set_op_timeout_ms(KERNEL_TIMEOUT_S * 1000)
+                self._ballast = torch.empty((2 * chip(soc).l2_mib << 20) // 4, device=self._device)
+                self._empty_kernel = launcher.bind(EMPTY, soc, device)
+                self._mark()
+                self._wait()
+        except (DeviceFault, runtime.CompileError) as error:
+            raise BackendError(f"NPU {device} cannot run an empty kernel: {error}") from error
+
+    def measure(
+        self,
+        problem: Problem,
+        target: Target,
+        configs: Sequence[Config],
+        *,
+        samples: int = 20,
+        leader_us: float | None = None,
+    ) -> list[Measurement]:
+        return self._measure(problem, target, configs, samples, leader_us, checks.LINES)
+
+    def check(self, problem: Problem, target: Target, config: Config) -> Measurement:
+        return self._measure(problem, target, [config], 20, None, checks.FINAL_LINES)[0]
+
+    def _measure(
+        self,
+        problem: Problem,
+        target: Target,
+        configs: Sequence[Config],
+        samples: int,
+        leader_us: float | None,
+        lines: int,
+    ) -> list[Measurement]:
+        results: dict[Config, Measurement] = {}
+        runs: dict[Config, Run] = {}
+        schedule: list[tuple[int, Config]] = []
+        for config in dict.fromkeys(map(Config, configs)):
+            try:
+                with blaming(config):
+                    runs[config] = self._admit(problem, target, config, lines)
+                    rough_us = min(self._rough_time_us(runs[config]) for _ in range(WARM_UPS))
+            except checks.Rejected as rejection:
+                results[config] = rejection.measurement
+                continue
+            hopeless = leader_us is not None and rough_us > HOPELESS * leader_us + HOST_DELAY_US
+            schedule += enumerate([config] * (min(FEW_SAMPLES, samples) if hopeless else samples))
+        if schedule:
+            # In rounds, so that a drifting clock or a noisy neighbour weighs on all alike.
+            order = [config for _, config in sorted(schedule, key=lambda turn: turn[0])]
+            self._load(problem)
+            timed = list(zip(order, self._profile(order, runs, cold=target.cache == "cold"), strict=True))
+            for config in runs:
+                results[config] = _summary(
+                    problem, target, config, [tasks for owner, tasks in timed if owner == config]
+                )
+        return [results[Config(config)] for config in configs]
+
+    def _admit(self, problem: Problem, target: Target, config: Config, lines: int) -> Run:
+        """Compile a config, and prove it safe and right."""
+        with checks.compiling():
+            run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
+        checks.require_safe(problem, target, config)
+        self._load(problem)
+        y = run(*self._operands, allocate=_poisoned)
+        self._wait()
+        try:
+            checks.require_right(problem, _to_numpy(y, problem.out_dtype), lines)
+        except checks.Rejected:
+            self._problem = None  # it may have written over its inputs, which the next config would pay for
+            raise
+        return run
+
+    def _load(self, problem: Problem) -> None:
+        if problem != self._problem:
+            operands, self._operands = Operands(problem), []
+            with blaming(None):
+                self._operands = [
+                    _to_torch(operands.array(name)).to(self._device) if name in operands.shapes else None
+                    for name in ("x", "weight", "bias", "scale")
+                ]
+            self._problem = problem
+
+    def _rough_time_us(self, run: Run) -> float:
+        start, end = (torch_npu.npu.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        run(*self._operands)
+        end.record()
+        self._wait()
+        return start.elapsed_time(end) * 1000
+
+    def _profile(self, order: list[Config], runs: Mapping[Config, Run], *, cold: bool) -> list[list[Task]]:
+        """Run the configs in this order, in one profile, and give the tasks of each turn."""
+        with blaming(None), profiler.recording() as tasks:
+            for config in order:
+                with blaming(config):
+                    if cold:
+                        self._ballast.sum()  # reading twice the size of L2 evicts the operands
+                    self._mark()
+                    runs[config](*self._operands)
+                    self._mark()
+                    self._wait()
+        return profiler.split_samples(tasks, EMPTY.kernel.__name__, len(order))
+
+    def _mark(self) -> None:
+        self._empty_kernel(launcher.current_stream(self._index), ())
+
+    def _wait(self) -> None:
+        runtime.wait(launcher.current_stream(self._index), KERNEL_TIMEOUT_S)
+
+
+def _summary(problem: Problem, target: Target, config: Config, samples: list[list[Task]]) -> Measurement:
+    """A sample's time is that of all its tasks, and its pipes are those of the matmul among them."""
+    names, *others = {tuple(task.name for task in tasks) for tasks in samples}
+    if others or not names or not _has_matmul(problem, target, config, names):
+        raise BackendError(f"the profile has lost rows of {config}")
+    times_us = tuple(sum(task.duration_us for task in tasks) for tasks in samples)
+    each = [
+        max((task.pipe_shares for task in tasks), key=lambda pipes: pipes.get("cube", 0)) for tasks in samples
+    ]
+    shares = {pipe: median(pipes.get(pipe, 0) for pipes in each) for pipe in each[0]}
+    return Measurement("ok", median(times_us), samples_us=times_us, pipe_shares=shares, checked=True)
+
+
+def _has_matmul(problem: Problem, target: Target, config: Config, names: tuple[str, ...]) -> bool:
+    if config.family == "vendor":  # its kernels go by many names
+        return True
+    return names.count(kernels.plan(problem, target, resolve(problem, target, config)).kernel.__name__) == 1
+
+
+def _lock(device: int) -> Any:
+    """Two tuners on one device would spoil each other's times. The lock goes with the process."""
+    if visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES"):
+        device = int(visible.split(",")[device])
+    path = Path(os.environ.get("ASCMM_LOCK_DIR", "/tmp"), f"ascmm-npu{device}.lock")
+    lock = FileLock(path, mode=0o666, thread_local=False)
+    try:
+        lock.acquire(LOCK_PATIENCE_S)
+    except Timeout:
+        raise BackendError(f"NPU {device} is in use by another tuner, which holds {path}") from None
+    except OSError as error:
+        raise BackendError(f"cannot lock NPU {device}: {error}; set ASCMM_LOCK_DIR") from error
+    return lock
+
+
+def _poisoned(shape: tuple[int, int], **options: Any) -> torch.Tensor:
+    y = torch.empty(shape, **options)
+    y.view(torch.uint8).fill_(checks.POISON)
+    return y
+
+
+# Through bytes, since torch takes no bf16 from numpy.
+def _to_torch(array: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
+
+
+def _to_numpy(tensor: torch.Tensor, dtype: str) -> np.ndarray:
+    return tensor.cpu().view(torch.uint8).numpy().view(NUMPY_DTYPES[dtype])

@@ -1,0 +1,80 @@
+"""Times launches by the device's own clock, through torch_npu's profiler.
+
+Exporting a profile takes seconds, so one holds many samples. A sample may be several tasks, as with the vendor's
+kernel or a split sum, so a launch of the empty kernel marks where each begins and ends.
+"""
+
+import csv
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+
+from ascmm.errors import BackendError
+
+PIPE_COLUMNS = {
+    "mte2": "aic_mte2_ratio",
+    "mte1": "aic_mte1_ratio",
+    "cube": "aic_mac_ratio",
+    "fixpipe": "aic_fixpipe_ratio",
+    "scalar": "aic_scalar_ratio",
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    duration_us: float
+    pipe_shares: Mapping[str, float]
+
+
+@contextmanager
+def recording() -> Iterator[list[Task]]:
+    """Gives a list that, after the block, holds the tasks that the device ran in it."""
+    from torch_npu import profiler
+
+    tasks: list[Task] = []
+    settings = profiler._ExperimentalConfig(
+        profiler_level=profiler.ProfilerLevel.Level1, aic_metrics=profiler.AiCMetrics.PipeUtilization
+    )
+    # The profiler logs to stdout, where our results go.
+    with tempfile.TemporaryDirectory(prefix="ascmm-profile-") as folder, redirect_stdout(sys.stderr):
+        with profiler.profile(
+            activities=[profiler.ProfilerActivity.NPU],
+            on_trace_ready=profiler.tensorboard_trace_handler(folder),
+            experimental_config=settings,
+        ):
+            yield tasks
+        tasks += read_tasks(Path(folder))
+
+
+def read_tasks(folder: Path) -> list[Task]:
+    """The tasks of the one profile in `folder`, in the order in which they ran."""
+    paths = list(folder.rglob("kernel_details.csv"))
+    if len(paths) != 1:
+        raise BackendError(
+            "the profiler exported no kernel_details.csv; its log says why. Is msprof on PATH?"
+        )
+    with paths[0].open(newline="") as file:
+        try:
+            # A start time has more digits than a float holds.
+            rows = sorted(csv.DictReader(file), key=lambda row: Decimal(row["Start Time(us)"]))
+            return [Task(row["Name"], float(row["Duration(us)"]), _pipe_shares(row)) for row in rows]
+        except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+            raise BackendError(f"cannot read the profiler's kernel_details.csv: {error!r}") from error
+
+
+def split_samples(tasks: list[Task], mark: str, count: int) -> list[list[Task]]:
+    """The tasks inside each of `count` pairs of marks."""
+    marks = [at for at, task in enumerate(tasks) if task.name == mark]
+    if len(marks) != 2 * count:
+        raise BackendError(f"the profile has {len(marks)} rows of {mark}, which ran {2 * count} times")
+    return [tasks[begin + 1 : end] for begin, end in zip(marks[::2], marks[1::2], strict=True)]
+
+
+def _pipe_shares(row: Mapping[str, str]) -> dict[str, float]:
+    cells = {pipe: row.get(column, "N/A") for pipe, column in PIPE_COLUMNS.items()}
+    return {pipe: float(cell) for pipe, cell in cells.items() if cell not in ("", "N/A")}

@@ -1,0 +1,205 @@
+"""Builds kernels with CANN's compiler and launches them. Every private PyAsc call that this needs is here.
+
+PyAsc's own launcher takes longer than a decode matmul, and waits on a stream that is not torch's. Its runtime
+functions select device 0, take over SIGINT and reset the device at exit, and on 1.1.1 any ordinary launch
+unregisters every binary that they know of. So whatever touches an NPU here goes straight to its C shim.
+"""
+
+import atexit
+import ctypes
+import hashlib
+import struct
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from asc._C import ir
+from asc.lib import runtime as rt
+from asc.lib.runtime import state, support
+from asc.runtime.cache import get_cache_manager
+from asc.runtime.config import Platform
+
+from ascmm import provenance
+from ascmm.errors import AscmmError, BackendError
+from ascmm.kernels import frontend
+from ascmm.kernels.launch import Launch, Pointer
+
+OPERANDS = ("x", "weight", "bias", "scale", "y")
+STRUCT_PADDING = bytes(32)  # CANN's TCubeTiling has one more field than PyAsc's, and the kernel copies it all
+
+Enqueue = Callable[[int, tuple[int, ...]], None]  # takes a stream, and the address of each of OPERANDS
+
+
+class CompileError(AscmmError):
+    """One kernel does not compile. Others may."""
+
+
+@dataclass(frozen=True)
+class Function:
+    """A registered binary. The runtime keeps pointers into both `name` and `code`, so it is never dropped."""
+
+    name: bytes
+    code: bytes
+    task_type: int
+    takes_control_address: bool
+
+
+_functions: dict[Hashable, Function] = {}
+
+
+def start(soc: str, *, model: bool = False) -> None:
+    """Load CANN's runtime, or its simulator, and aim the compiler at `soc`. Any thread may call this."""
+    if soc not in {platform.value for platform in Platform}:
+        raise BackendError(f"this build of PyAsc does not know {soc}; pyasc-dev knows more chips")
+    if state.lib is not None and state.model != model:
+        raise BackendError("a process can use an NPU or CANN's simulator, and this one has loaded the other")
+    state.model, state.soc_verison = model, Platform(soc)
+    if state.lib is None:
+        try:
+            state.load_lib()
+        except Exception as error:
+            state.lib = None
+            raise BackendError(f"PyAsc cannot load CANN's runtime: {error}; try `ascmm doctor`") from error
+        if model:
+            rt.set_device(0)
+            atexit.register(rt.reset_device)
+
+
+def survey() -> dict[str, Any]:
+    """The host's chip, its number of devices and the cube cores of each. No device is opened."""
+    state.load_lib()
+    count, cores = ctypes.c_int32(), ctypes.c_int64()
+    state.lib.call("GetDeviceCountWrapper", ctypes.byref(count))
+    cube_cores = rt.DeviceModuleType.RT_MODULE_TYPE_AICORE.value, rt.DeviceInfoType.INFO_TYPE_CORE_NUM.value
+    state.lib.call("GetDeviceInfoWrapper", 0, *cube_cores, ctypes.byref(cores))
+    return {"soc": rt.current_platform(), "count": count.value, "cores": cores.value}
+
+
+def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
+    """Do all the work of a launch that does not depend on its operands. One thread at a time may call this.
+
+    `place` copies constant bytes to the current device, for good, and gives their address.
+    """
+    function = _register(launch, soc)
+    arguments = list(frontend.runtime_arguments(launch).values())
+    fields = [_field(argument, place) for argument in arguments]
+    if function.takes_control_address:
+        fields.append(("Q", place(struct.pack("Q", _control_address()))))
+    # Native alignment is the kernel's too, and "0Q" pads the block to whole words.
+    layout = struct.Struct("".join(code for code, _ in fields) + "0Q")
+    template = [value for _, value in fields]
+    slots = [
+        (at, OPERANDS.index(each.operand)) for at, each in enumerate(arguments) if isinstance(each, Pointer)
+    ]
+
+    call = state.lib.lib["KernelLaunchWrapper"]
+    call.argtypes = [ctypes.c_char_p, ctypes.c_uint32] * 2 + [ctypes.c_void_p] * 2
+    profiler_clock = int if state.model else state.npu_utils.msprof_sys_cycle_time  # 0 outside a profile
+
+    def enqueue(stream: int, addresses: tuple[int, ...]) -> None:
+        values = template.copy()
+        for at, operand in slots:
+            values[at] = addresses[operand]
+        began = profiler_clock()
+        if error := call(function.name, launch.blocks, layout.pack(*values), layout.size, None, stream):
+            raise RuntimeError(f"launching {function.name.decode()} returned {error}")
+        if began:
+            _tell_profiler(function, launch.blocks, began)
+
+    return enqueue
+
+
+def wait(stream: int, timeout_s: float) -> None:
+    """Wait for a stream. A kernel's fault, or the timeout, is raised here as a RuntimeError."""
+    state.lib.call("StreamSynchronizeWithTimeoutWrapper", ctypes.c_void_p(stream), int(timeout_s * 1000))
+
+
+class ModelMemory:
+    """Allocations on CANN's simulator, where there is no torch to make them. Leaving the block frees them."""
+
+    def __init__(self) -> None:
+        self._blocks: list[ctypes.c_void_p] = []
+
+    def __enter__(self) -> "ModelMemory":
+        return self
+
+    def __exit__(self, error_type: type | None, *error: object) -> None:
+        if error_type is not RuntimeError:  # after a fault, a kernel may still be using them
+            for block in self._blocks:
+                rt.free(block)
+
+    def place(self, data: bytes) -> int:
+        self._blocks.append(block := rt.copy_data_to_device(data, len(data)))
+        return block.value
+
+    def read(self, address: int, into: np.ndarray) -> None:
+        rt.copy_data_from_device(into.ctypes.data, address, into.nbytes)
+
+
+def model_ticks(enqueue: Enqueue, addresses: tuple[int, ...], timeout_s: float) -> int:
+    """How far the clock of CANN's simulator moves while it runs one launch."""
+    stream, began = rt.current_stream().value, rt.current_tick()
+    enqueue(stream, addresses)
+    wait(stream, timeout_s)
+    return rt.current_tick() - began
+
+
+def _field(argument: Any, place: Callable[[bytes], int]) -> tuple[str, Any]:
+    match argument:
+        case Pointer():
+            return "Q", 0
+        case int():
+            return "i", argument
+        case float():
+            return "f", argument
+    return "Q", place(bytes(argument.pack()) + STRUCT_PADDING)
+
+
+def _control_address() -> int:
+    if state.model:
+        return rt.c2c_ctrl_addr()
+    address, length = ctypes.c_uint64(), ctypes.c_uint32()
+    state.lib.call("GetC2cCtrlAddrWrapper", ctypes.byref(address), ctypes.byref(length))
+    return address.value
+
+
+def _tell_profiler(function: Function, blocks: int, began: int) -> None:
+    """Without this, the profiler's export has no name for the task, and may leave it out."""
+    profiler, name = state.npu_utils, function.name.decode()
+    profiler.msprof_report_compact_info(profiler.msprof_sys_cycle_time(), name, blocks, function.task_type)
+    profiler.msprof_report_api(began, profiler.msprof_sys_cycle_time(), name)
+
+
+def _register(launch: Launch, soc: str) -> Function:
+    key = frontend.variant(launch), soc
+    if key not in _functions:
+        try:
+            lowered = frontend.lower(launch, soc)
+            core_type, code = _build(launch.kernel, lowered, soc)
+        except AscmmError:
+            raise
+        except Exception as error:
+            raise CompileError(f"{launch.kernel.__name__} does not compile: {error}") from error
+        hidden = ir.KernelArgument.FftsAddr in lowered.argument_kinds
+        function = Function(lowered.name.encode(), code, rt.msprof_task_type(core_type), hidden)
+        binary = support.DevBinary(magic=rt.magic_elf_value(core_type), data=code, length=len(code))
+        handle = ctypes.c_void_p()
+        state.lib.call("DevBinaryRegisterWrapper", ctypes.byref(binary), ctypes.byref(handle))
+        # The address of the name is the kernel's identity, so variants may share its text.
+        state.lib.call("FunctionRegisterWrapper", handle, function.name, function.name, function.name, 0)
+        _functions[key] = function
+    return _functions[key]
+
+
+def _build(kernel: Any, lowered: frontend.Lowered, soc: str) -> tuple[Any, bytes]:
+    """The core type and the binary. They are kept in PyAsc's cache, whose own key has no chip and no CANN."""
+    inputs = soc, provenance.cann_version(), provenance.pyasc_version(), lowered.options, lowered.source
+    cache, file_name = get_cache_manager(hashlib.sha256(repr(inputs).encode()).hexdigest()), "kernel.bin"
+    if not cache.has_file(file_name):
+        compiled = kernel.compiler(lowered.options).run_compilation(lowered.source)
+        core_type = getattr(compiled, "meta", compiled).core_type  # only pyasc-dev has `meta`
+        cache.put(core_type.value.encode() + b"\n" + compiled.binary, file_name)
+    core_name, _, code = Path(cache.get_file(file_name)).read_bytes().partition(b"\n")
+    return rt.CoreType(core_name.decode()), code

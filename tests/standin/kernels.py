@@ -1,0 +1,108 @@
+"""How the stand-in runs a binary: on the embedded simulator or, for the tile API, on that API's interpreter."""
+
+import ctypes
+import re
+from functools import cache
+
+import numpy as np
+
+from ascmm import simulator
+from ascmm.kernels import Pointer, frontend
+from tests.standin import device as board
+
+TILING_BYTES = 200  # CANN copies its own TCubeTiling, which is longer than PyAsc's
+
+
+def load(launch, lowered, chip):
+    kind = Kernel if not launch.arguments else Simulated if chip.architecture == "c220" else Interpreted
+    return kind(launch, lowered, chip)
+
+
+class Kernel:
+    """One that does nothing. `launch` is only the first of this binary's, and good for names and constants."""
+
+    def __init__(self, launch, lowered, chip):
+        self.launch, self.lowered, self.chip = launch, lowered, chip
+        # The block is laid out as a C compiler would lay out the parameters of the emitted function.
+        parameters = re.search(rf"void {lowered.name}\((.*?)\)", lowered.source)[1].split(",")
+        fields = [
+            (re.search(r"v\d+_(\w+)$", text)[1], ctypes.c_uint64 if "*" in text else ctypes.c_int32)
+            for text in parameters
+        ]
+        self._block = type("Block", (ctypes.Structure,), {"_fields_": fields})
+
+    def decode(self, block):
+        assert len(block) == ctypes.sizeof(self._block), "the argument block has the wrong size"
+        decoded = self._block.from_buffer_copy(block)
+        return {name: getattr(decoded, name) for name, _ in self._block._fields_}
+
+    def knobs(self, values):
+        return {
+            name: values.get(name, first)
+            for name, first in self.launch.arguments.items()
+            if type(first) is int
+        }
+
+    def pointer_to(self, operand):
+        arguments = self.launch.arguments.items()
+        return next(name for name, each in arguments if isinstance(each, Pointer) and each.operand == operand)
+
+    def execute(self, values, blocks, memory_at):
+        pass
+
+    def time(self, values, blocks, memory_at, warm):
+        return board.profile().launch_us, {"scalar": 1.0}
+
+
+class Simulated(Kernel):
+    def __init__(self, launch, lowered, chip):
+        super().__init__(launch, lowered, chip)
+        self._program = simulator.Program(lowered.ir)
+        self._kinds = dict(zip(frontend.runtime_arguments(launch), self._program.signature, strict=False))
+
+    def execute(self, values, blocks, memory_at):
+        arguments = self._arguments(
+            values, memory_at, lambda at: simulator.Buffer(memory_at(at)) if at else None
+        )
+        simulator.execute(simulator.Call(self._program, arguments, blocks, self.chip))
+
+    def time(self, values, blocks, memory_at, warm):
+        return self._time(self._arguments(values, memory_at, lambda at: None), blocks, warm, board.profile())
+
+    @cache  # noqa: B019
+    def _time(self, arguments, blocks, warm, profile):
+        call = simulator.Call(self._program, arguments, blocks, self.chip)
+        timing = simulator.Timing(simulator.Activity.of(call, simulator.record(call), warm=warm), profile)
+        return timing.latency_us, {pipe: busy / timing.latency_us for pipe, busy in timing.busy_us.items()}
+
+    def _arguments(self, values, memory_at, buffer_at):
+        def tiling_at(address):
+            assert memory_at(address).size >= TILING_BYTES, "the kernel reads past its tiling"
+            return memory_at(address)[: TILING_BYTES - 4].tobytes()
+
+        readers = {"int32": int, "pointer": buffer_at, "tiling": tiling_at}
+        return tuple(readers[kind](values[name]) for name, kind in self._kinds.items())
+
+
+class Interpreted(Kernel):
+    def execute(self, values, blocks, memory_at):
+        arguments = {name: values.get(name, first) for name, first in self.launch.arguments.items()}
+        for name, first in self.launch.arguments.items():
+            if isinstance(first, Pointer):
+                memory, dtype = memory_at(values[name]), np.dtype(simulator.NUMPY_DTYPES[first.dtype])
+                arguments[name] = memory[: memory.size // dtype.itemsize * dtype.itemsize].view(dtype)
+        interpret(self.launch.kernel, blocks, arguments)
+
+    def time(self, values, blocks, memory_at, warm):
+        """Made up, since the interpreter has no clock: deeper multiplications are faster."""
+        return 10 + 1000 / self.launch.arguments["base_k"], {"cube": 0.5}
+
+
+def interpret(kernel, blocks, arguments):
+    """Run a tile-API kernel in numpy. Its interpreter lacks the transpose, which is added here."""
+    from asc.experimental.asctile.interpreter.function import InterpretedFunction
+    from asc.experimental.asctile.interpreter.types import LocalTensor
+
+    LocalTensor.T = property(lambda tile: LocalTensor(tile.data.T))
+    with np.errstate(all="ignore"):  # the part of a ragged tile that is never stored holds anything
+        InterpretedFunction(kernel.fn, **kernel.default_options)[blocks](**arguments)
