@@ -21,10 +21,8 @@ _PUBLIC_NAMES = {
     "ascmm.dispatch.table": ["Table", "load"],
     "ascmm.errors": ["AscmmError", "BackendError", "InputError"],
     "ascmm.kernels.launch": ["Launch", "Pointer"],
-    "ascmm.kernels.launch": ["Launch", "Pointer"],
-    "ascmm.search_spaces": ["Family", "Schedule", "load_plugin"],
     "ascmm.records": ["Config", "Problem", "Shape", "Target"],
-    "ascmm.search_spaces": ["Family", "Schedule"],
+    "ascmm.search_spaces": ["Family", "Schedule", "load_plugin"],
     "ascmm.report.frames": ["trials"],
     "ascmm.shapes": ["read_shapes"],
 }

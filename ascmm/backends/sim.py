@@ -63,7 +63,8 @@ class Simulation:
 
     def __init__(self, problem: Problem, target: Target, config: Mapping[str, object]) -> None:
         self.problem, self.target = problem, target
-        self._launch = kernels.plan(problem, target, resolve(problem, replace(target, backend="sim"), config))
+        self.config = resolve(problem, replace(target, backend="sim"), config)
+        self._launch = kernels.plan(problem, target, self.config)
         self._call = _call(self._launch, target, {})
         self._trace = simulator.record(self._call)
         self._activity = Activity.of(self._call, self._trace, warm=target.cache == "warm")
@@ -72,11 +73,12 @@ class Simulation:
         """Of the kernel alone."""
         return Timing(self._activity, profile)
 
+    def latency_us(self, profile: Profile) -> float:
+        return self.timing(profile).latency_us + self._accumulation_us(profile)
+
     def measurement(self, profile: Profile) -> Measurement:
         timing = self.timing(profile)
-        latency_us = timing.latency_us + self._launch.accumulates * accumulation_us(
-            self.problem, self.target, profile
-        )
+        latency_us = timing.latency_us + self._accumulation_us(profile)
         shares = {pipe: busy_us / latency_us for pipe, busy_us in timing.busy_us.items()}
         return Measurement("ok", latency_us, samples_us=(latency_us,), pipe_shares=shares)
 
@@ -102,6 +104,9 @@ class Simulation:
             rows, columns = np.arange(top, top + tile.rows), np.arange(left, left + tile.columns)
             if mismatch := operands.mismatch(y[np.ix_(rows, columns)], rows, columns):
                 raise Fault(location, mismatch)
+
+    def _accumulation_us(self, profile: Profile) -> float:
+        return accumulation_us(self.problem, self.target, profile) if self._launch.accumulates else 0
 
     def _execute_sample(self, call: Call) -> set[Tile]:
         """Run the last tile of each size. With more blocks than cores, each is reached after at most one other."""

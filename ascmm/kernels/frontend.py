@@ -12,6 +12,7 @@ from unittest import mock
 
 import asc
 from asc._C import ir
+from asc.codegen import name_scope
 from asc.codegen.specialization import PointerArgType, Specialization
 from asc.language.core.ir_value import materialize_ir_value
 from asc.language.core.struct import Field, Struct
@@ -112,6 +113,12 @@ def _constant_names(kernel: Any) -> set[str]:
     return {name for name, kind in annotations.items() if getattr(kind, "__origin__", kind) is asc.ConstExpr}
 
 
+class _OrderedSet(dict[str, None]):
+    """PyAsc keeps a loop's variables in a set, so its output, and our key for a binary, would vary by process."""
+
+    add = dict.setdefault
+
+
 def _run_front_end(launch: Launch, soc: str) -> Lowered:
     kernel, options = launch.kernel, dict(launch.kernel.default_options)
     codegen_options = kernel.extract_kwargs(getattr(kernel.codegen, "options_cls", CodegenOptions), options)
@@ -130,7 +137,8 @@ def _run_front_end(launch: Launch, soc: str) -> Lowered:
     tools = dict.fromkeys(("PYASC_COMPILER", "PYASC_LINKER"), sys.executable)
     with mock.patch.dict(os.environ, tools), mock.patch.object(state, "soc_verison", config.Platform(soc)):
         compiler = kernel.compiler(compile_options)
-        module = kernel._run_codegen(Specialization(types, constants), codegen_options)
+        with mock.patch.object(name_scope, "set", _OrderedSet, create=True):
+            module = kernel._run_codegen(Specialization(types, constants), codegen_options)
         if hasattr(compiler, "preprocess_module"):  # only pyasc-dev has this step
             compiler.preprocess_module(module)
         compiler.run_passes(module)

@@ -14,7 +14,7 @@ SUM_BYTES = 4
 
 def depth_unit(problem: Problem) -> int:
     """The multiple to which a depth along K is held."""
-    return max(FRACTAL_ROWS, BLOCK_BYTES // problem.element_bytes)
+    return max(BLOCK_BYTES // problem.element_bytes, FRACTAL_ROWS * (problem.layout == "kn"))
 
 
 def covering(extent: int, sizes: Sequence[int], unit: int = FRACTAL_ROWS) -> list[int]:

@@ -84,7 +84,7 @@ class Timing:
                             chip, profile, run, cores, activity.miss_share, activity.crowding
                         )
                     else:
-                        busy += share * rates.store_cycles(profile, run, cores)
+                        busy += share * rates.store_cycles(chip, profile, run, cores)
                 latency = profile.memory_latency_cycles
             case Move(_, size_bytes, memory):
                 busy, latency = (
