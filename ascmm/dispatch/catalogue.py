@@ -97,11 +97,7 @@ def _is_stale(winner: Winner) -> bool:
 
 
 def _beats_vendor(winner: Winner) -> bool:
-    if winner.target.simulated or winner.config == VENDOR:
-        return False
-    if winner.vendor_us is None:  # no evidence, unless F.linear cannot take the problem at all
-        return legal_or_none(winner.problem, winner.target, VENDOR) is None
-    return winner.latency_us < winner.vendor_us
+    return winner.config != VENDOR and winner.vendor_us is not None and winner.latency_us < winner.vendor_us
 
 
 def _vouch(tuned: dict[int, Winner], m: int) -> bool:

@@ -93,7 +93,7 @@ def _is_better_packed(layer: nn.Linear, table: Table) -> bool:
     problem = Problem(1, len(weight), weight.shape[1], DTYPES[weight.dtype], bias=layer.bias is not None)
     target = make_target(table.backend, table.soc, table.cores, table.cache)
     plain, packed = (table.catalogue.tuned(replace(problem, layout=each), target) for each in ("nk", "nz"))
-    choices = [table.catalogue.choose(winner.problem, target) for winner in packed.values()]
+    choices = [table.choose(winner.problem) for winner in packed.values()]
     if not choices or any(why_withheld(table, choice, weight.device) for choice in choices):
         return False
     return sum(packed[m].latency_us - plain[m].latency_us for m in packed.keys() & plain.keys()) <= 0

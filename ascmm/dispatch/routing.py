@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cache, lru_cache, partial
 
 import torch
@@ -50,10 +50,9 @@ def run_kernel(
     if layout is None:
         count_fallback("strided weight")
         return None
-    fields = x.numel() // k, n, k, DTYPES[x.dtype], "" if scale is None else "fp16", bias is not None, layout
-    way = _route(
-        table, table and table.catalogue, fields, x.device, torch.are_deterministic_algorithms_enabled()
-    )
+    dtype = DTYPES[x.dtype]
+    out_dtype = dtype if dtype != "int8" else "int32" if scale is None else "fp16"
+    way = _route(table, (x.numel() // k, n, k, dtype, out_dtype, bias is not None, layout), x.device)
     if way.missed:
         misses.note(way.missed)
     if way.run is None or way.choice is None:
@@ -63,9 +62,8 @@ def run_kernel(
         count_fallback("private format")
         return None
     rows = x.contiguous() if len(shape) == 2 else x.contiguous().view(-1, k)
-    y = way.run(
-        rows, weight.t() if layout == "kn" else weight, bias if bias is None else bias.contiguous(), scale
-    )
+    stored = weight.t() if layout == "kn" else weight
+    y = way.run(rows, stored, None if bias is None else bias.contiguous(), scale)
     count_launch(way.choice)
     return y if len(shape) == 2 else y.view(*shape[:-1], n)
 
@@ -89,7 +87,7 @@ def warm_up(
     place = torch.empty(0, device=device or ("npu" if hasattr(torch, "npu") else "cpu")).device
     tuned, sizes = [each.problem for each in found.winners if each.target.cores == found.cores], list(m)
     problems = {*tuned, *(replace(problem, m=size) for problem in tuned for size in sizes)}
-    return sum(_plan(found, problem, place, deterministic=False).run is not None for problem in problems)
+    return sum(_route(found, astuple(problem), place).run is not None for problem in problems)
 
 
 def why_withheld(table: Table, choice: Choice, device: torch.device) -> str | None:
@@ -105,32 +103,31 @@ def why_withheld(table: Table, choice: Choice, device: torch.device) -> str | No
         return "stale"
     if choice.config == VENDOR:
         return "vendor wins"
-    if not (choice.beats_vendor or (choice.target.simulated and choice.winner)):
-        return "no evidence"
-    return None
+    # Torch would first have to convert a packed or int8 weight, on every call. Estimates have no vendor time.
+    unrivalled = choice.problem.layout == "nz" or choice.problem.dtype == "int8" or choice.target.simulated
+    return None if choice.beats_vendor or (unrivalled and choice.winner) else "no evidence"
+
+
+def _route(table: Table | None, fields: tuple, device: torch.device) -> Route:
+    """`fields` are a `Problem`'s, which is too slow to make and hash on every call."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return _plan(table, table and table.catalogue, fields, device, deterministic)
 
 
 @lru_cache(REMEMBERED_ROUTES)
-def _route(
-    table: Table | None, _night: Catalogue | None, fields: tuple, device: torch.device, deterministic: bool
+def _plan(
+    table: Table | None,
+    _catalogue: Catalogue | None,
+    fields: tuple,
+    device: torch.device,
+    deterministic: bool,
 ) -> Route:
     """The catalogue is in the key so that a reload leaves the old routes behind."""
     problem = Problem(*fields)
-    return _plan(table, problem, device, deterministic) if table else Route(problem, "no table")
-
-
-def _plan(table: Table, problem: Problem, device: torch.device, deterministic: bool) -> Route:
+    if table is None:
+        return Route(problem, "no table")
     try:
-        choice = table.lookup(
-            problem.m,
-            problem.n,
-            problem.k,
-            None,
-            problem.dtype,
-            problem.bias,
-            problem.layout,
-            problem.out_dtype,
-        )
+        choice = table.choose(problem)
     except InputError:
         return Route(None, "unsupported shape")
     route = partial(Route, None if choice.source == "exact" and not choice.stale else problem)

@@ -1,9 +1,11 @@
 """`ascmm.load` and the table that it gives. Read-only, and the standard library alone."""
 
+import gc
 import logging
 import operator
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,18 @@ log = logging.getLogger(__name__)
 REMEMBERED_LOOKUPS = 4096
 
 LOADED: "WeakValueDictionary[str, Table]" = WeakValueDictionary()  # a torch op takes a key, not an object
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A load makes many objects and no garbage. Each full collection would walk all of a server's heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Table:
@@ -57,7 +71,10 @@ class Table:
         """
         dtypes = parse_dtype(str(dtype)), parse_dtype(str(out_dtype)) if out_dtype else ""
         m, n, k = map(operator.index, (m, n, k))  # such as numpy's integers
-        problem = Problem(m, n, k, *dtypes, bool(bias), layout)
+        return self.choose(Problem(m, n, k, *dtypes, bool(bias), layout), cores)
+
+    def choose(self, problem: Problem, cores: int | None = None) -> Choice:
+        """`lookup` for a `Problem`, worked out afresh."""
         cores = self.cores if cores is None else operator.index(cores)
         return self.catalogue.choose(problem, make_target(self.backend, self.soc, cores, self.cache))
 
@@ -74,6 +91,7 @@ class Table:
     def winners(self) -> Sequence[Winner]:
         return self.catalogue.winners
 
+    @_collector_paused()
     def _read(self) -> None:
         winners, chosen = _select(self.path, read_winners(self.path), self._wanted)
         cores = self._wanted["cores"]
