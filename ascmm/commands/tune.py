@@ -22,8 +22,10 @@ if TYPE_CHECKING:  # the search takes a second to import, which --help should no
 
 log = logging.getLogger(__name__)
 
-SECONDS = {"d": 86400, "h": 3600, "min": 60, "m": 60, "s": 1}
-_PART = re.compile(rf"(\d+\.?\d*|\.\d+)\s*({'|'.join(SECONDS)})\s*")
+SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_PART = re.compile(
+    r"(\d+(?:\.\d*)?|\.\d+)\s*(?=([dhms]))(?:days?|hours?|min(?:ute)?s?|sec(?:ond)?s?|[dhms])\s*"
+)
 
 
 def _seconds(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:

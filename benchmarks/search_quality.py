@@ -1,0 +1,146 @@
+"""How close a short search comes to the exhaustive best, on the simulator.
+
+    python benchmarks/search_quality.py WORKLOAD.csv... [--shapes 20] [--seeds 50] [--cache FOLDER]
+
+Shapes are drawn from the files in turn, by a fixed seed, each with an (N, K) of its own and at least 2,000 legal
+configs. So that every config can be timed in minutes, a shape has at most 4,000 of them and 2^32 multiply-adds.
+
+Each config is timed on four chips: the shipped profile, which the prior shares, and three whose every rate is off
+by a random factor between 1/2 and 2. Those three add 3% noise to each time that the search sees. A search is the
+product's: the hand rule is its first trial, and it has no neighbours to borrow from. Its score is the exhaustive
+best over the true time of the config that looked best. TPE, which is slow, gets a fifth of the seeds.
+"""
+
+import hashlib
+import itertools
+import random
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+
+import click
+import numpy as np
+from scipy.stats import gmean
+from threadpoolctl import threadpool_limits
+
+from ascmm import provenance
+from ascmm.autotune.search import Search
+from ascmm.autotune.settings import Settings
+from ascmm.autotune.space import Space
+from ascmm.backends.sim import Simulation
+from ascmm.hardware import SHIPPED_PROFILE, Profile, make_target
+from ascmm.search_spaces import fingerprint, hand_rule, why_untunable
+from ascmm.shapes import read_shapes
+
+TARGET = make_target()
+FAMILIES = ("direct", "mdl", "norm")
+SAMPLERS = ("gap", "random", "tpe")
+NOISE = 0.03
+
+
+def wrong_chip(seed):
+    chance = random.Random(seed)
+    constants = asdict(SHIPPED_PROFILE)
+    for name in constants:
+        if name.endswith(("_cycles", "_us", "_per_cycle", "_efficiency")):
+            constants[name] *= 2 ** chance.uniform(-1, 1)
+    return Profile(**constants)
+
+
+CHIPS = [SHIPPED_PROFILE, *map(wrong_chip, range(3))]
+
+
+def space_of(problem, sampler):
+    """The space, and the hand rule's config where it is one of this problem."""
+    rule_problem, config = hand_rule(problem, TARGET) or (None, None)
+    baseline = [config] if rule_problem == problem else []
+    return Space(problem, TARGET, Settings(FAMILIES, sampler=sampler), baseline), baseline
+
+
+def draw_problems(paths):
+    chance, seen = random.Random(0), set()
+
+    def suitable(path):
+        problems = [shape.problem for shape in read_shapes(path)]
+        for each in chance.sample(problems, len(problems)):
+            small = not why_untunable(each) and each.m * each.n * each.k <= 2**32
+            if (
+                small
+                and (each.n, each.k) not in seen
+                and 2000 <= len(space_of(each, "exhaustive")[0]) <= 4000
+            ):
+                seen.add((each.n, each.k))
+                yield each
+
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*map(suitable, paths))))
+
+
+def time_everything(problem, cache):
+    """Each legal config's time on each chip."""
+    space, _ = space_of(problem, "exhaustive")
+    configs = [space.config(row) for row in range(len(space))]
+    versions = [provenance.current("sim", fingerprint(name)) for name in FAMILIES]
+    name = hashlib.sha256(repr((problem, configs, CHIPS, versions)).encode()).hexdigest()[:16]
+    if cache and (cache / f"{name}.npy").exists():
+        return dict(zip(configs, np.load(cache / f"{name}.npy"), strict=True))
+    simulations = (Simulation(problem, TARGET, config) for config in configs)
+    times_us = np.array([[each.measurement(chip).latency_us for chip in CHIPS] for each in simulations])
+    if cache:
+        np.save(cache / f"{name}.npy", times_us)
+    return dict(zip(configs, times_us, strict=True))
+
+
+def scores_of(problem, seeds, cache):
+    """By sampler: the scores on the known chip at 16 trials, and on the wrong chips at 32."""
+    threadpool_limits(1)
+    table = time_everything(problem, cache)
+    best_us = np.min(list(table.values()), axis=0)
+    space, baseline = space_of(problem, "gap")
+    candidates = space.candidates()
+    times_us = np.array([table[space.config(row)] for row in range(len(space))])
+
+    def score(sampler, seed, chip, trials, noise):
+        seen_us = times_us[:, chip] * np.random.default_rng([seed, chip]).lognormal(0, noise, len(space))
+        search, tried = Search(candidates, sampler, seed, map(space.row, baseline)), []
+        while len(tried) < trials - (not baseline) and (rows := search.ask()):  # a stand-in costs a trial too
+            search.tell(rows[0], seen_us[rows[0]])
+            tried += rows
+        return best_us[chip] / times_us[min(tried, key=seen_us.__getitem__), chip]
+
+    scores = {}
+    for sampler in SAMPLERS:
+        runs = range(max(1, seeds // 5) if sampler == "tpe" else seeds)
+        known = [score(sampler, seed, 0, 16, 0) for seed in runs]
+        scores[sampler] = (
+            known,
+            [score(sampler, seed, chip, 32, NOISE) for seed in runs for chip in (1, 2, 3)],
+        )
+    known, wrong = scores["gap"]
+    click.echo(f"{problem}: {len(table)} configs; {gmean(known):.3f} and {gmean(wrong):.3f}", err=True)
+    return scores
+
+
+@click.command(help=__doc__)
+@click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--shapes", type=click.IntRange(1), default=20)
+@click.option("--seeds", type=click.IntRange(1), default=50)
+@click.option("--jobs", type=click.IntRange(1))
+@click.option(
+    "--cache", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Keeps the times."
+)
+def main(paths, shapes, seeds, jobs, cache):
+    problems = list(itertools.islice(draw_problems(paths), shapes))
+    with ProcessPoolExecutor(jobs) as pool:
+        results = list(pool.map(partial(scores_of, seeds=seeds, cache=cache), problems))
+    print(f"{len(problems)} shapes, {seeds} seeds: share of the exhaustive best, simulated")
+    print(f"{'':8}{'known chip, 16 trials':>24}{'wrong chips, 32 trials':>26}")
+    print(f"{'':8}{'mean':>16}{'worst':>8}{'mean':>18}{'worst':>8}")
+    for sampler in SAMPLERS:
+        known, wrong = (np.ravel([each[sampler][part] for each in results]) for part in (0, 1))
+        print(f"{sampler:8}{gmean(known):16.3f}{known.min():8.3f}{gmean(wrong):18.3f}{wrong.min():8.3f}")
+    print(f"{'target':8}{0.98:16.3f}{0.90:8.3f}{0.95:18.3f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+"""Tunes on a real Ray cluster of two nodes, and kills one half way. test_ray.py runs it in isolation."""
+
+import json
+import socket
+from pathlib import Path
+
+from ray.cluster_utils import Cluster
+
+import ascmm
+
+assert [name for _, name in socket.if_nameindex()] == ["lo"], (
+    "this must run in a namespace with only loopback"
+)
+
+cluster = Cluster()
+cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=80 << 20)
+doomed = cluster.add_node(num_cpus=1, object_store_memory=80 << 20)
+
+
+def progress(ended, total, line):
+    if ended == total // 2:
+        cluster.remove_node(doomed, allow_graceful=False)
+
+
+outcome = ascmm.tune(
+    [(m, 256, 256) for m in range(16, 208, 16)], ray=cluster.address, trials=6, progress=progress
+)
+Path("outcome.json").write_text(json.dumps(outcome.to_dict()))
+cluster.shutdown()
