@@ -16,6 +16,7 @@ from ascmm.search_spaces import default_config, fingerprint, legal_or_none, why_
 
 log = logging.getLogger(__name__)
 
+DONORS = 2  # more make a first lookup slower, and no better
 NEAR_LAYERS = 8  # the layers whose winners are searched for donors
 VOUCHED_RATIO = 2  # how far past its smallest and largest tuned M a layer's results still count as evidence
 
@@ -65,7 +66,7 @@ class Catalogue:
         own = tuned.get(problem.m)
         if own and self._is_usable(own) and (config := legal_or_none(problem, target, own.config)):
             return choice(config, "exact", own, _is_stale(own), _beats_vendor(own))
-        for guess in borrow(self._near(_layer(problem, target), target), problem, target)[:1]:
+        for guess in borrow(self._near(_layer(problem, target), target), problem, target, DONORS)[:1]:
             vouched = guess.config != VENDOR and _vouch(tuned, problem.m)
             return choice(guess.config, "nearest", guess.donor, _is_stale(guess.donor), vouched)
         if config := default_config(problem, target):

@@ -1,49 +1,56 @@
-"""Configs for a problem that was never tuned, borrowed from the winners of similar ones."""
+"""Configs for a problem that was never tuned, borrowed from the winners of similar ones.
+
+A winner's knobs are moved to the closest values that suit the new problem. Those that follow the shape, such as
+a tile's height, are then varied, and the cost model picks. Nothing here knows a knob by name.
+"""
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import log2
+from math import inf, log2
 
 from ascmm.errors import InputError
-from ascmm.hardware import roofline_us
 from ascmm.records import VENDOR, Config, Problem, Target, Winner
-from ascmm.search_spaces import Family, estimate_us, family, legal_or_none
+from ascmm.search_spaces import Family, estimate_us, family, legal_or_none, why_unsupported
 
-DONORS = 4
 DOUBT_PER_DOUBLING = 0.02  # what a donor's evidence loses with distance
+DOUBT_OF_A_CHANGE = 0.02  # what the model must promise before a tuned value is given up
+
+Knobs = Mapping[str, int]
 
 
 @dataclass(frozen=True, slots=True)
 class Guess:
-    """A legal config, the winner that it was adapted from, and a rough time that serves only to rank it."""
+    """A legal config, and the winner that it was adapted from."""
 
     config: Config
     donor: Winner
-    score_us: float
 
 
-def borrow(winners: Iterable[Winner], problem: Problem, target: Target, donors: int = DONORS) -> list[Guess]:
+def borrow(winners: Iterable[Winner], problem: Problem, target: Target, donors: int = 4) -> list[Guess]:
     """The configs of the nearest `donors` winners, adapted to be legal here: distinct, best guess first.
 
-    Winners may be of any shape, dtype and core count, but of one back end: their times are compared.
-    Those of a family that this process does not know are passed over.
+    Winners may be of any shape, dtype and core count. Those of a family that this process does not know, or
+    that cannot run the problem, are passed over.
     """
     winners = list(winners)
-    known = {name for name in {each.config.family for each in winners} if is_known(name)}
-    usable = (each for each in winners if each.config.family in known)
-    guesses = []
-    for donor in heapq.nsmallest(donors, usable, key=lambda each: distance(each, problem, target)):
-        kind = None if donor.config == VENDOR else family(donor.config.family)
-        # The model's error at the donor is taken to hold here too.
-        scale = donor.latency_us / _model_us(kind, donor.problem, donor.target, donor.config)
-        scale *= 1 + DOUBT_PER_DOUBLING * distance(donor, problem, target)
-        for config in _adaptations(kind, donor, problem, target):
-            guesses.append(Guess(config, donor, scale * _model_us(kind, problem, target, config)))
-    best: dict[Config, Guess] = {}
-    for guess in sorted(guesses, key=lambda guess: guess.score_us):
-        best.setdefault(guess.config, guess)
-    return list(best.values())
+    usable = {name for name in {each.config.family for each in winners} if _can_run(name, problem, target)}
+    nearest = heapq.nsmallest(
+        donors,
+        (each for each in winners if each.config.family in usable),
+        key=lambda each: distance(each, problem, target),
+    )
+    scored = []
+    for donor in nearest:
+        doubt = 1 + DOUBT_PER_DOUBLING * distance(donor, problem, target)
+        for config, model_us in _adaptations(donor, problem, target):
+            # What the model cannot judge comes first if it is the nearest, and else last.
+            unjudged = 0 if donor is nearest[0] else inf
+            scored.append((unjudged if model_us is None else model_us * doubt, config, donor))
+    guesses: dict[Config, Guess] = {}
+    for _, config, donor in sorted(scored, key=lambda each: each[0]):
+        guesses.setdefault(config, Guess(config, donor))
+    return list(guesses.values())
 
 
 def distance(winner: Winner, problem: Problem, target: Target) -> float:
@@ -65,37 +72,67 @@ def layer_distance(winner: Winner, problem: Problem, target: Target) -> float:
 
 
 def is_known(name: str) -> bool:
-    """Whether this process can run a family. Plugins are imported only for a name that is not ours."""
+    """Whether this process knows a family. Plugins are imported only for a name that is not ours."""
     try:
         return name == VENDOR.family or bool(family(name))
     except InputError:
         return False
 
 
-def _model_us(kind: Family | None, problem: Problem, target: Target, config: Config) -> float:
-    if kind is None or kind.schedule is None:
-        return roofline_us(problem, target)
-    return estimate_us(problem, target, kind.schedule(problem, target, config.knobs))
+def _can_run(name: str, problem: Problem, target: Target) -> bool:
+    if name == VENDOR.family:
+        return legal_or_none(problem, target, VENDOR) is not None
+    return is_known(name) and not why_unsupported(family(name), problem, target)
 
 
-def _adaptations(kind: Family | None, donor: Winner, problem: Problem, target: Target) -> Iterator[Config]:
-    if kind is None:
-        yield from filter(None, [legal_or_none(problem, target, donor.config)])
+def _adaptations(donor: Winner, problem: Problem, target: Target) -> Iterator[tuple[Config, float | None]]:
+    """Legal variants of a winner's config, each with the model's time if its family has a model."""
+    if donor.config == VENDOR:
+        yield VENDOR, None
         return
-    if kind.unsupported(problem, target):
-        return
-    space = kind.space(problem, target)
-    chosen = {
-        name: _closest(space[name], value) for name, value in donor.config.knobs.items() if name in space
-    }
-    yield from filter(None, [_repair(kind, chosen, problem, target)])
+    kind = family(donor.config.family)
+    there, here = kind.space(donor.problem, donor.target), kind.space(problem, target)
+    chosen = _chosen_knobs(kind, donor, there)
+    moved = {name: _move(value, there.get(name), here.get(name)) for name, value in chosen.items()}
+    # A table that was tuned for repeatable sums keeps them.
+    may_reorder = kind.knobs.keys() <= donor.config.keys() and kind.reorders_sum(donor.problem, donor.config)
+    shaped = [name for name in here if name in moved and here[name] != there.get(name)]
+    for at, knobs in enumerate(_variants(moved, shaped, here)):
+        config = _legal(kind, knobs, problem, target)
+        if config and (may_reorder or not kind.reorders_sum(problem, config)):
+            if kind.schedule is None:
+                yield config, None
+                return
+            model_us = estimate_us(problem, target, kind.schedule(problem, target, config))
+            yield config, model_us * (1 + DOUBT_OF_A_CHANGE * (at > 0))
 
 
-def _closest(values: Sequence[int], wanted: int) -> int:
-    return min(values, key=lambda value: abs(log2((value + 1) / (wanted + 1))))
+def _chosen_knobs(kind: Family, donor: Winner, space: Mapping[str, Sequence[int]]) -> Knobs:
+    """The knobs that were searched or set by hand. The rest follow from these, and are worked out anew."""
+    knobs = {name: value for name, value in donor.config.items() if name in kind.knobs}
+    searched = {name: knobs[name] for name in space if name in knobs}
+    derived = kind.complete(donor.problem, donor.target, searched)
+    return searched | {name: value for name, value in knobs.items() if derived[name] != value}
 
 
-def _repair(kind: Family, knobs: Mapping[str, int], problem: Problem, target: Target) -> Config | None:
+def _move(value: int, there: Sequence[int] | None, here: Sequence[int] | None) -> int:
+    """The value among `here` that is closest; a value from outside the usual space stays."""
+    if not here or (there and value not in there):
+        return value
+    return min(here, key=lambda other: abs(log2((other + 1) / (value + 1))))
+
+
+def _variants(knobs: Knobs, shaped: list[str], space: Mapping[str, Sequence[int]]) -> Iterator[Knobs]:
+    yield knobs
+    yield {name: value for name, value in knobs.items() if name not in shaped}
+    for name in shaped:
+        below = max((value for value in space[name] if value < knobs[name]), default=None)
+        above = min((value for value in space[name] if value > knobs[name]), default=None)
+        yield from ({**knobs, name: value} for value in (below, above) if value is not None)
+    yield {}
+
+
+def _legal(kind: Family, knobs: Knobs, problem: Problem, target: Target) -> Config | None:
     """A legal config that keeps the knobs if it can, and else leaves the last ones to their defaults."""
     items = list(knobs.items())
     tries = ({"family": kind.name, **dict(items[:kept])} for kept in range(len(items), -1, -1))

@@ -195,7 +195,9 @@ def a_patched_layer_launches_on_its_packed_weight():
 def int8_needs_no_vendor_time():
     x, weight = (torch.randint(-128, 128, (rows, K), dtype=torch.int8) for rows in (16, N))
     table = table_of(winner(Problem(16, N, K, "int8", "fp16"), backend="npu"))
-    y = ascmm.quant_linear(x.to("npu"), weight.to("npu"), ascmm.pack_scale(torch.full([N], 2.0**-8)).to("npu"), table=table)
+    y = ascmm.quant_linear(
+        x.to("npu"), weight.to("npu"), ascmm.pack_scale(torch.full([N], 2.0**-8)).to("npu"), table=table
+    )
     torch.testing.assert_close(y.cpu(), (x.float() @ weight.float().T / 256).half())
     assert ascmm.stats().exact == 1
 

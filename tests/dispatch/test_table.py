@@ -170,9 +170,14 @@ def test_only_device_times_on_both_sides_vouch_against_the_vendor(table_of):
 def test_borrowing_keeps_what_was_tuned_and_adapts_the_rest():
     donor = winner((1024, 4096, 4096), {"family": "direct", "tile_m": 128, "tile_n": 256, "stagger": 0})
     guesses = borrow([donor], Problem(1000, 4096, 4096), replace(donor.target, cores=12))
-    assert {(each.config["stagger"], each.config["blocks"]) for each in guesses} == {(0, 12)}
+    assert (guesses[0].config["stagger"], guesses[0].config["blocks"]) == (0, 12)
     assert len({each.config for each in guesses}) == len(guesses)
-    assert [each.score_us for each in guesses] == sorted(each.score_us for each in guesses)
+    assert borrow([donor], donor.problem, donor.target)[0].config == donor.config
+
+
+def test_borrowing_cuts_an_awkward_m_into_even_tiles():
+    donor = winner((256, 4096, 4096), {"family": "direct", "tile_m": 128, "tile_n": 208})
+    assert borrow([donor], Problem(266, 4096, 4096), donor.target)[0].config["tile_m"] in (96, 144)
 
 
 def test_borrowing_adds_no_varying_sum_order_to_a_table_that_has_none(table_of):
