@@ -69,7 +69,7 @@ class CamodelBackend:
                     enqueue, tuple(addresses.get(name, 0) for name in runtime.OPERANDS), KERNEL_TIMEOUT_S
                 )
             memory.read(addresses["y"], y)
-        checks.require_right(problem, y.astype(NUMPY_DTYPES[problem.out_dtype]), checks.FINAL_LINES)
+        checks.require_right(problem, y.astype(NUMPY_DTYPES[problem.out_dtype]))
         if ticks <= self._idle_ticks:
             raise BackendError(
                 "the clock of CANN's simulator gave a matmul no more time than an empty kernel"

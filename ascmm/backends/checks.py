@@ -14,7 +14,7 @@ from ascmm.simulator import Unsupported
 
 POISON = 0x7F  # the byte that fills an output first: in every dtype, it spells a value that no result has
 EDGE = 32  # rows or columns at each end of the output, where ragged tiles are, that a sample always holds
-LINES, FINAL_LINES = 256, 1024  # how many rows and columns are compared: of each candidate, and of a winner
+LINES = 512  # about this many rows and columns are compared with the reference
 
 
 class Rejected(Exception):
@@ -42,20 +42,20 @@ def require_safe(problem: Problem, target: Target, config: Config) -> None:
                 raise Rejected(found)
 
 
-def require_right(problem: Problem, y: np.ndarray, lines: int) -> None:
-    """All of `y` must be written, and agree with the reference where `lines` rows and columns cross."""
+def require_right(problem: Problem, y: np.ndarray) -> None:
+    """All of `y` must be written, and agree with the reference where the sampled rows and columns cross."""
     unwritten = y.view(f"u{y.itemsize}") == int.from_bytes(bytes([POISON] * y.itemsize), "little")
     if unwritten.any():
         row, column = np.unravel_index(unwritten.argmax(), y.shape)
         reason = f"y[{row}, {column}] was never written; {unwritten.sum()} of {y.size} values were not"
         raise Rejected(Measurement("wrong", reason=reason))
-    rows, columns = _spread(problem.m, lines), _spread(problem.n, lines)
+    rows, columns = _spread(problem.m), _spread(problem.n)
     if mismatch := Operands(problem).mismatch(y[np.ix_(rows, columns)], rows, columns):
         raise Rejected(Measurement("wrong", reason=mismatch))
 
 
-def _spread(extent: int, count: int) -> np.ndarray:
+def _spread(extent: int) -> np.ndarray:
     """Both ends, and the rest at an odd stride, which meets every place within a tile."""
-    if extent <= count:
+    if extent <= LINES:
         return np.arange(extent)
-    return np.unique(np.r_[:EDGE, : extent : extent // count | 1, extent - EDGE : extent])
+    return np.unique(np.r_[:EDGE, : extent : extent // LINES | 1, extent - EDGE : extent])

@@ -50,7 +50,7 @@ def needs(backend: str, soc: str) -> Iterator[Need]:
     yield Need("PyAsc", provenance.pyasc_version(), "pip install pyasc==1.1.1")
     if chip(soc).architecture != "c220":
         dev = provenance.pyasc_version() if provenance.pyasc_is_dev() else None
-        yield Need(f"PyAsc for {soc}", dev, "pip uninstall pyasc && pip install --pre pyasc-dev")
+        yield Need("pyasc-dev", dev, f"{soc} needs it: pip uninstall pyasc && pip install --pre pyasc-dev")
     if backend != "sim":
         yield from _toolchain_needs()
     if backend == "npu":
@@ -103,7 +103,9 @@ def _toolchain_needs() -> Iterator[Need]:
 def _npu_needs() -> Iterator[Need]:
     yield Need("NPU driver", _driver(), "install it; in a container, pass in /dev/davinci* and the driver")
     spec = util.find_spec("torch_npu")
-    yield Need("torch_npu", spec and spec.origin, "pip install the release that matches your CANN and torch")
+    yield Need(
+        "torch_npu", spec.origin if spec else None, "pip install the release that matches your CANN and torch"
+    )
     if _model_library() or MODEL_LIBRARY in os.environ.get("LD_PRELOAD", ""):
         yield Need("NPU runtime", None, "take CANN's simulator off LD_LIBRARY_PATH and LD_PRELOAD")
 
@@ -115,7 +117,7 @@ def _model_need(soc: str) -> Need:
     first = _model_library()
     found = str(first) if first and first.parent.resolve() == wanted.parent.resolve() else None
     remedy = f"export LD_LIBRARY_PATH=$ASCEND_HOME_PATH/{folder}:$LD_LIBRARY_PATH"
-    return Need(f"CANN's simulator of {soc}", found, remedy)
+    return Need("CANN's simulator", found, remedy)
 
 
 def _model_library() -> Path | None:

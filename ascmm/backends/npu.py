@@ -63,27 +63,13 @@ class NpuBackend:
         samples: int = 20,
         leader_us: float | None = None,
     ) -> list[Measurement]:
-        return self._measure(problem, target, configs, samples, leader_us, checks.LINES)
-
-    def check(self, problem: Problem, target: Target, config: Config) -> Measurement:
-        return self._measure(problem, target, [config], 20, None, checks.FINAL_LINES)[0]
-
-    def _measure(
-        self,
-        problem: Problem,
-        target: Target,
-        configs: Sequence[Config],
-        samples: int,
-        leader_us: float | None,
-        lines: int,
-    ) -> list[Measurement]:
         results: dict[Config, Measurement] = {}
         runs: dict[Config, Run] = {}
         schedule: list[tuple[int, Config]] = []
-        for config in dict.fromkeys(map(Config, configs)):
+        for config in dict.fromkeys(configs):
             try:
                 with blaming(config):
-                    runs[config] = self._admit(problem, target, config, lines)
+                    runs[config] = self._admit(problem, target, config)
                     rough_us = min(self._rough_time_us(runs[config]) for _ in range(WARM_UPS))
             except checks.Rejected as rejection:
                 results[config] = rejection.measurement
@@ -99,9 +85,12 @@ class NpuBackend:
                 results[config] = _summary(
                     problem, target, config, [tasks for owner, tasks in timed if owner == config]
                 )
-        return [results[Config(config)] for config in configs]
+        return [results[config] for config in configs]
 
-    def _admit(self, problem: Problem, target: Target, config: Config, lines: int) -> Run:
+    def check(self, problem: Problem, target: Target, config: Config) -> Measurement:
+        return self.measure(problem, target, [config])[0]
+
+    def _admit(self, problem: Problem, target: Target, config: Config) -> Run:
         """Compile a config, and prove it safe and right."""
         with checks.compiling():
             run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
@@ -110,7 +99,7 @@ class NpuBackend:
         y = run(*self._operands, allocate=_poisoned)
         self._wait()
         try:
-            checks.require_right(problem, _to_numpy(y, problem.out_dtype), lines)
+            checks.require_right(problem, _to_numpy(y, problem.out_dtype))
         except checks.Rejected:
             self._problem = None  # it may have written over its inputs, which the next config would pay for
             raise

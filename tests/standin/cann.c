@@ -59,7 +59,7 @@ rtError_t rtMalloc(void **memory, uint64_t size, rtMemType_t type, uint16_t modu
 rtError_t rtFree(void *memory) { free(memory); TELL(WORD memory); }
 rtError_t rtMemcpy(void *to, uint64_t room, const void *from, uint64_t size, rtMemcpyKind_t kind) {
     memcpy(to, from, size);
-    TELL(kind, size);
+    TELL(WORD to);
 }
 
 aclError aclInit(const char *path) { TELL(0); }

@@ -38,14 +38,14 @@ streams = {}  # device by handle
 profile_switches = []  # what to call when a profile starts or stops
 tasks = None  # of the profile that is running
 clock_us = 0.0
-l2_is_cold = False
+in_l2 = set()  # the addresses of weights that have been read since they were written, or L2 was flushed
 _handles = count(0x7F12_0000_0000, 64)  # past 32 bits, as real ones are
 
 
 def configure(**changes):
     """Start afresh with the host's options and these changes, as a new process would, and forget any fault."""
     global options, calls, error, hung, _random
-    options = replace(Options(**json.loads(os.environ["STANDIN_OPTIONS"])), **changes)
+    options = replace(Options(**json.loads(os.environ.get("STANDIN_OPTIONS", "{}"))), **changes)
     calls, error, hung, _random = [], 0, False, random.Random(0)
 
 

@@ -45,7 +45,7 @@ class Kernel:
 
     def pointer_to(self, operand):
         arguments = self.launch.arguments.items()
-        return next(name for name, each in arguments if isinstance(each, Pointer) and each.operand == operand)
+        return {each.operand: name for name, each in arguments if isinstance(each, Pointer)}.get(operand)
 
     def execute(self, values, blocks, memory_at):
         pass

@@ -82,8 +82,8 @@ def rtFree(address):
     del board.allocations[address]
 
 
-def rtMemcpy(kind, size):
-    board.l2_is_cold |= size > 1024  # on the model, fresh inputs are not in L2
+def rtMemcpy(target):
+    board.in_l2.discard(target)
 
 
 def rtDevBinaryRegister(handle, magic, data, length):
@@ -145,8 +145,9 @@ def _run(kernel, values, blocks, fault):
             board.spoil(memory_at(values[kernel.pointer_to("y")]))
     if fault == "vandal":
         memory_at(values[kernel.pointer_to("x")]).fill(0)
-    board.run_task("", *kernel.time(values, blocks, memory_at, warm=not board.l2_is_cold), fault)
-    board.l2_is_cold &= not kernel.launch.arguments
+    weight = values.get(kernel.pointer_to("weight"))
+    board.run_task("", *kernel.time(values, blocks, memory_at, warm=weight in board.in_l2), fault)
+    board.in_l2.add(weight)
 
 
 def memory_at(address):

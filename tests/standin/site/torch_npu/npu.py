@@ -106,6 +106,26 @@ class Event:
         return (end.time_us - self.time_us) / 1000
 
 
+class NPUGraph:
+    """Replays PyAsc launches only, from their very argument blocks."""
+
+    def replay(self):
+        from tests.standin import runtime
+
+        for launch in self.launches:
+            block = bytes.fromhex(launch["block"])
+            runtime.rtKernelLaunch(launch["stub"], launch["blocks"], block, len(block), raw_stream(None))
+
+
+@contextmanager
+def graph(captured):
+    first = len(board.calls)
+    with stream(Stream()):
+        yield
+    captured.launches = board.calls[first:]
+    assert {each["call"] for each in captured.launches} == {"rtKernelLaunch"}, "a graph cannot hold this"
+
+
 def manual_seed_all(seed):
     pass
 

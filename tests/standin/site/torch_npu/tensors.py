@@ -49,7 +49,8 @@ def _sum(tensor, dtype=None):
     if tensor.nbytes < chip(board.options.soc).l2_mib << 20:
         total = _on_host(tensor).sum(dtype=dtype)
     else:  # only a cache flush reads this much, and it has no use for the result
-        total, board.l2_is_cold = torch.zeros((), dtype=tensor.dtype), True
+        total = torch.zeros((), dtype=tensor.dtype)
+        board.in_l2.clear()
     board.run_operator("MemSet")
     board.run_operator("ReduceSum")
     return _on_device(total)

@@ -1,0 +1,68 @@
+"""`ascmm doctor`."""
+
+from collections import Counter
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ascmm.backends import host
+from ascmm.backends.checkup import examine
+from ascmm.commands import options, tune
+from ascmm.errors import AscmmError, BackendError
+from ascmm.hardware import DEFAULT_SOC, chip
+from ascmm.records import BACKENDS, Target
+
+if TYPE_CHECKING:  # the workers take a while to import, which --help should not
+    from ascmm.autotune.device import Device
+
+
+@click.command()
+@options.backend
+@options.soc
+@options.plugin
+@tune.devices
+@tune.trial_timeout
+def doctor(**arguments: Any) -> None:
+    """Say what this host has and lacks, and check every kernel on it.
+
+    Each family and dtype runs on a few ragged shapes, and is compared with the reference.
+    """
+    from ascmm.autotune.site import Wish, open_site
+    from ascmm.autotune.worker import Whistle
+
+    wish = Wish(**arguments)
+    _print_needs(chip(wish.soc or DEFAULT_SOC).soc)
+    with tune.interruptible("interrupted"), open_site(wish) as site:
+        target = Target(site.host.backend, site.host.soc, site.host.cores)
+        broken = [device.name for device in site.devices(Whistle(), 1) if not _is_sound(device, target)]
+    if broken:
+        raise AscmmError(f"checks failed on {', '.join(broken)}")
+    click.echo(f"\nAll checks passed on the {target.backend} back end.")
+
+
+def _print_needs(soc: str) -> None:
+    needs = {backend: list(host.needs(backend, soc)) for backend in BACKENDS}
+    for need in dict.fromkeys(need for some in needs.values() for need in some):
+        users = " and ".join(backend for backend in BACKENDS if need in needs[backend])
+        state = need.found or f"missing, for {users}: {need.remedy}"
+        click.echo(f"{need.name:<17} {state}")
+    ready = [backend for backend in BACKENDS if all(need.found for need in needs[backend])]
+    click.echo(f"\nBack ends that have all they need: {', '.join(ready) or 'none'}.")
+
+
+def _is_sound(device: "Device", target: Target) -> bool:
+    where = device.name if target.backend == "npu" else f"the {target.backend} back end"
+    click.echo(f"\nChecking {target.soc} with {target.cores} cube cores, on {where}.")
+    statuses: Counter[str] = Counter()
+    try:
+        with closing(device.channel):
+            for problem, config, result in examine(device, target):
+                statuses[result.status] += 1
+                click.echo(f"{result.status:<8} {config.family:<7} {problem!s:<30} {result.reason}".rstrip())
+    except BackendError as error:
+        click.echo(f"failed   {error}")
+        return False
+    if not statuses:
+        click.echo(f"failed   no kernel family runs on {target.soc}; give one with --plugin")
+    return set(statuses) == {"ok"}

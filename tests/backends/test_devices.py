@@ -1,0 +1,197 @@
+"""What npu and camodel do about a device that crashes, hangs, lies or is noisy."""
+
+import os
+import pickle
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from ascmm import BackendError, Config, Problem, kernels
+from ascmm.backends import DeviceFault, checks, open_backend, sim
+from ascmm.backends.operands import Operands
+from ascmm.records import VENDOR
+from tests.backends.conftest import on
+
+PROBLEM = Problem(32, 96, 128)
+GOOD, BAD = Config(family="direct", tile_n=32), Config(family="direct", tile_n=48)
+both = on("npu", "camodel")
+
+
+def launches(bench, **matching):
+    return [
+        call for call in bench.board.calls if call.items() >= {"call": "rtKernelLaunch", **matching}.items()
+    ]
+
+
+@both
+@pytest.mark.parametrize(("kind", "status"), [("stall", "timeout"), ("exception", "crashed")])
+def test_a_fault_poisons_the_process_and_names_its_config(bench, kind, status):
+    bench.board.configure(faults=[{"kind": kind, "tile_n": 48}])
+
+    with pytest.raises(DeviceFault, match="CANN error 5070") as raised:
+        bench.backend.measure(PROBLEM, bench.target, [GOOD, BAD, VENDOR])
+
+    fault = pickle.loads(pickle.dumps(raised.value))
+    assert (fault.status, fault.config) == (status, BAD)
+
+
+def test_a_fault_during_timing_names_its_config_too(bench):
+    bench.board.configure(faults=[{"kind": "exception", "tile_n": 48, "profiled": True}])
+
+    with pytest.raises(DeviceFault) as raised:
+        bench.backend.measure(PROBLEM, bench.target, [GOOD, BAD, VENDOR])
+
+    assert (raised.value.status, raised.value.config) == ("crashed", BAD)
+
+
+@both
+@pytest.mark.parametrize(
+    ("kind", "reason"), [("wrong", "y[0, 0] is"), ("lazy", "never"), ("vandal", "never")]
+)
+def test_a_lying_kernel_is_wrong_and_the_next_is_not_blamed(bench, kind, reason):
+    bench.board.configure(faults=[{"kind": kind, "tile_n": 48}])
+
+    before, bad, after = bench.backend.measure(PROBLEM, bench.target, [GOOD, BAD, Config(family="direct")])
+
+    assert [before.status, bad.status, after.status] == ["ok", "wrong", "ok"]
+    assert reason in bad.reason and bad.latency_us is None
+
+
+def test_a_wrong_vendor_kernel_is_the_one_rejected(bench):
+    bench.board.configure(faults=[{"kind": "wrong", "kernel": "vendor"}])
+
+    results = bench.backend.measure(PROBLEM, bench.target, [VENDOR, GOOD], samples=1)
+
+    assert [result.status for result in results] == ["wrong", "ok"]
+
+
+@both
+def test_a_kernel_with_a_hazard_never_reaches_the_device(bench):
+    def plan(*arguments, plan=kernels.plan):
+        launch = plan(*arguments)
+        return replace(launch, arguments={**launch.arguments, "m": 1000})  # it would read past x
+
+    with mock.patch.object(kernels, "plan", plan):
+        result = bench.backend.check(PROBLEM, bench.target, GOOD)
+
+    assert result.status == "wrong" and ".py:" in result.reason
+    assert not launches(bench)
+
+
+@both
+def test_a_config_that_does_not_compile_has_crashed(bench):
+    unbuilt = Problem(32, 96, 128, "fp32", bias=True, layout="nz")
+
+    with mock.patch.dict(os.environ, STANDIN_REJECT="ascmm_direct"):
+        failed, other = bench.backend.measure(unbuilt, bench.target, [GOOD, Config(family="norm")], samples=1)
+
+    assert failed.status == "crashed" and "planted compiler failure" in failed.reason
+    assert other.status == "ok"
+
+
+def test_times_are_the_devices_own_whatever_the_host_does(bench):
+    bench.board.configure(jitter_us=400)
+    configs = [GOOD, BAD, Config(family="mdl")]
+
+    results = bench.backend.measure(PROBLEM, bench.target, configs, samples=4, leader_us=1)
+
+    for config, result in zip(configs, results, strict=True):
+        truth = sim.SimBackend().check(PROBLEM, bench.target, config)
+        assert result.samples_us == pytest.approx([truth.latency_us] * 4, abs=1e-3)
+        assert result.pipe_shares == pytest.approx(truth.pipe_shares, abs=1e-3)
+
+
+@on("camodel")
+def test_the_model_is_timed_by_its_clock_less_an_empty_launch(bench):
+    problem = Problem(16, 96, 256)
+    truth = sim.SimBackend().check(problem, bench.target, GOOD).latency_us
+
+    result = bench.backend.check(problem, bench.target, GOOD)
+
+    assert result.latency_us == pytest.approx(truth - bench.board.profile().launch_us, abs=1e-2)
+    calls = [call["call"] for call in bench.board.calls]
+    assert calls.count("rtMalloc") == calls.count("rtFree") > 0
+
+
+def test_every_task_of_a_sample_counts(bench):
+    bench.board.configure(vendor_us=80)  # in two tasks
+    split = Config(family="direct", tile_k=64, split_k=2)
+    kernel_us = sim.Simulation(PROBLEM, bench.target, split).timing(bench.board.profile()).latency_us
+
+    vendor, summed = bench.backend.measure(PROBLEM, bench.target, [VENDOR, split], samples=2)
+
+    assert vendor.latency_us == pytest.approx(80) and vendor.bounding_pipe == "mte2"
+    assert summed.latency_us > kernel_us + 2 * bench.board.profile().launch_us
+
+
+def test_configs_share_one_profile_and_take_turns(bench):
+    bench.board.configure(noise=0.05)
+
+    results = bench.backend.measure(PROBLEM, bench.target, [GOOD, BAD], samples=5)
+
+    assert [call["call"] for call in bench.board.calls].count("torch_npu.profile") == 1
+    assert [call["tile_n"] for call in launches(bench, kernel="ascmm_direct")][-10:] == [32, 48] * 5
+    for result in results:
+        assert len(set(result.samples_us)) == 5 and result.latency_us == np.median(result.samples_us)
+
+
+def test_a_hopeless_config_gets_few_samples(bench):
+    bench.board.configure(faults=[{"kind": "slow", "tile_n": 48}])
+
+    good, slow = bench.backend.measure(PROBLEM, bench.target, [GOOD, BAD], samples=10, leader_us=3)
+
+    assert (len(good.samples_us), len(slow.samples_us), slow.status) == (10, 3, "ok")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"exports": False}, "exported no kernel_details.csv"),
+        ({"faults": [{"kind": "unprofiled", "kernel": "ascmm_empty"}]}, "0 rows of ascmm_empty"),
+        ({"faults": [{"kind": "unprofiled", "kernel": "ascmm_direct"}]}, "lost rows of direct"),
+        ({"faults": [{"kind": "unprofiled", "kernel": "vendor"}]}, "lost rows of vendor"),
+    ],
+)
+def test_a_profile_with_something_missing_is_an_error_and_never_a_time(bench, options, message):
+    bench.board.configure(**options)
+    split = Config(family="direct", tile_k=64, split_k=2)  # its other two tasks are still there
+
+    with pytest.raises(BackendError, match=message):
+        bench.backend.measure(PROBLEM, bench.target, [split, VENDOR], samples=2)
+
+
+def test_a_full_device_is_not_the_fault_of_a_config(bench):
+    full = RuntimeError("NPU out of memory. Tried to allocate 2.00 MiB")
+
+    with mock.patch("torch.zeros", side_effect=full), pytest.raises(BackendError, match="no memory left"):
+        bench.backend.check(PROBLEM, bench.target, Config(family="direct", tile_k=64, split_k=2))
+
+
+def test_a_device_takes_one_tuner_under_any_numbering(bench):
+    with (
+        mock.patch("ascmm.backends.npu.LOCK_PATIENCE_S", 0),
+        mock.patch.dict(os.environ, ASCEND_RT_VISIBLE_DEVICES="5,0"),
+        pytest.raises(BackendError, match="NPU 0 is in use by another tuner"),
+    ):
+        open_backend("npu", bench.target.soc, device=1)
+
+
+def test_a_device_that_is_not_there_is_named(bench):
+    with pytest.raises(BackendError, match="no NPU 2: this host shows 2"):
+        open_backend("npu", bench.target.soc, device=2)
+
+
+@pytest.mark.parametrize(
+    ("place", "value"), [(np.s_[1001, 1501], np.nan), (np.s_[-1, -1], 99), (np.s_[640:656, 1024:1040], 0)]
+)
+def test_the_sampled_check_of_a_large_output_finds_a_gap_a_bad_corner_and_a_bad_tile(place, value):
+    problem = Problem(1100, 3000, 16, "fp32")
+    y = Operands(problem).array("x") @ Operands(problem).array("weight").T
+    checks.require_right(problem, y)
+
+    y[place] = np.frombuffer(bytes([checks.POISON] * 4), np.float32)[0] if np.isnan(value) else value
+
+    with pytest.raises(checks.Rejected):
+        checks.require_right(problem, y)
