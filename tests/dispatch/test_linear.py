@@ -6,6 +6,8 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import ascmm
+from ascmm.search_spaces import family, registry
 from tests.dispatch.samples import winner, write
 
 TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 1e-4}
@@ -279,3 +282,11 @@ def test_sixteen_threads_agree_with_one(table_of):
         results = list(pool.map(products, range(16)))
     assert torch.equal(torch.stack(results), products(0).expand(16, -1, -1))
     assert ascmm.stats().nearest == 34
+
+
+def test_a_plugins_family_is_borrowed_and_dispatched_without_a_cost_model(table_of):
+    with mock.patch.dict(registry._families, mine=replace(family("direct"), name="mine", schedule=None)):
+        table = table_of(winner((5, 24, 40), {"family": "mine", "l1_stages": 3}), winner((64, 24, 40)))
+        x, weight, _ = operands(6)
+        assert_close(ascmm.linear(x, weight, table=table), F.linear(x, weight))
+    assert ascmm.stats().last.config.items() >= {"family": "mine", "l1_stages": 3}.items()
