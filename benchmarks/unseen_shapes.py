@@ -59,7 +59,8 @@ def report(name, target_score, questions, table, reference):
         default_scores.append(min(1, best_us / default.latency_us))
     print(
         f"{name}: {geometric_mean(scores):.1%} of a full tune (target {target_score:.0%}), worst {min(scores):.1%}; "
-        f"defaults {geometric_mean(default_scores):.1%}; {len(scores)} shapes; a first lookup takes {median(costs_ms):.2f} ms"
+        f"defaults {geometric_mean(default_scores):.1%}; {len(scores)} shapes; "
+        f"a first lookup takes {median(costs_ms):.2f} ms"
     )
 
 

@@ -4,7 +4,7 @@ import heapq
 import logging
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Literal
 
@@ -31,7 +31,7 @@ class Choice:
     target: Target
     config: Config
     source: Literal["exact", "nearest", "default"]
-    winner: Winner | None = None  # the problem's own, or the neighbour's that the config was adapted from
+    winner: Winner | None = field(default=None, repr=False)  # the problem's own, or the neighbour's
     stale: bool = False  # that winner was timed with another CANN, PyAsc, simulator or kernel
     beats_vendor: bool = False  # device times say so, at this M or on both sides of it
 
