@@ -120,7 +120,7 @@ def _join(address: str) -> None:
         raise InputError(
             f"--ray takes HOST:PORT of a running cluster, or auto; not {address!r}: {error}"
         ) from error
-    except OSError as error:
+    except (OSError, ray.exceptions.RayError) as error:
         raise BackendError(f"cannot join a Ray cluster at {address}: {error}") from error
 
 

@@ -10,7 +10,7 @@ from ascmm.autotune import promotion
 from ascmm.autotune.ledger import Ledger
 from ascmm.autotune.plan import Job
 from ascmm.autotune.search import Search
-from ascmm.autotune.settings import Settings
+from ascmm.autotune.settings import MOST_TRIALS, Settings
 from ascmm.autotune.site import Host
 from ascmm.autotune.space import Space, default_configs
 from ascmm.backends.base import Backend
@@ -88,8 +88,8 @@ class Contest:
         if self._baseline:
             self._measure_missing(device, self._baseline_ledger, [self._baseline])
         self._measure_missing(device, self._ledger, self._defenders)
-        finished = not space.has_choices or self._search(device, space, seeds)
-        if winner := self._final(device, self._trials if finished else self._spent()):
+        answered = self._search(device, space, seeds) if space.has_choices else MOST_TRIALS
+        if winner := self._final(device, answered):
             self._arena.store.set_winner(winner)
             return Verdict(self.job, winner)
         self._arena.store.drop_winner(self._problem, self._target)
@@ -119,25 +119,21 @@ class Contest:
             times_us[space.config(rows[0])] = promotion.latency_us(measurement)
         return sorted(times_us, key=times_us.__getitem__)
 
-    def _search(self, device: Backend, space: Space, seeds: list[Config]) -> bool:
-        """Spend the trials that are left. False if time ran out first."""
+    def _search(self, device: Backend, space: Space, seeds: list[Config]) -> int:
+        """Spend the trials that are left. Returns the largest total that would add no trial to these."""
         search = self._new_search(space, seeds)
         for config, result in self._ledger.results.items():
             if config != VENDOR and config.family in self._settings.families:
                 search.tell(space.row(config), result.latency_us)
         batch = NPU_BATCH if self._target.backend == "npu" else 1
-        while True:
-            # The defenders may have used up a tiny budget without being able to win.
-            no_entrant = not any(map(self._may_win, self._ledger.results))
-            left = max(self._trials - self._spent(), no_entrant)
-            if left and self._is_late() and not no_entrant:
-                return False
-            if not left or not (rows := search.ask(min(batch, left))):
-                return True
+        while (left := self._trials_left()) > 0:
+            if not (rows := search.ask(min(batch, left))):
+                return MOST_TRIALS
             configs = [space.config(row) for row in rows]
             self._measure_missing(device, self._ledger, configs)
             for row, config in zip(rows, configs, strict=True):
                 search.tell(row, self._ledger.latency_us(config))
+        return self._spent()
 
     def _new_search(self, space: Space, seeds: list[Config]) -> Search:
         seed = zlib.crc32(repr((self._settings.seed, self.job.key)).encode())
@@ -192,6 +188,11 @@ class Contest:
 
     def _may_win(self, config: Config) -> bool:
         return config == self._incumbent or self._settings.may_win(self._problem, config)
+
+    def _trials_left(self) -> int:
+        left = 0 if self._is_late() else self._trials - self._spent()
+        # The baselines may have used up a tiny budget without being able to win.
+        return left if any(map(self._may_win, self._ledger.results)) else max(left, 1)
 
     def _spent(self) -> int:
         """The trials that count towards the total: the defenders', and those that can win."""

@@ -15,6 +15,7 @@ from ascmm.search_spaces.legality import LARGEST_KNOB
 from ascmm.shapes.values import parse_size
 from ascmm.shapes.yaml_file import Node, load_yaml
 
+MOST_TRIALS = 10**9  # stands for no limit
 MOST_COMBINATIONS = 1_000_000  # of one family's values, for one shape
 
 KnobValues = Mapping[str, Mapping[str, tuple[int, ...]]]  # by family, then by knob

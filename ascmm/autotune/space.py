@@ -97,7 +97,7 @@ class Space:
 
     def _hopeful(self, grids: list[np.ndarray]) -> list[np.ndarray]:
         estimates_us = self._estimates_us(grids)
-        known_us = np.sort([time for part in estimates_us for time in part[~np.isnan(part)]])
+        known_us = np.sort(np.concatenate([[], *(part[~np.isnan(part)] for part in estimates_us)]))
         if len(known_us) <= FEWEST_KEPT:
             return grids
         limit_us = max(known_us[0] * HOPELESS, known_us[FEWEST_KEPT])

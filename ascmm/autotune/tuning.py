@@ -15,7 +15,7 @@ from ascmm.autotune.campaign import Campaign, Progress, log_progress
 from ascmm.autotune.outcome import Outcome
 from ascmm.autotune.plan import Job
 from ascmm.autotune.samplers import SAMPLERS
-from ascmm.autotune.settings import Settings, read_space_file
+from ascmm.autotune.settings import MOST_TRIALS, Settings, read_space_file
 from ascmm.autotune.site import Host, Wish, open_site
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile, load_profile, make_target
@@ -25,7 +25,6 @@ from ascmm.shapes.dtypes import parse_dtype
 from ascmm.shapes.values import parse_layout, parse_size
 
 DEFAULT_TRIALS = {"sim": 16, "npu": 16, "camodel": 4}
-MOST_TRIALS = 10**9
 
 File = str | os.PathLike[str]
 Entry = File | Shape | Problem | Sequence[int]

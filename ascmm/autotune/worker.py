@@ -118,16 +118,18 @@ class Worker:
     def _await_reply(self, request: Any, timeout_s: float) -> Any:
         assert self._process
         deadline = time.monotonic() + timeout_s
-        with suppress(EOFError, OSError):
+        with suppress(OSError):
             self._connection.send(request)
-            while self._process.poll() is None:
-                if self._whistle.blown:
-                    return Halted()
-                if time.monotonic() > deadline:
-                    return Fault("timeout", f"no answer within {timeout_s:g} s")
+        while (code := self._process.poll()) is None:
+            if self._whistle.blown:
+                return Halted()
+            if time.monotonic() > deadline:
+                return Fault("timeout", f"no answer within {timeout_s:g} s")
+            try:
                 if self._connection.poll(POLL_S):
                     return self._connection.recv()
-        code = self._process.wait()
+            except (EOFError, OSError):  # it is dying
+                time.sleep(POLL_S)
         return Fault("crashed", f"the worker died: {signal.strsignal(-code) if code < 0 else f'exit {code}'}")
 
 

@@ -12,8 +12,12 @@ assert [name for _, name in socket.if_nameindex()] == ["lo"], (
     "this must run in a namespace with only loopback"
 )
 
+QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+
 cluster = Cluster()
-cluster.add_node(num_cpus=1, include_dashboard=False, object_store_memory=80 << 20)
+cluster.add_node(
+    num_cpus=1, include_dashboard=False, _system_config=QUICK_TO_NOTICE, object_store_memory=80 << 20
+)
 doomed = cluster.add_node(num_cpus=1, object_store_memory=80 << 20)
 
 

@@ -56,7 +56,9 @@ def test_trials_is_a_total_and_a_rerun_runs_nothing(fake, db):
 
 def test_a_search_stops_when_nothing_is_left_to_gain_and_stays_stopped(fake, db):
     assert 16 < tuned(db, NARROW, trials=2000).new_trials < 400
-    assert tuned(db, NARROW, trials=2000).new_trials == 0
+    runs = fake.runs()
+    assert tuned(db, NARROW, trials=4000).new_trials == 0
+    assert fake.runs() == runs
 
 
 def test_a_space_smaller_than_the_budget_ends_cleanly(fake, db, stored, space_file):
