@@ -89,6 +89,7 @@ class Profile:
     issue_cycles: float
     flag_cycles: float
     mmad_cycles: float
+    mte1_efficiency: float
     api_start_cycles: float
     api_region_cycles: float
     api_block_cycles: float
@@ -99,14 +100,15 @@ class Profile:
     load_line_cycles: float
     convert_bytes_per_cycle: float
     copy_bytes_per_cycle: float
-    unaligned_slowdown: float
-    l2_bytes_per_cycle: float
     crowding_slowdown: float
+    miss_slowdown: float
+    l2_bytes_per_cycle: float
     hbm_efficiency: float
-    hbm_line_bytes: float
-    store_line_cycles: float
+    hbm_row_bytes: float
+    store_row_cycles: float
     store_bytes_per_cycle: float
     l2_write_bytes_per_cycle: float
+    unaligned_store_slowdown: float
 
     def to_json(self) -> str:
         return json.dumps({name: float(f"{value:.4g}") for name, value in asdict(self).items()}, indent=2)

@@ -11,10 +11,8 @@ from ascmm.backends.sim import Simulation
 from ascmm.hardware import Profile
 from ascmm.records import Problem
 
-TYPICAL_ERROR = (
-    0.1  # in log time; a row that is further off counts for less, as it likely shows something else
-)
-PULL = 0.1  # towards the starting value, which holds a constant that the data says nothing about
+TYPICAL_ERROR = 0.15  # in log time; a row that is further off counts for less
+PULL = 0.3  # towards the starting value, which holds a constant that the data says nothing about
 STEP = 0.03  # of the finite differences; times move in whole ticks
 
 
@@ -96,5 +94,5 @@ def _misfits(model: Model, observation: Observation) -> Iterator[float]:
         errors += [
             (busy_us[pipe] - each) / observation.measured_us for pipe, each in observation.busy_us.items()
         ]
-    for error in errors:  # squared, this is the soft L1 loss
-        yield error * np.sqrt(2 * observation.weight / (1 + np.hypot(1, error / TYPICAL_ERROR)))
+    for error in errors:  # squared, this is the Cauchy loss
+        yield np.sign(error) * TYPICAL_ERROR * np.sqrt(observation.weight * np.log1p((error / TYPICAL_ERROR) ** 2))

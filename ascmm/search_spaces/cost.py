@@ -1,44 +1,134 @@
-"""A closed-form estimate of a tiling's time. It orders the search, and ranks borrowed configs in a lookup."""
+"""A closed-form estimate of a tiling's time. It orders the search, and ranks borrowed configs in a lookup.
 
-from ascmm.hardware import SHIPPED_PROFILE, Profile, chip
+It charges the simulator's rates, but takes every tile to be of average size and every pipeline to be steady.
+"""
+
+from typing import NamedTuple
+
+from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, Profile, chip
 from ascmm.records import DTYPE_BYTES, Problem, Target
 from ascmm.search_spaces import rates
-from ascmm.search_spaces.arithmetic import Number, ceil_div, least, most, where
+from ascmm.search_spaces.arithmetic import Number, ceil_div, least, most, round_up, where
 from ascmm.search_spaces.description import Schedule
+from ascmm.search_spaces.rates import Run
 
 
-def estimate_us(
-    problem: Problem, target: Target, plan: Schedule, profile: Profile = SHIPPED_PROFILE
-) -> Number:
-    facts, size = chip(target.soc), problem.element_bytes
-    rows, columns = least(plan.tile_m, problem.m), least(plan.tile_n, problem.n)
-    region_m, region_n = (
-        least(most(plan.region_m, rows), problem.m),
-        least(most(plan.region_n, columns), problem.n),
-    )
-    regions = ceil_div(problem.m, region_m) * ceil_div(problem.n, region_n) * plan.split_k
-    tiles = ceil_div(regions, plan.blocks) * ceil_div(region_m, rows) * ceil_div(region_n, columns)
-    depth = problem.k / plan.split_k
-    rows16, columns16 = ceil_div(rows, 16) * 16, ceil_div(columns, 16) * 16
+class Share(NamedTuple):
+    """What falls to the busiest core."""
 
-    cube = rows16 * columns16 * depth / facts.macs_per_cycle(size) + 10 * depth / plan.base_k
-    mte1 = depth * size * (rows16 / facts.l0a_bytes_per_cycle + columns16 / facts.l0b_bytes_per_cycle)
-    copied = depth * size * (rows / plan.x_reuse + columns / plan.weight_reuse)
-    mte2 = copied / 90 + 2 * profile.load_cycles * depth / plan.tile_k
-    hbm = problem.least_traffic_bytes * facts.clock_mhz / (facts.hbm_gb_s * 1e3 * profile.hbm_efficiency)
-    mte2 = most(mte2, hbm / tiles)
-    store = rows * columns * DTYPE_BYTES[problem.out_dtype] / profile.store_bytes_per_cycle
-    compute = where(plan.l0_stages > 1, most(cube, mte1), cube + mte1)
-    compute = where(plan.l0c_stages > 1, most(compute, store), compute + store)
-    tile = where(plan.l1_stages > 1, most(compute, mte2), compute + mte2)
-    fill = least(compute, mte2) * least(1, plan.tile_k / depth) + store
-    launches = 1 + 2 * (plan.split_k > 1) + plan.matmul_api
-    return launches * profile.launch_us + (tiles * tile + fill) / facts.clock_mhz
+    rows: Number  # of its average tile
+    columns: Number
+    depth: Number
+    tiles: Number
+    regions: Number
+    cores: Number  # at work beside it, on average
+
+
+def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profile = SHIPPED_PROFILE) -> Number:
+    facts, share = chip(target.soc), _share(problem, plan)
+    chunks = ceil_div(share.depth, plan.tile_k)
+    fetch = _fetch_cycles(problem, target, plan, share, profile)
+    multiply = _multiply_cycles(problem, target, plan, share, profile)
+    out_bytes = where(plan.split_k > 1, 4, DTYPE_BYTES[problem.out_dtype])
+    output = Run(share.rows, share.columns * out_bytes, problem.n * out_bytes, True)
+    store = rates.store_cycles(facts, profile, output, share.cores) + profile.memory_latency_cycles
+
+    # A second stage hides the shorter of two steps. One L0C stage stops the cube, but not the fetching ahead.
+    latency = profile.memory_latency_cycles + 2 * profile.flag_cycles
+    drain = where(plan.l0c_stages > 1, most(multiply, store), multiply + store)
+    stall = (plan.l0c_stages == 1) * most(0, store - (plan.l1_stages - 1) * fetch / chunks + multiply / chunks)
+    overlapped = most(fetch + stall, drain, (fetch + multiply + latency * chunks) / plan.l1_stages)
+    tile = where(plan.l1_stages > 1, overlapped, fetch + latency * chunks + drain)
+    # The first fetch, the last multiplication and the last store have nothing to hide behind.
+    edges = (plan.l1_stages > 1) * (latency + least(fetch, multiply) / chunks)
+    edges = edges + most(0, store - (tile - most(fetch, multiply)))
+    api = profile.api_start_cycles + share.regions * profile.api_region_cycles if plan.api_round else 0
+    kernel_us = rates.launch_us(profile, plan.blocks) + (share.tiles * tile + edges + api) / facts.clock_mhz
+    return kernel_us + (plan.split_k > 1) * accumulation_us(problem, target, profile)
 
 
 def accumulation_us(problem: Problem, target: Target, profile: Profile) -> float:
     """Clearing the buffer that a kernel adds into, and casting it to the output: a launch each, and their traffic."""
-    sum_bytes, out_bytes = problem.m * problem.n * 4, problem.m * problem.n * DTYPE_BYTES[problem.out_dtype]
-    passes = [sum_bytes] if problem.out_dtype == problem.sum_dtype else [sum_bytes, sum_bytes + out_bytes]
-    bytes_per_us = profile.l2_write_bytes_per_cycle * chip(target.soc).clock_mhz
-    return sum(rates.launch_us(profile, target.cores) + size / bytes_per_us for size in passes)
+    facts, elements = chip(target.soc), problem.m * problem.n
+    passes = [4] if problem.out_dtype == problem.sum_dtype else [4, 4 + DTYPE_BYTES[problem.out_dtype]]
+    bytes_per_us = profile.l2_write_bytes_per_cycle * rates.l2_share(facts) * facts.clock_mhz
+    return sum(rates.launch_us(profile, target.cores) + size * elements / bytes_per_us for size in passes)
+
+
+def _share(problem: Problem, plan: Schedule) -> Share:
+    region_m = least(where(plan.region_m > 0, plan.region_m, plan.tile_m), problem.m)
+    region_n = least(where(plan.region_n > 0, plan.region_n, plan.tile_n), problem.n)
+    down, across = ceil_div(problem.m, region_m), ceil_div(problem.n, region_n)
+    units = down * across * plan.split_k
+    regions = ceil_div(units, plan.blocks)
+    tiles_m, tiles_n = ceil_div(region_m, plan.tile_m), ceil_div(region_n, plan.tile_n)
+    # The more regions a core takes, the nearer it comes to its fair part of the thin ones at the edges.
+    fair = (regions - 1) / (regions + 1)
+    rows = (region_m + fair * (problem.m / down - region_m)) / tiles_m
+    columns = (region_n + fair * (problem.n / across - region_n)) / tiles_n
+    depth = least(problem.k, ceil_div(ceil_div(problem.k, plan.tile_k), plan.split_k) * plan.tile_k)
+    tiles = regions * tiles_m * tiles_n
+    cores = least(plan.blocks, problem.m * problem.n * problem.k / (tiles * rows * columns * depth))
+    return Share(rows, columns, depth, tiles, regions, cores)
+
+
+def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Number:
+    """MTE2's time for one tile."""
+    facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
+    depth = share.depth / chunks
+    x = Run(share.rows, depth * size, problem.k * size, True)
+    if problem.layout == "nk":
+        weight = Run(share.columns, depth * size, problem.k * size, True)
+    elif problem.layout == "kn":
+        weight = Run(depth, share.columns * size, problem.n * size, True)
+    else:
+        pitch_bytes = round_up(problem.n, 16) * BLOCK_BYTES
+        weight = Run(depth * size / BLOCK_BYTES, share.columns * BLOCK_BYTES, pitch_bytes, False)
+
+    tile_rows = share.rows / plan.x_reuse + share.columns / plan.weight_reuse
+    read_bytes = share.cores * share.tiles * tile_rows * share.depth * size
+    miss_share = _hbm_bytes(problem, target, plan) / read_bytes
+    # Cores in one row of tiles read the same x, and those in one column the same weight, unless they start apart.
+    down = least(ceil_div(problem.m, most(plan.region_m, plan.tile_m)), where(plan.band_tiles > 0, plan.band_tiles, 99))
+    starts = where(plan.staggered, least(chunks, plan.blocks), 1) * plan.split_k
+    panels = least(1, starts * down / plan.blocks) * share.rows + least(1, starts / least(down, plan.blocks)) * share.columns
+    crowding = 1 - panels / (share.rows + share.columns)
+
+    def cycles(cores: Number) -> Number:
+        x_cycles, weight_cycles = (rates.load_cycles(facts, profile, run, cores, miss_share, crowding) for run in (x, weight))
+        return chunks * (x_cycles / plan.x_reuse + weight_cycles / plan.weight_reuse)
+
+    # All cores work until the last wave, which has those that are left.
+    last_wave = most(1, share.cores * share.regions - plan.blocks * (share.regions - 1))
+    return (cycles(plan.blocks) * (share.regions - 1) + cycles(last_wave)) / share.regions
+
+
+def _multiply_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Number:
+    """The time of MTE1, the cube and the scalar unit for one tile."""
+    facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
+    rounds = chunks * ceil_div(least(plan.tile_k, share.depth), plan.base_k)
+    depth, rows, columns = share.depth / rounds, most(16, share.rows), most(16, share.columns)
+    rows = where(share.rows < problem.m, rows, round_up(problem.m, 16))
+    x_loads = 1 if plan.api_round else rows / 16
+    move = x_loads * rates.move_cycles(facts, profile, rows * depth * size / x_loads, True)
+    move = move + rates.move_cycles(facts, profile, columns * depth * size, False)
+    cube = rates.multiply_cycles(facts, profile, rows * columns * depth, size)
+    cube = cube + (rows * columns < 2560) * rates.MMAD_LATENCY_CYCLES
+    handover = rates.MOVE_LATENCY_CYCLES + rates.MMAD_LATENCY_CYCLES + 2 * profile.flag_cycles
+    scalar = (x_loads + 6) * profile.issue_cycles + (getattr(profile, plan.api_round) if plan.api_round else 0)
+    per_round = most(move, cube, (move + cube + handover) / plan.l0_stages)
+    return most(rounds * per_round, rounds * scalar + bool(plan.api_round) * profile.api_block_cycles)
+
+
+def _hbm_bytes(problem: Problem, target: Target, plan: Schedule) -> Number:
+    """Each input once, and again for each pass over it that L2 cannot bridge."""
+    facts, size = chip(target.soc), problem.element_bytes
+    l2_bytes, x_bytes, weight_bytes = facts.l2_mib * 2**20, problem.m * problem.k * size, problem.n * problem.k * size
+    y_bytes = problem.least_traffic_bytes - x_bytes - weight_bytes
+    band_rows = least(problem.m, where(plan.band_tiles > 0, plan.band_tiles * plan.tile_m, problem.m))
+    band_bytes = (x_bytes + y_bytes) * band_rows / problem.m
+    weight_passes = where(weight_bytes + band_bytes > l2_bytes, ceil_div(problem.m, band_rows), 1)
+    x_passes = where(band_rows * problem.k * size > 0.9 * l2_bytes, ceil_div(problem.n, plan.tile_n), 1)
+    kept = (target.cache == "warm") * rates.retained_share(facts, problem.least_traffic_bytes)
+    spilled = most(0, y_bytes * (1 - l2_bytes / problem.least_traffic_bytes))
+    return x_bytes * (x_passes - kept) + weight_bytes * (weight_passes - kept) + spilled

@@ -32,7 +32,7 @@ class Schedule:
     weight_reuse: Number = 1
     band_tiles: Number = 0  # the tiles along M that the cores finish before they move along N; 0 is all
     staggered: Number = 0
-    matmul_api: bool = False
+    api_round: str = ""  # for the Matmul API, the profile's constant for the scalar time of one round
 
 
 @dataclass(frozen=True)

@@ -173,7 +173,7 @@ def schedule(mdl: bool, problem: Problem, target: Target, knobs: Knobs) -> Sched
         x_reuse=where(x_stays & along_n, across, 1),
         weight_reuse=where(weight_stays & (knobs["iterate_order"] == 0), down, 1),
         staggered=knobs.get("k_reorder", 0),
-        matmul_api=True,
+        api_round="mdl_round_cycles" if mdl else "norm_round_cycles",
     )
 
 

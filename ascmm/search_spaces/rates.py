@@ -3,12 +3,16 @@
 from typing import NamedTuple
 
 from ascmm.hardware import Chip, Profile
-from ascmm.search_spaces.arithmetic import Number, least, where
+from ascmm.search_spaces.arithmetic import Number, least, round_up
 
 # Published by CANN's performance tests and case studies, and so not fitted.
 MOVE_CYCLES = 2
 MOVE_LATENCY_CYCLES = 28
+MMAD_LATENCY_CYCLES = 53
 STATIC_SCALAR_SHARE = 0.6  # of the Matmul API's scalar time, with its tiling fixed at compile time
+
+# Published decode times do not jump where the weights outgrow L2, but rise between these multiples of its size.
+RETENTION_RANGE = 0.4, 1.7
 FULL_L2_MIB = 192
 LINE_BYTES = 512
 PIECE_BYTES = 128  # the least that a transfer moves
@@ -31,24 +35,27 @@ def load_cycles(
     chip: Chip, profile: Profile, run: Run, cores: Number, miss_share: Number, crowding: Number
 ) -> Number:
     """GM to L1, while `cores` do the same: bound by the core's own engine, by L2 or by HBM."""
-    lines, size_bytes = _footprint(run)
+    lines, size_bytes = _touched(run, LINE_BYTES), _touched(run, PIECE_BYTES) * PIECE_BYTES
     rate = profile.convert_bytes_per_cycle if run.converts else profile.copy_bytes_per_cycle
-    own = lines * profile.load_line_cycles + size_bytes / rate
-    own = own * where(run.pitch_bytes % 32 == 0, 1, profile.unaligned_slowdown)
+    own = _bottleneck(lines * profile.load_line_cycles, size_bytes / rate)
+    own = own * (1 + crowding * profile.crowding_slowdown + least(miss_share, 1) * profile.miss_slowdown)
     l2 = size_bytes * cores / (profile.l2_bytes_per_cycle * l2_share(chip))
     hbm_bytes_per_cycle = chip.hbm_gb_s * 1e3 / chip.clock_mhz * profile.hbm_efficiency
-    hbm = (size_bytes + lines * profile.hbm_line_bytes) * miss_share * cores / hbm_bytes_per_cycle
-    return profile.load_cycles + _bottleneck(own, l2 * (1 + crowding * profile.crowding_slowdown), hbm)
+    hbm = (size_bytes + run.rows * profile.hbm_row_bytes) * miss_share * cores / hbm_bytes_per_cycle
+    return profile.load_cycles + _bottleneck(own, l2, hbm)
 
 
 def store_cycles(chip: Chip, profile: Profile, run: Run, cores: Number) -> Number:
-    lines, size_bytes = _footprint(run)
-    own = lines * profile.store_line_cycles + size_bytes / profile.store_bytes_per_cycle
-    return _bottleneck(own, size_bytes * cores / (profile.l2_write_bytes_per_cycle * l2_share(chip)))
+    """L0C to GM. A row that does not start on a line costs L2 far more than its bytes."""
+    size_bytes = run.rows * run.row_bytes
+    own = _bottleneck(run.rows * profile.store_row_cycles, size_bytes / profile.store_bytes_per_cycle)
+    l2 = size_bytes * cores / (profile.l2_write_bytes_per_cycle * l2_share(chip))
+    return _bottleneck(own, l2 * (1 + (1 - _alignment(run) / LINE_BYTES) * profile.unaligned_store_slowdown))
 
 
-def move_cycles(chip: Chip, size_bytes: Number, to_l0a: bool) -> Number:
-    return MOVE_CYCLES + size_bytes / (chip.l0a_bytes_per_cycle if to_l0a else chip.l0b_bytes_per_cycle)
+def move_cycles(chip: Chip, profile: Profile, size_bytes: Number, to_l0a: bool) -> Number:
+    rate = chip.l0a_bytes_per_cycle if to_l0a else chip.l0b_bytes_per_cycle
+    return MOVE_CYCLES + size_bytes / (rate * profile.mte1_efficiency)
 
 
 def multiply_cycles(chip: Chip, profile: Profile, macs: Number, element_bytes: int) -> Number:
@@ -60,17 +67,23 @@ def l2_share(chip: Chip) -> float:
     return chip.l2_mib / FULL_L2_MIB
 
 
-def _footprint(run: Run) -> tuple[Number, Number]:
-    """The lines that a transfer touches and the bytes that it occupies, on average over its rows' alignments."""
-    alignment = least(run.pitch_bytes & -run.pitch_bytes, LINE_BYTES)
+def retained_share(chip: Chip, cycle_bytes: float) -> float:
+    """How much of its data a launch finds in L2, if that data comes round once in every `cycle_bytes`."""
+    all_kept, none_kept = RETENTION_RANGE
+    return min(1, max(0, (none_kept - cycle_bytes / (chip.l2_mib * 2**20)) / (none_kept - all_kept)))
 
-    def touched(unit: int) -> Number:
-        step = least(alignment, unit)
-        return run.rows * (-(-run.row_bytes // step) * step + unit - step) / unit
 
-    return touched(LINE_BYTES), touched(PIECE_BYTES) * PIECE_BYTES
+def _alignment(run: Run) -> Number:
+    """The power of two, up to a line, on which every row starts."""
+    return least(run.pitch_bytes & -run.pitch_bytes, LINE_BYTES)
+
+
+def _touched(run: Run, unit_bytes: int) -> Number:
+    """The aligned units that a transfer touches, on average over where its rows start."""
+    step = least(_alignment(run), unit_bytes)
+    return run.rows * (round_up(run.row_bytes, step) + unit_bytes - step) / unit_bytes
 
 
 def _bottleneck(*cycles: Number) -> Number:
     """Close to the largest, but queues build up before a resource is full."""
-    return sum(each**4 for each in cycles) ** 0.25
+    return sum(each**6.0 for each in cycles) ** (1 / 6)

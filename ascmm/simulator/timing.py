@@ -12,7 +12,7 @@ from ascmm.simulator.call import Call
 from ascmm.simulator.crowding import crowding
 from ascmm.simulator.pipeline import Cost, Pipeline
 from ascmm.simulator.trace import Stream, Trace
-from ascmm.simulator.work import MTE2, PIPES, SCALAR, Move, Multiply, Overhead, Signal, Transfer, Work
+from ascmm.simulator.work import MTE2, PIPES, SCALAR, Move, Multiply, Overhead, Signal, Transfer, Work, transferred_bytes
 
 TICKS_PER_CYCLE = 16
 
@@ -29,21 +29,18 @@ class Activity:
     crowding: float
 
     @classmethod
-    def of(cls, call: Call, trace: Trace, *, warm: bool) -> "Activity":
+    def of(cls, call: Call, trace: Trace, *, warm: bool, between_bytes: float = 0) -> "Activity":
+        """With `warm`, the same launch ran before, and since then `between_bytes` of other data."""
         counts: Counter[Work] = Counter()
         for stream, cores in Counter(trace.streams).items():
             counts.update({work: count * cores for work, count in stream.counts.items()})
-        read = sum(
-            work.size_bytes * count
-            for work, count in counts.items()
-            if isinstance(work, Transfer) and work.pipe == MTE2
-        )
-        missed = l2.hbm_bytes(trace, counts, call.chip, warm=warm)
+        read = transferred_bytes(counts, MTE2)
+        missed = l2.hbm_bytes(trace, counts, call.chip, between_bytes if warm else 2**40)
         weights = sorted(stream.weight for stream in trace.streams)
         steps = [(more - less) / weights[-1] for less, more in zip([0, *weights], weights, strict=False)]
         phases = tuple((share, len(steps) - index) for index, share in enumerate(steps) if share)
         busiest = max(trace.streams, key=lambda stream: stream.weight)
-        return cls(call.chip, call.blocks, busiest, phases, missed / max(read, 1), crowding(call))
+        return cls(call.chip, call.blocks, busiest, phases, max(0, missed) / max(read, 1), crowding(call))
 
 
 class Timing:
@@ -88,11 +85,12 @@ class Timing:
                 latency = profile.memory_latency_cycles
             case Move(_, size_bytes, memory):
                 busy, latency = (
-                    rates.move_cycles(chip, size_bytes, memory == "L0A"),
+                    rates.move_cycles(chip, profile, size_bytes, memory == "L0A"),
                     rates.MOVE_LATENCY_CYCLES,
                 )
             case Multiply(_, rows, columns, depth, element_bytes):
                 busy = rates.multiply_cycles(chip, profile, rows * columns * depth, element_bytes)
+                latency = rates.MMAD_LATENCY_CYCLES
             case Signal():
                 latency = profile.flag_cycles
             case Overhead(_, constant, static):

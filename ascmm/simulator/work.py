@@ -3,6 +3,7 @@
 They compare by identity, which keeps hashing a long stream cheap. Their makers cache them.
 """
 
+from collections import Counter
 from dataclasses import dataclass
 
 PIPES = ("mte2", "mte1", "cube", "fixpipe", "scalar")
@@ -55,8 +56,12 @@ class Multiply(Work):
     element_bytes: int
 
     @property
+    def product_bytes(self) -> int:
+        return self.rows * self.columns * self.depth * self.element_bytes
+
+    @property
     def weight(self) -> float:
-        return self.rows * self.columns * self.depth * self.element_bytes / 8192
+        return self.product_bytes / 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,3 +89,7 @@ class Overhead(Work):
 
     constant: str
     static: bool = False
+
+
+def transferred_bytes(counts: Counter[Work], pipe: int) -> int:
+    return sum(work.size_bytes * count for work, count in counts.items() if isinstance(work, Transfer) and work.pipe == pipe)
