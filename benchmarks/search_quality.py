@@ -3,7 +3,8 @@
     python benchmarks/search_quality.py WORKLOAD.csv... [--shapes 20] [--seeds 50] [--cache FOLDER]
 
 Shapes are drawn from the files in turn, by a fixed seed, each with an (N, K) of its own and at least 2,000 legal
-configs. So that every config can be timed in minutes, a shape has at most 4,000 of them and 2^32 multiply-adds.
+configs. So that all can be timed in minutes, a shape has at most 3,000 of them, 2^20 outputs and 2^32
+multiply-adds.
 
 Each config is timed on four chips: the shipped profile, which the prior shares, and three whose every rate is off
 by a random factor between 1/2 and 2. Those three add 3% noise to each time that the search sees. A search is the
@@ -26,6 +27,7 @@ from threadpoolctl import threadpool_limits
 
 from ascmm import provenance
 from ascmm.autotune.search import Search
+from ascmm.autotune.seeds import first_guesses
 from ascmm.autotune.settings import Settings
 from ascmm.autotune.space import Space
 from ascmm.backends.sim import Simulation
@@ -52,10 +54,11 @@ CHIPS = [SHIPPED_PROFILE, *map(wrong_chip, range(3))]
 
 
 def space_of(problem, sampler):
-    """The space, and the hand rule's config where it is one of this problem."""
+    """The space, the configs that go first, and the trials that a stand-in for the hand rule takes."""
+    settings = Settings(FAMILIES, sampler=sampler)
     rule_problem, config = hand_rule(problem, TARGET) or (None, None)
-    baseline = [config] if rule_problem == problem else []
-    return Space(problem, TARGET, Settings(FAMILIES, sampler=sampler), baseline), baseline
+    first = [config] * (rule_problem == problem) + first_guesses(problem, TARGET, settings, [], 16)
+    return Space(problem, TARGET, settings, first), first, rule_problem not in (problem, None)
 
 
 def draw_problems(paths):
@@ -64,11 +67,11 @@ def draw_problems(paths):
     def suitable(path):
         problems = [shape.problem for shape in read_shapes(path)]
         for each in chance.sample(problems, len(problems)):
-            small = not why_untunable(each) and each.m * each.n * each.k <= 2**32
+            small = not why_untunable(each) and each.m * each.n <= min(2**20, 2**32 // each.k)
             if (
                 small
                 and (each.n, each.k) not in seen
-                and 2000 <= len(space_of(each, "exhaustive")[0]) <= 4000
+                and 2000 <= len(space_of(each, "exhaustive")[0]) <= 3000
             ):
                 seen.add((each.n, each.k))
                 yield each
@@ -78,7 +81,7 @@ def draw_problems(paths):
 
 def time_everything(problem, cache):
     """Each legal config's time on each chip."""
-    space, _ = space_of(problem, "exhaustive")
+    space, *_ = space_of(problem, "exhaustive")
     configs = [space.config(row) for row in range(len(space))]
     versions = [provenance.current("sim", fingerprint(name)) for name in FAMILIES]
     name = hashlib.sha256(repr((problem, configs, CHIPS, versions)).encode()).hexdigest()[:16]
@@ -96,14 +99,14 @@ def scores_of(problem, seeds, cache):
     threadpool_limits(1)
     table = time_everything(problem, cache)
     best_us = np.min(list(table.values()), axis=0)
-    space, baseline = space_of(problem, "gap")
+    space, first, stand_in = space_of(problem, "gap")
     candidates = space.candidates()
     times_us = np.array([table[space.config(row)] for row in range(len(space))])
 
     def score(sampler, seed, chip, trials, noise):
         seen_us = times_us[:, chip] * np.random.default_rng([seed, chip]).lognormal(0, noise, len(space))
-        search, tried = Search(candidates, sampler, seed, map(space.row, baseline)), []
-        while len(tried) < trials - (not baseline) and (rows := search.ask()):  # a stand-in costs a trial too
+        search, tried = Search(candidates, sampler, seed, map(space.row, first)), []
+        while len(tried) < trials - stand_in and (rows := search.ask()):
             search.tell(rows[0], seen_us[rows[0]])
             tried += rows
         return best_us[chip] / times_us[min(tried, key=seen_us.__getitem__), chip]

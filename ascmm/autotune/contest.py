@@ -4,22 +4,23 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ascmm.autotune import promotion
 from ascmm.autotune.ledger import Ledger
 from ascmm.autotune.plan import Job
 from ascmm.autotune.search import Search
+from ascmm.autotune.seeds import first_guesses
 from ascmm.autotune.settings import MOST_TRIALS, Settings
 from ascmm.autotune.site import Host
-from ascmm.autotune.space import Space, default_configs
+from ascmm.autotune.space import Space
 from ascmm.backends.base import Backend
 from ascmm.db.store import Store
-from ascmm.dispatch.neighbours import borrow
+from ascmm.errors import BackendError
 from ascmm.records import VENDOR, Config, Measurement, Winner
-from ascmm.search_spaces import family, hand_rule, legal_or_none
+from ascmm.search_spaces import hand_rule, legal_or_none
 
-BORROWED = 2
 NPU_BATCH = 4  # configs to a profile, whose export takes far longer than its kernels
 SEARCH_SAMPLES = 10
 FINALISTS = 3
@@ -96,15 +97,11 @@ class Contest:
         return Verdict(self.job, reason=self._why_all_failed(), failed=True)
 
     def _seeds(self, device: Backend) -> list[Config]:
-        """What to try before the sampler has its say."""
-        problem, target, settings = self._problem, self._target, self._settings
-        borrowed = [guess.config for guess in borrow(self._donors, problem, target) if guess.config != VENDOR]
-        seeds = [config for config in borrowed if settings.may_try(problem, config)][:BORROWED]
-        unmodelled = [name for name in settings.families if name != "vendor" and not family(name).schedule]
-        seeds += [
-            each for each in default_configs(problem, target, unmodelled) if settings.may_try(problem, each)
-        ]
-        return self._shortlist(device, seeds) if target.backend == "camodel" else seeds
+        seeds = first_guesses(self._problem, self._target, self._settings, self._donors, self._trials)
+        if self._target.backend == "camodel":
+            with suppress(BackendError):  # the embedded simulator cannot time every kernel
+                return self._shortlist(device, seeds)
+        return seeds
 
     def _shortlist(self, device: Backend, seeds: list[Config]) -> list[Config]:
         """The embedded simulator's best, since a trial on CANN's takes minutes. Its times are not kept."""
@@ -143,9 +140,7 @@ class Contest:
         """The champion among the best few and the defenders. Whatever fails here drops out."""
         ledger = self._ledger
         while finalists := list(filter(self._may_win, ranking := ledger.ranking()))[:FINALISTS]:
-            entrants = list(
-                dict.fromkeys([*(each for each in self._defenders if each in ranking), *finalists])
-            )
+            entrants = [each for each in dict.fromkeys(self._defenders + finalists) if each in ranking]
             if self._target.backend == "npu":
                 again = device.measure(self._problem, self._target, entrants, samples=promotion.FINAL_SAMPLES)
                 ledger.record(entrants, again)

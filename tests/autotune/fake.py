@@ -31,6 +31,7 @@ class Fake:
     poison: dict | None = None  # runs well, and makes the process fault at its next call
     broken_devices: tuple = ()
     locked_devices: tuple = ()
+    missing_backend: str = ""
     times_us: list = field(default_factory=list)  # (pattern, time), before the cost model
     slowdown: float = 1.0
     vendor_us: float = 1e6
@@ -68,6 +69,8 @@ class FakeBackend:
         self.clock = 1.0
 
     def measure(self, problem, target, configs, *, samples=20, leader_us=None):
+        if target.backend == self.fake.missing_backend:
+            raise BackendError("it cannot time this kernel")
         if self.poisoned:
             raise DeviceFault("crashed", "the device is in a bad state")
         times_us = np.array([self.run(problem, target, config, samples) for config in configs])

@@ -8,7 +8,7 @@ from ascmm import provenance
 from ascmm.db.reader import read_winners
 from ascmm.hardware import make_target
 from ascmm.records import Problem, Shape
-from ascmm.search_spaces import hand_rule, resolve
+from ascmm.search_spaces import cann_default, hand_rule, resolve
 
 SHAPE = (256, 2048, 4096)
 NARROW = (16, 256, 8192)  # its space holds split-K
@@ -45,6 +45,12 @@ def test_the_hand_rule_is_measured_first(fake, db, stored):
     first = stored()[0]
     assert (first.problem, first.config) == hand_rule(winner.problem, winner.target)
     assert winner.latency_us < winner.baseline_us == first.measurement.latency_us
+
+
+def test_no_winner_is_slower_than_canns_default_tiling(fake, db):
+    _, tiling = cann_default(Problem(*SHAPE), make_target())
+    fake.times_us = [(tiling, 1.0)]
+    assert tuned(db, sampler="random").winner.config == tiling
 
 
 def test_trials_is_a_total_and_a_rerun_runs_nothing(fake, db):
@@ -188,6 +194,11 @@ def test_camodel_runs_only_the_best_few_of_the_embedded_simulator(fake, db, stor
     assert {trial.target.backend for trial in trials} == {"camodel"}
     assert {str(trial.config) for trial in trials[1:]} <= previews
     assert winner.config == trials[1].config
+
+
+def test_camodel_searches_alone_where_the_embedded_simulator_cannot(fake, db):
+    fake.missing_backend = "sim"
+    assert tuned(db, backend="camodel").new_trials == 4
 
 
 def test_a_dry_run_tells_what_is_left_and_changes_nothing(fake, db, monkeypatch):
