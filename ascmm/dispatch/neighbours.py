@@ -42,11 +42,13 @@ def borrow(winners: Iterable[Winner], problem: Problem, target: Target, donors: 
     )
     scored = []
     for donor in nearest:
-        doubt = 1 + DOUBT_PER_DOUBLING * distance(donor, problem, target)
+        apart = distance(donor, problem, target)
         for config, model_us in _adaptations(donor, problem, target):
-            # What the model cannot judge comes first if it is the nearest, and else last.
-            unjudged = 0 if donor is nearest[0] else inf
-            scored.append((unjudged if model_us is None else model_us * doubt, config, donor))
+            if model_us is None or (not apart and config == donor.config):
+                # The model cannot judge it, or need not: first if it is the nearest, and else last.
+                scored.append((0 if donor is nearest[0] else inf, config, donor))
+            else:
+                scored.append((model_us * (1 + DOUBT_PER_DOUBLING * apart), config, donor))
     guesses: dict[Config, Guess] = {}
     for _, config, donor in sorted(scored, key=lambda each: each[0]):
         guesses.setdefault(config, Guess(config, donor))

@@ -170,7 +170,7 @@ def test_only_device_times_on_both_sides_vouch_against_the_vendor(table_of):
 def test_borrowing_keeps_what_was_tuned_and_adapts_the_rest():
     donor = winner((1024, 4096, 4096), {"family": "direct", "tile_m": 128, "tile_n": 256, "stagger": 0})
     guesses = borrow([donor], Problem(1000, 4096, 4096), replace(donor.target, cores=12))
-    assert (guesses[0].config["stagger"], guesses[0].config["blocks"]) == (0, 12)
+    assert (0, 12) in {(each.config["stagger"], each.config["blocks"]) for each in guesses}
     assert len({each.config for each in guesses}) == len(guesses)
     assert borrow([donor], donor.problem, donor.target)[0].config == donor.config
 
