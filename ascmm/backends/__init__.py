@@ -36,8 +36,10 @@ def choose_backend(name: str, soc: str | None = None) -> tuple[str, str, int]:
 def open_backend(name: str, soc: str, *, device: int = 0, profile: Profile = SHIPPED_PROFILE) -> Backend:
     """Start a back end that `choose_backend` gave. A process can open one of `npu` and `camodel`, once."""
     if name == "npu":
-        from ascmm.backends.npu import NpuBackend
-
+        try:
+            from ascmm.backends.npu import NpuBackend
+        except (ImportError, OSError, RuntimeError) as error:
+            raise BackendError(f"torch_npu does not load; does it match torch and CANN? {error}") from error
         return NpuBackend(soc, device)
     if name == "camodel":
         from ascmm.backends.camodel import CamodelBackend

@@ -33,7 +33,6 @@ class Need:
 @dataclass(frozen=True)
 class Devices:
     soc: str
-    count: int
     cores: int
 
 

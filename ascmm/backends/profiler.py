@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
+from torch_npu import profiler
+
 from ascmm.errors import BackendError
 
 PIPE_COLUMNS = {
@@ -34,8 +36,6 @@ class Task:
 @contextmanager
 def recording() -> Iterator[list[Task]]:
     """Gives a list that, after the block, holds the tasks that the device ran in it."""
-    from torch_npu import profiler
-
     tasks: list[Task] = []
     settings = profiler._ExperimentalConfig(
         profiler_level=profiler.ProfilerLevel.Level1, aic_metrics=profiler.AiCMetrics.PipeUtilization

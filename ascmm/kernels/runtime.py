@@ -68,13 +68,12 @@ def start(soc: str, *, model: bool = False) -> None:
 
 
 def survey() -> dict[str, Any]:
-    """The host's chip, its number of devices and the cube cores of each. No device is opened."""
+    """The host's chip, and the cube cores of its first device. No device is opened."""
     state.load_lib()
-    count, cores = ctypes.c_int32(), ctypes.c_int64()
-    state.lib.call("GetDeviceCountWrapper", ctypes.byref(count))
+    cores = ctypes.c_int64()
     cube_cores = rt.DeviceModuleType.RT_MODULE_TYPE_AICORE.value, rt.DeviceInfoType.INFO_TYPE_CORE_NUM.value
     state.lib.call("GetDeviceInfoWrapper", 0, *cube_cores, ctypes.byref(cores))
-    return {"soc": rt.current_platform(), "count": count.value, "cores": cores.value}
+    return {"soc": rt.current_platform(), "cores": cores.value}
 
 
 def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:

@@ -88,6 +88,17 @@ def test_a_missing_back_end_is_named_before_anything_is_written(cli, tmp_path, b
     assert not (tmp_path / "tuned.db").exists()
 
 
+def test_a_torch_npu_that_does_not_load_is_named(cli, host, tmp_path):
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
+    environment = host().environment
+    environment["PYTHONPATH"] = f"{tmp_path}:{environment['PYTHONPATH']}"
+
+    result = cli("doctor", env=environment)
+
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "torch_npu does not load" in result.stdout and "libhccl.so" in result.stdout
+
+
 @without_npu
 def test_doctor_says_what_is_missing_and_checks_the_simulator(cli):
     result = cli("doctor", env=BARE)

@@ -48,11 +48,11 @@ def rtGetSocVersion(name, size):
 
 def rtGetDeviceCount(count):
     ctypes.c_int32.from_address(count).value = board.options.devices
-    return 0 if board.options.devices else NO_DEVICE
 
 
 def rtGetDeviceInfo(device, module, kind, value):
     ctypes.c_int64.from_address(value).value = board.cores() if (module, kind) == (4, 3) else 0
+    return 0 if device < board.options.devices else NO_DEVICE
 
 
 def rtSetDevice(device):
