@@ -13,6 +13,7 @@ read the winners is the best of five within this process.
 """
 
 import json
+import math
 import random
 import subprocess
 import sys
@@ -57,23 +58,28 @@ def measurement(floor_us, rng):
     return Measurement("ok", latency_us, samples_us=samples_us, pipe_shares=shares)
 
 
+def search(problem, model, rng):
+    """The made-up trials of one shape, and their winner."""
+    target = model.target
+    default, floor_us = default_config(problem, target), roofline_us(problem, target)
+    found = {Config(default, swizzle=1 + i): measurement(floor_us, rng) for i in range(TRIALS)}
+    best = min(found, key=lambda config: found[config].latency_us or math.inf)
+    figures = {"latency_us": found[best].latency_us, "baseline_us": 2 * floor_us, "trials": TRIALS}
+    trials = [Trial(problem, target, config, model.provenance, each) for config, each in found.items()]
+    return trials, replace(model, problem=problem, config=best, **figures)
+
+
 def fill(folder, shapes, model):
-    rng, target = random.Random(0), model.target
+    rng = random.Random(0)
     problems = [Problem(8 * (1 + i % 40), 256 * (1 + i // 40), 4096) for i in range(shapes)]
     write_shapes(folder, problems)
     with Store(folder / "tuned.db") as store:
-        store.add_shapes([Shape(problem, f"layer{problem.n}", 32) for problem in problems], target)
-        for problem in problems:
-            default, floor_us = default_config(problem, target), roofline_us(problem, target)
-            configs = [Config(default, swizzle=1 + i) for i in range(TRIALS)]
-            trials = [
-                Trial(problem, target, c, model.provenance, measurement(floor_us, rng)) for c in configs
-            ]
-            store.add_trials(trials)
-            times_us = {t.config: t.measurement.latency_us for t in trials if t.measurement.status == "ok"}
-            best = min(times_us, key=times_us.get)
-            figures = {"latency_us": times_us[best], "baseline_us": 2 * floor_us, "trials": TRIALS}
-            store.set_winner(replace(model, problem=problem, config=best, **figures))
+        store.add_shapes([Shape(problem, f"layer{problem.n}", 32) for problem in problems], model.target)
+        for start in range(0, shapes, 100):
+            searches = [search(problem, model, rng) for problem in problems[start : start + 100]]
+            store.add_trials(trial for trials, _ in searches for trial in trials)
+            for _, winner in searches:
+                store.set_winner(winner)
 
 
 def time_commands(folder, shapes):

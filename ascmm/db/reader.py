@@ -5,6 +5,7 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -35,19 +36,21 @@ def select_winners(connection: sqlite3.Connection) -> list[Winner]:
 
     names = [*Problem.__slots__, "target_id", "config_id", "provenance_id", *WINNER_FIGURES]
     query = f"SELECT {', '.join(names)} FROM winners JOIN problems ON problems.id = problem_id"
-    if not (rows := connection.execute(query).fetchall()):
-        return []
-    columns: dict[str, Iterable[Any]] = dict(zip(names, zip(*rows, strict=True), strict=True))
+    rows = connection.execute(query).fetchall()
+    columns: dict[str, Iterable[Any]] = {name: map(itemgetter(i), rows) for i, name in enumerate(names)}
     columns |= {flag: map(bool, columns[flag]) for flag in ("bias", "tied")}
-    winners = map(
-        Winner,
-        map(Problem, *(columns[name] for name in Problem.__slots__)),
-        map(targets.__getitem__, columns["target_id"]),
-        map(configs.__getitem__, columns["config_id"]),
-        map(provenances.__getitem__, columns["provenance_id"]),
-        *(columns[name] for name in WINNER_FIGURES),
-    )
-    return list(winners)
+    for name, records in (("target", targets), ("config", configs), ("provenance", provenances)):
+        columns[name] = map(records.__getitem__, columns[f"{name}_id"])
+    columns["problem"] = _records(Problem, len(rows), columns)
+    return _records(Winner, len(rows), columns)
+
+
+def _records(kind: Any, count: int, columns: dict[str, Iterable[Any]]) -> list[Any]:
+    """Fill the slots directly, which takes a third of the time of a frozen dataclass's `__init__`."""
+    records = list(map(object.__new__, [kind] * count))
+    for name in kind.__slots__:
+        list(map(getattr(kind, name).__set__, records, columns[name]))
+    return records
 
 
 def connect(path: Path, *, write: bool = False) -> sqlite3.Connection:

@@ -76,12 +76,14 @@ def roofline(results: Sequence[Result], target: Target) -> Chart:
 
 
 def search_progress(progress: pd.DataFrame, target: Target) -> Chart:
-    axes = _axes("configs tried", f"best {_kind(target)} time so far / best found")
-    low, median, high = progress.to_numpy().T
+    axes = _axes("configs tried", f"{_kind(target)} time above the best found")
+    low, median, high = progress.to_numpy().T - 1
     axes.fill_between(progress.index, low, high, step="post", color=_COLOURS[5], alpha=0.3, linewidth=0)
     axes.step(progress.index, median, "o-", where="post", color=_COLOURS[0], markersize=3, markevery=[0, -1])
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
-    axes.yaxis.set_major_formatter("{x:.2f}x")
+    axes.set_yscale("symlog", linthresh=0.01, linscale=0.4)  # the last few per cent matter most
+    axes.set_ylim(-0.002, max(0.1, 1.3 * high.max()))
+    axes.yaxis.set_major_formatter("{x:,.0%}")
     return Chart(_svg(axes), [(_COLOURS[0], "the median shape"), (_COLOURS[5], "the middle 80% of shapes")])
 
 

@@ -1,5 +1,6 @@
 """The report as one HTML page that needs no other file."""
 
+import inspect
 import time
 from collections import Counter
 from dataclasses import asdict, replace
@@ -79,8 +80,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    spelling = (words.brief, words.duration, words.form, words.ratio, words.sizes, words.target_title)
-    environment.filters |= {spell.__name__: spell for spell in (*spelling, words.source_of_times)}
+    environment.filters |= dict(inspect.getmembers(words, inspect.isfunction))
     environment.filters |= {
         "percent": "{:.0%}".format,
         "signed_percent": "{:+.1%}".format,

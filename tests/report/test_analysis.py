@@ -6,10 +6,11 @@ import pytest
 
 from ascmm.db.merging import merge
 from ascmm.db.store import Store
-from ascmm.records import Problem, Shape
+from ascmm.records import Config, Problem, Shape
 from ascmm.report.changes import last_run
 from ascmm.report.searches import search_of
-from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, run, trial, winner
+from ascmm.report.words import contrast
+from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, run, trial, winner
 
 A, B, C, D, E = PROBLEMS = [Problem(m, 64, 64) for m in range(1, 6)]
 SHAPES = [Shape(problem) for problem in PROBLEMS]
@@ -63,3 +64,9 @@ def test_failures_that_differ_only_in_numbers_count_as_one(tmp_path):
     search = analyse(search_of, run(tmp_path / "tuned.db", *trials, trial(16, 5.0)))
     summary = [(failure.reason.split()[0], failure.trials, failure.shapes) for failure in search.failures]
     assert (search.trials, summary) == (4, [("L0B", 2, 2), ("L1", 1, 1)])
+
+
+def test_a_change_within_one_tile_names_the_knobs_that_moved():
+    old = Config(config(16), swizzle=1, blocks=20)
+    assert contrast(Config(old, swizzle=4), old) == "direct 16x256x64 swizzle=4"
+    assert contrast(Config(old, tile_m=32), old) == "direct 32x256x64"
