@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 _PUBLIC_NAMES = {
+    "ascmm.autotune.calibration": ["calibrate"],
     "ascmm.autotune.tuning": ["tune"],
     "ascmm.dispatch.active": ["use"],
     "ascmm.dispatch.catalogue": ["Choice"],

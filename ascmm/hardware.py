@@ -84,31 +84,36 @@ def roofline_us(problem: Problem, target: Target) -> float:
 class Profile:
     """The timing constants that are fitted to measurements rather than published."""
 
+    # Launch and issue
     launch_us: float
     launch_per_block_us: float
-    issue_cycles: float
-    flag_cycles: float
-    mmad_cycles: float
-    mte1_efficiency: float
+    issue_cycles: float  # of the scalar unit, for each instruction
+    flag_cycles: float  # from a set to its wait
+    # On the core
+    mmad_cycles: float  # beyond an Mmad's multiplications
+    mte1_efficiency: float  # of the published rates from L1 to L0
+    # The Matmul API's scalar code
     api_start_cycles: float
     api_region_cycles: float
     api_block_cycles: float
     norm_round_cycles: float
     mdl_round_cycles: float
+    # One core's loads
     memory_latency_cycles: float
-    load_cycles: float
-    load_line_cycles: float
-    convert_bytes_per_cycle: float
-    copy_bytes_per_cycle: float
-    crowding_slowdown: float
-    miss_slowdown: float
-    l2_bytes_per_cycle: float
-    hbm_efficiency: float
-    hbm_row_bytes: float
+    load_cycles: float  # for each copy
+    load_line_cycles: float  # for each 512-byte line that it touches
+    load_bytes_per_cycle: float
+    crowding_slowdown: float  # when other cores read the same addresses
+    miss_slowdown: float  # when the data comes from HBM
+    # One core's stores
     store_row_cycles: float
     store_bytes_per_cycle: float
+    # Shared by all cores
+    l2_bytes_per_cycle: float
     l2_write_bytes_per_cycle: float
-    unaligned_store_slowdown: float
+    unaligned_write_bytes_per_cycle: float  # for rows that start inside a line
+    hbm_efficiency: float  # of the published bandwidth
+    hbm_row_bytes: float  # what each row of a copy costs beyond its own bytes
 
     def to_json(self) -> str:
         return json.dumps({name: float(f"{value:.4g}") for name, value in asdict(self).items()}, indent=2)

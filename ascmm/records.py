@@ -77,6 +77,9 @@ class Target:
     cores: int
     cache: str = "cold"
 
+    def __str__(self) -> str:
+        return f"{self.soc}, {self.cores} cores, {self.cache} L2, {self.backend}"
+
     @property
     def simulated(self) -> bool:
         return self.backend != "npu"

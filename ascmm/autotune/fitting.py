@@ -95,4 +95,8 @@ def _misfits(model: Model, observation: Observation) -> Iterator[float]:
             (busy_us[pipe] - each) / observation.measured_us for pipe, each in observation.busy_us.items()
         ]
     for error in errors:  # squared, this is the Cauchy loss
-        yield np.sign(error) * TYPICAL_ERROR * np.sqrt(observation.weight * np.log1p((error / TYPICAL_ERROR) ** 2))
+        yield (
+            np.sign(error)
+            * TYPICAL_ERROR
+            * np.sqrt(observation.weight * np.log1p((error / TYPICAL_ERROR) ** 2))
+        )

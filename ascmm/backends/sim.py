@@ -61,13 +61,17 @@ def run(
 class Simulation:
     """One config, traced once. It can then be timed under any profile, and checked."""
 
-    def __init__(self, problem: Problem, target: Target, config: Mapping[str, object], between_bytes: float = 0) -> None:
+    def __init__(
+        self, problem: Problem, target: Target, config: Mapping[str, object], between_bytes: float = 0
+    ) -> None:
         self.problem, self.target = problem, target
         self.config = resolve(problem, replace(target, backend="sim"), config)
         self._launch = kernels.plan(problem, target, self.config)
         self._call = _call(self._launch, target, {})
         self._trace = simulator.record(self._call)
-        self._activity = Activity.of(self._call, self._trace, warm=target.cache == "warm", between_bytes=between_bytes)
+        self._activity = Activity.of(
+            self._call, self._trace, warm=target.cache == "warm", between_bytes=between_bytes
+        )
 
     def timing(self, profile: Profile) -> Timing:
         """Of the kernel alone."""

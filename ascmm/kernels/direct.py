@@ -125,7 +125,6 @@ def sum_blocks(
     BLOCKS.receive(stage)
     if form.bias_in_table:
         if first and tile.k_start == 0:
-            BIAS_TABLE.receive()
             asc.mmad(
                 sums, a, b, buffers.bias_table(form), cube.mmad_params(tile.rows, tile.columns, depth, False)
             )
@@ -175,10 +174,9 @@ def load_bias(tiling: Any, tile: Any, bias: Any, sums: Any, stage: int, form: as
     BIAS.publish()
     BIAS.receive()
     if form.bias_in_table:
-        BIAS_TABLE.claim()
+        BIAS_TABLE.claim()  # it needs no publishing: the first L0 blocks follow it on the same pipe
         bursts = ceil_div(width * vector.dtype.sizeof(), 64)
         asc.data_copy(buffers.bias_table(form), vector, asc.DataCopyParams(1, bursts, 0, 0))
-        BIAS_TABLE.publish()
     else:
         BLOCKS.claim(stage)
         asc.inline(cube.FILL_BF16_ONES, (buffers.x_block(tiling, stage, form), ceil_div(tile.rows, 16)))
@@ -222,7 +220,7 @@ def run_tiles(tiling: Any, x: Any, weight: Any, bias: Any, scale: Any, y: Any, f
         chunks, sums = ceil_div(tile.depth, tiling.tile_k), buffers.sum_block(tiling, l0c_stage, form)
         with_x, more = tiling.keep_x == 0 or unit == core, unit + cores < units
         SUMS.claim(l0c_stage)
-        if form.bias:
+        if form.bias:  # noqa: SIM102 (this is decided at compile time, and the next at run time)
             if tile.k_start == 0:
                 load_bias(tiling, tile, bias, sums, l0_stage, form)
         empty = tile.k_start != 0 or form.sums_start_empty

@@ -79,7 +79,7 @@ def lower(launch: Launch, soc: str) -> Lowered:
     return _lowered[key]
 
 
-def variant(launch: Launch) -> Hashable:
+def variant(launch: Launch) -> tuple[Any, ...]:
     """Equal for two launches that one binary can serve."""
     constants = _constant_names(launch.kernel)
     return launch.kernel, *(

@@ -9,6 +9,7 @@ from ascmm.search_spaces.arithmetic import Number, least, round_up
 MOVE_CYCLES = 2
 MOVE_LATENCY_CYCLES = 28
 MMAD_LATENCY_CYCLES = 53
+PLAIN_COPY_SPEEDUP = 1.2  # over a copy that converts row-major to NZ
 STATIC_SCALAR_SHARE = 0.6  # of the Matmul API's scalar time, with its tiling fixed at compile time
 
 # Published decode times do not jump where the weights outgrow L2, but rise between these multiples of its size.
@@ -36,7 +37,7 @@ def load_cycles(
 ) -> Number:
     """GM to L1, while `cores` do the same: bound by the core's own engine, by L2 or by HBM."""
     lines, size_bytes = _touched(run, LINE_BYTES), _touched(run, PIECE_BYTES) * PIECE_BYTES
-    rate = profile.convert_bytes_per_cycle if run.converts else profile.copy_bytes_per_cycle
+    rate = profile.load_bytes_per_cycle * (1 if run.converts else PLAIN_COPY_SPEEDUP)
     own = _bottleneck(lines * profile.load_line_cycles, size_bytes / rate)
     own = own * (1 + crowding * profile.crowding_slowdown + least(miss_share, 1) * profile.miss_slowdown)
     l2 = size_bytes * cores / (profile.l2_bytes_per_cycle * l2_share(chip))
@@ -49,8 +50,11 @@ def store_cycles(chip: Chip, profile: Profile, run: Run, cores: Number) -> Numbe
     """L0C to GM. A row that does not start on a line costs L2 far more than its bytes."""
     size_bytes = run.rows * run.row_bytes
     own = _bottleneck(run.rows * profile.store_row_cycles, size_bytes / profile.store_bytes_per_cycle)
-    l2 = size_bytes * cores / (profile.l2_write_bytes_per_cycle * l2_share(chip))
-    return _bottleneck(own, l2 * (1 + (1 - _alignment(run) / LINE_BYTES) * profile.unaligned_store_slowdown))
+    unaligned_share = 1 - _alignment(run) / LINE_BYTES
+    l2_cycles_per_byte = (
+        1 / profile.l2_write_bytes_per_cycle + unaligned_share / profile.unaligned_write_bytes_per_cycle
+    )
+    return _bottleneck(own, size_bytes * cores * l2_cycles_per_byte / l2_share(chip))
 
 
 def move_cycles(chip: Chip, profile: Profile, size_bytes: Number, to_l0a: bool) -> Number:

@@ -55,5 +55,5 @@ class RepeatingBuffer(Buffer):
                     self.rows(address + half, count, pitch, length - half),
                 ]
             )
-        windows = np.ndarray((self.period_bytes, length), np.uint8, self.data, 0, (1, 1))
+        windows: np.ndarray = np.ndarray((self.period_bytes, length), np.uint8, self.data, 0, (1, 1))
         return windows[(address + pitch * np.arange(count)) % self.period_bytes]

@@ -12,7 +12,18 @@ from ascmm.simulator.call import Call
 from ascmm.simulator.crowding import crowding
 from ascmm.simulator.pipeline import Cost, Pipeline
 from ascmm.simulator.trace import Stream, Trace
-from ascmm.simulator.work import MTE2, PIPES, SCALAR, Move, Multiply, Overhead, Signal, Transfer, Work, transferred_bytes
+from ascmm.simulator.work import (
+    MTE2,
+    PIPES,
+    SCALAR,
+    Move,
+    Multiply,
+    Overhead,
+    Signal,
+    Transfer,
+    Work,
+    transferred_bytes,
+)
 
 TICKS_PER_CYCLE = 16
 

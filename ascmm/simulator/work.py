@@ -92,4 +92,8 @@ class Overhead(Work):
 
 
 def transferred_bytes(counts: Counter[Work], pipe: int) -> int:
-    return sum(work.size_bytes * count for work, count in counts.items() if isinstance(work, Transfer) and work.pipe == pipe)
+    return sum(
+        work.size_bytes * count
+        for work, count in counts.items()
+        if isinstance(work, Transfer) and work.pipe == pipe
+    )

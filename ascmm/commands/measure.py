@@ -1,0 +1,129 @@
+"""`ascmm measure`."""
+
+import json
+import sys
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ascmm.commands import options, shapes, tune
+from ascmm.errors import InputError
+from ascmm.hardware import Profile, make_target, roofline_us
+from ascmm.records import Config, Measurement, Problem, Target
+from ascmm.search_spaces import IllegalConfig, resolve
+from ascmm.shapes.dtypes import parse_dtype
+
+SIZE = click.IntRange(min=1)
+
+
+def _config(_context: click.Context, _option: click.Parameter, text: str) -> dict[str, Any]:
+    try:
+        config = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"not JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise click.BadParameter('a config is a JSON object, such as {"family": "direct", "tile_m": 64}')
+    return config
+
+
+@click.command()
+@click.argument("m", type=SIZE)
+@click.argument("n", type=SIZE)
+@click.argument("k", type=SIZE)
+@click.option(
+    "--config",
+    metavar="JSON",
+    default='{"family": "direct"}',
+    callback=_config,
+    help="The family and its knobs. Those left out take their defaults.",
+)
+@shapes.dtype
+@options.out_dtype
+@options.bias
+@options.layout
+@options.backend
+@options.soc
+@click.option("--cores", type=SIZE, help="The cube cores to use.  [default: all of the chip's]")
+@options.cache
+@options.profile
+@options.plugin
+@tune.devices
+@tune.trial_timeout
+@click.option("--trace", type=options.FILE, help="Write the simulated timeline here, for ui.perfetto.dev.")
+@options.as_json
+def measure(
+    m: int, n: int, k: int, dtype: str, out_dtype: str | None, bias: bool, layout: str,
+    config: dict[str, Any], cores: int | None, cache: str, trace: Path | None, as_json: bool, **where: Any,
+) -> None:  # fmt: skip
+    """Check and time one config for M x N x K, or say why it cannot run."""
+    from ascmm.autotune.site import Wish, open_site
+    from ascmm.autotune.worker import Whistle
+
+    problem = Problem(m, n, k, dtype, parse_dtype(out_dtype) if out_dtype else "", bias, layout)
+    with tune.interruptible("interrupted"), open_site(Wish(**where)) as site:
+        target = make_target(site.host.backend, site.host.soc, cores or site.host.cores, cache)
+        if trace and target.backend != "sim":
+            raise InputError("--trace shows the embedded simulator's timeline; add --backend sim")
+        try:
+            config = resolve(problem, target, config)
+        except IllegalConfig as error:
+            result = Measurement("illegal", reason=str(error))
+        else:
+            device = site.devices(Whistle(), 1)[0]
+            with closing(device.channel):
+                result = device.check(problem, target, config)
+
+    if trace and result.status == "ok":
+        _write_trace(trace, problem, target, config, where["profile"])
+    click.echo((_document if as_json else _text)(problem, target, config, result))
+    sys.exit(result.status != "ok")
+
+
+def _write_trace(
+    path: Path, problem: Problem, target: Target, config: dict[str, Any], profile: Profile
+) -> None:
+    from ascmm.backends.sim import Simulation
+    from ascmm.db.files import published
+    from ascmm.report.timeline import trace_document
+
+    timing = Simulation(problem, target, config).timing(profile)
+    with published(path) as draft:
+        draft.write_text(json.dumps(trace_document(timing, f"{problem} on {target.soc}")))
+
+
+def _document(problem: Problem, target: Target, config: dict[str, Any], result: Measurement) -> str:
+    return json.dumps(
+        {
+            **asdict(problem),
+            **asdict(target),
+            "simulated": target.simulated,
+            "config": config,
+            "status": result.status,
+            "reason": result.reason or None,
+            "latency_us": result.latency_us,
+            "roofline_us": result.latency_us and roofline_us(problem, target),
+            "pipe_shares": result.pipe_shares,
+            "bounding_pipe": result.bounding_pipe or None,
+        }
+    )
+
+
+def _text(problem: Problem, target: Target, config: dict[str, Any], result: Measurement) -> str:
+    lines = [f"shape   {problem}", f"target  {target}"]
+    if result.latency_us is None:
+        return "\n".join([*lines, f"config  {json.dumps(config)}", f"{result.status:<7} {result.reason}"])
+    kind, share = (
+        "simulated" if target.simulated else "measured",
+        roofline_us(problem, target) / result.latency_us,
+    )
+    lines += [
+        f"config  {Config(config)}",
+        f"time    {result.latency_us:.2f} us, {kind}; {share:.0%} of the roofline",
+    ]
+    for pipe, busy in result.pipe_shares.items():
+        note = "  bounds the time" if pipe == result.bounding_pipe else ""
+        lines.append(f"{pipe:<7} {busy:>4.0%} {'#' * round(30 * busy)}{note}".rstrip())
+    return "\n".join(lines)

@@ -1,0 +1,73 @@
+// Declarations of the Ascend C that our kernels use, written from its documented signatures.
+// They let g++ check the emitted code's syntax and types. Nothing here is implemented.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#define __global__
+#define __aicore__
+#define __gm__
+
+struct half { explicit half(double); };
+struct bfloat16_t {};
+enum pipe_t { PIPE_M, PIPE_ALL };
+enum QuantMode_t { NoQuant = 0, F322F16 = 1, VDEQF16 = 10, F322BF16 = 16 };
+void set_ffts_base_addr(uint64_t);
+
+namespace AscendC {
+enum class TPosition { GM, A1, A2, B1, B2, C1, C2, CO1 };
+enum class HardEvent { MTE2_MTE1, MTE1_MTE2, MTE1_M, M_MTE1, M_FIX, FIX_M, MTE2_FIX, FIX_MTE2 };
+enum class CO2Layout { NZ, ROW_MAJOR };
+struct TPipe {};
+
+template <class T> struct GlobalTensor {
+  void SetGlobalBuffer(T*);
+  const T* GetPhyAddr() const;
+  GlobalTensor operator[](uint64_t) const;
+};
+template <class T> struct LocalTensor {
+  LocalTensor(TPosition, uint32_t address, uint32_t size);
+  LocalTensor operator[](uint32_t) const;
+  template <class U> LocalTensor<U> ReinterpretCast() const;
+};
+
+struct DataCopyParams { DataCopyParams(uint16_t, uint16_t, uint16_t, uint16_t); };
+struct Nd2NzParams { Nd2NzParams(uint16_t, uint16_t, uint16_t, uint16_t, uint16_t, uint16_t, uint16_t, uint16_t); };
+struct LoadData2DParams { LoadData2DParams(uint16_t, uint8_t, uint16_t, uint8_t, uint16_t, bool, uint8_t); };
+struct MmadParams { MmadParams(uint16_t, uint16_t, uint16_t, uint8_t, bool, bool); };
+template <class T> struct InitConstValueParams { InitConstValueParams(uint16_t, uint16_t, uint16_t, T); };
+struct FixpipeParamsV220 {
+  FixpipeParamsV220(uint16_t, uint16_t, uint16_t, uint32_t, bool, QuantMode_t, int64_t, uint16_t, uint16_t, uint16_t,
+                    uint8_t, bool);
+  QuantMode_t quantPre;
+};
+struct FixpipeConfig { CO2Layout format; };
+constexpr FixpipeConfig CFG_ROW_MAJOR{CO2Layout::ROW_MAJOR};
+
+int64_t GetBlockIdx();
+int64_t GetBlockNum();
+void InitSocState();
+template <class T> void SetAtomicAdd();
+void SetAtomicNone();
+template <HardEvent> void SetFlag(int32_t);
+template <HardEvent> void WaitFlag(int32_t);
+template <pipe_t> void PipeBarrier();
+
+template <class T> void DataCopy(const LocalTensor<T>&, const GlobalTensor<T>&, const DataCopyParams&);
+template <class T> void DataCopy(const LocalTensor<T>&, const GlobalTensor<T>&, const Nd2NzParams&);
+template <class T> void DataCopy(const LocalTensor<T>&, const LocalTensor<T>&, const DataCopyParams&);
+void DataCopy(const LocalTensor<float>&, const LocalTensor<half>&, const DataCopyParams&);
+template <class T> void LoadData(const LocalTensor<T>&, const LocalTensor<T>&, const LoadData2DParams&);
+template <class T> void InitConstValue(const LocalTensor<T>&, const InitConstValueParams<T>&);
+
+template <class T> using Sums = LocalTensor<std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>>;
+template <class T> void Mmad(const Sums<T>&, const LocalTensor<T>&, const LocalTensor<T>&, const MmadParams&);
+template <class T>
+void Mmad(const Sums<T>&, const LocalTensor<T>&, const LocalTensor<T>&, const Sums<T>& bias, const MmadParams&);
+
+template <class T, class U, const FixpipeConfig& = CFG_ROW_MAJOR>
+void Fixpipe(const GlobalTensor<T>&, const LocalTensor<U>&, const FixpipeParamsV220&);
+template <class T, class U, const FixpipeConfig& = CFG_ROW_MAJOR>
+void Fixpipe(const GlobalTensor<T>&, const LocalTensor<U>&, const LocalTensor<uint64_t>&, const FixpipeParamsV220&);
+}  // namespace AscendC

@@ -1,0 +1,87 @@
+"""The Ascend C that PyAsc emits for our kernels."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from ascmm import Config, Problem, kernels
+from ascmm.backends.sim import SimBackend
+from ascmm.kernels import frontend
+from ascmm.provenance import pyasc_is_dev
+from ascmm.search_spaces import resolve
+from tests.kernels.strategies import TARGET
+from tests.kernels.test_numbers import DIRECT_FORMS, MATMUL_API_FORMS
+
+INCLUDE = Path(__file__).with_name("include")
+
+
+def source(problem, **config):
+    launch = kernels.plan(problem, TARGET, resolve(problem, TARGET, config))
+    return frontend.lower(launch, TARGET.soc).source
+
+
+def syntax_errors(code):
+    command = ["g++", "-std=c++17", "-fsyntax-only", f"-I{INCLUDE}", "-x", "c++", "-"]
+    result = subprocess.run(command, input=code, capture_output=True, text=True)
+    return result.stderr if result.returncode else ""
+
+
+def matmul_config(family, **knobs):
+    return re.search(r"MatmulConfig CFG\{(.*?)\}", source(Problem(256, 256, 512), family=family, **knobs))[
+        1
+    ].split(",")
+
+
+@pytest.mark.parametrize(
+    ("form", "config"),
+    [(form, {"family": "direct"}) for form in DIRECT_FORMS]
+    + [(form, {"family": "mdl"}) for form in MATMUL_API_FORMS]
+    + [(DIRECT_FORMS[3], {"family": "direct", "split_k": 2})],
+    ids=str,
+)
+def test_the_emitted_code_is_valid_cpp(form, config):
+    assert syntax_errors(source(Problem(64, 256, 1024, *form), **config)) == ""
+
+
+def test_the_syntax_check_sees_into_inline_fragments():
+    code = source(Problem(64, 256, 1024, *DIRECT_FORMS[3]), family="direct")
+    assert "Mmad" in syntax_errors(code.replace(".ReinterpretCast<bfloat16_t>()", "", 1))
+
+
+def test_norm_and_mdl_are_different_kernels():
+    assert matmul_config("norm")[:3] == ["1", "0", "0"]
+    assert matmul_config("mdl")[:3] == ["0", "0", "1"]
+    assert [matmul_config("mdl", k_reorder=on)[46] for on in (0, 1)] == ["0", "1"]
+
+
+@pytest.mark.parametrize(("family", "knob"), [("direct", "tile_n"), ("mdl", "base_n")])
+def test_one_binary_serves_every_shape_and_tiling(family, knob):
+    cases = [(Problem(1, 4096, 512), 32), (Problem(8191, 100, 7000), 128)]
+    assert len({source(problem, family=family, **{knob: edge}) for problem, edge in cases}) == 1
+
+
+def test_every_process_emits_the_same_code():
+    script = (
+        "from tests.kernels.test_emitted_c import *; print(source(Problem(1, 1, 1), family='direct'), end='')"
+    )
+    other = subprocess.check_output(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True
+    )
+    assert other == source(Problem(1, 1, 1), family="direct")
+
+
+@pytest.mark.parametrize("family", ["norm", "mdl"])
+def test_a_static_tiling_is_baked_in_where_pyasc_can(family):
+    problem = Problem(100, 200, 300, bias=True)
+    static, plain = (SimBackend().check(problem, TARGET, Config(family=family, static=on)) for on in (1, 0))
+    if not pyasc_is_dev():
+        assert (static.status, static.reason) == ("illegal", "a static tiling needs the pyasc-dev build")
+        return
+    assert static.latency_us < plain.latency_us
+    assert "GetMatmulApiTiling" in source(problem, family=family, static=1)
+    assert "GetMatmulApiTiling" not in source(problem, family=family)
+    assert syntax_errors(source(problem, family=family, static=1)) == ""

@@ -1,0 +1,131 @@
+"""The kernels' compiled output, run on the simulator, against numpy in double precision."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from ascmm import Config, Problem
+from ascmm.backends import sim
+from ascmm.backends.operands import pack_nz
+from ascmm.search_spaces import default_config, hand_rule
+from ascmm.simulator import NUMPY_DTYPES
+from tests.kernels.strategies import TARGET, legal_configs, problems
+
+DIRECT_FORMS = [
+    ("fp16", "fp16", False, "nk"),
+    ("fp16", "fp16", True, "kn"),
+    ("fp16", "fp32", True, "nz"),
+    ("bf16", "bf16", True, "nk"),
+    ("bf16", "bf16", False, "nz"),
+    ("bf16", "fp32", True, "kn"),
+    ("fp32", "fp32", True, "nk"),
+    ("fp32", "fp32", False, "nz"),
+    ("int8", "int32", True, "nk"),
+    ("int8", "fp16", True, "nz"),
+]
+MATMUL_API_FORMS = [
+    ("fp16", "fp16", False, "nz"),
+    ("fp16", "fp32", True, "nk"),
+    ("fp32", "fp32", True, "kn"),
+    ("int8", "int32", False, "nk"),
+    ("int8", "fp16", True, "kn"),
+]
+
+
+def assert_right(problem, config):
+    generator = np.random.default_rng(0)
+
+    def draw(dtype, *shape):
+        values = generator.integers(-128, 128, shape) if "int" in dtype else generator.standard_normal(shape)
+        return values.astype(NUMPY_DTYPES[dtype])
+
+    x, weight = draw(problem.dtype, problem.m, problem.k), draw(problem.dtype, problem.n, problem.k)
+    bias = draw(problem.bias_dtype, problem.n) if problem.bias else None
+    scale = generator.uniform(1e-4, 1e-3, problem.n).astype(np.float32) if problem.scaled else None
+    stored = {"nk": weight, "kn": weight.T, "nz": pack_nz(weight)}[problem.layout]
+    bits = scale.view(np.uint32).astype(np.int64) if problem.scaled else None
+    y = sim.run(problem, TARGET, config, {"x": x, "weight": stored, "bias": bias, "scale": bits})
+
+    expected = x.astype(float) @ weight.astype(float).T + (bias.astype(float) if problem.bias else 0)
+    assert y.dtype == NUMPY_DTYPES[problem.out_dtype]
+    if problem.out_dtype == "int32":
+        np.testing.assert_array_equal(y, expected)
+    else:
+        rounding = float(ml_dtypes.finfo(y.dtype).eps) + problem.scaled * 2**-10
+        expected *= scale if problem.scaled else 1
+        np.testing.assert_allclose(y.astype(float), expected, rounding, 2**-21 * problem.k, equal_nan=False)
+
+
+@pytest.mark.parametrize("form", DIRECT_FORMS, ids=str)
+@settings(max_examples=12)
+@given(data=st.data())
+def test_direct_is_right_for_any_shape_and_legal_config(form, data):
+    problem = data.draw(problems(*form))
+    assert_right(problem, data.draw(legal_configs(problem, "direct")))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [("bf16", "bf16", True, "nk"), ("fp16", "fp32", True, "nz"), ("int8", "int32", True, "nk")],
+    ids=str,
+)
+@settings(max_examples=8)
+@given(data=st.data(), parts=st.integers(2, 5))
+def test_split_k_is_right_and_adds_the_bias_once(form, data, parts):
+    problem = Problem(
+        data.draw(st.integers(1, 40)), data.draw(st.integers(1, 90)), data.draw(st.integers(330, 700)), *form
+    )
+    assert_right(problem, data.draw(legal_configs(problem, "direct", split_k=parts, tile_k=64)))
+
+
+@pytest.mark.parametrize("family", ["norm", "mdl"])
+@pytest.mark.parametrize("form", MATMUL_API_FORMS, ids=str)
+@settings(max_examples=8)
+@given(data=st.data())
+def test_the_matmul_api_is_right_for_any_shape_and_legal_config(family, form, data):
+    problem = data.draw(problems(*form, multiple=16 if form[3] == "nz" else 1))
+    config = data.draw(legal_configs(problem, family))
+    assume(config)
+    assert_right(problem, config)
+
+
+@pytest.mark.parametrize("shape", [(16, 256, 512), (64, 80, 512), (384, 512, 512)], ids=str)
+@pytest.mark.parametrize("family", ["direct", "norm", "mdl"])
+@settings(max_examples=3)
+@given(data=st.data())
+def test_shapes_that_the_pyasc_example_gets_wrong(shape, family, data):
+    problem = Problem(*shape, layout="nz")
+    assert_right(*hand_rule(problem, TARGET))
+    assert_right(problem, data.draw(legal_configs(problem, family, blocks=4)))
+
+
+@pytest.mark.parametrize("shape", [(64, 128, 200), (1, 1, 1), (17, 1, 33), (5, 33, 1)], ids=str)
+def test_several_k_tiles_with_a_ragged_tail_and_the_smallest_sizes(shape):
+    assert_right(
+        Problem(*shape), {"family": "direct", "tile_m": 48, "tile_n": 48, "tile_k": 64, "base_k": 48}
+    )
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(3, 24, 65536),
+        Problem(2, 151936, 48, "bf16", layout="nz"),
+        Problem(2, 66001, 40, "fp16", bias=True, layout="kn"),
+        Problem(2, 66001, 40, "fp32", bias=True, layout="kn"),
+        Problem(300, 50257, 768, "bf16", bias=True),
+        Problem(8190, 28672, 1000),
+    ],
+    ids=str,
+)
+def test_sizes_past_the_16_bit_strides_and_large_ones(problem):
+    result = sim.SimBackend().check(problem, TARGET, default_config(problem, TARGET))
+    assert (result.status, result.reason, result.checked) == ("ok", "", True)
+
+
+def test_a_tensor_past_two_to_the_31_is_refused():
+    result = sim.SimBackend().check(Problem(16, 65536, 32768), TARGET, Config(family="direct"))
+    assert result.status == "illegal"
+    assert "2^31" in result.reason

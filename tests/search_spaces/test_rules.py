@@ -1,0 +1,157 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ascmm import Problem
+from ascmm.hardware import make_target
+from ascmm.provenance import fingerprint
+from ascmm.records import LAYOUTS
+from ascmm.search_spaces import (
+    IllegalConfig,
+    cann_default,
+    default_config,
+    family,
+    hand_rule,
+    legal_or_none,
+    resolve,
+)
+from ascmm.search_spaces.legality import OUT_DTYPES, why_unsupported
+
+TARGET = make_target()
+SIZES = st.integers(1, 300) | st.integers(1, 40000)
+PROBLEMS = st.builds(
+    lambda m, n, k, types, bias, layout: Problem(m, n, k, *types, bias, layout),
+    SIZES,
+    SIZES,
+    SIZES,
+    st.sampled_from([(dtype, out) for dtype, outs in OUT_DTYPES.items() for out in outs]),
+    st.booleans(),
+    st.sampled_from(LAYOUTS),
+)
+NAMES = {"direct": ("tile_m", "tile_n"), "norm": ("base_m", "base_n"), "mdl": ("base_m", "base_n")}
+
+
+@given(PROBLEMS, st.integers(1, 20))
+def test_every_problem_has_a_legal_default(problem, cores):
+    target = make_target(cores=cores)
+    assert default_config(problem, target)["blocks"] <= cores
+    for name in NAMES:
+        assert why_unsupported(family(name), problem, target) or resolve(problem, target, {"family": name})
+
+
+@given(PROBLEMS, st.sampled_from(list(NAMES)), st.randoms(use_true_random=True))
+def test_rules_judge_a_column_as_they_judge_each_config(problem, name, random):
+    kind = family(name)
+    if why_unsupported(kind, problem, TARGET):
+        return
+    given_knobs = {
+        knob: np.array(random.choices(values, k=20)) for knob, values in kind.space(problem, TARGET).items()
+    }
+    knobs = kind.complete(problem, TARGET, given_knobs)
+    legal = np.all([np.broadcast_to(holds, 20) for holds, _ in kind.rules(problem, TARGET, knobs)], axis=0)
+    for row in range(20):
+        config = legal_or_none(
+            problem,
+            TARGET,
+            {"family": name} | {knob: int(column[row]) for knob, column in given_knobs.items()},
+        )
+        assert bool(config) == legal[row]
+        assert not config or config.knobs == {
+            knob: np.broadcast_to(knobs[knob], 20)[row] for knob in kind.knobs
+        }
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", ["fp16", "fp32", "int8"])
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize("memory", ["L0A", "L0B", "L0C"])
+def test_l0_may_be_filled_exactly_and_not_one_step_more(name, dtype, stages, memory):
+    problem, (rows, columns) = Problem(4096, 4096, 4096, dtype), NAMES[name]
+    if memory == "L0C":
+        full, grown = {rows: 128, columns: 256 // stages, "base_k": 32, "l0c_stages": stages}, rows
+    else:
+        grown, other = (rows, columns) if memory == "L0A" else (columns, rows)
+        full = {grown: 256, other: 16, "base_k": 256 // stages // problem.element_bytes, "l0_stages": stages}
+    assert resolve(problem, TARGET, {"family": name, **full})
+    with pytest.raises(IllegalConfig, match=memory):
+        resolve(problem, TARGET, {"family": name, **full, grown: full[grown] + 16})
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32", "int8"])
+@pytest.mark.parametrize("stages", [1, 2, 4])
+def test_l1_may_be_filled_exactly_and_not_one_step_more(dtype, stages):
+    problem = Problem(4096, 4096, 4096, dtype)
+    full = {"family": "direct", "tile_m": 128, "tile_n": 128, "l1_stages": stages}
+    full["tile_k"] = 2048 // stages // problem.element_bytes
+    assert resolve(problem, TARGET, full)
+    for over, config in (
+        (problem, full | {"tile_k": full["tile_k"] + 32}),
+        (Problem(4096, 4096, 4096, dtype, bias=True), full),
+    ):
+        with pytest.raises(IllegalConfig, match="L1"):
+            resolve(over, TARGET, config)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"family": "norm", "depth_a1": 16, "depth_b1": 9}, "overflow L1"),
+        ({"family": "mdl", "step_k_a": 2, "depth_a1": 6}, "depth_a1 must be 1 or 2 times"),
+        ({"family": "mdl", "step_m": 2, "step_k_a": 2}, "step_m above 1"),
+        ({"family": "mdl", "step_k_a": 3, "step_k_b": 2}, "one must divide the other"),
+        ({"family": "direct", "keep_x": 1, "tile_k": 64}, "overflow L1"),
+        ({"family": "direct", "split_k": 17}, "split_k leaves a part"),
+        ({"family": "direct", "blocks": 21}, "core count"),
+        ({"family": "direct", "tile_m": 0}, "whole number"),
+        ({"family": "direct", "tile_m": "64"}, "whole number"),
+        ({"family": "vendor"}, "npu back end"),
+        ({"tile_m": 64}, "names its family"),
+    ],
+)
+def test_an_illegal_config_gets_the_rule_that_it_breaks(config, reason):
+    with pytest.raises(IllegalConfig, match=reason):
+        resolve(Problem(4096, 4096, 4096), TARGET, config)
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((128, 256, 1024), {"family": "norm", "region_m": 64, "region_n": 64, "base_k": 128, "blocks": 8}),
+        (
+            (4096, 512, 512),
+            {"family": "mdl", "region_m": 1024, "region_n": 128, "k_reorder": 1, "blocks": 16},
+        ),
+        ((4096, 512, 1024), {"family": "mdl", "k_reorder": 0}),
+        ((256, 640, 512), {"family": "direct", "tile_m": 64, "tile_n": 64, "base_k": 512, "l1_stages": 1}),
+        ((100, 640, 512), {"family": "norm", "base_m": 64, "base_n": 64, "region_n": 64, "blocks": 20}),
+        ((512, 1024, 768), {"family": "norm", "base_m": 128, "region_m": 128, "region_n": 128}),
+        ((16, 6144, 4096), {"family": "norm", "region_m": 16, "region_n": 3072, "blocks": 2}),
+        ((2048, 4096, 4096), {"family": "norm", "region_m": 208, "region_n": 2048, "blocks": 20}),
+    ],
+)
+def test_the_hand_rule(shape, expected):
+    _, config = hand_rule(Problem(*shape, layout="nz"), TARGET)
+    assert expected.items() <= config.items()
+
+
+def test_fp16_stands_in_for_a_bf16_baseline_of_the_matmul_api():
+    assert hand_rule(Problem(2048, 4096, 4096, "bf16"), TARGET)[0].dtype == "fp16"
+    assert hand_rule(Problem(64, 64, 512, "bf16"), TARGET)[0].dtype == "bf16"
+
+
+def test_canns_default_gives_each_operand_half_of_l1():
+    _, config = cann_default(Problem(4096, 4096, 4096), TARGET)
+    assert [config[knob] for knob in ("step_k_a", "step_k_b", "depth_a1", "depth_b1")] == [8, 4, 16, 8]
+
+
+def test_a_fingerprint_follows_the_code_and_ignores_the_comments(tmp_path):
+    sources = [
+        "def f(a):\n    return a + 1",
+        'def f(a):\n  """Adds."""\n  return (a+1)  # one',
+        "def f(a):\n    return a + 2",
+    ]
+    for number, source in enumerate(sources):
+        (tmp_path / f"{number}.py").write_text(source)
+    plain, commented, changed = (fingerprint(tmp_path / f"{number}.py") for number in range(3))
+    assert plain == commented != changed

@@ -1,0 +1,191 @@
+"""Break a kernel's compiled IR, or give it what its rules forbid, and the simulator must say so."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from ascmm import Config, Problem, kernels
+from ascmm.backends import sim
+from ascmm.backends.operands import Operands
+from ascmm.kernels import frontend
+from ascmm.search_spaces import resolve
+from ascmm.simulator import Fault, Tile, Unsupported, check_coverage
+from tests.kernels.strategies import TARGET
+
+# Every buffer is reused, and each branch of the tile loop is taken.
+PIPELINED = {
+    "family": "direct",
+    "tile_m": 16,
+    "tile_n": 32,
+    "tile_k": 64,
+    "base_k": 32,
+    "l0c_stages": 1,
+    "blocks": 1,
+}
+SMALL = Problem(16, 96, 128)
+SOURCE_LINE = r"^\w+\.py:\d+"
+
+
+def verdict(monkeypatch, problem, config, edit):
+    """Check a config whose IR went through `edit`."""
+    lower = frontend.lower
+    with monkeypatch.context() as patch:
+        patch.setattr(frontend, "lower", lambda *args: replace(lower(*args), ir=edit(lower(*args).ir)))
+        return sim.SimBackend().check(problem, TARGET, Config(config))
+
+
+def verdict_past_the_rules(monkeypatch, problem, legal, **knobs):
+    config = Config(resolve(problem, TARGET, legal) | knobs)
+    monkeypatch.setattr(sim, "resolve", lambda *_: config)
+    return sim.SimBackend().check(problem, TARGET, config)
+
+
+def ir_lines(problem, config):
+    launch = kernels.plan(problem, TARGET, resolve(problem, TARGET, config))
+    return frontend.lower(launch, TARGET.soc).ir.splitlines()
+
+
+def without(lines, doomed):
+    return lambda _: "\n".join(line for number, line in enumerate(lines) if number not in doomed)
+
+
+@pytest.mark.parametrize(
+    ("problem", "pairs"),
+    [
+        (Problem(16, 96, 128, "int8", "fp16", bias=True), 11),
+        (Problem(16, 96, 128, "bf16", bias=True), 8),
+        (SMALL, 6),
+    ],
+    ids=str,
+)
+def test_deleting_any_set_and_wait_pair_is_a_race(monkeypatch, problem, pairs):
+    lines, events = ir_lines(problem, PIPELINED), {}
+    for number, line in enumerate(lines):
+        if flag := re.search(r"_flag (\w+), (%c[45]_)?", line):  # ids 4 and 5 guard the bias
+            events.setdefault(flag.groups(), set()).add(number)
+    assert len(events) == pairs
+    for event, numbers in events.items():
+        result = verdict(monkeypatch, problem, PIPELINED, without(lines, numbers))
+        assert re.search(SOURCE_LINE + ".*: race in", result.reason), event
+
+
+def test_deleting_any_one_flag_is_caught(monkeypatch):
+    problem = Problem(16, 96, 128, "int8", "fp16", bias=True)
+    lines, reasons = ir_lines(problem, PIPELINED), []
+    for number in (number for number, line in enumerate(lines) if "_flag " in line):
+        result = verdict(monkeypatch, problem, PIPELINED, without(lines, {number}))
+        assert result.status == "wrong" and re.search(SOURCE_LINE, result.reason), lines[number]
+        reasons.append(result.reason)
+    for kind in ("deadlock", "race", "left raised", "still raised"):
+        assert any(kind in reason for reason in reasons), kind
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        (r".*pipe_barrier.*", "", "race in L0C"),
+        (r".*init_soc_state.*|.*= ascendc.pipe .*", "", "atomic mode"),
+        (r".*ascendc.fixpipe %.*", "", r"y\[0, 0\] is written 0 times"),
+        (r"= ascendc.get_block_idx", "= arith.constant 0", r"y\[0, 0\] is written 2 times"),
+        (r".*load_data_l0.*", "", r"y\[0, 0\] is nan"),
+        (r"(mmad_params\().*?\)", r"\1)", "lacks parameters"),
+    ],
+)
+def test_other_damage_is_named(monkeypatch, old, new, reason):
+    result = verdict(monkeypatch, SMALL, PIPELINED | {"blocks": 2}, lambda ir: re.sub(old, new, ir))
+    assert re.search(f"{SOURCE_LINE}.*{reason}", result.reason)
+
+
+def test_a_wrong_tail_of_a_large_problem_is_caught(monkeypatch):
+    def edit(ir):  # Fixpipe reads a tile of any height as if it were 128 rows high
+        ir = re.sub(r"(fixpipe_params_v220\(%\w+, %\w+), %\w+", r"\1, %height", ir)
+        return ir.replace(
+            "    ascendc.init_soc_state", "%height = arith.constant 128 : i32\nascendc.init_soc_state"
+        )
+
+    config = {"family": "direct", "tile_m": 128, "tile_n": 128}
+    assert verdict(monkeypatch, Problem(4096, 4096, 256), config, edit).status == "ok"
+    assert "values checked are wrong" in verdict(monkeypatch, Problem(4000, 4096, 256), config, edit).reason
+
+
+@pytest.mark.parametrize(
+    ("family", "knobs", "memory"),
+    [
+        ("direct", {"tile_m": 256, "tile_n": 64, "base_k": 128}, "L0A"),
+        ("direct", {"tile_m": 64, "tile_n": 256, "base_k": 128}, "L0B"),
+        ("direct", {"tile_m": 256, "tile_n": 256, "base_k": 32, "tile_k": 128}, "L0C"),
+        ("direct", {"tile_m": 128, "tile_n": 256, "base_k": 64, "tile_k": 256, "l1_stages": 3}, "L1"),
+        ("mdl", {"base_m": 256, "base_n": 16, "base_k": 128}, "L0A"),
+        ("norm", {"base_m": 16, "base_k": 128}, "L0B"),
+        ("mdl", {"l0c_stages": 2}, "L0C"),
+        ("norm", {"depth_b1": 17}, "L1"),
+    ],
+)
+def test_overfilling_a_buffer_is_caught(monkeypatch, family, knobs, memory):
+    result = verdict_past_the_rules(monkeypatch, Problem(256, 256, 1024), {"family": family}, **knobs)
+    assert re.search(f"{SOURCE_LINE}.*overflow.* of {memory},", result.reason)
+
+
+def test_a_value_cut_by_a_narrow_field_is_caught(monkeypatch):
+    knobs = {"tile_n": 128, "tile_k": 512, "base_k": 512, "l0_stages": 1}
+    result = verdict_past_the_rules(monkeypatch, Problem(16, 128, 512), {"family": "direct"}, **knobs)
+    assert re.search(f"{SOURCE_LINE}.*repeat_times is 256; the field holds 1 to 255", result.reason)
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new"),
+    [
+        ("direct", "arith.constant 65535", "arith.constant 99999"),
+        ("mdl", "intrinsics_check = true", "intrinsics_check = false"),
+    ],
+)
+def test_a_row_pitch_past_16_bits_is_caught(monkeypatch, family, old, new):
+    result = verdict(monkeypatch, Problem(2, 16, 65536), {"family": family}, lambda ir: ir.replace(old, new))
+    assert "65536" in result.reason
+
+
+def test_reading_past_an_operand_is_caught():
+    operands = {"x": Operands(SMALL).array("x"), "weight": Operands(SMALL).array("weight")[:-1]}
+    with pytest.raises(Fault, match=r"overflow: .* of weight_pointer"):
+        sim.run(SMALL, TARGET, PIPELINED, operands)
+
+
+def test_a_swap_of_loop_variables_is_refused(monkeypatch):
+    def edit(ir):
+        loop = re.search(r"iter_args\((%\w+) = \S+ (%\w+) = \S+ (%\w+)", ir)
+        return re.sub(
+            r"scf.yield \S+ \S+ \S+ : i32, i32, i32", f"scf.yield {loop[2]}, {loop[1]}, {loop[3]}", ir
+        )
+
+    assert "miscompiles" in verdict(monkeypatch, SMALL, PIPELINED, edit).reason
+
+
+@pytest.mark.parametrize("operation", ["ascendc.add_l2", 'emitasc.verbatim "Foo()"'])
+def test_what_the_simulator_does_not_know_is_never_skipped(monkeypatch, operation):
+    with pytest.raises(Unsupported, match="--backend npu"):
+        verdict(monkeypatch, SMALL, PIPELINED, lambda ir: ir.replace("ascendc.init_soc_state", operation))
+
+
+@pytest.mark.parametrize(
+    ("tiles", "accumulates", "reason"),
+    [
+        ([Tile(0, 4, 4, 8), Tile(4, 4, 5, 8)], False, "leaves the 4 x 8 output"),
+        ([Tile(0, 4, 5, 8), Tile(4, 4, 4, 8)], False, r"y\[0, 4\] is written 2 times"),
+        ([Tile(0, 4, 8, 8), Tile(0, 3, 8, 8)], True, r"y\[3, 0\] is written 1 times, not 2"),
+        ([], True, "written 0 times"),
+    ],
+)
+def test_coverage(tiles, accumulates, reason):
+    with pytest.raises(Fault, match=reason):
+        check_coverage("kernel", tiles, 4, 8, accumulates=accumulates)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32", "int8"])
+def test_the_reference_notices_one_missing_product(dtype):
+    problem, rows = Problem(32, 32, 4096, dtype), np.arange(32)
+    operands = Operands(problem)
+    x, weight = (operands.array(name).astype(float) for name in ("x", "weight"))
+    assert operands.mismatch(x @ weight.T, rows, rows) is None
+    assert operands.mismatch(x[:, 1:] @ weight[:, 1:].T, rows, rows)
