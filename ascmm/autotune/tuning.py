@@ -42,6 +42,7 @@ def tune(
     layout: str = "nk",
     m: Sequence[int | str] = (),
     tp: Sequence[int] = (1,),
+    plugins: Iterable[File] = (),
     families: str | Sequence[str] = (),
     space: File | None = None,
     deterministic: bool = False,
@@ -69,6 +70,8 @@ def tune(
     if sampler not in SAMPLERS:
         raise InputError(f"unknown sampler {sampler!r}; use one of {', '.join(SAMPLERS)}")
     workload = _gather(shapes, parse_dtype(dtype), parse_layout(layout), m=m, tp=tp)
+    for path in plugins:
+        search_spaces.load_plugin(Path(path))
     names = _family_names(families)
     knob_values = read_space_file(Path(space)) if space else {}
     profile = profile if isinstance(profile, Profile) else load_profile(Path(profile))

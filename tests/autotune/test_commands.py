@@ -45,6 +45,19 @@ def test_tune_prints_one_document_and_check_catches_a_slower_chip(cli):
     assert cli("check", "--profile", "slow.json").returncode == 3
 
 
+@pytest.mark.parametrize("families", ["mine", "mine,norm"])
+def test_a_script_tunes_a_plugin_that_has_no_cost_model(families):
+    Path("mine.py").write_text(
+        "import dataclasses, ascmm.search_spaces as spaces\n"
+        "MINE = dataclasses.replace(spaces.family('direct'), name='mine', schedule=None)\n"
+    )
+    Path("script.py").write_text(
+        f"import ascmm\nascmm.tune('shapes.yaml', plugins=['mine.py'], families={families!r}, trials=7)\n"
+    )
+    subprocess.run([sys.executable, "script.py"], check=True)
+    assert [winner.config.family for winner in read_winners("tuned.db")] == ["mine"]
+
+
 def test_a_terminal_gets_a_bar_and_a_table_that_says_simulated():
     screen, terminal = pty.openpty()
     command = [SCRIPTS / "ascmm-tune", "--shapes", "shapes.yaml", "--trials", "2"]

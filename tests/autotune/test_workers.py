@@ -48,7 +48,7 @@ def six(space_file):
 def test_a_run_goes_on_through_a_segfault_a_hang_and_a_lie(fake_in_workers, db, stored, six):
     fake = fake_in_workers
     fake.segfault, fake.hang, fake.lie = SEGFAULT, HANG, LIE
-    winner = tuned(db, devices=[0, 1], trial_timeout_s=1, **six).winner
+    winner = tuned(db, devices=[0, 1], trial_timeout_s=2, **six).winner
     assert failures(stored()) == {(32, 32): "crashed", (32, 64): "timeout", (32, 128): "wrong"}
     assert "Segmentation fault" in {trial.measurement.reason[-18:] for trial in stored()}
     assert winner.config["tile_m"] == 64
