@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch_npu
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from ascmm import kernels
 from ascmm.backends import checks, launcher, profiler
@@ -82,9 +82,8 @@ class NpuBackend:
             self._load(problem)
             timed = list(zip(order, self._profile(order, runs, cold=target.cache == "cold"), strict=True))
             for config in runs:
-                results[config] = _summary(
-                    problem, target, config, [tasks for owner, tasks in timed if owner == config]
-                )
+                own = [tasks for owner, tasks in timed if owner == config]
+                results[config] = _summary(problem, target, config, own)
         return [results[config] for config in configs]
 
     def check(self, problem: Problem, target: Target, config: Config) -> Measurement:
@@ -162,7 +161,7 @@ def _has_matmul(problem: Problem, target: Target, config: Config, names: tuple[s
     return names.count(kernels.plan(problem, target, resolve(problem, target, config)).kernel.__name__) == 1
 
 
-def _lock(device: int) -> Any:
+def _lock(device: int) -> BaseFileLock:
     """Two tuners on one device would spoil each other's times. The lock goes with the process."""
     if visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES"):
         device = int(visible.split(",")[device])

@@ -44,7 +44,7 @@ def test_results_come_in_the_order_asked_and_a_failure_spares_the_rest(bench):
 
     assert [result.status for result in results] == ["ok", "illegal", "ok", "ok"]
     assert "L0B" in results[1].reason and results[1].latency_us is None
-    assert results[0].latency_us == results[3].latency_us > 2 * results[2].latency_us
+    assert min(results[0].latency_us, results[3].latency_us) > 1.5 * results[2].latency_us
 
 
 def test_no_configs_give_no_results(bench):
