@@ -122,8 +122,13 @@ def direct_tilings(row: Row) -> Iterator[Knobs]:
     knobs |= stated(split_k=number(row, "split_k"))
     if l0_stages(row) == 2:
         yield knobs
-    yield knobs | {"l0_stages": 1, "l1_stages": 1}
-    yield knobs | {"l0_stages": 1, "l1_stages": 1, "tile_n": max(16, round_up(tile["tile_n"] // 2, 16))}
+    yield knobs | {"l0_stages": 1, "l1_stages": 1, "unit_flag": 0}
+    yield knobs | {
+        "l0_stages": 1,
+        "l1_stages": 1,
+        "unit_flag": 0,
+        "tile_n": max(16, round_up(tile["tile_n"] // 2, 16)),
+    }
     yield {"family": "direct"}
 
 

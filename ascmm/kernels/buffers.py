@@ -53,7 +53,7 @@ def open_all(tiling: Any, form: asc.ConstExpr) -> None:
         PANELS.open(stage)
     for stage in range(tiling.l0_stages):
         BLOCKS.open(stage)
-    for stage in range(tiling.l0c_stages):
+    for stage in range(tiling.l0c_stages * form.sums_need_events):
         SUMS.open(stage)
     _each_vector(Handover.open, form)
 
@@ -64,7 +64,7 @@ def claim_all(tiling: Any, form: asc.ConstExpr) -> None:
         PANELS.claim(stage)
     for stage in range(tiling.l0_stages):
         BLOCKS.claim(stage)
-    for stage in range(tiling.l0c_stages):
+    for stage in range(tiling.l0c_stages * form.sums_need_events):
         SUMS.claim(stage)
     _each_vector(Handover.claim, form)
 

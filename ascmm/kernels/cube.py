@@ -14,16 +14,18 @@ from ascmm.records import DTYPE_BYTES
 
 LARGEST_STRIDE = 65535  # copy strides are uint16, and PyAsc wraps a larger one without a word
 
-# What PyAsc 1.1.1 cannot express: bf16, and quantisation modes, whose numbers it has wrong past F322F16.
+# What PyAsc 1.1.1 cannot express: bf16, unit flags, and quantisation modes past F322F16, whose numbers it has wrong.
+SET_UNIT_FLAG = "$0.unitFlag = $1"
+SET_QUANT_MODE = "$0.quantPre = QuantMode_t::"
 MMAD_BF16 = "AscendC::Mmad($0, $1.ReinterpretCast<bfloat16_t>(), $2.ReinterpretCast<bfloat16_t>(), $3)"
 FILL_BF16_ONES = "AscendC::InitConstValue($0, AscendC::InitConstValueParams<half>(1, $1, 0, (half)1.875))"
 FIXPIPE_BF16 = (
-    "{ auto params = $2; params.quantPre = QuantMode_t::F322BF16; AscendC::GlobalTensor<bfloat16_t> out; "
-    "out.SetGlobalBuffer((__gm__ bfloat16_t*)$0.GetPhyAddr()); AscendC::Fixpipe(out, $1, params); }"
+    "{ AscendC::GlobalTensor<bfloat16_t> out; out.SetGlobalBuffer((__gm__ bfloat16_t*)$0.GetPhyAddr()); "
+    "AscendC::Fixpipe(out, $1, $2); }"
 )
-FIXPIPE_SCALED = (
-    "{ auto params = $3; params.quantPre = QuantMode_t::VDEQF16; AscendC::Fixpipe($0, $1, $2, params); }"
-)
+
+# With unit flags, the cube and the fixpipe pass L0C to each other in small pieces, and need no events for it.
+KEEP_UNITS, PASS_UNITS = 2, 3
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Form:
     layout: str
     bias: bool
     atomic: bool = False
+    unit_flag: bool = False
 
     @property
     def element(self) -> Any:
@@ -64,6 +67,10 @@ class Form:
     @property
     def sums_start_empty(self) -> bool:
         return self.bias_in_table or not self.bias
+
+    @property
+    def sums_need_events(self) -> bool:
+        return not self.unit_flag
 
     @property
     def scaled(self) -> bool:
@@ -123,21 +130,21 @@ def load_fractals(l0: Any, l1: Any, count: Any, stride: Any, transpose: bool = F
     asc.load_data(l0, l1, asc.LoadData2DParams(0, count, stride, 0, 0, transpose, 0))
 
 
-def mmad_params(rows: Any, columns: Any, depth: Any, overwrite: Any) -> Any:
+def mmad_params(rows: Any, columns: Any, depth: Any, overwrite: Any, unit_flag: Any, form: Form) -> Any:
     # Whole fractals of rows, since a single row would switch the cube to another layout.
-    return asc.MmadParams(
+    params = asc.MmadParams(
         padded(rows), columns, depth, unit_flag=0, cmatrix_source=False, cmatrix_init_val=overwrite
     )
+    if form.unit_flag:
+        asc.inline(SET_UNIT_FLAG, (params, unit_flag))
+    return params
 
 
-@asc.jit
-def mmad(
-    sums: Any, a: Any, b: Any, rows: int, columns: int, depth: int, overwrite: bool, form: asc.ConstExpr
-) -> None:
+def mmad(sums: Any, a: Any, b: Any, params: Any, form: Form) -> None:
     if form.dtype == "bf16":
-        asc.inline(MMAD_BF16, (sums, a, b, mmad_params(rows, columns, depth, overwrite)))
+        asc.inline(MMAD_BF16, (sums, a, b, params))
     else:
-        asc.mmad(sums, a, b, mmad_params(rows, columns, depth, overwrite))
+        asc.mmad(sums, a, b, params)
 
 
 @asc.jit
@@ -147,20 +154,16 @@ def settle(rows: int, columns: int) -> None:
         asc.pipe_barrier(asc.PipeID.PIPE_M)
 
 
-@asc.jit
-def fixpipe(
-    y: Any, sums: Any, scale: Any, rows: int, columns: int, y_pitch: int, form: asc.ConstExpr
-) -> None:
+def fixpipe(y: Any, sums: Any, scale: Any, rows: Any, columns: Any, y_pitch: Any, form: Form) -> None:
     """Write a block of sums to GM in the output's type."""
+    params = asc.FixpipeParamsV220(
+        columns, rows, padded(rows), y_pitch, unit_flag=PASS_UNITS * form.unit_flag
+    )
+    if mode := "VDEQF16" if form.scaled else {"fp16": "F322F16", "bf16": "F322BF16"}.get(form.out_dtype):
+        asc.inline(SET_QUANT_MODE + mode, (params,))
     if form.scaled:
-        asc.inline(
-            FIXPIPE_SCALED, (y, sums, scale, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch))
-        )
+        asc.fixpipe(y, sums, scale, params)
     elif form.out_dtype == "bf16":
-        asc.inline(FIXPIPE_BF16, (y, sums, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch)))
-    elif form.out_dtype == "fp16":
-        asc.fixpipe(
-            y, sums, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch, asc.QuantModes.F322F16)
-        )
+        asc.inline(FIXPIPE_BF16, (y, sums, params))
     else:
-        asc.fixpipe(y, sums, asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch))
+        asc.fixpipe(y, sums, params)

@@ -11,7 +11,7 @@ from asc.runtime.config import KernelType
 
 from ascmm.kernels import buffers, cube
 from ascmm.kernels.buffers import BIAS, BIAS_TABLE, BLOCKS, PANELS, SCALE, SUMS, next_stage
-from ascmm.kernels.cube import Form, ceil_div, least, padded
+from ascmm.kernels.cube import Form, ceil_div, global_tensor, least, padded
 from ascmm.kernels.frontend import record_type
 from ascmm.kernels.launch import Launch, Pointer
 from ascmm.records import Config, Problem, Target
@@ -36,7 +36,9 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
         "m": problem.m,
         "n": problem.n,
         "k": problem.k,
-        "form": Form(problem.dtype, out_dtype, problem.layout, problem.bias, atomic),
+        "form": Form(
+            problem.dtype, out_dtype, problem.layout, problem.bias, atomic, bool(knobs.pop("unit_flag"))
+        ),
     }
     blocks = knobs.pop("blocks")
     return Launch(ascmm_direct, blocks, arguments | knobs, accumulates=atomic)
@@ -118,45 +120,55 @@ def load_blocks(
 
 @asc.jit
 def sum_blocks(
-    tiling: Any, tile: Any, sums: Any, depth: int, stage: int, first: bool, form: asc.ConstExpr
+    tiling: Any, tile: Any, sums: Any, depth: int, stage: int, first: bool, last: bool, form: asc.ConstExpr
 ) -> None:
     """Add the product of two L0 blocks to the sums. The first starts them, from the bias where there is one."""
     a, b = buffers.x_block(tiling, stage, form), buffers.weight_block(tiling, stage, form)
+    units = cube.PASS_UNITS if last else cube.KEEP_UNITS
     BLOCKS.receive(stage)
     if form.bias_in_table:
         if first and tile.k_start == 0:
             asc.mmad(
-                sums, a, b, buffers.bias_table(form), cube.mmad_params(tile.rows, tile.columns, depth, False)
+                sums,
+                a,
+                b,
+                buffers.bias_table(form),
+                cube.mmad_params(tile.rows, tile.columns, depth, False, units, form),
             )
             BIAS_TABLE.open()
         else:
-            cube.mmad(sums, a, b, tile.rows, tile.columns, depth, first, form)
+            cube.mmad(sums, a, b, cube.mmad_params(tile.rows, tile.columns, depth, first, units, form), form)
     else:
-        cube.mmad(sums, a, b, tile.rows, tile.columns, depth, first, form)
+        cube.mmad(sums, a, b, cube.mmad_params(tile.rows, tile.columns, depth, first, units, form), form)
     cube.settle(tile.rows, tile.columns)
     BLOCKS.open(stage)
 
 
 @asc.jit
 def multiply(
-    tiling: Any,
-    tile: Any,
-    sums: Any,
-    chunk: int,
-    l1_stage: int,
-    l0_stage: int,
-    empty: bool,
-    form: asc.ConstExpr,
+    tiling: Any, tile: Any, sums: Any, chunk: int, l1_stage: int, l0_stage: int, form: asc.ConstExpr
 ) -> int:
     """Add one chunk's product to the sums, and return the next L0 stage."""
-    depth = least(tiling.tile_k, tile.depth - chunk * tiling.tile_k)
+    done = chunk * tiling.tile_k
+    depth = least(tiling.tile_k, tile.depth - done)
     x_panel = buffers.x_panel(tiling, chunk if tiling.keep_x == 1 else l1_stage, form)
     panel = buffers.weight_panel(tiling, l1_stage, form)
+    empty = chunk == 0 and (tile.k_start != 0 or form.sums_start_empty)
+    last = done + depth == tile.depth
     PANELS.receive(l1_stage)
     for k in range(0, depth, tiling.base_k):
         block_depth = least(tiling.base_k, depth - k)
         load_blocks(tiling, tile, x_panel, panel, k, block_depth, l0_stage, form)
-        sum_blocks(tiling, tile, sums, block_depth, l0_stage, empty and k == 0, form)
+        sum_blocks(
+            tiling,
+            tile,
+            sums,
+            block_depth,
+            l0_stage,
+            empty and k == 0,
+            last and k + block_depth == depth,
+            form,
+        )
         l0_stage = next_stage(l0_stage, tiling.l0_stages)
     PANELS.open(l1_stage)
     return l0_stage
@@ -182,13 +194,12 @@ def load_bias(tiling: Any, tile: Any, bias: Any, sums: Any, stage: int, form: as
         asc.inline(cube.FILL_BF16_ONES, (buffers.x_block(tiling, stage, form), ceil_div(tile.rows, 16)))
         cube.load_fractals(buffers.weight_block(tiling, stage, form), vector, width // 16, 1)
         BLOCKS.publish(stage)
-        sum_blocks(tiling, tile, sums, 16, stage, True, form)
+        sum_blocks(tiling, tile, sums, 16, stage, True, False, form)
     BIAS.open()
 
 
 @asc.jit
 def store(tiling: Any, tile: Any, y: Any, scale: Any, stage: int, form: asc.ConstExpr) -> None:
-    SUMS.publish(stage)
     if form.scaled:
         SCALE.claim()
         cube.copy_vector(
@@ -196,12 +207,15 @@ def store(tiling: Any, tile: Any, y: Any, scale: Any, stage: int, form: asc.Cons
         )
         SCALE.publish()
         SCALE.receive()
-    SUMS.receive(stage)
+    if form.sums_need_events:
+        SUMS.publish(stage)
+        SUMS.receive(stage)
     sums, scales = buffers.sum_block(tiling, stage, form), buffers.scale_vector(tiling, form)
     cube.fixpipe(y[tile.row * tiling.n + tile.column], sums, scales, tile.rows, tile.columns, tiling.n, form)
     if form.scaled:
         SCALE.open()
-    SUMS.open(stage)
+    if form.sums_need_events:
+        SUMS.open(stage)
 
 
 @asc.jit
@@ -219,18 +233,18 @@ def run_tiles(tiling: Any, x: Any, weight: Any, bias: Any, scale: Any, y: Any, f
         tile, upcoming = locate(tiling, unit), locate(tiling, least(unit + cores, units - 1))
         chunks, sums = ceil_div(tile.depth, tiling.tile_k), buffers.sum_block(tiling, l0c_stage, form)
         with_x, more = tiling.keep_x == 0 or unit == core, unit + cores < units
-        SUMS.claim(l0c_stage)
+        if form.sums_need_events:
+            SUMS.claim(l0c_stage)
         if form.bias:  # noqa: SIM102 (this is decided at compile time, and the next at run time)
             if tile.k_start == 0:
                 load_bias(tiling, tile, bias, sums, l0_stage, form)
-        empty = tile.k_start != 0 or form.sums_start_empty
         for chunk in range(chunks):
             stage = next_stage(l1_stage, tiling.l1_stages)
             if chunk + ahead < chunks:
                 fetch(tiling, x, weight, tile, chunk + ahead, stage, with_x, form)
             elif more:
                 fetch(tiling, x, weight, upcoming, 0, stage, tiling.keep_x == 0, form)
-            l0_stage = multiply(tiling, tile, sums, chunk, l1_stage, l0_stage, empty and chunk == 0, form)
+            l0_stage = multiply(tiling, tile, sums, chunk, l1_stage, l0_stage, form)
             l1_stage = next_stage(l1_stage, tiling.l1_stages)
         store(tiling, tile, y, scale, l0c_stage, form)
         l0c_stage = next_stage(l0c_stage, tiling.l0c_stages)
@@ -248,17 +262,17 @@ def ascmm_direct(
         l1_stages=l1_stages, l0_stages=l0_stages, l0c_stages=l0c_stages,
         swizzle=least(swizzle, ceil_div(m, tile_m)), split_k=split_k, stagger=stagger, keep_x=keep_x,
     )  # fmt: skip
-    x, weight, y = (
-        cube.global_tensor(x_pointer),
-        cube.global_tensor(weight_pointer),
-        cube.global_tensor(y_pointer),
-    )
-    bias, scale = cube.global_tensor(bias_pointer), cube.global_tensor(scale_pointer)
+    x, weight, y = global_tensor(x_pointer), global_tensor(weight_pointer), global_tensor(y_pointer)
+    bias, scale = global_tensor(bias_pointer), global_tensor(scale_pointer)
     asc.init_soc_state()
     if form.atomic:
         asc.set_atomic_add(form.sum)
+    if form.unit_flag:
+        asc.set_mm_layout_transform(True)  # the cube writes L0C in the order in which the fixpipe reads it
     buffers.open_all(tiling, form)
     run_tiles(tiling, x, weight, bias, scale, y, form)
     buffers.claim_all(tiling, form)
+    if form.unit_flag:
+        asc.set_mm_layout_transform(False)
     if form.atomic:
         asc.set_atomic_none()

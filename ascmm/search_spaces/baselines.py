@@ -27,7 +27,14 @@ def hand_rule(problem: Problem, target: Target) -> Baseline | None:
     if short:
         # The example widens the tile to 128 where there are enough tiles, which overflows L0B.
         sizes = {"tile_m": min(m, 64), "tile_n": min(n, 64), "tile_k": 512, "base_k": 512}
-        plain = {"l1_stages": 1, "l0_stages": 1, "l0c_stages": 1, "stagger": 0, "swizzle": ceil_div(m, 64)}
+        plain = {
+            "l1_stages": 1,
+            "l0_stages": 1,
+            "l0c_stages": 1,
+            "unit_flag": 0,
+            "stagger": 0,
+            "swizzle": ceil_div(m, 64),
+        }
         config = legal_or_none(problem, target, {"family": "direct", **sizes, **plain})
         return (problem, config) if config else None
 

@@ -37,9 +37,10 @@ def estimate_us(
 
     # A second stage hides the shorter of two steps. One L0C stage stops the cube, but not the fetching ahead.
     latency = profile.memory_latency_cycles + 2 * profile.flag_cycles
-    drain = where(plan.l0c_stages > 1, most(multiply, store), multiply + store)
+    exposed = most(0, store - plan.unit_flag * 2 * multiply / ceil_div(share.depth, plan.base_k))
+    drain = most(store, where(plan.l0c_stages > 1, multiply, multiply + exposed))
     stall = (plan.l0c_stages == 1) * most(
-        0, store - (plan.l1_stages - 1) * fetch / chunks + multiply / chunks
+        0, exposed - (plan.l1_stages - 1) * fetch / chunks + multiply / chunks
     )
     overlapped = most(fetch + stall, drain, (fetch + multiply + latency * chunks) / plan.l1_stages)
     tile = where(plan.l1_stages > 1, overlapped, fetch + latency * chunks + drain)

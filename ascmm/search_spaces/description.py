@@ -25,6 +25,7 @@ class Schedule:
     l1_stages: Number = 1
     l0_stages: Number = 1
     l0c_stages: Number = 1
+    unit_flag: Number = 0  # a store overlaps the Mmads on both sides of it
     split_k: Number = 1
     region_m: Number = 0  # the output that a core takes at a time; 0 is one tile
     region_n: Number = 0

@@ -29,6 +29,7 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
         "base_k": sizes.covering(problem.k, depths[:4], unit),
         "l1_stages": [2, 3, 4],
         "l0c_stages": [1, 2],
+        "unit_flag": [0, 1],
         "swizzle": [1, 4, 16] if problem.m > 512 else [16],
         "split_k": sorted({1, *(parts for parts in splits if parts * 256 <= problem.k)}),
         "keep_x": [0, 1],
@@ -49,7 +50,10 @@ def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
     # Narrow tiles where wide ones would leave cores idle, as in decode.
     share = ceil_div(problem.n, most(1, target.cores // (ceil_div(problem.m, rows) * knobs["split_k"])))
     columns = knobs.setdefault("tile_n", edge(round_up(share, FRACTAL_ROWS), 256, sums // rows))
-    knobs.setdefault("l0c_stages", where(2 * rows * columns <= sums, 2, 1))
+    knobs.setdefault(
+        "l0c_stages", where((2 * rows * columns <= sums) & (given.get("unit_flag", 0) == 0), 2, 1)
+    )
+    knobs.setdefault("unit_flag", where(knobs["l0c_stages"] == 1, 1, 0))
 
     base_k = sizes.deepest_base_k(problem, facts, rows, columns, knobs["l0_stages"])
     base_k = knobs.setdefault("base_k", least(base_k, given.get("tile_k", base_k)))
@@ -76,7 +80,9 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     l1_bytes = panel_rows * tile_k * problem.element_bytes + columns * sizes.column_vector_bytes(problem)
     yield l1_bytes <= facts.l1_bytes, "the panels overflow L1"
 
-    yield (knobs["stagger"] <= 1) & (knobs["keep_x"] <= 1), "stagger and keep_x are 0 or 1"
+    for switch in ("unit_flag", "stagger", "keep_x"):
+        yield knobs[switch] <= 1, f"{switch} is 0 or 1"
+    yield (knobs["unit_flag"] == 0) | (knobs["l0c_stages"] == 1), "unit_flag works on a single L0C stage"
     one_panel = (rows >= problem.m) & (split_k == 1)
     yield (knobs["keep_x"] == 0) | one_panel, "keep_x needs all of M in one tile, and no split_k"
     yield split_k <= chunks, "split_k leaves a part with no tile_k of its own"
@@ -88,6 +94,7 @@ def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
     shared = ("tile_m", "tile_n", "tile_k", "base_k", "blocks", "l1_stages", "l0_stages", "l0c_stages")
     return Schedule(
         **{name: knobs[name] for name in shared},
+        unit_flag=knobs["unit_flag"],
         split_k=knobs["split_k"],
         x_reuse=where(knobs["keep_x"], ceil_div(_tiles(problem, knobs), knobs["blocks"]), 1),
         band_tiles=knobs["swizzle"],
@@ -109,6 +116,7 @@ DIRECT = Family(
         "l1_stages": 1,
         "l0_stages": 1,
         "l0c_stages": 1,
+        "unit_flag": 0,
         "swizzle": 1,
         "split_k": 1,
         "stagger": 0,

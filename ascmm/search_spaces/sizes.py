@@ -64,11 +64,8 @@ def l0_rules(
     yield columns * depth_bytes * stages <= chip.l0b_bytes, "the weight blocks overflow L0B"
     yield rows * columns * SUM_BYTES * l0c_stages <= chip.l0c_bytes, "the output blocks overflow L0C"
     if problem.bias or problem.scaled:
-        yield columns <= widest_columns(problem, chip), "a block has at most 256 columns of bias or scale"
-
-
-def widest_columns(problem: Problem, chip: Chip) -> int:
-    return chip.bias_table_bytes // SUM_BYTES if problem.bias or problem.scaled else 512
+        widest = chip.bias_table_bytes // SUM_BYTES
+        yield columns <= widest, f"a block has at most {widest} columns of bias or scale"
 
 
 def column_vector_bytes(problem: Problem) -> int:

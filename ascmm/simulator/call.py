@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from ascmm.hardware import Chip
-from ascmm.simulator.faults import Unsupported
 from ascmm.simulator.memory import Buffer
 
 if TYPE_CHECKING:
@@ -23,10 +22,6 @@ class Call:
     arguments: Sequence[int | Buffer | bytes | None]
     blocks: int
     chip: Chip
-
-    def __post_init__(self) -> None:
-        if self.chip.architecture != "c220":
-            raise Unsupported(f"kernels for {self.chip.soc}")
 
 
 class Tile(NamedTuple):

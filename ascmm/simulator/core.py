@@ -61,10 +61,11 @@ class Core(Machine):
         addresses: Sequence[int],
         counts: Sequence[int],
         strides: Sequence[int],
+        ordered: Container[int] = (),
     ) -> np.ndarray:
         """A strided array of on-chip blocks; its last axis is their 32 bytes."""
         span = self._span(by, operand, addresses, counts, strides)
-        self.hazards.access(by.work.pipe, span, writes=False)
+        self.hazards.access(by.work.pipe, span, writes=False, ordered=ordered)
         return self._view(span)
 
     def write(
@@ -73,11 +74,11 @@ class Core(Machine):
         addresses: Sequence[int],
         counts: Sequence[int],
         strides: Sequence[int],
-        in_order: bool = False,
+        ordered: Container[int] = (),
     ) -> np.ndarray:
         """As `read`, for the destination."""
         span = self._span(by, 0, addresses, counts, strides)
-        self.hazards.access(by.work.pipe, span, writes=True, in_order=in_order)
+        self.hazards.access(by.work.pipe, span, writes=True, ordered=ordered)
         return self._view(span)
 
     def values(self, by: Instruction, operand: int, addresses: Sequence[int], blocks: int) -> np.ndarray:

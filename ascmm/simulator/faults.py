@@ -4,14 +4,14 @@ from ascmm.errors import BackendError
 
 
 class Fault(Exception):
-    """The kernel does something that hangs a device, corrupts memory or leaves the result to chance."""
+    """The kernel hangs a device, corrupts memory or leaves its result to chance. Takes a location and what it does."""
 
-    def __init__(self, location: str, what: str) -> None:
-        super().__init__(f"{location}: {what}")
+    def __str__(self) -> str:
+        return ": ".join(self.args)
 
 
 class Unsupported(BackendError):
-    """The kernel or the chip is outside what the simulator models, so it has no verdict."""
+    """The kernel or the chip is outside what the simulator models, so it has no verdict. Takes what that is."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(f"the embedded simulator cannot run {what}; use --backend npu or --backend camodel")
+    def __str__(self) -> str:
+        return f"the embedded simulator cannot run {self.args[0]}; use --backend npu or --backend camodel"

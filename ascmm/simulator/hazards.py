@@ -3,13 +3,13 @@
 The simulator runs instructions in program order, so a missing flag leaves the numbers right. Only this notices.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.work import PIPES
+from ascmm.simulator.work import CUBE, PIPES
 
 
 class Flag(NamedTuple):
@@ -36,17 +36,20 @@ class Hazards:
         self._last = [0] * len(PIPES)
         self._finished = [[0] * len(PIPES) for _ in PIPES]  # how far each pipe knows each pipe to have come
         self._raised: dict[Flag, tuple[list[int], str]] = {}
+        self._full_units: dict[
+            int, str
+        ] = {}  # fractals of L0C that wait for the fixpipe, and who filled them
         self._touched: dict[str, dict[tuple[int, bool], np.ndarray]] = {memory: {} for memory in blocks}
 
     def begin(self, pipe: int, location: str) -> None:
         self._last[pipe] = len(self._locations)
         self._locations.append(location)
 
-    def access(self, pipe: int, span: Span, *, writes: bool, in_order: bool = False) -> None:
-        """Note an access by the pipe's latest instruction. `in_order` says that the pipe cannot overtake itself."""
+    def access(self, pipe: int, span: Span, *, writes: bool, ordered: Container[int]) -> None:
+        """Note an access by the pipe's latest instruction. It cannot overtake those of the `ordered` pipes."""
         touched, now = self._touched[span.memory], self._last[pipe]
         for (other, wrote), times in touched.items():
-            if (writes or wrote) and not (in_order and other == pipe):
+            if (writes or wrote) and other not in ordered:
                 latest = int(_view(times, span).max())
                 if latest > self._finished[pipe][other]:
                     raise Fault(
@@ -70,6 +73,18 @@ class Hazards:
             raise Fault(location, f"deadlock: {PIPES[pipe]} waits for flag {flag}, which nothing has set")
         self._finished[pipe] = list(map(max, self._finished[pipe], self._raised.pop(flag)[0]))
 
+    def use_units(self, pipe: int, fractals: Iterable[int], unit_flag: int, location: str) -> None:
+        """The cube waits for empty fractals and the fixpipe for full ones. A flag of 3 passes them on."""
+        if unit_flag == 1:
+            raise Fault(location, "a unit flag is 0, 2 or 3; PyAsc 1.1.1 turns the last two into 1")
+        for fractal in fractals:
+            if (fractal in self._full_units) == (pipe == CUBE):
+                raise Fault(
+                    location, f"deadlock: {PIPES[pipe]} waits for the unit flag of L0C fractal {fractal}"
+                )
+            if unit_flag == 3 and not self._full_units.pop(fractal, None):
+                self._full_units[fractal] = location
+
     def barrier(self, pipes: Sequence[int]) -> None:
         for pipe in pipes:
             for other in pipes:
@@ -78,6 +93,8 @@ class Hazards:
     def finish(self) -> None:
         for flag, (_, location) in self._raised.items():
             raise Fault(location, f"flag {flag} is left raised for the next kernel")
+        for location in self._full_units.values():
+            raise Fault(location, "a unit flag is left raised for the next kernel")
 
 
 def _view(times: np.ndarray, span: Span) -> np.ndarray:

@@ -22,6 +22,10 @@ from ascmm.simulator.work import (
     MTE1,
     MTE2,
     SCALAR,
+    UNITS_DRAINED,
+    UNITS_DRAINING,
+    UNITS_FILLED,
+    UNITS_FILLING,
     Await,
     Barrier,
     Move,
@@ -75,6 +79,15 @@ class Instruction:
                     self.location,
                     f"{name}.{each.name} is {value}; the field holds {limits[0]} to {limits[1]}",
                 )
+
+    @classmethod
+    def position(cls, name: str) -> int:
+        """Of a field in the parameter struct."""
+        return cls.__match_args__.index(name) - len(Instruction.__match_args__)
+
+    @cached_property
+    def works(self) -> tuple[Work, ...]:
+        return (self.work,)
 
     @cached_property
     def work(self) -> Work:
@@ -199,7 +212,7 @@ class Mmad(Instruction):
     m: int = within(2, 4095)  # 1 makes the cube read A as a flat vector
     n: int = within(1, 4095)
     k: int = within(1, 4095)
-    unit_flag: int = only(0)
+    unit_flag: int = within(0, 3)
     cmatrix_source: int = only(0)
     cmatrix_init_val: int = within(0, 1)
 
@@ -208,6 +221,11 @@ class Mmad(Instruction):
         return Multiply(
             CUBE, round_up(self.m, 16), round_up(self.n, 16), round_up(self.k, BLOCK_BYTES // size), size
         )
+
+    @cached_property
+    def works(self) -> tuple[Work, ...]:
+        first = self.unit_flag > 0 and (self.cmatrix_init_val or len(self.places) == 4)
+        return *[UNITS_FILLING] * (self.unit_flag == 3), self.work, *[UNITS_DRAINED] * first
 
     def execute(self, core: Core, *addresses: int) -> None:
         down, across = ceil_div(self.m, 16), ceil_div(self.n, 16)
@@ -220,9 +238,12 @@ class Mmad(Instruction):
         )
         if len(self.places) == 4 and not self.cmatrix_init_val:
             product += core.values(self, 3, addresses, across * 2)
-        # Only an Mmad of ten fractals or more is sure to finish before the next one starts.
-        in_order = (self.m // 16) * (self.n // 16) >= 10
-        blocks = core.write(self, addresses, (across * down * 32,), (1,), in_order=in_order)
+        blocks = core.write(self, addresses, (across * down * 32,), (1,), {FIXPIPE} if self.unit_flag else ())
+        if (self.m // 16) * (self.n // 16) >= 10:  # only so large an Mmad is sure to finish before the next
+            core.hazards.barrier([CUBE])
+        if self.unit_flag:
+            fractals = range(addresses[0] // 1024, addresses[0] // 1024 + across * down)
+            core.hazards.use_units(CUBE, fractals, self.unit_flag, self.location)
         sums = blocks.reshape(across, down * 16, -1).view(product.dtype).transpose(1, 0, 2)
         accumulates = len(self.places) == 3 and not self.cmatrix_init_val
         sums[...] = product.reshape(sums.shape) + (sums if accumulates else 0)
@@ -243,12 +264,16 @@ class Fixpipe(Instruction):
     nd_num: int = only(1)
     src_nd_stride: int = within(0, UINT16)
     dst_nd_stride: int = within(0, UINT16)
-    unit_flag: int = only(0)
+    unit_flag: int = within(0, 3)
     is_channel_split: int = only(0)
 
     def describe(self) -> Transfer:
         size = self.places[0].element_bytes
         return Transfer(FIXPIPE, self.m_size, self.n_size * size, self.dst_stride * size, converts=True)
+
+    @cached_property
+    def works(self) -> tuple[Work, ...]:
+        return (UNITS_FILLED, self.work, UNITS_DRAINING) if self.unit_flag else (self.work,)
 
     def execute(self, core: Core, *addresses: int) -> None:
         out, sums = self.places[:2]
@@ -258,7 +283,12 @@ class Fixpipe(Instruction):
                 self.location, f"Fixpipe's mode {self.quant_pre} does not turn {sums.dtype} into {out.dtype}"
             )
         groups = ceil_div(self.n_size, 16)
-        blocks = core.read(self, 1, addresses, (self.m_size, groups, 2), (2, self.src_stride * 2, 1))
+        ordered = {CUBE} if self.unit_flag else set()
+        blocks = core.read(self, 1, addresses, (self.m_size, groups, 2), (2, self.src_stride * 2, 1), ordered)
+        if self.unit_flag:
+            starts = (addresses[1] // 1024 + group * self.src_stride // 16 for group in range(groups))
+            fractals = [start + band for start in starts for band in range(ceil_div(self.m_size, 16))]
+            core.hazards.use_units(FIXPIPE, fractals, self.unit_flag, self.location)
         values = (
             np.ascontiguousarray(blocks)
             .reshape(self.m_size, -1)

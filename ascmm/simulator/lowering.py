@@ -34,7 +34,13 @@ EXPRESSIONS = {
     "ascendc.get_block_num": "machine.call.blocks",
 }
 CASTS = {"emitc.cast", "arith.trunci", "arith.extsi", "arith.extui", "arith.index_cast"}
-WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "ascendc.matmul.end", "return"}
+WITHOUT_EFFECT = {
+    "ascendc.set_ffts_base_addr",
+    "ascendc.global_tensor",
+    "ascendc.matmul.end",
+    "ascendc.set_mm_layout_transform",
+    "return",
+}
 INSTRUCTIONS: dict[str, type[isa.Instruction]] = {
     "ascendc.data_copy_nd2nz": isa.Nd2Nz,
     "ascendc.data_copy_l0": isa.DataCopy,
@@ -52,12 +58,12 @@ TPIPE_FLAGS = (
 # The `asc.inline` fragments that the simulator understands.
 MMAD_BF16 = "AscendC::Mmad($0, $1.ReinterpretCast<bfloat16_t>(), $2.ReinterpretCast<bfloat16_t>(), $3)"
 FILL = r"AscendC::InitConstValue\(\$0, AscendC::InitConstValueParams<half>\(1, \$1, 0, \(half\)([\d.]+)\)\)"
-FIXPIPE = r"\{ auto params = \$[23]; params.quantPre = QuantMode_t::(\w+); (.*) \}"
-FIXPIPE_CALLS = {
-    "AscendC::Fixpipe($0, $1, $2, params);": None,
-    "AscendC::GlobalTensor<bfloat16_t> out; out.SetGlobalBuffer((__gm__ bfloat16_t*)$0.GetPhyAddr()); "
-    "AscendC::Fixpipe(out, $1, params);": "bf16",
-}
+SET_QUANT_MODE = r"\$0\.quantPre = QuantMode_t::(\w+)"
+SET_UNIT_FLAG = "$0.unitFlag = $1"
+FIXPIPE_BF16 = (
+    "{ AscendC::GlobalTensor<bfloat16_t> out; out.SetGlobalBuffer((__gm__ bfloat16_t*)$0.GetPhyAddr()); "
+    "AscendC::Fixpipe(out, $1, $2); }"
+)
 
 
 class Lowering:
@@ -160,8 +166,8 @@ class Lowering:
                 *tensors, parameters = operands
                 to_table = tensors[0].place.memory == "BT"
                 self._issue(isa.BiasCopy if to_table else INSTRUCTIONS[name], op, tensors, parameters)
-            case "ascendc.fixpipe" if operands[-1] == ["1"]:  # row-major
-                self._issue(isa.Fixpipe, op, operands[:2], operands[2])
+            case "ascendc.fixpipe" | "ascendc.fixpipe_with_workspace" if operands[-1] == ["1"]:  # row-major
+                self._issue(isa.Fixpipe, op, operands[:-2], operands[-2])
             case "ascendc.set_flag" | "ascendc.wait_flag":
                 self._issue(isa.SetFlag if "set" in op.name else isa.WaitFlag, op, [], operands, words[0])
             case "ascendc.pipe_barrier":
@@ -185,17 +191,13 @@ class Lowering:
             self._issue(isa.Mmad, op, [sums, a.as_type("bf16"), b.as_type("bf16")], parameters)
         elif fill := re.fullmatch(FILL, code):
             self._issue(isa.Fill, op, operands[:1], operands[1:], float(fill[1]))
-        elif (
-            (call := re.fullmatch(FIXPIPE, code)) and call[1] in isa.QUANT_MODES and call[2] in FIXPIPE_CALLS
-        ):
-            out, *sources, parameters = operands
-            parameters = [*parameters[:5], str(isa.QUANT_MODES[call[1]]), *parameters[6:]]
-            self._issue(
-                isa.Fixpipe,
-                op,
-                [out.as_type(FIXPIPE_CALLS[call[2]] or out.place.dtype), *sources],
-                parameters,
-            )
+        elif code == FIXPIPE_BF16:
+            out, sums, parameters = operands
+            self._issue(isa.Fixpipe, op, [out.as_type("bf16"), sums], parameters)
+        elif (mode := re.fullmatch(SET_QUANT_MODE, code)) and mode[1] in isa.QUANT_MODES:
+            operands[0][isa.Fixpipe.position("quant_pre")] = str(isa.QUANT_MODES[mode[1]])
+        elif code == SET_UNIT_FLAG and "mmad_params" in op.text:
+            operands[0][isa.Mmad.position("unit_flag")] = operands[1]
         else:
             raise Unsupported(f"the inline code {code!r} ({op.location})")
 

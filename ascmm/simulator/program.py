@@ -81,7 +81,7 @@ class _Translation:
                     code = (
                         f"machine.store({instruction}, {addresses[0]})"
                         if stores
-                        else f"machine.add({instruction}.work)"
+                        else f"machine.extend({instruction}.works)"
                     )
         live |= _variables(code)
         return code

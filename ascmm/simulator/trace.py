@@ -77,7 +77,7 @@ class Recorder(Machine):
         self._works += works
 
     def store(self, instruction: Fixpipe, address: int) -> None:
-        self._works.append(instruction.work)
+        self._works += instruction.works
         offset = address // instruction.places[0].element_bytes
         self.tiles.append(Tile(offset, instruction.m_size, instruction.n_size, instruction.dst_stride))
 

@@ -91,6 +91,12 @@ class Overhead(Work):
     static: bool = False
 
 
+# With unit flags, a store follows the last Mmad piece by piece, and the next tile's first Mmad follows the store.
+# So the one may start when the last Mmad starts, and the other holds the cube only after it has run.
+UNITS_FILLING, UNITS_FILLED = Signal(CUBE, "units full"), Await(FIXPIPE, "units full")
+UNITS_DRAINING, UNITS_DRAINED = Signal(FIXPIPE, "units empty"), Await(CUBE, "units empty")
+
+
 def transferred_bytes(counts: Counter[Work], pipe: int) -> int:
     return sum(
         work.size_bytes * count

@@ -34,6 +34,7 @@ KNOBS = {
         "l1_stages": st.integers(1, 4),
         "swizzle": st.integers(1, 4),
         "split_k": st.integers(1, 3),
+        "unit_flag": SWITCH,
         "stagger": SWITCH,
         "keep_x": SWITCH,
     },

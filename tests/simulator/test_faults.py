@@ -15,15 +15,8 @@ from ascmm.simulator import Fault, Tile, Unsupported, check_coverage
 from tests.kernels.strategies import TARGET
 
 # Every buffer is reused, and each branch of the tile loop is taken.
-PIPELINED = {
-    "family": "direct",
-    "tile_m": 16,
-    "tile_n": 32,
-    "tile_k": 64,
-    "base_k": 32,
-    "l0c_stages": 1,
-    "blocks": 1,
-}
+PIPELINED = {"family": "direct", "tile_m": 16, "tile_n": 32, "tile_k": 64, "base_k": 32}
+PIPELINED |= {"l0c_stages": 1, "unit_flag": 0, "blocks": 1}
 SMALL = Problem(16, 96, 128)
 SOURCE_LINE = r"^\w+\.py:\d+"
 
@@ -67,8 +60,12 @@ def test_deleting_any_set_and_wait_pair_is_a_race(monkeypatch, problem, pairs):
             events.setdefault(flag.groups(), set()).add(number)
     assert len(events) == pairs
     for event, numbers in events.items():
-        result = verdict(monkeypatch, problem, PIPELINED, without(lines, numbers))
-        assert re.search(SOURCE_LINE + ".*: race in", result.reason), event
+        # With several chunks to a tile, the panels' flags happen to guard the bias as well.
+        configs = (PIPELINED | {"tile_k": depth} for depth in (64, 128))
+        reasons = (
+            verdict(monkeypatch, problem, config, without(lines, numbers)).reason for config in configs
+        )
+        assert any(re.search(SOURCE_LINE + ".*: race in", reason) for reason in reasons), event
 
 
 def test_deleting_any_one_flag_is_caught(monkeypatch):
@@ -96,6 +93,19 @@ def test_deleting_any_one_flag_is_caught(monkeypatch):
 def test_other_damage_is_named(monkeypatch, old, new, reason):
     result = verdict(monkeypatch, SMALL, PIPELINED | {"blocks": 2}, lambda ir: re.sub(old, new, ir))
     assert re.search(f"{SOURCE_LINE}.*{reason}", result.reason)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        (r".*unitFlag.*", "", "deadlock: fixpipe waits for the unit flag"),
+        (r"(unitFlag.*, )%\w+ :", r"\1%c3_i32 :", "deadlock: cube waits for the unit flag"),
+        (r"(unitFlag.*, )%\w+ :", r"\1%c1_i32 :", "a unit flag is 0, 2 or 3"),
+    ],
+)
+def test_misused_unit_flags_are_caught(monkeypatch, old, new, reason):
+    result = verdict(monkeypatch, SMALL, PIPELINED | {"unit_flag": 1}, lambda ir: re.sub(old, new, ir))
+    assert reason in result.reason
 
 
 def test_a_wrong_tail_of_a_large_problem_is_caught(monkeypatch):

@@ -37,7 +37,8 @@ def test_a_second_stage_is_clearly_faster(knob):
 @pytest.mark.parametrize(
     ("problem", "config", "knob", "worse", "better"),
     [
-        (Problem(4096, 4096, 256), {"tile_m": 128, "tile_n": 128}, "l0c_stages", 1, 2),
+        (Problem(4096, 4096, 256), {"tile_m": 128, "tile_n": 128, "unit_flag": 0}, "l0c_stages", 1, 2),
+        (Problem(4096, 4096, 512), TILE, "unit_flag", 0, 1),
         (Problem(16, 64, 65024), {"tile_n": 64}, "split_k", 1, 16),
         (Problem(64, 16384, 1024), {"tile_n": 16}, "keep_x", 0, 1),
         (LAYER, {"tile_m": 128, "tile_n": 128}, "stagger", 0, 1),

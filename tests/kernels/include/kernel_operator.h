@@ -35,7 +35,7 @@ template <class T> struct LocalTensor {
 struct DataCopyParams { DataCopyParams(uint16_t, uint16_t, uint16_t, uint16_t); };
 struct Nd2NzParams { Nd2NzParams(uint16_t, uint16_t, uint16_t, uint16_t, uint16_t, uint16_t, uint16_t, uint16_t); };
 struct LoadData2DParams { LoadData2DParams(uint16_t, uint8_t, uint16_t, uint8_t, uint16_t, bool, uint8_t); };
-struct MmadParams { MmadParams(uint16_t, uint16_t, uint16_t, uint8_t, bool, bool); };
+struct MmadParams { MmadParams(uint16_t, uint16_t, uint16_t, uint8_t, bool, bool); uint8_t unitFlag; };
 template <class T> struct InitConstValueParams { InitConstValueParams(uint16_t, uint16_t, uint16_t, T); };
 struct FixpipeParamsV220 {
   FixpipeParamsV220(uint16_t, uint16_t, uint16_t, uint32_t, bool, QuantMode_t, int64_t, uint16_t, uint16_t, uint16_t,
@@ -50,6 +50,7 @@ int64_t GetBlockNum();
 void InitSocState();
 template <class T> void SetAtomicAdd();
 void SetAtomicNone();
+void SetMMLayoutTransform(bool);
 template <HardEvent> void SetFlag(int32_t);
 template <HardEvent> void WaitFlag(int32_t);
 template <pipe_t> void PipeBarrier();
