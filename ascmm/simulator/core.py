@@ -9,7 +9,7 @@ from ascmm.simulator import matmul_api
 from ascmm.simulator.call import Call, Machine, Tile
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.hazards import Hazards, Span
-from ascmm.simulator.instructions import Instruction
+from ascmm.simulator.instruction import Instruction
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place
 from ascmm.simulator.work import Transfer
 

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from ascmm.search_spaces.arithmetic import ceil_div
 from ascmm.simulator.call import Call, Machine
-from ascmm.simulator.instructions import Instruction, Mmad
+from ascmm.simulator.dataflow import Mmad
+from ascmm.simulator.instruction import Instruction
 from ascmm.simulator.matmul_api import Region
 from ascmm.simulator.work import MTE2, Transfer
 

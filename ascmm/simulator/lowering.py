@@ -7,8 +7,9 @@ from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 
-from ascmm.simulator import instructions as isa
+from ascmm.simulator import control, dataflow
 from ascmm.simulator.faults import Fault, Unsupported
+from ascmm.simulator.instruction import Instruction
 from ascmm.simulator.ir import Operation, dtype_name
 from ascmm.simulator.matmul_lowering import matmul_call, matmul_template
 from ascmm.simulator.memory import Place
@@ -41,13 +42,13 @@ WITHOUT_EFFECT = {
     "ascendc.set_mm_layout_transform",
     "return",
 }
-INSTRUCTIONS: dict[str, type[isa.Instruction]] = {
-    "ascendc.data_copy_nd2nz": isa.Nd2Nz,
-    "ascendc.data_copy_l0": isa.DataCopy,
-    "ascendc.data_copy_l2": isa.DataCopy,
-    "ascendc.load_data_l0": isa.LoadData,
-    "ascendc.mmad": isa.Mmad,
-    "ascendc.mmad_with_bias": isa.Mmad,
+INSTRUCTIONS: dict[str, type[Instruction]] = {
+    "ascendc.data_copy_nd2nz": dataflow.Nd2Nz,
+    "ascendc.data_copy_l0": dataflow.DataCopy,
+    "ascendc.data_copy_l2": dataflow.DataCopy,
+    "ascendc.load_data_l0": dataflow.LoadData,
+    "ascendc.mmad": dataflow.Mmad,
+    "ascendc.mmad_with_bias": dataflow.Mmad,
 }
 TPIPE_FLAGS = (
     "0",
@@ -85,7 +86,7 @@ class Lowering:
             self._declare(value, kind, name)
         self._statements += self._body(function.regions[0]).statements
         if self._has_pipe:
-            self._pipe_flags(isa.WaitFlag, function)
+            self._pipe_flags(control.WaitFlag, function)
         self.statements = self._statements
 
     def _declare(self, value: str, kind: str, name: str) -> None:
@@ -165,21 +166,23 @@ class Lowering:
             case name if name in INSTRUCTIONS:
                 *tensors, parameters = operands
                 to_table = tensors[0].place.memory == "BT"
-                self._issue(isa.BiasCopy if to_table else INSTRUCTIONS[name], op, tensors, parameters)
+                self._issue(dataflow.BiasCopy if to_table else INSTRUCTIONS[name], op, tensors, parameters)
             case "ascendc.fixpipe" | "ascendc.fixpipe_with_workspace" if operands[-1] == ["1"]:  # row-major
-                self._issue(isa.Fixpipe, op, operands[:-2], operands[-2])
+                self._issue(dataflow.Fixpipe, op, operands[:-2], operands[-2])
             case "ascendc.set_flag" | "ascendc.wait_flag":
-                self._issue(isa.SetFlag if "set" in op.name else isa.WaitFlag, op, [], operands, words[0])
+                self._issue(
+                    control.SetFlag if "set" in op.name else control.WaitFlag, op, [], operands, words[0]
+                )
             case "ascendc.pipe_barrier":
-                self._issue(isa.PipeBarrier, op, [], [], words[0].removeprefix("pipe_"))
+                self._issue(control.PipeBarrier, op, [], [], words[0].removeprefix("pipe_"))
             case "ascendc.set_atomic_add":
-                self._issue(isa.SetAtomic, op, [], [], dtype_name(words[2].rstrip("}")))
+                self._issue(control.SetAtomic, op, [], [], dtype_name(words[2].rstrip("}")))
             case "ascendc.set_atomic_none" | "ascendc.init_soc_state":
-                self._issue(isa.SetAtomic, op, [], [], "")
+                self._issue(control.SetAtomic, op, [], [], "")
             case "ascendc.pipe":
                 self._has_pipe = True
-                self._issue(isa.SetAtomic, op, [], [], "")
-                self._pipe_flags(isa.SetFlag, op)
+                self._issue(control.SetAtomic, op, [], [], "")
+                self._pipe_flags(control.SetFlag, op)
             case "emitasc.verbatim":
                 self._inline(op, op.text.split('"')[1], operands)
             case _:
@@ -188,22 +191,22 @@ class Lowering:
     def _inline(self, op: Operation, code: str, operands: list[Any]) -> None:
         if code == MMAD_BF16:
             sums, a, b, parameters = operands
-            self._issue(isa.Mmad, op, [sums, a.as_type("bf16"), b.as_type("bf16")], parameters)
+            self._issue(dataflow.Mmad, op, [sums, a.as_type("bf16"), b.as_type("bf16")], parameters)
         elif fill := re.fullmatch(FILL, code):
-            self._issue(isa.Fill, op, operands[:1], operands[1:], float(fill[1]))
+            self._issue(dataflow.Fill, op, operands[:1], operands[1:], float(fill[1]))
         elif code == FIXPIPE_BF16:
             out, sums, parameters = operands
-            self._issue(isa.Fixpipe, op, [out.as_type("bf16"), sums], parameters)
-        elif (mode := re.fullmatch(SET_QUANT_MODE, code)) and mode[1] in isa.QUANT_MODES:
-            operands[0][isa.Fixpipe.position("quant_pre")] = str(isa.QUANT_MODES[mode[1]])
+            self._issue(dataflow.Fixpipe, op, [out.as_type("bf16"), sums], parameters)
+        elif (mode := re.fullmatch(SET_QUANT_MODE, code)) and mode[1] in dataflow.QUANT_MODES:
+            operands[0][dataflow.Fixpipe.position("quant_pre")] = str(dataflow.QUANT_MODES[mode[1]])
         elif code == SET_UNIT_FLAG and "mmad_params" in op.text:
-            operands[0][isa.Mmad.position("unit_flag")] = operands[1]
+            operands[0][dataflow.Mmad.position("unit_flag")] = operands[1]
         else:
             raise Unsupported(f"the inline code {code!r} ({op.location})")
 
     def _issue(
         self,
-        kind: type[isa.Instruction],
+        kind: type[Instruction],
         op: Operation,
         tensors: list[Tensor],
         fields: list[str],
@@ -216,10 +219,10 @@ class Lowering:
         )
         addresses = [tensor.address for tensor in tensors]
         self._statements.append(
-            Issue(make, list(map(self._whole, fields)), addresses, stores=kind is isa.Fixpipe)
+            Issue(make, list(map(self._whole, fields)), addresses, stores=kind is dataflow.Fixpipe)
         )
 
-    def _pipe_flags(self, kind: type[isa.SetFlag], op: Operation) -> None:
+    def _pipe_flags(self, kind: type[control.SetFlag], op: Operation) -> None:
         for identifier in TPIPE_FLAGS:
             self._issue(kind, op, [], [identifier], "m_mte1")
 

@@ -15,8 +15,8 @@ import numpy as np
 from ascmm.hardware import BLOCK_BYTES, Chip
 from ascmm.search_spaces.arithmetic import ceil_div, round_up
 from ascmm.simulator.call import Machine, Tile
+from ascmm.simulator.dataflow import UINT16, dequantise, exact_product
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.instructions import UINT16, dequantise, exact_product
 from ascmm.simulator.memory import NUMPY_DTYPES, Place
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from ascmm.simulator.call import Call, Machine, Tile
-from ascmm.simulator.instructions import Fixpipe
+from ascmm.simulator.dataflow import Fixpipe
 from ascmm.simulator.matmul_api import Region
 from ascmm.simulator.matmul_schedule import record_region
 from ascmm.simulator.work import Work

@@ -60,8 +60,8 @@ def test_deleting_any_set_and_wait_pair_is_a_race(monkeypatch, problem, pairs):
             events.setdefault(flag.groups(), set()).add(number)
     assert len(events) == pairs
     for event, numbers in events.items():
-        # With several chunks to a tile, the panels' flags happen to guard the bias as well.
-        configs = (PIPELINED | {"tile_k": depth} for depth in (64, 128))
+        # With several steps to a tile, their flags happen to guard the bias as well.
+        configs = PIPELINED, PIPELINED | {"tile_k": 128, "base_k": 128}
         reasons = (
             verdict(monkeypatch, problem, config, without(lines, numbers)).reason for config in configs
         )

@@ -1,36 +1,29 @@
-"""The cube core's instructions: the range of each field, the bytes that each moves, and the work that it costs.
-
-Fields are in the order of Ascend C's parameter structs. Addresses are in bytes, and come with each execution.
-"""
+"""The instructions that move and multiply data: the range of each field, their effect and their work."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS
 from ascmm.search_spaces.arithmetic import ceil_div, round_up
-from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.hazards import Flag
-from ascmm.simulator.memory import NUMPY_DTYPES, Place
+from ascmm.simulator.faults import Fault
+from ascmm.simulator.instruction import Instruction, only, within
+from ascmm.simulator.memory import NUMPY_DTYPES
 from ascmm.simulator.work import (
     CUBE,
     FIXPIPE,
     MTE1,
     MTE2,
-    SCALAR,
     UNITS_DRAINED,
     UNITS_DRAINING,
     UNITS_FILLED,
     UNITS_FILLING,
-    Await,
-    Barrier,
     Move,
     Multiply,
-    Signal,
     Transfer,
     Work,
 )
@@ -38,7 +31,6 @@ from ascmm.simulator.work import (
 if TYPE_CHECKING:
     from ascmm.simulator.core import Core
 
-PIPE_NAMES = {"mte2": MTE2, "mte1": MTE1, "m": CUBE, "fix": FIXPIPE}
 QUANT_MODES = {"NoQuant": 0, "F322F16": 1, "VDEQF16": 10, "F322BF16": 16}  # CANN's numbers, not PyAsc's
 CONVERSIONS = {
     ("fp32", "fp32"): 0,
@@ -48,56 +40,6 @@ CONVERSIONS = {
     ("fp32", "bf16"): 16,
 }
 UINT16 = 65535
-
-
-def within(least: int, most: int) -> Any:
-    """A field with its valid range. A count of 0 is outside it, because the device then silently does nothing."""
-    return field(metadata={"range": (least, most)})
-
-
-def only(value: int) -> Any:
-    """A field that selects a feature which the simulator lacks."""
-    return field(metadata={"only": value})
-
-
-@dataclass(frozen=True)
-class Instruction:
-    location: str
-    places: tuple[Place, ...]  # the destination, then the sources
-    routes: ClassVar[set[tuple[str, ...]]] = {()}
-
-    def __post_init__(self) -> None:
-        name, route = type(self).__name__, tuple(place.memory for place in self.places)
-        if route not in self.routes:
-            raise Unsupported(f"{name} between {' and '.join(route)} ({self.location})")
-        for each in fields(self):
-            value = getattr(self, each.name)
-            if value != each.metadata.get("only", value):
-                raise Unsupported(f"{name} with {each.name}={value} ({self.location})")
-            if (limits := each.metadata.get("range")) and not limits[0] <= value <= limits[1]:
-                raise Fault(
-                    self.location,
-                    f"{name}.{each.name} is {value}; the field holds {limits[0]} to {limits[1]}",
-                )
-
-    @classmethod
-    def position(cls, name: str) -> int:
-        """Of a field in the parameter struct."""
-        return cls.__match_args__.index(name) - len(Instruction.__match_args__)
-
-    @cached_property
-    def works(self) -> tuple[Work, ...]:
-        return (self.work,)
-
-    @cached_property
-    def work(self) -> Work:
-        return self.describe()
-
-    def describe(self) -> Work:
-        raise NotImplementedError
-
-    def execute(self, core: Core, *addresses: int) -> None:
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -299,62 +241,6 @@ class Fixpipe(Instruction):
                 values, core.values(self, 2, addresses, ceil_div(self.n_size, 4))[: self.n_size]
             )
         core.store(self.location, out, addresses[0], self.dst_stride, values)
-
-
-@dataclass(frozen=True)
-class SetFlag(Instruction):
-    event: str
-    event_id: int = within(0, 7)
-
-    @property
-    def flag(self) -> Flag:
-        return Flag(self.event, self.event_id)
-
-    def pipe(self, side: int) -> int:
-        if (name := self.event.split("_")[side]) not in PIPE_NAMES:
-            raise Unsupported(f"the event {self.event.upper()} ({self.location})")
-        return PIPE_NAMES[name]
-
-    def describe(self) -> Work:
-        return Signal(self.pipe(0), str(self.flag))
-
-    def execute(self, core: Core, *addresses: int) -> None:
-        core.hazards.set_flag(self.work.pipe, self.flag, self.location)
-
-
-@dataclass(frozen=True)
-class WaitFlag(SetFlag):
-    def describe(self) -> Work:
-        return Await(self.pipe(1), str(self.flag))
-
-    def execute(self, core: Core, *addresses: int) -> None:
-        core.hazards.wait_flag(self.work.pipe, self.flag, self.location)
-
-
-@dataclass(frozen=True)
-class PipeBarrier(Instruction):
-    pipe: str
-
-    def describe(self) -> Work:
-        if self.pipe != "all" and self.pipe not in PIPE_NAMES:
-            raise Unsupported(f"a barrier on PIPE_{self.pipe.upper()} ({self.location})")
-        return Barrier(PIPE_NAMES.get(self.pipe, SCALAR))
-
-    def execute(self, core: Core, *addresses: int) -> None:
-        core.hazards.barrier(list(PIPE_NAMES.values()) if self.pipe == "all" else [self.work.pipe])
-
-
-@dataclass(frozen=True)
-class SetAtomic(Instruction):
-    """Sets the type in which stores add to GM; with none, they overwrite."""
-
-    dtype: str
-
-    def describe(self) -> Work:
-        return Work(SCALAR)
-
-    def execute(self, core: Core, *addresses: int) -> None:
-        core.atomic_dtype = self.dtype
 
 
 def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
