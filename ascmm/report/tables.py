@@ -2,15 +2,19 @@
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 from rich import box
-from rich.console import Console, Group, RenderableType
+from rich.cells import cell_len, set_cell_size
+from rich.console import Console, ConsoleOptions, Group, RenderableType, RenderResult
+from rich.segment import Segment
+from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
 from ascmm.records import Shape, Winner
 from ascmm.report.results import Result, results_of, saving
-from ascmm.report.words import brief, duration, form, ratio, sizes, source_of_times, target_title
+from ascmm.report.words import brief, duration, form, ratio, sizes, source_of_times
 
 _PIPE_COLUMNS = 1000  # in a file or a pipe nothing wraps, so that a shape is one line for grep
 
@@ -24,7 +28,7 @@ def results_table(results: Sequence[Result]) -> RenderableType:
     parts: list[RenderableType] = []
     for target in dict.fromkeys(result.winner.target for result in results):
         own = [result for result in results if result.winner.target == target]
-        parts += [Text(), Text(target_title(target), "bold"), Text(source_of_times(target))]
+        parts += [Text(), Text(str(target), "bold"), Text(source_of_times(target))]
         parts += [_table(own), *map(Text, _notes(own))]
     return Group(*parts[1:])
 
@@ -34,7 +38,7 @@ def show(table: RenderableType) -> None:
     Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS).print(table)
 
 
-def _table(results: Sequence[Result]) -> Table:
+def _table(results: Sequence[Result]) -> RenderableType:
     words: dict[str, Callable[[Result], str]] = {
         "name": lambda result: "".join(c if c.isprintable() else " " for c in result.name),
         "MxNxK": lambda result: sizes(result.winner.problem),
@@ -47,17 +51,44 @@ def _table(results: Sequence[Result]) -> Table:
         "vs\nvendor": lambda result: ratio(result.over_vendor),
         "roof-\nline": lambda result: f"{result.roofline_share:.0%}",
     }
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    columns = []
-    for heading, cell in (words | figures).items():
-        if any(cells := [cell(result) for result in results]):
-            columns.append(map(Text, cells))  # Text is never read as markup
-            justify = "right" if heading in figures else "left"
-            wraps = heading in ("name", "type", "winner")
-            table.add_column(heading, justify=justify, no_wrap=not wraps, overflow="fold")  # type: ignore[arg-type]
-    for row in zip(*columns, strict=True):
-        table.add_row(*row)
-    return table
+    columns = {heading: list(map(cell, results)) for heading, cell in (words | figures).items()}
+    return _Grid({heading: cells for heading, cells in columns.items() if any(cells)}, set(figures))
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """Columns by heading. Rich takes seconds to lay out thousands of rows, so it does only what must wrap."""
+
+    columns: dict[str, list[str]]
+    figures: set[str]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        padded = [self._padded(heading) for heading in self.columns]
+        top, bottom, *lines = map("  ".join, zip(*padded, strict=True))
+        if len(bottom) > options.max_width:
+            yield self._wrapping()
+        else:
+            yield Segment(f"{top}\n{bottom}\n", Style(bold=True))
+            yield Segment("\n".join(["─" * len(bottom), *lines, ""]))
+
+    def _padded(self, heading: str) -> list[str]:
+        top, _, bottom = heading.rpartition("\n")
+        cells = [top, bottom, *self.columns[heading]]
+        width = max(map(cell_len, cells))
+        return [
+            cell.rjust(width) if heading in self.figures else set_cell_size(cell, width) for cell in cells
+        ]
+
+    def _wrapping(self) -> Table:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for heading in self.columns:
+            if heading in self.figures:
+                table.add_column(heading, justify="right", no_wrap=True)
+            else:
+                table.add_column(heading, overflow="fold", no_wrap=heading == "MxNxK")
+        for row in zip(*self.columns.values(), strict=True):
+            table.add_row(*map(Text, row))  # Text is never read as markup
+        return table
 
 
 def _notes(results: Sequence[Result]) -> Iterable[str]:

@@ -9,10 +9,6 @@ _SOURCES = {
 }
 
 
-def target_title(target: Target) -> str:
-    return f"{target.soc}, {target.cores} cores, {target.cache} L2, {target.backend}"
-
-
 def source_of_times(target: Target) -> str:
     return _SOURCES[target.backend]
 

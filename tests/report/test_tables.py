@@ -37,8 +37,9 @@ def test_no_figure_is_cut_at_80_columns():
     assert {"8192x152064x28672", "123456.7", "16.20x", "1.62x", "tied"} <= set(text.split())
 
 
-def test_a_name_is_neither_markup_nor_a_terminal_code():
-    text = render([winner(16, 5.0)], [Shape(PROBLEM, "[/red]:smile:\x1b[2J")], width=200)
+@pytest.mark.parametrize("width", [80, 200])
+def test_a_name_is_neither_markup_nor_a_terminal_code(width):
+    text = render([winner(16, 5.0)], [Shape(PROBLEM, "[/red]:smile:\x1b[2J " + "long " * 9)], width)
     assert "[/red]:smile: [2J" in text
 
 
