@@ -53,10 +53,10 @@ class Device:
         return reply
 
     def _prove_sound(self, target: Target) -> None:
-        """A fault is held against a config only if the device can still run a plain one."""
+        """A fault is held against a config only if the device can still run and check a plain one."""
         probes = default_configs(PROBE, target, [*families(), "vendor"])
         for config in (probes * PROBE_TRIES)[:PROBE_TRIES]:
-            reply = self.channel.call("measure", PROBE, target, [config], samples=1)
+            reply = self.channel.call("check", PROBE, target, config)
             if not isinstance(reply, Fault):
                 return
         if probes:

@@ -20,6 +20,7 @@ direct:
   base_k: 64
   l1_stages: 2
   l0c_stages: 1
+  unit_flag: 0
   split_k: 1
   keep_x: 0
 """

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 import ascmm
+from ascmm.backends import DeviceFault
 from ascmm.db.reader import read_winners
-from tests.autotune.fake import Fake
+from tests.autotune.fake import Fake, FakeBackend
 from tests.autotune.test_tuning import SHAPE, SIX_CONFIGS, tuned
 
 SEGFAULT, HANG, LIE = ({"tile_m": 32, "tile_n": columns} for columns in (32, 64, 128))
@@ -89,6 +90,16 @@ def test_losing_the_last_device_is_an_error(fake, db, stored):
     with pytest.raises(ascmm.BackendError, match="fails again and again"):
         ascmm.tune([(m, 64, 64) for m in range(1, 6)], db, backend="npu", devices=[0, 1])
     assert not stored()
+
+
+def test_a_broken_checker_blames_no_config(fake, db, stored, monkeypatch):
+    def check(*arguments):
+        raise DeviceFault("crashed", "the reference cannot be computed")
+
+    monkeypatch.setattr(FakeBackend, "check", check)
+    with pytest.raises(ascmm.BackendError, match="the reference cannot be computed"):
+        tuned(db, trials=3)
+    assert [trial.measurement.status for trial in stored()] == ["ok"] * 3
 
 
 def test_a_device_that_will_not_open_leaves_no_file(fake_in_workers, db):
