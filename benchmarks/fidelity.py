@@ -55,7 +55,7 @@ def main(measurements, predictions, plot, fold_count, profile_path):
     if predictions:
         table.to_csv(predictions, index=False)
     table = table[table.kind.isin(["tiling", "vendor"])].assign(
-        measured_us=pd.to_numeric(table.latency_us, errors="coerce")
+        measured_us=pd.to_numeric(table.get("latency_us"), errors="coerce")
     )
     print_errors(table)
     print_picks(table)
@@ -142,7 +142,7 @@ def print_picks(table):
 def print_pipes(rows, simulations, models):
     print("\nRows with pipe times, as simulated / published: time in us, then each pipe's share in %")
     for index, (simulation, *_) in simulations.items():
-        if (busy_us := pipe_times(row := rows[index])) and row["latency_us"]:
+        if (busy_us := pipe_times(row := rows[index])) and row.get("latency_us"):
             ours, measured_us = simulation.measurement(models[index].profile), float(row["latency_us"])
             shares = (
                 f"{pipe} {100 * ours.pipe_shares[pipe]:.0f}/{100 * us / measured_us:.0f}"

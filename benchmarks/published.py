@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ascmm.backends.sim import Simulation
-from ascmm.errors import InputError
-from ascmm.hardware import chip, make_target
+from ascmm.hardware import CHIPS, chip, make_target
 from ascmm.records import CACHE_STATES, DTYPE_BYTES, Problem, Target
-from ascmm.search_spaces import cann_default, legal_or_none
+from ascmm.search_spaces import cann_default, default_config, hand_rule, legal_or_none
 from ascmm.search_spaces.arithmetic import ceil_div, round_up
 from ascmm.search_spaces.sizes import even_edge
 
@@ -17,18 +16,21 @@ Knobs = dict[str, int | str]
 
 def simulations(row: Row) -> list[Simulation]:
     """The nearest config for a `tiling` row, a few sensible ones for a `vendor` row, and none for others."""
-    problem = problem_of(row)
-    if problem is None or row["kind"] not in ("tiling", "vendor") or (target := target_of(row)) is None:
-        return []
-    if row["kind"] == "vendor":
-        candidates = vendor_tilings(problem, target)
-    else:
-        candidates = (matmul_api_tilings if row["schedule"].upper() in ("NORM", "MDL") else direct_tilings)(
-            row
+    try:
+        problem, target = problem_of(row), target_of(row)
+        if not problem or not target or row["kind"] not in ("tiling", "vendor"):
+            return []
+        candidates = list(
+            vendor_tilings(problem, target)
+            if row["kind"] == "vendor"
+            else stated_tilings(row, problem, target)
         )
+    except ValueError:  # a cell that is no number
+        return []
     configs = list(
         dict.fromkeys(filter(None, (legal_or_none(problem, target, knobs) for knobs in candidates)))
     )
+    configs = configs or list(filter(None, [default_config(problem, target)]))
     rotating = re.search(r"(\d+) rotating weights", row["timing_method"])
     between_bytes = (int(rotating[1]) - 1) * problem.n * problem.k * problem.element_bytes if rotating else 0
     chosen = configs if row["kind"] == "vendor" else configs[:1]
@@ -49,18 +51,23 @@ def problem_of(row: Row) -> Problem | None:
     if row["layout_a"] == "KM" or dtype not in DTYPE_BYTES:
         return None
     return Problem(
-        int(row["m"]), int(row["n"]), int(row["k"]), dtype, out_dtype, layout=row["layout_b"].lower() or "kn"
+        number(row, "m"),
+        number(row, "n"),
+        number(row, "k"),
+        dtype,
+        out_dtype,
+        layout=row["layout_b"].lower() or "kn",
     )
 
 
 def target_of(row: Row) -> Target | None:
     cores = number(row, "cube_cores")
-    try:
-        facts = chip(row["soc"].replace(" ", ""))
-    except InputError:  # an unnamed part: the commonest one with its core count or clock
-        facts = chip("910B1" if "1.85" in row["soc"] else "910B3" if cores == 20 else "910B2")
-    if facts.architecture != "c220" or "950" in row["soc"]:
+    if "950" in row["soc"]:
         return None
+    # An unnamed part is taken for the commonest one with its core count or clock.
+    guess = "910B1" if "1.85" in row["soc"] else "910B3" if cores == 20 else "910B2"
+    named = [soc for soc in CHIPS if soc.removeprefix("Ascend") in row["soc"]]
+    facts = chip(max(named, key=len, default=guess))
     # Where the source is silent: a loop timed by events leaves L2 warm, and CANN's tools clear it for each run.
     cache = row["cache"] if row["cache"] in CACHE_STATES else "warm" if method(row) else "cold"
     return make_target("sim", facts.soc, min(cores or facts.cores, facts.cores), cache)
@@ -84,14 +91,30 @@ def vendor_tilings(problem: Problem, target: Target) -> Iterator[Knobs]:
         yield {"family": "direct", "split_k": parts, "stagger": 0}
 
 
+def stated_tilings(row: Row, problem: Problem, target: Target) -> Iterator[Knobs]:
+    """Nearest first."""
+    family = next((name for name in ("norm", "mdl") if name in row["schedule"].lower()), "direct")
+    family = "direct" if number(row, "split_k") > 1 else family
+    if "pyasc" in (row["impl"] + row["source_repo"]).lower() and (rule := hand_rule(problem, target)):
+        # PyAsc's linear example is the hand rule, which knows the knobs that a row leaves out.
+        rows = number(row, "base_m") or number(row, "l1_m")
+        same_family = rule[1].family == family or not row["schedule"]
+        if same_family and rows in (0, rule[1].get("base_m"), rule[1].get("tile_m")):
+            yield rule[1]
+    blocks = stated(blocks=min(number(row, "blocks"), target.cores))
+    yield from (
+        knobs | blocks for knobs in (direct_tilings if family == "direct" else matmul_api_tilings)(row)
+    )
+
+
 def matmul_api_tilings(row: Row) -> Iterator[Knobs]:
     """The stated tiling, and then ever less of it, for where our rules are stricter than its source's."""
-    mdl = row["schedule"].upper() == "MDL"
+    mdl = "mdl" in row["schedule"].lower()
     base = {f"base_{side}": number(row, f"base_{side}") for side in "mnk"}
     for side in "mn":
-        base[f"base_{side}"] = min(base[f"base_{side}"], round_up(int(row[side]), 16))
+        base[f"base_{side}"] = min(base[f"base_{side}"], round_up(number(row, side), 16))
     outline = stated(**base, region_m=number(row, "single_core_m"), region_n=number(row, "single_core_n"))
-    outline |= stated(blocks=number(row, "blocks"), iterate_order=number(row, "iterate_order"))
+    outline |= stated(iterate_order=number(row, "iterate_order"))
     outline |= {"family": "mdl" if mdl else "norm", "l0_stages": l0_stages(row)}
     # CANN's stock MDL has the unit flag off; its NORM and its own operator have it on.
     outline["unit_flag"] = int(not mdl or "MatMulV3" in row["impl"] or "unit flag" in row["notes"])
@@ -118,10 +141,10 @@ def direct_tilings(row: Row) -> Iterator[Knobs]:
     l1_k = number(row, "l1_k") or min(number(row, "l1_k_a"), number(row, "l1_k_b"))
     tile = {f"tile_{side}": number(row, f"l1_{side}") or number(row, f"base_{side}") for side in "mn"}
     knobs = {"family": "direct", "l0c_stages": number(row, "db_l0c") or 1, "stagger": 0}
-    knobs |= stated(**tile, tile_k=l1_k, base_k=number(row, "base_k"), blocks=number(row, "blocks"))
+    knobs |= stated(**tile, tile_k=l1_k, base_k=number(row, "base_k"))
     knobs |= stated(split_k=number(row, "split_k"))
     if l0_stages(row) == 2:
-        yield knobs
+        yield knobs | {"l0_stages": 2, "l1_stages": 2}
     yield knobs | {"l0_stages": 1, "l1_stages": 1, "unit_flag": 0}
     yield knobs | {
         "l0_stages": 1,

@@ -59,6 +59,7 @@ def plain_matmul(
         asc.fixpipe(
             y[row * n + column], sums, asc.FixpipeParamsV220(tile_n, rows, tile_m, n, asc.QuantModes.F322F16)
         )
+    asc.pipe_barrier(asc.PipeID.PIPE_ALL)
 
 
 def unsupported(problem, target):

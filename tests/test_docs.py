@@ -27,7 +27,7 @@ def tuned(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", filter(samples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_run(page, tuned, tmp_path):
     shutil.copytree(tuned, tmp_path, dirs_exist_ok=True)
     result = subprocess.run(

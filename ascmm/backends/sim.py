@@ -19,6 +19,7 @@ from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Tile, T
 # A problem up to these sizes is run whole. Of a larger one, a tile of each size is.
 WHOLE_RUN_BYTES = 2**22
 WHOLE_RUN_INSTRUCTIONS = 20_000
+LONG_RUN_TILES = 5
 
 
 class SimBackend:
@@ -114,7 +115,12 @@ class Simulation:
 
     def _execute_sample(self, call: Call) -> set[Tile]:
         """Run the last tile of each size. With more blocks than cores, each is reached after at most one other."""
-        call = replace(call, blocks=max(call.blocks, ceil_div(len(self._trace.all_tiles), 2)))
+        stores = len(self._trace.all_tiles)
+        if stores > 2 * call.blocks:  # a buffer that is misused in its second turn takes a longer run to show
+            simulator.execute(
+                replace(call, blocks=max(call.blocks, ceil_div(stores, LONG_RUN_TILES))), [0], ()
+            )
+        call = replace(call, blocks=max(call.blocks, ceil_div(stores, 2)))
         trace = simulator.record(call) if call.blocks > self._call.blocks else self._trace
         wanted = set({(tile.rows, tile.columns): tile for tile in sorted(trace.all_tiles)}.values())
         blocks = [block for block, tiles in enumerate(trace.tiles) if not wanted.isdisjoint(tiles)]

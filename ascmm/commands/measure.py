@@ -21,7 +21,7 @@ SIZE = click.IntRange(min=1)
 
 def _config(_context: click.Context, _option: click.Parameter, text: str) -> dict[str, Any]:
     try:
-        config = json.loads(text)
+        config = json.loads(text, parse_constant=str)
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"not JSON: {error}") from error
     if not isinstance(config, dict):

@@ -272,6 +272,7 @@ def ascmm_direct(
     buffers.open_all(tiling, form)
     run_tiles(tiling, x, weight, bias, scale, y, form)
     buffers.claim_all(tiling, form)
+    asc.pipe_barrier(asc.PipeID.PIPE_ALL)  # CANN asks this of a kernel that has no TPipe
     if form.unit_flag:
         asc.set_mm_layout_transform(False)
     if form.atomic:

@@ -6,7 +6,7 @@ from ascmm.hardware import FRACTAL_ROWS
 from ascmm.records import Config, Problem, Target
 from ascmm.search_spaces.arithmetic import ceil_div, round_up
 from ascmm.search_spaces.legality import legal_or_none
-from ascmm.search_spaces.sizes import depth_unit, even_edge
+from ascmm.search_spaces.sizes import column_unit, depth_unit, even_edge
 
 Baseline = tuple[Problem, Config]  # the problem to time is the caller's, unless fp16 has to stand in for it
 
@@ -61,7 +61,7 @@ def _matmul_api(
 ) -> Baseline | None:
     if problem.dtype == "bf16":  # PyAsc cannot compile this; fp16 moves and multiplies as many bytes
         problem = replace(problem, dtype="fp16", out_dtype=problem.out_dtype.replace("bf16", "fp16"))
-    height, width = round_up(problem.m, FRACTAL_ROWS), round_up(problem.n, FRACTAL_ROWS)
+    height, width = round_up(problem.m, FRACTAL_ROWS), round_up(problem.n, column_unit(problem))
     knobs |= {
         "base_m": min(base[0], height),
         "base_n": min(base[1], width),

@@ -37,32 +37,56 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
 
 
 def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
-    facts = chip(target.soc)
-    knobs = {"l1_stages": 2, "l0_stages": 2, "swizzle": 4, "split_k": 1, "stagger": 1, "keep_x": 0, **given}
-    sums = facts.l0c_bytes // (sizes.SUM_BYTES * given.get("l0c_stages", 1))
-    l0_edge = facts.l0b_bytes // (knobs["l0_stages"] * given.get("base_k", 1) * problem.element_bytes)
+    """Each default takes the room that the knobs before it leave."""
+    knobs = {"swizzle": 4, "split_k": 1, "stagger": 1, "keep_x": 0, **given}
+    _fill_tile(problem, target, knobs)
+    _fill_depths(problem, target, knobs)
+    knobs.setdefault("blocks", least(target.cores, _tiles(problem, knobs) * knobs["split_k"]))
+    return knobs
+
+
+def _fill_tile(problem: Problem, target: Target, knobs: dict[str, Number]) -> None:
+    facts, size = chip(target.soc), problem.element_bytes
+    rows: Number = knobs.get("tile_m", 16)
+    columns: Number = knobs.get("tile_n", 16)
+    base_k: Number = knobs.get("base_k", 1)
+    l1_bytes = facts.l1_bytes - knobs.get("tile_n", 256) * sizes.column_vector_bytes(problem)
+    l1_rows = l1_bytes // (most(base_k, knobs.get("tile_k", 1)) * size)
+    l1_rows = l1_rows // knobs.setdefault("l1_stages", where(2 * (rows + columns) <= l1_rows, 2, 1))
+    l0_stages = knobs.setdefault("l0_stages", sizes.fitting_l0_stages(problem, facts, rows, columns, base_k))
+    sums = facts.l0c_bytes // (sizes.SUM_BYTES * knobs.get("l0c_stages", 1))
 
     def edge(*limits: Number) -> Number:
+        l0_edge = facts.l0b_bytes // (l0_stages * base_k * size)
         return most(FRACTAL_ROWS, round_down(least(l0_edge, *limits), FRACTAL_ROWS))
 
-    height = round_up(problem.m, FRACTAL_ROWS)
-    rows = knobs.setdefault("tile_m", edge(height, 128, sums // given.get("tile_n", 1)))
+    height = least(round_up(problem.m, FRACTAL_ROWS), where(knobs["keep_x"], 512, 128))
+    rows = knobs.setdefault(
+        "tile_m", edge(height, sums // columns, l1_rows - knobs.get("tile_n", l1_rows // 2))
+    )
     # Narrow tiles where wide ones would leave cores idle, as in decode.
     share = ceil_div(problem.n, most(1, target.cores // (ceil_div(problem.m, rows) * knobs["split_k"])))
-    columns = knobs.setdefault("tile_n", edge(round_up(share, FRACTAL_ROWS), 256, sums // rows))
+    columns = knobs.setdefault(
+        "tile_n", edge(round_up(share, FRACTAL_ROWS), 256, sums // rows, l1_rows - rows)
+    )
     knobs.setdefault(
-        "l0c_stages", where((2 * rows * columns <= sums) & (given.get("unit_flag", 0) == 0), 2, 1)
+        "l0c_stages", where((2 * rows * columns <= sums) & (knobs.get("unit_flag", 0) == 0), 2, 1)
     )
     knobs.setdefault("unit_flag", where(knobs["l0c_stages"] == 1, 1, 0))
 
-    base_k = sizes.deepest_base_k(problem, facts, rows, columns, knobs["l0_stages"])
-    base_k = knobs.setdefault("base_k", least(base_k, given.get("tile_k", base_k)))
-    room = facts.l1_bytes - columns * sizes.column_vector_bytes(problem)
-    depth = room // (knobs["l1_stages"] * (rows + columns) * problem.element_bytes)
-    depth = least(depth, 512 // problem.element_bytes, round_up(problem.k, base_k))
-    knobs.setdefault("tile_k", most(base_k, round_down(depth, base_k)))
-    knobs.setdefault("blocks", least(target.cores, _tiles(problem, knobs) * knobs["split_k"]))
-    return knobs
+
+def _fill_depths(problem: Problem, target: Target, knobs: dict[str, Number]) -> None:
+    facts, size, unit = chip(target.soc), problem.element_bytes, sizes.depth_unit(problem)
+    rows, columns, keep_x, split_k = knobs["tile_m"], knobs["tile_n"], knobs["keep_x"], knobs["split_k"]
+    line = 512 // size  # rows of this length are copied fastest
+    room = (facts.l1_bytes - columns * sizes.column_vector_bytes(problem)) // size - keep_x * rows * round_up(
+        problem.k, line
+    )
+    deepest = least(line, room // (knobs["l1_stages"] * (columns + rows * (keep_x == 0))))
+    deepest = most(unit, round_down(least(deepest, where(split_k > 1, problem.k // split_k, line)), unit))
+    fitting = sizes.deepest_base_k(problem, facts, rows, columns, knobs["l0_stages"])
+    base_k = knobs.setdefault("base_k", least(fitting, knobs.get("tile_k", deepest)))
+    knobs.setdefault("tile_k", most(base_k, round_down(least(deepest, round_up(problem.k, base_k)), base_k)))
 
 
 def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:

@@ -35,8 +35,8 @@ def why_untunable(problem: Problem) -> str | None:
     if problem.layout not in LAYOUTS:
         return f"unknown weight layout {problem.layout!r}; use one of {', '.join(LAYOUTS)}"
     m, n, k = problem.m, problem.n, problem.k
-    if min(m, n, k) < 1:
-        return "M, N and K must be positive"
+    if not 0 < min(m, n, k) <= max(m, n, k) < 2**30:  # a kernel rounds them up, and doubles N
+        return "M, N and K must be positive and below 2^30"
     packed = round_up(n, FRACTAL_ROWS) * round_up(k, BLOCK_BYTES // problem.element_bytes)
     for name, elements in (
         ("x", m * k),

@@ -22,6 +22,7 @@ from ascmm.search_spaces.arithmetic import (
 )
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule, kernel_sources
 
+SIDES = ("a", "base_m", "step_m"), ("b", "base_n", "step_n")  # x, and the weight
 STEPS = (1, 2, 4, 8, 16)  # powers of two, so that one step always divides another
 
 
@@ -38,7 +39,7 @@ def space(mdl: bool, problem: Problem, target: Target) -> dict[str, list[int]]:
     depths = [row_bytes // problem.element_bytes for row_bytes in (128, 256, 512)]
     values = {
         "base_m": sizes.covering(problem.m, (32, 64, 128, 256)),
-        "base_n": sizes.covering(problem.n, (32, 64, 128, 256)),
+        "base_n": sizes.covering(problem.n, (32, 64, 128, 256), sizes.column_unit(problem)),
         "base_k": sizes.covering(problem.k, depths, sizes.depth_unit(problem)),
         "region_m": [
             0,
@@ -57,63 +58,60 @@ def space(mdl: bool, problem: Problem, target: Target) -> dict[str, list[int]]:
 
 def complete(mdl: bool, problem: Problem, target: Target, given: Knobs) -> Knobs:
     facts = chip(target.soc)
-    knobs = {
-        "step_m": 1,
-        "step_n": 1,
-        "iterate_order": 0,
-        "l0_stages": 2,
-        "l0c_stages": 1,
-        "static": 0,
-        **given,
-    }
+    knobs = {"step_m": 1, "step_n": 1, "iterate_order": 0, "l0c_stages": 1, "static": 0, **given}
     knobs.setdefault("unit_flag", where(knobs["l0c_stages"] == 1, 1, 0))
+    stated = [given.get(name, 1) for name in ("base_m", "base_n", "base_k")]
+    l0_stages = knobs.setdefault("l0_stages", sizes.fitting_l0_stages(problem, facts, *stated))
     sums = facts.l0c_bytes // (sizes.SUM_BYTES * knobs["l0c_stages"])
-    l0_edge = facts.l0b_bytes // (knobs["l0_stages"] * given.get("base_k", 1) * problem.element_bytes)
+    l0_edge = facts.l0b_bytes // (l0_stages * stated[2] * problem.element_bytes)
 
-    def edge(extent: int, *limits: Number) -> Number:
-        wanted = least(round_up(extent, FRACTAL_ROWS), l0_edge, *limits)
-        return most(FRACTAL_ROWS, round_down(wanted, FRACTAL_ROWS))
+    def edge(extent: int, unit: int, *limits: Number) -> Number:
+        return most(unit, round_down(least(round_up(extent, unit), l0_edge, *limits), unit))
 
-    rows = knobs.setdefault("base_m", edge(problem.m, 128, sums // given.get("base_n", 1)))
-    columns = knobs.setdefault("base_n", edge(problem.n, 256, sums // rows))
-    base_k = knobs.setdefault(
-        "base_k", sizes.deepest_base_k(problem, facts, rows, columns, knobs["l0_stages"])
-    )
+    rows = knobs.setdefault("base_m", edge(problem.m, FRACTAL_ROWS, 128, sums // stated[1]))
+    columns = knobs.setdefault("base_n", edge(problem.n, sizes.column_unit(problem), 256, sums // rows))
+    base_k = knobs.setdefault("base_k", sizes.deepest_base_k(problem, facts, rows, columns, l0_stages))
     for name, base in (("region_m", rows), ("region_n", columns)):  # 0 stands for one base block
         knobs[name] = where(given.get(name, 0) == 0, base, given.get(name, 0))
     knobs.setdefault("blocks", least(target.cores, _regions(problem, knobs)))
 
-    # Each operand may fill half of L1, or what the other's given depth leaves.
-    rounds = ceil_div(problem.k, base_k)
     room = (facts.l1_bytes - columns * sizes.column_vector_bytes(problem)) // (base_k * problem.element_bytes)
-    used = given["depth_b1"] * columns if "depth_b1" in given else room // 2
-    for side, size, step in (("a", rows, knobs["step_m"]), ("b", columns, knobs["step_n"])):
-        slots = most(1, (room - used) // size)
-        if mdl:
-            panel = given.get(f"depth_{side}1", slots)
-            step_k = knobs.setdefault(
-                f"step_k_{side}", largest_within(least(panel // (2 * step), rounds), STEPS)
-            )
-            slots = where(2 * step * step_k <= slots, 2, 1) * step * step_k
-        else:
-            slots = least(slots, most(2, rounds * step))
-        used = knobs.setdefault(f"depth_{side}1", slots) * size
-    if mdl:
-        knobs.setdefault("k_reorder", 1)
-        if "step_k_a" not in given and "step_k_b" not in given:
-            _reconcile_steps(knobs, given, rounds)
+    return (_fill_mdl_l1 if mdl else _fill_norm_l1)(knobs, room, ceil_div(problem.k, base_k))
+
+
+def _fill_norm_l1(knobs: dict[str, Number], room: Number, rounds: Number) -> Knobs:
+    """`room` is L1 in rows of one `base_k`. Each operand may fill half of it, or what the other leaves."""
+    taken = knobs["depth_b1"] * knobs["base_n"] if "depth_b1" in knobs else room // 2
+    for side, edge, step in SIDES:
+        slots = least((room - taken) // knobs[edge], most(2, rounds * knobs[step]))
+        taken = knobs.setdefault(f"depth_{side}1", most(1, slots)) * knobs[edge]
     return knobs
 
 
-def _reconcile_steps(knobs: dict[str, Number], given: Knobs, rounds: Number) -> None:
-    """Fall back on one step for both operands where two would cut K into counts that do not divide."""
-    counts = [ceil_div(rounds, knobs[name]) for name in ("step_k_a", "step_k_b")]
-    shorter = least(knobs["step_k_a"], knobs["step_k_b"])
-    for side in "ab":
-        if f"depth_{side}1" not in given:
-            step = where(_one_divides(*counts), knobs[f"step_k_{side}"], shorter)
-            knobs[f"depth_{side}1"] = knobs[f"depth_{side}1"] // knobs[f"step_k_{side}"] * step
-            knobs[f"step_k_{side}"] = step
+def _fill_mdl_l1(knobs: dict[str, Number], room: Number, rounds: Number) -> Knobs:
+    """As for NORM, in panels as deep as let two of them fit."""
+    steps_k, free, taken = {}, {}, room // 2
+    for side, edge, step in SIDES:
+        panels = knobs.get(f"depth_{side}1", 0) // knobs[step]
+        implied = where(knobs[step] > 1, rounds, where(panels % 2 == 0, panels // 2, panels))
+        pinned = knobs.get(f"step_k_{side}", implied)
+        free[side] = pinned == 0
+        deepest = largest_within(least((room - taken) // (2 * knobs[edge]), rounds), STEPS)
+        steps_k[side] = where(free[side], deepest, pinned)
+        taken = least(room, 2 * steps_k[side] * knobs[step] * knobs[edge])
+    # Equal steps always agree. Others must divide each other, and so must their counts of panels.
+    a, b = steps_k.values()
+    agree = _one_divides(a, b) & _one_divides(ceil_div(rounds, a), ceil_div(rounds, b))
+    common = where(free["a"], where(free["b"], least(a, b), b), a)
+    blocks = {}
+    for side, _, step in SIDES:
+        step_k = where(free[side], where(agree, steps_k[side], common), steps_k[side])
+        blocks[side] = knobs[step] * knobs.setdefault(f"step_k_{side}", step_k)
+    taken = knobs.get("depth_b1", blocks["b"]) * knobs["base_n"]
+    for side, edge, _ in SIDES:
+        buffers = where(2 * blocks[side] * knobs[edge] <= room - taken, 2, 1)
+        taken = knobs.setdefault(f"depth_{side}1", buffers * blocks[side]) * knobs[edge]
+    return {"k_reorder": 1, **knobs}
 
 
 def rules(mdl: bool, problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
@@ -132,14 +130,13 @@ def rules(mdl: bool, problem: Problem, target: Target, knobs: Knobs) -> Iterator
     yield (knobs["static"] == 0) | pyasc_is_dev(), "a static tiling needs the pyasc-dev build"
     if problem.layout == "nz":
         yield knobs["region_n"] % FRACTAL_ROWS == 0, "region_n must be a multiple of 16 for an nz weight"
-    if problem.layout == "kn" and problem.dtype == "int8":
-        yield (columns % 32 == 0) | (columns >= problem.n), "int8 is transposed 32 columns at a time"
+    yield columns % sizes.column_unit(problem) == 0, "base_n must be a multiple of 32 for an int8 kn weight"
     if mdl:
         yield from _mdl_rules(knobs, rounds=ceil_div(problem.k, base_k))
 
 
 def _mdl_rules(knobs: Knobs, rounds: Number) -> Iterator[Rule]:
-    for side, step_name in (("a", "step_m"), ("b", "step_n")):
+    for side, _, step_name in SIDES:
         step, step_k, depth = knobs[step_name], knobs[f"step_k_{side}"], knobs[f"depth_{side}1"]
         whole_panels = (depth == step * step_k) | (depth == 2 * step * step_k)
         yield whole_panels, f"depth_{side}1 must be 1 or 2 times {step_name} * step_k_{side}"

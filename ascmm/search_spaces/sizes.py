@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip
 from ascmm.records import Problem, Target
-from ascmm.search_spaces.arithmetic import Number, ceil_div, largest_within, least, round_up
+from ascmm.search_spaces.arithmetic import Number, ceil_div, largest_within, least, most, round_up, where
 from ascmm.search_spaces.description import Rule
 
 EDGES = (16, 32, 64, 96, 128, 192, 256)
@@ -15,6 +15,15 @@ SUM_BYTES = 4
 def depth_unit(problem: Problem) -> int:
     """The multiple to which a depth along K is held."""
     return max(BLOCK_BYTES // problem.element_bytes, FRACTAL_ROWS * (problem.layout == "kn"))
+
+
+def column_unit(problem: Problem) -> int:
+    """The multiple to which a block's width is held. int8 is transposed in squares of 32."""
+    return 32 if (problem.dtype, problem.layout) == ("int8", "kn") else FRACTAL_ROWS
+
+
+def fitting_l0_stages(problem: Problem, chip: Chip, rows: Number, columns: Number, depth: Number) -> Number:
+    return where(2 * most(rows, columns) * depth * problem.element_bytes <= chip.l0a_bytes, 2, 1)
 
 
 def covering(extent: int, sizes: Sequence[int], unit: int = FRACTAL_ROWS) -> list[int]:

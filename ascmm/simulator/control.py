@@ -13,6 +13,7 @@ from ascmm.simulator.work import (
     FIXPIPE,
     MTE1,
     MTE2,
+    PIPES,
     SCALAR,
     Await,
     Barrier,
@@ -29,7 +30,7 @@ PIPE_NAMES = {"mte2": MTE2, "mte1": MTE1, "m": CUBE, "fix": FIXPIPE}
 @dataclass(frozen=True)
 class SetFlag(Instruction):
     event: str
-    event_id: int = within(0, 7)
+    event_id: int = within(0, 5)  # CANN reserves the other two
 
     @property
     def flag(self) -> Flag:
@@ -66,7 +67,7 @@ class PipeBarrier(Instruction):
         return Barrier(PIPE_NAMES.get(self.pipe, SCALAR))
 
     def execute(self, core: Core, *addresses: int) -> None:
-        core.hazards.barrier(list(PIPE_NAMES.values()) if self.pipe == "all" else [self.work.pipe])
+        core.hazards.barrier(range(len(PIPES)) if self.pipe == "all" else [self.work.pipe])
 
 
 @dataclass(frozen=True)
@@ -80,3 +81,16 @@ class SetAtomic(Instruction):
 
     def execute(self, core: Core, *addresses: int) -> None:
         core.atomic_dtype = self.dtype
+
+
+@dataclass(frozen=True)
+class SetRowMajor(Instruction):
+    """SetMMLayoutTransform: the order in which the cube writes L0C. It changes no number."""
+
+    enabled: int = within(0, 1)
+
+    def describe(self) -> Work:
+        return Work(SCALAR)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        core.row_major = bool(self.enabled)

@@ -22,14 +22,15 @@ def execute(
 ) -> list[Tile]:
     """Run all blocks of a call, or some, and return the tiles that they stored. Raises `Fault`.
 
-    With `wanted`, the Matmul API computes those tiles alone.
+    With `wanted`, the Matmul API computes those tiles alone. If that is empty, no kernel computes or stores anything,
+    and the run is a quick look for faults.
     """
     tiles = []
     with np.errstate(all="ignore"):  # the padding of a ragged tile is poison, and is multiplied like the rest
         for block in range(call.blocks) if blocks is None else blocks:
             core = Core(call, block, wanted)
             call.program.run(core)
-            core.hazards.finish()
+            core.finish()
             tiles += core.tiles
     return tiles
 
@@ -43,13 +44,21 @@ class Core(Machine):
         self.memories = {memory: np.full(size, POISON, np.uint8) for memory, size in sizes.items()}
         self.hazards = Hazards({memory: size // BLOCK_BYTES for memory, size in sizes.items()})
         self.atomic_dtype: str | None = None  # unknown until the kernel resets it
+        self.row_major = False
         self.wanted = wanted
+        self.computes = wanted is None or bool(wanted)
         self.tiles: list[Tile] = []
 
     def run(self, instruction: Instruction, *addresses: int) -> None:
         if addresses:
             self.hazards.begin(instruction.work.pipe, instruction.location)
         instruction.execute(self, *addresses)
+
+    def finish(self) -> None:
+        self.hazards.finish()
+        if self.atomic_dtype or self.row_major:
+            mode = "atomic adds" if self.atomic_dtype else "the cube's layout transform"
+            raise Fault(self.call.program.location, f"the kernel leaves {mode} switched on")
 
     def iterate_all(self, region: matmul_api.Region) -> None:
         matmul_api.compute(self, region)
@@ -113,7 +122,8 @@ class Core(Machine):
         target = self.rows(location, place, address, rows, pitch * size, columns * size).view(
             NUMPY_DTYPES[place.dtype]
         )
-        target[...] = target + values if self.atomic_dtype else values
+        if self.computes:
+            target[...] = target + values if self.atomic_dtype else values
         self.tiles.append(Tile(address // size, rows, columns, pitch))
 
     def _span(

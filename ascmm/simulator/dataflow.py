@@ -174,21 +174,22 @@ class Mmad(Instruction):
         groups = ceil_div(self.k * self.places[1].element_bytes, BLOCK_BYTES)
         a = core.values(self, 1, addresses, down * groups * 16).reshape(down, groups, 16, -1)
         b = core.values(self, 2, addresses, groups * across * 16).reshape(groups, across * 16, -1)
-        product = exact_product(
-            a.transpose(0, 2, 1, 3).reshape(down * 16, -1)[:, : self.k],
-            b.transpose(1, 0, 2).reshape(across * 16, -1)[:, : self.k],
-        )
-        if len(self.places) == 4 and not self.cmatrix_init_val:
-            product += core.values(self, 3, addresses, across * 2)
+        bias = core.values(self, 3, addresses, across * 2) if len(self.places) == 4 else None
         blocks = core.write(self, addresses, (across * down * 32,), (1,), {FIXPIPE} if self.unit_flag else ())
         if (self.m // 16) * (self.n // 16) >= 10:  # only so large an Mmad is sure to finish before the next
             core.hazards.barrier([CUBE])
         if self.unit_flag:
             fractals = range(addresses[0] // 1024, addresses[0] // 1024 + across * down)
             core.hazards.use_units(CUBE, fractals, self.unit_flag, self.location)
+        if not core.computes:
+            return
+        product = exact_product(
+            a.transpose(0, 2, 1, 3).reshape(down * 16, -1)[:, : self.k],
+            b.transpose(1, 0, 2).reshape(across * 16, -1)[:, : self.k],
+        )
         sums = blocks.reshape(across, down * 16, -1).view(product.dtype).transpose(1, 0, 2)
-        accumulates = len(self.places) == 3 and not self.cmatrix_init_val
-        sums[...] = product.reshape(sums.shape) + (sums if accumulates else 0)
+        start = 0 if self.cmatrix_init_val else sums if bias is None else bias.reshape(across, 16)
+        sums[...] = product.reshape(sums.shape) + start
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.work import CUBE, PIPES
+from ascmm.simulator.work import CUBE, PIPES, SCALAR
 
 
 class Flag(NamedTuple):
@@ -95,6 +95,12 @@ class Hazards:
             raise Fault(location, f"flag {flag} is left raised for the next kernel")
         for location in self._full_units.values():
             raise Fault(location, "a unit flag is left raised for the next kernel")
+        for pipe, last in enumerate(self._last):
+            if last > self._finished[SCALAR][pipe]:
+                raise Fault(
+                    self._locations[last],
+                    "the kernel may end before this does: end it with a PIPE_ALL barrier",
+                )
 
 
 def _view(times: np.ndarray, span: Span) -> np.ndarray:

@@ -39,7 +39,6 @@ WITHOUT_EFFECT = {
     "ascendc.set_ffts_base_addr",
     "ascendc.global_tensor",
     "ascendc.matmul.end",
-    "ascendc.set_mm_layout_transform",
     "return",
 }
 INSTRUCTIONS: dict[str, type[Instruction]] = {
@@ -87,6 +86,7 @@ class Lowering:
         self._statements += self._body(function.regions[0]).statements
         if self._has_pipe:
             self._pipe_flags(control.WaitFlag, function)
+            self._issue(control.PipeBarrier, function, [], [], "all")
         self.statements = self._statements
 
     def _declare(self, value: str, kind: str, name: str) -> None:
@@ -179,6 +179,8 @@ class Lowering:
                 self._issue(control.SetAtomic, op, [], [], dtype_name(words[2].rstrip("}")))
             case "ascendc.set_atomic_none" | "ascendc.init_soc_state":
                 self._issue(control.SetAtomic, op, [], [], "")
+            case "ascendc.set_mm_layout_transform":
+                self._issue(control.SetRowMajor, op, [], operands)
             case "ascendc.pipe":
                 self._has_pipe = True
                 self._issue(control.SetAtomic, op, [], [], "")

@@ -192,9 +192,10 @@ def _check_tiling(location: str, template: Template, tiling: Tiling, chip: Chip)
     ):
         if tiling[name] < 1:
             raise Fault(location, f"the tiling's {name} is {tiling[name]}")
-    a_bytes, b_bytes = (
-        tiling[edge] * tiling["baseK"] * template.element_bytes for edge in ("baseM", "baseN")
+    width = round_up(
+        tiling["baseN"], BLOCK_BYTES // template.element_bytes if template.weight_layout == "kn" else 16
     )
+    a_bytes, b_bytes = (edge * tiling["baseK"] * template.element_bytes for edge in (tiling["baseM"], width))
     stages = min(tiling["dbL0A"], tiling["dbL0B"])
     for memory, used, size in (
         ("L0A", a_bytes * stages, chip.l0a_bytes),

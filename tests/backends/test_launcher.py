@@ -137,10 +137,10 @@ def first_use():
     runtime.bind(plan(problem, target, resolve(problem, target, {"family": "direct"})), target.soc, id)
     print("bound")
 
-thread = threading.Thread(target=first_use)
+handler, thread = signal.getsignal(signal.SIGINT), threading.Thread(target=first_use)
 thread.start()
 thread.join()
-assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+assert signal.getsignal(signal.SIGINT) is handler
 """
 
 

@@ -100,8 +100,8 @@ def test_l1_may_be_filled_exactly_and_not_one_step_more(dtype, stages):
         ({"family": "mdl", "step_k_a": 2, "depth_a1": 6}, "depth_a1 must be 1 or 2 times"),
         ({"family": "mdl", "step_m": 2, "step_k_a": 2}, "step_m above 1"),
         ({"family": "mdl", "step_k_a": 3, "step_k_b": 2}, "one must divide the other"),
-        ({"family": "direct", "keep_x": 1, "tile_k": 64}, "overflow L1"),
-        ({"family": "direct", "split_k": 17}, "split_k leaves a part"),
+        ({"family": "direct", "keep_x": 1, "tile_m": 64}, "overflow L1"),
+        ({"family": "direct", "split_k": 17, "tile_k": 256}, "split_k leaves a part"),
         ({"family": "direct", "blocks": 21}, "core count"),
         ({"family": "direct", "tile_m": 0}, "whole number"),
         ({"family": "direct", "tile_m": "64"}, "whole number"),
@@ -133,6 +133,33 @@ def test_an_illegal_config_gets_the_rule_that_it_breaks(config, reason):
 def test_the_hand_rule(shape, expected):
     _, config = hand_rule(Problem(*shape, layout="nz"), TARGET)
     assert expected.items() <= config.items()
+
+
+@pytest.mark.parametrize(
+    ("shape", "config"),
+    [
+        ((1024, 3072, 4096), {"family": "direct", "tile_k": 512}),
+        ((16, 4096, 4096), {"family": "direct", "tile_k": 1024}),
+        ((16, 256, 1024), {"family": "direct", "split_k": 8}),
+        ((128, 512, 512), {"family": "direct", "tile_m": 64, "tile_n": 64, "tile_k": 512, "base_k": 512}),
+        ((256, 512, 512), {"family": "direct", "keep_x": 1}),
+        ((1024, 3072, 4096), {"family": "norm", "base_m": 128, "base_n": 256, "base_k": 128}),
+        ((1024, 3072, 11008), {"family": "mdl", "step_k_a": 8}),
+        ((1024, 3072, 11008), {"family": "mdl", "step_k_b": 2}),
+        ((1024, 3072, 4096), {"family": "mdl", "step_k_a": 3}),
+        ((1024, 3072, 4096), {"family": "mdl", "depth_a1": 6}),
+        ((1024, 1024, 512), {"family": "mdl", "step_m": 2}),
+    ],
+    ids=str,
+)
+def test_knobs_that_are_left_out_make_room_for_those_given(shape, config):
+    assert config.items() <= resolve(Problem(*shape), TARGET, config).items()
+
+
+def test_an_int8_kn_weight_is_taken_32_columns_at_a_time():
+    problem = Problem(16, 48, 16384, "int8", layout="kn")
+    assert default_config(problem, TARGET)["base_n"] == cann_default(problem, TARGET)[1]["base_n"] == 64
+    assert not legal_or_none(problem, TARGET, {"family": "mdl", "base_n": 48})
 
 
 def test_fp16_stands_in_for_a_bf16_baseline_of_the_matmul_api():

@@ -82,7 +82,13 @@ def test_deleting_any_one_flag_is_caught(monkeypatch):
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        (r".*pipe_barrier.*", "", "race in L0C"),
+        (r".*pipe_barrier pipe_m.*", "", "race in L0C"),
+        (r".*pipe_barrier pipe_all.*|.*= ascendc.pipe .*", "", "end it with a PIPE_ALL barrier"),
+        (
+            r"(.*)pipe_barrier pipe_all",
+            r"\1set_mm_layout_transform %c1_i32\n\g<0>",
+            "leaves the cube's layout",
+        ),
         (r".*init_soc_state.*|.*= ascendc.pipe .*", "", "atomic mode"),
         (r".*ascendc.fixpipe %.*", "", r"y\[0, 0\] is written 0 times"),
         (r"= ascendc.get_block_idx", "= arith.constant 0", r"y\[0, 0\] is written 2 times"),
@@ -106,6 +112,15 @@ def test_other_damage_is_named(monkeypatch, old, new, reason):
 def test_misused_unit_flags_are_caught(monkeypatch, old, new, reason):
     result = verdict(monkeypatch, SMALL, PIPELINED | {"unit_flag": 1}, lambda ir: re.sub(old, new, ir))
     assert reason in result.reason
+
+
+def test_a_fault_in_a_later_tile_of_a_large_problem_is_caught(monkeypatch):
+    def edit(ir):  # L0C's stage counter never wraps
+        wrap = r"(%\w+) = arith.select %\w+, (%\w+), %c0_i32 .*(\s+scf.yield \S+ \S+ \1 : i32, i32, i32)"
+        return re.sub(wrap, r"\1 = arith.addi \2, %c0_i32\3", ir)
+
+    config = {"family": "direct", "tile_m": 128, "tile_n": 128, "l0c_stages": 2}
+    assert "deadlock" in verdict(monkeypatch, Problem(4096, 384, 256), config, edit).reason
 
 
 def test_a_wrong_tail_of_a_large_problem_is_caught(monkeypatch):
