@@ -8,19 +8,7 @@ import click
 
 from ascmm.errors import AscmmError
 
-COMMANDS = [
-    "tune",
-    "shapes",
-    "measure",
-    "lookup",
-    "report",
-    "check",
-    "export",
-    "merge",
-    "prune",
-    "calibrate",
-    "doctor",
-]
+COMMANDS = ["tune", "shapes", "measure", "lookup", "report", "check", "export", "merge", "prune", "calibrate", "doctor"]
 
 
 class Commands(click.Group):

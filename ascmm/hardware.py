@@ -55,9 +55,7 @@ def chip(soc: str) -> Chip:
     raise InputError(f"unknown chip {soc!r}; known chips: {', '.join(CHIPS)}")
 
 
-def make_target(
-    backend: str = "sim", soc: str = DEFAULT_SOC, cores: int | None = None, cache: str = "cold"
-) -> Target:
+def make_target(backend: str = "sim", soc: str = DEFAULT_SOC, cores: int | None = None, cache: str = "cold") -> Target:
     """A checked target; without `cores`, all that the chip has."""
     facts = chip(soc)
     if cores is not None and not 1 <= cores <= facts.cores:

@@ -20,9 +20,7 @@ from ascmm.hardware import SHIPPED_PROFILE, load_profile
 
 HERE = Path(__file__).parent
 OFFSETS = HERE / "timing_offsets.json"
-START = Model(
-    load_profile(HERE / "starting_profile.json"), {"back-to-back events": 0.5, "framework events": 2.0}
-)
+START = Model(load_profile(HERE / "starting_profile.json"), {"back-to-back events": 0.5, "framework events": 2.0})
 PIPE_COLUMNS = {"cube": "mac_us", "scalar": "scalar_us", "mte1": "mte1_us", "mte2": "mte2_us"}
 FITTED_ROWS_PER_GROUP = 150
 SHAPE = ["group", "m", "n", "k", "dtype", "layout_b"]
@@ -43,13 +41,10 @@ def main(measurements, predictions, plot, fold_count, profile_path):
         model = fit(observations(rows, simulations), START)
         profile_path.write_text(model.profile.to_json() + "\n")
         OFFSETS.write_text(json.dumps({name: round(us, 2) for name, us in model.offsets_us.items()}) + "\n")
-    models = (
-        cross_validated(rows, simulations, fold_count) if fold_count else dict.fromkeys(simulations, model)
-    )
+    models = cross_validated(rows, simulations, fold_count) if fold_count else dict.fromkeys(simulations, model)
 
     predicted = {
-        index: models[index].predict_us(found, published.method(rows[index]))
-        for index, found in simulations.items()
+        index: models[index].predict_us(found, published.method(rows[index])) for index, found in simulations.items()
     }
     table["predicted_us"] = pd.Series(predicted, dtype=float).round(3)
     if predictions:
@@ -76,9 +71,7 @@ def observations(rows, simulations):
         repeats = Counter(tilings.values())
         for index in chosen:
             row, weight = rows[index], (FITTED_ROWS_PER_GROUP / len(repeats)) ** 0.5 / repeats[tilings[index]]
-            observation = Observation(
-                simulations[index], float(row["latency_us"]), published.method(row), weight
-            )
+            observation = Observation(simulations[index], float(row["latency_us"]), published.method(row), weight)
             sample.append(replace(observation, busy_us=pipe_times(row)))
     return sample
 
@@ -88,12 +81,7 @@ def cross_validated(rows, simulations, fold_count):
         zip(simulations, folds([found[0].problem for found in simulations.values()], fold_count), strict=True)
     )
     models = [
-        fit(
-            observations(
-                rows, {index: found for index, found in simulations.items() if fold_of[index] != fold}
-            ),
-            START,
-        )
+        fit(observations(rows, {index: found for index, found in simulations.items() if fold_of[index] != fold}), START)
         for fold in range(fold_count)
     ]
     return {index: models[fold] for index, fold in fold_of.items()}
@@ -133,8 +121,7 @@ def print_picks(table):
         dtype=float,
     )
     print(
-        f"\nLoss of the simulator's pick over {len(losses)} shapes: median {losses.median():.1f}% (target 3), ",
-        end="",
+        f"\nLoss of the simulator's pick over {len(losses)} shapes: median {losses.median():.1f}% (target 3), ", end=""
     )
     print(f"90th percentile {losses.quantile(0.9):.1f}% (target 20)")
 
@@ -148,11 +135,7 @@ def print_pipes(rows, simulations, models):
                 f"{pipe} {100 * ours.pipe_shares[pipe]:.0f}/{100 * us / measured_us:.0f}"
                 for pipe, us in busy_us.items()
             )
-            print(
-                f"{row['run']:10} {row['schedule']:17} {ours.latency_us:7.0f}/{measured_us:<7.0f}",
-                *shares,
-                sep="  ",
-            )
+            print(f"{row['run']:10} {row['schedule']:17} {ours.latency_us:7.0f}/{measured_us:<7.0f}", *shares, sep="  ")
 
 
 def draw(table, path):
@@ -162,12 +145,8 @@ def draw(table, path):
         rows = table[table.kind == kind]
         axes.scatter(rows.measured_us, rows.predicted_us, s=9, alpha=0.55, linewidths=0, label=label)
     span = np.array([table.measured_us.min(), table.measured_us.max()])
-    axes.fill_between(
-        span, span / 1.15, span * 1.15, color="grey", alpha=0.25, linewidth=0, label="within 15%"
-    )
-    axes.set(
-        xscale="log", yscale="log", xlabel="published, measured on 910B chips (µs)", ylabel="simulated (µs)"
-    )
+    axes.fill_between(span, span / 1.15, span * 1.15, color="grey", alpha=0.25, linewidth=0, label="within 15%")
+    axes.set(xscale="log", yscale="log", xlabel="published, measured on 910B chips (µs)", ylabel="simulated (µs)")
     axes.legend(frameon=False)
     figure.savefig(path, dpi=110)
 

@@ -43,15 +43,10 @@ def best_times_us(family):
     def given(shape, dtype, device):
         return y
 
-    arguments = {
-        name: tensor(each) if isinstance(each, Pointer) else each for name, each in launch.arguments.items()
-    }
+    arguments = {name: tensor(each) if isinstance(each, Pointer) else each for name, each in launch.arguments.items()}
     launch.kernel.hash = family  # PyAsc's cache cannot make a key for a kernel that calls plain functions
     stream = runtime.current_stream()
-    calls = [
-        lambda: run(x, weight, None, None, given),
-        lambda: launch.kernel[launch.blocks, stream](**arguments),
-    ]
+    calls = [lambda: run(x, weight, None, None, given), lambda: launch.kernel[launch.blocks, stream](**arguments)]
     rounds = [[timeit.timeit(call, number=CALLS) for call in calls] for _ in range(15)]
     return [1e6 * min(seconds) / CALLS for seconds in zip(*rounds, strict=True)]
 
@@ -60,9 +55,7 @@ def main(folder):
     with Host(build_toolkit(folder / "toolkit"), folder, idle=True).process() as host:
         for family in ("direct", "mdl"):
             ours_us, pyasc_us = host.submit(best_times_us, family).result()
-            print(
-                f"{family}: {ours_us:.1f} us against {pyasc_us:.1f} us, {ours_us / pyasc_us:.3f} of it (target 0.1)"
-            )
+            print(f"{family}: {ours_us:.1f} us against {pyasc_us:.1f} us, {ours_us / pyasc_us:.3f} of it (target 0.1)")
 
 
 if __name__ == "__main__":

@@ -60,9 +60,7 @@ def best_times_us(folder):
         "linear, with a C++ allocator": lambda: ascmm.linear(x, weight, table=native),
         "linear, with the stand-in's allocator": lambda: ascmm.linear(x, weight, table=as_it_is),
     }
-    rounds = [
-        {name: timeit.timeit(call, number=100) / 100 for name, call in calls.items()} for _ in range(15)
-    ]
+    rounds = [{name: timeit.timeit(call, number=100) / 100 for name, call in calls.items()} for _ in range(15)]
     assert not ascmm.stats().fallbacks
     return {name: 1e6 * min(each[name] for each in rounds) for name in calls}
 

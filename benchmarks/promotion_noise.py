@@ -33,9 +33,7 @@ class NoisyDevice:
 
 
 def incumbent_survives(device, challengers_us):
-    timings = {
-        Config(family=str(i)): device.timing(time_us) for i, time_us in enumerate([100, *challengers_us])
-    }
+    timings = {Config(family=str(i)): device.timing(time_us) for i, time_us in enumerate([100, *challengers_us])}
     incumbent = next(iter(timings))
     return champion(timings, [incumbent]) == incumbent
 
@@ -43,9 +41,7 @@ def incumbent_survives(device, challengers_us):
 def share_flagged(device, slowdown):
     config, device.true_us = default_config(PROBLEM, TARGET), 100 * slowdown
     stored = (device.timing(100) for _ in range(SHAPES))
-    winners = (
-        Winner(PROBLEM, TARGET, config, Provenance(), t.latency_us, spread_us(t.samples_us)) for t in stored
-    )
+    winners = (Winner(PROBLEM, TARGET, config, Provenance(), t.latency_us, spread_us(t.samples_us)) for t in stored)
     return np.mean([Judge(SHAPES).retime(winner, device).regressed for winner in winners])
 
 

@@ -21,15 +21,11 @@ def simulations(row: Row) -> list[Simulation]:
         if not problem or not target or row["kind"] not in ("tiling", "vendor"):
             return []
         candidates = list(
-            vendor_tilings(problem, target)
-            if row["kind"] == "vendor"
-            else stated_tilings(row, problem, target)
+            vendor_tilings(problem, target) if row["kind"] == "vendor" else stated_tilings(row, problem, target)
         )
     except ValueError:  # a cell that is no number
         return []
-    configs = list(
-        dict.fromkeys(filter(None, (legal_or_none(problem, target, knobs) for knobs in candidates)))
-    )
+    configs = list(dict.fromkeys(filter(None, (legal_or_none(problem, target, knobs) for knobs in candidates))))
     configs = configs or list(filter(None, [default_config(problem, target)]))
     rotating = re.search(r"(\d+) rotating weights", row["timing_method"])
     between_bytes = (int(rotating[1]) - 1) * problem.n * problem.k * problem.element_bytes if rotating else 0
@@ -51,12 +47,7 @@ def problem_of(row: Row) -> Problem | None:
     if row["layout_a"] == "KM" or dtype not in DTYPE_BYTES:
         return None
     return Problem(
-        number(row, "m"),
-        number(row, "n"),
-        number(row, "k"),
-        dtype,
-        out_dtype,
-        layout=row["layout_b"].lower() or "kn",
+        number(row, "m"), number(row, "n"), number(row, "k"), dtype, out_dtype, layout=row["layout_b"].lower() or "kn"
     )
 
 
@@ -102,9 +93,7 @@ def stated_tilings(row: Row, problem: Problem, target: Target) -> Iterator[Knobs
         if same_family and rows in (0, rule[1].get("base_m"), rule[1].get("tile_m")):
             yield rule[1]
     blocks = stated(blocks=min(number(row, "blocks"), target.cores))
-    yield from (
-        knobs | blocks for knobs in (direct_tilings if family == "direct" else matmul_api_tilings)(row)
-    )
+    yield from (knobs | blocks for knobs in (direct_tilings if family == "direct" else matmul_api_tilings)(row))
 
 
 def matmul_api_tilings(row: Row) -> Iterator[Knobs]:
@@ -146,12 +135,7 @@ def direct_tilings(row: Row) -> Iterator[Knobs]:
     if l0_stages(row) == 2:
         yield knobs | {"l0_stages": 2, "l1_stages": 2}
     yield knobs | {"l0_stages": 1, "l1_stages": 1, "unit_flag": 0}
-    yield knobs | {
-        "l0_stages": 1,
-        "l1_stages": 1,
-        "unit_flag": 0,
-        "tile_n": max(16, round_up(tile["tile_n"] // 2, 16)),
-    }
+    yield knobs | {"l0_stages": 1, "l1_stages": 1, "unit_flag": 0, "tile_n": max(16, round_up(tile["tile_n"] // 2, 16))}
     yield {"family": "direct"}
 
 

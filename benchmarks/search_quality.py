@@ -68,11 +68,7 @@ def draw_problems(paths):
         problems = [shape.problem for shape in read_shapes(path)]
         for each in chance.sample(problems, len(problems)):
             small = not why_untunable(each) and each.m * each.n <= min(2**20, 2**32 // each.k)
-            if (
-                small
-                and (each.n, each.k) not in seen
-                and 2000 <= len(space_of(each, "exhaustive")[0]) <= 3000
-            ):
+            if small and (each.n, each.k) not in seen and 2000 <= len(space_of(each, "exhaustive")[0]) <= 3000:
                 seen.add((each.n, each.k))
                 yield each
 
@@ -115,10 +111,7 @@ def scores_of(problem, seeds, cache):
     for sampler in SAMPLERS:
         runs = range(max(1, seeds // 5) if sampler == "tpe" else seeds)
         known = [score(sampler, seed, 0, 16, 0) for seed in runs]
-        scores[sampler] = (
-            known,
-            [score(sampler, seed, chip, 32, NOISE) for seed in runs for chip in (1, 2, 3)],
-        )
+        scores[sampler] = (known, [score(sampler, seed, chip, 32, NOISE) for seed in runs for chip in (1, 2, 3)])
     known, wrong = scores["gap"]
     click.echo(f"{problem}: {len(table)} configs; {gmean(known):.3f} and {gmean(wrong):.3f}", err=True)
     return scores
@@ -129,9 +122,7 @@ def scores_of(problem, seeds, cache):
 @click.option("--shapes", type=click.IntRange(1), default=20)
 @click.option("--seeds", type=click.IntRange(1), default=50)
 @click.option("--jobs", type=click.IntRange(1))
-@click.option(
-    "--cache", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Keeps the times."
-)
+@click.option("--cache", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Keeps the times.")
 def main(paths, shapes, seeds, jobs, cache):
     problems = list(itertools.islice(draw_problems(paths), shapes))
     with ProcessPoolExecutor(jobs) as pool:

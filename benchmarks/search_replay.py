@@ -44,11 +44,7 @@ def main(path, sampler, seeds, as_json):
         raise click.UsageError(f"{path} needs knob columns, and time columns whose names end in _ms")
     candidates = Candidates(knobs.to_numpy())
     with threadpool_limits(1):
-        scores = [
-            replay(candidates, column, sampler, seed)
-            for column in times.to_numpy().T
-            for seed in range(seeds)
-        ]
+        scores = [replay(candidates, column, sampler, seed) for column in times.to_numpy().T for seed in range(seeds)]
     median, p10 = (dict(zip(BUDGETS, row, strict=True)) for row in np.quantile(scores, [0.5, 0.1], axis=0))
     if as_json:
         print(json.dumps({"median": median, "p10": p10}))

@@ -19,9 +19,7 @@ import ascmm
 def expected_counts(path):
     with path.open() as stream:
         return {
-            (int(row["m"]), int(row["n"]), int(row["k"]), row["dtype"].replace("unknown", "fp16")): int(
-                row["count"]
-            )
+            (int(row["m"]), int(row["n"]), int(row["k"]), row["dtype"].replace("unknown", "fp16")): int(row["count"])
             for row in csv.DictReader(stream)
         }
 

@@ -41,9 +41,7 @@ def main():
     with threadpool_limits(1):
         trials_s = [seconds(backend.measure, LARGE, target, [config]) for config in configs]
         check_s = seconds(backend.check, LARGE, target, result.winner.config)
-    peak_kib = max(
-        resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
-    )
+    peak_kib = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     print(f"the example: {example_s:.1f} s (target 60)")
     print(f"{LARGE}: median of {len(trials_s)} trials {statistics.median(trials_s):.3f} s (target 0.3)")
     print(f"the winner's check, once a shape: {check_s:.2f} s")

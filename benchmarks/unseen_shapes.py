@@ -36,9 +36,7 @@ def draw_layers(paths, rng):
 def draw_questions(layers, rng):
     sizes = [m for m in range(1, TUNED_M[-1]) if m not in TUNED_M]
     weights = [1 / m for m in sizes]
-    return sorted(
-        {replace(layer, m=m) for layer in layers for m in rng.choices(sizes, weights, k=QUESTIONS_PER_LAYER)}
-    )
+    return sorted({replace(layer, m=m) for layer in layers for m in rng.choices(sizes, weights, k=QUESTIONS_PER_LAYER)})
 
 
 def tuned_table(problems, path, **options):

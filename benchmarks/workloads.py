@@ -36,18 +36,12 @@ def main(files):
             f"{path.stem}: {len(outcome.results)} tuned, {len(outcome.skipped)} skipped, in {elapsed_s:.0f} s",
             flush=True,
         )
-        frames.append(
-            pd.DataFrame(ratios(result.winner) for result in outcome.results).assign(model=path.stem)
-        )
+        frames.append(pd.DataFrame(ratios(result.winner) for result in outcome.results).assign(model=path.stem))
     table = pd.concat([*frames, pd.concat(frames).assign(model="all")])
     groups = table.groupby(["phase", "model"], sort=False)
     columns = {title: groups[name].agg(summary) for name, title in RATIOS.items()}
     print("\nSimulated: geometric mean (worst case)")
-    print(
-        pd.DataFrame({"shapes": groups.size(), **columns})
-        .sort_index(level=0, sort_remaining=False)
-        .to_string()
-    )
+    print(pd.DataFrame({"shapes": groups.size(), **columns}).sort_index(level=0, sort_remaining=False).to_string())
 
 
 def ratios(winner):

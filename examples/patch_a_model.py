@@ -36,9 +36,7 @@ def main(name: str, folder: Path) -> None:
 
     stats = ascmm.stats()
     print(f"{stats.exact} calls ran a tuned kernel, and {sum(stats.fallbacks.values())} fell back to torch.")
-    print(
-        f"Torch says {tokenizer.decode(before.argmax())!r}, and ascmm {tokenizer.decode(after.argmax())!r}."
-    )
+    print(f"Torch says {tokenizer.decode(before.argmax())!r}, and ascmm {tokenizer.decode(after.argmax())!r}.")
     print(f"Logits reach {before.abs().max():.1f}, and differ by at most {(after - before).abs().max():.3f}.")
 
 

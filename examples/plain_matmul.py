@@ -34,15 +34,11 @@ def plain_matmul(
         rows = tile_m if row + tile_m < m else m - row
         for start in range(0, k, tile_k):
             asc.data_copy(x_l1, x[row * k + start], asc.Nd2NzParams(1, rows, tile_k, 0, k, tile_m, 1, 0))
-            asc.data_copy(
-                weight_l1, weight[column * k + start], asc.Nd2NzParams(1, tile_n, tile_k, 0, k, tile_n, 1, 0)
-            )
+            asc.data_copy(weight_l1, weight[column * k + start], asc.Nd2NzParams(1, tile_n, tile_k, 0, k, tile_n, 1, 0))
             asc.pipe_barrier(asc.PipeID.PIPE_ALL)
             for band in range(tile_m // 16):  # L0A wants its fractals row by row
                 asc.load_data(
-                    a[band * 16 * tile_k],
-                    x_l1[band * 256],
-                    asc.LoadData2DParams(0, tile_k // 16, tile_m // 16),
+                    a[band * 16 * tile_k], x_l1[band * 256], asc.LoadData2DParams(0, tile_k // 16, tile_m // 16)
                 )
             asc.load_data(b, weight_l1, asc.LoadData2DParams(0, tile_n * tile_k // 256, 1))
             asc.pipe_barrier(asc.PipeID.PIPE_ALL)
@@ -51,14 +47,10 @@ def plain_matmul(
                 sums,
                 a,
                 b,
-                asc.MmadParams(
-                    tile_m, tile_n, tile_k, unit_flag=0, cmatrix_source=False, cmatrix_init_val=first
-                ),
+                asc.MmadParams(tile_m, tile_n, tile_k, unit_flag=0, cmatrix_source=False, cmatrix_init_val=first),
             )
         asc.pipe_barrier(asc.PipeID.PIPE_ALL)
-        asc.fixpipe(
-            y[row * n + column], sums, asc.FixpipeParamsV220(tile_n, rows, tile_m, n, asc.QuantModes.F322F16)
-        )
+        asc.fixpipe(y[row * n + column], sums, asc.FixpipeParamsV220(tile_n, rows, tile_m, n, asc.QuantModes.F322F16))
     asc.pipe_barrier(asc.PipeID.PIPE_ALL)
 
 

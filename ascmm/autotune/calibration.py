@@ -59,8 +59,7 @@ def _measured_trials(db: Path | str) -> list[Trial]:
     return [
         trial
         for trial in latest.values()
-        if trial.measurement.status == "ok"
-        and trial.provenance.kernel == fingerprints.get(trial.config.family)
+        if trial.measurement.status == "ok" and trial.provenance.kernel == fingerprints.get(trial.config.family)
     ]
 
 

@@ -80,9 +80,7 @@ class Campaign:
         for wave in waves(jobs):
             if time.monotonic() > arena.deadline:
                 return
-            donors = [
-                each for _, each in sorted(winners.items()) if each.target.backend == arena.host.backend
-            ]
+            donors = [each for _, each in sorted(winners.items()) if each.target.backend == arena.host.backend]
             contests = {job: Contest(arena, job, trials, winners.get(job.key), donors) for job in wave}
             try:
                 for verdict in crew.run([contest.run for contest in contests.values()]):

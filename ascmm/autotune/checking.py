@@ -74,9 +74,7 @@ class Judge:
         return finding
 
 
-def check_winners(
-    db: Path, wish: Wish, tolerance: float = TOLERANCE, *, reopen: bool = False
-) -> list[Finding]:
+def check_winners(db: Path, wish: Wish, tolerance: float = TOLERANCE, *, reopen: bool = False) -> list[Finding]:
     """Check and time the winners of one back end again, stale ones too. Only `reopen` writes to the file."""
     winners = _winners(db)
     backends = {winner.target.backend for winner in winners}

@@ -35,9 +35,7 @@ class Outpost:
     def describe(self, wish: Wish, plugins: list[Path]) -> tuple[str, Host | AscmmError]:
         os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # Ray's ids are the physical ones
         (device,) = ray.get_runtime_context().get_accelerator_ids().get("NPU") or [0]
-        name = f"{socket.gethostname()} " + (
-            f"device {device}" if wish.backend == "npu" else f"pid {os.getpid()}"
-        )
+        name = f"{socket.gethostname()} " + (f"device {device}" if wish.backend == "npu" else f"pid {os.getpid()}")
         try:
             for path in plugins:
                 load_plugin(path)
@@ -117,9 +115,7 @@ def _join(address: str) -> None:
             socket.create_connection((parts.hostname, parts.port), CONNECT_TIMEOUT_S).close()
         ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
     except ValueError as error:
-        raise InputError(
-            f"--ray takes HOST:PORT of a running cluster, or auto; not {address!r}: {error}"
-        ) from error
+        raise InputError(f"--ray takes HOST:PORT of a running cluster, or auto; not {address!r}: {error}") from error
     except (OSError, ray.exceptions.RayError) as error:
         raise BackendError(f"cannot join a Ray cluster at {address}: {error}") from error
 

@@ -51,9 +51,7 @@ class Verdict:
 class Contest:
     """Reads what is stored when it is made. `run` may be cut short, and called again with another device."""
 
-    def __init__(
-        self, arena: Arena, job: Job, trials: int, incumbent: Winner | None, donors: Sequence[Winner]
-    ) -> None:
+    def __init__(self, arena: Arena, job: Job, trials: int, incumbent: Winner | None, donors: Sequence[Winner]) -> None:
         self.job = job
         self._arena, self._settings, self._trials, self._donors = arena, arena.settings, trials, donors
         self._problem, self._target = problem, target = job.key

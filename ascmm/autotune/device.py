@@ -27,9 +27,7 @@ class Device:
     def __init__(self, name: str, channel: Channel) -> None:
         self.name, self.channel = name, channel
 
-    def measure(
-        self, problem: Problem, target: Target, configs: Sequence[Config], **options: Any
-    ) -> list[Measurement]:
+    def measure(self, problem: Problem, target: Target, configs: Sequence[Config], **options: Any) -> list[Measurement]:
         def alone(config: Config) -> Measurement | Fault:
             reply = self._call("measure", problem, target, [config], **options)
             return reply if isinstance(reply, Fault) else reply[0]
@@ -63,9 +61,7 @@ class Device:
             raise BackendError(f"{self.name} fails again and again, even on a small kernel: {reply.reason}")
 
 
-def _verdict(
-    reply: Measurement | Fault, again: Callable[[Config], Measurement | Fault], config: Config
-) -> Measurement:
+def _verdict(reply: Measurement | Fault, again: Callable[[Config], Measurement | Fault], config: Config) -> Measurement:
     # An earlier kernel or an outside kill may have ended the worker, so a crash counts only if it recurs.
     # A hang is too dear to repeat.
     if isinstance(reply, Fault) and reply.status == "crashed":

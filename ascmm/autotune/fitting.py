@@ -30,9 +30,7 @@ class Observation:
 @dataclass(frozen=True)
 class Model:
     profile: Profile
-    offsets_us: Mapping[str, float] = field(
-        default_factory=dict
-    )  # what a timing method adds to the profiler's time
+    offsets_us: Mapping[str, float] = field(default_factory=dict)  # what a timing method adds to the profiler's time
 
     def predict_us(self, simulations: Sequence[Simulation], method: str = "") -> float:
         return min(each.latency_us(self.profile) for each in simulations) + self.offsets_us.get(method, 0)
@@ -62,11 +60,7 @@ def fit(observations: Sequence[Observation], start: Model, *, steps: int = 8) ->
     for _ in range(2):  # which of an observation's configs is the fastest changes slowly
         chosen = [_fastest_only(observation, model_at(point).profile) for observation in observations]
         point = least_squares(
-            residuals,
-            point,
-            lambda point: approx_fprime(point, residuals, STEP),
-            ftol=0.01,
-            max_nfev=1 + steps // 2,
+            residuals, point, lambda point: approx_fprime(point, residuals, STEP), ftol=0.01, max_nfev=1 + steps // 2
         ).x
     return model_at(point)
 
@@ -81,9 +75,7 @@ def folds(problems: Sequence[Problem], count: int) -> list[int]:
 
 
 def _fastest_only(observation: Observation, profile: Profile) -> Observation:
-    return replace(
-        observation, simulations=[min(observation.simulations, key=lambda each: each.latency_us(profile))]
-    )
+    return replace(observation, simulations=[min(observation.simulations, key=lambda each: each.latency_us(profile))])
 
 
 def _misfits(model: Model, observation: Observation) -> Iterator[float]:
@@ -91,12 +83,6 @@ def _misfits(model: Model, observation: Observation) -> Iterator[float]:
     errors = [np.log(predicted_us / observation.measured_us)]
     if observation.busy_us:
         busy_us = observation.simulations[0].timing(model.profile).busy_us
-        errors += [
-            (busy_us[pipe] - each) / observation.measured_us for pipe, each in observation.busy_us.items()
-        ]
+        errors += [(busy_us[pipe] - each) / observation.measured_us for pipe, each in observation.busy_us.items()]
     for error in errors:  # squared, this is the Cauchy loss
-        yield (
-            np.sign(error)
-            * TYPICAL_ERROR
-            * np.sqrt(observation.weight * np.log1p((error / TYPICAL_ERROR) ** 2))
-        )
+        yield (np.sign(error) * TYPICAL_ERROR * np.sqrt(observation.weight * np.log1p((error / TYPICAL_ERROR) ** 2)))

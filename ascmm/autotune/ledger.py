@@ -11,9 +11,7 @@ from ascmm.search_spaces import legal_or_none
 class Ledger:
     """A config's latest trial counts, but one that was ever wrong stays so. Stale trials do not count."""
 
-    def __init__(
-        self, store: Store, problem: Problem, target: Target, provenances: Mapping[str, Provenance]
-    ) -> None:
+    def __init__(self, store: Store, problem: Problem, target: Target, provenances: Mapping[str, Provenance]) -> None:
         self.problem, self.target = problem, target
         self.results: dict[Config, Measurement] = {}
         self._store, self._provenances = store, provenances

@@ -65,9 +65,7 @@ class Standings:
 def why_skipped(job: Job, settings: Settings) -> str | None:
     """Why none of the families can run the job."""
     reasons = [_why_not(name, *job.key) for name in settings.families]
-    return why_untunable(job.shape.problem) or (
-        "; ".join(dict.fromkeys(map(str, reasons))) if all(reasons) else None
-    )
+    return why_untunable(job.shape.problem) or ("; ".join(dict.fromkeys(map(str, reasons))) if all(reasons) else None)
 
 
 def rounds(trials: int, timed: bool) -> Iterator[int]:

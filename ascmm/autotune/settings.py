@@ -45,8 +45,7 @@ class Settings:
     def digest(self, provenances: Mapping[str, Provenance]) -> str:
         """Equal for two searches if the end of one leaves nothing to do for the other."""
         spaces = [
-            (name, provenances[name], sorted(self.knob_values.get(name, {}).items()))
-            for name in sorted(self.families)
+            (name, provenances[name], sorted(self.knob_values.get(name, {}).items())) for name in sorted(self.families)
         ]
         return hashlib.sha256(repr((spaces, self.deterministic, self.sampler)).encode()).hexdigest()[:12]
 

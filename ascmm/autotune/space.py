@@ -23,9 +23,7 @@ class Space:
     Unless the search is exhaustive, it leaves out what the cost model puts hopelessly far behind.
     """
 
-    def __init__(
-        self, problem: Problem, target: Target, settings: Settings, extra: Sequence[Config] = ()
-    ) -> None:
+    def __init__(self, problem: Problem, target: Target, settings: Settings, extra: Sequence[Config] = ()) -> None:
         self.rejections: Counter[str] = Counter()  # how many combinations each rule refused
         self._problem, self._target, self._settings = problem, target, settings
         self._kinds = [family(name) for name in settings.families if name != "vendor"]
@@ -34,9 +32,7 @@ class Space:
         if settings.sampler != "exhaustive":
             grids = self._hopeful(grids)
         self._tables = [
-            _distinct(
-                np.vstack([grid, *(_knob_row(kind, each) for each in extra if each.family == kind.name)])
-            )
+            _distinct(np.vstack([grid, *(_knob_row(kind, each) for each in extra if each.family == kind.name)]))
             for kind, grid in zip(self._kinds, grids, strict=True)
         ]
         self._starts = [0, *accumulate(map(len, self._tables))]

@@ -81,9 +81,7 @@ def tune(
         host = site.host
         if "vendor" in names and host.backend != "npu":
             raise InputError(f"vendor runs on the npu back end only, not on {host.backend}")
-        names = names or tuple(
-            name for name in sorted(host.provenances) if name != "vendor" or host.backend == "npu"
-        )
+        names = names or tuple(name for name in sorted(host.provenances) if name != "vendor" or host.backend == "npu")
         settings = Settings(names, knob_values, deterministic, sampler, seed, profile)
         work = [Job(shape, target) for target in _targets(host, cores, cache) for shape in workload]
         trials = trials or (MOST_TRIALS if sampler == "exhaustive" else DEFAULT_TRIALS[host.backend])
@@ -132,7 +130,5 @@ def _targets(host: Host, cores: int | Sequence[int], cache: str) -> list[Target]
     counts = [cores] if isinstance(cores, int) else cores or [host.cores]
     targets = [make_target(host.backend, host.soc, count, cache) for count in dict.fromkeys(counts)]
     if max(counts) > host.cores:
-        raise InputError(
-            f"this host's {host.soc} has {host.cores} cube cores, so {max(counts)} cannot be used"
-        )
+        raise InputError(f"this host's {host.soc} has {host.cores} cube cores, so {max(counts)} cannot be used")
     return targets

@@ -29,9 +29,7 @@ from ascmm.search_spaces import load_plugin, plugin_paths
 START_TIMEOUT_S = 300  # torch_npu and a device take a while to come up
 EXIT_TIMEOUT_S = 5
 POLL_S = 0.1
-_BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; from ascmm.autotune.worker import serve; serve(int(sys.argv[1]))"
-)
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from ascmm.autotune.worker import serve; serve(int(sys.argv[1]))"
 
 
 class Halted(Exception):

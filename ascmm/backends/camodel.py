@@ -26,9 +26,7 @@ class CamodelBackend:
             with blaming(None), runtime.ModelMemory() as memory:
                 runtime.start(soc, model=True)
                 empty_kernel = runtime.bind(EMPTY, soc, memory.place)
-                self._idle_ticks = min(
-                    runtime.model_ticks(empty_kernel, (), KERNEL_TIMEOUT_S) for _ in range(2)
-                )
+                self._idle_ticks = min(runtime.model_ticks(empty_kernel, (), KERNEL_TIMEOUT_S) for _ in range(2))
         except (DeviceFault, runtime.CompileError) as error:
             raise BackendError(f"CANN's simulator cannot run an empty kernel: {error}") from error
 
@@ -71,9 +69,7 @@ class CamodelBackend:
             memory.read(addresses["y"], y)
         checks.require_right(problem, y.astype(NUMPY_DTYPES[problem.out_dtype]))
         if ticks <= self._idle_ticks:
-            raise BackendError(
-                "the clock of CANN's simulator gave a matmul no more time than an empty kernel"
-            )
+            raise BackendError("the clock of CANN's simulator gave a matmul no more time than an empty kernel")
         # Here the host clears and casts a split sum, so an estimate stands in for those two kernels.
         extra_us = launch.accumulates * accumulation_us(problem, target, SHIPPED_PROFILE)
         return (ticks - self._idle_ticks) / chip(target.soc).clock_mhz + extra_us

@@ -78,9 +78,7 @@ def survey_devices() -> Devices:
         cause = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
         raise BackendError(f"CANN's runtime does not start ({cause}); {advice}")
     # CANN may write its log to stdout too.
-    return Devices(
-        **json.loads(next(line for line in child.stdout.splitlines() if line.startswith('{"soc"')))
-    )
+    return Devices(**json.loads(next(line for line in child.stdout.splitlines() if line.startswith('{"soc"'))))
 
 
 def _toolchain_needs() -> Iterator[Need]:
@@ -102,9 +100,7 @@ def _toolchain_needs() -> Iterator[Need]:
 def _npu_needs() -> Iterator[Need]:
     yield Need("NPU driver", _driver(), "install it; in a container, pass in /dev/davinci* and the driver")
     spec = util.find_spec("torch_npu")
-    yield Need(
-        "torch_npu", spec.origin if spec else None, "pip install the release that matches your CANN and torch"
-    )
+    yield Need("torch_npu", spec.origin if spec else None, "pip install the release that matches your CANN and torch")
     if _model_library() or MODEL_LIBRARY in os.environ.get("LD_PRELOAD", ""):
         yield Need("NPU runtime", None, "take CANN's simulator off LD_LIBRARY_PATH and LD_PRELOAD")
 

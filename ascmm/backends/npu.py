@@ -148,9 +148,7 @@ def _summary(problem: Problem, target: Target, config: Config, samples: list[lis
     if others or not names or not _has_matmul(problem, target, config, names):
         raise BackendError(f"the profile has lost rows of {config}")
     times_us = tuple(sum(task.duration_us for task in tasks) for tasks in samples)
-    each = [
-        max((task.pipe_shares for task in tasks), key=lambda pipes: pipes.get("cube", 0)) for tasks in samples
-    ]
+    each = [max((task.pipe_shares for task in tasks), key=lambda pipes: pipes.get("cube", 0)) for tasks in samples]
     shares = {pipe: median(pipes.get(pipe, 0) for pipes in each) for pipe in each[0]}
     return Measurement("ok", median(times_us), samples_us=times_us, pipe_shares=shares, checked=True)
 

@@ -48,9 +48,7 @@ class Operands:
         return np.resize(self.period(name), self.shapes[name])
 
     def buffer(self, name: str) -> Buffer:
-        return RepeatingBuffer(
-            self.period(name), int(np.prod(self.shapes[name])) * self.period(name).itemsize
-        )
+        return RepeatingBuffer(self.period(name), int(np.prod(self.shapes[name])) * self.period(name).itemsize)
 
     def mismatch(self, y: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> str | None:
         """Why `y`, the output at these rows and columns, is wrong; None if it is right."""

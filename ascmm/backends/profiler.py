@@ -55,9 +55,7 @@ def read_tasks(folder: Path) -> list[Task]:
     """The tasks of the one profile in `folder`, in the order in which they ran."""
     paths = list(folder.rglob("kernel_details.csv"))
     if len(paths) != 1:
-        raise BackendError(
-            "the profiler exported no kernel_details.csv; its log says why. Is msprof on PATH?"
-        )
+        raise BackendError("the profiler exported no kernel_details.csv; its log says why. Is msprof on PATH?")
     with paths[0].open(newline="") as file:
         try:
             # A start time has more digits than a float holds.

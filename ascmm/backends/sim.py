@@ -46,15 +46,11 @@ def hazards(problem: Problem, target: Target, config: Config) -> Measurement:
     return _verdict(problem, target, config, SHIPPED_PROFILE, executes=True)
 
 
-def run(
-    problem: Problem, target: Target, config: Config, operands: Mapping[str, np.ndarray | None]
-) -> np.ndarray:
+def run(problem: Problem, target: Target, config: Config, operands: Mapping[str, np.ndarray | None]) -> np.ndarray:
     """The output for these inputs: x, the weight in the problem's layout, and any bias and scale."""
     launch = kernels.plan(problem, target, resolve(problem, target, config))
     y = np.zeros((problem.m, problem.n), NUMPY_DTYPES[launch.output_dtype(problem)])
-    buffers = {
-        name: Buffer(np.ascontiguousarray(array)) for name, array in operands.items() if array is not None
-    }
+    buffers = {name: Buffer(np.ascontiguousarray(array)) for name, array in operands.items() if array is not None}
     simulator.execute(_call(launch, target, buffers | {"y": Buffer(y)}))
     return y.astype(NUMPY_DTYPES[problem.out_dtype], copy=False)
 
@@ -70,9 +66,7 @@ class Simulation:
         self._launch = kernels.plan(problem, target, self.config)
         self._call = _call(self._launch, target, {})
         self._trace = simulator.record(self._call)
-        self._activity = Activity.of(
-            self._call, self._trace, warm=target.cache == "warm", between_bytes=between_bytes
-        )
+        self._activity = Activity.of(self._call, self._trace, warm=target.cache == "warm", between_bytes=between_bytes)
 
     def timing(self, profile: Profile) -> Timing:
         """Of the kernel alone."""
@@ -101,9 +95,7 @@ class Simulation:
         else:
             tiles = self._execute_sample(call)
         accumulates = self._launch.accumulates
-        simulator.check_coverage(
-            location, self._trace.all_tiles, problem.m, problem.n, accumulates=accumulates
-        )
+        simulator.check_coverage(location, self._trace.all_tiles, problem.m, problem.n, accumulates=accumulates)
         for tile in sorted(tiles) if compares else ():
             top, left = divmod(tile.offset, problem.n)
             rows, columns = np.arange(top, top + tile.rows), np.arange(left, left + tile.columns)
@@ -117,9 +109,7 @@ class Simulation:
         """Run the last tile of each size. With more blocks than cores, each is reached after at most one other."""
         stores = len(self._trace.all_tiles)
         if stores > 2 * call.blocks:  # a buffer that is misused in its second turn takes a longer run to show
-            simulator.execute(
-                replace(call, blocks=max(call.blocks, ceil_div(stores, LONG_RUN_TILES))), [0], ()
-            )
+            simulator.execute(replace(call, blocks=max(call.blocks, ceil_div(stores, LONG_RUN_TILES))), [0], ())
         call = replace(call, blocks=max(call.blocks, ceil_div(stores, 2)))
         trace = simulator.record(call) if call.blocks > self._call.blocks else self._trace
         wanted = set({(tile.rows, tile.columns): tile for tile in sorted(trace.all_tiles)}.values())
@@ -129,12 +119,7 @@ class Simulation:
 
 
 def _verdict(
-    problem: Problem,
-    target: Target,
-    config: Config,
-    profile: Profile,
-    executes: bool = False,
-    compares: bool = False,
+    problem: Problem, target: Target, config: Config, profile: Profile, executes: bool = False, compares: bool = False
 ) -> Measurement:
     try:
         simulation = Simulation(problem, target, config)
@@ -157,10 +142,7 @@ def _call(launch: Launch, target: Target, buffers: Mapping[str, Buffer]) -> Call
         raise Unsupported(f"kernels for {target.soc}")
     program = _program(frontend.lower(launch, target.soc).ir)
     return Call(
-        program,
-        list(map(argument, frontend.runtime_arguments(launch).values())),
-        launch.blocks,
-        chip(target.soc),
+        program, list(map(argument, frontend.runtime_arguments(launch).values())), launch.blocks, chip(target.soc)
     )
 
 

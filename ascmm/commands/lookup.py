@@ -20,9 +20,7 @@ SIZE = click.IntRange(min=1)
 @click.argument("n", type=SIZE)
 @click.argument("k", type=SIZE)
 @options.db
-@click.option(
-    "--cores", type=SIZE, help="The cube cores to use.  [default: the most that the database holds]"
-)
+@click.option("--cores", type=SIZE, help="The cube cores to use.  [default: the most that the database holds]")
 @click.option("--dtype", default="fp16", help="The type of x and the weight.")
 @click.option("--out-dtype", help="The type of the output.  [default: the input's; int32 for int8]")
 @click.option("--bias", is_flag=True, help="The layer adds a bias.")
@@ -34,15 +32,11 @@ SIZE = click.IntRange(min=1)
     help="Whose results to use.  [default: the first held of npu, camodel, sim]",
 )
 @click.option(
-    "--cache",
-    type=click.Choice(CACHE_STATES, case_sensitive=False),
-    help="The state of L2.  [default: cold, if held]",
+    "--cache", type=click.Choice(CACHE_STATES, case_sensitive=False), help="The state of L2.  [default: cold, if held]"
 )
 @options.plugin
 @options.as_json
-def lookup(
-    db: Path, soc: str | None, backend: str | None, cache: str | None, as_json: bool, **shape: Any
-) -> None:
+def lookup(db: Path, soc: str | None, backend: str | None, cache: str | None, as_json: bool, **shape: Any) -> None:
     """Print the config that a server would be given for M x N x K."""
     choice = load(db, soc=soc, backend=backend, cache=cache).lookup(**shape)
     click.echo(json.dumps(_document(choice), indent=2) if as_json else _text(choice))

@@ -82,9 +82,7 @@ def measure(
     sys.exit(result.status != "ok")
 
 
-def _write_trace(
-    path: Path, problem: Problem, target: Target, config: dict[str, Any], profile: Profile
-) -> None:
+def _write_trace(path: Path, problem: Problem, target: Target, config: dict[str, Any], profile: Profile) -> None:
     from ascmm.backends.sim import Simulation
     from ascmm.db.files import published
     from ascmm.report.timeline import trace_document
@@ -115,14 +113,8 @@ def _text(problem: Problem, target: Target, config: dict[str, Any], result: Meas
     lines = [f"shape   {problem}", f"target  {target}"]
     if result.latency_us is None:
         return "\n".join([*lines, f"config  {json.dumps(config)}", f"{result.status:<7} {result.reason}"])
-    kind, share = (
-        "simulated" if target.simulated else "measured",
-        roofline_us(problem, target) / result.latency_us,
-    )
-    lines += [
-        f"config  {Config(config)}",
-        f"time    {result.latency_us:.2f} us, {kind}; {share:.0%} of the roofline",
-    ]
+    kind, share = ("simulated" if target.simulated else "measured", roofline_us(problem, target) / result.latency_us)
+    lines += [f"config  {Config(config)}", f"time    {result.latency_us:.2f} us, {kind}; {share:.0%} of the roofline"]
     for pipe, busy in result.pipe_shares.items():
         note = "  bounds the time" if pipe == result.bounding_pipe else ""
         lines.append(f"{pipe:<7} {busy:>4.0%} {'#' * round(30 * busy)}{note}".rstrip())

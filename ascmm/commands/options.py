@@ -31,9 +31,7 @@ layout = click.option(
     default="nk",
     help="How the weight is stored: [N, K], [K, N], or packed by ascmm.pack.",
 )
-out_dtype = click.option(
-    "--out-dtype", help="The type of the output.  [default: the input's; int32 for int8]"
-)
+out_dtype = click.option("--out-dtype", help="The type of the output.  [default: the input's; int32 for int8]")
 bias = click.option("--bias", is_flag=True, help="The layer adds a bias.")
 profile = click.option(
     "--profile",

@@ -23,9 +23,7 @@ if TYPE_CHECKING:  # the search takes a second to import, which --help should no
 log = logging.getLogger(__name__)
 
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
-_PART = re.compile(
-    r"(\d+(?:\.\d*)?|\.\d+)\s*(?=([dhms]))(?:days?|hours?|min(?:ute)?s?|sec(?:ond)?s?|[dhms])\s*"
-)
+_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?=([dhms]))(?:days?|hours?|min(?:ute)?s?|sec(?:ond)?s?|[dhms])\s*")
 
 
 def _seconds(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
@@ -103,9 +101,7 @@ def interruptible(message: str) -> Iterator[None]:
     default="",
     help="The kernel families to search, of direct, norm, mdl, vendor and plugins.  [default: all]",
 )
-@click.option(
-    "--space", type=options.FILE, help="A YAML file of knob values to search: family, knob, values."
-)
+@click.option("--space", type=options.FILE, help="A YAML file of knob values to search: family, knob, values.")
 @click.option("--deterministic", is_flag=True, help="Leave out configs whose summation order varies.")
 @click.option(
     "--trials",
@@ -172,9 +168,7 @@ def _progress() -> Iterator["Progress"]:
         return
     line = bars.TextColumn("{task.description}", markup=False)
     columns = bars.BarColumn(20), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(), line
-    handlers = [
-        each for each in logging.getLogger("ascmm").handlers if isinstance(each, logging.StreamHandler)
-    ]
+    handlers = [each for each in logging.getLogger("ascmm").handlers if isinstance(each, logging.StreamHandler)]
     try:
         with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
             for handler in handlers:

@@ -66,9 +66,7 @@ def _add(connection: Connection, table: str, rows: list[tuple[Any, ...]]) -> Non
     places = ", ".join("?" * len(rows[0]))
     resolution = _ON_CONFLICT.get(table, "DO NOTHING")
     key = ", ".join(schema.metadata.tables[table].primary_key.columns.keys())
-    connection.exec_driver_sql(
-        f"INSERT INTO {table} VALUES ({places}) ON CONFLICT ({key}) {resolution}", rows
-    )
+    connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({places}) ON CONFLICT ({key}) {resolution}", rows)
 
 
 def _elect(connection: Connection) -> int:

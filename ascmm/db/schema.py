@@ -67,9 +67,7 @@ targets = Table(
     *_required(Integer, "cores"),
     *_required(Text, "cache"),
 )
-provenances = Table(
-    "provenances", metadata, _id(), *_required(Text, "cann", "pyasc", "simulator", "profile", "kernel")
-)
+provenances = Table("provenances", metadata, _id(), *_required(Text, "cann", "pyasc", "simulator", "profile", "kernel"))
 configs = Table("configs", metadata, _id(), *_required(Text, "json"))
 runs = Table(
     "runs",
@@ -105,19 +103,9 @@ shapes = Table(
     sqlite_with_rowid=False,
 )
 winners = Table(
-    "winners",
-    metadata,
-    *_key(),
-    *_stamp(primary_key=False),
-    *_choice(nullable=False),
-    sqlite_with_rowid=False,
+    "winners", metadata, *_key(), *_stamp(primary_key=False), *_choice(nullable=False), sqlite_with_rowid=False
 )
 # Every row that `winners` ever held, and one without a config where a winner was dropped.
 winner_history = Table(
-    "winner_history",
-    metadata,
-    *_key(),
-    *_stamp(primary_key=True),
-    *_choice(nullable=True),
-    sqlite_with_rowid=False,
+    "winner_history", metadata, *_key(), *_stamp(primary_key=True), *_choice(nullable=True), sqlite_with_rowid=False
 )

@@ -25,12 +25,7 @@ from ascmm.errors import AscmmError
 from ascmm.records import Config, Measurement, Problem, Provenance, Shape, Target, Trial, Winner
 
 Named = Problem | Target | Provenance | Config
-_TABLES = {
-    Problem: schema.problems,
-    Target: schema.targets,
-    Provenance: schema.provenances,
-    Config: schema.configs,
-}
+_TABLES = {Problem: schema.problems, Target: schema.targets, Provenance: schema.provenances, Config: schema.configs}
 
 
 class Store:

@@ -21,8 +21,7 @@ def pack(weight: Tensor) -> "PackedWeight":
     """
     if weight.dim() != 2 or weight.dtype not in DTYPES or not weight.numel():
         raise InputError(
-            f"pack takes an [N, K] weight of {', '.join(DTYPES.values())}, "
-            f"not {list(weight.shape)} of {weight.dtype}"
+            f"pack takes an [N, K] weight of {', '.join(DTYPES.values())}, not {list(weight.shape)} of {weight.dtype}"
         )
     n, k = weight.shape
     return PackedWeight(to_blocks(weight.detach()), (n, k), ((n, k), (k, 1), 0))

@@ -73,9 +73,7 @@ def _sole_readers(model: nn.Module, layers: list[nn.Linear]) -> list[nn.Linear]:
     """The layers whose weight's memory no other kind of module holds, as a tied embedding does."""
     layers = [each for each in layers if type(each) is nn.Linear and type(each.weight) is nn.Parameter]
     ours = Counter(id(layer.weight) for layer in layers)
-    held = [
-        tensor for module in model.modules() for tensor in (*module.parameters(False), *module.buffers(False))
-    ]
+    held = [tensor for module in model.modules() for tensor in (*module.parameters(False), *module.buffers(False))]
     holders = Counter(_memory(tensor) for tensor in held)
     return [layer for layer in layers if holders[_memory(layer.weight)] == ours[id(layer.weight)]]
 

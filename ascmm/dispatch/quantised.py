@@ -15,11 +15,7 @@ EXACT_DEPTH = 1024  # so many int8 products add up to at most 2^24, which fp32 h
 
 
 def quant_linear(
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor | None = None,
-    bias: Tensor | None = None,
-    table: TableLike = None,
+    x: Tensor, weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, table: TableLike = None
 ) -> Tensor:
     """`x @ weight.T + bias` of int8 operands, in int32; with `scale`, that times `scale[n]`, in fp16.
 

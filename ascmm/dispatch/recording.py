@@ -30,9 +30,7 @@ def record(path: Path | str) -> Iterator[Counter[Problem]]:
     It works on any device, `meta` included, patched or not. Yields the counts so far.
     """
     try:
-        Path(path).open(
-            "a"
-        ).close()  # fail before the model runs, and keep an old list until there is a new one
+        Path(path).open("a").close()  # fail before the model runs, and keep an old list until there is a new one
     except OSError as error:
         raise InputError(f"{path}: cannot write the shapes: {error.strerror}") from error
     recorder = _Recorder()
@@ -72,9 +70,7 @@ def _problem(y: Tensor, weight: Tensor, bias: Tensor | None) -> Problem | None:
 Found = Iterator[Problem | None]
 
 
-def _linear(
-    y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = None, *_: Any, **__: Any
-) -> Found:
+def _linear(y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = None, *_: Any, **__: Any) -> Found:
     yield _problem(y, weight, bias)
 
 

@@ -75,9 +75,7 @@ def layout_of(weight: Tensor) -> str | None:
     return "kn" if weight.stride() == (1, weight.shape[0]) else None
 
 
-def warm_up(
-    table: TableLike = None, *, m: Iterable[int] = (), device: torch.device | str | None = None
-) -> int:
+def warm_up(table: TableLike = None, *, m: Iterable[int] = (), device: torch.device | str | None = None) -> int:
     """Compile and upload what the table's shapes need on an NPU, and each of its layers at these `m`.
 
     Returns how many shapes will run one of our kernels. `device` defaults to the current NPU, if any.
@@ -116,11 +114,7 @@ def _route(table: Table | None, fields: tuple, device: torch.device) -> Route:
 
 @lru_cache(REMEMBERED_ROUTES)
 def _plan(
-    table: Table | None,
-    _catalogue: Catalogue | None,
-    fields: tuple,
-    device: torch.device,
-    deterministic: bool,
+    table: Table | None, _catalogue: Catalogue | None, fields: tuple, device: torch.device, deterministic: bool
 ) -> Route:
     """The catalogue is in the key so that a reload leaves the old routes behind."""
     problem = Problem(*fields)

@@ -146,11 +146,7 @@ def _select(path: Path, winners: list[Winner], wanted: dict[str, Any]) -> tuple[
     if not winners:
         return [], chosen
     held = {(each.target.soc, each.target.backend, each.target.cache) for each in winners}
-    fitting = [
-        key
-        for key in held
-        if all(wanted[name] in (None, part) for name, part in zip(chosen, key, strict=True))
-    ]
+    fitting = [key for key in held if all(wanted[name] in (None, part) for name, part in zip(chosen, key, strict=True))]
     if len({soc for soc, _, _ in fitting}) != 1:
         asked = " ".join(wanted[name] for name in chosen if wanted[name])
         cause = "several chips, so choose one with soc= or --soc" if fitting else f"no winner for {asked}"

@@ -132,9 +132,7 @@ def load_fractals(l0: Any, l1: Any, count: Any, stride: Any, transpose: bool = F
 
 def mmad_params(rows: Any, columns: Any, depth: Any, overwrite: Any, unit_flag: Any, form: Form) -> Any:
     # Whole fractals of rows, since a single row would switch the cube to another layout.
-    params = asc.MmadParams(
-        padded(rows), columns, depth, unit_flag=0, cmatrix_source=False, cmatrix_init_val=overwrite
-    )
+    params = asc.MmadParams(padded(rows), columns, depth, unit_flag=0, cmatrix_source=False, cmatrix_init_val=overwrite)
     if form.unit_flag:
         asc.inline(SET_UNIT_FLAG, (params, unit_flag))
     return params
@@ -156,9 +154,7 @@ def settle(rows: int, columns: int) -> None:
 
 def fixpipe(y: Any, sums: Any, scale: Any, rows: Any, columns: Any, y_pitch: Any, form: Form) -> None:
     """Write a block of sums to GM in the output's type."""
-    params = asc.FixpipeParamsV220(
-        columns, rows, padded(rows), y_pitch, unit_flag=PASS_UNITS * form.unit_flag
-    )
+    params = asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch, unit_flag=PASS_UNITS * form.unit_flag)
     if mode := "VDEQF16" if form.scaled else {"fp16": "F322F16", "bf16": "F322BF16"}.get(form.out_dtype):
         asc.inline(SET_QUANT_MODE + mode, (params,))
     if form.scaled:

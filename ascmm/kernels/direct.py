@@ -17,8 +17,7 @@ from ascmm.kernels.launch import Launch, Pointer
 from ascmm.records import Config, Problem, Target
 
 Tiling = record_type(
-    "Tiling",
-    "m n k tile_m tile_n tile_k base_k l1_stages l0_stages l0c_stages swizzle split_k stagger keep_x",
+    "Tiling", "m n k tile_m tile_n tile_k base_k l1_stages l0_stages l0c_stages swizzle split_k stagger keep_x"
 )
 # A block of the output and its part of K. `shift` is the chunk at which the core enters that part.
 Tile = record_type("Tile", "row rows column columns k_start depth shift")
@@ -36,9 +35,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
         "m": problem.m,
         "n": problem.n,
         "k": problem.k,
-        "form": Form(
-            problem.dtype, out_dtype, problem.layout, problem.bias, atomic, bool(knobs.pop("unit_flag"))
-        ),
+        "form": Form(problem.dtype, out_dtype, problem.layout, problem.bias, atomic, bool(knobs.pop("unit_flag"))),
     }
     blocks = knobs.pop("blocks")
     return Launch(ascmm_direct, blocks, arguments | knobs, accumulates=atomic)
@@ -81,16 +78,12 @@ def fetch(
     PANELS.claim(stage)
     if with_x:
         x_panel = buffers.x_panel(tiling, chunk if tiling.keep_x == 1 else stage, form)
-        cube.copy_rows(
-            x_panel, padded(tile.rows), x[tile.row * tiling.k + k], tile.rows, depth, tiling.k, form
-        )
+        cube.copy_rows(x_panel, padded(tile.rows), x[tile.row * tiling.k + k], tile.rows, depth, tiling.k, form)
     panel, width = buffers.weight_panel(tiling, stage, form), padded(tile.columns)
     if form.layout == "nk":
         cube.copy_rows(panel, width, weight[tile.column * tiling.k + k], tile.columns, depth, tiling.k, form)
     elif form.layout == "kn":
-        cube.copy_rows(
-            panel, tiling.tile_k, weight[k * tiling.n + tile.column], depth, tile.columns, tiling.n, form
-        )
+        cube.copy_rows(panel, tiling.tile_k, weight[k * tiling.n + tile.column], depth, tile.columns, tiling.n, form)
     else:
         source = weight[k * padded(tiling.n) + tile.column * form.group]
         cube.copy_groups(panel, source, width, ceil_div(depth, form.group), padded(tiling.n), form)
@@ -106,9 +99,7 @@ def load_blocks(
     down, across, groups = ceil_div(tile.rows, 16), ceil_div(tile.columns, 16), ceil_div(depth, form.group)
     BLOCKS.claim(stage)
     for row in range(down):
-        cube.load_fractals(
-            a[row * groups * form.fractal], x_panel[k * down * 16 + row * form.fractal], groups, down
-        )
+        cube.load_fractals(a[row * groups * form.fractal], x_panel[k * down * 16 + row * form.fractal], groups, down)
     if form.layout == "kn":
         for group in range(groups):
             source = panel[k * 16 + group * form.fractal]
@@ -145,9 +136,7 @@ def sum_blocks(
 
 
 @asc.jit
-def multiply(
-    tiling: Any, tile: Any, sums: Any, chunk: int, l1_stage: int, l0_stage: int, form: asc.ConstExpr
-) -> int:
+def multiply(tiling: Any, tile: Any, sums: Any, chunk: int, l1_stage: int, l0_stage: int, form: asc.ConstExpr) -> int:
     """Add one chunk's product to the sums, and return the next L0 stage."""
     done = chunk * tiling.tile_k
     depth = least(tiling.tile_k, tile.depth - done)
@@ -159,16 +148,7 @@ def multiply(
     for k in range(0, depth, tiling.base_k):
         block_depth = least(tiling.base_k, depth - k)
         load_blocks(tiling, tile, x_panel, panel, k, block_depth, l0_stage, form)
-        sum_blocks(
-            tiling,
-            tile,
-            sums,
-            block_depth,
-            l0_stage,
-            empty and k == 0,
-            last and k + block_depth == depth,
-            form,
-        )
+        sum_blocks(tiling, tile, sums, block_depth, l0_stage, empty and k == 0, last and k + block_depth == depth, form)
         l0_stage = next_stage(l0_stage, tiling.l0_stages)
     PANELS.open(l1_stage)
     return l0_stage
@@ -202,9 +182,7 @@ def load_bias(tiling: Any, tile: Any, bias: Any, sums: Any, stage: int, form: as
 def store(tiling: Any, tile: Any, y: Any, scale: Any, stage: int, form: asc.ConstExpr) -> None:
     if form.scaled:
         SCALE.claim()
-        cube.copy_vector(
-            buffers.scale_vector(tiling, form, asc.int32), scale[2 * tile.column], 2 * tile.columns
-        )
+        cube.copy_vector(buffers.scale_vector(tiling, form, asc.int32), scale[2 * tile.column], 2 * tile.columns)
         SCALE.publish()
         SCALE.receive()
     if form.sums_need_events:

@@ -49,9 +49,7 @@ def record_type(name: str, fields: str) -> Any:
         self.handle = global_builder.get_ir_builder().create_asc_ConstructOp(self.get_ir_type(), operands)
 
     def read(self: Any, attribute: str) -> Any:
-        return (
-            self.__getattrjit__(attribute) if attribute in names else object.__getattribute__(self, attribute)
-        )
+        return self.__getattrjit__(attribute) if attribute in names else object.__getattribute__(self, attribute)
 
     members = {field: Field(asc.int32) for field in names}
     return type(name, (Struct,), {**members, "__initjit__": build, "__getattribute__": read})
@@ -123,9 +121,7 @@ def _run_front_end(launch: Launch, soc: str) -> Lowered:
     kernel, options = launch.kernel, dict(launch.kernel.default_options)
     codegen_options = kernel.extract_kwargs(getattr(kernel.codegen, "options_cls", CodegenOptions), options)
     compile_options = kernel.extract_kwargs(getattr(kernel.compiler, "options_cls", CompileOptions), options)
-    values, constants = kernel.split_args(
-        stand_ins(launch), inspect.get_annotations(kernel.fn, eval_str=True)
-    )
+    values, constants = kernel.split_args(stand_ins(launch), inspect.get_annotations(kernel.fn, eval_str=True))
     types = {  # PyAsc would import torch to find out that a mock is no torch tensor
         name: PointerArgType(value.dtype) if isinstance(value, MockTensor) else kernel.get_arg_type(value)
         for name, value in values.items()

@@ -72,8 +72,7 @@ def fill_tiling(problem: Problem, config: Config) -> Any:
         db_l0b=config["l0_stages"],
         db_l0c=config["l0c_stages"],
         is_bias=int(problem.bias),
-        share_l1_size=panel_rows * config["base_k"] * problem.element_bytes
-        + columns * column_vector_bytes(problem),
+        share_l1_size=panel_rows * config["base_k"] * problem.element_bytes + columns * column_vector_bytes(problem),
         share_l0c_size=rows * columns * SUM_BYTES * config["l0c_stages"],
     )
 

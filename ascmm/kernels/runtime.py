@@ -89,9 +89,7 @@ def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
     # Native alignment is the kernel's too, and "0Q" pads the block to whole words.
     layout = struct.Struct("".join(code for code, _ in fields) + "0Q")
     template = [value for _, value in fields]
-    slots = [
-        (at, OPERANDS.index(each.operand)) for at, each in enumerate(arguments) if isinstance(each, Pointer)
-    ]
+    slots = [(at, OPERANDS.index(each.operand)) for at, each in enumerate(arguments) if isinstance(each, Pointer)]
 
     call = state.lib.lib["KernelLaunchWrapper"]
     call.argtypes = [ctypes.c_char_p, ctypes.c_uint32] * 2 + [ctypes.c_void_p] * 2

@@ -56,14 +56,11 @@ def _failures(failed: pd.DataFrame, problems: dict[int, Problem]) -> list[Failur
     )
     rows = groups.reset_index().sort_values("trials", ascending=False, kind="stable").to_dict("records")
     return [
-        Failure(row["status"], row["trials"], row["shapes"], row["reason"], problems[row["problem_id"]])
-        for row in rows
+        Failure(row["status"], row["trials"], row["shapes"], row["reason"], problems[row["problem_id"]]) for row in rows
     ]
 
 
-def _like_winners(
-    trials: pd.DataFrame, winners: list[Winner], provenances: dict[int, Provenance]
-) -> pd.DataFrame:
+def _like_winners(trials: pd.DataFrame, winners: list[Winner], provenances: dict[int, Provenance]) -> pd.DataFrame:
     """The trials of shapes that have a winner, under its toolchain: other times do not compare with it."""
     toolchains = {key: replace(provenance, kernel="") for key, provenance in provenances.items()}
     pairs = [
@@ -77,14 +74,10 @@ def _like_winners(
 
 def _progress(trials: pd.DataFrame) -> pd.DataFrame:
     """A config takes its place from its first trial and its time from its last; a failed one has no time."""
-    configs = trials.fillna({"latency_us": inf}).groupby(
-        ["problem_id", "config_id"], sort=False, as_index=False
-    )
+    configs = trials.fillna({"latency_us": inf}).groupby(["problem_id", "config_id"], sort=False, as_index=False)
     times = configs[["latency_us"]].last()
     by_shape = times.groupby("problem_id").latency_us
     gap = by_shape.cummin() / by_shape.transform("min")
-    steps = pd.DataFrame({"shape": by_shape.ngroup(), "tried": by_shape.cumcount() + 1, "gap": gap})[
-        gap < inf
-    ]
+    steps = pd.DataFrame({"shape": by_shape.ngroup(), "tried": by_shape.cumcount() + 1, "gap": gap})[gap < inf]
     gaps = steps.pivot(index="shape", columns="tried", values="gap").ffill(axis="columns")
     return gaps.quantile([0.1, 0.5, 0.9]).T

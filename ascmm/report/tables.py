@@ -75,9 +75,7 @@ class _Grid:
         top, _, bottom = heading.rpartition("\n")
         cells = [top, bottom, *self.columns[heading]]
         width = max(map(cell_len, cells))
-        return [
-            cell.rjust(width) if heading in self.figures else set_cell_size(cell, width) for cell in cells
-        ]
+        return [cell.rjust(width) if heading in self.figures else set_cell_size(cell, width) for cell in cells]
 
     def _wrapping(self) -> Table:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))

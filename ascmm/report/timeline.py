@@ -18,14 +18,7 @@ def trace_document(timing: Timing, title: str) -> dict[str, Any]:
         for track, pipe in enumerate(PIPES)
     ]
     events.append(
-        {
-            "ph": "X",
-            "name": "Launch",
-            "pid": 0,
-            "tid": PIPES.index("scalar"),
-            "ts": 0,
-            "dur": timing.launch_us,
-        }
+        {"ph": "X", "name": "Launch", "pid": 0, "tid": PIPES.index("scalar"), "ts": 0, "dur": timing.launch_us}
     )
     for work, start_us, duration_us in islice(timing.timeline(), MOST_EVENTS):
         sizes = asdict(work)

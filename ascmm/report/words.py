@@ -25,9 +25,7 @@ def contrast(config: Config, other: Config | None) -> str:
     """`brief`, and where that would read the same for both, the knobs that differ."""
     if other is None or brief(other) != brief(config):
         return brief(config)
-    return brief(config) + "".join(
-        f" {name}={value}" for name, value in config.items() if other.get(name) != value
-    )
+    return brief(config) + "".join(f" {name}={value}" for name, value in config.items() if other.get(name) != value)
 
 
 def duration(time_us: float) -> str:

@@ -24,9 +24,7 @@ class Share(NamedTuple):
     cores: Number  # at work beside it, on average
 
 
-def estimate_us(
-    problem: Problem, target: Target, plan: Schedule, profile: Profile = SHIPPED_PROFILE
-) -> Number:
+def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profile = SHIPPED_PROFILE) -> Number:
     facts, share = chip(target.soc), _share(problem, plan)
     chunks = ceil_div(share.depth, plan.tile_k)
     fetch = _fetch_cycles(problem, target, plan, share, profile)
@@ -39,9 +37,7 @@ def estimate_us(
     latency = profile.memory_latency_cycles + 2 * profile.flag_cycles
     exposed = most(0, store - plan.unit_flag * 2 * multiply / ceil_div(share.depth, plan.base_k))
     drain = most(store, where(plan.l0c_stages > 1, multiply, multiply + exposed))
-    stall = (plan.l0c_stages == 1) * most(
-        0, exposed - (plan.l1_stages - 1) * fetch / chunks + multiply / chunks
-    )
+    stall = (plan.l0c_stages == 1) * most(0, exposed - (plan.l1_stages - 1) * fetch / chunks + multiply / chunks)
     overlapped = most(fetch + stall, drain, (fetch + multiply + latency * chunks) / plan.l1_stages)
     tile = where(plan.l1_stages > 1, overlapped, fetch + latency * chunks + drain)
     # The first fetch, the last multiplication and the last store have nothing to hide behind.
@@ -94,13 +90,10 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     read_bytes = share.cores * share.tiles * tile_rows * share.depth * size
     miss_share = _hbm_bytes(problem, target, plan) / read_bytes
     # Cores in one row of tiles read the same x, and those in one column the same weight, unless they start apart.
-    down = least(
-        ceil_div(problem.m, most(plan.region_m, plan.tile_m)), where(plan.band_tiles > 0, plan.band_tiles, 99)
-    )
+    down = least(ceil_div(problem.m, most(plan.region_m, plan.tile_m)), where(plan.band_tiles > 0, plan.band_tiles, 99))
     starts = where(plan.staggered, least(chunks, plan.blocks), 1) * plan.split_k
     panels = (
-        least(1, starts * down / plan.blocks) * share.rows
-        + least(1, starts / least(down, plan.blocks)) * share.columns
+        least(1, starts * down / plan.blocks) * share.rows + least(1, starts / least(down, plan.blocks)) * share.columns
     )
     crowding = 1 - panels / (share.rows + share.columns)
 
@@ -115,9 +108,7 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     return (cycles(plan.blocks) * (share.regions - 1) + cycles(last_wave)) / share.regions
 
 
-def _multiply_cycles(
-    problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile
-) -> Number:
+def _multiply_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Number:
     """The time of MTE1, the cube and the scalar unit for one tile."""
     facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
     rounds = chunks * ceil_div(least(plan.tile_k, share.depth), plan.base_k)
@@ -129,9 +120,7 @@ def _multiply_cycles(
     cube = rates.multiply_cycles(facts, profile, rows * columns * depth, size)
     cube = cube + (rows * columns < 2560) * rates.MMAD_LATENCY_CYCLES
     handover = rates.MOVE_LATENCY_CYCLES + rates.MMAD_LATENCY_CYCLES + 2 * profile.flag_cycles
-    scalar = (x_loads + 6) * profile.issue_cycles + (
-        getattr(profile, plan.api_round) if plan.api_round else 0
-    )
+    scalar = (x_loads + 6) * profile.issue_cycles + (getattr(profile, plan.api_round) if plan.api_round else 0)
     per_round = most(move, cube, (move + cube + handover) / plan.l0_stages)
     return most(rounds * per_round, rounds * scalar + bool(plan.api_round) * profile.api_block_cycles)
 
@@ -139,11 +128,7 @@ def _multiply_cycles(
 def _hbm_bytes(problem: Problem, target: Target, plan: Schedule) -> Number:
     """Each input once, and again for each pass over it that L2 cannot bridge."""
     facts, size = chip(target.soc), problem.element_bytes
-    l2_bytes, x_bytes, weight_bytes = (
-        facts.l2_mib * 2**20,
-        problem.m * problem.k * size,
-        problem.n * problem.k * size,
-    )
+    l2_bytes, x_bytes, weight_bytes = (facts.l2_mib * 2**20, problem.m * problem.k * size, problem.n * problem.k * size)
     y_bytes = problem.least_traffic_bytes - x_bytes - weight_bytes
     band_rows = least(problem.m, where(plan.band_tiles > 0, plan.band_tiles * plan.tile_m, problem.m))
     band_bytes = (x_bytes + y_bytes) * band_rows / problem.m

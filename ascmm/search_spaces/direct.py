@@ -61,17 +61,11 @@ def _fill_tile(problem: Problem, target: Target, knobs: dict[str, Number]) -> No
         return most(FRACTAL_ROWS, round_down(least(l0_edge, *limits), FRACTAL_ROWS))
 
     height = least(round_up(problem.m, FRACTAL_ROWS), where(knobs["keep_x"], 512, 128))
-    rows = knobs.setdefault(
-        "tile_m", edge(height, sums // columns, l1_rows - knobs.get("tile_n", l1_rows // 2))
-    )
+    rows = knobs.setdefault("tile_m", edge(height, sums // columns, l1_rows - knobs.get("tile_n", l1_rows // 2)))
     # Narrow tiles where wide ones would leave cores idle, as in decode.
     share = ceil_div(problem.n, most(1, target.cores // (ceil_div(problem.m, rows) * knobs["split_k"])))
-    columns = knobs.setdefault(
-        "tile_n", edge(round_up(share, FRACTAL_ROWS), 256, sums // rows, l1_rows - rows)
-    )
-    knobs.setdefault(
-        "l0c_stages", where((2 * rows * columns <= sums) & (knobs.get("unit_flag", 0) == 0), 2, 1)
-    )
+    columns = knobs.setdefault("tile_n", edge(round_up(share, FRACTAL_ROWS), 256, sums // rows, l1_rows - rows))
+    knobs.setdefault("l0c_stages", where((2 * rows * columns <= sums) & (knobs.get("unit_flag", 0) == 0), 2, 1))
     knobs.setdefault("unit_flag", where(knobs["l0c_stages"] == 1, 1, 0))
 
 
@@ -93,9 +87,7 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     facts = chip(target.soc)
     rows, columns, tile_k, base_k = (knobs[name] for name in ("tile_m", "tile_n", "tile_k", "base_k"))
     split_k, stages, chunks = knobs["split_k"], knobs["l1_stages"], ceil_div(problem.k, tile_k)
-    yield from sizes.l0_rules(
-        problem, facts, (rows, columns, base_k), knobs["l0_stages"], knobs["l0c_stages"]
-    )
+    yield from sizes.l0_rules(problem, facts, (rows, columns, base_k), knobs["l0_stages"], knobs["l0c_stages"])
 
     yield tile_k % sizes.depth_unit(problem) == 0, f"tile_k must be a multiple of {sizes.depth_unit(problem)}"
     yield (base_k <= tile_k) & (base_k <= 4095), "base_k must not pass tile_k or 4095"

@@ -10,12 +10,7 @@ from ascmm.search_spaces.arithmetic import round_up
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.registry import families, family
 
-OUT_DTYPES = {
-    "fp16": ("fp16", "fp32"),
-    "bf16": ("bf16", "fp32"),
-    "fp32": ("fp32",),
-    "int8": ("int32", "fp16"),
-}
+OUT_DTYPES = {"fp16": ("fp16", "fp32"), "bf16": ("bf16", "fp32"), "fp32": ("fp32",), "int8": ("int32", "fp16")}
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
 LARGEST_KNOB = 2**24
 
@@ -29,20 +24,14 @@ def why_untunable(problem: Problem) -> str | None:
     if problem.dtype not in OUT_DTYPES:
         return f"{problem.dtype} is not supported; use one of {', '.join(OUT_DTYPES)}"
     if problem.out_dtype not in OUT_DTYPES[problem.dtype]:
-        return (
-            f"{problem.dtype} inputs give {' or '.join(OUT_DTYPES[problem.dtype])}, not {problem.out_dtype}"
-        )
+        return f"{problem.dtype} inputs give {' or '.join(OUT_DTYPES[problem.dtype])}, not {problem.out_dtype}"
     if problem.layout not in LAYOUTS:
         return f"unknown weight layout {problem.layout!r}; use one of {', '.join(LAYOUTS)}"
     m, n, k = problem.m, problem.n, problem.k
     if not 0 < min(m, n, k) <= max(m, n, k) < 2**30:  # a kernel rounds them up, and doubles N
         return "M, N and K must be positive and below 2^30"
     packed = round_up(n, FRACTAL_ROWS) * round_up(k, BLOCK_BYTES // problem.element_bytes)
-    for name, elements in (
-        ("x", m * k),
-        ("weight", packed if problem.layout == "nz" else n * k),
-        ("y", m * n),
-    ):
+    for name, elements in (("x", m * k), ("weight", packed if problem.layout == "nz" else n * k), ("y", m * n)):
         if elements > MOST_ELEMENTS:
             return f"{name} has {elements:,} elements, and a kernel addresses fewer than 2^31"
     return None

@@ -10,16 +10,7 @@ from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, chip
 from ascmm.provenance import pyasc_is_dev
 from ascmm.records import Problem, Target
 from ascmm.search_spaces import sizes
-from ascmm.search_spaces.arithmetic import (
-    Number,
-    ceil_div,
-    largest_within,
-    least,
-    most,
-    round_down,
-    round_up,
-    where,
-)
+from ascmm.search_spaces.arithmetic import Number, ceil_div, largest_within, least, most, round_down, round_up, where
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule, kernel_sources
 
 SIDES = ("a", "base_m", "step_m"), ("b", "base_n", "step_n")  # x, and the weight
@@ -41,14 +32,8 @@ def space(mdl: bool, problem: Problem, target: Target) -> dict[str, list[int]]:
         "base_m": sizes.covering(problem.m, (32, 64, 128, 256)),
         "base_n": sizes.covering(problem.n, (32, 64, 128, 256), sizes.column_unit(problem)),
         "base_k": sizes.covering(problem.k, depths, sizes.depth_unit(problem)),
-        "region_m": [
-            0,
-            *(sizes.even_edge(problem.m, parts) for parts in (4, 10) if problem.m >= 256 * parts),
-        ],
-        "region_n": [
-            0,
-            *(sizes.even_edge(problem.n, parts) for parts in (5, 20) if problem.n >= 256 * parts),
-        ],
+        "region_m": [0, *(sizes.even_edge(problem.m, parts) for parts in (4, 10) if problem.m >= 256 * parts)],
+        "region_n": [0, *(sizes.even_edge(problem.n, parts) for parts in (5, 20) if problem.n >= 256 * parts)],
         "iterate_order": [0, 1] if problem.m > 256 else [1],
     }
     if mdl:
@@ -117,9 +102,7 @@ def _fill_mdl_l1(knobs: dict[str, Number], room: Number, rounds: Number) -> Knob
 def rules(mdl: bool, problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     facts = chip(target.soc)
     rows, columns, base_k = knobs["base_m"], knobs["base_n"], knobs["base_k"]
-    yield from sizes.l0_rules(
-        problem, facts, (rows, columns, base_k), knobs["l0_stages"], knobs["l0c_stages"]
-    )
+    yield from sizes.l0_rules(problem, facts, (rows, columns, base_k), knobs["l0_stages"], knobs["l0c_stages"])
 
     panel_rows = knobs["depth_a1"] * rows + knobs["depth_b1"] * columns
     l1_bytes = panel_rows * base_k * problem.element_bytes + columns * sizes.column_vector_bytes(problem)

@@ -32,9 +32,7 @@ def launch_us(profile: Profile, blocks: Number) -> Number:
     return profile.launch_us + profile.launch_per_block_us * blocks
 
 
-def load_cycles(
-    chip: Chip, profile: Profile, run: Run, cores: Number, miss_share: Number, crowding: Number
-) -> Number:
+def load_cycles(chip: Chip, profile: Profile, run: Run, cores: Number, miss_share: Number, crowding: Number) -> Number:
     """GM to L1, while `cores` do the same: bound by the core's own engine, by L2 or by HBM."""
     lines, size_bytes = _touched(run, LINE_BYTES), _touched(run, PIECE_BYTES) * PIECE_BYTES
     rate = profile.load_bytes_per_cycle * (1 if run.converts else PLAIN_COPY_SPEEDUP)

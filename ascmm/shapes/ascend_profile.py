@@ -139,9 +139,7 @@ def _work_out(op: str, inputs: list[_Tensor], outputs: list[_Tensor]) -> Problem
 
 def _fit(x: _Tensor, weight: _Tensor, y: _Tensor) -> tuple[int, int, int, str]:
     """M, N, K and the weight's layout. The profile records no transposes, so the output's shape decides."""
-    (x_batch, *x_sides), (weight_batch, *weight_sides), (y_batch, y_m, y_n) = map(
-        _Tensor.matrix, (x, weight, y)
-    )
+    (x_batch, *x_sides), (weight_batch, *weight_sides), (y_batch, y_m, y_n) = map(_Tensor.matrix, (x, weight, y))
     if weight_batch > 1:
         raise _Unusable("batched")
     # A square weight fits both ways, and is taken as a linear layer's.

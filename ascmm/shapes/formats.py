@@ -19,9 +19,7 @@ _BARE_SHAPE = re.compile(rf'"?[-\d.]+({TIMES}[-\d.]+)+"?')
 
 def read_by_content(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterable[Shape | Skip]:
     numbered = enumerate(file.head.split("\n"), start=1)
-    telling = [
-        (number, line) for number, line in numbered if line.strip() and not COMMENT.match(line.strip())
-    ]
+    telling = [(number, line) for number, line in numbered if line.strip() and not COMMENT.match(line.strip())]
     lines = dict(telling[:TELLING_LINES])
     if not lines:
         return []

@@ -58,9 +58,7 @@ def _sizes(sizes: Sizes | None, what: str) -> tuple[int, ...]:
     return parse_sizes(" ".join(map(str, words)), what) if words else ()
 
 
-def _read_file(
-    path: Path, defaults: Defaults, importers: tuple[Path, ...], imports: Iterator[int]
-) -> Iterator[Shape]:
+def _read_file(path: Path, defaults: Defaults, importers: tuple[Path, ...], imports: Iterator[int]) -> Iterator[Shape]:
     """One file's shapes, with its skipped rows reported by reason."""
     if os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises on a name that is too long
         path /= "config.json"

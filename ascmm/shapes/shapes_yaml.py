@@ -70,9 +70,7 @@ def _follow(link: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Sha
 
 
 def _with_defaults(defaults: Defaults, nodes: dict[str, Node]) -> Defaults:
-    changes: dict[str, Any] = {
-        key: nodes[key].parse(FIELDS[key]) for key in ("dtype", "layout") if key in nodes
-    }
+    changes: dict[str, Any] = {key: nodes[key].parse(FIELDS[key]) for key in ("dtype", "layout") if key in nodes}
     changes |= {key: _sizes(nodes[key], key) for key in ("m", "tp") if key in nodes}
     return replace(defaults, **changes)
 

@@ -8,18 +8,7 @@ from typing import TYPE_CHECKING
 from ascmm.simulator.faults import Unsupported
 from ascmm.simulator.hazards import Flag
 from ascmm.simulator.instruction import Instruction, within
-from ascmm.simulator.work import (
-    CUBE,
-    FIXPIPE,
-    MTE1,
-    MTE2,
-    PIPES,
-    SCALAR,
-    Await,
-    Barrier,
-    Signal,
-    Work,
-)
+from ascmm.simulator.work import CUBE, FIXPIPE, MTE1, MTE2, PIPES, SCALAR, Await, Barrier, Signal, Work
 
 if TYPE_CHECKING:
     from ascmm.simulator.core import Core

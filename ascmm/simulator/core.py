@@ -17,9 +17,7 @@ ALIGNMENT_BYTES = {"L1": BLOCK_BYTES, "L0A": FRACTAL_BYTES, "L0B": FRACTAL_BYTES
 POISON = 0xFF  # a NaN in every floating-point type
 
 
-def execute(
-    call: Call, blocks: Iterable[int] | None = None, wanted: Container[Tile] | None = None
-) -> list[Tile]:
+def execute(call: Call, blocks: Iterable[int] | None = None, wanted: Container[Tile] | None = None) -> list[Tile]:
     """Run all blocks of a call, or some, and return the tiles that they stored. Raises `Fault`.
 
     With `wanted`, the Matmul API computes those tiles alone. If that is empty, no kernel computes or stores anything,
@@ -102,9 +100,7 @@ class Core(Machine):
             by.location, by.places[operand], addresses[operand], work.rows, work.pitch_bytes, work.row_bytes
         )
 
-    def rows(
-        self, location: str, place: Place, address: int, count: int, pitch: int, length: int
-    ) -> np.ndarray:
+    def rows(self, location: str, place: Place, address: int, count: int, pitch: int, length: int) -> np.ndarray:
         """Runs of bytes in global memory."""
         buffer, end = self.call.arguments[place.argument], address + (count - 1) * pitch + length
         size = buffer.size_bytes if isinstance(buffer, Buffer) else 0
@@ -119,39 +115,27 @@ class Core(Machine):
         if self.atomic_dtype not in ("", place.dtype):
             raise Fault(location, f"a store of {place.dtype} is added atomically as {self.atomic_dtype}")
         size, (rows, columns) = place.element_bytes, values.shape
-        target = self.rows(location, place, address, rows, pitch * size, columns * size).view(
-            NUMPY_DTYPES[place.dtype]
-        )
+        target = self.rows(location, place, address, rows, pitch * size, columns * size).view(NUMPY_DTYPES[place.dtype])
         if self.computes:
             target[...] = target + values if self.atomic_dtype else values
         self.tiles.append(Tile(address // size, rows, columns, pitch))
 
     def _span(
-        self,
-        by: Instruction,
-        operand: int,
-        addresses: Sequence[int],
-        counts: Sequence[int],
-        strides: Sequence[int],
+        self, by: Instruction, operand: int, addresses: Sequence[int], counts: Sequence[int], strides: Sequence[int]
     ) -> Span:
         memory, address = by.places[operand].memory, addresses[operand]
         if address % ALIGNMENT_BYTES[memory]:
-            raise Fault(
-                by.location, f"address {address} in {memory} is not a multiple of {ALIGNMENT_BYTES[memory]}"
-            )
+            raise Fault(by.location, f"address {address} in {memory} is not a multiple of {ALIGNMENT_BYTES[memory]}")
         end = address + BLOCK_BYTES * (
             1 + sum((count - 1) * stride for count, stride in zip(counts, strides, strict=True))
         )
         if address < 0 or end > self.memories[memory].size:
             raise Fault(
-                by.location,
-                f"overflow: bytes {address} to {end} of {memory}, which has {self.memories[memory].size}",
+                by.location, f"overflow: bytes {address} to {end} of {memory}, which has {self.memories[memory].size}"
             )
         return Span(memory, address // BLOCK_BYTES, counts, strides)
 
     def _view(self, span: Span) -> np.ndarray:
         strides = [stride * BLOCK_BYTES for stride in span.strides]
         data = self.memories[span.memory]
-        return np.ndarray(
-            (*span.counts, BLOCK_BYTES), np.uint8, data, span.start * BLOCK_BYTES, (*strides, 1)
-        )
+        return np.ndarray((*span.counts, BLOCK_BYTES), np.uint8, data, span.start * BLOCK_BYTES, (*strides, 1))

@@ -64,9 +64,7 @@ class Nd2Nz(Instruction):
         rows = np.zeros((self.n_value, groups * BLOCK_BYTES), np.uint8)
         rows[:, : source.shape[1]] = source
         strides = self.dst_nz_n_stride, self.dst_nz_c0_stride
-        core.write(self, addresses, (self.n_value, groups), strides)[...] = rows.reshape(
-            self.n_value, groups, -1
-        )
+        core.write(self, addresses, (self.n_value, groups), strides)[...] = rows.reshape(self.n_value, groups, -1)
 
 
 @dataclass(frozen=True)
@@ -101,9 +99,7 @@ class BiasCopy(Instruction):
         return Move(MTE1, self.block_len * 64, "BT")
 
     def execute(self, core: Core, *addresses: int) -> None:
-        values = core.values(self, 1, addresses, self.block_len * 2).astype(
-            NUMPY_DTYPES[self.places[0].dtype]
-        )
+        values = core.values(self, 1, addresses, self.block_len * 2).astype(NUMPY_DTYPES[self.places[0].dtype])
         blocks = values.view(np.uint8).reshape(-1, BLOCK_BYTES)
         core.write(self, addresses, (len(blocks),), (1,))[...] = blocks
 
@@ -160,9 +156,7 @@ class Mmad(Instruction):
 
     def describe(self) -> Multiply:
         size = self.places[1].element_bytes
-        return Multiply(
-            CUBE, round_up(self.m, 16), round_up(self.n, 16), round_up(self.k, BLOCK_BYTES // size), size
-        )
+        return Multiply(CUBE, round_up(self.m, 16), round_up(self.n, 16), round_up(self.k, BLOCK_BYTES // size), size)
 
     @cached_property
     def works(self) -> tuple[Work, ...]:
@@ -222,9 +216,7 @@ class Fixpipe(Instruction):
         out, sums = self.places[:2]
         scaled = self.quant_pre == QUANT_MODES["VDEQF16"]
         if CONVERSIONS.get((sums.dtype, out.dtype)) != self.quant_pre or scaled != (len(self.places) == 3):
-            raise Fault(
-                self.location, f"Fixpipe's mode {self.quant_pre} does not turn {sums.dtype} into {out.dtype}"
-            )
+            raise Fault(self.location, f"Fixpipe's mode {self.quant_pre} does not turn {sums.dtype} into {out.dtype}")
         groups = ceil_div(self.n_size, 16)
         ordered = {CUBE} if self.unit_flag else set()
         blocks = core.read(self, 1, addresses, (self.m_size, groups, 2), (2, self.src_stride * 2, 1), ordered)
@@ -232,15 +224,9 @@ class Fixpipe(Instruction):
             starts = (addresses[1] // 1024 + group * self.src_stride // 16 for group in range(groups))
             fractals = [start + band for start in starts for band in range(ceil_div(self.m_size, 16))]
             core.hazards.use_units(FIXPIPE, fractals, self.unit_flag, self.location)
-        values = (
-            np.ascontiguousarray(blocks)
-            .reshape(self.m_size, -1)
-            .view(NUMPY_DTYPES[sums.dtype])[:, : self.n_size]
-        )
+        values = np.ascontiguousarray(blocks).reshape(self.m_size, -1).view(NUMPY_DTYPES[sums.dtype])[:, : self.n_size]
         if scaled:
-            values = dequantise(
-                values, core.values(self, 2, addresses, ceil_div(self.n_size, 4))[: self.n_size]
-            )
+            values = dequantise(values, core.values(self, 2, addresses, ceil_div(self.n_size, 4))[: self.n_size])
         core.store(self.location, out, addresses[0], self.dst_stride, values)
 
 

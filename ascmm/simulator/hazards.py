@@ -36,9 +36,7 @@ class Hazards:
         self._last = [0] * len(PIPES)
         self._finished = [[0] * len(PIPES) for _ in PIPES]  # how far each pipe knows each pipe to have come
         self._raised: dict[Flag, tuple[list[int], str]] = {}
-        self._full_units: dict[
-            int, str
-        ] = {}  # fractals of L0C that wait for the fixpipe, and who filled them
+        self._full_units: dict[int, str] = {}  # fractals of L0C that wait for the fixpipe, and who filled them
         self._touched: dict[str, dict[tuple[int, bool], np.ndarray]] = {memory: {} for memory in blocks}
 
     def begin(self, pipe: int, location: str) -> None:
@@ -79,9 +77,7 @@ class Hazards:
             raise Fault(location, "a unit flag is 0, 2 or 3; PyAsc 1.1.1 turns the last two into 1")
         for fractal in fractals:
             if (fractal in self._full_units) == (pipe == CUBE):
-                raise Fault(
-                    location, f"deadlock: {PIPES[pipe]} waits for the unit flag of L0C fractal {fractal}"
-                )
+                raise Fault(location, f"deadlock: {PIPES[pipe]} waits for the unit flag of L0C fractal {fractal}")
             if unit_flag == 3 and not self._full_units.pop(fractal, None):
                 self._full_units[fractal] = location
 
@@ -98,13 +94,10 @@ class Hazards:
         for pipe, last in enumerate(self._last):
             if last > self._finished[SCALAR][pipe]:
                 raise Fault(
-                    self._locations[last],
-                    "the kernel may end before this does: end it with a PIPE_ALL barrier",
+                    self._locations[last], "the kernel may end before this does: end it with a PIPE_ALL barrier"
                 )
 
 
 def _view(times: np.ndarray, span: Span) -> np.ndarray:
     size = times.itemsize
-    return np.ndarray(
-        span.counts, times.dtype, times, span.start * size, [stride * size for stride in span.strides]
-    )
+    return np.ndarray(span.counts, times.dtype, times, span.start * size, [stride * size for stride in span.strides])

@@ -11,9 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import Place
-from ascmm.simulator.work import (
-    Work,
-)
+from ascmm.simulator.work import Work
 
 if TYPE_CHECKING:
     from ascmm.simulator.core import Core
@@ -44,10 +42,7 @@ class Instruction:
             if value != each.metadata.get("only", value):
                 raise Unsupported(f"{name} with {each.name}={value} ({self.location})")
             if (limits := each.metadata.get("range")) and not limits[0] <= value <= limits[1]:
-                raise Fault(
-                    self.location,
-                    f"{name}.{each.name} is {value}; the field holds {limits[0]} to {limits[1]}",
-                )
+                raise Fault(self.location, f"{name}.{each.name} is {value}; the field holds {limits[0]} to {limits[1]}")
 
     @classmethod
     def position(cls, name: str) -> int:

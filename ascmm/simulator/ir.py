@@ -40,12 +40,8 @@ def parse(text: str) -> Operation:
             stack.pop().location = _source_line(alias, aliases)
         elif match := OPERATION.fullmatch(line):
             result, count, name, rest = match.groups()
-            results = (
-                [f"{result}#{index}" for index in range(int(count))] if count else [result] * bool(result)
-            )
-            stack[-1].regions[-1].append(
-                operation := Operation(name, rest, results, _source_line(alias, aliases))
-            )
+            results = [f"{result}#{index}" for index in range(int(count))] if count else [result] * bool(result)
+            stack[-1].regions[-1].append(operation := Operation(name, rest, results, _source_line(alias, aliases)))
             if line.endswith("{"):
                 operation.regions.append([])
                 stack.append(operation)

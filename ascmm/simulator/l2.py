@@ -26,16 +26,12 @@ def _uses(trace: Trace, counts: Counter[Work]) -> list[Use]:
     tiles = [tile for tile in dict.fromkeys(chain(*zip_longest(*trace.tiles))) if tile]
     if not tiles:
         return []
-    product_bytes = sum(
-        work.product_bytes * count for work, count in counts.items() if isinstance(work, Multiply)
-    )
+    product_bytes = sum(work.product_bytes * count for work, count in counts.items() if isinstance(work, Multiply))
     areas = Counter((tile.rows, tile.columns) for tile in tiles).items()
     depth_bytes = product_bytes / sum(
         round_up(rows, 16) * round_up(columns, 16) * count for (rows, columns), count in areas
     )
-    element_bytes = transferred_bytes(counts, FIXPIPE) / sum(
-        tile.rows * tile.columns for tile in trace.all_tiles
-    )
+    element_bytes = transferred_bytes(counts, FIXPIPE) / sum(tile.rows * tile.columns for tile in trace.all_tiles)
     uses: list[Use] = []
     for offset, rows, columns, pitch in tiles:
         row, column = divmod(offset, pitch)

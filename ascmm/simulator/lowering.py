@@ -35,12 +35,7 @@ EXPRESSIONS = {
     "ascendc.get_block_num": "machine.call.blocks",
 }
 CASTS = {"emitc.cast", "arith.trunci", "arith.extsi", "arith.extui", "arith.index_cast"}
-WITHOUT_EFFECT = {
-    "ascendc.set_ffts_base_addr",
-    "ascendc.global_tensor",
-    "ascendc.matmul.end",
-    "return",
-}
+WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "ascendc.matmul.end", "return"}
 INSTRUCTIONS: dict[str, type[Instruction]] = {
     "ascendc.data_copy_nd2nz": dataflow.Nd2Nz,
     "ascendc.data_copy_l0": dataflow.DataCopy,
@@ -49,11 +44,7 @@ INSTRUCTIONS: dict[str, type[Instruction]] = {
     "ascendc.mmad": dataflow.Mmad,
     "ascendc.mmad_with_bias": dataflow.Mmad,
 }
-TPIPE_FLAGS = (
-    "0",
-    "1",
-    "2",
-)  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
+TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
 
 # The `asc.inline` fragments that the simulator understands.
 MMAD_BF16 = "AscendC::Mmad($0, $1.ReinterpretCast<bfloat16_t>(), $2.ReinterpretCast<bfloat16_t>(), $3)"
@@ -72,16 +63,12 @@ class Lowering:
     def __init__(self, function: Operation) -> None:
         self._names = (f"v{number}" for number in count())
         self._values: dict[str, Any] = {}
-        self._uncut: dict[
-            str, str
-        ] = {}  # what a cast was given, so that a field's check sees the whole value
+        self._uncut: dict[str, str] = {}  # what a cast was given, so that a field's check sees the whole value
         self._computed: ChainMap[str, str] = ChainMap()
         self._statements: list[Statement] = []
         self._has_pipe = False
         self.parameters: list[tuple[str, str]] = []  # the kind and the name of each of the kernel's
-        for value, kind, name in re.findall(
-            r'(%arg\d+): (\S+).*?<kernel_arg explicit>\} loc\("(\w+)"', function.text
-        ):
+        for value, kind, name in re.findall(r'(%arg\d+): (\S+).*?<kernel_arg explicit>\} loc\("(\w+)"', function.text):
             self._declare(value, kind, name)
         self._statements += self._body(function.regions[0]).statements
         if self._has_pipe:
@@ -143,9 +130,7 @@ class Lowering:
             case "emitasc.member" if isinstance(operands[0], str):
                 return self._compute(f"{operands[0]}[{words[1]}]")
             case "emitasc.member" if operands[0]:
-                return operands[0][
-                    re.findall(r'"(\w+)"', op.text.rpartition("[")[2]).index(words[1].strip('"'))
-                ]
+                return operands[0][re.findall(r'"(\w+)"', op.text.rpartition("[")[2]).index(words[1].strip('"'))]
             case "ascendc.global_tensor.set_global_buffer":
                 self._values[op.values[0]] = operands[1]
             case "ascendc.local_tensor_v2" if words[0] in MEMORIES:
@@ -170,9 +155,7 @@ class Lowering:
             case "ascendc.fixpipe" | "ascendc.fixpipe_with_workspace" if operands[-1] == ["1"]:  # row-major
                 self._issue(dataflow.Fixpipe, op, operands[:-2], operands[-2])
             case "ascendc.set_flag" | "ascendc.wait_flag":
-                self._issue(
-                    control.SetFlag if "set" in op.name else control.WaitFlag, op, [], operands, words[0]
-                )
+                self._issue(control.SetFlag if "set" in op.name else control.WaitFlag, op, [], operands, words[0])
             case "ascendc.pipe_barrier":
                 self._issue(control.PipeBarrier, op, [], [], words[0].removeprefix("pipe_"))
             case "ascendc.set_atomic_add":
@@ -207,22 +190,13 @@ class Lowering:
             raise Unsupported(f"the inline code {code!r} ({op.location})")
 
     def _issue(
-        self,
-        kind: type[Instruction],
-        op: Operation,
-        tensors: list[Tensor],
-        fields: list[str],
-        *fixed: Any,
+        self, kind: type[Instruction], op: Operation, tensors: list[Tensor], fields: list[str], *fixed: Any
     ) -> None:
         if 2 + len(fixed) + len(fields) != len(kind.__match_args__):
             raise Fault(op.location, f"{kind.__name__} lacks parameters; PyAsc drops all if one is left out")
-        make = lru_cache(maxsize=1024)(
-            partial(kind, op.location, tuple(tensor.place for tensor in tensors), *fixed)
-        )
+        make = lru_cache(maxsize=1024)(partial(kind, op.location, tuple(tensor.place for tensor in tensors), *fixed))
         addresses = [tensor.address for tensor in tensors]
-        self._statements.append(
-            Issue(make, list(map(self._whole, fields)), addresses, stores=kind is dataflow.Fixpipe)
-        )
+        self._statements.append(Issue(make, list(map(self._whole, fields)), addresses, stores=kind is dataflow.Fixpipe))
 
     def _pipe_flags(self, kind: type[control.SetFlag], op: Operation) -> None:
         for identifier in TPIPE_FLAGS:
@@ -236,9 +210,7 @@ class Lowering:
         body = self._body(op.regions[0])
         # PyAsc's C++ assigns the carried variables one after another, so a swap comes out wrong.
         if any(value in names and value != name for name, value in zip(names, body.yields, strict=True)):
-            raise Fault(
-                op.location, "a loop passes one of its variables on to another, which PyAsc miscompiles"
-            )
+            raise Fault(op.location, "a loop passes one of its variables on to another, which PyAsc miscompiles")
         first_values = dict(zip(names, carried.values(), strict=True))
         self._statements.append(Loop(self._values[index], self._integers(op, bounds), first_values, body))
         return names

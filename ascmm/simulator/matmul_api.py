@@ -75,9 +75,7 @@ class Region:
         tiling = self.matmul.tiling
         down, across = (ceil_div(tiling[f"singleCore{side}"], tiling[f"base{side}"]) for side in "MN")
         along_n = tiling["iterateOrder"] == 1
-        walked, grouped, group_step = (
-            (across, down, tiling["stepM"]) if along_n else (down, across, tiling["stepN"])
-        )
+        walked, grouped, group_step = (across, down, tiling["stepM"]) if along_n else (down, across, tiling["stepN"])
         for group in range(0, grouped, group_step):
             for walk in range(walked):
                 for member in range(group, min(group + group_step, grouped)):
@@ -159,13 +157,7 @@ def _static_tiling(template: Template, chip: Chip) -> Tiling:
     """Stands in for CANN's own choice: half of L1 for each operand, and two buffers wherever they fit."""
     names = ("baseM", "baseN", "baseK", "singleCoreM", "singleCoreN", "singleCoreK")
     tiling = dict(zip(names, template.static_sizes, strict=True))
-    tiling |= {
-        "M": tiling["singleCoreM"],
-        "N": tiling["singleCoreN"],
-        "stepM": 1,
-        "stepN": 1,
-        "iterateOrder": 0,
-    }
+    tiling |= {"M": tiling["singleCoreM"], "N": tiling["singleCoreN"], "stepM": 1, "stepN": 1, "iterateOrder": 0}
     tiling |= {"Ka": tiling["singleCoreK"], "Kb": tiling["singleCoreK"], "isBias": 1, "dbL0C": 1}
     for side, edge in (("a", tiling["baseM"]), ("b", tiling["baseN"])):
         block_bytes = edge * tiling["baseK"] * template.element_bytes
@@ -192,9 +184,7 @@ def _check_tiling(location: str, template: Template, tiling: Tiling, chip: Chip)
     ):
         if tiling[name] < 1:
             raise Fault(location, f"the tiling's {name} is {tiling[name]}")
-    width = round_up(
-        tiling["baseN"], BLOCK_BYTES // template.element_bytes if template.weight_layout == "kn" else 16
-    )
+    width = round_up(tiling["baseN"], BLOCK_BYTES // template.element_bytes if template.weight_layout == "kn" else 16)
     a_bytes, b_bytes = (edge * tiling["baseK"] * template.element_bytes for edge in (tiling["baseM"], width))
     stages = min(tiling["dbL0A"], tiling["dbL0B"])
     for memory, used, size in (

@@ -11,12 +11,7 @@ from ascmm.simulator.ir import Operation, dtype_name
 from ascmm.simulator.memory import Place
 from ascmm.simulator.statements import Invoke, Tensor
 
-MATMUL_OPERANDS = {
-    "set_tensor_a": "x",
-    "set_tensor_b": "weight",
-    "set_bias": "bias",
-    "set_quant_vector": "scale",
-}
+MATMUL_OPERANDS = {"set_tensor_a": "x", "set_tensor_b": "weight", "set_bias": "bias", "set_quant_vector": "scale"}
 
 
 def matmul_template(op: Operation) -> matmul_api.Template:
@@ -24,11 +19,7 @@ def matmul_template(op: Operation) -> matmul_api.Template:
     config = dict(re.findall(r"(\w+) = (\w+)", op.text))
     (_, a_format, element, a_transposed), (_, b_format, _, b_transposed), (_, c_format, _, _) = types
     layout = {("0", "true"): "nk", ("0", "false"): "kn", ("1", "true"): "nz"}.get((b_format, b_transposed))
-    plain = {kind[0] for kind in types} == {"gm"} and (a_format, a_transposed, c_format) == (
-        "0",
-        "false",
-        "0",
-    )
+    plain = {kind[0] for kind in types} == {"gm"} and (a_format, a_transposed, c_format) == ("0", "false", "0")
     if not plain or not layout or config["do_norm"] == config["do_multi_data_load"]:
         raise Unsupported(f"a Matmul object with these types or this schedule ({op.location})")
     switches = ("do_multi_data_load", "en_unit_flag", "enable_kdim_reorder_load", "intrinsics_check")

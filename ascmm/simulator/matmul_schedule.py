@@ -106,9 +106,7 @@ def _feed(region: Region, name: str, tile: Tile, index: int, other_index: int) -
         cached = depth if depth >= need and (rounds, depth) != (1, 2) else max(0, depth - 2)
         buffers = max(1, depth - cached)
         cached = min(rounds, max(0, cached - rounds * (index % step) * grouped))
-        return Feed(
-            name, layout, pitch, tile.rows if name == "x" else tile.columns, 1, buffers, cached, cached * seen
-        )
+        return Feed(name, layout, pitch, tile.rows if name == "x" else tile.columns, 1, buffers, cached, cached * seen)
 
     step_k, extent, base = tiling[f"stepK{letter}"], tiling[f"singleCore{side}"], tiling[f"base{side}"]
     stays = step_k >= rounds and (seen or index % step > 0 or (other_index > 0 and step * base >= extent))
@@ -125,9 +123,7 @@ def _record_block(recorder: Recorder, block: Block, turns: tuple[int, ...]) -> t
     for _ in range(block.vectors):
         add(_work(Transfer, MTE2, 1, block.columns * 4, block.columns * 4, False))
     for index in range(rounds):
-        add(
-            _work(Overhead, SCALAR, "mdl_round_cycles" if template.mdl else "norm_round_cycles", block.static)
-        )
+        add(_work(Overhead, SCALAR, "mdl_round_cycles" if template.mdl else "norm_round_cycles", block.static))
         finished = []
         for operand, feed in enumerate(block.feeds):
             if index >= feed.resident_rounds and index % feed.panel_rounds == 0:
@@ -142,16 +138,7 @@ def _record_block(recorder: Recorder, block: Block, turns: tuple[int, ...]) -> t
         if finished:
             recorder.cut()
     add(_work(Await, FIXPIPE, "sums ready"))
-    add(
-        _work(
-            Transfer,
-            FIXPIPE,
-            block.rows,
-            block.columns * block.out_bytes,
-            block.out_pitch * block.out_bytes,
-            True,
-        )
-    )
+    add(_work(Transfer, FIXPIPE, block.rows, block.columns * block.out_bytes, block.out_pitch * block.out_bytes, True))
     add(_work(Signal, FIXPIPE, sums))
     return *l1_turns, l0_turn, (l0c_turn + 1) % block.l0c_stages
 

@@ -50,10 +50,7 @@ class RepeatingBuffer(Buffer):
         if length > self.period_bytes:
             half = length // 2
             return np.hstack(
-                [
-                    self.rows(address, count, pitch, half),
-                    self.rows(address + half, count, pitch, length - half),
-                ]
+                [self.rows(address, count, pitch, half), self.rows(address + half, count, pitch, length - half)]
             )
         windows: np.ndarray = np.ndarray((self.period_bytes, length), np.uint8, self.data, 0, (1, 1))
         return windows[(address + pitch * np.arange(count)) % self.period_bytes]

@@ -55,9 +55,7 @@ class _Translation:
 
     def _block(self, statements: list[Statement], live: set[str]) -> list[str]:
         """Code for `statements`. Turns `live`, the variables needed after them, into those needed before."""
-        return [code for statement in reversed(statements) if (code := self._statement(statement, live))][
-            ::-1
-        ]
+        return [code for statement in reversed(statements) if (code := self._statement(statement, live))][::-1]
 
     def _statement(self, statement: Statement, live: set[str]) -> str:
         match statement:
@@ -108,9 +106,7 @@ class _Translation:
         results = sorted(wanted)
         start = [f"{name} = {loop.carried[name]}" for name in results]
         code = [*start, _suite(f"for {loop.index} in range({_list(loop.bounds)}):", body)]
-        needs = needs - {loop.index, *carried} | _variables(
-            *loop.bounds, *(loop.carried[name] for name in results)
-        )
+        needs = needs - {loop.index, *carried} | _variables(*loop.bounds, *(loop.carried[name] for name in results))
         live -= wanted
         live |= needs
         if not self._tracing or not _repeatable(loop.body):

@@ -99,7 +99,5 @@ UNITS_DRAINING, UNITS_DRAINED = Signal(FIXPIPE, "units empty"), Await(CUBE, "uni
 
 def transferred_bytes(counts: Counter[Work], pipe: int) -> int:
     return sum(
-        work.size_bytes * count
-        for work, count in counts.items()
-        if isinstance(work, Transfer) and work.pipe == pipe
+        work.size_bytes * count for work, count in counts.items() if isinstance(work, Transfer) and work.pipe == pipe
     )

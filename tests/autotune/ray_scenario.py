@@ -8,16 +8,12 @@ from ray.cluster_utils import Cluster
 
 import ascmm
 
-assert [name for _, name in socket.if_nameindex()] == ["lo"], (
-    "this must run in a namespace with only loopback"
-)
+assert [name for _, name in socket.if_nameindex()] == ["lo"], "this must run in a namespace with only loopback"
 
 QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
 
 cluster = Cluster()
-cluster.add_node(
-    num_cpus=1, include_dashboard=False, _system_config=QUICK_TO_NOTICE, object_store_memory=80 << 20
-)
+cluster.add_node(num_cpus=1, include_dashboard=False, _system_config=QUICK_TO_NOTICE, object_store_memory=80 << 20)
 doomed = cluster.add_node(num_cpus=1, object_store_memory=80 << 20)
 
 
@@ -26,8 +22,6 @@ def progress(ended, total, line):
         cluster.remove_node(doomed, allow_graceful=False)
 
 
-outcome = ascmm.tune(
-    [(m, 256, 256) for m in range(16, 208, 16)], ray=cluster.address, trials=6, progress=progress
-)
+outcome = ascmm.tune([(m, 256, 256) for m in range(16, 208, 16)], ray=cluster.address, trials=6, progress=progress)
 Path("outcome.json").write_text(json.dumps(outcome.to_dict()))
 cluster.shutdown()

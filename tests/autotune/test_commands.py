@@ -30,16 +30,9 @@ def test_tune_prints_one_document_and_check_catches_a_slower_chip(cli):
     run = cli("tune", "--shapes", "shapes.yaml", "--cores", "20,4", "--trials", 4, "--json")
     document = json.loads(run.stdout)
     assert (run.returncode, document["backend"], document["soc"]) == (0, "sim", "Ascend910B3")
-    assert [(each["m"], each["cores"], each["new_trials"]) for each in document["results"]] == [
-        (16, 20, 4),
-        (16, 4, 4),
-    ]
-    assert all(
-        each["roofline_us"] < each["latency_us"] <= each["baseline_us"] for each in document["results"]
-    )
-    assert [(each["dtype"], "not supported" in each["reason"]) for each in document["skipped"]] == [
-        ("fp8", True)
-    ] * 2
+    assert [(each["m"], each["cores"], each["new_trials"]) for each in document["results"]] == [(16, 20, 4), (16, 4, 4)]
+    assert all(each["roofline_us"] < each["latency_us"] <= each["baseline_us"] for each in document["results"])
+    assert [(each["dtype"], "not supported" in each["reason"]) for each in document["skipped"]] == [("fp8", True)] * 2
 
     Path("slow.json").write_text(replace(SHIPPED_PROFILE, launch_us=50).to_json())
     assert cli("check", "--profile", "slow.json").returncode == 3
@@ -108,14 +101,7 @@ def test_durations_are_read_as_people_type_them(text, seconds):
 
 @pytest.mark.parametrize(
     "option",
-    [
-        "--time-budget=soon",
-        "--time-budget=0s",
-        "--time-budget=-1h",
-        "--time-budget=5ms",
-        "--devices=a",
-        "--jobs=0",
-    ],
+    ["--time-budget=soon", "--time-budget=0s", "--time-budget=-1h", "--time-budget=5ms", "--devices=a", "--jobs=0"],
 )
 def test_a_bad_option_is_a_usage_error(option):
     result = CliRunner().invoke(tune, ["--shapes", "shapes.yaml", option])

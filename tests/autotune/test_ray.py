@@ -17,12 +17,8 @@ ISOLATED += ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 def isolated(tmp_path):
     """Runs a command where a Ray head can reach nothing, and is told to try nothing."""
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "cannot make a network namespace with unshare and ip"
-        )
-    (tmp_path / "ray_bootstrap_config.yaml").write_text(
-        "{}"
-    )  # without it a head asks cloud metadata addresses
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("cannot make a network namespace with unshare and ip")
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")  # without it a head asks cloud metadata addresses
     with tempfile.TemporaryDirectory() as short_path:  # Ray's sockets have a length limit
         environment = os.environ | {
             "HOME": str(tmp_path),

@@ -73,9 +73,7 @@ def test_the_gap_sampler_finds_what_the_prior_misses(prior_us, batch):
 def test_a_space_is_what_judging_its_grid_one_by_one_gives(problem, cores, name):
     target = make_target(cores=cores)
     values = {knob: tuple(some[::2]) for knob, some in family(name).space(problem, target).items()}
-    grid = (
-        dict(zip(values, point, strict=True), family=name) for point in itertools.product(*values.values())
-    )
+    grid = (dict(zip(values, point, strict=True), family=name) for point in itertools.product(*values.values()))
     legal = {legal_or_none(problem, target, config) for config in grid} - {None}
     space = Space(problem, target, Settings((name,), {name: values}, sampler="exhaustive"))
     configs = [space.config(row) for row in range(len(space))]

@@ -89,9 +89,7 @@ def test_the_winner_of_another_core_count_is_tried_first(fake, db, stored):
     donor = tuned(db, families="direct", cores=20).winner.config
     tuned(db, families="direct", cores=19, trials=3, sampler="random")
     tried = [each.config for each in stored() if each.target.cores == 19]
-    assert any(
-        config["tile_m"] == donor["tile_m"] and config["tile_k"] == donor["tile_k"] for config in tried[1:]
-    )
+    assert any(config["tile_m"] == donor["tile_m"] and config["tile_k"] == donor["tile_k"] for config in tried[1:])
 
 
 def test_after_an_upgrade_the_old_winner_is_tried_first_and_old_trials_stay(fake, db, stored, monkeypatch):
@@ -109,10 +107,7 @@ def test_fp16_stands_in_for_the_bf16_baseline_and_never_wins(fake, db, stored):
     fake.times_us = [({"family": "norm"}, 1.0)]
     result = tuned(db, dtype="bf16", trials=1)
     assert (result.winner.baseline_us, result.winner.config.family) == (1.0, "direct")
-    assert {(each.problem.dtype, each.config.family) for each in stored()} == {
-        ("fp16", "norm"),
-        ("bf16", "direct"),
-    }
+    assert {(each.problem.dtype, each.config.family) for each in stored()} == {("fp16", "norm"), ("bf16", "direct")}
 
 
 def test_a_baseline_outside_the_families_is_timed_but_cannot_win(fake, db):
@@ -221,15 +216,11 @@ def test_a_dry_run_tells_what_is_left_and_changes_nothing(fake, db, monkeypatch)
 
 
 def test_time_goes_to_new_shapes_by_weight_and_then_to_what_can_still_be_gained(fake, db):
-    light, heavy, known = (
-        Shape(Problem(m, 1024, 1024), count=count) for m, count in [(64, 1), (16, 50), (32, 999)]
-    )
+    light, heavy, known = (Shape(Problem(m, 1024, 1024), count=count) for m, count in [(64, 1), (16, 50), (32, 999)])
     ascmm.tune([known], db, trials=2)
     order = []
     options = {"trials": 20, "sampler": "random", "jobs": 1, "time_budget_s": 600}
-    ascmm.tune(
-        [light, known, heavy], db, progress=lambda *step: order.append(step[2].split("x")[0]), **options
-    )
+    ascmm.tune([light, known, heavy], db, progress=lambda *step: order.append(step[2].split("x")[0]), **options)
     assert order == ["16", "64", "32", "32", "16", "64"]
 
 
@@ -279,10 +270,7 @@ def test_bad_arguments_leave_no_file(fake, db, options, cause):
         ("direct:\n  tile_m: [1.5]", "line 2: .*whole number"),
         ("direct:\n  tile_m: []", "line 2: .*no value"),
         ("direct: [16]", "line 1: .*key: value"),
-        (
-            "direct: {{tile_m: {0}, tile_n: {0}, tile_k: {0}}}".format(list(range(1, 102))),
-            "line 1: .*over the limit",
-        ),
+        ("direct: {{tile_m: {0}, tile_n: {0}, tile_k: {0}}}".format(list(range(1, 102))), "line 1: .*over the limit"),
     ],
 )
 def test_a_bad_space_file_is_refused_with_its_line(fake, db, space_file, text, cause):

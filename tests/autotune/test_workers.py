@@ -132,9 +132,7 @@ def driver(tmp_path):
         )
         command = [sys.executable, "driver.py", "--shapes", "shapes.csv", "--jobs", "2", "--trials", "12"]
         environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-        started.append(
-            subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True)
-        )
+        started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True))
         return started[-1]
 
     yield start

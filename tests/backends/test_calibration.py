@@ -9,9 +9,7 @@ from ascmm.hardware import SHIPPED_PROFILE, load_profile
 from tests.standin import Host
 
 PLANTED = replace(
-    SHIPPED_PROFILE,
-    launch_us=2.5 * SHIPPED_PROFILE.launch_us,
-    mdl_round_cycles=3 * SHIPPED_PROFILE.mdl_round_cycles,
+    SHIPPED_PROFILE, launch_us=2.5 * SHIPPED_PROFILE.launch_us, mdl_round_cycles=3 * SHIPPED_PROFILE.mdl_round_cycles
 )
 SHAPES = "[[16, 64, 256], [32, 32, 4096], [64, 128, 2048], [16, 16, 8192], [100, 64, 1024], [16, 256, 512]]"
 
@@ -38,9 +36,11 @@ def test_calibration_recovers_planted_constants(cli, tmp_path, toolkit):
         output = cli(*tune, "--backend", "sim", "--jobs", "1", "--json", *options, check=True).stdout
         return sum(each["new_trials"] for each in json.loads(output)["results"])
 
-    assert [
-        bool(new_trials(*options)) for options in ([], ["--profile", "mine.json"], ["--profile", "mine.json"])
-    ] == [True, True, False]
+    assert [bool(new_trials(*options)) for options in ([], ["--profile", "mine.json"], ["--profile", "mine.json"])] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_calibration_needs_measured_trials(cli, tmp_path):

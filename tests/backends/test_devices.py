@@ -20,9 +20,7 @@ both = on("npu", "camodel")
 
 
 def launches(bench, **matching):
-    return [
-        call for call in bench.board.calls if call.items() >= {"call": "rtKernelLaunch", **matching}.items()
-    ]
+    return [call for call in bench.board.calls if call.items() >= {"call": "rtKernelLaunch", **matching}.items()]
 
 
 @both
@@ -47,9 +45,7 @@ def test_a_fault_during_timing_names_its_config_too(bench):
 
 
 @both
-@pytest.mark.parametrize(
-    ("kind", "reason"), [("wrong", "y[0, 0] is"), ("lazy", "never"), ("vandal", "never")]
-)
+@pytest.mark.parametrize(("kind", "reason"), [("wrong", "y[0, 0] is"), ("lazy", "never"), ("vandal", "never")])
 def test_a_lying_kernel_is_wrong_and_the_next_is_not_blamed(bench, kind, reason):
     bench.board.configure(faults=[{"kind": kind, "tile_n": 48}])
 

@@ -34,12 +34,7 @@ def operands(seed, problem=PROBLEM):
 @anywhere
 @pytest.mark.parametrize(
     "config",
-    [
-        {"family": "direct"},
-        {"family": "direct", "tile_k": 64, "split_k": 2},
-        {"family": "mdl"},
-        {"family": "vendor"},
-    ],
+    [{"family": "direct"}, {"family": "direct", "tile_k": 64, "split_k": 2}, {"family": "mdl"}, {"family": "vendor"}],
     ids=str,
 )
 def test_a_launch_is_ordered_with_torchs_work_on_the_current_stream(bench, config):

@@ -44,10 +44,7 @@ def tune(cli, tmp_path):
     [
         ((1, 50, 48), {}),
         ((300, 200, 512), {}),
-        (
-            (70, 1100, 384),
-            {"single_core_m": 32, "single_core_n": 48, "step_ka": 64, "step_kb": 192, "base_k": 16},
-        ),
+        ((70, 1100, 384), {"single_core_m": 32, "single_core_n": 48, "step_ka": 64, "step_kb": 192, "base_k": 16}),
     ],
 )
 def test_its_numbers_are_right_in_the_interpreter(tile, sizes, knobs, layout):
@@ -59,10 +56,7 @@ def test_its_numbers_are_right_in_the_interpreter(tile, sizes, knobs, layout):
     interpret(
         launch.kernel,
         launch.blocks,
-        {
-            name: arrays[each.operand] if isinstance(each, Pointer) else each
-            for name, each in launch.arguments.items()
-        },
+        {name: arrays[each.operand] if isinstance(each, Pointer) else each for name, each in launch.arguments.items()},
     )
 
     assert operands.mismatch(y, np.arange(problem.m), np.arange(problem.n)) is None
@@ -85,9 +79,7 @@ def test_every_legal_config_compiles_to_ascend_c_and_fits_the_chip(tile, problem
         lowered = frontend.lower(tile.plan(problem, TARGET, config), SOC)
         used = dict(re.findall(r"(L1|L0[ABC]) = (\d+) : i64", lowered.ir))
         assert "AscendC::Mmad" in lowered.source and len(used) == 4
-        assert all(int(size) <= getattr(facts, f"{name.lower()}_bytes") for name, size in used.items()), (
-            config
-        )
+        assert all(int(size) <= getattr(facts, f"{name.lower()}_bytes") for name, size in used.items()), config
 
 
 @pytest.mark.parametrize("backend", ["npu", "camodel"])

@@ -84,10 +84,7 @@ def test_camodel_runs_only_the_embedded_simulators_best(tune, host, tmp_path):
 
     assert {trial.target.backend for trial in trials} == {report["backend"]} == {"camodel"}
     ran = [call["tile_n"] for call in machine.calls() if call.get("kernel") == "ascmm_direct"]
-    configs = [
-        ascmm.Config(report["results"][0]["config"], tile_n=width, blocks=-(-320 // width))
-        for width in widths
-    ]
+    configs = [ascmm.Config(report["results"][0]["config"], tile_n=width, blocks=-(-320 // width)) for width in widths]
     estimates = SimBackend().measure(Problem(16, 320, 128), make_target(), configs)
     ranking = sorted(widths, key=lambda width: estimates[widths.index(width)].latency_us)
     assert 1 <= len(ran) <= 4 and set(ran) == set(ranking[: len(ran)])

@@ -13,15 +13,11 @@ def config(tile_m, family="direct"):
     return Config(family=family, tile_m=tile_m, tile_n=256, tile_k=64)
 
 
-def trial(
-    tile_m, latency_us=None, *, status="ok", reason="", problem=PROBLEM, target=SIM, provenance=TOOLCHAIN
-):
+def trial(tile_m, latency_us=None, *, status="ok", reason="", problem=PROBLEM, target=SIM, provenance=TOOLCHAIN):
     return Trial(problem, target, config(tile_m), provenance, Measurement(status, latency_us, reason))
 
 
-def winner(
-    tile_m, latency_us, *, problem=PROBLEM, target=SIM, provenance=TOOLCHAIN, family="direct", **figures
-):
+def winner(tile_m, latency_us, *, problem=PROBLEM, target=SIM, provenance=TOOLCHAIN, family="direct", **figures):
     return Winner(problem, target, config(tile_m, family), provenance, latency_us, **figures)
 
 

@@ -171,10 +171,7 @@ SPOILERS = {
     "half": (lambda path: os.truncate(path, path.stat().st_size // 2), "cut short"),
     "last byte gone": (lambda path: os.truncate(path, path.stat().st_size - 1), "cut short"),
     "foreign": (lambda path: path.unlink() or execute(path, "CREATE TABLE trials (x)"), "another program"),
-    "foreign WAL": (
-        lambda path: path.unlink() or execute(path, "PRAGMA journal_mode = WAL"),
-        "another program",
-    ),
+    "foreign WAL": (lambda path: path.unlink() or execute(path, "PRAGMA journal_mode = WAL"), "another program"),
     "newer": (lambda path: execute(path, "UPDATE alembic_version SET version_num = '0999'"), "0999 is newer"),
 }
 

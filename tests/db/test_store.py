@@ -49,13 +49,7 @@ def test_any_trial_comes_back_as_it_went_in(store):
 
 
 def test_a_winner_keeps_every_figure_and_the_order_of_its_knobs(store):
-    figures = {
-        "spread_us": 0.5,
-        "baseline_us": 12.0,
-        "vendor_us": 11.0,
-        "bounding_pipe": "mte2",
-        "tied": True,
-    }
+    figures = {"spread_us": 0.5, "baseline_us": 12.0, "vendor_us": 11.0, "bounding_pipe": "mte2", "tied": True}
     given = winner(16, 10.0, problem=replace(PROBLEM, bias=True), search="digest", trials=64, **figures)
     store.set_winner(given)
     assert repr(read_winners(store.path)) == repr(store.winners()) == repr([given])

@@ -11,9 +11,7 @@ SOC = "Ascend910B3"
 ODD = {"family": "direct", "tile_m": 16, "tile_n": 32, "l1_stages": 3}  # no default looks like this
 
 
-def winner(
-    problem, config=ODD, *, backend="sim", soc=SOC, cores=20, cache="cold", latency_us=10.0, **figures
-):
+def winner(problem, config=ODD, *, backend="sim", soc=SOC, cores=20, cache="cold", latency_us=10.0, **figures):
     problem = problem if isinstance(problem, Problem) else Problem(*problem)
     target = Target(backend, soc, cores, cache)
     config = resolve(problem, target, config)

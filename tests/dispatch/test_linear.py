@@ -24,9 +24,7 @@ TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 1e-4}
 
 def operands(m=5, n=24, k=40, dtype=torch.float16, requires_grad=False):
     torch.manual_seed(0)
-    return [
-        (torch.randn(shape) / 2).to(dtype).requires_grad_(requires_grad) for shape in ((m, k), (n, k), (n,))
-    ]
+    return [(torch.randn(shape) / 2).to(dtype).requires_grad_(requires_grad) for shape in ((m, k), (n, k), (n,))]
 
 
 def assert_close(actual, expected):
@@ -193,9 +191,7 @@ def test_gradients_are_those_of_torch(empty_table, leading, wanted):
 def test_opcheck(empty_table):
     x, weight, bias = operands(dtype=torch.float32, requires_grad=True)
     assert ascmm.linear(x, weight, table=empty_table).grad_fn.name().count("ascmm") == 1
-    torch.library.opcheck(
-        torch.ops.ascmm.linear, (x[None].detach().requires_grad_(), weight, bias, empty_table.key)
-    )
+    torch.library.opcheck(torch.ops.ascmm.linear, (x[None].detach().requires_grad_(), weight, bias, empty_table.key))
     torch.library.opcheck(torch.ops.ascmm.linear, (x.detach(), weight.detach(), None, empty_table.key))
 
 
@@ -236,14 +232,10 @@ def test_deterministic_mode_avoids_split_k(table_of):
 
 @pytest.mark.parametrize("given_by", ["argument", "use", "environment"])
 @pytest.mark.parametrize("damage", ["missing", "empty", "foreign", "cut"])
-def test_a_bad_database_warns_once_and_falls_back(
-    tmp_path, empty_table, monkeypatch, caplog, damage, given_by
-):
+def test_a_bad_database_warns_once_and_falls_back(tmp_path, empty_table, monkeypatch, caplog, damage, given_by):
     path = tmp_path / "bad.db"
     if damage != "missing":
-        path.write_bytes(
-            {"empty": b"", "foreign": b"m,n,k\n", "cut": empty_table.path.read_bytes()[:5000]}[damage]
-        )
+        path.write_bytes({"empty": b"", "foreign": b"m,n,k\n", "cut": empty_table.path.read_bytes()[:5000]}[damage])
     if given_by == "use":
         ascmm.use(path)
     elif given_by == "environment":

@@ -100,9 +100,7 @@ def a_warm_call_is_one_launch_of_the_tuned_config_on_the_callers_stream():
 def warm_up_uploads_for_other_m_too():
     table, (x, weight) = table_of(measured(16, MDL)), operands(21)
     assert ascmm.warm_up(table, m=[21, 4096]) == 2
-    assert [each["call"] for each in runtime_calls(lambda: ascmm.linear(x, weight, table=table))] == [
-        "rtKernelLaunch"
-    ]
+    assert [each["call"] for each in runtime_calls(lambda: ascmm.linear(x, weight, table=table))] == ["rtKernelLaunch"]
 
 
 @scenario
@@ -125,9 +123,7 @@ def only_current_device_evidence_launches_unless_the_caller_allows_more():
 @scenario
 def a_path_selects_the_results_of_this_hosts_chip():
     with tempfile.TemporaryDirectory() as folder:
-        assert (
-            outcome(write(Path(folder, "all.db"), [measured(16), measured(16, soc="Ascend910B4")])) == "exact"
-        )
+        assert outcome(write(Path(folder, "all.db"), [measured(16), measured(16, soc="Ascend910B4")])) == "exact"
 
 
 @scenario

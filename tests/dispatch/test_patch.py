@@ -66,9 +66,7 @@ def test_patch_packs_only_with_nz_results_and_keeps_one_copy(table):
 
 
 def test_patch_does_not_pack_where_that_is_slower_or_would_not_run(table_of):
-    slower = table_of(
-        winner(FIRST, latency_us=11), winner(Problem(4, 24, 20, "fp32", bias=True), latency_us=10)
-    )
+    slower = table_of(winner(FIRST, latency_us=11), winner(Problem(4, 24, 20, "fp32", bias=True), latency_us=10))
     for table in (slower, table_of(winner(FIRST, backend="npu"))):
         assert not packed_layers(ascmm.patch(mlp(), table))
 

@@ -44,9 +44,7 @@ def test_it_is_an_op_that_compiles(empty_table):
     ascmm.use(empty_table)
     x, weight, scale, bias = operands()
     compiled = torch.compile(ascmm.quant_linear, fullgraph=True, backend="aot_eager")
-    assert torch.equal(
-        compiled(x, ascmm.pack(weight), scale, bias), ascmm.quant_linear(x, weight, scale, bias)
-    )
+    assert torch.equal(compiled(x, ascmm.pack(weight), scale, bias), ascmm.quant_linear(x, weight, scale, bias))
     torch.library.opcheck(torch.ops.ascmm.quant_linear, (x, weight, None, bias, ""))
 
 

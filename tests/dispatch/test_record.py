@@ -82,9 +82,7 @@ def test_an_unwritable_path_is_refused_before_the_model_runs(tmp_path):
 
 def call(table, *sizes):
     for m in sizes:
-        ascmm.linear(
-            torch.ones(m, 16, device="meta").half(), torch.ones(16, 16, device="meta").half(), table=table
-        )
+        ascmm.linear(torch.ones(m, 16, device="meta").half(), torch.ones(16, 16, device="meta").half(), table=table)
 
 
 def test_misses_are_the_shapes_without_a_current_winner(path, table_of):

@@ -74,9 +74,7 @@ def test_dtype_layout_bias_and_cores_never_collide(table_of):
     table = table_of(
         *(winner(Problem(*SHAPE, *key[:4]), cores=key[4], latency_us=at + 1) for at, key in enumerate(keys))
     )
-    found = [
-        table.lookup(*SHAPE, cores, dtype, bias, layout, out) for dtype, out, bias, layout, cores in keys
-    ]
+    found = [table.lookup(*SHAPE, cores, dtype, bias, layout, out) for dtype, out, bias, layout, cores in keys]
     assert [choice.latency_us for choice in found] == list(range(1, len(keys) + 1))
 
 
@@ -154,14 +152,8 @@ def test_only_device_times_on_both_sides_vouch_against_the_vendor(table_of):
     def tuned(m, config=ODD, vendor_us=20.0):
         return winner((m, 512, 1024), config, backend="npu", vendor_us=vendor_us)
 
-    table = table_of(
-        tuned(16), tuned(256), tuned(1024, VENDOR, 10.0), tuned(2048, vendor_us=None), tuned(4096)
-    )
-    vouched = [
-        m
-        for m in (7, 8, 16, 100, 300, 1024, 2048, 3000, 8192, 8193)
-        if table.lookup(m, 512, 1024).beats_vendor
-    ]
+    table = table_of(tuned(16), tuned(256), tuned(1024, VENDOR, 10.0), tuned(2048, vendor_us=None), tuned(4096))
+    vouched = [m for m in (7, 8, 16, 100, 300, 1024, 2048, 3000, 8192, 8193) if table.lookup(m, 512, 1024).beats_vendor]
     assert vouched == [8, 16, 100, 8192]
     assert not table.lookup(16, 528, 1024).beats_vendor
     assert table.lookup(1000, 512, 1024).config == VENDOR

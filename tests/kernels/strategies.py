@@ -47,9 +47,7 @@ KNOBS = {
 def problems(dtype="fp16", out_dtype="", bias=False, layout="nk", multiple=1):
     sides = st.integers(1, 300 // multiple).map(lambda size: size * multiple)
     depths = st.integers(1, 520 // multiple).map(lambda size: size * multiple)
-    return st.builds(
-        Problem, st.integers(1, 150), sides, depths, *map(st.just, (dtype, out_dtype, bias, layout))
-    )
+    return st.builds(Problem, st.integers(1, 150), sides, depths, *map(st.just, (dtype, out_dtype, bias, layout)))
 
 
 @st.composite

@@ -31,9 +31,7 @@ def syntax_errors(code):
 
 
 def matmul_config(family, **knobs):
-    return re.search(r"MatmulConfig CFG\{(.*?)\}", source(Problem(256, 256, 512), family=family, **knobs))[
-        1
-    ].split(",")
+    return re.search(r"MatmulConfig CFG\{(.*?)\}", source(Problem(256, 256, 512), family=family, **knobs))[1].split(",")
 
 
 @pytest.mark.parametrize(
@@ -65,12 +63,8 @@ def test_one_binary_serves_every_shape_and_tiling(family, knob):
 
 
 def test_every_process_emits_the_same_code():
-    script = (
-        "from tests.kernels.test_emitted_c import *; print(source(Problem(1, 1, 1), family='direct'), end='')"
-    )
-    other = subprocess.check_output(
-        [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True
-    )
+    script = "from tests.kernels.test_emitted_c import *; print(source(Problem(1, 1, 1), family='direct'), end='')"
+    other = subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": "7"}, text=True)
     assert other == source(Problem(1, 1, 1), family="direct")
 
 

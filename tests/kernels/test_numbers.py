@@ -67,9 +67,7 @@ def test_direct_is_right_for_any_shape_and_legal_config(form, data):
 
 
 @pytest.mark.parametrize(
-    "form",
-    [("bf16", "bf16", True, "nk"), ("fp16", "fp32", True, "nz"), ("int8", "int32", True, "nk")],
-    ids=str,
+    "form", [("bf16", "bf16", True, "nk"), ("fp16", "fp32", True, "nz"), ("int8", "int32", True, "nk")], ids=str
 )
 @settings(max_examples=8)
 @given(data=st.data(), parts=st.integers(2, 5))
@@ -103,9 +101,7 @@ def test_shapes_that_the_pyasc_example_gets_wrong(shape, family, data):
 
 @pytest.mark.parametrize("shape", [(64, 128, 200), (1, 1, 1), (17, 1, 33), (5, 33, 1)], ids=str)
 def test_several_k_tiles_with_a_ragged_tail_and_the_smallest_sizes(shape):
-    assert_right(
-        Problem(*shape), {"family": "direct", "tile_m": 48, "tile_n": 48, "tile_k": 64, "base_k": 48}
-    )
+    assert_right(Problem(*shape), {"family": "direct", "tile_m": 48, "tile_n": 48, "tile_k": 64, "base_k": 48})
 
 
 @pytest.mark.parametrize(

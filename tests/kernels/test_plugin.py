@@ -28,9 +28,7 @@ y = ascmm.linear(x, weight, table=ascmm.load("tuned.db"))
 torch.testing.assert_close(y, (x.float() @ weight.float().T).half(), atol=1e-3, rtol=2e-3)
 print(ascmm.stats().last.config)
 """
-    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).startswith(
-        "plain"
-    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).startswith("plain")
 
 
 def test_an_installed_family_is_found_by_its_entry_point(cli, tmp_path):
@@ -48,15 +46,11 @@ def test_a_wrong_plugin_is_stored_as_wrong_and_never_wins(cli, tmp_path):
     (tmp_path / "space.yaml").write_text("plain: {tile_k: [64]}\n")
     tuned = cli(*TUNE, "--plugin", "broken.py", "--space", "space.yaml")
     assert all(result["config"]["family"] != "plain" for result in json.loads(tuned.stdout)["results"])
-    measured = cli(
-        "measure", 100, 256, 512, "--plugin", "broken.py", "--config", '{"family": "plain"}', "--json"
-    )
+    measured = cli("measure", 100, 256, 512, "--plugin", "broken.py", "--config", '{"family": "plain"}', "--json")
     assert json.loads(measured.stdout)["status"] == "wrong"
 
 
-@pytest.mark.parametrize(
-    ("code", "cause"), [("x = 1", "defines no ascmm.Family"), ("import nope", "No module named")]
-)
+@pytest.mark.parametrize(("code", "cause"), [("x = 1", "defines no ascmm.Family"), ("import nope", "No module named")])
 def test_a_bad_plugin_is_named_with_its_cause(cli, tmp_path, code, cause):
     (tmp_path / "bad.py").write_text(code)
     result = cli(*TUNE, "--plugin", "bad.py")

@@ -55,11 +55,7 @@ def test_progress_counts_distinct_configs_and_no_wrong_stale_or_stand_in_time(tm
 
 
 def test_failures_that_differ_only_in_numbers_count_as_one(tmp_path):
-    reasons = [
-        (PROBLEM, "L0B needs 70000 bytes"),
-        (A, "L0B needs 131072 bytes"),
-        (A, "L1 needs 600000 bytes"),
-    ]
+    reasons = [(PROBLEM, "L0B needs 70000 bytes"), (A, "L0B needs 131072 bytes"), (A, "L1 needs 600000 bytes")]
     trials = [trial(16, status="illegal", reason=reason, problem=problem) for problem, reason in reasons]
     search = analyse(search_of, run(tmp_path / "tuned.db", *trials, trial(16, 5.0)))
     summary = [(failure.reason.split()[0], failure.trials, failure.shapes) for failure in search.failures]

@@ -19,9 +19,7 @@ SHAPE = Shape(PROBLEM, "=cmd()", 32)
 
 @pytest.fixture
 def db(tmp_path):
-    return run(
-        tmp_path / "tuned.db", SHAPE, trial(16, 5.0), trial(64, status="wrong", reason="NaN"), *WINNERS
-    )
+    return run(tmp_path / "tuned.db", SHAPE, trial(16, 5.0), trial(64, status="wrong", reason="NaN"), *WINNERS)
 
 
 def test_a_snapshot_is_small_and_holds_the_winners_alone(cli, db, tmp_path):
@@ -80,9 +78,7 @@ def test_csv_keeps_a_formula_as_text_and_says_what_is_simulated(db, tmp_path):
 
 def test_an_exported_csv_is_a_shapes_file(tmp_path):
     shape = replace(SHAPE, problem=replace(PROBLEM, bias=True, layout="nz"))
-    export(
-        run(tmp_path / "tuned.db", shape, winner(16, 5.0, problem=shape.problem)), tmp_path / "winners.csv"
-    )
+    export(run(tmp_path / "tuned.db", shape, winner(16, 5.0, problem=shape.problem)), tmp_path / "winners.csv")
     assert ascmm.read_shapes([tmp_path / "winners.csv"]) == [shape]
 
 

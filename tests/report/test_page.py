@@ -13,12 +13,7 @@ from ascmm.report.page import write_page
 from tests.db.samples import NPU, PROBLEM, run, trial, winner
 
 SCRIPT = "</td></svg><script>document.title = 'ran'</script>"
-QKV, HEAD, BF16, FAILED = (
-    Problem(16, 96, 64),
-    Problem(128, 64, 64),
-    Problem(16, 32, 32, "bf16"),
-    Problem(7, 7, 7),
-)
+QKV, HEAD, BF16, FAILED = (Problem(16, 96, 64), Problem(128, 64, 64), Problem(16, 32, 32, "bf16"), Problem(7, 7, 7))
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +25,7 @@ def browser(tmp_path_factory):
     options.binary_location = chromium
     options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
     flags = ["--headless", "--no-first-run", f"--user-data-dir={tmp_path_factory.mktemp('profile')}"]
-    flags += [
-        f"--disable-{part}" for part in ("gpu", "quic", "background-networking", "component-update", "sync")
-    ]
+    flags += [f"--disable-{part}" for part in ("gpu", "quic", "background-networking", "component-update", "sync")]
     for flag in flags + ["--no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(flag)
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
@@ -74,9 +67,7 @@ def texts(page, selector):
 def test_the_page_stands_alone_and_users_text_stays_text(page):
     assert page.title == "ascmm report: tuned.db"
     assert len(page.find_elements(By.TAG_NAME, "script")) == 1
-    links = page.execute_script(
-        "return [...document.querySelectorAll('[src], [href]')].map(e => e.src ?? e.href)"
-    )
+    links = page.execute_script("return [...document.querySelectorAll('[src], [href]')].map(e => e.src ?? e.href)")
     assert [link for link in links if not link.startswith(("data:", f"{page.current_url}#"))] == []
     assert texts(page, "#target-2 .shapes td:first-child") == [SCRIPT, "=cmd()", "$mlp^{$"]
     assert texts(page, "#target-2 .failures .text") == [SCRIPT]
@@ -95,9 +86,7 @@ def test_targets_are_apart_and_simulated_figures_are_marked(page):
         "Search progress",
         "Shapes",
     ]
-    assert [chart.size["height"] > 200 for chart in page.find_elements(By.CSS_SELECTOR, "#target-2 svg")] == [
-        True
-    ] * 3
+    assert [chart.size["height"] > 200 for chart in page.find_elements(By.CSS_SELECTOR, "#target-2 svg")] == [True] * 3
 
 
 def test_the_figures_are_those_of_the_database(page):
@@ -105,12 +94,7 @@ def test_the_figures_are_those_of_the_database(page):
     assert texts(page, "#target-2 .passes td") == ["16", "2", "220.0 us", "170.0 us", "50.0 us", "23%"]
     row = texts(page, "#target-2 .shapes tbody tr:first-child :is(td:not(:has(summary)), summary)")
     assert "|".join(row[1:]) == "16|96|64|fp16|10|direct 16x256x64|9.0|0.25|1.33x||0%|mte2"
-    assert texts(page, "#target-2 .changes td:is(:first-child, :last-child)") == [
-        "replaced",
-        "-25.0%",
-        "new",
-        "",
-    ]
+    assert texts(page, "#target-2 .changes td:is(:first-child, :last-child)") == ["replaced", "-25.0%", "new", ""]
     assert texts(page, "#target-2 .unwon td") == [str(FAILED), "odd"]
 
 

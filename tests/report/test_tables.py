@@ -48,11 +48,4 @@ def test_piped_output_has_a_line_a_shape_under_its_own_target(cli, tmp_path):
     run(tmp_path / "tuned.db", Shape(PROBLEM, name), winner(16, 5.0), winner(32, 9.0, target=NPU))
     measured, simulated = cli("report").stdout.split("\n\n")
     assert "npu" in measured and "direct 32x256x64" in measured and "simulated" not in measured
-    assert simulated.splitlines()[-1].split()[:6] == [
-        name,
-        "16x4096x4096",
-        "fp16",
-        "direct",
-        "16x256x64",
-        "5.0",
-    ]
+    assert simulated.splitlines()[-1].split()[:6] == [name, "16x4096x4096", "fp16", "direct", "16x256x64", "5.0"]

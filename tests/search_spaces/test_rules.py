@@ -7,15 +7,7 @@ from ascmm import Problem
 from ascmm.hardware import make_target
 from ascmm.provenance import fingerprint
 from ascmm.records import LAYOUTS
-from ascmm.search_spaces import (
-    IllegalConfig,
-    cann_default,
-    default_config,
-    family,
-    hand_rule,
-    legal_or_none,
-    resolve,
-)
+from ascmm.search_spaces import IllegalConfig, cann_default, default_config, family, hand_rule, legal_or_none, resolve
 from ascmm.search_spaces.legality import OUT_DTYPES, why_unsupported
 
 TARGET = make_target()
@@ -45,21 +37,15 @@ def test_rules_judge_a_column_as_they_judge_each_config(problem, name, random):
     kind = family(name)
     if why_unsupported(kind, problem, TARGET):
         return
-    given_knobs = {
-        knob: np.array(random.choices(values, k=20)) for knob, values in kind.space(problem, TARGET).items()
-    }
+    given_knobs = {knob: np.array(random.choices(values, k=20)) for knob, values in kind.space(problem, TARGET).items()}
     knobs = kind.complete(problem, TARGET, given_knobs)
     legal = np.all([np.broadcast_to(holds, 20) for holds, _ in kind.rules(problem, TARGET, knobs)], axis=0)
     for row in range(20):
         config = legal_or_none(
-            problem,
-            TARGET,
-            {"family": name} | {knob: int(column[row]) for knob, column in given_knobs.items()},
+            problem, TARGET, {"family": name} | {knob: int(column[row]) for knob, column in given_knobs.items()}
         )
         assert bool(config) == legal[row]
-        assert not config or config.knobs == {
-            knob: np.broadcast_to(knobs[knob], 20)[row] for knob in kind.knobs
-        }
+        assert not config or config.knobs == {knob: np.broadcast_to(knobs[knob], 20)[row] for knob in kind.knobs}
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -118,10 +104,7 @@ def test_an_illegal_config_gets_the_rule_that_it_breaks(config, reason):
     ("shape", "expected"),
     [
         ((128, 256, 1024), {"family": "norm", "region_m": 64, "region_n": 64, "base_k": 128, "blocks": 8}),
-        (
-            (4096, 512, 512),
-            {"family": "mdl", "region_m": 1024, "region_n": 128, "k_reorder": 1, "blocks": 16},
-        ),
+        ((4096, 512, 512), {"family": "mdl", "region_m": 1024, "region_n": 128, "k_reorder": 1, "blocks": 16}),
         ((4096, 512, 1024), {"family": "mdl", "k_reorder": 0}),
         ((256, 640, 512), {"family": "direct", "tile_m": 64, "tile_n": 64, "base_k": 512, "l1_stages": 1}),
         ((100, 640, 512), {"family": "norm", "base_m": 64, "base_n": 64, "region_n": 64, "blocks": 20}),

@@ -96,9 +96,7 @@ def test_a_row_that_may_be_a_comment_is_not_lost_in_silence(listed, caplog):
 
 sizes = st.integers(1, 2**24)
 dtypes = st.sampled_from(["fp16", "bf16", "int8", "fp8"])
-problems = st.builds(
-    Problem, sizes, sizes, sizes, dtypes, dtypes, st.booleans(), st.sampled_from(["nk", "nz"])
-)
+problems = st.builds(Problem, sizes, sizes, sizes, dtypes, dtypes, st.booleans(), st.sampled_from(["nk", "nz"]))
 names = st.text("=+-@'\",;# aé名").map(lambda name: " ".join(name.split()))
 shape_lists = st.lists(st.builds(Shape, problems, names, sizes), min_size=1, unique_by=lambda s: s.problem)
 

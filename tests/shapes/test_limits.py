@@ -21,8 +21,7 @@ TOO_BIG = {
     "nesting": "[" * 100 + "]" * 100,
     "aliases": ALIAS_BOMB,
     "aliased text": f"- {{m: &m '{'1 ' * 100_000}', n: 1, k: 1}}\n" + "- {m: *m, n: 1, k: 1}\n" * 100,
-    "shapes": f"m: {list(range(1, 1001))}\nshapes:\n"
-    + "".join(f"- {{n: {n}, k: 1}}\n" for n in range(1, 999)),
+    "shapes": f"m: {list(range(1, 1001))}\nshapes:\n" + "".join(f"- {{n: {n}, k: 1}}\n" for n in range(1, 999)),
 }
 
 
@@ -62,23 +61,7 @@ SAMPLES = [
     test_other_tuners.MSTUNER,
     json.dumps(test_model_config.DEEPSEEK),
 ]
-DEBRIS = [
-    "",
-    "0",
-    "-1",
-    "1.5",
-    "1e999",
-    "9" * 5000,
-    "null",
-    "N/A",
-    "[]",
-    "{}",
-    '""',
-    "<<",
-    "²",
-    '"\\0"',
-    '"\\ud800"',
-]
+DEBRIS = ["", "0", "-1", "1.5", "1e999", "9" * 5000, "null", "N/A", "[]", "{}", '""', "<<", "²", '"\\0"', '"\\ud800"']
 DEBRIS += "\0\n\r\t ,;:\"'[]{}#&*!%|?-x\ufeff"
 
 
@@ -105,14 +88,7 @@ def test_no_bytes_end_in_a_traceback(tmp_path_factory, content):
     read_or_refuse(tmp_path_factory.getbasetemp() / "bytes", content)
 
 
-KEYS = [
-    *test_model_config.DEEPSEEK,
-    "architectures",
-    "text_config",
-    "mlp_only_layers",
-    "id2label",
-    "head_dim",
-]
+KEYS = [*test_model_config.DEEPSEEK, "architectures", "text_config", "mlp_only_layers", "id2label", "head_dim"]
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers(-1, 9) | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYS), inner, max_size=2),

@@ -73,11 +73,7 @@ def test_a_nested_text_model_takes_the_outer_dtype(listed, caplog):
 
 
 def test_a_nested_config_may_omit_its_class_defaults(layers):
-    assert layers({"model_type": "llava", "text_config": {"model_type": "llama"}})["down"] == (
-        4096,
-        11008,
-        32,
-    )
+    assert layers({"model_type": "llava", "text_config": {"model_type": "llama"}})["down"] == (4096, 11008, 32)
 
 
 def test_the_class_name_serves_where_there_is_no_model_type(layers):

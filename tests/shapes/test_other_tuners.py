@@ -48,10 +48,7 @@ def test_mstuner_rows_are_candidates_and_not_calls(listed, caplog):
     ("text", "problem"),
     [
         ("M,N,K,q_dtype_w\n8, 96, 64,torch.float8_e4m3fn\t\n", "8x96x64 fp8 nk"),
-        (
-            "M,N,K,bias,dtype,outdtype,scaleAB\n8,96,64,True,torch.half,torch.float,False",
-            "8x96x64 fp16>fp32 nk bias",
-        ),
+        ("M,N,K,bias,dtype,outdtype,scaleAB\n8,96,64,True,torch.half,torch.float,False", "8x96x64 fp16>fp32 nk bias"),
         ("cu_num,M,N,K,libtype,splitK,us\n80,8,96,64,ck,0,1.5\n", "8x96x64 fp16 nk"),
         ("B,M,N,K\n16,4,5,6\n1,8,96,64\n", "8x96x64 fp16 nk"),
     ],

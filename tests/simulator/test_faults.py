@@ -46,11 +46,7 @@ def without(lines, doomed):
 
 @pytest.mark.parametrize(
     ("problem", "pairs"),
-    [
-        (Problem(16, 96, 128, "int8", "fp16", bias=True), 11),
-        (Problem(16, 96, 128, "bf16", bias=True), 8),
-        (SMALL, 6),
-    ],
+    [(Problem(16, 96, 128, "int8", "fp16", bias=True), 11), (Problem(16, 96, 128, "bf16", bias=True), 8), (SMALL, 6)],
     ids=str,
 )
 def test_deleting_any_set_and_wait_pair_is_a_race(monkeypatch, problem, pairs):
@@ -62,9 +58,7 @@ def test_deleting_any_set_and_wait_pair_is_a_race(monkeypatch, problem, pairs):
     for event, numbers in events.items():
         # With several steps to a tile, their flags happen to guard the bias as well.
         configs = PIPELINED, PIPELINED | {"tile_k": 128, "base_k": 128}
-        reasons = (
-            verdict(monkeypatch, problem, config, without(lines, numbers)).reason for config in configs
-        )
+        reasons = (verdict(monkeypatch, problem, config, without(lines, numbers)).reason for config in configs)
         assert any(re.search(SOURCE_LINE + ".*: race in", reason) for reason in reasons), event
 
 
@@ -84,11 +78,7 @@ def test_deleting_any_one_flag_is_caught(monkeypatch):
     [
         (r".*pipe_barrier pipe_m.*", "", "race in L0C"),
         (r".*pipe_barrier pipe_all.*|.*= ascendc.pipe .*", "", "end it with a PIPE_ALL barrier"),
-        (
-            r"(.*)pipe_barrier pipe_all",
-            r"\1set_mm_layout_transform %c1_i32\n\g<0>",
-            "leaves the cube's layout",
-        ),
+        (r"(.*)pipe_barrier pipe_all", r"\1set_mm_layout_transform %c1_i32\n\g<0>", "leaves the cube's layout"),
         (r".*init_soc_state.*|.*= ascendc.pipe .*", "", "atomic mode"),
         (r".*ascendc.fixpipe %.*", "", r"y\[0, 0\] is written 0 times"),
         (r"= ascendc.get_block_idx", "= arith.constant 0", r"y\[0, 0\] is written 2 times"),
@@ -126,9 +116,7 @@ def test_a_fault_in_a_later_tile_of_a_large_problem_is_caught(monkeypatch):
 def test_a_wrong_tail_of_a_large_problem_is_caught(monkeypatch):
     def edit(ir):  # Fixpipe reads a tile of any height as if it were 128 rows high
         ir = re.sub(r"(fixpipe_params_v220\(%\w+, %\w+), %\w+", r"\1, %height", ir)
-        return ir.replace(
-            "    ascendc.init_soc_state", "%height = arith.constant 128 : i32\nascendc.init_soc_state"
-        )
+        return ir.replace("    ascendc.init_soc_state", "%height = arith.constant 128 : i32\nascendc.init_soc_state")
 
     config = {"family": "direct", "tile_m": 128, "tile_n": 128}
     assert verdict(monkeypatch, Problem(4096, 4096, 256), config, edit).status == "ok"
@@ -180,9 +168,7 @@ def test_reading_past_an_operand_is_caught():
 def test_a_swap_of_loop_variables_is_refused(monkeypatch):
     def edit(ir):
         loop = re.search(r"iter_args\((%\w+) = \S+ (%\w+) = \S+ (%\w+)", ir)
-        return re.sub(
-            r"scf.yield \S+ \S+ \S+ : i32, i32, i32", f"scf.yield {loop[2]}, {loop[1]}, {loop[3]}", ir
-        )
+        return re.sub(r"scf.yield \S+ \S+ \S+ : i32, i32, i32", f"scf.yield {loop[2]}, {loop[1]}, {loop[3]}", ir)
 
     assert "miscompiles" in verdict(monkeypatch, SMALL, PIPELINED, edit).reason
 

@@ -46,9 +46,7 @@ def test_a_second_stage_is_clearly_faster(knob):
     ],
 )
 def test_each_knob_helps_where_it_is_meant_to(problem, config, knob, worse, better):
-    assert latency_us(problem, **config, **{knob: worse}) > 1.03 * latency_us(
-        problem, **config, **{knob: better}
-    )
+    assert latency_us(problem, **config, **{knob: worse}) > 1.03 * latency_us(problem, **config, **{knob: better})
 
 
 def test_a_warm_l2_helps_only_a_weight_that_it_can_hold():
@@ -73,9 +71,7 @@ def test_sharing_repeated_streams_changes_no_time(problem, name, data):
     assume(config)
     shared = Simulation(problem, TARGET, config).measurement(SHIPPED_PROFILE)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(
-            trace.Recorder, "section", lambda recorder, body, *arguments: body(recorder, *arguments)
-        )
+        patch.setattr(trace.Recorder, "section", lambda recorder, body, *arguments: body(recorder, *arguments))
         patch.setattr(trace, "LEAF_LENGTH", 10**9)
         plain = Simulation(problem, TARGET, config).measurement(SHIPPED_PROFILE)
     assert shared.latency_us == pytest.approx(plain.latency_us, rel=1e-3)

@@ -97,9 +97,7 @@ def strike(**launch):
     """The kind of the first planted fault that fits this launch. Those that end the process act here."""
     global error, hung
     launch |= {"device": thread.device, "profiled": tasks is not None}
-    fitting = (
-        fault for fault in options.faults if fault.items() <= {**launch, "kind": fault["kind"]}.items()
-    )
+    fitting = (fault for fault in options.faults if fault.items() <= {**launch, "kind": fault["kind"]}.items())
     kind = next(fitting, {"kind": ""})["kind"]
     if kind == "segfault":
         signal.raise_signal(signal.SIGSEGV)

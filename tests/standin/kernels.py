@@ -37,11 +37,7 @@ class Kernel:
         return {name: getattr(decoded, name) for name, _ in self._block._fields_}
 
     def knobs(self, values):
-        return {
-            name: values.get(name, first)
-            for name, first in self.launch.arguments.items()
-            if type(first) is int
-        }
+        return {name: values.get(name, first) for name, first in self.launch.arguments.items() if type(first) is int}
 
     def pointer_to(self, operand):
         arguments = self.launch.arguments.items()
@@ -61,9 +57,7 @@ class Simulated(Kernel):
         self._kinds = dict(zip(frontend.runtime_arguments(launch), self._program.signature, strict=False))
 
     def execute(self, values, blocks, memory_at):
-        arguments = self._arguments(
-            values, memory_at, lambda at: simulator.Buffer(memory_at(at)) if at else None
-        )
+        arguments = self._arguments(values, memory_at, lambda at: simulator.Buffer(memory_at(at)) if at else None)
         simulator.execute(simulator.Call(self._program, arguments, blocks, self.chip))
 
     def time(self, values, blocks, memory_at, warm):

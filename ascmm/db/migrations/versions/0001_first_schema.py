@@ -14,9 +14,7 @@ def upgrade() -> None:
     _named("targets", backend=Text, soc=Text, cores=Integer, cache=Text)
     _named("provenances", cann=Text, pyasc=Text, simulator=Text, profile=Text, kernel=Text)
     _named("configs", json=Text)
-    op.create_table(
-        "runs", _id(), *_required(command=Text, host=Text, started_ns=Integer), Column("ended_ns", Integer)
-    )
+    op.create_table("runs", _id(), *_required(command=Text, host=Text, started_ns=Integer), Column("ended_ns", Integer))
     _keyed(
         "trials",
         _reference("config"),
@@ -71,6 +69,4 @@ def _required(**kinds: Any) -> list[Column[Any]]:
 
 
 def _reference(noun: str, *, nullable: bool = False, primary_key: bool = False) -> Column[int]:
-    return Column(
-        f"{noun}_id", Integer, ForeignKey(f"{noun}s.id"), nullable=nullable, primary_key=primary_key
-    )
+    return Column(f"{noun}_id", Integer, ForeignKey(f"{noun}s.id"), nullable=nullable, primary_key=primary_key)

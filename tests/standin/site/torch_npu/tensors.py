@@ -68,9 +68,7 @@ def _any_operator(operator, *args, **kwargs):
 
     args, kwargs = tree_map_only(torch.Tensor, lend, (args, kwargs))
     # By its packet, since a tensor that wraps a number arrives here as the number.
-    result = operator.overloadpacket(
-        *args, **tree_map_only(torch.device, lambda _: torch.device("cpu"), kwargs)
-    )
+    result = operator.overloadpacket(*args, **tree_map_only(torch.device, lambda _: torch.device("cpu"), kwargs))
     if operator.overloadpacket in (aten.mm, aten.addmm):
         board.run_vendor_matmul(result.view(torch.uint8).numpy().reshape(-1))
     elif operator.overloadpacket not in (aten.empty, aten.empty_strided):
