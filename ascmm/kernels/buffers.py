@@ -60,6 +60,7 @@ def open_all(tiling: Any, form: asc.ConstExpr) -> None:
 
 @asc.jit
 def claim_all(tiling: Any, form: asc.ConstExpr) -> None:
+    """The twin of `open_all`. They cannot be one helper, since PyAsc compiles a helper once for each name."""
     for stage in range(tiling.l1_stages):
         PANELS.claim(stage)
     for stage in range(tiling.l0_stages):

@@ -116,21 +116,14 @@ def sum_blocks(
     """Add the product of two L0 blocks to the sums. The first starts them, from the bias where there is one."""
     a, b = buffers.x_block(tiling, stage, form), buffers.weight_block(tiling, stage, form)
     units = cube.PASS_UNITS if last else cube.KEEP_UNITS
+    biased = first and (tile.k_start == 0 and form.bias_in_table)
+    params = cube.mmad_params(tile.rows, tile.columns, depth, first and not biased, units, form)
     BLOCKS.receive(stage)
-    if form.bias_in_table:
-        if first and tile.k_start == 0:
-            asc.mmad(
-                sums,
-                a,
-                b,
-                buffers.bias_table(form),
-                cube.mmad_params(tile.rows, tile.columns, depth, False, units, form),
-            )
-            BIAS_TABLE.open()
-        else:
-            cube.mmad(sums, a, b, cube.mmad_params(tile.rows, tile.columns, depth, first, units, form), form)
+    if biased:
+        asc.mmad(sums, a, b, buffers.bias_table(form), params)
+        BIAS_TABLE.open()
     else:
-        cube.mmad(sums, a, b, cube.mmad_params(tile.rows, tile.columns, depth, first, units, form), form)
+        cube.mmad(sums, a, b, params, form)
     cube.settle(tile.rows, tile.columns)
     BLOCKS.open(stage)
 
