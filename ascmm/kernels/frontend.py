@@ -94,10 +94,9 @@ def runtime_arguments(launch: Launch) -> dict[str, Any]:
 
 def stand_ins(launch: Launch) -> dict[str, Any]:
     """All arguments, with a typed mock for each pointer: enough to compile with."""
-    return {
-        name: MockTensor(ASC_DTYPES[value.dtype]) if isinstance(value, Pointer) else value
-        for name, value in ((name, launch.arguments[name]) for name in _parameters(launch.kernel))
-    }
+    arguments = {name: launch.arguments[name] for name in _parameters(launch.kernel)}
+    pointers = {name: value for name, value in arguments.items() if isinstance(value, Pointer)}
+    return arguments | {name: MockTensor(ASC_DTYPES[pointer.dtype]) for name, pointer in pointers.items()}
 
 
 @cache

@@ -46,7 +46,8 @@ INSTRUCTIONS: dict[str, type[Instruction]] = {
 }
 TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
 
-# The `asc.inline` fragments that the simulator understands.
+# The `asc.inline` fragments that the simulator understands. They are spelt out again here, so that a kernel cannot
+# change its C++ without the simulator being taught what the new text means.
 MMAD_BF16 = "AscendC::Mmad($0, $1.ReinterpretCast<bfloat16_t>(), $2.ReinterpretCast<bfloat16_t>(), $3)"
 FILL = r"AscendC::InitConstValue\(\$0, AscendC::InitConstValueParams<half>\(1, \$1, 0, \(half\)([\d.]+)\)\)"
 SET_QUANT_MODE = r"\$0\.quantPre = QuantMode_t::(\w+)"
