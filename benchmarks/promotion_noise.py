@@ -11,7 +11,7 @@ import click
 import numpy as np
 
 from ascmm.autotune.checking import Judge
-from ascmm.autotune.promotion import FINAL_SAMPLES, champion, spread_us
+from ascmm.autotune.promotion import FINAL_SAMPLES, pick_winner, spread_us
 from ascmm.hardware import make_target
 from ascmm.records import Config, Measurement, Problem, Provenance, Winner
 from ascmm.search_spaces import default_config
@@ -35,7 +35,7 @@ class NoisyDevice:
 def incumbent_survives(device, challengers_us):
     timings = {Config(family=str(i)): device.timing(time_us) for i, time_us in enumerate([100, *challengers_us])}
     incumbent = next(iter(timings))
-    return champion(timings, [incumbent]) == incumbent
+    return pick_winner(timings, [incumbent]) == incumbent
 
 
 def share_flagged(device, slowdown):

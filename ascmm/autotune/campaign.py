@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ascmm.autotune.contest import OUT_OF_TIME, Arena, Contest, Verdict
-from ascmm.autotune.crew import Crew
+from ascmm.autotune.contest import OUT_OF_TIME, Contest, RunContext, Verdict
 from ascmm.autotune.outcome import Outcome, Tuned, Untuned
 from ascmm.autotune.plan import Job, Standings, rounds, waves, why_skipped
+from ascmm.autotune.pool import DevicePool
 from ascmm.autotune.settings import Settings
 from ascmm.autotune.site import Site
 from ascmm.autotune.space import Space
-from ascmm.autotune.worker import Halted, Whistle
+from ascmm.autotune.worker import Halted, StopSignal
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 
@@ -37,7 +37,7 @@ class Campaign:
         self._untuned = {job: Untuned(job, why) for job in jobs if (why := why_skipped(job, settings))}
         self._new_trials: Counter[Job] = Counter()
 
-    def rehearse(self) -> Outcome:
+    def dry_run(self) -> Outcome:
         """What `run` would do."""
         outcome = Outcome(self._site.host.backend, self._site.host.soc)
         for job in self._open_jobs(self._trials):
@@ -51,17 +51,17 @@ class Campaign:
 
     def run(self, deadline: float, progress: Progress) -> Outcome:
         # Past the deadline, the contests in flight have one trial's timeout to name a winner.
-        whistle = Whistle(deadline + self._site.timeout_s)
-        devices = self._site.devices(whistle, len(self._open_jobs(self._trials)))
+        stop = StopSignal(deadline + self._site.timeout_s)
+        devices = self._site.devices(stop, len(self._open_jobs(self._trials)))
         # The devices open first, so that a broken host leaves no new file.
-        with suppress(Halted), Crew(devices, whistle) as crew, Store(self._db) as store:
+        with suppress(Halted), DevicePool(devices, stop) as pool, Store(self._db) as store:
             self._list_shapes(store)
-            arena = Arena(store, self._site.host, self._settings, deadline)
+            context = RunContext(store, self._site.host, self._settings, deadline)
             try:
                 for trials in rounds(self._trials, timed=deadline < math.inf):
-                    self._hold_round(arena, crew, trials, progress)
+                    self._hold_round(context, pool, trials, progress)
             finally:
-                crew.halt()  # its threads write to the store
+                pool.halt()  # its threads write to the store
         return self._fill(Outcome(self._site.host.backend, self._site.host.soc), self._jobs)
 
     def _open_jobs(self, trials: int) -> list[Job]:
@@ -75,15 +75,15 @@ class Campaign:
             tunable = (job for job in self._jobs if job.target == target and job not in self._untuned)
             store.add_shapes([job.shape for job in tunable], target)
 
-    def _hold_round(self, arena: Arena, crew: Crew, trials: int, progress: Progress) -> None:
+    def _hold_round(self, context: RunContext, pool: DevicePool, trials: int, progress: Progress) -> None:
         jobs, winners, ended = self._open_jobs(trials), self._standings.winners, 0
         for wave in waves(jobs):
-            if time.monotonic() > arena.deadline:
+            if time.monotonic() > context.deadline:
                 return
-            donors = [each for _, each in sorted(winners.items()) if each.target.backend == arena.host.backend]
-            contests = {job: Contest(arena, job, trials, winners.get(job.key), donors) for job in wave}
+            donors = [each for _, each in sorted(winners.items()) if each.target.backend == context.host.backend]
+            contests = {job: Contest(context, job, trials, winners.get(job.key), donors) for job in wave}
             try:
-                for verdict in crew.run([contest.run for contest in contests.values()]):
+                for verdict in pool.run([contest.run for contest in contests.values()]):
                     if verdict.reason != OUT_OF_TIME:
                         self._note(verdict)
                         progress(ended := ended + 1, len(jobs), _summary(verdict))

@@ -9,10 +9,10 @@ from pathlib import Path
 from statistics import NormalDist
 from typing import cast
 
-from ascmm.autotune.crew import Crew
+from ascmm.autotune.pool import DevicePool
 from ascmm.autotune.promotion import FINAL_SAMPLES, SIGNIFICANCE, latency_us, spread_us
-from ascmm.autotune.site import Site, Wish, open_site
-from ascmm.autotune.worker import Whistle
+from ascmm.autotune.site import Placement, Site, open_site
+from ascmm.autotune.worker import StopSignal
 from ascmm.backends.base import Backend
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
@@ -74,16 +74,18 @@ class Judge:
         return finding
 
 
-def check_winners(db: Path, wish: Wish, tolerance: float = TOLERANCE, *, reopen: bool = False) -> list[Finding]:
+def check_winners(
+    db: Path, placement: Placement, tolerance: float = TOLERANCE, *, reopen: bool = False
+) -> list[Finding]:
     """Check and time the winners of one back end again, stale ones too. Only `reopen` writes to the file."""
     winners = _winners(db)
     backends = {winner.target.backend for winner in winners}
-    if wish.backend == "auto" and len(backends) == 1:
-        wish = replace(wish, backend=backends.pop())
-    with open_site(wish) as site:
+    if placement.backend == "auto" and len(backends) == 1:
+        placement = replace(placement, backend=backends.pop())
+    with open_site(placement) as site:
         backend, soc = site.host.backend, site.host.soc
         socs = {each.target.soc for each in winners if each.target.backend == backend}
-        socs &= {soc} if backend == "npu" or wish.soc else socs  # a simulator can be any chip
+        socs &= {soc} if backend == "npu" or placement.soc else socs  # a simulator can be any chip
         if not socs:
             raise InputError(f"{db}: no winner is of {soc} on the {backend} back end")
         mine = [each for each in winners if each.target.backend == backend and each.target.soc in socs]
@@ -116,10 +118,10 @@ def _winners(db: Path) -> list[Winner]:
 
 
 def _retime(winners: Sequence[Winner], site: Site, judge: Judge) -> list[Finding]:
-    whistle = Whistle()
-    with Crew(site.devices(whistle, len(winners)), whistle) as crew:
+    stop = StopSignal()
+    with DevicePool(site.devices(stop, len(winners)), stop) as pool:
         log.info("Checking %d winners.", len(winners))
-        findings = crew.run([partial(judge.retime, winner) for winner in winners])
+        findings = pool.run([partial(judge.retime, winner) for winner in winners])
         return sorted(findings, key=lambda finding: (finding.winner.target, finding.winner.problem))
 
 

@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 import ray
 
 from ascmm.autotune.device import Device
-from ascmm.autotune.site import Host, Site, Wish
-from ascmm.autotune.worker import POLL_S, Halted, Whistle, Worker
+from ascmm.autotune.site import Host, Placement, Site
+from ascmm.autotune.worker import POLL_S, Halted, StopSignal, Worker
 from ascmm.errors import AscmmError, BackendError, InputError
 from ascmm.records import Problem, Target
 from ascmm.search_spaces import load_plugin, plugin_paths
@@ -24,25 +24,25 @@ from ascmm.search_spaces import load_plugin, plugin_paths
 log = logging.getLogger(__name__)
 
 CONNECT_TIMEOUT_S = 10
-MUSTER_TIMEOUT_S = 120  # an actor whose resource another job holds never answers
+DESCRIBE_TIMEOUT_S = 120  # an actor whose resource another job holds never answers
 # CANN does not support profiling under the ASCEND_RT_VISIBLE_DEVICES that Ray would set.
 ACTOR_ENVIRONMENT = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}}
 
 
-class Outpost:
+class WorkerActor:
     """The actor. Our errors are returned, not raised, so that Ray does not wrap them in a traceback."""
 
-    def describe(self, wish: Wish, plugins: list[Path]) -> tuple[str, Host | AscmmError]:
+    def describe(self, placement: Placement, plugins: list[Path]) -> tuple[str, Host | AscmmError]:
         os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # Ray's ids are the physical ones
         (device,) = ray.get_runtime_context().get_accelerator_ids().get("NPU") or [0]
-        name = f"{socket.gethostname()} " + (f"device {device}" if wish.backend == "npu" else f"pid {os.getpid()}")
+        name = f"{socket.gethostname()} " + (f"device {device}" if placement.backend == "npu" else f"pid {os.getpid()}")
         try:
             for path in plugins:
                 load_plugin(path)
-            host = Host.here(wish)
+            host = Host.here(placement)
         except AscmmError as error:
             return name, error
-        self._worker = Worker(host.recipe(wish), int(device), Whistle())
+        self._worker = Worker(host.recipe(placement), int(device), StopSignal())
         return name, host
 
     def relay(self, action: str, *arguments: Any, **options: Any) -> Any:
@@ -55,8 +55,8 @@ class Outpost:
 class RemoteWorker:
     """A `Worker` behind an actor. The loss of its node is a `BackendError`, never a config's fault."""
 
-    def __init__(self, actor: Any, whistle: Whistle) -> None:
-        self._actor, self._whistle = actor, whistle
+    def __init__(self, actor: Any, stop: StopSignal) -> None:
+        self._actor, self._stop = actor, stop
 
     def start(self) -> None:
         self._relay("start")
@@ -69,7 +69,7 @@ class RemoteWorker:
 
     def _relay(self, *arguments: Any, **options: Any) -> Any:
         pending = self._actor.relay.remote(*arguments, **options)
-        while not self._whistle.blown:
+        while not self._stop.is_set:
             if ray.wait([pending], timeout=POLL_S)[0]:
                 if isinstance(reply := _fetch(pending), AscmmError):
                     raise reply
@@ -78,7 +78,7 @@ class RemoteWorker:
 
 
 @contextmanager
-def cluster_site(address: str, wish: Wish) -> Iterator[Site]:
+def cluster_site(address: str, placement: Placement) -> Iterator[Site]:
     """One worker per `NPU` resource, or per CPU for a simulator, on the nodes that are alike."""
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints the cluster's events
@@ -86,23 +86,23 @@ def cluster_site(address: str, wish: Wish) -> Iterator[Site]:
             _join(address)
             stack.callback(ray.shutdown)
         resources = ray.cluster_resources()
-        if wish.backend == "auto":
-            wish = replace(wish, backend="npu" if resources.get("NPU") else "sim")
-            log.info("Using the %s back end: the cluster has %d NPUs.", wish.backend, resources.get("NPU", 0))
-        if wish.backend == "npu":
+        if placement.backend == "auto":
+            placement = replace(placement, backend="npu" if resources.get("NPU") else "sim")
+            log.info("Using the %s back end: the cluster has %d NPUs.", placement.backend, resources.get("NPU", 0))
+        if placement.backend == "npu":
             count, needs = int(resources.get("NPU", 0)), {"num_cpus": 0, "resources": {"NPU": 1}}
         else:
-            count, needs = min(int(resources.get("CPU", 0)), wish.jobs or sys.maxsize), {"num_cpus": 1}
-        outpost = ray.remote(Outpost).options(runtime_env=ACTOR_ENVIRONMENT, **needs)
-        actors = [outpost.remote() for _ in range(count)]
+            count, needs = min(int(resources.get("CPU", 0)), placement.jobs or sys.maxsize), {"num_cpus": 1}
+        actor_class = ray.remote(WorkerActor).options(runtime_env=ACTOR_ENVIRONMENT, **needs)
+        actors = [actor_class.remote() for _ in range(count)]
         for actor in actors:
             stack.callback(ray.kill, actor)
-        host, members = _muster(actors, wish)
+        host, members = _commonest_host(actors, placement)
 
-        def devices(whistle: Whistle, tasks: int) -> list[Device]:
-            return [Device(name, RemoteWorker(actor, whistle)) for name, actor in members if tasks]
+        def devices(stop: StopSignal, tasks: int) -> list[Device]:
+            return [Device(name, RemoteWorker(actor, stop)) for name, actor in members if tasks]
 
-        yield Site(host, host.recipe(wish).timeout_s, devices)
+        yield Site(host, host.recipe(placement).timeout_s, devices)
 
 
 def _join(address: str) -> None:
@@ -120,10 +120,10 @@ def _join(address: str) -> None:
         raise BackendError(f"cannot join a Ray cluster at {address}: {error}") from error
 
 
-def _muster(actors: list[Any], wish: Wish) -> tuple[Host, list[tuple[str, Any]]]:
+def _commonest_host(actors: list[Any], placement: Placement) -> tuple[Host, list[tuple[str, Any]]]:
     """The commonest kind of host, and its actors. Times of different chips or toolchains never mix."""
-    pending = [actor.describe.remote(wish, plugin_paths()) for actor in actors]
-    deadline = time.monotonic() + MUSTER_TIMEOUT_S
+    pending = [actor.describe.remote(placement, plugin_paths()) for actor in actors]
+    deadline = time.monotonic() + DESCRIBE_TIMEOUT_S
     replies = []
     for actor, each in zip(actors, pending, strict=True):
         ready, _ = ray.wait([each], timeout=max(0, deadline - time.monotonic()))

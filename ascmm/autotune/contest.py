@@ -29,7 +29,7 @@ OUT_OF_TIME = "the time budget ran out"
 
 
 @dataclass(frozen=True)
-class Arena:
+class RunContext:
     """What the contests of a run share. `deadline` is on the monotonic clock."""
 
     store: Store
@@ -51,19 +51,21 @@ class Verdict:
 class Contest:
     """Reads what is stored when it is made. `run` may be cut short, and called again with another device."""
 
-    def __init__(self, arena: Arena, job: Job, trials: int, incumbent: Winner | None, donors: Sequence[Winner]) -> None:
+    def __init__(
+        self, context: RunContext, job: Job, trials: int, incumbent: Winner | None, donors: Sequence[Winner]
+    ) -> None:
         self.job = job
-        self._arena, self._settings, self._trials, self._donors = arena, arena.settings, trials, donors
+        self._context, self._settings, self._trials, self._donors = context, context.settings, trials, donors
         self._problem, self._target = problem, target = job.key
-        self._ledger = self._baseline_ledger = Ledger(arena.store, problem, target, arena.host.provenances)
+        self._ledger = self._baseline_ledger = Ledger(context.store, problem, target, context.host.provenances)
 
         rule = hand_rule(problem, target)
         baseline_problem = rule[0] if rule else problem
         self._baseline = rule[1] if rule else None
         if baseline_problem != problem:
-            self._baseline_ledger = Ledger(arena.store, baseline_problem, target, arena.host.provenances)
+            self._baseline_ledger = Ledger(context.store, baseline_problem, target, context.host.provenances)
         self._incumbent = None
-        if incumbent and incumbent.config.family in arena.host.provenances:
+        if incumbent and incumbent.config.family in context.host.provenances:
             config = legal_or_none(problem, target, incumbent.config)
             self._incumbent = config if config and self._settings.may_serve(problem, config) else None
         own_baseline = self._baseline if baseline_problem == problem else None
@@ -89,9 +91,9 @@ class Contest:
         self._measure_missing(device, self._ledger, self._defenders)
         answered = self._search(device, space, seeds) if space.has_choices else MOST_TRIALS
         if winner := self._final(device, answered):
-            self._arena.store.set_winner(winner)
+            self._context.store.set_winner(winner)
             return Verdict(self.job, winner)
-        self._arena.store.drop_winner(self._problem, self._target)
+        self._context.store.drop_winner(self._problem, self._target)
         return Verdict(self.job, reason=self._why_all_failed(), failed=True)
 
     def _seeds(self, device: Backend) -> list[Config]:
@@ -135,7 +137,7 @@ class Contest:
         return Search(space.candidates(), self._settings.sampler, seed, map(space.row, seeds))
 
     def _final(self, device: Backend, trials: int) -> Winner | None:
-        """The champion among the best few and the defenders. Whatever fails here drops out."""
+        """The winner among the best few and the defenders. Whatever fails here drops out."""
         ledger = self._ledger
         while finalists := list(filter(self._may_win, ranking := ledger.ranking()))[:FINALISTS]:
             entrants = [each for each in dict.fromkeys(self._defenders + finalists) if each in ranking]
@@ -145,7 +147,7 @@ class Contest:
                 if any(result.status != "ok" for result in again):
                     continue
             timings = {config: ledger.results[config] for config in filter(self._may_win, entrants)}
-            config = promotion.champion(timings, self._defenders)
+            config = promotion.pick_winner(timings, self._defenders)
             checked = timings[config]
             if not checked.checked:
                 checked = device.check(self._problem, self._target, config)
@@ -155,7 +157,7 @@ class Contest:
         return None
 
     def _winner(self, config: Config, timings: dict[Config, Measurement], trials: int) -> Winner:
-        provenances, timing = self._arena.host.provenances, timings[config]
+        provenances, timing = self._context.host.provenances, timings[config]
         return Winner(
             self._problem,
             self._target,
@@ -193,7 +195,7 @@ class Contest:
         return own + (self._baseline_ledger is not self._ledger)
 
     def _is_late(self) -> bool:
-        return time.monotonic() > self._arena.deadline
+        return time.monotonic() > self._context.deadline
 
     def _why_all_failed(self) -> str:
         results = (result for config, result in self._ledger.results.items() if self._may_win(config))

@@ -36,13 +36,13 @@ class Device:
         if not isinstance(reply, Fault):
             return reply
         suspect = configs[0] if len(configs) == 1 else reply.config
-        return [_verdict(reply if each == suspect else alone(each), alone, each) for each in configs]
+        return [_confirmed(reply if each == suspect else alone(each), alone, each) for each in configs]
 
     def check(self, problem: Problem, target: Target, config: Config) -> Measurement:
         def alone(config: Config) -> Measurement | Fault:
             return self._call("check", problem, target, config)
 
-        return _verdict(alone(config), alone, config)
+        return _confirmed(alone(config), alone, config)
 
     def _call(self, method: str, problem: Problem, target: Target, subject: Any, **options: Any) -> Any:
         reply = self.channel.call(method, problem, target, subject, **options)
@@ -61,7 +61,9 @@ class Device:
             raise BackendError(f"{self.name} fails again and again, even on a small kernel: {reply.reason}")
 
 
-def _verdict(reply: Measurement | Fault, again: Callable[[Config], Measurement | Fault], config: Config) -> Measurement:
+def _confirmed(
+    reply: Measurement | Fault, again: Callable[[Config], Measurement | Fault], config: Config
+) -> Measurement:
     # An earlier kernel or an outside kill may have ended the worker, so a crash counts only if it recurs.
     # A hang is too dear to repeat.
     if isinstance(reply, Fault) and reply.status == "crashed":

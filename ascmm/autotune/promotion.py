@@ -29,7 +29,7 @@ def is_faster(challenger: Measurement, defender: Measurement) -> bool:
     return gain > np.log1p(MARGIN) and stdtr(len(kept) - 1, -gain / max(error, 1e-12)) < SIGNIFICANCE
 
 
-def champion(timings: Mapping[Config, Measurement], defenders: Sequence[Config]) -> Config:
+def pick_winner(timings: Mapping[Config, Measurement], defenders: Sequence[Config]) -> Config:
     """The first defender holds the title until a later one, or then a challenger, proves faster."""
     challengers = sorted(timings, key=lambda config: latency_us(timings[config]))
     holder, *others = dict.fromkeys([*(each for each in defenders if each in timings), *challengers])

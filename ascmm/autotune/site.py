@@ -9,7 +9,7 @@ from importlib.util import find_spec
 
 from ascmm import provenance
 from ascmm.autotune.device import Device
-from ascmm.autotune.worker import Recipe, Whistle, Worker
+from ascmm.autotune.worker import Recipe, StopSignal, Worker
 from ascmm.backends import choose_backend, open_backend
 from ascmm.errors import BackendError
 from ascmm.hardware import DEFAULT_SOC, SHIPPED_PROFILE, Profile, chip
@@ -21,8 +21,8 @@ TIMEOUTS_S = {"sim": 120, "npu": 120, "camodel": 1800}
 
 
 @dataclass(frozen=True)
-class Wish:
-    """Where the caller would like the trials to run. A dry run may wish for a back end that is missing."""
+class Placement:
+    """Where the caller would like the trials to run. A dry run may name a back end that is missing."""
 
     backend: str = "auto"
     soc: str | None = None
@@ -44,21 +44,21 @@ class Host:
     provenances: Mapping[str, Provenance]
 
     @classmethod
-    def here(cls, wish: Wish) -> "Host":
+    def here(cls, placement: Placement) -> "Host":
         try:
-            backend, soc, cores = choose_backend(wish.backend, wish.soc)
+            backend, soc, cores = choose_backend(placement.backend, placement.soc)
         except BackendError:
-            if not wish.dry_run:
+            if not placement.dry_run:
                 raise
-            facts = chip(wish.soc or DEFAULT_SOC)
-            backend, soc, cores = "npu" if wish.backend == "auto" else wish.backend, facts.soc, facts.cores
+            facts = chip(placement.soc or DEFAULT_SOC)
+            backend, soc, cores = "npu" if placement.backend == "auto" else placement.backend, facts.soc, facts.cores
         names = [*families(), "vendor"]
-        found = {name: provenance.current(backend, fingerprint(name), wish.profile) for name in names}
+        found = {name: provenance.current(backend, fingerprint(name), placement.profile) for name in names}
         return cls(backend, soc, cores, found)
 
-    def recipe(self, wish: Wish) -> Recipe:
-        opener = partial(open_backend, soc=self.soc, profile=wish.profile)
-        return Recipe(self.backend, opener, wish.trial_timeout_s or TIMEOUTS_S[self.backend])
+    def recipe(self, placement: Placement) -> Recipe:
+        opener = partial(open_backend, soc=self.soc, profile=placement.profile)
+        return Recipe(self.backend, opener, placement.trial_timeout_s or TIMEOUTS_S[self.backend])
 
 
 @dataclass(frozen=True)
@@ -67,28 +67,28 @@ class Site:
 
     host: Host
     timeout_s: float
-    devices: Callable[[Whistle, int], list[Device]]
+    devices: Callable[[StopSignal, int], list[Device]]
 
 
-def open_site(wish: Wish) -> AbstractContextManager[Site]:
-    if wish.ray is None:
-        return nullcontext(_local_site(wish))
+def open_site(placement: Placement) -> AbstractContextManager[Site]:
+    if placement.ray is None:
+        return nullcontext(_local_site(placement))
     if not find_spec("ray"):
         raise BackendError("a cluster needs Ray: pip install 'ascmm[ray]'")
     from ascmm.autotune.cluster import cluster_site
 
-    return cluster_site(wish.ray, wish)
+    return cluster_site(placement.ray, placement)
 
 
-def _local_site(wish: Wish) -> Site:
-    host = Host.here(wish)
-    recipe = host.recipe(wish)
+def _local_site(placement: Placement) -> Site:
+    host = Host.here(placement)
+    recipe = host.recipe(placement)
 
-    def devices(whistle: Whistle, tasks: int) -> list[Device]:
+    def devices(stop: StopSignal, tasks: int) -> list[Device]:
         if host.backend == "npu" and tasks:  # all of them, since one may be taken or broken
-            ids = dict.fromkeys(wish.devices or [0])
-            return [Device(f"device {each}", Worker(recipe, each, whistle)) for each in ids]
-        count = min(tasks, wish.jobs or min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS))
-        return [Device(f"worker {index}", Worker(recipe, 0, whistle)) for index in range(count)]
+            ids = dict.fromkeys(placement.devices or [0])
+            return [Device(f"device {each}", Worker(recipe, each, stop)) for each in ids]
+        count = min(tasks, placement.jobs or min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS))
+        return [Device(f"worker {index}", Worker(recipe, 0, stop)) for index in range(count)]
 
     return Site(host, recipe.timeout_s, devices)

@@ -16,7 +16,7 @@ from ascmm.autotune.outcome import Outcome
 from ascmm.autotune.plan import Job
 from ascmm.autotune.samplers import SAMPLERS
 from ascmm.autotune.settings import MOST_TRIALS, Settings, read_space_file
-from ascmm.autotune.site import Host, Wish, open_site
+from ascmm.autotune.site import Host, Placement, open_site
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile, load_profile, make_target
 from ascmm.records import Problem, Shape, Target
@@ -76,8 +76,8 @@ def tune(
     knob_values = read_space_file(Path(space)) if space else {}
     profile = profile if isinstance(profile, Profile) else load_profile(Path(profile))
 
-    wish = Wish(backend, soc, profile, jobs, devices, ray, trial_timeout_s, dry_run)
-    with open_site(wish) as site, threadpool_limits(1):
+    placement = Placement(backend, soc, profile, jobs, devices, ray, trial_timeout_s, dry_run)
+    with open_site(placement) as site, threadpool_limits(1):
         host = site.host
         if "vendor" in names and host.backend != "npu":
             raise InputError(f"vendor runs on the npu back end only, not on {host.backend}")
@@ -86,7 +86,7 @@ def tune(
         work = [Job(shape, target) for target in _targets(host, cores, cache) for shape in workload]
         trials = trials or (MOST_TRIALS if sampler == "exhaustive" else DEFAULT_TRIALS[host.backend])
         campaign = Campaign(work, Path(db), site, settings, min(trials, MOST_TRIALS))
-        return campaign.rehearse() if dry_run else campaign.run(deadline, progress)
+        return campaign.dry_run() if dry_run else campaign.run(deadline, progress)
 
 
 def _require_positive(**amounts: float | None) -> None:

@@ -37,16 +37,16 @@ class Halted(Exception):
 
 
 @dataclass
-class Whistle:
-    """Tells every waiting call that the run is over: once blown, or at a time on the monotonic clock."""
+class StopSignal:
+    """Tells every waiting call that the run is over: once set, or at a time on the monotonic clock."""
 
     at: float = math.inf
 
-    def blow(self) -> None:
+    def set(self) -> None:
         self.at = -math.inf
 
     @property
-    def blown(self) -> bool:
+    def is_set(self) -> bool:
         return time.monotonic() > self.at
 
 
@@ -72,8 +72,8 @@ class Recipe:
 class Worker:
     """Passes calls to a back end in another process, which it replaces after each fault."""
 
-    def __init__(self, recipe: Recipe, device: int, whistle: Whistle) -> None:
-        self._recipe, self._device, self._whistle = recipe, device, whistle
+    def __init__(self, recipe: Recipe, device: int, stop: StopSignal) -> None:
+        self._recipe, self._device, self._stop = recipe, device, stop
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -119,7 +119,7 @@ class Worker:
         with suppress(OSError):
             self._connection.send(request)
         while (code := self._process.poll()) is None:
-            if self._whistle.blown:
+            if self._stop.is_set:
                 return Halted()
             if time.monotonic() > deadline:
                 return Fault("timeout", f"no answer within {timeout_s:g} s")

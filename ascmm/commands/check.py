@@ -44,7 +44,7 @@ REGRESSION_EXIT_CODE = 3
 def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_json: bool, **where: Any) -> None:
     """Time the stored winners again; exit 3 if one is wrong or slower."""
     from ascmm.autotune.checking import check_winners, compare_databases
-    from ascmm.autotune.site import Wish
+    from ascmm.autotune.site import Placement
 
     if against and reopen:
         raise click.UsageError("--reopen needs fresh times, and --against takes none")
@@ -52,7 +52,7 @@ def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_jso
         if against:
             findings = compare_databases(db, against, tolerance / 100)
         else:
-            findings = check_winners(db, Wish(**where), tolerance / 100, reopen=reopen)
+            findings = check_winners(db, Placement(**where), tolerance / 100, reopen=reopen)
 
     regressions = sum(finding.regressed for finding in findings)
     checked = sum(finding.status != "unchecked" for finding in findings)

@@ -28,14 +28,14 @@ def doctor(**arguments: Any) -> None:
 
     Each family and dtype runs on a few ragged shapes, and is compared with the reference.
     """
-    from ascmm.autotune.site import Wish, open_site
-    from ascmm.autotune.worker import Whistle
+    from ascmm.autotune.site import Placement, open_site
+    from ascmm.autotune.worker import StopSignal
 
-    wish = Wish(**arguments)
-    _print_needs(chip(wish.soc or DEFAULT_SOC).soc)
-    with tune.interruptible("interrupted"), open_site(wish) as site:
+    placement = Placement(**arguments)
+    _print_needs(chip(placement.soc or DEFAULT_SOC).soc)
+    with tune.interruptible("interrupted"), open_site(placement) as site:
         target = Target(site.host.backend, site.host.soc, site.host.cores)
-        broken = [device.name for device in site.devices(Whistle(), 1) if not _is_sound(device, target)]
+        broken = [device.name for device in site.devices(StopSignal(), 1) if not _is_sound(device, target)]
     if broken:
         raise AscmmError(f"checks failed on {', '.join(broken)}")
     click.echo(f"\nAll checks passed on the {target.backend} back end.")

@@ -59,11 +59,11 @@ def measure(
     config: dict[str, Any], cores: int | None, cache: str, trace: Path | None, as_json: bool, **where: Any,
 ) -> None:  # fmt: skip
     """Check and time one config for M x N x K, or say why it cannot run."""
-    from ascmm.autotune.site import Wish, open_site
-    from ascmm.autotune.worker import Whistle
+    from ascmm.autotune.site import Placement, open_site
+    from ascmm.autotune.worker import StopSignal
 
     problem = Problem(m, n, k, dtype, parse_dtype(out_dtype) if out_dtype else "", bias, layout)
-    with tune.interruptible("interrupted"), open_site(Wish(**where)) as site:
+    with tune.interruptible("interrupted"), open_site(Placement(**where)) as site:
         target = make_target(site.host.backend, site.host.soc, cores or site.host.cores, cache)
         if trace and target.backend != "sim":
             raise InputError("--trace shows the embedded simulator's timeline; add --backend sim")
@@ -72,7 +72,7 @@ def measure(
         except IllegalConfig as error:
             result = Measurement("illegal", reason=str(error))
         else:
-            device = site.devices(Whistle(), 1)[0]
+            device = site.devices(StopSignal(), 1)[0]
             with closing(device.channel):
                 result = device.check(problem, target, config)
 

@@ -111,7 +111,7 @@ class FakeBackend:
 class InlineWorker:
     """A `Worker` with no process, for the tests that are not about processes."""
 
-    def __init__(self, recipe, device, whistle):
+    def __init__(self, recipe, device, stop):
         self.recipe, self.device, self.backend = recipe, device, None
 
     def start(self):

@@ -5,8 +5,8 @@ import pytest
 from click.testing import CliRunner
 
 from ascmm.autotune.checking import Judge, check_winners
-from ascmm.autotune.promotion import FINAL_SAMPLES, champion, is_tied, spread_us
-from ascmm.autotune.site import Wish
+from ascmm.autotune.promotion import FINAL_SAMPLES, is_tied, pick_winner, spread_us
+from ascmm.autotune.site import Placement
 from ascmm.commands.check import check
 from ascmm.db.reader import read_winners
 from ascmm.hardware import make_target
@@ -30,7 +30,7 @@ def promotions(speed_up, drift=0.0):
     def sampled(time_us):
         return timing(time_us * clock * random.lognormal(0, 0.03, FINAL_SAMPLES))
 
-    return sum(champion({OLD: sampled(speed_up), NEW: sampled(1)}, [OLD]) == NEW for _ in range(100))
+    return sum(pick_winner({OLD: sampled(speed_up), NEW: sampled(1)}, [OLD]) == NEW for _ in range(100))
 
 
 @pytest.mark.parametrize("drift", [0, 0.5])
@@ -41,16 +41,16 @@ def test_noise_is_not_promoted_and_a_real_gain_is(drift):
 
 def test_a_lead_needs_both_the_margin_and_the_test():
     steady = timing([100.0] * 40)
-    assert champion({OLD: steady, NEW: timing([99.0] * 40)}, [OLD]) == OLD
-    assert champion({OLD: steady, NEW: timing([60.0, 150.0] * 20)}, [OLD]) == OLD
-    assert champion({OLD: steady, NEW: timing([95.0] * 38 + [900.0] * 2)}, [OLD]) == NEW
+    assert pick_winner({OLD: steady, NEW: timing([99.0] * 40)}, [OLD]) == OLD
+    assert pick_winner({OLD: steady, NEW: timing([60.0, 150.0] * 20)}, [OLD]) == OLD
+    assert pick_winner({OLD: steady, NEW: timing([95.0] * 38 + [900.0] * 2)}, [OLD]) == NEW
 
 
 def test_without_noise_any_lead_counts_and_an_equal_time_is_a_tie():
     timings = {NEW: Measurement("ok", 100.0), OLD: Measurement("ok", 100.0)}
-    assert (champion(timings, [OLD]), is_tied(OLD, timings)) == (OLD, True)
+    assert (pick_winner(timings, [OLD]), is_tied(OLD, timings)) == (OLD, True)
     timings[NEW] = Measurement("ok", 99.9)
-    assert (champion(timings, [OLD]), is_tied(NEW, timings)) == (NEW, False)
+    assert (pick_winner(timings, [OLD]), is_tied(NEW, timings)) == (NEW, False)
 
 
 def test_retunes_among_equal_configs_keep_the_incumbent_and_report_a_tie(fake, db):
@@ -104,7 +104,7 @@ def test_check_exits_3_for_a_slower_or_wrong_winner_and_writes_nothing(fake, db,
 
 def test_reopening_withdraws_a_wrong_winner_and_the_next_tune_replaces_it(fake, db):
     fake.lie = tuned(db, trials=4).winner.config
-    assert [finding.status for finding in check_winners(db, Wish(), reopen=True)] == ["wrong"]
+    assert [finding.status for finding in check_winners(db, Placement(), reopen=True)] == ["wrong"]
     assert read_winners(db) == []
     assert tuned(db, trials=4).winner.config != fake.lie
 
@@ -112,7 +112,7 @@ def test_reopening_withdraws_a_wrong_winner_and_the_next_tune_replaces_it(fake, 
 def test_reopening_a_slower_winner_gives_its_rivals_another_final(fake, db):
     old = tuned(db, backend="npu", trials=6).winner
     fake.times_us = [(old.config, 2 * old.latency_us)]
-    assert [finding.status for finding in check_winners(db, Wish(), reopen=True)] == ["slower"]
+    assert [finding.status for finding in check_winners(db, Placement(), reopen=True)] == ["slower"]
     assert tuned(db, backend="npu", trials=6).winner.config != old.config
 
 

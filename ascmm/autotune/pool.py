@@ -7,23 +7,23 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import TypeVar
 
 from ascmm.autotune.device import Device
-from ascmm.autotune.worker import Whistle
+from ascmm.autotune.worker import StopSignal
 from ascmm.errors import BackendError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Crew:
+class DevicePool:
     """Starts the devices, and ends every one of them with the `with` block."""
 
-    def __init__(self, devices: Sequence[Device], whistle: Whistle) -> None:
-        self._devices, self._whistle = devices, whistle
+    def __init__(self, devices: Sequence[Device], stop: StopSignal) -> None:
+        self._devices, self._stop = devices, stop
         self._working = list(devices)
         self._idle: queue.SimpleQueue[Device | BackendError] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(max(1, len(devices)))
 
-    def __enter__(self) -> "Crew":
+    def __enter__(self) -> "DevicePool":
         try:
             list(self._threads.map(self._start, self._devices))
         except BaseException:
@@ -38,14 +38,14 @@ class Crew:
 
     def halt(self) -> None:
         """Drop the calls in flight, and wait for the tasks that made them."""
-        self._whistle.blow()
+        self._stop.set()
         self._idle.put(BackendError("the run has ended"))
         self._threads.shutdown(cancel_futures=True)
 
     def run(self, tasks: Sequence[Callable[[Device], T]]) -> Iterator[T]:
         """Start the tasks in order, and yield their results as they end. A task whose device is lost starts
         again on another."""
-        for future in as_completed([self._threads.submit(self._attend, task) for task in tasks]):
+        for future in as_completed([self._threads.submit(self._run_on_idle_device, task) for task in tasks]):
             yield future.result()
 
     def _start(self, device: Device) -> None:
@@ -56,7 +56,7 @@ class Crew:
         else:
             self._idle.put(device)
 
-    def _attend(self, task: Callable[[Device], T]) -> T:
+    def _run_on_idle_device(self, task: Callable[[Device], T]) -> T:
         while isinstance(device := self._idle.get(), Device):
             try:
                 result = task(device)
