@@ -1,5 +1,6 @@
 """Files that appear whole or not at all."""
 
+import fcntl
 import os
 import shutil
 import sqlite3
@@ -12,6 +13,8 @@ from sqlalchemy import Connection, NullPool, create_engine, exc
 
 from ascmm.db.reader import APPLICATION_ID, connect, explained
 from ascmm.errors import InputError
+
+_SQLITE_HEADER = b"SQLite format 3\0"
 
 
 @contextmanager
@@ -34,10 +37,23 @@ def published(path: Path, *, replace: bool = True) -> Iterator[Path]:
                     shutil.copymode(final, draft)
                 draft.replace(final)
             else:
-                with suppress(FileExistsError):
-                    final.hardlink_to(draft)
+                _name_unless_taken(draft, final)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _name_unless_taken(draft: Path, final: Path) -> None:
+    try:
+        with suppress(FileExistsError):
+            final.hardlink_to(draft)
+    except OSError:  # SMB and many FUSE mounts have no hard links; a lock keeps out this host's other writers
+        folder = os.open(final.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            if not final.exists():
+                draft.rename(final)
+        finally:
+            os.close(folder)
 
 
 @contextmanager
@@ -66,16 +82,15 @@ def driver_errors() -> Iterator[None]:
 
 
 def refuse_to_replace(output: Path, source: Path) -> None:
-    """An output may replace an earlier output, but not its source, nor any other database with trials."""
+    """An output may replace an earlier output, but not its source, nor a database that has or may have trials."""
     with explained(output):
         if not output.is_file():
             return
         if output.samefile(source):
             raise InputError(f"{output}: this is the database being read; choose another name")
-    try:
+        with output.open("rb") as file:
+            if file.read(len(_SQLITE_HEADER)) != _SQLITE_HEADER:
+                return
         with closing(connect(output)) as connection:
-            has_trials = connection.execute("SELECT 1 FROM trials").fetchone()
-    except (InputError, sqlite3.DatabaseError):
-        return
-    if has_trials:
-        raise InputError(f"{output}: this database holds trials, which would be lost; choose another name")
+            if connection.execute("SELECT 1 FROM trials").fetchone():
+                raise InputError(f"{output}: this database holds trials, which would be lost; choose another name")

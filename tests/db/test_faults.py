@@ -1,5 +1,6 @@
 """Many writers, kills, full disks and bad files."""
 
+import errno
 import itertools
 import multiprocessing
 import os
@@ -45,7 +46,13 @@ def db(tmp_path):
     return run(tmp_path / "tuned.db", trial(0, 5.0), winner(0, 5.0))
 
 
-def test_eight_processes_create_and_write_one_file(tmp_path):
+@pytest.mark.parametrize("hard_links", [True, False])
+def test_eight_processes_create_and_write_one_file(tmp_path, monkeypatch, hard_links):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    if not hard_links:
+        monkeypatch.setattr("pathlib.Path.hardlink_to", refuse)
     path, barrier = tmp_path / "tuned.db", fork.Barrier(8)
 
     def write(worker):

@@ -1,6 +1,8 @@
 import csv
 import json
 import os
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -65,6 +67,20 @@ def test_an_export_never_replaces_trials(db, tmp_path):
     for output, cause in ((db, "being read"), (tmp_path / "link.csv", "being read"), (other, "holds trials")):
         with pytest.raises(InputError, match=cause):
             export(db, output)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [("UPDATE alembic_version SET version_num = '9999'", "newer"), ("PRAGMA application_id = 7", "another program")],
+)
+def test_an_export_never_replaces_a_database_that_it_cannot_read(db, tmp_path, change, cause):
+    other = run(tmp_path / "other.db", trial(16, 5.0))
+    with closing(sqlite3.connect(other, isolation_level=None)) as connection:
+        connection.execute(change)
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=cause):
+        export(db, other)
     assert contents(tmp_path) == before
 
 
