@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import NormalDist
-from typing import cast
 
 from ascmm.autotune.pool import DevicePool
 from ascmm.autotune.promotion import FINAL_SAMPLES, SIGNIFICANCE, latency_us, spread_us
@@ -17,7 +16,7 @@ from ascmm.backends.base import Backend
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.records import Measurement, Status, Trial, Winner
+from ascmm.records import Measurement, Trial, Winner
 from ascmm.search_spaces import IllegalConfig, resolve
 
 log = logging.getLogger(__name__)
@@ -35,6 +34,11 @@ class Finding:
     status: str
     latency_us: float | None = None
     reason: str = ""
+    measurement: Measurement | None = None  # of a regression that was found by running the winner
+
+    @classmethod
+    def failed(cls, winner: Winner, measurement: Measurement) -> "Finding":
+        return cls(winner, measurement.status, reason=measurement.reason, measurement=measurement)
 
     @property
     def regressed(self) -> bool:
@@ -59,7 +63,7 @@ class Judge:
         try:
             config = resolve(problem, target, winner.config)
         except IllegalConfig as error:
-            return Finding(winner, "illegal", reason=str(error))
+            return Finding.failed(winner, Measurement("illegal", reason=str(error)))
         except InputError as error:  # its plugin is not loaded
             return Finding(winner, "unchecked", reason=str(error))
         for _ in range(LOOKS):
@@ -67,11 +71,13 @@ class Judge:
             if now.status == "ok" and not now.checked:
                 now = device.check(problem, target, config)
             if now.status != "ok":
-                return Finding(winner, now.status, reason=now.reason)
+                return Finding.failed(winner, now)
             finding = self.compare(winner, latency_us(now), spread_us(now.samples_us))
-            if not finding.regressed or len(now.samples_us) < 2:
+            if not finding.regressed:
+                return finding
+            if len(now.samples_us) < 2:
                 break
-        return finding
+        return replace(finding, measurement=now)
 
 
 def check_winners(
@@ -93,7 +99,7 @@ def check_winners(
             log.info("Leaving out %d winners of other back ends or chips.", len(winners) - len(mine))
         findings = _retime(mine, site, Judge(len(mine), tolerance))
         if reopen:
-            _reopen(db, [finding for finding in findings if finding.regressed], site)
+            _reopen(db, findings, site)
     return findings
 
 
@@ -125,16 +131,17 @@ def _retime(winners: Sequence[Winner], site: Site, judge: Judge) -> list[Finding
         return sorted(findings, key=lambda finding: (finding.winner.target, finding.winner.problem))
 
 
-def _reopen(db: Path, regressions: Sequence[Finding], site: Site) -> None:
-    """Withdraw the winners that failed, and have the next tune hold a new final for all."""
+def _reopen(db: Path, findings: Sequence[Finding], site: Site) -> None:
+    """Store each regression as a trial, withdraw the winners that failed, and have the next tune decide again."""
     with Store(db, create=False) as store:
         store.begin_run("check")
-        for finding in regressions:
+        for finding in findings:
+            if not finding.measurement:
+                continue
             winner = finding.winner
+            provenance = site.host.provenances[winner.config.family]
             if finding.status == "slower":
                 store.set_winner(replace(winner, search=""))
-                continue
-            failure = Measurement(cast(Status, finding.status), reason=finding.reason)
-            provenance = site.host.provenances[winner.config.family]
-            store.add_trials([Trial(winner.problem, winner.target, winner.config, provenance, failure)])
-            store.drop_winner(winner.problem, winner.target)
+            else:
+                store.drop_winner(winner.problem, winner.target)
+            store.add_trials([Trial(winner.problem, winner.target, winner.config, provenance, finding.measurement)])

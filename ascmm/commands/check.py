@@ -1,6 +1,7 @@
 """`ascmm check`."""
 
 import json
+import math
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -30,7 +31,7 @@ REGRESSION_EXIT_CODE = 3
 @click.option(
     "--reopen",
     is_flag=True,
-    help="Withdraw the winners that fail, and have the next tune decide every regressed shape again.",
+    help="Store the regressions for the report, withdraw winners that fail, and have the next tune decide again.",
 )
 @options.backend
 @options.soc
@@ -46,6 +47,8 @@ def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_jso
     from ascmm.autotune.checking import check_winners, compare_databases
     from ascmm.autotune.site import Placement
 
+    if not math.isfinite(tolerance):
+        raise click.BadParameter(f"{tolerance} is not a percentage", param_hint="--tolerance")
     if against and reopen:
         raise click.UsageError("--reopen needs fresh times, and --against takes none")
     with tune.interruptible("interrupted"):
@@ -73,7 +76,7 @@ def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_jso
 def _document(finding: "Finding") -> dict[str, Any]:
     winner = finding.winner
     now = {"status": finding.status, "latency_us": finding.latency_us, "reason": finding.reason}
-    stored = {"config": winner.config, "stored_us": winner.latency_us}
+    stored = {"simulated": winner.target.simulated, "config": winner.config, "stored_us": winner.latency_us}
     return asdict(winner.problem) | asdict(winner.target) | stored | now
 
 
@@ -83,4 +86,5 @@ def _line(finding: "Finding") -> str:
     if now_us is None:
         return f"{finding.status}: {where}: {finding.reason}"
     change = now_us / winner.latency_us - 1
-    return f"{finding.status}: {where}: {winner.latency_us:.1f} us, now {now_us:.1f} us ({change:+.1%})"
+    unit = "us simulated" if winner.target.simulated else "us"
+    return f"{finding.status}: {where}: {winner.latency_us:.1f} us, now {now_us:.1f} {unit} ({change:+.1%})"

@@ -22,6 +22,8 @@ _COLUMNS = [
     "simulated",
     *_FIGURES,
     "roofline_us",
+    "stale",
+    "slower_us",
     *(field.name for field in fields(Provenance)),
 ]
 
@@ -61,7 +63,7 @@ def _record(result: Result) -> dict[str, Any]:
     winner = result.winner
     values = asdict(winner.problem) | asdict(winner.target) | asdict(winner.provenance)
     values |= {name: getattr(winner, name) for name in _FIGURES}
-    values |= {name: getattr(result, name) for name in ("name", "count", "roofline_us")}
+    values |= {name: getattr(result, name) for name in ("name", "count", "roofline_us", "stale", "slower_us")}
     values["simulated"] = winner.target.simulated
     return {name: values[name] for name in _COLUMNS}
 

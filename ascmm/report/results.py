@@ -1,13 +1,19 @@
 """A winner as a reader wants it: beside its name, its count and the ratios that say how good it is."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import groupby
 from statistics import geometric_mean
 
-from ascmm.db.store import Store, combined
+from sqlalchemy import and_, select
+
+from ascmm import provenance
+from ascmm.db import schema
+from ascmm.db.store import Store, combined, named, row_id
 from ascmm.hardware import roofline_us
-from ascmm.records import Shape, Winner
+from ascmm.records import Problem, Provenance, Shape, Target, Winner
+from ascmm.search_spaces import families, fingerprint
 
 
 @dataclass(frozen=True)
@@ -15,6 +21,8 @@ class Result:
     winner: Winner
     name: str = ""
     count: int = 1
+    stale: bool = False
+    slower_us: float | None = None  # its time when `check` last found it slower
 
     @property
     def over_hand_rule(self) -> float | None:
@@ -59,12 +67,16 @@ def results_of(winners: Iterable[Winner], shapes: Iterable[Shape] = ()) -> list[
 
 def stored_results(store: Store) -> list[Result]:
     """Every winner, a target at a time, in the order of its workload."""
-    results = []
+    results, is_stale = [], cache(_is_stale)
     for target, winners in groupby(store.winners(), lambda winner: winner.target):
         shapes = store.shapes(target)
         unplaced = {winner.problem: winner for winner in winners}
         listed = [unplaced.pop(shape.problem) for shape in shapes if shape.problem in unplaced]
-        results += results_of([*listed, *unplaced.values()], shapes)
+        slower_us = _slower_times_us(store, target)
+        for result in results_of([*listed, *unplaced.values()], shapes):
+            winner = result.winner
+            stale = is_stale(winner.provenance, target.backend, winner.config.family)
+            results.append(replace(result, stale=stale, slower_us=slower_us.get(winner.problem)))
     return results
 
 
@@ -80,3 +92,25 @@ def typical(ratios: Iterable[float | None]) -> float | None:
     """The geometric mean of those that are known."""
     known = [ratio for ratio in ratios if ratio]
     return geometric_mean(known) if known else None
+
+
+def _is_stale(stored: Provenance, backend: str, family: str) -> bool:
+    """As far as this machine can tell: reports are also written where there is no CANN, or no plugin."""
+    kernel = fingerprint(family) if family in families() else stored.kernel
+    return provenance.is_stale(stored if provenance.cann_version() else replace(stored, cann=""), backend, kernel)
+
+
+def _slower_times_us(store: Store, target: Target) -> dict[Problem, float]:
+    """The trials that `check --reopen` stored for winners which no tune has decided again."""
+    winner, trial, run = schema.winners.c, schema.trials.c, schema.runs.c
+    same = (trial[name] == winner[name] for name in ("target_id", "problem_id", "config_id"))
+    query = (
+        select(winner.problem_id, trial.latency_us)
+        .join_from(schema.winners, schema.trials, and_(*same, trial.at_ns > winner.at_ns))
+        .join(schema.runs, run.id == trial.run_id)
+        .where(winner.target_id == row_id(target), run.command == "check", trial.status == "ok")
+        .order_by(trial.at_ns)
+    )
+    with store.reading() as connection:
+        problems = named(connection, Problem)
+        return {problems[problem_id]: latency_us for problem_id, latency_us in connection.execute(query)}

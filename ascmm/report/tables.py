@@ -44,6 +44,7 @@ def _table(results: Sequence[Result]) -> RenderableType:
         "MxNxK": lambda result: sizes(result.winner.problem),
         "type": lambda result: form(result.winner.problem),
         "winner": lambda result: brief(result.winner.config) + " ~" * result.winner.tied,
+        "state": lambda result: ", ".join(["stale"] * result.stale + ["slower"] * bool(result.slower_us)),
     }
     figures: dict[str, Callable[[Result], str]] = {
         "time\n(us)": lambda result: f"{result.winner.latency_us:.1f}",
@@ -92,8 +93,13 @@ class _Grid:
 def _notes(results: Sequence[Result]) -> Iterable[str]:
     if any(result.winner.tied for result in results):
         yield "~ tied with its closest rival"
+    if stale := sum(result.stale for result in results):
+        yield f"{stale:,} stale: the toolchain or the kernel has changed since; tune again."
+    if slower := sum(bool(result.slower_us) for result in results):
+        yield f"{slower:,} slower than shown, as `ascmm check` found; tune again."
     label = "Simulated total" if results[0].winner.target.simulated else "Total"
     for rival, against in (("the hand rule", "baseline_us"), ("the vendor", "vendor_us")):
         if total := saving(results, against):
             before, tuned = duration(total.before_us), duration(total.tuned_us)
-            yield f"{label} by count: {tuned}; {rival} takes {before} ({total.share:.0%} saved)."
+            change = f"{total.share:.0%} saved" if total.share >= 0 else f"{-total.share:.0%} lost"
+            yield f"{label} by count: {tuned}; {rival} takes {before} ({change})."

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ from ascmm.autotune.checking import Judge, check_winners
 from ascmm.autotune.promotion import FINAL_SAMPLES, is_tied, pick_winner, spread_us
 from ascmm.autotune.site import Placement
 from ascmm.commands.check import check
+from ascmm.commands.report import report
 from ascmm.db.reader import read_winners
 from ascmm.hardware import make_target
 from ascmm.records import Config, Measurement, Problem, Provenance, Winner
@@ -114,6 +116,28 @@ def test_reopening_a_slower_winner_gives_its_rivals_another_final(fake, db):
     fake.times_us = [(old.config, 2 * old.latency_us)]
     assert [finding.status for finding in check_winners(db, Placement(), reopen=True)] == ["slower"]
     assert tuned(db, backend="npu", trials=6).winner.config != old.config
+
+
+@pytest.mark.parametrize("backend", ["sim", "npu"])
+def test_the_report_shows_a_slower_winner_until_the_next_tune(fake, db, tmp_path, backend):
+    def reported(*options):
+        return CliRunner().invoke(report, ["--db", str(db), *options], catch_exceptions=False).stdout
+
+    old = tuned(db, backend=backend, trials=3).winner
+    assert "slower" not in reported()
+    fake.slowdown = 1.5
+    assert run_check("--db", db, "--reopen").exit_code == 3
+    assert "1 slower than shown" in reported()
+    (result,) = json.loads(reported("--json", "--html", str(tmp_path / "report.html")))["results"]
+    assert (result["latency_us"], result["slower_us"]) == pytest.approx((old.latency_us, 1.5 * old.latency_us))
+    assert all(text in (tmp_path / "report.html").read_text() for text in ("1 winner found slower", "+50.0%"))
+    tuned(db, backend=backend, trials=3)
+    assert "slower" not in reported()
+
+
+def test_a_tolerance_that_would_pass_anything_is_refused(db):
+    result = run_check("--db", db, "--tolerance", "nan")
+    assert (result.exit_code, "--tolerance" in result.stderr) == (2, True)
 
 
 def test_check_against_compares_two_databases(fake, db, tmp_path):

@@ -1,9 +1,16 @@
+from dataclasses import replace
+
 import pytest
 from rich.console import Console
 
+from ascmm import provenance
+from ascmm.db.store import Store
 from ascmm.hardware import roofline_us
 from ascmm.records import Problem, Shape
+from ascmm.report.page import write_page
+from ascmm.report.results import stored_results
 from ascmm.report.tables import winners_table
+from ascmm.search_spaces import fingerprint
 from tests.db.samples import NPU, PROBLEM, SIM, run, winner
 
 
@@ -48,4 +55,32 @@ def test_piped_output_has_a_line_a_shape_under_its_own_target(cli, tmp_path):
     run(tmp_path / "tuned.db", Shape(PROBLEM, name), winner(16, 5.0), winner(32, 9.0, target=NPU))
     measured, simulated = cli("report").stdout.split("\n\n")
     assert "npu" in measured and "direct 32x256x64" in measured and "simulated" not in measured
-    assert simulated.splitlines()[-1].split()[:6] == [name, "16x4096x4096", "fp16", "direct", "16x256x64", "5.0"]
+    assert f"{name} 16x4096x4096 fp16 direct 16x256x64 stale 5.0" in " ".join(simulated.splitlines()[-2].split())
+
+
+@pytest.mark.parametrize(
+    ("cann_here", "family", "changes", "stale"),
+    [
+        ("8.5", "direct", {}, False),
+        ("9.0", "direct", {}, True),
+        ("8.5", "direct", {"pyasc": "1.0"}, True),
+        ("8.5", "direct", {"kernel": "older"}, True),
+        ("", "direct", {}, False),  # a Ray driver, or a laptop
+        ("8.5", "a_plugin", {}, False),
+    ],
+)
+def test_a_winner_is_stale_by_what_this_machine_can_tell(tmp_path, monkeypatch, cann_here, family, changes, stale):
+    monkeypatch.setattr(provenance, "cann_version", lambda: cann_here)
+    stored = replace(provenance.current("npu", fingerprint("direct")), cann="8.5", **changes)
+    db = run(tmp_path / "tuned.db", winner(16, 5.0, target=NPU, provenance=stored, family=family), target=NPU)
+    with Store(db, read_only=True) as store:
+        assert [result.stale for result in stored_results(store)] == [stale]
+
+
+def test_the_page_marks_stale_winners(tmp_path):
+    write_page(run(tmp_path / "tuned.db", winner(16, 5.0)), tmp_path / "report.html")
+    assert all(text in (tmp_path / "report.html").read_text() for text in ("1 stale winner:", ">stale</span>"))
+
+
+def test_a_total_above_the_hand_rules_is_no_saving():
+    assert "(50% lost)" in render([winner(16, 6.0, baseline_us=4.0)])
