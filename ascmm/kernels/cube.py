@@ -4,9 +4,9 @@ In L1 a matrix is in NZ form: column groups of 32 bytes, each `pitch` rows long.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import asc
+from asc import ConstExpr, GlobalTensor, LocalTensor
 
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES
 from ascmm.kernels.frontend import ASC_DTYPES
@@ -40,11 +40,11 @@ class Form:
     unit_flag: bool = False
 
     @property
-    def element(self) -> Any:
+    def element(self) -> asc.DataType:
         return ASC_DTYPES[self.dtype]
 
     @property
-    def sum(self) -> Any:
+    def sum(self) -> asc.DataType:
         return asc.int32 if self.dtype == "int8" else asc.float32
 
     @property
@@ -77,18 +77,18 @@ class Form:
         return self.dtype == "int8" and self.out_dtype == "fp16"
 
 
-def global_tensor(pointer: Any) -> Any:
-    tensor = asc.GlobalTensor()
+def global_tensor(pointer: asc.GlobalAddress) -> GlobalTensor:
+    tensor = GlobalTensor()
     tensor.set_global_buffer(pointer)
     return tensor
 
 
-def ceil_div(value: Any, divisor: Any) -> Any:
+def ceil_div(value: int, divisor: int) -> int:
     """For positive values only: a kernel's `//` truncates, as C's does."""
     return (value + divisor - 1) // divisor
 
 
-def padded(size: Any) -> Any:
+def padded(size: int) -> int:
     return ceil_div(size, 16) * 16
 
 
@@ -99,7 +99,7 @@ def least(first: int, second: int) -> int:
 
 @asc.jit
 def copy_rows(
-    l1: Any, pitch: int, source: Any, rows: int, columns: int, source_pitch: int, form: asc.ConstExpr
+    l1: LocalTensor, pitch: int, source: GlobalTensor, rows: int, columns: int, source_pitch: int, form: ConstExpr
 ) -> None:
     """Copy a row-major matrix from GM to L1."""
     if source_pitch <= LARGEST_STRIDE:
@@ -111,7 +111,9 @@ def copy_rows(
 
 
 @asc.jit
-def copy_groups(l1: Any, source: Any, rows: int, groups: int, source_pitch: int, form: asc.ConstExpr) -> None:
+def copy_groups(
+    l1: LocalTensor, source: GlobalTensor, rows: int, groups: int, source_pitch: int, form: ConstExpr
+) -> None:
     """Copy a matrix that is in NZ form already from GM to L1."""
     if source_pitch - rows <= LARGEST_STRIDE:
         asc.data_copy(l1, source, asc.DataCopyParams(groups, rows, source_pitch - rows, 0))
@@ -121,16 +123,16 @@ def copy_groups(l1: Any, source: Any, rows: int, groups: int, source_pitch: int,
             asc.data_copy(l1[group * rows * form.group], source[group * source_pitch * form.group], one_group)
 
 
-def copy_vector(l1: Any, source: Any, length: Any) -> None:
+def copy_vector(l1: LocalTensor, source: GlobalTensor, length: int) -> None:
     """Copy a vector from GM to L1. A plain copy would read past a ragged end."""
     asc.data_copy(l1, source, asc.Nd2NzParams(1, 1, length, 0, length, 1, 1, 0))
 
 
-def load_fractals(l0: Any, l1: Any, count: Any, stride: Any, transpose: bool = False) -> None:
+def load_fractals(l0: LocalTensor, l1: LocalTensor, count: int, stride: int, transpose: bool = False) -> None:
     asc.load_data(l0, l1, asc.LoadData2DParams(0, count, stride, 0, 0, transpose, 0))
 
 
-def mmad_params(rows: Any, columns: Any, depth: Any, overwrite: Any, unit_flag: Any, form: Form) -> Any:
+def mmad_params(rows: int, columns: int, depth: int, overwrite: bool, unit_flag: int, form: Form) -> asc.MmadParams:
     # Whole fractals of rows, since a single row would switch the cube to another layout.
     params = asc.MmadParams(padded(rows), columns, depth, unit_flag=0, cmatrix_source=False, cmatrix_init_val=overwrite)
     if form.unit_flag:
@@ -138,7 +140,7 @@ def mmad_params(rows: Any, columns: Any, depth: Any, overwrite: Any, unit_flag: 
     return params
 
 
-def mmad(sums: Any, a: Any, b: Any, params: Any, form: Form) -> None:
+def mmad(sums: LocalTensor, a: LocalTensor, b: LocalTensor, params: asc.MmadParams, form: Form) -> None:
     if form.dtype == "bf16":
         asc.inline(MMAD_BF16, (sums, a, b, params))
     else:
@@ -152,7 +154,9 @@ def settle(rows: int, columns: int) -> None:
         asc.pipe_barrier(asc.PipeID.PIPE_M)
 
 
-def fixpipe(y: Any, sums: Any, scale: Any, rows: Any, columns: Any, y_pitch: Any, form: Form) -> None:
+def fixpipe(
+    y: GlobalTensor, sums: LocalTensor, scale: LocalTensor, rows: int, columns: int, y_pitch: int, form: Form
+) -> None:
     """Write a block of sums to GM in the output's type."""
     params = asc.FixpipeParamsV220(columns, rows, padded(rows), y_pitch, unit_flag=PASS_UNITS * form.unit_flag)
     if mode := "VDEQF16" if form.scaled else {"fp16": "F322F16", "bf16": "F322BF16"}.get(form.out_dtype):

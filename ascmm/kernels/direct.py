@@ -4,23 +4,31 @@ A core takes output tiles in turn. For each, MTE2 fetches panels of x and the we
 time; MTE1 cuts them into blocks in L0; the cube sums their products in L0C; and the fixpipe stores the tile.
 """
 
-from typing import Any
+from typing import NamedTuple
 
 import asc
+from asc import ConstExpr, GlobalTensor, LocalTensor
 from asc.runtime.config import KernelType
 
 from ascmm.kernels import buffers, cube
-from ascmm.kernels.buffers import BIAS, BIAS_TABLE, BLOCKS, PANELS, SCALE, SUMS, next_stage
+from ascmm.kernels.buffers import BIAS, BIAS_TABLE, BLOCKS, PANELS, SCALE, SUMS, Tiling, next_stage
 from ascmm.kernels.cube import Form, ceil_div, global_tensor, least, padded
-from ascmm.kernels.frontend import record_type
+from ascmm.kernels.frontend import record
 from ascmm.kernels.launch import Launch, Pointer
 from ascmm.records import Config, Problem, Target
 
-Tiling = record_type(
-    "Tiling", "m n k tile_m tile_n tile_k base_k l1_stages l0_stages l0c_stages swizzle split_k stagger keep_x"
-)
-# A block of the output and its part of K. `shift` is the chunk at which the core enters that part.
-Tile = record_type("Tile", "row rows column columns k_start depth shift")
+
+@record
+class Tile(NamedTuple):
+    """A block of the output, and its part of K."""
+
+    row: int
+    rows: int
+    column: int
+    columns: int
+    k_start: int
+    depth: int
+    shift: int  # the chunk at which the core enters that part
 
 
 def plan(problem: Problem, target: Target, config: Config) -> Launch:
@@ -42,7 +50,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
 
 
 @asc.jit
-def locate(tiling: Any, unit: int) -> Any:
+def locate(tiling: Tiling, unit: int) -> Tile:
     """Units go down a band of `swizzle` tile rows and then along N, so that cores share panels in L2."""
     part, index = unit % tiling.split_k, unit // tiling.split_k
     band_size = tiling.swizzle * ceil_div(tiling.n, tiling.tile_n)
@@ -68,7 +76,14 @@ def locate(tiling: Any, unit: int) -> Any:
 
 @asc.jit
 def fetch(
-    tiling: Any, x: Any, weight: Any, tile: Any, chunk: int, stage: int, with_x: bool, form: asc.ConstExpr
+    tiling: Tiling,
+    x: GlobalTensor,
+    weight: GlobalTensor,
+    tile: Tile,
+    chunk: int,
+    stage: int,
+    with_x: bool,
+    form: ConstExpr,
 ) -> None:
     """Bring one chunk of a tile's panels into L1. A ragged chunk is always the last."""
     depth = least(tiling.tile_k, tile.depth - chunk * tiling.tile_k)
@@ -92,7 +107,14 @@ def fetch(
 
 @asc.jit
 def load_blocks(
-    tiling: Any, tile: Any, x_panel: Any, panel: Any, k: int, depth: int, stage: int, form: asc.ConstExpr
+    tiling: Tiling,
+    tile: Tile,
+    x_panel: LocalTensor,
+    panel: LocalTensor,
+    k: int,
+    depth: int,
+    stage: int,
+    form: ConstExpr,
 ) -> None:
     """Move `depth` columns of both panels to L0, packed at the tile's own size, as Mmad will read them."""
     a, b = buffers.x_block(tiling, stage, form), buffers.weight_block(tiling, stage, form)
@@ -111,7 +133,7 @@ def load_blocks(
 
 @asc.jit
 def sum_blocks(
-    tiling: Any, tile: Any, sums: Any, depth: int, stage: int, first: bool, last: bool, form: asc.ConstExpr
+    tiling: Tiling, tile: Tile, sums: LocalTensor, depth: int, stage: int, first: bool, last: bool, form: ConstExpr
 ) -> None:
     """Add the product of two L0 blocks to the sums. The first starts them, from the bias where there is one."""
     a, b = buffers.x_block(tiling, stage, form), buffers.weight_block(tiling, stage, form)
@@ -129,7 +151,9 @@ def sum_blocks(
 
 
 @asc.jit
-def multiply(tiling: Any, tile: Any, sums: Any, chunk: int, l1_stage: int, l0_stage: int, form: asc.ConstExpr) -> int:
+def multiply(
+    tiling: Tiling, tile: Tile, sums: LocalTensor, chunk: int, l1_stage: int, l0_stage: int, form: ConstExpr
+) -> int:
     """Add one chunk's product to the sums, and return the next L0 stage."""
     done = chunk * tiling.tile_k
     depth = least(tiling.tile_k, tile.depth - done)
@@ -148,7 +172,7 @@ def multiply(tiling: Any, tile: Any, sums: Any, chunk: int, l1_stage: int, l0_st
 
 
 @asc.jit
-def load_bias(tiling: Any, tile: Any, bias: Any, sums: Any, stage: int, form: asc.ConstExpr) -> None:
+def load_bias(tiling: Tiling, tile: Tile, bias: GlobalTensor, sums: LocalTensor, stage: int, form: ConstExpr) -> None:
     """Put a tile's bias into the bias table. That takes no bf16, which instead starts the sums as ones @ bias."""
     vector, width = buffers.bias_vector(tiling, form), padded(tile.columns)
     BIAS.claim()
@@ -172,7 +196,7 @@ def load_bias(tiling: Any, tile: Any, bias: Any, sums: Any, stage: int, form: as
 
 
 @asc.jit
-def store(tiling: Any, tile: Any, y: Any, scale: Any, stage: int, form: asc.ConstExpr) -> None:
+def store(tiling: Tiling, tile: Tile, y: GlobalTensor, scale: GlobalTensor, stage: int, form: ConstExpr) -> None:
     if form.scaled:
         SCALE.claim()
         cube.copy_vector(buffers.scale_vector(tiling, form, asc.int32), scale[2 * tile.column], 2 * tile.columns)
@@ -190,7 +214,15 @@ def store(tiling: Any, tile: Any, y: Any, scale: Any, stage: int, form: asc.Cons
 
 
 @asc.jit
-def run_tiles(tiling: Any, x: Any, weight: Any, bias: Any, scale: Any, y: Any, form: asc.ConstExpr) -> None:
+def run_tiles(
+    tiling: Tiling,
+    x: GlobalTensor,
+    weight: GlobalTensor,
+    bias: GlobalTensor,
+    scale: GlobalTensor,
+    y: GlobalTensor,
+    form: ConstExpr,
+) -> None:
     """With a second L1 stage, fetching runs one chunk ahead of multiplying, also from one tile into the next."""
     core, cores = asc.get_block_idx(), asc.get_block_num()
     units = ceil_div(tiling.m, tiling.tile_m) * ceil_div(tiling.n, tiling.tile_n) * tiling.split_k
@@ -226,7 +258,7 @@ def ascmm_direct(
     x_pointer: asc.GlobalAddress, weight_pointer: asc.GlobalAddress, bias_pointer: asc.GlobalAddress,
     scale_pointer: asc.GlobalAddress, y_pointer: asc.GlobalAddress, m: int, n: int, k: int,
     tile_m: int, tile_n: int, tile_k: int, base_k: int, l1_stages: int, l0_stages: int, l0c_stages: int,
-    swizzle: int, split_k: int, stagger: int, keep_x: int, form: asc.ConstExpr,
+    swizzle: int, split_k: int, stagger: int, keep_x: int, form: ConstExpr,
 ) -> None:  # fmt: skip
     tiling = Tiling(
         m=m, n=n, k=k, tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, base_k=base_k,

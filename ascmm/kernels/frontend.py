@@ -36,13 +36,13 @@ ASC_DTYPES = {
 }
 
 
-def record_type(name: str, fields: str) -> Any:
-    """A struct of int32 fields that jit functions pass to each other by value.
+def record(fields: type) -> Any:
+    """Turn a NamedTuple of integers into a struct that jit functions pass to each other by value.
 
     PyAsc builds a struct empty and then assigns its fields, and its CSE pass merges any two empty ones into one
     variable. This one is built whole.
     """
-    names = fields.split()
+    names = list(fields.__annotations__)
 
     def build(self: Any, **values: Any) -> None:
         operands = [materialize_ir_value(values[field], asc.int32).to_ir() for field in names]
@@ -52,7 +52,7 @@ def record_type(name: str, fields: str) -> Any:
         return self.__getattrjit__(attribute) if attribute in names else object.__getattribute__(self, attribute)
 
     members = {field: Field(asc.int32) for field in names}
-    return type(name, (Struct,), {**members, "__initjit__": build, "__getattribute__": read})
+    return type(fields.__name__, (Struct,), {**members, "__initjit__": build, "__getattribute__": read})
 
 
 @dataclass(frozen=True)
