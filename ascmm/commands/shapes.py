@@ -7,11 +7,11 @@ import click
 from ascmm.commands import options
 from ascmm.shapes import read_shapes, write_shapes
 from ascmm.shapes.dtypes import parse_dtype
-from ascmm.shapes.values import parse_sizes
+from ascmm.shapes.values import as_sizes
 
 
 def _sizes(_context: click.Context, option: click.Parameter, lists: tuple[str, ...]) -> tuple[int, ...]:
-    return parse_sizes(",".join(lists), str(option.name)) if lists else ()
+    return as_sizes(lists, str(option.name))
 
 
 m = click.option(

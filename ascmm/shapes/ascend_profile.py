@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from math import prod
 from operator import itemgetter
 from typing import NamedTuple
@@ -12,8 +13,8 @@ from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
 from ascmm.shapes.dtypes import parse_dtype
 from ascmm.shapes.entries import Defaults, Skip, error_at
-from ascmm.shapes.limits import MAX_DIMENSION, MAX_SHAPES
-from ascmm.shapes.table import Header, read_rows
+from ascmm.shapes.limits import MAX_DIMENSION, MAX_PROFILE_BYTES, MAX_SHAPES
+from ascmm.shapes.table import Header, split_rows
 from ascmm.shapes.text_file import TextFile
 
 _TYPE_COLUMNS = ("optype", "type")
@@ -69,7 +70,8 @@ def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape |
 
     calls: Counter[tuple[str, ...]] = Counter()
     first_lines: dict[tuple[str, ...], int] = {}
-    for line, row in read_rows(file, header):
+    lines = islice(file.stream_lines(MAX_PROFILE_BYTES), header.line, None)
+    for line, row in split_rows(file.path, header, lines):
         if len(row) <= type_at:
             continue
         if not _is_linear(row[type_at]):

@@ -4,6 +4,8 @@ import re
 
 from ascmm.errors import InputError
 
+QUOTES = "'\u2018\u2019\u201c\u201d"  # single and curly ones, which a CSV or YAML parser leaves on a value
+
 # Not all can be tuned. The rest are here so that a real dtype is told from a misspelt one.
 _SPELLINGS = {
     "fp16": r"fp?16|float16|half",
@@ -26,7 +28,7 @@ _DECORATION = re.compile(r"^(torch\.|np\.|numpy\.|dtypes\.|dt_|acl_)|[\s_-]")
 
 def parse_dtype(text: str) -> str:
     """Our name for a dtype: `fp16` for `half`, `torch.float16` or `DT_FLOAT16`."""
-    bare = _DECORATION.sub("", text.strip().lower())
+    bare = _DECORATION.sub("", text.strip().strip(QUOTES).lower())
     for name, pattern in _PATTERNS.items():
         if pattern.fullmatch(bare):
             return name

@@ -18,7 +18,7 @@ _BARE_SHAPE = re.compile(rf'"?[-\d.]+({TIMES}[-\d.]+)+"?')
 
 
 def read_by_content(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterable[Shape | Skip]:
-    numbered = enumerate(file.head.split("\n"), start=1)
+    numbered = list(enumerate(file.head.split("\n"), start=1))
     telling = [(number, line) for number, line in numbered if line.strip() and not COMMENT.match(line.strip())]
     lines = dict(telling[:TELLING_LINES])
     if not lines:
@@ -41,6 +41,12 @@ def read_by_content(file: TextFile, defaults: Defaults, read_file: ReadFile) -> 
     for number in list(lines)[:2]:  # the first may be a title
         if _BARE_SHAPE.fullmatch(lines[number].strip()):
             return plain_csv.read(file, Header(number - 1, ",", ["shape"]), defaults)
+        if number not in not_yaml:
+            raise error_at(file.path, min(lines), "not valid YAML: start a title with #, and end a key with a colon")
+    # numpy.savetxt writes its header as a comment.
+    comments = {number: line.strip().lstrip("#") for number, line in numbered[: min(lines) - 1][-TELLING_LINES:]}
+    if plain_csv.matches(header := find_header(comments, _KNOWN_COLUMNS)):
+        return plain_csv.read(file, header, defaults)
     raise error_at(
         file.path,
         min(lines),

@@ -6,7 +6,8 @@ MAX_LAYERS = 10_000
 MAX_SHAPES = 100_000  # different ones, over all files
 MAX_ROWS = 1_000_000  # before equal ones merge; a profile's repeated calls are one row
 
-MAX_TABLE_BYTES = 8 * 2**30
+MAX_PROFILE_BYTES = 8 * 2**30  # streamed
+MAX_TABLE_BYTES = 256 * 2**20  # any other table, whose lines are counted before they are parsed
 MAX_LINE_CHARACTERS = 2**20
 MAX_DOCUMENT_CHARACTERS = 4 * 2**20  # YAML and JSON, which are held whole
 

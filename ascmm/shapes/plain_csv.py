@@ -2,8 +2,10 @@
 
 import csv
 import difflib
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from reprlib import repr as brief
 from typing import IO
 
 from ascmm.errors import InputError
@@ -13,6 +15,8 @@ from ascmm.shapes.spreadsheet import as_text, from_text
 from ascmm.shapes.table import Header, column_name, read_records
 from ascmm.shapes.text_file import TextFile
 from ascmm.shapes.values import FIELDS, parse_size, split_shape
+
+log = logging.getLogger(__name__)
 
 # Each column that is read, and the field that it fills. Of two columns for one field, the earlier counts.
 COLUMNS = {column_name(field): field for field in FIELDS} | {
@@ -50,6 +54,8 @@ def matches(header: Header) -> bool:
 def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape | Skip]:
     with located(file.path, header.line):
         columns = _choose_columns(header.columns, defaults)
+    if ignored := [column for column in header.columns if column and column not in columns.values()]:
+        log.info("%s: ignored the columns %s", file.path, brief(ignored))
     for record in read_records(file, header):
         if isinstance(record, Skip):
             yield record

@@ -15,12 +15,11 @@ from ascmm.shapes.entries import Defaults, Skip, error_at
 from ascmm.shapes.formats import read_by_content
 from ascmm.shapes.limits import MAX_COUNT, MAX_IMPORT_DEPTH, MAX_IMPORTS, MAX_ROWS, MAX_SHAPES
 from ascmm.shapes.text_file import open_text
-from ascmm.shapes.values import parse_layout, parse_sizes
+from ascmm.shapes.values import Sizes, as_sizes, parse_layout
 
 log = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
-Sizes = int | str | Iterable[int | str]
 
 
 def read_shapes(
@@ -36,7 +35,7 @@ def read_shapes(
     The keywords apply to entries that name none. `m` may hold the names `decode` and `prefill`; a model
     with no M gets both. Skipped rows are logged as warnings, and bad input raises InputError.
     """
-    defaults = Defaults(parse_dtype(dtype), parse_layout(layout), _sizes(m, "m"), _sizes(tp, "tp") or (1,))
+    defaults = Defaults(parse_dtype(dtype), parse_layout(layout), as_sizes(m, "m"), as_sizes(tp, "tp") or (1,))
     merged: dict[Problem, Shape] = {}
     rows = count(1)
     for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
@@ -51,11 +50,6 @@ def read_shapes(
             if next(rows) > MAX_ROWS:
                 raise error_at(path, None, f"the list is over the limit of {MAX_ROWS:,} rows once expanded")
     return list(merged.values())
-
-
-def _sizes(sizes: Sizes | None, what: str) -> tuple[int, ...]:
-    words = [sizes] if isinstance(sizes, int | str) else list(() if sizes is None else sizes)
-    return parse_sizes(" ".join(map(str, words)), what) if words else ()
 
 
 def _read_file(path: Path, defaults: Defaults, importers: tuple[Path, ...], imports: Iterator[int]) -> Iterator[Shape]:

@@ -1,5 +1,6 @@
 """shapes.yaml: shapes typed by hand, with defaults, models and imports of other files."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 from ascmm.records import Shape
 from ascmm.shapes.entries import Defaults, ReadFile, located
 from ascmm.shapes.text_file import TextFile
-from ascmm.shapes.values import FIELDS, parse_sizes, split_shape
+from ascmm.shapes.values import FIELDS, parse_sizes_in_file, split_shape
 from ascmm.shapes.yaml_file import Node, parse_yaml
 
 DEFAULT_KEYS = ("dtype", "layout", "m", "tp")
@@ -17,7 +18,7 @@ DEFAULT_KEYS = ("dtype", "layout", "m", "tp")
 def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
     root = parse_yaml(file.text(), file.path)
     is_mapping = isinstance(root.value, dict)
-    sections = root.mapping(["shapes", "models", "import", *DEFAULT_KEYS]) if is_mapping else {"shapes": root}
+    sections = _given(root, ["shapes", "models", "import", *DEFAULT_KEYS]) if is_mapping else {"shapes": root}
     defaults = _with_defaults(defaults, sections)
     for section, node in sections.items():
         for entry in node.items():
@@ -30,7 +31,7 @@ def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Sh
 
 
 def _read_shape(entry: Node, defaults: Defaults) -> list[Shape]:
-    nodes = dict(entry.mapping([*FIELDS, "shape"])) if isinstance(entry.value, dict) else {"shape": entry}
+    nodes = _given(entry, [*FIELDS, "shape"]) if isinstance(entry.value, dict) else {"shape": entry}
     if "shape" in nodes:
         if nodes.keys() & set("mnk"):
             raise entry.error("give either shape, or m, n and k")
@@ -39,6 +40,11 @@ def _read_shape(entry: Node, defaults: Defaults) -> list[Shape]:
     fields = {key: node.parse(FIELDS[key]) for key, node in nodes.items() if key not in DEFAULT_KEYS}
     with located(entry.path, entry.line):
         return defaults.expand(**fields)
+
+
+def _given(entry: Node, keys: list[str]) -> dict[str, Node]:
+    """A key with no value is left out, as an empty cell of a table is."""
+    return {key: node for key, node in entry.mapping(keys).items() if node.value is not None}
 
 
 def _split(shape: Node) -> dict[str, Node]:
@@ -51,7 +57,7 @@ def _split(shape: Node) -> dict[str, Node]:
 
 
 def _read_model(entry: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
-    nodes = {"config": entry} if isinstance(entry.value, str) else entry.mapping(["config", *DEFAULT_KEYS])
+    nodes = {"config": entry} if isinstance(entry.value, str) else _given(entry, ["config", *DEFAULT_KEYS])
     if "config" not in nodes:
         raise entry.error("a model needs `config`, the path of its config.json")
     defaults = _with_defaults(defaults, nodes)
@@ -65,8 +71,9 @@ def _follow(link: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Sha
     text = link.parse(str)
     if "\0" in text:
         raise link.error("a path cannot hold a null character")
+    path = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111, since Path's raises on an unknown user
     with located(link.path, link.line):
-        yield from read_file(link.path.parent / text.replace("\\", "/"), defaults)
+        yield from read_file(link.path.parent / path, defaults)
 
 
 def _with_defaults(defaults: Defaults, nodes: dict[str, Node]) -> Defaults:
@@ -78,5 +85,5 @@ def _with_defaults(defaults: Defaults, nodes: dict[str, Node]) -> Defaults:
 def _sizes(node: Node, what: str) -> tuple[int, ...]:
     if not node.items():
         raise node.error(f"{what} is empty")
-    sizes = (size for item in node.items() for size in item.parse(partial(parse_sizes, what=what)))
+    sizes = (size for item in node.items() for size in item.parse(partial(parse_sizes_in_file, what=what)))
     return tuple(dict.fromkeys(sizes))

@@ -2,14 +2,14 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from pathlib import Path
 
 from ascmm.shapes.entries import Skip, error_at
 from ascmm.shapes.text_file import TextFile
 
-DELIMITERS = ",;\t "
+DELIMITERS = ",;\t| "
 COMMENT = re.compile(r"#(?![,;\t]|N/A|[A-Z/0]+[!?])")  # not a column of row numbers, or a formula's #REF!
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
 
@@ -54,9 +54,8 @@ def _columns(line: str, delimiter: str) -> list[str]:
     return [column_name(cell) for cell in cells]
 
 
-def read_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Each row below the header as it stands, with the number of its first line."""
-    lines = islice(file.lines(), header.line, None)
+def split_rows(path: Path, header: Header, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+    """The lines below the header as rows of cells, each with the number of its first line."""
     # Without `strict`, a quote that is never closed would silently swallow the rest of the file.
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     line = header.line + 1
@@ -65,15 +64,15 @@ def read_rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]
             yield line, row
             line = header.line + reader.line_num + 1
     except csv.Error as error:
-        raise error_at(file.path, line, f"cannot split the row; check its quotes ({error})") from None
+        raise error_at(path, line, f"cannot split the row; check its quotes ({error})") from None
 
 
 def read_records(file: TextFile, header: Header) -> Iterator[Record | Skip]:
-    """The rows that hold data. Blank rows, comments and repeated headers are passed over."""
+    """The rows that hold data. Blank rows, Markdown's rules and fences, comments and repeated headers are passed over."""
     width = len(header.columns)
-    for line, row in read_rows(file, header):
+    for line, row in split_rows(file.path, header, file.lines(after=header.line)):
         cells = [cell.strip() for cell in row]
-        if not any(cells) or _repeats(header, cells):
+        if not "".join(cells).strip("-=:`") or _repeats(header, cells):
             continue
         if COMMENT.match(cells[0]):
             if len(cells) == width > 1 and any(cells[1:]):  # it may be meant as data, with the name `#1`

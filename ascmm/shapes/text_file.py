@@ -3,18 +3,19 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 from ascmm.shapes.entries import error_at
-from ascmm.shapes.limits import MAX_DOCUMENT_CHARACTERS, MAX_LINE_CHARACTERS, MAX_TABLE_BYTES
+from ascmm.shapes.limits import MAX_DOCUMENT_CHARACTERS, MAX_LINE_CHARACTERS, MAX_ROWS, MAX_TABLE_BYTES
 
 HEAD_CHARACTERS = 2**16
 NOT_TEXT = "the file is not UTF-8 text; save it with the encoding UTF-8 (from a spreadsheet, as CSV UTF-8)"
 
 
 class TextFile:
-    """A file whose `head` tells its format. Then read it by `text` or by `lines`, once."""
+    """A file whose `head` tells its format. Then read it by `text`, `lines` or `stream_lines`, once."""
 
     def __init__(self, path: Path, stream: TextIO) -> None:
         self.path = path
@@ -30,9 +31,16 @@ class TextFile:
             raise error_at(self.path, None, f"the file is over the limit of {limit} for YAML and JSON")
         return text
 
-    def lines(self) -> Iterator[str]:
-        if self.path.stat().st_size > MAX_TABLE_BYTES:
-            raise error_at(self.path, None, f"the file is over the limit of {MAX_TABLE_BYTES >> 30} GiB")
+    def lines(self, *, after: int = 0) -> list[str]:
+        """Those below line `after`, all at once, so that too many are refused before any is parsed."""
+        lines = list(islice(self.stream_lines(MAX_TABLE_BYTES), after, after + MAX_ROWS + 1))
+        if len(lines) > MAX_ROWS:
+            raise error_at(self.path, None, f"the file is over the limit of {MAX_ROWS:,} rows")
+        return lines
+
+    def stream_lines(self, limit_bytes: int) -> Iterator[str]:
+        if self.path.stat().st_size > limit_bytes:
+            raise error_at(self.path, None, f"the file is over the limit of {limit_bytes >> 20:,} MiB")
         for stream in io.StringIO(self.head), self._stream:
             while line := stream.readline(MAX_LINE_CHARACTERS):
                 if len(line) == MAX_LINE_CHARACTERS:

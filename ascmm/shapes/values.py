@@ -1,13 +1,13 @@
 """Single values as people type them. An error names the value; the caller adds file and line."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from reprlib import repr as brief
 from typing import Any
 
 from ascmm.errors import InputError
 from ascmm.records import LAYOUTS
-from ascmm.shapes.dtypes import parse_dtype
+from ascmm.shapes.dtypes import QUOTES, parse_dtype
 from ascmm.shapes.limits import MAX_COUNT, MAX_DIMENSION
 
 M_SETS = {
@@ -16,15 +16,21 @@ M_SETS = {
 }
 TIMES = r"\s*[xX*\N{MULTIPLICATION SIGN}]\s*"
 
+Sizes = int | str | Iterable[int | str]
+
 _DECIMAL = re.compile(r"\+?\d+(\.\d*)?([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([\s,_']\d{3})+")
 _UNITS_OR_THOUSANDS = re.compile(r"\d{1,3}[.,]000")
+_TAIL_OF_A_NUMBER = re.compile(r"0\d\d")  # 4,096 must not become 4 and 96
 _FLAGS = dict.fromkeys(["true", "yes", "y", "on", "1", "1.0"], True)
 _FLAGS |= dict.fromkeys(["false", "no", "n", "off", "0", "0.0", "none"], False)
 
 
 def parse_size(text: str, what: str, limit: int = MAX_DIMENSION) -> int:
     """A positive whole number, also as a spreadsheet prints it: `4096.0`, `4,096`, `4.096E+03`."""
+    text = text.strip(QUOTES)
+    if _TAIL_OF_A_NUMBER.fullmatch(text):
+        raise InputError(f"{what} has {text!r}; write each number with no separator or leading zero")
     if _UNITS_OR_THOUSANDS.fullmatch(text):
         raise InputError(f"{what} {text!r} may be {text[:-4]} or {text[:-4]}000; write it with no separator")
     plain = re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text.replace(",", ".")
@@ -41,13 +47,25 @@ def parse_sizes(text: str, what: str) -> tuple[int, ...]:
     """A list such as `1,16`. For M it may hold the names of sets."""
     sizes: list[int] = []
     for word in re.findall(r"[^\s,;]+", text) or [text]:
-        if re.fullmatch(r"0\d\d", word):  # 1,024 must not become 1 and 24
-            raise InputError(f"{what} has {word!r}; write each number with no separator or leading zero")
         if what == "m" and word.isalpha():
             sizes += M_SETS[_one_of(word, "a named set of m", tuple(M_SETS))]
         else:
             sizes.append(parse_size(word, what))
     return tuple(dict.fromkeys(sizes))
+
+
+def as_sizes(sizes: Sizes | None, what: str) -> tuple[int, ...]:
+    """As `parse_sizes`, for an argument or a repeated option: `16`, `"decode"` or `[1, "4,8"]`."""
+    words = [sizes] if isinstance(sizes, int | str) else list(() if sizes is None else sizes)
+    return parse_sizes(" ".join(map(str, words)), what) if words else ()
+
+
+def parse_sizes_in_file(text: str, what: str) -> tuple[int, ...]:
+    """As `parse_sizes`, but where `16,384` may be one number, as it is for n and k."""
+    sizes = parse_sizes(text, what)
+    if len(sizes) > 1 and _GROUPED.fullmatch(text):
+        raise InputError(f"{what} {brief(text)} may be one number or several; remove the separator, or use [a, b]")
+    return sizes
 
 
 def split_shape(text: str) -> dict[str, str]:
@@ -63,9 +81,9 @@ def parse_layout(text: str) -> str:
 
 
 def _parse_bias(text: str) -> bool:
-    if text.lower() not in _FLAGS:
+    if (flag := _FLAGS.get(text.strip(QUOTES).lower())) is None:
         raise InputError(f"bias must be true or false, not {brief(text)}")
-    return _FLAGS[text.lower()]
+    return flag
 
 
 def _parse_name(text: str) -> str:
@@ -74,9 +92,9 @@ def _parse_name(text: str) -> str:
 
 
 def _one_of(text: str, what: str, choices: tuple[str, ...]) -> str:
-    if text.lower() not in choices:
+    if (word := text.strip(QUOTES).lower()) not in choices:
         raise InputError(f"{what} must be one of {', '.join(choices)}, not {brief(text)}")
-    return text.lower()
+    return word
 
 
 # The fields of a shape, which YAML keys and CSV columns share, in the order in which they are written.

@@ -25,6 +25,10 @@ CLEAN = "m,n,k,dtype\n16,4096,512,bf16\n128,512,1024,fp16\n"
         CLEAN.replace(",", " , "),
         CLEAN.replace(",", "   "),
         CLEAN.upper().strip(),
+        "# " + CLEAN,
+        f"```csv\n{CLEAN}```\n",
+        "| m | n | k | dtype |\n|--:|--:|--:|---|\n| 16 | 4096 | 512 | bf16 |\n| 128 | 512 | 1024 | fp16 |\n",
+        CLEAN.replace("4096", "'4096'").replace("bf16", "\u201cbf16\u201d"),
         CLEAN.replace("4096", '"4096"'),
         CLEAN.replace("4096", ' "4,096"'),
         CLEAN.replace("4096", "4096.0"),
@@ -52,6 +56,7 @@ def test_every_way_of_saving_gives_the_same_list(listed, text):
         (CLEAN.replace("128", "#REF!"), "line 3: m must be"),
         (CLEAN.replace("128", "128.000"), "line 3: m '128.000' may be 128 or 128000"),
         (CLEAN.replace("4096", "4,096"), "line 2: the row has 5 cells"),
+        ("m,n,k,count\n16,4,096,512\n", "line 2: k has '096'; write each number with no separator"),
         (CLEAN.replace("4096", ""), "line 2: n is missing"),
         (CLEAN.replace("bf16", "bf61"), "line 2: unknown dtype 'bf61'"),
         (CLEAN.replace("bf16", '"bf16'), "line 2: .* check its quotes"),
@@ -82,6 +87,12 @@ def test_options_apply_only_where_a_row_names_none(listed):
         "2x64x32 bf16 nz": 1,
         "4x64x32 fp32 kn": 1,
     }
+
+
+def test_a_column_that_is_not_read_is_named(listed, caplog):
+    caplog.set_level("INFO")
+    assert listed("m,n,k,type,\n1,2,3,bf16,\n") == {"1x2x3 fp16 nk": 1}
+    assert "ignored the columns ['type']" in caplog.text
 
 
 def test_only_equal_problems_merge(read):

@@ -32,6 +32,12 @@ def test_input_past_a_limit_is_refused(read, what):
     assert len(str(refusal.value)) < 300
 
 
+@pytest.mark.parametrize("top", ["m,n,k\nbad,2,3\n", "GemmTunableOp_Half_TN,tn_0_0_0\n"])
+def test_too_many_rows_are_refused_before_any_is_parsed(read, top):
+    with pytest.raises(InputError, match="over the limit of 1,000,000 rows"):
+        read(top + "1,2,3\n" * 1_000_000)
+
+
 def test_rows_are_limited_even_where_they_merge(read, monkeypatch):
     monkeypatch.setattr(reading, "MAX_ROWS", 100)
     with pytest.raises(InputError, match="100 rows"):

@@ -19,6 +19,7 @@ CLEAN = "shapes:\n  - [128, 512, 256]   # M, N, K\n  - {m: 1, n: 64, k: 32, dtyp
         CLEAN.replace("[128, 512, 256]", "128x512x256"),
         CLEAN.replace("[128, 512, 256]", "128, 512, 256"),
         CLEAN.replace("m: 1, n: 64, k: 32", "shape: 1x64x32"),
+        "dtype:\n" + CLEAN.replace("m: 1", "name: null, m: 1"),
         CLEAN + "models:\nimport: []\n",
         "- &a {m: 128, n: 512, k: 256}\n- {<<: *a, m: 1, n: 64, k: 32, dtype: torch.bfloat16}\n",
         '{"shapes": [\n\t[128, 512, 256],\n\t{"M": 1, "N": 64, "K": 32, "dtype": "bf16"}\n]}',
@@ -38,6 +39,9 @@ def test_every_way_of_typing_gives_the_same_list(listed, text):
         (CLEAN.replace("m: 1, ", ""), "line 3: m is missing"),
         (CLEAN.replace("m: 1", "m: []"), "line 3: m is empty"),
         (CLEAN.replace("m: 1", "m: [1,024]"), "line 3: .*no separator"),
+        (CLEAN.replace("512, 256", "4,096"), "line 2: k has '096'"),
+        ("- m: 16,384\n  n: 16,384\n  k: 8\n", "line 1: m '16,384' may be one number or several"),
+        ("My shapes\n" + CLEAN, "line 1: .*start a title with #"),
         (CLEAN.replace("m: 1", "m: decoding"), "line 3: .*decode, prefill"),
         (CLEAN.replace("128", "0"), "line 2: m must be a positive whole number"),
         (CLEAN.replace("512", "-512"), "line 2: n must be a positive whole number"),
@@ -73,6 +77,12 @@ def test_an_entry_outranks_the_file_and_the_file_the_options(read):
         Shape(Problem(1, 96, 32, "int8", "fp16", True, "nz"), "qkv", 32),
         Shape(Problem(16, 96, 32, "int8", "fp16", True, "nz"), "qkv", 32),
     ]
+
+
+def test_an_import_may_start_at_the_home_folder(listed, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "list.csv").write_text("1x2x3")
+    assert listed("import: ~/list.csv") == {"1x2x3 fp16 nk": 1}
 
 
 def test_imports_are_relative_to_their_file_and_inherit_its_defaults(tmp_path):
