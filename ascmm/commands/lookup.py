@@ -22,8 +22,8 @@ SIZE = click.IntRange(min=1)
 @options.db
 @click.option("--cores", type=SIZE, help="The cube cores to use.  [default: the most that the database holds]")
 @click.option("--dtype", default="fp16", help="The type of x and the weight.")
-@click.option("--out-dtype", help="The type of the output.  [default: the input's; int32 for int8]")
-@click.option("--bias", is_flag=True, help="The layer adds a bias.")
+@options.out_dtype
+@options.bias
 @options.layout
 @click.option("--soc", help="The chip, where the database holds several.")
 @click.option(
@@ -65,7 +65,7 @@ def _text(choice: Choice) -> str:
         source = f"exact: {winner.latency_us:.2f} us, {'simulated' if target.simulated else 'measured'}"
     lines = [
         f"shape   {choice.problem}",
-        f"target  {target.soc}, {target.cores} cores, {target.cache} L2, {target.backend}",
+        f"target  {target}",
         f"config  {choice.config}",
         f"source  {source}",
     ]

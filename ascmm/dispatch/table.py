@@ -15,8 +15,7 @@ from ascmm.db.reader import read_winners
 from ascmm.dispatch.catalogue import Catalogue, Choice
 from ascmm.errors import AscmmError, InputError
 from ascmm.hardware import DEFAULT_SOC, chip, make_target
-from ascmm.records import BACKENDS, CACHE_STATES, Problem, Winner
-from ascmm.shapes.dtypes import parse_dtype
+from ascmm.records import BACKENDS, CACHE_STATES, DTYPE_BYTES, Problem, Winner
 
 log = logging.getLogger(__name__)
 
@@ -66,10 +65,10 @@ class Table:
     ) -> Choice:
         """The config to run, which is legal for this exact shape and core count.
 
-        `cores` defaults to the table's. A dtype is a name or a torch dtype. Raises `InputError` for a
+        `cores` defaults to the table's. A dtype is a name, or torch's or numpy's. Raises `InputError` for a
         problem that no kernel can run.
         """
-        dtypes = parse_dtype(str(dtype)), parse_dtype(str(out_dtype)) if out_dtype else ""
+        dtypes = _dtype_name(dtype), _dtype_name(out_dtype) if out_dtype else ""
         m, n, k = map(operator.index, (m, n, k))  # such as numpy's integers
         return self.choose(Problem(m, n, k, *dtypes, bool(bias), layout), cores)
 
@@ -137,6 +136,14 @@ def load(
     """
     wanted = {"soc": soc and chip(soc).soc, "backend": backend, "cache": cache, "cores": cores}
     return Table(Path(path).expanduser().absolute(), wanted, allow_estimates, allow_stale)
+
+
+def _dtype_name(dtype: Any) -> str:
+    if (text := getattr(dtype, "__name__", str(dtype))) in DTYPE_BYTES:
+        return text
+    from ascmm.shapes.dtypes import parse_dtype  # its package brings all the file readers
+
+    return parse_dtype(text)
 
 
 def _select(path: Path, winners: list[Winner], wanted: dict[str, Any]) -> tuple[list[Winner], dict[str, str]]:

@@ -85,8 +85,9 @@ def test_cores_default_to_the_most_held_or_to_those_asked_of_load(table_of):
     assert table_of(*winners).lookup(*SHAPE, cores=4).source == "nearest"
 
 
-def test_arguments_may_be_spelt_as_numpy_and_torch_do(table_of):
-    choice = table_of(winner(SHAPE)).lookup(*np.array(SHAPE), cores=np.int64(20), dtype="torch.float16")
+@pytest.mark.parametrize("dtype", ["torch.float16", np.float16, np.dtype("half")])
+def test_arguments_may_be_spelt_as_numpy_and_torch_do(table_of, dtype):
+    choice = table_of(winner(SHAPE)).lookup(*np.array(SHAPE), cores=np.int64(20), dtype=dtype)
     assert choice.source == "exact" and type(choice.problem.m) is int
 
 
@@ -94,7 +95,7 @@ def test_arguments_may_be_spelt_as_numpy_and_torch_do(table_of):
     ("arguments", "cause"),
     [
         ({"m": 0}, "positive"),
-        ({"m": 2**30}, "2\\^31"),
+        ({"m": 2**26}, "2\\^31"),
         ({"cores": 21}, "20 cube cores"),
         ({"cores": 0}, "0 cannot"),
         ({"dtype": "fp8"}, "fp8 is not supported"),
@@ -231,6 +232,7 @@ before = set(sys.modules)
 import ascmm
 table = ascmm.use({str(varied.path)!r})
 table.lookup(1, 4096, 4096), table.lookup(3, 5, 7), ascmm.load({str(empty_table.path)!r}).lookup(3, 5, 7)
+assert "ascmm.shapes" not in sys.modules
 print(*{{name.partition(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["ascmm"]
