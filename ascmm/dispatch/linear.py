@@ -1,5 +1,6 @@
 """`ascmm.linear`, and the torch op behind it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,7 +48,12 @@ def _why_not_ours(x: Tensor, weight: Tensor, bias: Tensor | None, compiling: boo
         return "tensor type"
     if not compiling and _is_transformed():
         return "transform"
-    dtype, device, shape = x.dtype, x.device, weight.shape
+    return _why_unfit(x, weight, bias, weight.shape)
+
+
+def _why_unfit(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Sequence[int]) -> str | None:
+    """Why no kernel takes these with a weight of this shape. The device would not notice."""
+    dtype, device = x.dtype, x.device
     if dtype not in FLOATS or weight.dtype is not dtype or weight.device != device:
         return "dtype or device"
     if len(shape) != 2 or x.dim() == 0 or x.shape[-1] != shape[1]:
@@ -84,24 +90,34 @@ def _needs_gradient(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, table: TableLike, packed_n: int) -> Tensor:
     y = run_kernel(find(table), x, weight, bias, None, packed_n)
-    if y is None:
-        return functional.linear(x, from_blocks(weight, packed_n, x.shape[-1]) if packed_n else weight, bias)
-    return y
+    return _with_torch(x, weight, bias, packed_n) if y is None else y
+
+
+def _with_torch(x: Tensor, weight: Tensor, bias: Tensor | None, packed_n: int) -> Tensor:
+    return functional.linear(x, from_blocks(weight, packed_n, x.shape[-1]) if packed_n else weight, bias)
 
 
 @torch.library.custom_op("ascmm::linear", mutates_args=())
-def _op(x: Tensor, weight: Tensor, bias: Tensor | None, table: str, *, packed_n: int = 0) -> Tensor:
+def _op(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *, packed_n: int = 0) -> Tensor:
+    # Anyone may call the op, and an exported graph may be given other inputs than it was traced with.
+    if reason := _why_unfit(x, weight, bias, (packed_n, x.shape[-1]) if packed_n else weight.shape):
+        count_fallback(reason)
+        y = _with_torch(x, weight, bias, packed_n)
+    else:
+        y = _linear(x, weight, bias, table, packed_n)
     # Autograd refuses in-place changes to an op's result if that is a view; `data` is not one.
-    return _linear(x, weight, bias, table, packed_n).contiguous().data
+    return y.contiguous().data
 
 
 @_op.register_fake
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, table: str, *, packed_n: int = 0) -> Tensor:
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *, packed_n: int = 0) -> Tensor:
     return x.new_empty(*x.shape[:-1], packed_n or weight.shape[0])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Tensor) -> None:
-    x, weight = inputs[:2]  # each is needed for the other's gradient only
+    x, weight, bias = inputs[:3]
+    ctx.bias_requires_grad = bias is not None and bias.requires_grad
+    # Each is needed for the other's gradient only.
     ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
 
 
@@ -111,7 +127,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return (
         None if weight is None else gradient @ weight,
         None if x is None else rows.t() @ x.reshape(-1, x.shape[-1]),
-        rows.sum(0) if ctx.needs_input_grad[2] else None,
+        rows.sum(0) if ctx.bias_requires_grad else None,
         None,
     )
 

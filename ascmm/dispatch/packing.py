@@ -67,8 +67,10 @@ class PackedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func.namespace == "ascmm" and isinstance(weight := args[1], cls) and weight.is_whole:
-            return func(args[0], weight.blocks, *args[2:], packed_n=weight.extent[0])
+        if func.namespace == "ascmm":
+            x, weight, *rest = args
+            if isinstance(weight, cls) and weight.is_whole and x.shape[-1:] == weight.shape[1:]:
+                return func(x, weight.blocks, *rest, packed_n=weight.extent[0])
         if func.is_view:
             return return_and_correct_aliasing(func, args, kwargs, args[0]._view(func, args[1:], kwargs))
         if torch.Tag.inplace_view in func.tags:

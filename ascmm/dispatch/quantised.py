@@ -1,5 +1,7 @@
 """`ascmm.quant_linear`: int8 inputs and weights (W8A8)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,16 +17,18 @@ EXACT_DEPTH = 1024  # so many int8 products add up to at most 2^24, which fp32 h
 
 
 def quant_linear(
-    x: Tensor, weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, table: TableLike = None
+    x: Tensor, weight: Tensor, scale: Tensor | float | None = None, bias: Tensor | None = None, table: TableLike = None
 ) -> Tensor:
     """`x @ weight.T + bias` of int8 operands, in int32; with `scale`, that times `scale[n]`, in fp16.
 
-    `bias` is int32 of [N]. `scale` is floating-point of [N], or from `ascmm.pack_scale`, which saves
-    converting it on every call.
+    `scale` is one number or N, or from `ascmm.pack_scale`, which saves converting it on every call. An int32
+    `bias` is added before the scale, and a floating-point one after it.
     """
-    _check(x, weight, scale, bias)
     if scale is not None:
-        scale = pack_scale(scale) if scale.is_floating_point() else scale.contiguous()
+        scale = _scale_per_output(scale, x.device, len(weight))
+        if bias is not None and bias.is_floating_point() and bias.shape == scale.shape:
+            return quant_linear(x, weight, scale, None, table).add_(bias)
+    _check(x, weight, scale, bias, weight.shape)
     if torch.compiler.is_compiling() or is_watched(x, weight, scale, bias):
         return torch.ops.ascmm.quant_linear(x, weight, scale, bias, key_of(table))
     if not isinstance(weight, PackedWeight):
@@ -40,20 +44,28 @@ def pack_scale(scale: Tensor) -> Tensor:
     return (bits + (1 << DROPPED_BITS - 1)) & (2**32 - (1 << DROPPED_BITS))
 
 
-def _check(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None) -> None:
+def _scale_per_output(scale: Tensor | float, device: torch.device, n: int) -> Tensor:
+    if not isinstance(scale, Tensor):
+        scale = torch.full([n], scale, dtype=torch.float32, device=device)
+    elif scale.shape in ((), (1,), (1, n)):  # not [N, 1], which could be one for each row of x
+        scale = scale.flatten().expand(n)
+    return pack_scale(scale) if scale.is_floating_point() else scale
+
+
+def _check(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, shape: Sequence[int]) -> None:
     if x.dtype is not torch.int8 or weight.dtype is not torch.int8:
         raise InputError(f"quant_linear takes int8 x and weight, not {x.dtype} and {weight.dtype}")
-    if weight.dim() != 2 or x.dim() == 0 or x.shape[-1] != weight.shape[1]:
-        raise InputError(f"x is [..., K] and weight [N, K], not {list(x.shape)} and {list(weight.shape)}")
+    if len(shape) != 2 or x.dim() == 0 or x.shape[-1] != shape[1]:
+        raise InputError(f"x is [..., K] and weight [N, K], not {list(x.shape)} and {list(shape)}")
     if bias is not None and bias.dtype is not torch.int32:
-        raise InputError(f"bias is int32, not {bias.dtype}")
-    if scale is not None and not (scale.is_floating_point() or scale.dtype is torch.int64):
+        raise InputError(f"bias is int32, or floating-point of [N] beside a scale, not {bias.dtype}")
+    if scale is not None and scale.dtype is not torch.int64:
         raise InputError(f"scale is floating-point or from ascmm.pack_scale, not {scale.dtype}")
     for name, tensor in (("weight", weight), ("scale", scale), ("bias", bias)):
         if tensor is not None and tensor.device != x.device:
             raise InputError(f"x is on {x.device} and {name} on {tensor.device}")
-        if tensor is not None and name != "weight" and tensor.shape != weight.shape[:1]:
-            raise InputError(f"{name} has one value per output, [{len(weight)}], not {list(tensor.shape)}")
+        if tensor is not None and name != "weight" and tensor.shape != shape[:1]:
+            raise InputError(f"{name} has one value per output, [{shape[0]}], not {list(tensor.shape)}")
 
 
 def _quant_linear(
@@ -83,6 +95,7 @@ def _with_torch(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | 
 def _op(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, table: str, *, packed_n: int = 0
 ) -> Tensor:
+    _check(x, weight, scale, bias, (packed_n, x.shape[-1]) if packed_n else weight.shape)
     return _quant_linear(x, weight, scale, bias, table, packed_n)
 
 

@@ -1,7 +1,7 @@
 """Where a call goes: to a kernel on an NPU, to the simulator, or back to torch for a reason."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import cache, lru_cache, partial
 
@@ -16,6 +16,7 @@ from ascmm.dispatch.table import Table
 from ascmm.errors import InputError
 from ascmm.records import VENDOR, Problem
 from ascmm.search_spaces import family
+from ascmm.shapes.values import Sizes, as_sizes
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +64,8 @@ def run_kernel(
         return None
     rows = x.contiguous() if len(shape) == 2 else x.contiguous().view(-1, k)
     stored = weight.t() if layout == "kn" else weight
-    y = way.run(rows, stored, None if bias is None else bias.contiguous(), scale)
+    bias, scale = None if bias is None else bias.contiguous(), None if scale is None else scale.contiguous()
+    y = way.run(rows, stored, bias, scale)
     count_launch(way.choice)
     return y if len(shape) == 2 else y.view(*shape[:-1], n)
 
@@ -75,15 +77,16 @@ def layout_of(weight: Tensor) -> str | None:
     return "kn" if weight.stride() == (1, weight.shape[0]) else None
 
 
-def warm_up(table: TableLike = None, *, m: Iterable[int] = (), device: torch.device | str | None = None) -> int:
+def warm_up(table: TableLike = None, *, m: Sizes = (), device: torch.device | str | None = None) -> int:
     """Compile and upload what the table's shapes need on an NPU, and each of its layers at these `m`.
 
-    Returns how many shapes will run one of our kernels. `device` defaults to the current NPU, if any.
+    `m` may name `decode` and `prefill`. `device` defaults to the current NPU, if any. Returns how many shapes will
+    run one of our kernels.
     """
     if (found := find(table)) is None:
         return 0
     place = torch.empty(0, device=device or ("npu" if hasattr(torch, "npu") else "cpu")).device
-    tuned, sizes = [each.problem for each in found.winners if each.target.cores == found.cores], list(m)
+    tuned, sizes = [each.problem for each in found.winners if each.target.cores == found.cores], as_sizes(m, "m")
     problems = {*tuned, *(replace(problem, m=size) for problem in tuned for size in sizes)}
     return sum(_route(found, astuple(problem), place).run is not None for problem in problems)
 

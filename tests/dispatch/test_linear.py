@@ -152,6 +152,28 @@ def test_what_torch_refuses_raises_its_error(empty_table, case):
         ascmm.linear(*arguments, table=empty_table)
 
 
+@pytest.mark.parametrize("store", [torch.clone, ascmm.pack])
+@pytest.mark.parametrize("case", ["depths differ", "dtypes differ", "short bias", "fp32 bias"])
+def test_the_op_itself_launches_nothing_on_operands_that_do_not_fit(empty_table, case, store):
+    x, weight, bias = REFUSED[case](*operands())
+    with pytest.raises(RuntimeError):
+        torch.ops.ascmm.linear(x, store(weight), bias, empty_table.key)
+    assert ascmm.stats().last is None
+
+
+def test_the_op_needs_neither_bias_nor_table(empty_table):
+    ascmm.use(empty_table)
+    x, weight, _ = operands(dtype=torch.float32, requires_grad=True)
+    torch.ops.ascmm.linear(x, weight).sum().backward()
+    assert_close(x.grad, weight.sum(0).expand_as(x))
+    assert ascmm.stats().default == 1
+
+
+@pytest.mark.parametrize(("m", "shapes"), [((), 1), (7, 2), ([5, 7, 9], 3), ("prefill", 7)])
+def test_warm_up_takes_m_as_the_shape_readers_do(table_of, m, shapes):
+    assert ascmm.warm_up(table_of(winner((5, 24, 40))), m=m) == shapes
+
+
 def test_autocast_and_transforms_behave_as_in_torch(empty_table):
     ascmm.use(empty_table)
     x, weight, _ = operands(dtype=torch.float32)

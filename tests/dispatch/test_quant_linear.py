@@ -29,6 +29,20 @@ def test_int32_is_exact_and_fp16_is_scaled(runner, store):
     assert torch.equal(ascmm.quant_linear(x, store(weight), ascmm.pack_scale(scale), bias), scaled)
 
 
+@pytest.mark.parametrize("scale", [2**-9, torch.tensor(2**-9), torch.full([1], 2**-9), torch.full([1, 40], 2**-9)])
+def test_a_scale_broadcasts_and_a_float_bias_follows_it(runner, scale):
+    x, weight, *_ = operands()
+    bias = torch.randn(40)
+    expected = (x.long() @ weight.long().T) * 2**-9 + bias
+    torch.testing.assert_close(ascmm.quant_linear(x, weight, scale, bias), expected.half(), rtol=2e-3, atol=1e-2)
+
+
+def test_the_op_itself_checks_its_operands(empty_table):
+    x, weight, scale, _ = operands()
+    with pytest.raises(ascmm.InputError, match="scale has one value per output"):
+        torch.ops.ascmm.quant_linear(x, ascmm.pack(weight), ascmm.pack_scale(scale[:8]), None, empty_table.key)
+
+
 def test_sums_past_the_precision_of_fp32_stay_exact(runner):
     x = torch.full((1, 3001), 127, dtype=torch.int8)
     assert ascmm.quant_linear(x, x).item() == 3001 * 127 * 127
@@ -54,8 +68,8 @@ def test_it_is_an_op_that_compiles(empty_table):
         (lambda x, w, s, b: (x.half(), w), "int8 x and weight"),
         (lambda x, w, s, b: (x, w.t()), r"\[70, 40\]"),
         (lambda x, w, s, b: (x, w, b), "scale is floating-point"),
-        (lambda x, w, s, b: (x, w, s[:1]), "scale has one value per output"),
-        (lambda x, w, s, b: (x, w, s, s), "bias is int32"),
+        (lambda x, w, s, b: (x, w, s[:, None]), "scale has one value per output"),
+        (lambda x, w, s, b: (x, w, None, s), "bias is int32"),
         (lambda x, w, s, b: (x, w.to("meta")), "weight on meta"),
     ],
 )
