@@ -100,8 +100,9 @@ def _is_better_packed(layer: nn.Linear, table: Table) -> bool:
 def _try_replacing(weight: Tensor, value: Tensor) -> bool:
     try:
         replace_in_place(weight, value)
-    except RuntimeError as error:
-        log.warning("A weight of %s keeps its layout, since it is in use: %s", list(weight.shape), error)
+    except RuntimeError:
+        holders = "a view, a compiled graph, or an output made outside torch.no_grad()"
+        log.warning("A weight of %s keeps its layout, since it is in use by %s.", list(weight.shape), holders)
         return False
     return True
 

@@ -68,7 +68,7 @@ def split_rows(path: Path, header: Header, lines: Iterable[str]) -> Iterator[tup
 
 
 def read_records(file: TextFile, header: Header) -> Iterator[Record | Skip]:
-    """The rows that hold data. Blank rows, Markdown's rules and fences, comments and repeated headers are passed over."""
+    """The rows that hold data: not blank rows, Markdown's rules and fences, comments or repeated headers."""
     width = len(header.columns)
     for line, row in split_rows(file.path, header, file.lines(after=header.line)):
         cells = [cell.strip() for cell in row]
