@@ -11,9 +11,10 @@ from sqlalchemy import and_, select
 from ascmm import provenance
 from ascmm.db import schema
 from ascmm.db.store import Store, combined, named, row_id
+from ascmm.errors import InputError
 from ascmm.hardware import roofline_us
 from ascmm.records import Problem, Provenance, Shape, Target, Winner
-from ascmm.search_spaces import families, fingerprint
+from ascmm.search_spaces import fingerprint
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,10 @@ def typical(ratios: Iterable[float | None]) -> float | None:
 
 def _is_stale(stored: Provenance, backend: str, family: str) -> bool:
     """As far as this machine can tell: reports are also written where there is no CANN, or no plugin."""
-    kernel = fingerprint(family) if family in families() else stored.kernel
+    try:
+        kernel = fingerprint(family)
+    except InputError:
+        kernel = stored.kernel
     return provenance.is_stale(stored if provenance.cann_version() else replace(stored, cann=""), backend, kernel)
 
 

@@ -67,7 +67,7 @@ def _like_winners(trials: pd.DataFrame, winners: list[Winner], provenances: dict
         (row_id(winner.problem), key)
         for winner in winners
         for key, toolchain in toolchains.items()
-        if toolchain == toolchains[row_id(winner.provenance)]
+        if toolchain == replace(winner.provenance, kernel="")
     ]
     return trials[pd.MultiIndex.from_frame(trials[["problem_id", "provenance_id"]]).isin(pairs)]
 

@@ -93,7 +93,7 @@ def test_the_figures_are_those_of_the_database(page):
     assert texts(page, "#target-2 .saved b") == ["50.0 us"]  # 10 x (12 - 9) + (100 - 80)
     assert texts(page, "#target-2 .passes td") == ["16", "2", "220.0 us", "170.0 us", "50.0 us", "23%"]
     row = texts(page, "#target-2 .shapes tbody tr:first-child :is(td:not(:has(summary)), summary)")
-    assert "|".join(row[1:]) == "16|96|64|fp16|10|direct 16x256x64|9.0|0.25|1.33x||0%|mte2"
+    assert "|".join(row[1:]) == "16|96|64|fp16|10|direct 16x256x64 stale|9.0|0.25|1.33x||0%|mte2"
     assert texts(page, "#target-2 .changes td:is(:first-child, :last-child)") == ["replaced", "-25.0%", "new", ""]
     assert texts(page, "#target-2 .unwon td") == [str(FAILED), "odd"]
 

@@ -11,7 +11,7 @@ from ascmm.report.page import write_page
 from ascmm.report.results import stored_results
 from ascmm.report.tables import winners_table
 from ascmm.search_spaces import fingerprint
-from tests.db.samples import NPU, PROBLEM, SIM, run, winner
+from tests.db.samples import NPU, PROBLEM, SIM, run, trial, winner
 
 
 def render(winners, shapes=(), width=80):
@@ -78,7 +78,10 @@ def test_a_winner_is_stale_by_what_this_machine_can_tell(tmp_path, monkeypatch, 
 
 
 def test_the_page_marks_stale_winners(tmp_path):
-    write_page(run(tmp_path / "tuned.db", winner(16, 5.0)), tmp_path / "report.html")
+    db = run(tmp_path / "tuned.db", trial(16, 5.0), winner(16, 5.0))
+    with Store(db) as store, store.writing() as connection:  # by hand, so the row no longer matches its id
+        connection.exec_driver_sql("UPDATE provenances SET pyasc = '0.9'")
+    write_page(db, tmp_path / "report.html")
     assert all(text in (tmp_path / "report.html").read_text() for text in ("1 stale winner:", ">stale</span>"))
 
 
