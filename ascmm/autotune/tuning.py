@@ -4,7 +4,6 @@ import math
 import os
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,13 @@ from ascmm.autotune.plan import Job
 from ascmm.autotune.samplers import SAMPLERS
 from ascmm.autotune.settings import MOST_TRIALS, Settings, read_space_file
 from ascmm.autotune.site import Host, Placement, open_site
+from ascmm.db.store import combined
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile, load_profile, make_target
 from ascmm.records import Problem, Shape, Target
 from ascmm.shapes import read_shapes
 from ascmm.shapes.dtypes import parse_dtype
-from ascmm.shapes.values import parse_layout, parse_size
+from ascmm.shapes.values import parse_layout, parse_size, parse_sizes
 
 DEFAULT_TRIALS = {"sim": 16, "npu": 16, "camodel": 4}
 
@@ -31,18 +31,18 @@ Entry = File | Shape | Problem | Sequence[int]
 
 
 def tune(
-    shapes: File | Iterable[Entry],
+    shapes: File | Shape | Problem | Iterable[Entry],
     db: File = "tuned.db",
     *,
     backend: str = "auto",
     soc: str | None = None,
-    cores: int | Sequence[int] = (),
+    cores: int | str | Sequence[int] = (),
     cache: str = "cold",
     dtype: str = "fp16",
     layout: str = "nk",
     m: Sequence[int | str] = (),
     tp: Sequence[int] = (1,),
-    plugins: Iterable[File] = (),
+    plugins: File | Iterable[File] = (),
     families: str | Sequence[str] = (),
     space: File | None = None,
     deterministic: bool = False,
@@ -51,7 +51,7 @@ def tune(
     seed: int = 0,
     profile: File | Profile = SHIPPED_PROFILE,
     jobs: int | None = None,
-    devices: Sequence[int] = (0,),
+    devices: int | Sequence[int] = (0,),
     ray: str | None = None,
     time_budget_s: float | None = None,
     trial_timeout_s: float | None = None,
@@ -69,14 +69,14 @@ def tune(
     deadline = time.monotonic() + (time_budget_s or math.inf)
     if sampler not in SAMPLERS:
         raise InputError(f"unknown sampler {sampler!r}; use one of {', '.join(SAMPLERS)}")
-    workload = _gather(shapes, parse_dtype(dtype), parse_layout(layout), m=m, tp=tp)
-    for path in plugins:
+    workload = _gather(_listed(shapes), parse_dtype(dtype), parse_layout(layout), m=m, tp=tp)
+    for path in _listed(plugins):
         search_spaces.load_plugin(Path(path))
     names = _family_names(families)
     knob_values = read_space_file(Path(space)) if space else {}
     profile = profile if isinstance(profile, Profile) else load_profile(Path(profile))
 
-    placement = Placement(backend, soc, profile, jobs, devices, ray, trial_timeout_s, dry_run)
+    placement = Placement(backend, soc, profile, jobs, list(_listed(devices)), ray, trial_timeout_s, dry_run)
     with open_site(placement) as site, threadpool_limits(1):
         host = site.host
         if "vendor" in names and host.backend != "npu":
@@ -95,10 +95,14 @@ def _require_positive(**amounts: float | None) -> None:
             raise InputError(f"{name} must be above 0, not {amount}")
 
 
-def _gather(entries: File | Iterable[Entry], dtype: str, layout: str, **model_sizes: Any) -> list[Shape]:
+def _listed(items: Any) -> Iterable[Any]:
+    return [items] if isinstance(items, str | os.PathLike | Shape | Problem | int) else items
+
+
+def _gather(entries: Iterable[Entry], dtype: str, layout: str, **model_sizes: Any) -> list[Shape]:
     """The shapes of all entries, one per problem."""
     files, shapes = [], []
-    for entry in [entries] if isinstance(entries, str | os.PathLike) else entries:
+    for entry in entries:
         match entry:
             case str() | os.PathLike():
                 files.append(entry)
@@ -111,10 +115,7 @@ def _gather(entries: File | Iterable[Entry], dtype: str, layout: str, **model_si
                 shapes.append(Shape(Problem(m, n, k, dtype, layout=layout)))
             case _:
                 raise InputError(f"a shape is a file, a Shape, a Problem or (m, n, k), not {entry!r}")
-    merged: dict[Problem, Shape] = {}
-    for shape in read_shapes(files, dtype=dtype, layout=layout, **model_sizes) + shapes:
-        first = merged.get(shape.problem)
-        merged[shape.problem] = replace(first, count=first.count + shape.count) if first else shape
+    merged = combined(read_shapes(files, dtype=dtype, layout=layout, **model_sizes) + shapes)
     if not merged:
         raise InputError("there is no shape to tune")
     return list(merged.values())
@@ -126,8 +127,8 @@ def _family_names(families: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(sorted({name if name == "vendor" else search_spaces.family(name).name for name in names}))
 
 
-def _targets(host: Host, cores: int | Sequence[int], cache: str) -> list[Target]:
-    counts = [cores] if isinstance(cores, int) else cores or [host.cores]
+def _targets(host: Host, cores: int | str | Sequence[int], cache: str) -> list[Target]:
+    counts = parse_sizes(cores, "cores") if isinstance(cores, str) else list(_listed(cores)) or [host.cores]
     targets = [make_target(host.backend, host.soc, count, cache) for count in dict.fromkeys(counts)]
     if max(counts) > host.cores:
         raise InputError(f"this host's {host.soc} has {host.cores} cube cores, so {max(counts)} cannot be used")

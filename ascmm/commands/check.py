@@ -43,7 +43,7 @@ REGRESSION_EXIT_CODE = 3
 @tune.trial_timeout
 @options.as_json
 def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_json: bool, **where: Any) -> None:
-    """Time the stored winners again; exit 3 if one is wrong or slower."""
+    """Time the winners again; exit 3 if one is wrong or slower."""
     from ascmm.autotune.checking import check_winners, compare_databases
     from ascmm.autotune.site import Placement
 

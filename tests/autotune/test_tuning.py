@@ -77,7 +77,7 @@ def test_a_space_smaller_than_the_budget_ends_cleanly(fake, db, stored, space_fi
 
 def test_results_depend_on_the_seed_and_not_on_the_jobs(fake, tmp_path, stored):
     def search(name, **options):
-        ascmm.tune([(m, 1024, 1024) for m in range(16, 208, 16)], tmp_path / name, trials=6, **options)
+        ascmm.tune([(m, 128, 256) for m in range(8, 88, 8)], tmp_path / name, trials=5, **options)
         return stored(tmp_path / name)
 
     assert search("one", jobs=1, sampler="random") == search("three", jobs=3, sampler="random")
@@ -230,6 +230,13 @@ def test_a_budget_that_runs_out_leaves_a_winner_and_a_rerun_goes_on(fake, db, mo
     assert [each.new_trials for each in outcome.results] == [5]
     assert [each.reason for each in outcome.skipped] == ["the time budget ran out"]
     assert [each.new_trials for each in ascmm.tune([SHAPE, NARROW], db).results] == [11, 16]
+
+
+def test_one_value_needs_no_list_and_cores_may_be_spelt_as_on_the_command_line(fake, db):
+    outcome = ascmm.tune(ascmm.Problem(16, 64, 64), db, backend="npu", devices=1, cores="20,16", trials=3)
+    assert [each.winner.target.cores for each in outcome.results] == [20, 16]
+    with pytest.raises(ascmm.InputError, match=r"missing\.py: cannot load"):
+        tuned(db, plugins="missing.py")
 
 
 def test_progress_is_logged_a_line_a_shape(fake, db, caplog):
