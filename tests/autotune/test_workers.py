@@ -1,5 +1,6 @@
 """Faults of configs and of devices, with real worker processes where those matter."""
 
+import multiprocessing
 import os
 import random
 import signal
@@ -7,13 +8,13 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import ascmm
 from ascmm.backends import DeviceFault
-from ascmm.db.reader import read_winners
 from tests.autotune.fake import Fake, FakeBackend
 from tests.autotune.test_tuning import SHAPE, SIX_CONFIGS, tuned
 
@@ -54,6 +55,10 @@ def test_a_run_goes_on_through_a_segfault_a_hang_and_a_lie(fake_in_workers, db, 
     assert "Segmentation fault" in {trial.measurement.reason[-18:] for trial in stored()}
     assert winner.config["tile_m"] == 64
     assert not any(alive(pid) for pid, *_ in fake.runs())
+
+    fake.journal.unlink()
+    tuned(db, sampler="exhaustive", trial_timeout_s=2, **six)  # another search, which walks into none of them
+    assert fake.runs() and not any("direct tile_m=32" in config for *_, config, _ in fake.runs())
 
 
 def test_a_known_crash_is_not_run_again_until_the_toolchain_changes(fake, db, six, monkeypatch):
@@ -154,20 +159,26 @@ def test_a_signal_ends_the_driver_and_its_hung_workers_at_once(driver, tmp_path,
     assert "Traceback" not in errors
 
 
-def test_kills_at_random_moments_lose_only_the_trials_in_flight(driver, tmp_path, db, stored):
-    journal, chance, kills = Fake(journal=tmp_path / "journal"), random.Random(0), 5
+def test_twenty_kills_at_random_moments_lose_only_the_trials_in_flight(fake, db, stored, space_file):
+    shapes, chance, kills = [(m, 256, 256) for m in range(64, 704, 16)], random.Random(0), 20
+    tune = partial(ascmm.tune, shapes, db, jobs=2, families="direct", space=space_file(SIX_CONFIGS), trials=6)
+    fake.delay_s = 0.01
+    tune(dry_run=True)  # loads here what every fork would load again
     for _ in range(kills):
-        goal = len(journal.runs()) + chance.randint(1, 30)
-        process = driver(delay_s=0.005)
-        wait_for(lambda goal=goal: len(journal.runs()) >= goal)
-        time.sleep(chance.uniform(0, 0.02))
+        goal = len(fake.runs()) + chance.randint(1, 6)
+        process = multiprocessing.get_context("fork").Process(target=tune, daemon=True)
+        process.start()
+        wait_for(lambda goal=goal: len(fake.runs()) >= goal)
+        time.sleep(chance.uniform(0, 0.01))
         process.kill()
-        process.communicate()
-    assert driver().wait() == 0
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    fake.delay_s = 0
+    assert len(tune().results) == len(shapes)
     trials = [(trial.problem, trial.config) for trial in stored()]
-    timings = [run for run in journal.runs() if run[-1] != "1"]  # a check takes one sample
-    assert (len(trials), len(set(trials)), len(read_winners(db))) == (240, 240, 20)
-    assert len(timings) <= 240 + 2 * kills
+    timings = [run for run in fake.runs() if run[-1] != "1"]  # a check takes one sample
+    assert len(trials) == len(set(trials)) == len(shapes) * 6
+    assert len(timings) <= len(trials) + 2 * kills
 
 
 def test_a_full_disk_ends_the_run_with_a_message_and_keeps_what_was_saved(fake, db, stored, monkeypatch):

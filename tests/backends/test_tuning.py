@@ -11,7 +11,7 @@ from ascmm.backends.sim import SimBackend
 from ascmm.db.store import Store
 from ascmm.hardware import make_target
 
-TRAPS = {48: ("segfault", "crashed"), 80: ("hang", "timeout"), 112: ("wrong", "wrong")}  # by tile_n
+TRAPS = {240: ("hang", "timeout"), 192: ("segfault", "crashed"), 144: ("wrong", "wrong")}  # by N
 
 
 @pytest.fixture
@@ -29,39 +29,28 @@ def tune(cli, tmp_path):
 
 
 def narrow_space(folder, widths):
-    fixed = {"tile_m": 16, "tile_k": 128, "base_k": 64, "l1_stages": 2, "l0c_stages": 1, "keep_x": 0}
+    fixed = {"tile_m": 16, "tile_k": 128, "base_k": 64, "l1_stages": 2, "l0c_stages": 1, "unit_flag": 0, "keep_x": 0}
     knobs = {name: [value] for name, value in fixed.items()} | {"tile_n": list(widths)}
     (folder / "space.yaml").write_text(json.dumps({"direct": knobs}))
     return "--families", "direct", "--space", "space.yaml", "--sampler", "exhaustive"
 
 
 def test_a_run_outlives_a_segfault_a_hang_and_a_fast_liar(tune, host, tmp_path):
-    faults = [{"kind": kind, "tile_n": width, "n": 320} for width, (kind, _) in TRAPS.items()]
+    """Each shape has one config to try: a fault in a batch is run again alone, and each restart imports torch."""
+    faults = [{"kind": kind, "tile_n": 48, "n": n} for n, (kind, _) in TRAPS.items()]
     machine = host(faults=faults, noise=0.01, jitter_us=50)
-    space = narrow_space(tmp_path, [32, 64, *TRAPS])
+    space = *narrow_space(tmp_path, [48]), "--families", "direct,vendor"
     options = "--backend", "npu", "--devices", "0,1", "--trial-timeout", "8s", *space
-    shapes = [[16, 320, 128], [16, 256, 128]]
 
-    report, _, trials = tune(shapes, *options, env=machine.environment)
+    report, _, trials = tune([[16, n, 128] for n in [*TRAPS, 96]], *options, env=machine.environment)
 
-    failures = {
-        (trial.problem.n, trial.config.get("tile_n"), trial.measurement.status)
-        for trial in trials
-        if trial.measurement.status != "ok"
-    }
-    assert failures == {(320, width, status) for width, (_, status) in TRAPS.items()}
-    assert report["backend"] == "npu" and len(report["results"]) == 2
-    assert next(each for each in report["results"] if each["n"] == 320)["config"]["tile_n"] not in TRAPS
+    failures = [(each.problem.n, each.measurement.status) for each in trials if each.measurement.status != "ok"]
+    assert sorted(failures) == sorted((n, status) for n, (_, status) in TRAPS.items())
+    winners = {each["n"]: each["config"]["family"] for each in report["results"]}
+    assert (report["backend"], winners) == ("npu", dict.fromkeys(TRAPS, "vendor") | {96: "direct"})
     launches = [call for call in machine.calls() if call["call"] == "rtKernelLaunch"]
     assert {call["device"] for call in launches} == {0, 1}
     assert not any(Path(f"/proc/{pid}").exists() for pid in {call["pid"] for call in launches})
-
-    # A second run, with one more config to try, does not walk into the same traps.
-    machine.log.unlink()
-    narrow_space(tmp_path, [16, 32, 64, *TRAPS])
-    tune(shapes[:1], *options, "--devices", "0", env=machine.environment)
-    widths = {call.get("tile_n") for call in machine.calls()}
-    assert 16 in widths and widths.isdisjoint(TRAPS)
 
 
 def test_a_broken_device_is_given_up_and_the_vendor_wins_where_it_is_fastest(tune, host, tmp_path):

@@ -63,6 +63,13 @@ class Options:
 
 
 def build_toolkit(folder):
+    """Skips the calling test on a machine that cannot build it. In CI that is a failure."""
+    missing = [tool for tool in ("gcc", "g++") if not shutil.which(tool)]
+    missing += ["Python.h"] * (not Path(sysconfig.get_path("include"), "Python.h").exists())
+    if missing:
+        import pytest  # not at the top, since every process of a stand-in host imports this module
+
+        (pytest.fail if "CI" in os.environ else pytest.skip)(f"the stand-in NPU host needs {', '.join(missing)}")
     for name in ("bin", "lib64", "x86_64-linux"):
         (folder / name).mkdir(parents=True)
     (folder / "x86_64-linux/ascend_toolkit_install.info").write_text(
