@@ -1,11 +1,14 @@
 """What is known of one shape's configs under today's toolchain."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 from ascmm.autotune.promotion import latency_us
 from ascmm.db.store import Store
 from ascmm.records import Config, Measurement, Problem, Provenance, Target, Trial
 from ascmm.search_spaces import legal_or_none
+
+log = logging.getLogger(__name__)
 
 
 class Ledger:
@@ -34,6 +37,9 @@ class Ledger:
             for config, measurement in results.items()
         )
         self.results |= results
+        for config, result in results.items():
+            if result.status != "ok":  # or a family that never works would lose unnoticed
+                log.warning("%s: a %s trial failed, %s: %s", self.problem, config.family, result.status, result.reason)
 
     def ranking(self) -> list[Config]:
         """The configs that work, fastest first."""

@@ -58,7 +58,7 @@ def measure(
     m: int, n: int, k: int, dtype: str, out_dtype: str | None, bias: bool, layout: str,
     config: dict[str, Any], cores: int | None, cache: str, trace: Path | None, as_json: bool, **where: Any,
 ) -> None:  # fmt: skip
-    """Check and time one config for M x N x K, or say why it cannot run."""
+    """Check and time one config, or say why it cannot run."""
     from ascmm.autotune.site import Placement, open_site
     from ascmm.autotune.worker import StopSignal
 

@@ -47,12 +47,13 @@ def six(space_file):
     return {"backend": "npu", "families": "direct", "space": space_file(SIX_CONFIGS)}
 
 
-def test_a_run_goes_on_through_a_segfault_a_hang_and_a_lie(fake_in_workers, db, stored, six):
+def test_a_run_goes_on_through_a_segfault_a_hang_and_a_lie(fake_in_workers, db, stored, six, caplog):
     fake = fake_in_workers
     fake.segfault, fake.hang, fake.lie = SEGFAULT, HANG, LIE
     winner = tuned(db, devices=[0, 1], trial_timeout_s=2, **six).winner
     assert failures(stored()) == {(32, 32): "crashed", (32, 64): "timeout", (32, 128): "wrong"}
     assert "Segmentation fault" in {trial.measurement.reason[-18:] for trial in stored()}
+    assert all(f"trial failed, {status}" in caplog.text for status in ("crashed", "timeout", "wrong"))
     assert winner.config["tile_m"] == 64
     assert not any(alive(pid) for pid, *_ in fake.runs())
 

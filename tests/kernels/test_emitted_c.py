@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,6 +26,8 @@ def source(problem, **config):
 
 
 def syntax_errors(code):
+    if not shutil.which("g++") and "CI" not in os.environ:
+        pytest.skip("the syntax check needs g++")
     command = ["g++", "-std=c++17", "-fsyntax-only", f"-I{INCLUDE}", "-x", "c++", "-"]
     result = subprocess.run(command, input=code, capture_output=True, text=True)
     return result.stderr if result.returncode else ""
