@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ascmm.autotune.contest import OUT_OF_TIME, Contest, RunContext, Verdict
 from ascmm.autotune.outcome import Outcome, Tuned, Untuned
-from ascmm.autotune.plan import Job, Standings, rounds, waves, why_skipped
+from ascmm.autotune.plan import Case, Standings, rounds, waves, why_skipped
 from ascmm.autotune.pool import DevicePool
 from ascmm.autotune.settings import Settings
 from ascmm.autotune.site import Site
@@ -31,28 +31,28 @@ def log_progress(ended: int, total: int, line: str) -> None:
 class Campaign:
     """Making one reads the database, if there is one, and changes nothing."""
 
-    def __init__(self, jobs: Sequence[Job], db: Path, site: Site, settings: Settings, trials: int) -> None:
-        self._jobs, self._db, self._site, self._settings, self._trials = jobs, db, site, settings, trials
+    def __init__(self, cases: Sequence[Case], db: Path, site: Site, settings: Settings, trials: int) -> None:
+        self._cases, self._db, self._site, self._settings, self._trials = cases, db, site, settings, trials
         self._standings = Standings(read_winners(db) if db.exists() else [], site.host, settings)
-        self._untuned = {job: Untuned(job, why) for job in jobs if (why := why_skipped(job, settings))}
-        self._new_trials: Counter[Job] = Counter()
+        self._untuned = {case: Untuned(case, why) for case in cases if (why := why_skipped(case, settings))}
+        self._new_trials: Counter[Case] = Counter()
 
     def dry_run(self) -> Outcome:
         """What `run` would do."""
         outcome = Outcome(self._site.host.backend, self._site.host.soc)
-        for job in self._open_jobs(self._trials):
+        for case in self._open_cases(self._trials):
             narrowed = self._settings.knob_values
-            if narrowed and not (space := Space(*job.key, self._settings)).has_choices:
-                self._untuned[job] = Untuned(job, space.why_empty())
+            if narrowed and not (space := Space(*case.key, self._settings)).has_choices:
+                self._untuned[case] = Untuned(case, space.why_empty())
             else:
-                outcome.to_tune.append(Untuned(job, self._standings.state(job)))
-        waiting = {each.job for each in outcome.to_tune}
-        return self._fill(outcome, [job for job in self._jobs if job not in waiting])
+                outcome.to_tune.append(Untuned(case, self._standings.state(case)))
+        waiting = {each.case for each in outcome.to_tune}
+        return self._fill(outcome, [case for case in self._cases if case not in waiting])
 
     def run(self, deadline: float, progress: Progress) -> Outcome:
         # Past the deadline, the contests in flight have one trial's timeout to name a winner.
         stop = StopSignal(deadline + self._site.timeout_s)
-        devices = self._site.devices(stop, len(self._open_jobs(self._trials)))
+        devices = self._site.devices(stop, len(self._open_cases(self._trials)))
         # The devices open first, so that a broken host leaves no new file.
         with suppress(Halted), DevicePool(devices, stop) as pool, Store(self._db) as store:
             self._list_shapes(store)
@@ -62,51 +62,51 @@ class Campaign:
                     self._hold_round(context, pool, trials, progress)
             finally:
                 pool.halt()  # its threads write to the store
-        return self._fill(Outcome(self._site.host.backend, self._site.host.soc), self._jobs)
+        return self._fill(Outcome(self._site.host.backend, self._site.host.soc), self._cases)
 
-    def _open_jobs(self, trials: int) -> list[Job]:
-        jobs = (job for job in self._jobs if job not in self._untuned)
-        unfinished = (job for job in jobs if not self._standings.is_done(job, trials))
+    def _open_cases(self, trials: int) -> list[Case]:
+        cases = (case for case in self._cases if case not in self._untuned)
+        unfinished = (case for case in cases if not self._standings.is_done(case, trials))
         return sorted(unfinished, key=self._standings.urgency, reverse=True)
 
     def _list_shapes(self, store: Store) -> None:
         store.begin_run("tune")
-        for target in dict.fromkeys(job.target for job in self._jobs):
-            tunable = (job for job in self._jobs if job.target == target and job not in self._untuned)
-            store.add_shapes([job.shape for job in tunable], target)
+        for target in dict.fromkeys(case.target for case in self._cases):
+            tunable = (case for case in self._cases if case.target == target and case not in self._untuned)
+            store.add_shapes([case.shape for case in tunable], target)
 
     def _hold_round(self, context: RunContext, pool: DevicePool, trials: int, progress: Progress) -> None:
-        jobs, winners, ended = self._open_jobs(trials), self._standings.winners, 0
-        for wave in waves(jobs):
+        cases, winners, ended = self._open_cases(trials), self._standings.winners, 0
+        for wave in waves(cases):
             if time.monotonic() > context.deadline:
                 return
             donors = [each for _, each in sorted(winners.items()) if each.target.backend == context.host.backend]
-            contests = {job: Contest(context, job, trials, winners.get(job.key), donors) for job in wave}
+            contests = {case: Contest(context, case, trials, winners.get(case.key), donors) for case in wave}
             try:
                 for verdict in pool.run([contest.run for contest in contests.values()]):
                     if verdict.reason != OUT_OF_TIME:
                         self._note(verdict)
-                        progress(ended := ended + 1, len(jobs), _summary(verdict))
+                        progress(ended := ended + 1, len(cases), _summary(verdict))
             finally:
-                self._new_trials.update({job: contest.new_trials for job, contest in contests.items()})
+                self._new_trials.update({case: contest.new_trials for case, contest in contests.items()})
 
     def _note(self, verdict: Verdict) -> None:
         if verdict.winner:
-            self._standings.winners[verdict.job.key] = verdict.winner
+            self._standings.winners[verdict.case.key] = verdict.winner
         else:
-            self._untuned[verdict.job] = Untuned(verdict.job, verdict.reason, verdict.failed)
+            self._untuned[verdict.case] = Untuned(verdict.case, verdict.reason, verdict.failed)
 
-    def _fill(self, outcome: Outcome, jobs: Sequence[Job]) -> Outcome:
-        for job in jobs:
-            if job not in self._untuned and (winner := self._standings.current(job)):
-                outcome.results.append(Tuned(job.shape, winner, self._new_trials[job]))
+    def _fill(self, outcome: Outcome, cases: Sequence[Case]) -> Outcome:
+        for case in cases:
+            if case not in self._untuned and (winner := self._standings.current(case)):
+                outcome.results.append(Tuned(case.shape, winner, self._new_trials[case]))
             else:
-                outcome.skipped.append(self._untuned.get(job, Untuned(job, OUT_OF_TIME)))
+                outcome.skipped.append(self._untuned.get(case, Untuned(case, OUT_OF_TIME)))
         return outcome
 
 
 def _summary(verdict: Verdict) -> str:
     if not (winner := verdict.winner):
-        return f"{verdict.job}: no winner"
+        return f"{verdict.case}: no winner"
     kind = "simulated" if winner.target.simulated else "measured"
-    return f"{verdict.job}: {winner.config.family}, {winner.latency_us:.1f} us {kind}"
+    return f"{verdict.case}: {winner.config.family}, {winner.latency_us:.1f} us {kind}"

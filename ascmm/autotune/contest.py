@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ascmm.autotune import promotion
 from ascmm.autotune.ledger import Ledger
-from ascmm.autotune.plan import Job
+from ascmm.autotune.plan import Case
 from ascmm.autotune.search import Search
 from ascmm.autotune.seeds import first_guesses
 from ascmm.autotune.settings import MOST_TRIALS, Settings
@@ -42,7 +42,7 @@ class RunContext:
 class Verdict:
     """A winner, or the reason that there is none. `failed` tells failed trials from a lack of any."""
 
-    job: Job
+    case: Case
     winner: Winner | None = None
     reason: str = ""
     failed: bool = False
@@ -52,11 +52,11 @@ class Contest:
     """Reads what is stored when it is made. `run` may be cut short, and called again with another device."""
 
     def __init__(
-        self, context: RunContext, job: Job, trials: int, incumbent: Winner | None, donors: Sequence[Winner]
+        self, context: RunContext, case: Case, trials: int, incumbent: Winner | None, donors: Sequence[Winner]
     ) -> None:
-        self.job = job
+        self.case = case
         self._context, self._settings, self._trials, self._donors = context, context.settings, trials, donors
-        self._problem, self._target = problem, target = job.key
+        self._problem, self._target = problem, target = case.key
         self._ledger = self._baseline_ledger = Ledger(context.store, problem, target, context.host.provenances)
 
         rule = hand_rule(problem, target)
@@ -79,12 +79,12 @@ class Contest:
 
     def run(self, device: Backend) -> Verdict:
         if self._is_late():
-            return Verdict(self.job, reason=OUT_OF_TIME)
+            return Verdict(self.case, reason=OUT_OF_TIME)
         seeds = self._seeds(device)
         known = [*self._defenders, *self._ledger.results, *seeds]
         space = Space(self._problem, self._target, self._settings, known)
         if not space.has_choices and not (VENDOR in self._defenders and self._may_win(VENDOR)):
-            return Verdict(self.job, reason=space.why_empty())
+            return Verdict(self.case, reason=space.why_empty())
 
         if self._baseline:
             self._measure_missing(device, self._baseline_ledger, [self._baseline])
@@ -92,9 +92,9 @@ class Contest:
         answered = self._search(device, space, seeds) if space.has_choices else MOST_TRIALS
         if winner := self._final(device, answered):
             self._context.store.set_winner(winner)
-            return Verdict(self.job, winner)
+            return Verdict(self.case, winner)
         self._context.store.drop_winner(self._problem, self._target)
-        return Verdict(self.job, reason=self._why_all_failed(), failed=True)
+        return Verdict(self.case, reason=self._why_all_failed(), failed=True)
 
     def _seeds(self, device: Backend) -> list[Config]:
         seeds = first_guesses(self._problem, self._target, self._settings, self._donors, self._trials)
@@ -133,7 +133,7 @@ class Contest:
         return self._spent()
 
     def _new_search(self, space: Space, seeds: list[Config]) -> Search:
-        seed = zlib.crc32(repr((self._settings.seed, self.job.key)).encode())
+        seed = zlib.crc32(repr((self._settings.seed, self.case.key)).encode())
         return Search(space.candidates(), self._settings.sampler, seed, map(space.row, seeds))
 
     def _final(self, device: Backend, trials: int) -> Winner | None:

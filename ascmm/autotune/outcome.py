@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ascmm.autotune.plan import Job
+from ascmm.autotune.plan import Case
 from ascmm.hardware import roofline_us
 from ascmm.records import Shape, Winner
 
@@ -19,7 +19,7 @@ class Tuned:
 class Untuned:
     """A shape that has no winner, and why. `failed` is set where configs were tried and none worked."""
 
-    job: Job
+    case: Case
     reason: str
     failed: bool = False
 
@@ -41,20 +41,20 @@ class Outcome:
             "soc": self.soc,
             "simulated": self.backend != "npu",
             "results": [_tuned(each) for each in self.results],
-            "skipped": [_job(each.job) | {"reason": each.reason} for each in self.skipped],
-            "to_tune": [_job(each.job) | {"reason": each.reason} for each in self.to_tune],
+            "skipped": [_case(each.case) | {"reason": each.reason} for each in self.skipped],
+            "to_tune": [_case(each.case) | {"reason": each.reason} for each in self.to_tune],
         }
 
 
-def _job(job: Job) -> dict[str, Any]:
-    shape, target = job.shape, job.target
+def _case(case: Case) -> dict[str, Any]:
+    shape, target = case.shape, case.target
     listing = {"name": shape.name, "count": shape.count}
     return asdict(shape.problem) | listing | {"cores": target.cores, "cache": target.cache}
 
 
 def _tuned(tuned: Tuned) -> dict[str, Any]:
     winner = tuned.winner
-    return _job(Job(tuned.shape, winner.target)) | {
+    return _case(Case(tuned.shape, winner.target)) | {
         "config": dict(winner.config),
         "latency_us": winner.latency_us,
         "spread_us": winner.spread_us,

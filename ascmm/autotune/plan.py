@@ -16,7 +16,7 @@ Key = tuple[Problem, Target]
 
 
 @dataclass(frozen=True)
-class Job:
+class Case:
     """One shape on one target."""
 
     shape: Shape
@@ -39,33 +39,33 @@ class Standings:
         self._search = settings.digest(host.provenances)
         self._settings = settings
 
-    def current(self, job: Job) -> Winner | None:
-        """The job's winner, unless it is stale or may not be served."""
-        winner = self.winners.get(job.key)
+    def current(self, case: Case) -> Winner | None:
+        """The case's winner, unless it is stale or may not be served."""
+        winner = self.winners.get(case.key)
         if winner is None or winner.provenance != self._provenances.get(winner.config.family):
             return None
         return winner if self._settings.may_serve(winner.problem, winner.config) else None
 
-    def is_done(self, job: Job, trials: int) -> bool:
-        winner = self.current(job)
+    def is_done(self, case: Case, trials: int) -> bool:
+        winner = self.current(case)
         return winner is not None and winner.search == self._search and winner.trials >= trials
 
-    def state(self, job: Job) -> str:
-        return "unfinished" if self.current(job) else "stale" if job.key in self.winners else "new"
+    def state(self, case: Case) -> str:
+        return "unfinished" if self.current(case) else "stale" if case.key in self.winners else "new"
 
-    def urgency(self, job: Job) -> tuple[bool, float]:
+    def urgency(self, case: Case) -> tuple[bool, float]:
         """First what has no current winner, by its time in a forward pass; then by the time left to gain."""
-        floor_us = roofline_us(*job.key)
-        if winner := self.current(job):
-            return False, job.shape.count * (winner.latency_us - floor_us)
-        stale = self.winners.get(job.key)
-        return True, job.shape.count * (stale.latency_us if stale else floor_us)
+        floor_us = roofline_us(*case.key)
+        if winner := self.current(case):
+            return False, case.shape.count * (winner.latency_us - floor_us)
+        stale = self.winners.get(case.key)
+        return True, case.shape.count * (stale.latency_us if stale else floor_us)
 
 
-def why_skipped(job: Job, settings: Settings) -> str | None:
-    """Why none of the families can run the job."""
-    reasons = [_why_not(name, *job.key) for name in settings.families]
-    return why_untunable(job.shape.problem) or ("; ".join(dict.fromkeys(map(str, reasons))) if all(reasons) else None)
+def why_skipped(case: Case, settings: Settings) -> str | None:
+    """Why none of the families can run the case."""
+    reasons = [_why_not(name, *case.key) for name in settings.families]
+    return why_untunable(case.shape.problem) or ("; ".join(dict.fromkeys(map(str, reasons))) if all(reasons) else None)
 
 
 def rounds(trials: int, timed: bool) -> Iterator[int]:
@@ -77,10 +77,10 @@ def rounds(trials: int, timed: bool) -> Iterator[int]:
     yield trials
 
 
-def waves(jobs: Sequence[Job]) -> Iterator[Sequence[Job]]:
-    """Groups that run side by side. A job learns only from earlier waves, which makes runs repeatable."""
+def waves(cases: Sequence[Case]) -> Iterator[Sequence[Case]]:
+    """Groups that run side by side. A case learns only from earlier waves, which makes runs repeatable."""
     start, size = 0, FIRST_WAVE
-    while wave := jobs[start : start + size]:
+    while wave := cases[start : start + size]:
         yield wave
         start, size = start + size, min(2 * size, LARGEST_WAVE)
 

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from ascmm import search_spaces
 from ascmm.autotune.campaign import Campaign, Progress, log_progress
 from ascmm.autotune.outcome import Outcome
-from ascmm.autotune.plan import Job
+from ascmm.autotune.plan import Case
 from ascmm.autotune.samplers import SAMPLERS
 from ascmm.autotune.settings import MOST_TRIALS, Settings, read_space_file
 from ascmm.autotune.site import Host, Placement, open_site
@@ -83,9 +83,9 @@ def tune(
             raise InputError(f"vendor runs on the npu back end only, not on {host.backend}")
         names = names or tuple(name for name in sorted(host.provenances) if name != "vendor" or host.backend == "npu")
         settings = Settings(names, knob_values, deterministic, sampler, seed, profile)
-        work = [Job(shape, target) for target in _targets(host, cores, cache) for shape in workload]
+        cases = [Case(shape, target) for target in _targets(host, cores, cache) for shape in workload]
         trials = trials or (MOST_TRIALS if sampler == "exhaustive" else DEFAULT_TRIALS[host.backend])
-        campaign = Campaign(work, Path(db), site, settings, min(trials, MOST_TRIALS))
+        campaign = Campaign(cases, Path(db), site, settings, min(trials, MOST_TRIALS))
         return campaign.dry_run() if dry_run else campaign.run(deadline, progress)
 
 

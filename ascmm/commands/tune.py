@@ -148,7 +148,7 @@ def tune(as_json: bool, **arguments: Any) -> None:
             _print_plan(outcome)
         return
     for each in outcome.skipped:
-        log.warning("Skipped %s: %s", each.job, each.reason)
+        log.warning("Skipped %s: %s", each.case, each.reason)
     if not as_json:
         _print_results(outcome)
     if failures := sum(each.failed for each in outcome.skipped):
@@ -191,10 +191,10 @@ def _print_results(outcome: "Outcome") -> None:
 
 def _print_plan(outcome: "Outcome") -> None:
     for each in outcome.to_tune:
-        click.echo(f"tune  {each.job} ({each.reason})")
+        click.echo(f"tune  {each.case} ({each.reason})")
     for done in outcome.results:
         click.echo(f"done  {done.winner.problem} on {done.winner.target.cores} cores")
     for each in outcome.skipped:
-        click.echo(f"skip  {each.job}: {each.reason}")
+        click.echo(f"skip  {each.case}: {each.reason}")
     counts = f"{len(outcome.to_tune)} to tune, {len(outcome.results)} done, {len(outcome.skipped)} skipped"
     click.echo(f"{counts}, for {outcome.soc} on {outcome.backend}. This dry run changed nothing.")
