@@ -1,10 +1,10 @@
 """How close a short search comes to the exhaustive best, on the simulator.
 
-    python benchmarks/search_quality.py WORKLOAD.csv... [--shapes 20] [--seeds 50] [--cache FOLDER]
+    python benchmarks/search_quality.py WORKLOAD.csv... [--size small] [--shapes 20] [--seeds 50] [--cache FOLDER]
 
 Shapes are drawn from the files in turn, by a fixed seed, each with an (N, K) of its own and at least 2,000 legal
-configs. So that all can be timed in minutes, a shape has at most 3,000 of them, 2^20 outputs and 2^32
-multiply-adds.
+configs. A small one has at most 3,000 of them, 2^20 outputs and 2^32 multiply-adds, and takes about a minute to
+time. A large one has M of 1,024 or more, 2^21 to 2^23 outputs and at most 2^35 multiply-adds, and takes ten or more.
 
 Each config is timed on four chips: the shipped profile, which the prior shares, and three whose every rate is off
 by a random factor between 1/2 and 2. Those three add 3% noise to each time that the search sees. A search is the
@@ -61,14 +61,30 @@ def space_of(problem, sampler):
     return Space(problem, TARGET, settings, first), first, rule_problem not in (problem, None)
 
 
-def draw_problems(paths):
+def is_small(problem):
+    outputs = problem.m * problem.n
+    return outputs <= min(2**20, 2**32 // problem.k) and 2000 <= config_count(problem) <= 3000
+
+
+def is_large(problem):
+    outputs = problem.m * problem.n
+    return problem.m >= 1024 and 2**21 <= outputs <= min(2**23, 2**35 // problem.k) and config_count(problem) >= 2000
+
+
+def config_count(problem):
+    return len(space_of(problem, "exhaustive")[0])
+
+
+SIZES = {"small": is_small, "large": is_large}
+
+
+def draw_problems(paths, has_size):
     chance, seen = random.Random(0), set()
 
     def suitable(path):
         problems = [shape.problem for shape in read_shapes(path)]
         for each in chance.sample(problems, len(problems)):
-            small = not why_untunable(each) and each.m * each.n <= min(2**20, 2**32 // each.k)
-            if small and (each.n, each.k) not in seen and 2000 <= len(space_of(each, "exhaustive")[0]) <= 3000:
+            if (each.n, each.k) not in seen and not why_untunable(each) and has_size(each):
                 seen.add((each.n, each.k))
                 yield each
 
@@ -119,15 +135,16 @@ def scores_of(problem, seeds, cache):
 
 @click.command(help=__doc__)
 @click.argument("paths", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--size", type=click.Choice(list(SIZES)), default="small")
 @click.option("--shapes", type=click.IntRange(1), default=20)
 @click.option("--seeds", type=click.IntRange(1), default=50)
 @click.option("--jobs", type=click.IntRange(1))
 @click.option("--cache", type=click.Path(exists=True, file_okay=False, path_type=Path), help="Keeps the times.")
-def main(paths, shapes, seeds, jobs, cache):
-    problems = list(itertools.islice(draw_problems(paths), shapes))
+def main(paths, size, shapes, seeds, jobs, cache):
+    problems = list(itertools.islice(draw_problems(paths, SIZES[size]), shapes))
     with ProcessPoolExecutor(jobs) as pool:
         results = list(pool.map(partial(scores_of, seeds=seeds, cache=cache), problems))
-    print(f"{len(problems)} shapes, {seeds} seeds: share of the exhaustive best, simulated")
+    print(f"{len(problems)} {size} shapes, {seeds} seeds: share of the exhaustive best, simulated")
     print(f"{'':8}{'known chip, 16 trials':>24}{'wrong chips, 32 trials':>26}")
     print(f"{'':8}{'mean':>16}{'worst':>8}{'mean':>18}{'worst':>8}")
     for sampler in SAMPLERS:
