@@ -20,6 +20,7 @@ import torch
 from asc.runtime import config
 
 import ascmm
+from ascmm import kernels
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -52,11 +53,10 @@ def best_times_us(folder):
     assert ascmm.linear(x, weight, table=native).is_cpu  # the launcher keeps the allocator that it first saw
 
     config.set_platform(config.Backend.NPU)
-    stream, knobs = asc.lib.runtime.current_stream(), tuned.config.knobs
-    blocks = knobs.pop("blocks")
-    arguments = x, weight, x, x, y, M, N, K, *knobs.values()
+    stream, launch = asc.lib.runtime.current_stream(), kernels.plan(tuned.problem, tuned.target, tuned.config)
+    arguments = x, weight, x, x, y, *(each for each in launch.arguments.values() if isinstance(each, int))
     calls = {
-        "kernel[...]()": lambda: idle[blocks, stream](*arguments),
+        "kernel[...]()": lambda: idle[launch.blocks, stream](*arguments),
         "linear, with a C++ allocator": lambda: ascmm.linear(x, weight, table=native),
         "linear, with the stand-in's allocator": lambda: ascmm.linear(x, weight, table=as_it_is),
     }
