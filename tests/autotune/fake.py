@@ -51,6 +51,13 @@ class Fake:
         lines = self.journal.read_text().splitlines() if self.journal.exists() else []
         return [tuple(line.split("|")) for line in lines]
 
+    def hangs(self):
+        """How many of the runs hung."""
+        if self.hang is None:
+            return 0
+        words = {value if name == "family" else f"{name}={value}" for name, value in self.hang.items()}
+        return sum(words <= set(config.split()) for *_, config, _ in self.runs())
+
     def true_us(self, problem, target, config):
         for pattern, time_us in self.times_us:
             if matches(config, pattern):

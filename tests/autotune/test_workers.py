@@ -19,6 +19,7 @@ from tests.autotune.fake import Fake, FakeBackend
 from tests.autotune.test_tuning import SHAPE, SIX_CONFIGS, tuned
 
 SEGFAULT, HANG, LIE = ({"tile_m": 32, "tile_n": columns} for columns in (32, 64, 128))
+HANG_S = 1000
 
 
 def wait_for(condition, seconds=60):
@@ -47,10 +48,18 @@ def six(space_file):
     return {"backend": "npu", "families": "direct", "space": space_file(SIX_CONFIGS)}
 
 
+@pytest.fixture
+def instant_hangs(fake_in_workers, monkeypatch):
+    """Each hang moves the clock on by HANG_S, so that timeouts can be far longer than anything real takes."""
+    real_clock = time.monotonic
+    monkeypatch.setattr("time.monotonic", lambda: real_clock() + HANG_S * fake_in_workers.hangs())
+
+
+@pytest.mark.usefixtures("instant_hangs")
 def test_a_run_goes_on_through_a_segfault_a_hang_and_a_lie(fake_in_workers, db, stored, six, caplog):
     fake = fake_in_workers
     fake.segfault, fake.hang, fake.lie = SEGFAULT, HANG, LIE
-    winner = tuned(db, devices=[0, 1], trial_timeout_s=2, **six).winner
+    winner = tuned(db, devices=[0, 1], **six).winner
     assert failures(stored()) == {(32, 32): "crashed", (32, 64): "timeout", (32, 128): "wrong"}
     assert "Segmentation fault" in {trial.measurement.reason[-18:] for trial in stored()}
     assert all(f"trial failed, {status}" in caplog.text for status in ("crashed", "timeout", "wrong"))
@@ -58,7 +67,7 @@ def test_a_run_goes_on_through_a_segfault_a_hang_and_a_lie(fake_in_workers, db, 
     assert not any(alive(pid) for pid, *_ in fake.runs())
 
     fake.journal.unlink()
-    tuned(db, sampler="exhaustive", trial_timeout_s=2, **six)  # another search, which walks into none of them
+    tuned(db, sampler="exhaustive", **six)  # another search, which walks into none of them
     assert fake.runs() and not any("direct tile_m=32" in config for *_, config, _ in fake.runs())
 
 
@@ -115,11 +124,12 @@ def test_a_device_that_will_not_open_leaves_no_file(fake_in_workers, db):
     assert not db.exists()
 
 
-def test_a_hang_does_not_hold_the_budget_past_one_timeout(fake_in_workers, db, stored):
+@pytest.mark.usefixtures("instant_hangs")
+def test_a_hang_does_not_hold_the_budget_past_one_timeout(fake_in_workers, db):
     fake_in_workers.hang = {}
-    outcome = ascmm.tune([SHAPE], db, time_budget_s=0.5, trial_timeout_s=1.5)
+    outcome = ascmm.tune([SHAPE], db, time_budget_s=0.5 * HANG_S, trial_timeout_s=0.9 * HANG_S)
     assert [each.reason for each in outcome.skipped] == ["the time budget ran out"]
-    assert len(fake_in_workers.runs()) <= 1
+    assert fake_in_workers.hangs() == 2  # the trial times out, and the probe of its device is cut short
 
 
 @pytest.fixture
