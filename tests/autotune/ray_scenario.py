@@ -2,8 +2,10 @@
 
 import json
 import socket
+import time
 from pathlib import Path
 
+import ray
 from ray.cluster_utils import Cluster
 
 import ascmm
@@ -20,6 +22,9 @@ doomed = cluster.add_node(num_cpus=1, object_store_memory=80 << 20)
 def progress(ended, total, line):
     if ended == total // 2:
         cluster.remove_node(doomed, allow_graceful=False)
+        # Its actor outlives it for a moment, and could finish the next wave, which waits for this call.
+        while all(node["Alive"] for node in ray.nodes()):
+            time.sleep(0.05)
 
 
 outcome = ascmm.tune([(m, 256, 256) for m in range(16, 208, 16)], ray=cluster.address, trials=6, progress=progress)
