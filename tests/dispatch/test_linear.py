@@ -74,6 +74,7 @@ def test_a_new_process_runs_the_tuned_config_from_the_environment(tmp_path):
     tuned = winner((48, 96, 128))
     script = """
 import ascmm, torch
+torch.manual_seed(0)
 x, weight = torch.randn(48, 128).half(), torch.randn(96, 128).half()
 compiled = torch.compile(lambda x: ascmm.linear(x, weight), fullgraph=True, backend="eager")
 torch.testing.assert_close(compiled(x), x @ weight.T, atol=0.05, rtol=0.01)

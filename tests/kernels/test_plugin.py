@@ -23,6 +23,7 @@ def test_a_plugin_file_is_tuned_looked_up_and_dispatched(cli, tmp_path):
     script = f"""
 import ascmm, torch
 ascmm.load_plugin({str(EXAMPLE)!r})
+torch.manual_seed(0)
 x, weight = torch.randn(100, 512).half(), torch.randn(256, 512).half()
 y = ascmm.linear(x, weight, table=ascmm.load("tuned.db"))
 torch.testing.assert_close(y, (x.float() @ weight.float().T).half(), atol=1e-3, rtol=2e-3)
