@@ -52,11 +52,8 @@ class Fake:
         return [tuple(line.split("|")) for line in lines]
 
     def hangs(self):
-        """How many of the runs hung."""
-        if self.hang is None:
-            return 0
-        words = {value if name == "family" else f"{name}={value}" for name, value in self.hang.items()}
-        return sum(words <= set(config.split()) for *_, config, _ in self.runs())
+        """How many processes have hung. Each leaves a mark beside the journal."""
+        return len(list(self.journal.parent.glob("hung-*")))
 
     def true_us(self, problem, target, config):
         for pattern, time_us in self.times_us:
@@ -110,7 +107,10 @@ class FakeBackend:
             os.kill(os.getpid(), signal.SIGSEGV)
         if matches(config, fake.fault):
             raise DeviceFault("crashed", "the cube core raised an exception")
-        time.sleep(600 if matches(config, fake.hang) else fake.delay_s)
+        if matches(config, fake.hang):
+            fake.journal.with_name(f"hung-{os.getpid()}").touch()
+            time.sleep(600)
+        time.sleep(fake.delay_s)
         self.poisoned |= matches(config, fake.poison)
         return fake.true_us(problem, target, config) / (10 if matches(config, fake.lie) else 1)
 

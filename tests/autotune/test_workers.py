@@ -161,7 +161,7 @@ def driver(tmp_path):
 def test_a_signal_ends_the_driver_and_its_hung_workers_at_once(driver, tmp_path, stored, number):
     journal = Fake(journal=tmp_path / "journal")
     process = driver(hang={"family": "direct"})
-    wait_for(lambda: len({pid for pid, _, _, config, _ in journal.runs() if "direct" in config}) == 2)
+    wait_for(lambda: journal.hangs() == 2)
     process.send_signal(number)
     _, errors = process.communicate(timeout=30)  # a trial's timeout is 120 s
     wait_for(lambda: not any(alive(pid) for pid, *_ in journal.runs()), 10)
