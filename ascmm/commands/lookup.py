@@ -47,6 +47,7 @@ def _document(choice: Choice) -> dict[str, Any]:
     return {
         **asdict(choice.problem),
         **asdict(choice.target),
+        "simulated": choice.target.simulated,
         "config": choice.config,
         "source": choice.source,
         "latency_us": choice.latency_us,

@@ -244,6 +244,7 @@ def test_the_command_prints_the_choice(cli, tmp_path):
     exact = json.loads(cli("lookup", *SHAPE, "--dtype", "bfloat16", "--bias", "--json").stdout)
     assert (exact["config"], exact["source"], exact["latency_us"]) == (tuned.config, "exact", 12.5)
     assert (exact["cores"], exact["backend"], exact["stale"]) == (16, "sim", False)
+    assert exact["simulated"] is True
     assert "12.50 us, simulated" in cli("lookup", *SHAPE, "--dtype", "bf16", "--bias").stdout
     assert "nearest: adapted from 64x512x1024 bf16" in cli("lookup", 70, 512, 1024, "--cores", 4).stdout
 
