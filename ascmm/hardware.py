@@ -1,19 +1,19 @@
-"""Every chip fact, once: published sizes in `data/chips.json`, fitted rates in `data/profile.json`."""
+"""Each chip: its architecture and published figures in `data/chips.json`, fitted rates in `data/profile.json`."""
 
 import json
 from dataclasses import asdict, dataclass, fields
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
+from ascmm.architectures import ARCHITECTURES, Architecture, CoreKind
+from ascmm.architectures import BLOCK_BYTES as BLOCK_BYTES
+from ascmm.architectures import FRACTAL_BYTES as FRACTAL_BYTES
+from ascmm.architectures import FRACTAL_ROWS as FRACTAL_ROWS
 from ascmm.errors import InputError
 from ascmm.records import CACHE_STATES, Problem, Target
 
 DATA = Path(__file__).with_name("data")
 DEFAULT_SOC = "Ascend910B3"
-
-FRACTAL_ROWS = 16  # a fractal is 16 rows of one block each
-BLOCK_BYTES = 32
-FRACTAL_BYTES = FRACTAL_ROWS * BLOCK_BYTES
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,39 @@ class Chip:
     l2_mib: int
     hbm_gb_s: int
     architecture: str = "c220"
-    l1_bytes: int = 512 * 1024
-    l0a_bytes: int = 64 * 1024
-    l0b_bytes: int = 64 * 1024
-    l0c_bytes: int = 128 * 1024
-    bias_table_bytes: int = 1024
     fp16_macs_per_cycle: int = 4096
     fp32_macs_per_cycle: int = 1024
     l0a_bytes_per_cycle: int = 256
     l0b_bytes_per_cycle: int = 128
     queue_depth: int = 32
+
+    @property
+    def design(self) -> Architecture:
+        return ARCHITECTURES[self.architecture]
+
+    @property
+    def cube(self) -> CoreKind:
+        return self.design.core_kinds["cube"]
+
+    @cached_property
+    def l1_bytes(self) -> int:
+        return self.cube.memories["L1"].size_bytes
+
+    @cached_property
+    def l0a_bytes(self) -> int:
+        return self.cube.memories["L0A"].size_bytes
+
+    @cached_property
+    def l0b_bytes(self) -> int:
+        return self.cube.memories["L0B"].size_bytes
+
+    @cached_property
+    def l0c_bytes(self) -> int:
+        return self.cube.memories["L0C"].size_bytes
+
+    @cached_property
+    def bias_table_bytes(self) -> int:
+        return self.cube.memories["BT"].size_bytes
 
     def macs_per_cycle(self, element_bytes: int) -> int:
         if element_bytes == 4:

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from ascmm.arithmetic import Number, least, round_up
 from ascmm.hardware import Chip, Profile
-from ascmm.search_spaces.arithmetic import Number, least, round_up
 
 # Published by CANN's performance tests and case studies, and so not fitted.
 MOVE_CYCLES = 2
@@ -19,7 +19,7 @@ LINE_BYTES = 512
 PIECE_BYTES = 128  # the least that a transfer moves
 
 
-class Run(NamedTuple):
+class TransferShape(NamedTuple):
     """A transfer's shape in global memory."""
 
     rows: Number
@@ -32,23 +32,25 @@ def launch_us(profile: Profile, blocks: Number) -> Number:
     return profile.launch_us + profile.launch_per_block_us * blocks
 
 
-def load_cycles(chip: Chip, profile: Profile, run: Run, cores: Number, miss_share: Number, crowding: Number) -> Number:
+def load_cycles(
+    chip: Chip, profile: Profile, shape: TransferShape, cores: Number, miss_share: Number, crowding: Number
+) -> Number:
     """GM to L1, while `cores` do the same: bound by the core's own engine, by L2 or by HBM."""
-    lines, size_bytes = _touched(run, LINE_BYTES), _touched(run, PIECE_BYTES) * PIECE_BYTES
-    rate = profile.load_bytes_per_cycle * (1 if run.converts else PLAIN_COPY_SPEEDUP)
+    lines, size_bytes = _touched(shape, LINE_BYTES), _touched(shape, PIECE_BYTES) * PIECE_BYTES
+    rate = profile.load_bytes_per_cycle * (1 if shape.converts else PLAIN_COPY_SPEEDUP)
     own = _bottleneck(lines * profile.load_line_cycles, size_bytes / rate)
     own = own * (1 + crowding * profile.crowding_slowdown + least(miss_share, 1) * profile.miss_slowdown)
     l2 = size_bytes * cores / (profile.l2_bytes_per_cycle * l2_share(chip))
     hbm_bytes_per_cycle = chip.hbm_gb_s * 1e3 / chip.clock_mhz * profile.hbm_efficiency
-    hbm = (size_bytes + run.rows * profile.hbm_row_bytes) * miss_share * cores / hbm_bytes_per_cycle
+    hbm = (size_bytes + shape.rows * profile.hbm_row_bytes) * miss_share * cores / hbm_bytes_per_cycle
     return profile.load_cycles + _bottleneck(own, l2, hbm)
 
 
-def store_cycles(chip: Chip, profile: Profile, run: Run, cores: Number) -> Number:
+def store_cycles(chip: Chip, profile: Profile, shape: TransferShape, cores: Number) -> Number:
     """L0C to GM. A row that does not start on a line costs L2 far more than its bytes."""
-    size_bytes = run.rows * run.row_bytes
-    own = _bottleneck(run.rows * profile.store_row_cycles, size_bytes / profile.store_bytes_per_cycle)
-    unaligned_share = 1 - _alignment(run) / LINE_BYTES
+    size_bytes = shape.rows * shape.row_bytes
+    own = _bottleneck(shape.rows * profile.store_row_cycles, size_bytes / profile.store_bytes_per_cycle)
+    unaligned_share = 1 - _alignment(shape) / LINE_BYTES
     l2_cycles_per_byte = (
         1 / profile.l2_write_bytes_per_cycle + unaligned_share / profile.unaligned_write_bytes_per_cycle
     )
@@ -75,15 +77,15 @@ def retained_share(chip: Chip, cycle_bytes: float) -> float:
     return min(1, max(0, (none_kept - cycle_bytes / (chip.l2_mib * 2**20)) / (none_kept - all_kept)))
 
 
-def _alignment(run: Run) -> Number:
+def _alignment(shape: TransferShape) -> Number:
     """The power of two, up to a line, on which every row starts."""
-    return least(run.pitch_bytes & -run.pitch_bytes, LINE_BYTES)
+    return least(shape.pitch_bytes & -shape.pitch_bytes, LINE_BYTES)
 
 
-def _touched(run: Run, unit_bytes: int) -> Number:
+def _touched(shape: TransferShape, unit_bytes: int) -> Number:
     """The aligned units that a transfer touches, on average over where its rows start."""
-    step = least(_alignment(run), unit_bytes)
-    return run.rows * (round_up(run.row_bytes, step) + unit_bytes - step) / unit_bytes
+    step = least(_alignment(shape), unit_bytes)
+    return shape.rows * (round_up(shape.row_bytes, step) + unit_bytes - step) / unit_bytes
 
 
 def _bottleneck(*cycles: Number) -> Number:

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
+from ascmm.dtypes import DTYPES
+
 BACKENDS = ("sim", "camodel", "npu")
 CACHE_STATES = ("cold", "warm")
 LAYOUTS = ("nk", "kn", "nz")
-DTYPE_BYTES = {"fp16": 2, "bf16": 2, "fp32": 4, "int8": 1, "int32": 4, "uint64": 8}
+DTYPE_BYTES = {name: dtype.bits // 8 for name, dtype in DTYPES.items()}
 
 Status = Literal["ok", "illegal", "wrong", "crashed", "timeout"]
 

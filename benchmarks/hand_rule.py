@@ -11,9 +11,9 @@ from collections import Counter
 import click
 
 from ascmm import Problem
+from ascmm.arithmetic import round_up
 from ascmm.hardware import make_target
 from ascmm.search_spaces import hand_rule
-from ascmm.search_spaces.arithmetic import round_up
 
 
 @click.command(help=__doc__)

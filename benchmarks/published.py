@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from ascmm.arithmetic import ceil_div, round_up
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import CHIPS, chip, make_target
 from ascmm.records import CACHE_STATES, DTYPE_BYTES, Problem, Target
 from ascmm.search_spaces import cann_default, default_config, hand_rule, legal_or_none
-from ascmm.search_spaces.arithmetic import ceil_div, round_up
 from ascmm.search_spaces.sizes import even_edge
 
 Row = Mapping[str, str]

@@ -47,7 +47,7 @@ def automatic_backend() -> tuple[str, str]:
 
 def needs(backend: str, soc: str) -> Iterator[Need]:
     yield Need("PyAsc", provenance.pyasc_version(), "pip install pyasc==1.1.1")
-    if chip(soc).architecture != "c220":
+    if chip(soc).design.needs_pyasc_dev:
         dev = provenance.pyasc_version() if provenance.pyasc_is_dev() else None
         yield Need("pyasc-dev", dev, f"{soc} needs it: pip uninstall pyasc && pip install --pre pyasc-dev")
     if backend != "sim":

@@ -6,9 +6,9 @@ from functools import cache
 import ml_dtypes
 import numpy as np
 
+from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.records import Problem
-from ascmm.search_spaces.arithmetic import ceil_div, round_up
 from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
 
 PERIOD = 262_139  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike

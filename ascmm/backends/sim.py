@@ -7,12 +7,12 @@ from functools import cache
 import numpy as np
 
 from ascmm import kernels, simulator
+from ascmm.arithmetic import ceil_div
 from ascmm.backends.operands import Operands
 from ascmm.hardware import SHIPPED_PROFILE, Profile, chip
 from ascmm.kernels import Launch, Pointer, frontend
 from ascmm.records import Config, Measurement, Problem, Target
 from ascmm.search_spaces import IllegalConfig, resolve
-from ascmm.search_spaces.arithmetic import ceil_div
 from ascmm.search_spaces.cost import accumulation_us
 from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Tile, Timing, Unsupported
 
@@ -65,7 +65,7 @@ class Simulation:
         self.config = resolve(problem, replace(target, backend="sim"), config)
         self._launch = kernels.plan(problem, target, self.config)
         self._call = _call(self._launch, target, {})
-        self._trace = simulator.record(self._call)
+        self._trace = simulator.record_trace(self._call)
         self._activity = Activity.of(self._call, self._trace, warm=target.cache == "warm", between_bytes=between_bytes)
 
     def timing(self, profile: Profile) -> Timing:
@@ -111,7 +111,7 @@ class Simulation:
         if stores > 2 * call.blocks:  # a buffer that is misused in its second turn takes a longer run to show
             simulator.execute(replace(call, blocks=max(call.blocks, ceil_div(stores, LONG_RUN_TILES))), [0], ())
         call = replace(call, blocks=max(call.blocks, ceil_div(stores, 2)))
-        trace = simulator.record(call) if call.blocks > self._call.blocks else self._trace
+        trace = simulator.record_trace(call) if call.blocks > self._call.blocks else self._trace
         wanted = set({(tile.rows, tile.columns): tile for tile in sorted(trace.all_tiles)}.values())
         blocks = [block for block, tiles in enumerate(trace.tiles) if not wanted.isdisjoint(tiles)]
         simulator.execute(call, blocks, wanted)
@@ -138,7 +138,7 @@ def _call(launch: Launch, target: Target, buffers: Mapping[str, Buffer]) -> Call
             return buffers.get(value.operand)
         return value if isinstance(value, int) else value.pack()  # type: ignore[attr-defined]
 
-    if chip(target.soc).architecture != "c220":
+    if not chip(target.soc).design.simulated:
         raise Unsupported(f"kernels for {target.soc}")
     program = _program(frontend.lower(launch, target.soc).ir)
     return Call(

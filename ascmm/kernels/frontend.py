@@ -22,18 +22,11 @@ from asc.runtime import config
 from asc.runtime.compiler import CompileOptions
 from asc.runtime.jit import CodegenOptions, MockTensor
 
+from ascmm.dtypes import DTYPES
 from ascmm.errors import BackendError
 from ascmm.kernels.launch import Launch, Pointer
 
-# 1.1.1 has no bf16. Copies do not mind which 16-bit type they move, so kernels declare it as fp16 and cast.
-ASC_DTYPES = {
-    "fp16": asc.float16,
-    "bf16": asc.float16,
-    "fp32": asc.float32,
-    "int8": asc.int8,
-    "int32": asc.int32,
-    "uint64": asc.uint64,
-}
+ASC_DTYPES = {name: getattr(asc, dtype.pyasc) for name, dtype in DTYPES.items()}
 
 
 def record(fields: type) -> Any:

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import FRACTAL_ROWS
 from ascmm.records import Config, Problem, Target
-from ascmm.search_spaces.arithmetic import ceil_div, round_up
 from ascmm.search_spaces.legality import legal_or_none
 from ascmm.search_spaces.sizes import column_unit, depth_unit, even_edge
 

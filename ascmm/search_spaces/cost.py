@@ -5,12 +5,12 @@ It charges the simulator's rates, but takes every tile to be of average size and
 
 from typing import NamedTuple
 
+from ascmm import rates
+from ascmm.arithmetic import Number, ceil_div, least, most, round_up, where
 from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, Profile, chip
+from ascmm.rates import TransferShape
 from ascmm.records import DTYPE_BYTES, Problem, Target
-from ascmm.search_spaces import rates
-from ascmm.search_spaces.arithmetic import Number, ceil_div, least, most, round_up, where
 from ascmm.search_spaces.description import Schedule
-from ascmm.search_spaces.rates import Run
 
 
 class Share(NamedTuple):
@@ -30,7 +30,7 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     fetch = _fetch_cycles(problem, target, plan, share, profile)
     multiply = _multiply_cycles(problem, target, plan, share, profile)
     out_bytes = where(plan.split_k > 1, 4, DTYPE_BYTES[problem.out_dtype])
-    output = Run(share.rows, share.columns * out_bytes, problem.n * out_bytes, True)
+    output = TransferShape(share.rows, share.columns * out_bytes, problem.n * out_bytes, True)
     store = rates.store_cycles(facts, profile, output, share.cores) + profile.memory_latency_cycles
 
     # A second stage hides the shorter of two steps. One L0C stage stops the cube, but not the fetching ahead.
@@ -77,14 +77,14 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     """MTE2's time for one tile."""
     facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
     depth = share.depth / chunks
-    x = Run(share.rows, depth * size, problem.k * size, True)
+    x = TransferShape(share.rows, depth * size, problem.k * size, True)
     if problem.layout == "nk":
-        weight = Run(share.columns, depth * size, problem.k * size, True)
+        weight = TransferShape(share.columns, depth * size, problem.k * size, True)
     elif problem.layout == "kn":
-        weight = Run(depth, share.columns * size, problem.n * size, True)
+        weight = TransferShape(depth, share.columns * size, problem.n * size, True)
     else:
         pitch_bytes = round_up(problem.n, 16) * BLOCK_BYTES
-        weight = Run(depth * size / BLOCK_BYTES, share.columns * BLOCK_BYTES, pitch_bytes, False)
+        weight = TransferShape(depth * size / BLOCK_BYTES, share.columns * BLOCK_BYTES, pitch_bytes, False)
 
     tile_rows = share.rows / plan.x_reuse + share.columns / plan.weight_reuse
     read_bytes = share.cores * share.tiles * tile_rows * share.depth * size

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ascmm import provenance
+from ascmm.arithmetic import Number
 from ascmm.records import Config, Problem, Target
-from ascmm.search_spaces.arithmetic import Number
 
 Knobs = Mapping[str, Number]
 Rule = tuple[Number, str]  # whether it holds, and the reason to give where it does not

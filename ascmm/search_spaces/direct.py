@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up, where
 from ascmm.hardware import FRACTAL_ROWS, chip
 from ascmm.records import Problem, Target
 from ascmm.search_spaces import sizes
-from ascmm.search_spaces.arithmetic import Number, ceil_div, least, most, round_down, round_up, where
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule, kernel_sources
 
 MOST_L1_STAGES = 4

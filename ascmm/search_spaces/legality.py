@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ascmm.arithmetic import round_up
 from ascmm.errors import InputError
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, chip
 from ascmm.records import LAYOUTS, VENDOR, Config, Problem, Target
-from ascmm.search_spaces.arithmetic import round_up
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.registry import families, family
 

@@ -6,11 +6,11 @@ The device validates no tiling, so the rules here restate the assertions of CANN
 from collections.abc import Iterator
 from functools import partial
 
+from ascmm.arithmetic import Number, ceil_div, largest_within, least, most, round_down, round_up, where
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, chip
 from ascmm.provenance import pyasc_is_dev
 from ascmm.records import Problem, Target
 from ascmm.search_spaces import sizes
-from ascmm.search_spaces.arithmetic import Number, ceil_div, largest_within, least, most, round_down, round_up, where
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule, kernel_sources
 
 SIDES = ("a", "base_m", "step_m"), ("b", "base_n", "step_n")  # x, and the weight

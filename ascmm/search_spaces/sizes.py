@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
+from ascmm.arithmetic import Number, ceil_div, largest_within, least, most, round_up, where
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip
 from ascmm.records import Problem, Target
-from ascmm.search_spaces.arithmetic import Number, ceil_div, largest_within, least, most, round_up, where
 from ascmm.search_spaces.description import Rule
 
 EDGES = (16, 32, 64, 96, 128, 192, 256)

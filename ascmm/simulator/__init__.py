@@ -1,13 +1,16 @@
 """Runs the IR that PyAsc emitted: numbers, hazards and timing. It knows no kernel family."""
 
-from ascmm.simulator.call import Call, Tile
-from ascmm.simulator.core import execute
-from ascmm.simulator.coverage import check_coverage
+from ascmm.simulator import instructions, matmul_api  # noqa: F401  (they register their operations)
+from ascmm.simulator.call import Call
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, RepeatingBuffer
-from ascmm.simulator.program import Program
-from ascmm.simulator.timing import Activity, Timing
-from ascmm.simulator.trace import Trace, record
+from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, RepeatingBuffer, Tile
+from ascmm.simulator.reading.program import Program
+from ascmm.simulator.running.core import execute
+from ascmm.simulator.running.coverage import check_coverage
+from ascmm.simulator.timing.latency import Activity, Timing
+from ascmm.simulator.timing.trace import Trace, record_trace
+
+record = record_trace  # its name in the first release
 
 __all__ = [
     "NUMPY_DTYPES",
@@ -24,4 +27,5 @@ __all__ = [
     "check_coverage",
     "execute",
     "record",
+    "record_trace",
 ]

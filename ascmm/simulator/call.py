@@ -1,17 +1,12 @@
 """One launch of a kernel, and what every way of running it has in common."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any
 
 from ascmm.hardware import Chip
 from ascmm.simulator.memory import Buffer
-
-if TYPE_CHECKING:
-    from ascmm.simulator.matmul_api import MatmulState
-    from ascmm.simulator.program import Program
+from ascmm.simulator.reading.program import Program
 
 
 @dataclass(frozen=True)
@@ -24,19 +19,11 @@ class Call:
     chip: Chip
 
 
-class Tile(NamedTuple):
-    """A rectangle that one store wrote, in elements from the start of its buffer."""
-
-    offset: int
-    rows: int
-    columns: int
-    pitch: int
-
-
 class Machine:
-    """What a translated kernel runs on."""
+    """One core that runs one block of a launch. Each subclass takes something else from its instructions."""
 
-    matmul: MatmulState  # set when the kernel registers one
+    matmul: Any  # the state of the Matmul API's model, once the kernel has registered an object
 
     def __init__(self, call: Call, block: int) -> None:
         self.call, self.block = call, block
+        self.kind = call.chip.cube

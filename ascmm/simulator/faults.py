@@ -4,14 +4,14 @@ from ascmm.errors import BackendError
 
 
 class Fault(Exception):
-    """The kernel hangs a device, corrupts memory or leaves its result to chance. Takes a location and what it does."""
+    """A bug in a kernel: it hangs, corrupts memory or leaves its result to chance. Takes a location and a reason."""
 
     def __str__(self) -> str:
         return ": ".join(self.args)
 
 
 class Unsupported(BackendError):
-    """The kernel or the chip is outside what the simulator models, so it has no verdict. Takes what that is."""
+    """The simulator does not model this kernel or chip, so it cannot judge it. Takes the name of what it lacks."""
 
     def __str__(self) -> str:
         return f"the embedded simulator cannot run {self.args[0]}; use --backend npu or --backend camodel"

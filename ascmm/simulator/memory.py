@@ -2,29 +2,33 @@
 
 from typing import NamedTuple
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
 import numpy as np
 
-NUMPY_DTYPES: dict[str, np.dtype] = {
-    "fp16": np.dtype(np.float16),
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "fp32": np.dtype(np.float32),
-    "int8": np.dtype(np.int8),
-    "int32": np.dtype(np.int32),
-    "uint64": np.dtype(np.uint64),
-}
+from ascmm.dtypes import DTYPES
+
+NUMPY_DTYPES: dict[str, np.dtype] = {name: np.dtype(dtype.numpy) for name, dtype in DTYPES.items()}
 
 
 class Place(NamedTuple):
     """All that is known of a tensor before the kernel runs."""
 
-    memory: str  # GM, L1, L0A, L0B, L0C or BT
+    memory: str  # GM, which is global memory, or one of the core's own
     dtype: str
     argument: int = -1  # which of the kernel's pointers a tensor in GM derives from
 
     @property
     def element_bytes(self) -> int:
         return NUMPY_DTYPES[self.dtype].itemsize
+
+
+class Tile(NamedTuple):
+    """A rectangle of the output that one store writes, in elements from the start of its buffer."""
+
+    offset: int
+    rows: int
+    columns: int
+    pitch: int
 
 
 class Buffer:
@@ -35,7 +39,7 @@ class Buffer:
         self.size_bytes = self.data.size
 
     def rows(self, address: int, count: int, pitch: int, length: int) -> np.ndarray:
-        """`count` runs of `length` bytes that start `pitch` apart, as a writable view."""
+        """`count` rows of `length` bytes that start `pitch` apart, as a writable view."""
         return np.ndarray((count, length), np.uint8, self.data, address, (pitch, 1))
 
 

@@ -1,18 +1,17 @@
 """Instructions as the timing model sees them: sizes without addresses.
 
-They compare by identity, which keeps hashing a long stream cheap. Their makers cache them.
+They compare by identity, which keeps hashing a long stream cheap. Whoever creates them must therefore reuse them.
 """
 
 from collections import Counter
 from dataclasses import dataclass
 
-PIPES = ("mte2", "mte1", "cube", "fixpipe", "scalar")
-MTE2, MTE1, CUBE, FIXPIPE, SCALAR = range(len(PIPES))
+from ascmm.architectures import CUBE, FIXPIPE
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    pipe: int
+    pipe: str
 
     @property
     def weight(self) -> float:
@@ -22,7 +21,7 @@ class Work:
 
 @dataclass(frozen=True, eq=False)
 class Transfer(Work):
-    """Between global memory and the core: `rows` runs of `row_bytes`, `pitch_bytes` apart."""
+    """Between global memory and the core: `rows` of `row_bytes` each, `pitch_bytes` apart."""
 
     rows: int
     row_bytes: int
@@ -92,12 +91,12 @@ class Overhead(Work):
 
 
 # With unit flags, a store follows the last Mmad piece by piece, and the next tile's first Mmad follows the store.
-# So the one may start when the last Mmad starts, and the other holds the cube only after it has run.
+# So the store may start when the last Mmad starts, and the cube waits for the store only after that first Mmad.
 UNITS_FILLING, UNITS_FILLED = Signal(CUBE, "units full"), Await(FIXPIPE, "units full")
 UNITS_DRAINING, UNITS_DRAINED = Signal(FIXPIPE, "units empty"), Await(CUBE, "units empty")
 
 
-def transferred_bytes(counts: Counter[Work], pipe: int) -> int:
+def transferred_bytes(counts: Counter[Work], pipe: str) -> int:
     return sum(
         work.size_bytes * count for work, count in counts.items() if isinstance(work, Transfer) and work.pipe == pipe
     )

@@ -11,7 +11,7 @@ from ascmm import Problem
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import CHIPS, SHIPPED_PROFILE, compute_us, make_target, roofline_us
 from ascmm.search_spaces import estimate_us, family
-from ascmm.simulator import trace
+from ascmm.simulator.timing import trace
 from tests.kernels.strategies import TARGET, legal_configs
 
 LAYER = Problem(1024, 3072, 4096)
@@ -57,7 +57,7 @@ def test_a_warm_l2_helps_only_a_weight_that_it_can_hold():
     assert gain(Problem(16, 32768, 16384)) == 1
 
 
-@pytest.mark.parametrize("soc", [soc for soc, chip in CHIPS.items() if chip.architecture == "c220"])
+@pytest.mark.parametrize("soc", [soc for soc, chip in CHIPS.items() if chip.design.simulated])
 def test_no_chip_beats_its_roofline(soc):
     target = make_target(soc=soc)
     for problem in (LAYER, Problem(1, 14336, 4096)):

@@ -14,7 +14,7 @@ TILING_BYTES = 200  # CANN copies its own TCubeTiling, which is longer than PyAs
 
 
 def load(launch, lowered, chip):
-    kind = Kernel if not launch.arguments else Simulated if chip.architecture == "c220" else Interpreted
+    kind = Kernel if not launch.arguments else Simulated if chip.design.simulated else Interpreted
     return kind(launch, lowered, chip)
 
 
@@ -66,7 +66,7 @@ class Simulated(Kernel):
     @cache  # noqa: B019
     def _time(self, arguments, blocks, warm, profile):
         call = simulator.Call(self._program, arguments, blocks, self.chip)
-        timing = simulator.Timing(simulator.Activity.of(call, simulator.record(call), warm=warm), profile)
+        timing = simulator.Timing(simulator.Activity.of(call, simulator.record_trace(call), warm=warm), profile)
         return timing.latency_us, {pipe: busy / timing.latency_us for pipe, busy in timing.busy_us.items()}
 
     def _arguments(self, values, memory_at, buffer_at):

@@ -1,31 +1,37 @@
 """The instructions that move no data: flags, barriers and modes."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
+from ascmm.architectures import CORE_KINDS, SCALAR
 from ascmm.simulator.faults import Unsupported
-from ascmm.simulator.hazards import Flag
-from ascmm.simulator.instruction import Instruction, within
-from ascmm.simulator.work import CUBE, FIXPIPE, MTE1, MTE2, PIPES, SCALAR, Await, Barrier, Signal, Work
+from ascmm.simulator.reading.instruction import Arguments, Instruction, within
+from ascmm.simulator.reading.ir import Operation, dtype_name
+from ascmm.simulator.reading.lowering import Lowering, lowers
+from ascmm.simulator.running.core import Core
+from ascmm.simulator.running.hazards import Flag
+from ascmm.simulator.work import Await, Barrier, Signal, Work
 
-if TYPE_CHECKING:
-    from ascmm.simulator.core import Core
-
-PIPE_NAMES = {"mte2": MTE2, "mte1": MTE1, "m": CUBE, "fix": FIXPIPE}
+# Flags and barriers of the scalar unit are not modelled.
+PIPE_NAMES = {name: pipe for kind in CORE_KINDS for pipe, name in kind.pipes.items() if pipe != SCALAR}
+TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
 
 
 @dataclass(frozen=True)
 class SetFlag(Instruction):
+    ir_names = ("ascendc.set_flag",)
     event: str
     event_id: int = within(0, 5)  # CANN reserves the other two
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+        return Arguments(fields=operands, fixed=[op.words[0]])
 
     @property
     def flag(self) -> Flag:
         return Flag(self.event, self.event_id)
 
-    def pipe(self, side: int) -> int:
+    def pipe(self, side: int) -> str:
         if (name := self.event.split("_")[side]) not in PIPE_NAMES:
             raise Unsupported(f"the event {self.event.upper()} ({self.location})")
         return PIPE_NAMES[name]
@@ -39,6 +45,8 @@ class SetFlag(Instruction):
 
 @dataclass(frozen=True)
 class WaitFlag(SetFlag):
+    ir_names = ("ascendc.wait_flag",)
+
     def describe(self) -> Work:
         return Await(self.pipe(1), str(self.flag))
 
@@ -48,7 +56,12 @@ class WaitFlag(SetFlag):
 
 @dataclass(frozen=True)
 class PipeBarrier(Instruction):
+    ir_names = ("ascendc.pipe_barrier",)
     pipe: str
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+        return Arguments(fixed=[op.words[0].removeprefix("pipe_")])
 
     def describe(self) -> Work:
         if self.pipe != "all" and self.pipe not in PIPE_NAMES:
@@ -56,14 +69,19 @@ class PipeBarrier(Instruction):
         return Barrier(PIPE_NAMES.get(self.pipe, SCALAR))
 
     def execute(self, core: Core, *addresses: int) -> None:
-        core.hazards.barrier(range(len(PIPES)) if self.pipe == "all" else [self.work.pipe])
+        core.hazards.barrier(list(core.kind.pipes) if self.pipe == "all" else [self.work.pipe])
 
 
 @dataclass(frozen=True)
 class SetAtomic(Instruction):
     """Sets the type in which stores add to GM; with none, they overwrite."""
 
+    ir_names = ("ascendc.set_atomic_add", "ascendc.set_atomic_none", "ascendc.init_soc_state")
     dtype: str
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+        return Arguments(fixed=[dtype_name(op.words[2].rstrip("}")) if op.name == "ascendc.set_atomic_add" else ""])
 
     def describe(self) -> Work:
         return Work(SCALAR)
@@ -76,10 +94,29 @@ class SetAtomic(Instruction):
 class SetRowMajor(Instruction):
     """SetMMLayoutTransform: the order in which the cube writes L0C. It changes no number."""
 
+    ir_names = ("ascendc.set_mm_layout_transform",)
     enabled: int = within(0, 1)
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+        return Arguments(fields=operands)
 
     def describe(self) -> Work:
         return Work(SCALAR)
 
     def execute(self, core: Core, *addresses: int) -> None:
         core.row_major = bool(self.enabled)
+
+
+@lowers("ascendc.pipe")
+def _open_tpipe(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+    lowering.issue(op, SetAtomic, Arguments(fixed=[""]))
+    for identifier in TPIPE_FLAGS:
+        lowering.issue(op, SetFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
+    lowering.endings["TPipe"] = _close_tpipe
+
+
+def _close_tpipe(lowering: Lowering, function: Operation) -> None:
+    for identifier in TPIPE_FLAGS:
+        lowering.issue(function, WaitFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
+    lowering.issue(function, PipeBarrier, Arguments(fixed=["all"]))

@@ -1,23 +1,21 @@
-"""The instructions that move and multiply data: the range of each field, their effect and their work."""
+"""The cube core's instructions that move and multiply data: the range of each field, their effect and their work."""
 
-from __future__ import annotations
-
+import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS
-from ascmm.search_spaces.arithmetic import ceil_div, round_up
+from ascmm.architectures import BLOCK_BYTES, CUBE, FIXPIPE, FRACTAL_BYTES, FRACTAL_ROWS, MTE1, MTE2, SUM_FRACTAL_BYTES
+from ascmm.arithmetic import ceil_div, round_up
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.instruction import Instruction, only, within
-from ascmm.simulator.memory import NUMPY_DTYPES
+from ascmm.simulator.memory import NUMPY_DTYPES, Tile
+from ascmm.simulator.reading.instruction import Arguments, Instruction, only, within
+from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.lowering import Lowering, lowers
+from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import (
-    CUBE,
-    FIXPIPE,
-    MTE1,
-    MTE2,
     UNITS_DRAINED,
     UNITS_DRAINING,
     UNITS_FILLED,
@@ -27,9 +25,6 @@ from ascmm.simulator.work import (
     Transfer,
     Work,
 )
-
-if TYPE_CHECKING:
-    from ascmm.simulator.core import Core
 
 QUANT_MODES = {"NoQuant": 0, "F322F16": 1, "VDEQF16": 10, "F322BF16": 16}  # CANN's numbers, not PyAsc's
 CONVERSIONS = {
@@ -41,9 +36,20 @@ CONVERSIONS = {
 }
 UINT16 = 65535
 
+# The `asc.inline` fragments with which kernels say what PyAsc cannot.
+FILL = re.compile(r"AscendC::InitConstValue\(\$0, AscendC::InitConstValueParams<half>\(1, \$1, 0, \(half\)([\d.]+)\)\)")
+MMAD_BF16 = "AscendC::Mmad($0, $1.ReinterpretCast<bfloat16_t>(), $2.ReinterpretCast<bfloat16_t>(), $3)"
+FIXPIPE_BF16 = (
+    "{ AscendC::GlobalTensor<bfloat16_t> out; out.SetGlobalBuffer((__gm__ bfloat16_t*)$0.GetPhyAddr()); "
+    "AscendC::Fixpipe(out, $1, $2); }"
+)
+SET_QUANT_MODE = {f"$0.quantPre = QuantMode_t::{name}": mode for name, mode in QUANT_MODES.items()}
+SET_UNIT_FLAG = "$0.unitFlag = $1"
+
 
 @dataclass(frozen=True)
 class Nd2Nz(Instruction):
+    ir_names = ("ascendc.data_copy_nd2nz",)
     routes: ClassVar = {("L1", "GM")}
     nd_num: int = only(1)
     n_value: int = within(1, 16384)
@@ -69,6 +75,7 @@ class Nd2Nz(Instruction):
 
 @dataclass(frozen=True)
 class DataCopy(Instruction):
+    ir_names = ("ascendc.data_copy_l0", "ascendc.data_copy_l2")
     routes: ClassVar = {("L1", "GM")}
     block_count: int = within(1, 4095)
     block_len: int = within(1, UINT16)
@@ -87,8 +94,9 @@ class DataCopy(Instruction):
 
 @dataclass(frozen=True)
 class BiasCopy(Instruction):
-    """DataCopy into the bias table, where a block is 64 bytes and fp16 is widened."""
+    """DataCopy into the bias table, where a data block is 64 bytes and fp16 is widened."""
 
+    ir_names = DataCopy.ir_names
     routes: ClassVar = {("BT", "L1")}
     block_count: int = only(1)
     block_len: int = within(1, UINT16)
@@ -100,12 +108,13 @@ class BiasCopy(Instruction):
 
     def execute(self, core: Core, *addresses: int) -> None:
         values = core.values(self, 1, addresses, self.block_len * 2).astype(NUMPY_DTYPES[self.places[0].dtype])
-        blocks = values.view(np.uint8).reshape(-1, BLOCK_BYTES)
-        core.write(self, addresses, (len(blocks),), (1,))[...] = blocks
+        data = values.view(np.uint8).reshape(-1, BLOCK_BYTES)
+        core.write(self, addresses, (len(data),), (1,))[...] = data
 
 
 @dataclass(frozen=True)
 class LoadData(Instruction):
+    ir_names = ("ascendc.load_data_l0",)
     routes: ClassVar = {("L0A", "L1"), ("L0B", "L1")}
     start_index: int = within(0, UINT16)
     repeat_times: int = within(1, 255)
@@ -133,9 +142,14 @@ class LoadData(Instruction):
 class Fill(Instruction):
     """InitConstValue with an fp16 value, over whole fractals."""
 
+    ir_names = (FILL,)
     routes: ClassVar = {("L0A",), ("L0B",)}
     value: float
     block_num: int = within(1, 32767)
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+        return Arguments(operands[:1], operands[1:], [float(FILL.findall(op.spelling)[0])])
 
     def describe(self) -> Move:
         return Move(MTE1, self.block_num * FRACTAL_BYTES, self.places[0].memory)
@@ -146,6 +160,7 @@ class Fill(Instruction):
 
 @dataclass(frozen=True)
 class Mmad(Instruction):
+    ir_names = ("ascendc.mmad", "ascendc.mmad_with_bias", MMAD_BF16)
     routes: ClassVar = {("L0C", "L0A", "L0B"), ("L0C", "L0A", "L0B", "BT")}
     m: int = within(2, 4095)  # 1 makes the cube read A as a flat vector
     n: int = within(1, 4095)
@@ -153,6 +168,13 @@ class Mmad(Instruction):
     unit_flag: int = within(0, 3)
     cmatrix_source: int = only(0)
     cmatrix_init_val: int = within(0, 1)
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+        sums, *inputs, parameters = operands
+        if op.spelling == MMAD_BF16:
+            inputs = [tensor.as_type("bf16") for tensor in inputs]
+        return Arguments([sums, *inputs], parameters)
 
     def describe(self) -> Multiply:
         size = self.places[1].element_bytes
@@ -169,11 +191,12 @@ class Mmad(Instruction):
         a = core.values(self, 1, addresses, down * groups * 16).reshape(down, groups, 16, -1)
         b = core.values(self, 2, addresses, groups * across * 16).reshape(groups, across * 16, -1)
         bias = core.values(self, 3, addresses, across * 2) if len(self.places) == 4 else None
-        blocks = core.write(self, addresses, (across * down * 32,), (1,), {FIXPIPE} if self.unit_flag else ())
-        if (self.m // 16) * (self.n // 16) >= 10:  # only so large an Mmad is sure to finish before the next
+        data = core.write(self, addresses, (across * down * 32,), (1,), {FIXPIPE} if self.unit_flag else ())
+        if (self.m // 16) * (self.n // 16) >= core.kind.small_mmad_fractals:  # it finishes before the next one starts
             core.hazards.barrier([CUBE])
         if self.unit_flag:
-            fractals = range(addresses[0] // 1024, addresses[0] // 1024 + across * down)
+            first = addresses[0] // SUM_FRACTAL_BYTES
+            fractals = range(first, first + across * down)
             core.hazards.use_units(CUBE, fractals, self.unit_flag, self.location)
         if not core.computes:
             return
@@ -181,7 +204,7 @@ class Mmad(Instruction):
             a.transpose(0, 2, 1, 3).reshape(down * 16, -1)[:, : self.k],
             b.transpose(1, 0, 2).reshape(across * 16, -1)[:, : self.k],
         )
-        sums = blocks.reshape(across, down * 16, -1).view(product.dtype).transpose(1, 0, 2)
+        sums = data.reshape(across, down * 16, -1).view(product.dtype).transpose(1, 0, 2)
         start = 0 if self.cmatrix_init_val else sums if bias is None else bias.reshape(across, 16)
         sums[...] = product.reshape(sums.shape) + start
 
@@ -190,6 +213,7 @@ class Mmad(Instruction):
 class Fixpipe(Instruction):
     """L0C to row-major GM, with the scale in L1 as a third tensor."""
 
+    ir_names = ("ascendc.fixpipe", "ascendc.fixpipe_with_workspace", FIXPIPE_BF16)
     routes: ClassVar = {("GM", "L0C"), ("GM", "L0C", "L1")}
     n_size: int = within(1, 4095)
     m_size: int = within(1, 8192)
@@ -203,6 +227,17 @@ class Fixpipe(Instruction):
     dst_nd_stride: int = within(0, UINT16)
     unit_flag: int = within(0, 3)
     is_channel_split: int = only(0)
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+        if op.spelling == FIXPIPE_BF16:
+            out, sums, parameters = operands
+            return Arguments([out.as_type("bf16"), sums], parameters)
+        row_major = operands[-1] == ["1"]
+        return Arguments(operands[:-2], operands[-2]) if row_major else None
+
+    def stored_tile(self, address: int) -> Tile:
+        return Tile(address // self.places[0].element_bytes, self.m_size, self.n_size, self.dst_stride)
 
     def describe(self) -> Transfer:
         size = self.places[0].element_bytes
@@ -219,15 +254,27 @@ class Fixpipe(Instruction):
             raise Fault(self.location, f"Fixpipe's mode {self.quant_pre} does not turn {sums.dtype} into {out.dtype}")
         groups = ceil_div(self.n_size, 16)
         ordered = {CUBE} if self.unit_flag else set()
-        blocks = core.read(self, 1, addresses, (self.m_size, groups, 2), (2, self.src_stride * 2, 1), ordered)
+        data = core.read(self, 1, addresses, (self.m_size, groups, 2), (2, self.src_stride * 2, 1), ordered)
         if self.unit_flag:
-            starts = (addresses[1] // 1024 + group * self.src_stride // 16 for group in range(groups))
+            starts = (addresses[1] // SUM_FRACTAL_BYTES + group * self.src_stride // 16 for group in range(groups))
             fractals = [start + band for start in starts for band in range(ceil_div(self.m_size, 16))]
             core.hazards.use_units(FIXPIPE, fractals, self.unit_flag, self.location)
-        values = np.ascontiguousarray(blocks).reshape(self.m_size, -1).view(NUMPY_DTYPES[sums.dtype])[:, : self.n_size]
+        values = np.ascontiguousarray(data).reshape(self.m_size, -1).view(NUMPY_DTYPES[sums.dtype])[:, : self.n_size]
         if scaled:
             values = dequantise(values, core.values(self, 2, addresses, ceil_div(self.n_size, 4))[: self.n_size])
         core.store(self.location, out, addresses[0], self.dst_stride, values)
+
+
+@lowers(SET_UNIT_FLAG)
+def _set_unit_flag(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+    if "mmad_params" not in op.text:
+        raise op.unsupported()
+    operands[0][Mmad.position("unit_flag")] = operands[1]
+
+
+@lowers(*SET_QUANT_MODE)
+def _set_quant_mode(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+    operands[0][Fixpipe.position("quant_pre")] = str(SET_QUANT_MODE[op.spelling])
 
 
 def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:

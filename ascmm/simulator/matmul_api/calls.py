@@ -5,16 +5,32 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ascmm.simulator import matmul_api
+from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Unsupported
-from ascmm.simulator.ir import Operation, dtype_name
+from ascmm.simulator.matmul_api import model, schedule
 from ascmm.simulator.memory import Place
-from ascmm.simulator.statements import Invoke, Tensor
+from ascmm.simulator.reading.ir import Operation, dtype_name
+from ascmm.simulator.reading.lowering import Lowering, lowers
+from ascmm.simulator.reading.statements import Invoke, Tensor
+from ascmm.simulator.running.core import Core
+from ascmm.simulator.timing.crowding import Probe
+from ascmm.simulator.timing.trace import Recorder
 
 MATMUL_OPERANDS = {"set_tensor_a": "x", "set_tensor_b": "weight", "set_bias": "bias", "set_quant_vector": "scale"}
+METHODS = (*MATMUL_OPERANDS, "set_tail", "set_org_shape", "iterate_all")
+
+# What each kind of machine does with the region of an `iterate_all`.
+EXPANSIONS: dict[type[Machine], Callable[[Any, model.Region], None]] = {
+    Core: model.compute,
+    Recorder: schedule.record_region,
+    Probe: schedule.probe_region,
+}
 
 
-def matmul_template(op: Operation) -> matmul_api.Template:
+@lowers("ascendc.construct")
+def _template(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
+    if not op.words[0].startswith("!ascendc.matmul<"):
+        return NotImplemented
     types = re.findall(r"(\w+), (\d) : i32, (\w+), (true|false)", op.text)
     config = dict(re.findall(r"(\w+) = (\w+)", op.text))
     (_, a_format, element, a_transposed), (_, b_format, _, b_transposed), (_, c_format, _, _) = types
@@ -26,22 +42,33 @@ def matmul_template(op: Operation) -> matmul_api.Template:
     mdl, unit_flag, k_reorder, long_rows = (config[switch] == "true" for switch in switches)
     sizes = tuple(int(config[f"{kind}_{side}"]) for kind in ("basic", "single_core") for side in "mnk")
     element_bytes = Place("GM", dtype_name(element)).element_bytes
-    return matmul_api.Template(element_bytes, layout, mdl, unit_flag, k_reorder, long_rows, sizes)
+    return model.Template(element_bytes, layout, mdl, unit_flag, k_reorder, long_rows, sizes)
 
 
-def matmul_call(op: Operation, operands: list[Any]) -> Invoke:
+@lowers("ascendc.regist_matmul_obj", "ascendc.matmul.end", *(f"ascendc.matmul.{method}" for method in METHODS))
+def _method(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+    if op.name != "ascendc.matmul.end":  # which has no effect in the model
+        lowering.add(_invocation(op, operands))
+
+
+def _invocation(op: Operation, operands: list[Any]) -> Invoke:
     function: Callable[..., None]
     match op.name.removeprefix("ascendc.").removeprefix("matmul."), operands[1:]:
         case "regist_matmul_obj", [_, template, *tiling]:
-            return Invoke(partial(matmul_api.register, op.location, template), tiling)
+            return Invoke(partial(model.register, op.location, template), tiling)
         case "set_tail", sizes:
-            return Invoke(partial(matmul_api.set_sizes, ("singleCoreM", "singleCoreN", "singleCoreK")), sizes)
+            return Invoke(partial(model.set_sizes, ("singleCoreM", "singleCoreN", "singleCoreK")), sizes)
         case "set_org_shape", [m, n, k]:
-            return Invoke(partial(matmul_api.set_sizes, ("M", "N", "Ka", "Kb")), [m, n, k, k])
+            return Invoke(partial(model.set_sizes, ("M", "N", "Ka", "Kb")), [m, n, k, k])
         case name, [Tensor(place, address), *_] if name in MATMUL_OPERANDS:
-            function = partial(matmul_api.set_operand, MATMUL_OPERANDS[name], place)
+            function = partial(model.set_operand, MATMUL_OPERANDS[name], place)
         case "iterate_all", [Tensor(place, address), "0", *_]:
-            function = partial(matmul_api.iterate_all, op.location, place)
+            function = partial(_iterate_all, op.location, place)
         case _:
             raise Unsupported(f"this use of {op.name} ({op.location})")
     return Invoke(function, [address])
+
+
+def _iterate_all(location: str, place: Place, machine: Machine, address: int) -> None:
+    region = model.next_region(location, machine.matmul, model.Operand(place, address))
+    EXPANSIONS[type(machine)](machine, region)

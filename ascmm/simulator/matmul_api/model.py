@@ -1,39 +1,24 @@
 """CANN's Matmul API, whose code lives in headers that the IR does not show: its state, limits and numbers.
 
-This checks a kernel's offsets and tiling, and not CANN's code. `matmul_schedule` models its timing.
+This checks a kernel's offsets and tiling, and not CANN's code. `schedule` models its timing.
 """
 
-from __future__ import annotations
-
-import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES, Chip
-from ascmm.search_spaces.arithmetic import ceil_div, round_up
-from ascmm.simulator.call import Machine, Tile
-from ascmm.simulator.dataflow import UINT16, dequantise, exact_product
+from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.memory import NUMPY_DTYPES, Place
+from ascmm.simulator.instructions.dataflow import UINT16, dequantise, exact_product
+from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
+from ascmm.simulator.running.core import Core
 
-if TYPE_CHECKING:
-    from ascmm.simulator.core import Core
-
-# The leading fields of CANN's TCubeTiling, under the names that the IR uses.
-TILING_FIELDS = (
-    "usedCoreNum M N Ka Kb singleCoreM singleCoreN singleCoreK baseM baseN baseK depthA1 depthB1 stepM stepN isBias "
-    "transLength iterateOrder shareMode shareL1Size shareL0CSize shareUbSize batchM batchN singleBatchM singleBatchN "
-    "stepKa stepKb depthAL1CacheUB depthBL1CacheUB dbL0A dbL0B dbL0C"
-)
-Tiling = dict[str, int]
-
-
-def unpack_tiling(data: bytes) -> Tiling:
-    names = TILING_FIELDS.split()
-    return dict(zip(names, struct.unpack_from(f"<{len(names)}i", data), strict=True))
+POSITIVE_FIELDS = "baseM baseN baseK depthA1 depthB1 stepM stepN stepKa stepKb dbL0A dbL0B dbL0C"
+Tiling = dict[str, int]  # the fields of CANN's TCubeTiling
 
 
 @dataclass(frozen=True)
@@ -64,14 +49,14 @@ class MatmulState:
 
 @dataclass(frozen=True)
 class Region:
-    """One `iterate_all`."""
+    """The part of the output that one `iterate_all` computes."""
 
     location: str
     matmul: MatmulState
     output: Operand
 
-    def blocks(self) -> Iterator[tuple[int, int]]:
-        """The (row, column) index of each base block, in the order of the schedule."""
+    def tile_indices(self) -> Iterator[tuple[int, int]]:
+        """The (row, column) index of each tile (CANN's base block), in the order of the schedule."""
         tiling = self.matmul.tiling
         down, across = (ceil_div(tiling[f"singleCore{side}"], tiling[f"base{side}"]) for side in "MN")
         along_n = tiling["iterateOrder"] == 1
@@ -108,16 +93,15 @@ def set_operand(name: str, place: Place, machine: Machine, address: int) -> None
     machine.matmul.operands[name] = Operand(place, address)
 
 
-def iterate_all(location: str, place: Place, machine: Any, address: int) -> None:
-    template, tiling = machine.matmul.template, machine.matmul.tiling
-    pitch = max(tiling["Ka"], tiling["N"] if template.weight_layout == "kn" else 0)
-    if pitch > UINT16 and not template.long_rows:
+def next_region(location: str, matmul: MatmulState, output: Operand) -> Region:
+    pitch = max(matmul.tiling["Ka"], matmul.tiling["N"] if matmul.template.weight_layout == "kn" else 0)
+    if pitch > UINT16 and not matmul.template.long_rows:
         raise Fault(location, f"a row pitch of {pitch} is cut to 16 bits without intrinsics_check")
-    machine.iterate_all(Region(location, machine.matmul, Operand(place, address)))
+    return Region(location, matmul, output)
 
 
 def compute(core: Core, region: Region) -> None:
-    """Store the region's product, a base block at a time."""
+    """Store the region's product, a tile at a time."""
     tiling, operands = region.matmul.tiling, region.matmul.operands
     depth = tiling["singleCoreK"]
 
@@ -140,7 +124,7 @@ def compute(core: Core, region: Region) -> None:
         )
         return groups.reshape(-1, columns, group).transpose(1, 0, 2).reshape(columns, -1)[:, :depth]
 
-    for row, column in region.blocks():
+    for row, column in region.tile_indices():
         tile, left = region.tile(row, column), column * tiling["baseN"]
         if core.wanted is None or tile in core.wanted:
             x = read("x", row * tiling["baseM"] * tiling["Ka"], tile.rows, tiling["Ka"], depth)
@@ -160,28 +144,15 @@ def _static_tiling(template: Template, chip: Chip) -> Tiling:
     tiling |= {"M": tiling["singleCoreM"], "N": tiling["singleCoreN"], "stepM": 1, "stepN": 1, "iterateOrder": 0}
     tiling |= {"Ka": tiling["singleCoreK"], "Kb": tiling["singleCoreK"], "isBias": 1, "dbL0C": 1}
     for side, edge in (("a", tiling["baseM"]), ("b", tiling["baseN"])):
-        block_bytes = edge * tiling["baseK"] * template.element_bytes
-        step = 1 << (chip.l1_bytes // (4 * block_bytes)).bit_length() >> 1
+        base_bytes = edge * tiling["baseK"] * template.element_bytes
+        step = 1 << (chip.l1_bytes // (4 * base_bytes)).bit_length() >> 1
         tiling |= {f"stepK{side}": step, f"depth{side.upper()}1": 2 * step}
-        tiling[f"dbL0{side.upper()}"] = 1 + (2 * block_bytes <= chip.l0a_bytes)
+        tiling[f"dbL0{side.upper()}"] = 1 + (2 * base_bytes <= chip.l0a_bytes)
     return tiling
 
 
 def _check_tiling(location: str, template: Template, tiling: Tiling, chip: Chip) -> None:
-    for name in (
-        "baseM",
-        "baseN",
-        "baseK",
-        "depthA1",
-        "depthB1",
-        "stepM",
-        "stepN",
-        "stepKa",
-        "stepKb",
-        "dbL0A",
-        "dbL0B",
-        "dbL0C",
-    ):
+    for name in POSITIVE_FIELDS.split():
         if tiling[name] < 1:
             raise Fault(location, f"the tiling's {name} is {tiling[name]}")
     width = round_up(tiling["baseN"], BLOCK_BYTES // template.element_bytes if template.weight_layout == "kn" else 16)

@@ -1,42 +1,26 @@
 """The instruction stream of one `iterate_all`: a model of CANN's NORM and MDL schedules, for timing.
 
-Each base block takes one round of (L1 to L0A, L1 to L0B, Mmad) per `baseK`, then one Fixpipe. NORM copies one
-base block into L1 at a time, and keeps the leading ones for the next output block. MDL copies panels of
+Each output tile takes one round of (L1 to L0A, L1 to L0B, Mmad) per `baseK`, then one Fixpipe. NORM copies one
+round's operands into L1 at a time, and keeps the leading ones for the next output tile. MDL copies panels of
 several rounds, and keeps a panel that spans all of K.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from ascmm.hardware import BLOCK_BYTES
-from ascmm.search_spaces.arithmetic import ceil_div, round_up
-from ascmm.simulator.call import Tile
-from ascmm.simulator.matmul_api import Region, Template
-from ascmm.simulator.work import (
-    CUBE,
-    FIXPIPE,
-    MTE1,
-    MTE2,
-    SCALAR,
-    Await,
-    Barrier,
-    Move,
-    Multiply,
-    Overhead,
-    Signal,
-    Transfer,
-    Work,
-)
-
-if TYPE_CHECKING:
-    from ascmm.simulator.trace import Recorder
+from ascmm.architectures import BLOCK_BYTES, CUBE, FIXPIPE, MTE1, MTE2, SCALAR
+from ascmm.arithmetic import ceil_div, round_up
+from ascmm.simulator.instructions.dataflow import UINT16
+from ascmm.simulator.matmul_api.model import Region, Template
+from ascmm.simulator.memory import Tile
+from ascmm.simulator.timing.crowding import Probe, ProbeDone
+from ascmm.simulator.timing.trace import Recorder
+from ascmm.simulator.work import Await, Barrier, Move, Multiply, Overhead, Signal, Transfer, Work
 
 
 class Feed(NamedTuple):
-    """How one operand reaches L1 for one output block."""
+    """How one operand reaches L1 for one output tile."""
 
     name: str
     layout: str
@@ -48,8 +32,8 @@ class Feed(NamedTuple):
     resident_rounds: int  # the leading rounds that are in L1 already
 
 
-class Block(NamedTuple):
-    """All that the stream of one output block depends on."""
+class TilePlan(NamedTuple):
+    """All that the stream of one output tile depends on."""
 
     template: Template
     static: bool
@@ -61,6 +45,7 @@ class Block(NamedTuple):
     l0c_stages: int
     out_bytes: int
     out_pitch: int
+    small_mmad_fractals: int
     vectors: int  # bias and scale
     feeds: tuple[Feed, Feed]
 
@@ -70,9 +55,9 @@ def record_region(recorder: Recorder, region: Region) -> None:
     if not recorder.tiles:
         recorder.add(_work(Overhead, SCALAR, "api_start_cycles", matmul.static))
     recorder.add(_work(Overhead, SCALAR, "api_region_cycles", matmul.static))
-    for row, column in region.blocks():
+    for row, column in region.tile_indices():
         tile = region.tile(row, column)
-        block = Block(
+        plan = TilePlan(
             matmul.template,
             matmul.static,
             tile.rows,
@@ -83,22 +68,34 @@ def record_region(recorder: Recorder, region: Region) -> None:
             1 if matmul.template.unit_flag else tiling["dbL0C"],
             region.output.place.element_bytes,
             tile.pitch,
+            recorder.kind.small_mmad_fractals,
             len(matmul.operands.keys() & {"bias", "scale"}),
             (_feed(region, "x", tile, row, column), _feed(region, "weight", tile, column, row)),
         )
-        recorder.turns = recorder.section(_record_block, block, recorder.turns)
+        recorder.turns = recorder.section(_record_tile, plan, recorder.turns)
         recorder.tiles.append(tile)
 
 
+def probe_region(probe: Probe, region: Region) -> None:
+    """Note the panels that a core reads first."""
+    template, tiling = region.matmul.template, region.matmul.tiling
+    panels = ceil_div(tiling["singleCoreK"], tiling["baseK"] * max(tiling["stepKa"], tiling["stepKb"]))
+    start = probe.block % panels if template.mdl and template.k_reorder else 0
+    for name, edge in (("x", "baseM"), ("weight", "baseN")):
+        probe.readers[(region.matmul.operands.get(name), start), tiling[edge]] += 1
+    raise ProbeDone
+
+
 def _feed(region: Region, name: str, tile: Tile, index: int, other_index: int) -> Feed:
-    """`index` counts base blocks along the operand's own side of the output, and `other_index` along the other."""
+    """`index` counts tiles along the operand's own side of the output, and `other_index` along the other."""
     template, tiling = region.matmul.template, region.matmul.tiling
     side, other, letter = ("M", "N", "a") if name == "x" else ("N", "M", "b")
     layout = "nk" if name == "x" else template.weight_layout
     pitch = tiling["Ka"] if layout == "nk" else tiling["N"]
     step, depth = tiling[f"step{side}"], tiling[f"depth{letter.upper()}1"]
     rounds = ceil_div(tiling["singleCoreK"], tiling["baseK"])
-    # The grouped operand stays for a whole walk; the walked one only across the members of a group.
+    # Tiles are visited in groups of `step` along one side, and each group walks the whole other side. So the grouped
+    # side's operand is reused all through a walk, and the other operand only within one step of it.
     grouped = (name == "x") == (tiling["iterateOrder"] == 1)
     seen = other_index > 0 if grouped else other_index % tiling[f"step{other}"] > 0
     if not template.mdl:
@@ -114,72 +111,72 @@ def _feed(region: Region, name: str, tile: Tile, index: int, other_index: int) -
     return Feed(name, layout, pitch, panel_rows, step_k, max(1, depth // (step * step_k)), 0, rounds * stays)
 
 
-def _record_block(recorder: Recorder, block: Block, turns: tuple[int, ...]) -> tuple[int, ...]:
+def _record_tile(recorder: Recorder, plan: TilePlan, turns: tuple[int, ...]) -> tuple[int, ...]:
     """`turns` is the buffer that x, the weight, L0 and L0C each used last."""
     *l1_turns, l0_turn, l0c_turn = turns
-    add, template = recorder.add, block.template
-    rounds, sums = ceil_div(block.depth, block.base_k), f"sums {l0c_turn}"
-    add(_work(Overhead, SCALAR, "api_block_cycles", block.static))
-    for _ in range(block.vectors):
-        add(_work(Transfer, MTE2, 1, block.columns * 4, block.columns * 4, False))
+    add, template = recorder.add, plan.template
+    rounds, sums = ceil_div(plan.depth, plan.base_k), f"sums {l0c_turn}"
+    add(_work(Overhead, SCALAR, "api_block_cycles", plan.static))
+    for _ in range(plan.vectors):
+        add(_work(Transfer, MTE2, 1, plan.columns * 4, plan.columns * 4, False))
     for index in range(rounds):
-        add(_work(Overhead, SCALAR, "mdl_round_cycles" if template.mdl else "norm_round_cycles", block.static))
+        add(_work(Overhead, SCALAR, "mdl_round_cycles" if template.mdl else "norm_round_cycles", plan.static))
         finished = []
-        for operand, feed in enumerate(block.feeds):
+        for operand, feed in enumerate(plan.feeds):
             if index >= feed.resident_rounds and index % feed.panel_rounds == 0:
                 l1_turns[operand] = (l1_turns[operand] + (index >= feed.cached_rounds)) % feed.buffers
-                recorder.extend(_fetch(block, feed, index, l1_turns[operand]))
+                recorder.extend(_fetch(plan, feed, index, l1_turns[operand]))
             if (index + 1) % feed.panel_rounds == 0 or index == rounds - 1:
                 finished.append(_work(Signal, MTE1, _buffer(feed, index, l1_turns[operand])))
-        l0_turn = (l0_turn + 1) % block.l0_stages
-        depth = min(block.base_k, block.depth - index * block.base_k)
-        recorder.extend(_round(block, depth, l0_turn, index == 0, index == rounds - 1, sums))
+        l0_turn = (l0_turn + 1) % plan.l0_stages
+        depth = min(plan.base_k, plan.depth - index * plan.base_k)
+        recorder.extend(_round(plan, depth, l0_turn, index == 0, index == rounds - 1, sums))
         recorder.extend(finished)
         if finished:
             recorder.cut()
     add(_work(Await, FIXPIPE, "sums ready"))
-    add(_work(Transfer, FIXPIPE, block.rows, block.columns * block.out_bytes, block.out_pitch * block.out_bytes, True))
+    add(_work(Transfer, FIXPIPE, plan.rows, plan.columns * plan.out_bytes, plan.out_pitch * plan.out_bytes, True))
     add(_work(Signal, FIXPIPE, sums))
-    return *l1_turns, l0_turn, (l0c_turn + 1) % block.l0c_stages
+    return *l1_turns, l0_turn, (l0c_turn + 1) % plan.l0c_stages
 
 
 def _buffer(feed: Feed, index: int, turn: int) -> str:
     return f"{feed.name} cache" if index < feed.cached_rounds else f"{feed.name} {turn}"
 
 
-def _fetch(block: Block, feed: Feed, index: int, turn: int) -> Iterator[Work]:
-    size = block.template.element_bytes
-    depth = min(feed.panel_rounds * block.base_k, block.depth - index * block.base_k)
+def _fetch(plan: TilePlan, feed: Feed, index: int, turn: int) -> Iterator[Work]:
+    size = plan.template.element_bytes
+    depth = min(feed.panel_rounds * plan.base_k, plan.depth - index * plan.base_k)
     if index == 0 or index >= feed.cached_rounds:  # the cache is one buffer, and is claimed once
         yield _work(Await, MTE2, _buffer(feed, index, turn))
     if feed.layout == "nz":
-        runs = ceil_div(depth * size, BLOCK_BYTES), feed.panel_rows * BLOCK_BYTES, feed.pitch * BLOCK_BYTES
-        yield _work(Transfer, MTE2, *runs, False)
+        shape = ceil_div(depth * size, BLOCK_BYTES), feed.panel_rows * BLOCK_BYTES, feed.pitch * BLOCK_BYTES
+        yield _work(Transfer, MTE2, *shape, False)
     else:
         rows, length = (feed.panel_rows, depth) if feed.layout == "nk" else (depth, feed.panel_rows)
-        copies = rows if feed.pitch > 65535 else 1
+        copies = rows if feed.pitch > UINT16 else 1
         yield from [_work(Transfer, MTE2, rows // copies, length * size, feed.pitch * size, True)] * copies
     yield _work(Signal, MTE2, f"{feed.name} ready")
     yield _work(Await, MTE1, f"{feed.name} ready")
 
 
 @lru_cache(maxsize=1024)
-def _round(block: Block, depth: int, stage: int, first: bool, last: bool, sums: str) -> list[Work]:
-    size, rows, columns = block.template.element_bytes, round_up(block.rows, 16), round_up(block.columns, 16)
+def _round(plan: TilePlan, depth: int, stage: int, first: bool, last: bool, sums: str) -> list[Work]:
+    size, rows, columns = plan.template.element_bytes, round_up(plan.rows, 16), round_up(plan.columns, 16)
     depth = round_up(depth, BLOCK_BYTES // size)
     claim_sums, publish_sums = [_work(Await, CUBE, sums)] * first, [_work(Signal, CUBE, "sums ready")] * last
-    # With the unit flag, the fixpipe follows the last Mmad piece by piece, and the next block's first follows it.
-    before, after = (publish_sums, claim_sums) if block.template.unit_flag else (claim_sums, publish_sums)
+    # With the unit flag, the fixpipe follows the last Mmad piece by piece, and the next tile's first follows it.
+    before, after = (publish_sums, claim_sums) if plan.template.unit_flag else (claim_sums, publish_sums)
     return [
-        _work(Await, MTE1, f"blocks {stage}"),
+        _work(Await, MTE1, f"operands {stage}"),
         _work(Move, MTE1, rows * depth * size, "L0A"),
         _work(Move, MTE1, columns * depth * size, "L0B"),
-        _work(Signal, MTE1, "blocks ready"),
-        _work(Await, CUBE, "blocks ready"),
+        _work(Signal, MTE1, "operands ready"),
+        _work(Await, CUBE, "operands ready"),
         *before,
         _work(Multiply, CUBE, rows, columns, depth, size),
-        *[_work(Barrier, CUBE)] * (rows // 16 * (columns // 16) < 10),
-        _work(Signal, CUBE, f"blocks {stage}"),
+        *[_work(Barrier, CUBE)] * (rows // 16 * (columns // 16) < plan.small_mmad_fractals),
+        _work(Signal, CUBE, f"operands {stage}"),
         *after,
     ]
 

@@ -1,20 +1,19 @@
-"""What all instructions share.
+"""What all instructions share. Defining a subclass with `ir_names` teaches it to the simulator.
 
 Fields are in the order of Ascend C's parameter structs. Addresses are in bytes, and come with each execution.
 """
 
-from __future__ import annotations
-
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.memory import Place
+from ascmm.simulator.memory import Place, Tile
+from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.statements import Tensor
 from ascmm.simulator.work import Work
-
-if TYPE_CHECKING:
-    from ascmm.simulator.core import Core
 
 
 def within(least: int, most: int) -> Any:
@@ -27,11 +26,35 @@ def only(value: int) -> Any:
     return field(metadata={"only": value})
 
 
+class Arguments(NamedTuple):
+    """What an operation of the IR gives an instruction."""
+
+    tensors: Sequence[Tensor] = ()  # the destination, then the sources
+    fields: Sequence[str] = ()  # the fields that the kernel computes, as Python text
+    fixed: Sequence[Any] = ()  # the fields before those, which the IR spells out
+
+
+INSTRUCTIONS: list[tuple[re.Pattern[str], type["Instruction"]]] = []
+
+
 @dataclass(frozen=True)
 class Instruction:
     location: str
     places: tuple[Place, ...]  # the destination, then the sources
-    routes: ClassVar[set[tuple[str, ...]]] = {()}
+    routes: ClassVar[set[tuple[str, ...]]] = {()}  # the memories that `places` may lie in
+
+    # Operations and `asc.inline` fragments. A fragment is spelt out again here, not imported from the kernel, so
+    # that a kernel cannot change its C++ without the simulator being taught what the new text means.
+    ir_names: ClassVar[tuple[str | re.Pattern[str], ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        for name in vars(cls).get("ir_names", ()):
+            INSTRUCTIONS.append((re.compile(re.escape(name)) if isinstance(name, str) else name, cls))
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+        """None for a form of the operation that this class does not model. Most take tensors, then one struct."""
+        return Arguments(operands[:-1], operands[-1])
 
     def __post_init__(self) -> None:
         name, route = type(self).__name__, tuple(place.memory for place in self.places)
@@ -46,7 +69,7 @@ class Instruction:
 
     @classmethod
     def position(cls, name: str) -> int:
-        """Of a field in the parameter struct."""
+        """The index of a field in the parameter struct."""
         return cls.__match_args__.index(name) - len(Instruction.__match_args__)
 
     @cached_property
@@ -58,7 +81,25 @@ class Instruction:
         return self.describe()
 
     def describe(self) -> Work:
+        """What the timing model needs to know of it."""
         raise NotImplementedError
 
-    def execute(self, core: Core, *addresses: int) -> None:
+    def execute(self, core: Any, *addresses: int) -> None:
+        """Apply it to a `running.core.Core`."""
         raise NotImplementedError
+
+    def stored_tile(self, address: int) -> Tile:
+        """What it writes. Only an instruction whose destination is in global memory is asked."""
+        raise NotImplementedError
+
+
+def decode(op: Operation, operands: list[Any]) -> tuple[type[Instruction], Arguments]:
+    """The instruction that an operation stands for. Where several share its name, the tensors' memories decide."""
+    kinds = [kind for name, kind in INSTRUCTIONS if name.fullmatch(op.spelling)]
+    candidates = [(kind, arguments) for kind in kinds if (arguments := kind.decode(op, operands))]
+    if not candidates:
+        raise op.unsupported()
+    for kind, arguments in candidates:
+        if tuple(tensor.place.memory for tensor in arguments.tensors) in kind.routes:
+            return kind, arguments
+    return candidates[0]  # which refuses its route, if the kernel ever reaches it

@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ascmm.dtypes import DTYPES
 from ascmm.simulator.faults import Unsupported
 
-DTYPES = {"f16": "fp16", "bf16": "bf16", "f32": "fp32", "i8": "int8", "i32": "int32", "ui64": "uint64"}
+DTYPE_NAMES = {dtype.ir: name for name, dtype in DTYPES.items()}
+INLINE = "emitasc.verbatim"  # what `asc.inline` becomes
 VALUE = re.compile(r"%[\w.-]+(?:#\d+)?")
 OPERATION = re.compile(r"(?:(%[\w.-]+)(?::(\d+))? = )?\"?([\w.]*)\"?(.*)")
 LOCATION = re.compile(r" loc\((#\w+)\)$")
@@ -23,6 +25,19 @@ class Operation:
     @property
     def values(self) -> list[str]:
         return VALUE.findall(self.text)
+
+    @property
+    def words(self) -> list[str]:
+        return self.text.replace(",", " ").split()
+
+    @property
+    def spelling(self) -> str:
+        """What identifies the operation: its name or, for an `asc.inline` fragment, its C++."""
+        return self.text.split('"')[1] if self.name == INLINE else self.name
+
+    def unsupported(self) -> Unsupported:
+        what = f"the inline code {self.spelling!r}" if self.name == INLINE else f"the operation {self.name}"
+        return Unsupported(f"{what} ({self.location})")
 
 
 def parse(text: str) -> Operation:
@@ -50,9 +65,9 @@ def parse(text: str) -> Operation:
 
 
 def dtype_name(name: str) -> str:
-    if name not in DTYPES:
+    if name not in DTYPE_NAMES:
         raise Unsupported(f"tensors of type {name}")
-    return DTYPES[name]
+    return DTYPE_NAMES[name]
 
 
 def _source_line(alias: re.Match[str] | None, aliases: dict[str, str]) -> str:

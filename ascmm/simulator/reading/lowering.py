@@ -1,21 +1,24 @@
-"""Turns PyAsc's IR into statements. An operation that is not listed here is refused, never skipped."""
+"""Turns PyAsc's IR into statements. An operation that nothing knows is refused, never skipped.
+
+Integers, control flow and tensors are lowered here. Instructions declare their own names, and anything else
+registers a function with `lowers`.
+"""
 
 import re
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 
-from ascmm.simulator import control, dataflow
+from ascmm.architectures import CORE_KINDS
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.instruction import Instruction
-from ascmm.simulator.ir import Operation, dtype_name
-from ascmm.simulator.matmul_lowering import matmul_call, matmul_template
 from ascmm.simulator.memory import Place
-from ascmm.simulator.statements import Assign, Body, Branch, Issue, Loop, Statement, Tensor
+from ascmm.simulator.reading.instruction import Arguments, Instruction, decode
+from ascmm.simulator.reading.ir import Operation, dtype_name
+from ascmm.simulator.reading.statements import Assign, Body, Branch, Issue, Loop, Statement, Tensor
 
-MEMORIES = {"a1": "L1", "b1": "L1", "c1": "L1", "a2": "L0A", "b2": "L0B", "co1": "L0C", "c2": "BT"}
+MEMORIES = {at: name for kind in CORE_KINDS for name, memory in kind.memories.items() for at in memory.positions}
 COMPARISONS = {"eq": "==", "ne": "!=", "slt": "<", "sle": "<=", "sgt": ">", "sge": ">="}
 EXPRESSIONS = {
     "arith.addi": "{0} + {1}",
@@ -35,31 +38,28 @@ EXPRESSIONS = {
     "ascendc.get_block_num": "machine.call.blocks",
 }
 CASTS = {"emitc.cast", "arith.trunci", "arith.extsi", "arith.extui", "arith.index_cast"}
-WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "ascendc.matmul.end", "return"}
-INSTRUCTIONS: dict[str, type[Instruction]] = {
-    "ascendc.data_copy_nd2nz": dataflow.Nd2Nz,
-    "ascendc.data_copy_l0": dataflow.DataCopy,
-    "ascendc.data_copy_l2": dataflow.DataCopy,
-    "ascendc.load_data_l0": dataflow.LoadData,
-    "ascendc.mmad": dataflow.Mmad,
-    "ascendc.mmad_with_bias": dataflow.Mmad,
-}
-TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
+WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "return"}
 
-# The `asc.inline` fragments that the simulator understands. They are spelt out again here, so that a kernel cannot
-# change its C++ without the simulator being taught what the new text means.
-MMAD_BF16 = "AscendC::Mmad($0, $1.ReinterpretCast<bfloat16_t>(), $2.ReinterpretCast<bfloat16_t>(), $3)"
-FILL = r"AscendC::InitConstValue\(\$0, AscendC::InitConstValueParams<half>\(1, \$1, 0, \(half\)([\d.]+)\)\)"
-SET_QUANT_MODE = r"\$0\.quantPre = QuantMode_t::(\w+)"
-SET_UNIT_FLAG = "$0.unitFlag = $1"
-FIXPIPE_BF16 = (
-    "{ AscendC::GlobalTensor<bfloat16_t> out; out.SetGlobalBuffer((__gm__ bfloat16_t*)$0.GetPhyAddr()); "
-    "AscendC::Fixpipe(out, $1, $2); }"
-)
+Handler = Callable[["Lowering", Operation, list[Any]], Any]
+HANDLERS: dict[str, list[Handler]] = {}
+
+
+def lowers(*names: str) -> Callable[[Handler], Handler]:
+    """Register a function for these operations or `asc.inline` fragments.
+
+    It gets the operation's operands, and returns its result, or `NotImplemented` for a form that is not its own.
+    """
+
+    def register(handler: Handler) -> Handler:
+        for name in names:
+            HANDLERS.setdefault(name, []).append(handler)
+        return handler
+
+    return register
 
 
 class Lowering:
-    """Values of the IR map to Python text, a `Tensor`, a list of a struct's fields, or a Matmul template."""
+    """Values of the IR map to Python text, a `Tensor`, a list of a struct's fields, or what a handler gave."""
 
     def __init__(self, function: Operation) -> None:
         self._names = (f"v{number}" for number in count())
@@ -67,25 +67,24 @@ class Lowering:
         self._uncut: dict[str, str] = {}  # what a cast was given, so that a field's check sees the whole value
         self._computed: ChainMap[str, str] = ChainMap()
         self._statements: list[Statement] = []
-        self._has_pipe = False
-        self.parameters: list[tuple[str, str]] = []  # the kind and the name of each of the kernel's
+        self.endings: dict[str, Callable[[Lowering, Operation], None]] = {}  # what handlers add to the kernel's end
+        self.parameters: list[tuple[str, str]] = []  # the kind and the name of each kernel argument
         for value, kind, name in re.findall(r'(%arg\d+): (\S+).*?<kernel_arg explicit>\} loc\("(\w+)"', function.text):
             self._declare(value, kind, name)
         self._statements += self._body(function.regions[0]).statements
-        if self._has_pipe:
-            self._pipe_flags(control.WaitFlag, function)
-            self._issue(control.PipeBarrier, function, [], [], "all")
+        for ending in self.endings.values():
+            ending(self, function)
         self.statements = self._statements
 
     def _declare(self, value: str, kind: str, name: str) -> None:
         index = len(self.parameters)
         argument = f"machine.call.arguments[{index}]"
         if "cube_tiling" in kind:
-            self._values[value], kind = self._compute(f"unpack_tiling({argument})"), "tiling"
+            self._values[value], kind = self.compute(f"unpack_tiling({argument})"), "tiling"
         elif pointer := re.fullmatch(r"memref<[?*]x(\w+),", kind):
             self._values[value], kind = Tensor(Place("GM", dtype_name(pointer[1]), index), "0"), "pointer"
         elif kind == "i32":
-            self._values[value], kind = self._compute(argument), "int32"
+            self._values[value], kind = self.compute(argument), "int32"
         else:
             raise Unsupported(f"the kernel argument {name} of type {kind}")
         self.parameters.append((kind, name))
@@ -105,16 +104,19 @@ class Lowering:
         return body
 
     def _lower(self, op: Operation, operands: list[Any]) -> Any:
-        words = op.text.replace(",", " ").split()
+        for handler in HANDLERS.get(op.spelling, ()):
+            if (result := handler(self, op, operands)) is not NotImplemented:
+                return result
+        words = op.words
         match op.name:
             case "arith.constant" if re.fullmatch(r"-?\d+|true|false", words[0]):
                 return {"true": "1", "false": "0"}.get(words[0], words[0])
             case "emitc.constant" if number := re.search(r"value = (\d+) : ui", op.text):
                 return number[1]
             case "arith.cmpi" if words[0] in COMPARISONS:
-                return self._compute(f"{operands[0]} {COMPARISONS[words[0]]} {operands[1]}")
+                return self.compute(f"{operands[0]} {COMPARISONS[words[0]]} {operands[1]}")
             case name if name in EXPRESSIONS:
-                return self._compute(EXPRESSIONS[name].format(*self._integers(op, op.values)))
+                return self.compute(EXPRESSIONS[name].format(*self._integers(op, op.values)))
             case name if name in CASTS and re.fullmatch(r"u?i\d+|index", words[-1]):
                 return self._cast(operands[0], words[-1])
             case "scf.for":
@@ -122,14 +124,14 @@ class Lowering:
             case "scf.if":
                 then, otherwise = (self._body(region) for region in [*op.regions, []][:2])
                 results = [next(self._names) for _ in op.results]
-                self._statements.append(Branch(operands[0], results, then, otherwise))
+                self.add(Branch(operands[0], results, then, otherwise))
                 return results
             case "ascendc.construct":
-                return matmul_template(op) if words[0].startswith("!ascendc.matmul<") else operands
+                return operands
             case "emitasc.copy_struct":
                 return operands[0]
             case "emitasc.member" if isinstance(operands[0], str):
-                return self._compute(f"{operands[0]}[{words[1]}]")
+                return self.compute(f"{operands[0]}[{words[1]}]")
             case "emitasc.member" if operands[0]:
                 return operands[0][re.findall(r'"(\w+)"', op.text.rpartition("[")[2]).index(words[1].strip('"'))]
             case "ascendc.global_tensor.set_global_buffer":
@@ -140,68 +142,21 @@ class Lowering:
                 return operands[0].as_type(_element_type(op))
             case "ascendc.local_tensor.subindex" | "ascendc.global_tensor.subindex" | "emitasc.ptr_offset":
                 (place, address), offset = operands
-                return Tensor(place, self._compute(f"{address} + {offset} * {place.element_bytes}"))
-            case name if name.startswith("ascendc.matmul.") or name == "ascendc.regist_matmul_obj":
-                self._statements.append(matmul_call(op, operands))
+                return Tensor(place, self.compute(f"{address} + {offset} * {place.element_bytes}"))
             case _:
-                self._instruction(op, operands, words)
+                self.issue(op, *decode(op, operands))
         return None
 
-    def _instruction(self, op: Operation, operands: list[Any], words: list[str]) -> None:
-        match op.name:
-            case name if name in INSTRUCTIONS:
-                *tensors, parameters = operands
-                to_table = tensors[0].place.memory == "BT"
-                self._issue(dataflow.BiasCopy if to_table else INSTRUCTIONS[name], op, tensors, parameters)
-            case "ascendc.fixpipe" | "ascendc.fixpipe_with_workspace" if operands[-1] == ["1"]:  # row-major
-                self._issue(dataflow.Fixpipe, op, operands[:-2], operands[-2])
-            case "ascendc.set_flag" | "ascendc.wait_flag":
-                self._issue(control.SetFlag if "set" in op.name else control.WaitFlag, op, [], operands, words[0])
-            case "ascendc.pipe_barrier":
-                self._issue(control.PipeBarrier, op, [], [], words[0].removeprefix("pipe_"))
-            case "ascendc.set_atomic_add":
-                self._issue(control.SetAtomic, op, [], [], dtype_name(words[2].rstrip("}")))
-            case "ascendc.set_atomic_none" | "ascendc.init_soc_state":
-                self._issue(control.SetAtomic, op, [], [], "")
-            case "ascendc.set_mm_layout_transform":
-                self._issue(control.SetRowMajor, op, [], operands)
-            case "ascendc.pipe":
-                self._has_pipe = True
-                self._issue(control.SetAtomic, op, [], [], "")
-                self._pipe_flags(control.SetFlag, op)
-            case "emitasc.verbatim":
-                self._inline(op, op.text.split('"')[1], operands)
-            case _:
-                raise Unsupported(f"the operation {op.name} ({op.location})")
+    def add(self, statement: Statement) -> None:
+        self._statements.append(statement)
 
-    def _inline(self, op: Operation, code: str, operands: list[Any]) -> None:
-        if code == MMAD_BF16:
-            sums, a, b, parameters = operands
-            self._issue(dataflow.Mmad, op, [sums, a.as_type("bf16"), b.as_type("bf16")], parameters)
-        elif fill := re.fullmatch(FILL, code):
-            self._issue(dataflow.Fill, op, operands[:1], operands[1:], float(fill[1]))
-        elif code == FIXPIPE_BF16:
-            out, sums, parameters = operands
-            self._issue(dataflow.Fixpipe, op, [out.as_type("bf16"), sums], parameters)
-        elif (mode := re.fullmatch(SET_QUANT_MODE, code)) and mode[1] in dataflow.QUANT_MODES:
-            operands[0][dataflow.Fixpipe.position("quant_pre")] = str(dataflow.QUANT_MODES[mode[1]])
-        elif code == SET_UNIT_FLAG and "mmad_params" in op.text:
-            operands[0][dataflow.Mmad.position("unit_flag")] = operands[1]
-        else:
-            raise Unsupported(f"the inline code {code!r} ({op.location})")
-
-    def _issue(
-        self, kind: type[Instruction], op: Operation, tensors: list[Tensor], fields: list[str], *fixed: Any
-    ) -> None:
-        if 2 + len(fixed) + len(fields) != len(kind.__match_args__):
+    def issue(self, op: Operation, kind: type[Instruction], arguments: Arguments) -> None:
+        tensors, fields, fixed = arguments
+        if len(fixed) + len(fields) != len(kind.__match_args__) - len(Instruction.__match_args__):
             raise Fault(op.location, f"{kind.__name__} lacks parameters; PyAsc drops all if one is left out")
         make = lru_cache(maxsize=1024)(partial(kind, op.location, tuple(tensor.place for tensor in tensors), *fixed))
-        addresses = [tensor.address for tensor in tensors]
-        self._statements.append(Issue(make, list(map(self._whole, fields)), addresses, stores=kind is dataflow.Fixpipe))
-
-    def _pipe_flags(self, kind: type[control.SetFlag], op: Operation) -> None:
-        for identifier in TPIPE_FLAGS:
-            self._issue(kind, op, [], [identifier], "m_mte1")
+        stores = bool(tensors) and tensors[0].place.memory == "GM"
+        self.add(Issue(make, list(map(self._whole, fields)), [tensor.address for tensor in tensors], stores))
 
     def _loop(self, op: Operation) -> list[str]:
         index, *values = op.values
@@ -213,23 +168,23 @@ class Lowering:
         if any(value in names and value != name for name, value in zip(names, body.yields, strict=True)):
             raise Fault(op.location, "a loop passes one of its variables on to another, which PyAsc miscompiles")
         first_values = dict(zip(names, carried.values(), strict=True))
-        self._statements.append(Loop(self._values[index], self._integers(op, bounds), first_values, body))
+        self.add(Loop(self._values[index], self._integers(op, bounds), first_values, body))
         return names
 
     def _cast(self, value: str, kind: str) -> str:
         bits = 64 if kind == "index" else int(kind.lstrip("ui"))
         half = 0 if kind.startswith("u") or bits == 1 else 1 << bits - 1
-        cut = self._compute(f"({value} + {half}) % {1 << bits} - {half}")
+        cut = self.compute(f"({value} + {half}) % {1 << bits} - {half}")
         self._uncut[cut] = self._whole(value)
         return cut
 
     def _whole(self, value: str) -> str:
         return self._uncut.get(value, value)
 
-    def _compute(self, expression: str) -> str:
+    def compute(self, expression: str) -> str:
         if expression not in self._computed:
             self._computed[expression] = name = next(self._names)
-            self._statements.append(Assign(name, expression))
+            self.add(Assign(name, expression))
         return self._computed[expression]
 
     def _integers(self, op: Operation, values: list[str]) -> list[str]:

@@ -1,16 +1,22 @@
 """Translates a kernel's IR into two Python functions: one for its numbers, and one for its timing."""
 
 import re
+import struct
 from collections.abc import Callable, Iterable
 from textwrap import indent
 from typing import Any
 
-from ascmm.simulator import ir
-from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.lowering import Lowering
-from ascmm.simulator.matmul_api import unpack_tiling
-from ascmm.simulator.statements import Assign, Body, Branch, Invoke, Issue, Loop, Statement
+from ascmm.simulator.reading import ir
+from ascmm.simulator.reading.lowering import Lowering
+from ascmm.simulator.reading.statements import Assign, Body, Branch, Invoke, Issue, Loop, Statement
+
+# The leading fields of CANN's TCubeTiling, under the names that the IR uses.
+TILING_FIELDS = (
+    "usedCoreNum M N Ka Kb singleCoreM singleCoreN singleCoreK baseM baseN baseK depthA1 depthB1 stepM stepN isBias "
+    "transLength iterateOrder shareMode shareL1Size shareL0CSize shareUbSize batchM batchN singleBatchM singleBatchN "
+    "stepKa stepKb depthAL1CacheUB depthBL1CacheUB dbL0A dbL0B dbL0C"
+)
 
 
 class Program:
@@ -25,15 +31,15 @@ class Program:
         self._run = _Translation(tracing=False).compile(lowering.statements)
         self._trace = _Translation(tracing=True).compile(lowering.statements)
 
-    def run(self, machine: Machine) -> None:
+    def run(self, machine: object) -> None:
         """Give each instruction, with its addresses, to `machine.run`."""
         self._call(self._run, machine)
 
-    def trace(self, machine: Machine) -> None:
+    def trace(self, machine: object) -> None:
         """Give each instruction's work to a `Recorder`, and compute no address but those of stores."""
         self._call(self._trace, machine)
 
-    def _call(self, function: Callable[[Machine], None], machine: Machine) -> None:
+    def _call(self, function: Callable[[object], None], machine: object) -> None:
         try:
             function(machine)
         except ZeroDivisionError as error:
@@ -48,12 +54,12 @@ class _Translation:
         self._objects: dict[str, Any] = {"unpack_tiling": unpack_tiling}
         self._sections: dict[str, str] = {}
 
-    def compile(self, statements: list[Statement]) -> Callable[[Machine], None]:
-        kernel = _suite("def kernel(machine):", self._block(statements, set()))
+    def compile(self, statements: list[Statement]) -> Callable[[object], None]:
+        kernel = _suite("def kernel(machine):", self._statements(statements, set()))
         exec("\n".join([*self._sections.values(), kernel]), self._objects)
         return self._objects["kernel"]
 
-    def _block(self, statements: list[Statement], live: set[str]) -> list[str]:
+    def _statements(self, statements: list[Statement], live: set[str]) -> list[str]:
         """Code for `statements`. Turns `live`, the variables needed after them, into those needed before."""
         return [code for statement in reversed(statements) if (code := self._statement(statement, live))][::-1]
 
@@ -122,11 +128,16 @@ class _Translation:
         yields = {name: value for name, value in zip(names, body.yields, strict=True) if name in wanted}
         needs = _variables(*yields.values())
         ending = [f"{_list(yields)} = {_list(yields.values())}"] if yields else []
-        return [*self._block(body.statements, needs), *ending], needs
+        return [*self._statements(body.statements, needs), *ending], needs
 
     def _name(self, value: object) -> str:
         self._objects[name := f"object_{id(value)}"] = value
         return name
+
+
+def unpack_tiling(data: bytes) -> dict[str, int]:
+    names = TILING_FIELDS.split()
+    return dict(zip(names, struct.unpack_from(f"<{len(names)}i", data), strict=True))
 
 
 def _repeatable(body: Body) -> bool:

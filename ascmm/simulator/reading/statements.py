@@ -1,4 +1,4 @@
-"""A kernel with its tensors and structs dissolved: integer arithmetic, control flow and effects.
+"""A kernel reduced to integer arithmetic, control flow and effects.
 
 A value is Python text: the name of a variable, or a literal.
 """
@@ -26,7 +26,7 @@ class Assign:
 
 @dataclass(frozen=True)
 class Issue:
-    """An instruction. `make` builds it from its fields; the addresses matter to its numbers alone."""
+    """An instruction. `make` builds it from its fields; the addresses affect its result, but not its time."""
 
     make: Callable[..., Any]
     fields: list[str]

@@ -4,16 +4,14 @@ from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
-from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES
-from ascmm.simulator import matmul_api
-from ascmm.simulator.call import Call, Machine, Tile
+from ascmm.hardware import BLOCK_BYTES
+from ascmm.simulator.call import Call, Machine
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.hazards import Hazards, Span
-from ascmm.simulator.instruction import Instruction
-from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place
+from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile
+from ascmm.simulator.reading.instruction import Instruction
+from ascmm.simulator.running.hazards import Hazards, Span
 from ascmm.simulator.work import Transfer
 
-ALIGNMENT_BYTES = {"L1": BLOCK_BYTES, "L0A": FRACTAL_BYTES, "L0B": FRACTAL_BYTES, "L0C": 1024, "BT": 64}
 POISON = 0xFF  # a NaN in every floating-point type
 
 
@@ -21,7 +19,7 @@ def execute(call: Call, blocks: Iterable[int] | None = None, wanted: Container[T
     """Run all blocks of a call, or some, and return the tiles that they stored. Raises `Fault`.
 
     With `wanted`, the Matmul API computes those tiles alone. If that is empty, no kernel computes or stores anything,
-    and the run is a quick look for faults.
+    which makes a quick search for faults.
     """
     tiles = []
     with np.errstate(all="ignore"):  # the padding of a ragged tile is poison, and is multiplied like the rest
@@ -36,11 +34,8 @@ def execute(call: Call, blocks: Iterable[int] | None = None, wanted: Container[T
 class Core(Machine):
     def __init__(self, call: Call, block: int, wanted: Container[Tile] | None) -> None:
         super().__init__(call, block)
-        chip = call.chip
-        sizes = {"L1": chip.l1_bytes, "L0A": chip.l0a_bytes, "L0B": chip.l0b_bytes, "L0C": chip.l0c_bytes}
-        sizes["BT"] = chip.bias_table_bytes
-        self.memories = {memory: np.full(size, POISON, np.uint8) for memory, size in sizes.items()}
-        self.hazards = Hazards({memory: size // BLOCK_BYTES for memory, size in sizes.items()})
+        self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
+        self.hazards = Hazards(self.kind)
         self.atomic_dtype: str | None = None  # unknown until the kernel resets it
         self.row_major = False
         self.wanted = wanted
@@ -58,9 +53,6 @@ class Core(Machine):
             mode = "atomic adds" if self.atomic_dtype else "the cube's layout transform"
             raise Fault(self.call.program.location, f"the kernel leaves {mode} switched on")
 
-    def iterate_all(self, region: matmul_api.Region) -> None:
-        matmul_api.compute(self, region)
-
     def read(
         self,
         by: Instruction,
@@ -68,9 +60,9 @@ class Core(Machine):
         addresses: Sequence[int],
         counts: Sequence[int],
         strides: Sequence[int],
-        ordered: Container[int] = (),
+        ordered: Container[str] = (),
     ) -> np.ndarray:
-        """A strided array of on-chip blocks; its last axis is their 32 bytes."""
+        """A strided array of on-chip data blocks; its last axis is their 32 bytes."""
         span = self._span(by, operand, addresses, counts, strides)
         self.hazards.access(by.work.pipe, span, writes=False, ordered=ordered)
         return self._view(span)
@@ -81,16 +73,16 @@ class Core(Machine):
         addresses: Sequence[int],
         counts: Sequence[int],
         strides: Sequence[int],
-        ordered: Container[int] = (),
+        ordered: Container[str] = (),
     ) -> np.ndarray:
         """As `read`, for the destination."""
         span = self._span(by, 0, addresses, counts, strides)
         self.hazards.access(by.work.pipe, span, writes=True, ordered=ordered)
         return self._view(span)
 
-    def values(self, by: Instruction, operand: int, addresses: Sequence[int], blocks: int) -> np.ndarray:
-        """Consecutive blocks, as a flat array of the operand's type."""
-        data = self.read(by, operand, addresses, (blocks,), (1,))
+    def values(self, by: Instruction, operand: int, addresses: Sequence[int], count: int) -> np.ndarray:
+        """Consecutive data blocks, as a flat array of the operand's type."""
+        data = self.read(by, operand, addresses, (count,), (1,))
         return data.reshape(-1).view(NUMPY_DTYPES[by.places[operand].dtype])
 
     def global_rows(self, by: Instruction, operand: int, addresses: Sequence[int]) -> np.ndarray:
@@ -101,7 +93,7 @@ class Core(Machine):
         )
 
     def rows(self, location: str, place: Place, address: int, count: int, pitch: int, length: int) -> np.ndarray:
-        """Runs of bytes in global memory."""
+        """Rows of bytes in global memory."""
         buffer, end = self.call.arguments[place.argument], address + (count - 1) * pitch + length
         size = buffer.size_bytes if isinstance(buffer, Buffer) else 0
         if not isinstance(buffer, Buffer) or address < 0 or end > size:
@@ -124,8 +116,8 @@ class Core(Machine):
         self, by: Instruction, operand: int, addresses: Sequence[int], counts: Sequence[int], strides: Sequence[int]
     ) -> Span:
         memory, address = by.places[operand].memory, addresses[operand]
-        if address % ALIGNMENT_BYTES[memory]:
-            raise Fault(by.location, f"address {address} in {memory} is not a multiple of {ALIGNMENT_BYTES[memory]}")
+        if address % (alignment := self.kind.memories[memory].alignment_bytes):
+            raise Fault(by.location, f"address {address} in {memory} is not a multiple of {alignment}")
         end = address + BLOCK_BYTES * (
             1 + sum((count - 1) * stride for count, stride in zip(counts, strides, strict=True))
         )

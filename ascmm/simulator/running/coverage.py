@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ascmm.simulator.call import Tile
 from ascmm.simulator.faults import Fault
+from ascmm.simulator.memory import Tile
 
 
 def check_coverage(location: str, tiles: Sequence[Tile], m: int, n: int, *, accumulates: bool) -> None:
@@ -24,6 +24,7 @@ def check_coverage(location: str, tiles: Sequence[Tile], m: int, n: int, *, accu
         np.add.at(corners, (row_edges.searchsorted(row), column_edges.searchsorted(column)), sign)
     writes = corners.cumsum(0).cumsum(1)[:-1, :-1]
     expected = max(1, writes.max()) if accumulates else 1
-    for row, column in np.argwhere(writes != expected)[:1]:
+    if (writes != expected).any():
+        row, column = np.argwhere(writes != expected)[0]
         element = f"y[{row_edges[row]}, {column_edges[column]}]"
         raise Fault(location, f"{element} is written {writes[row, column]} times, not {expected}")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascmm.architectures import BLOCK_BYTES, CUBE, SCALAR, CoreKind
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.work import CUBE, PIPES, SCALAR
 
 
 class Flag(NamedTuple):
@@ -21,7 +21,7 @@ class Flag(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Blocks of 32 bytes in one on-chip memory, laid out as a strided array."""
+    """Data blocks of 32 bytes in one on-chip memory, laid out as a strided array."""
 
     memory: str
     start: int
@@ -30,20 +30,23 @@ class Span(NamedTuple):
 
 
 class Hazards:
-    def __init__(self, blocks: dict[str, int]) -> None:
-        self._blocks = blocks
+    def __init__(self, kind: CoreKind) -> None:
+        self._memories = kind.memories
         self._locations = [""]  # of each instruction so far; an index into this is a point in time
-        self._last = [0] * len(PIPES)
-        self._finished = [[0] * len(PIPES) for _ in PIPES]  # how far each pipe knows each pipe to have come
-        self._raised: dict[Flag, tuple[list[int], str]] = {}
-        self._full_units: dict[int, str] = {}  # fractals of L0C that wait for the fixpipe, and who filled them
-        self._touched: dict[str, dict[tuple[int, bool], np.ndarray]] = {memory: {} for memory in blocks}
+        self._last = dict.fromkeys(kind.pipes, 0)  # the time of each pipe's latest instruction
+        # `_finished[a][b]` is the latest instruction of pipe b that pipe a has waited for.
+        self._finished = {pipe: self._last.copy() for pipe in kind.pipes}
+        self._raised: dict[Flag, tuple[dict[str, int], str]] = {}
+        self._full_units: dict[
+            int, str
+        ] = {}  # fractals of L0C that wait for the fixpipe, and the line that filled each
+        self._touched: dict[str, dict[tuple[str, bool], np.ndarray]] = {memory: {} for memory in kind.memories}
 
-    def begin(self, pipe: int, location: str) -> None:
+    def begin(self, pipe: str, location: str) -> None:
         self._last[pipe] = len(self._locations)
         self._locations.append(location)
 
-    def access(self, pipe: int, span: Span, *, writes: bool, ordered: Container[int]) -> None:
+    def access(self, pipe: str, span: Span, *, writes: bool, ordered: Container[str]) -> None:
         """Note an access by the pipe's latest instruction. It cannot overtake those of the `ordered` pipes."""
         touched, now = self._touched[span.memory], self._last[pipe]
         for (other, wrote), times in touched.items():
@@ -52,36 +55,37 @@ class Hazards:
                 if latest > self._finished[pipe][other]:
                     raise Fault(
                         self._locations[now],
-                        f"race in {span.memory}: {PIPES[pipe]} {'writes' if writes else 'reads'} what {PIPES[other]} "
+                        f"race in {span.memory}: {pipe} {'writes' if writes else 'reads'} what {other} "
                         f"may still be {'writing' if wrote else 'reading'} at {self._locations[latest]}",
                     )
         if (pipe, writes) not in touched:
-            touched[pipe, writes] = np.zeros(self._blocks[span.memory], np.int32)
+            touched[pipe, writes] = np.zeros(self._memories[span.memory].size_bytes // BLOCK_BYTES, np.int32)
         _view(touched[pipe, writes], span)[...] = now
 
-    def set_flag(self, pipe: int, flag: Flag, location: str) -> None:
+    def set_flag(self, pipe: str, flag: Flag, location: str) -> None:
         if flag in self._raised:
             raise Fault(location, f"flag {flag} is set while it is still raised from {self._raised[flag][1]}")
         clock = self._finished[pipe].copy()
         clock[pipe] = self._last[pipe]
         self._raised[flag] = clock, location
 
-    def wait_flag(self, pipe: int, flag: Flag, location: str) -> None:
+    def wait_flag(self, pipe: str, flag: Flag, location: str) -> None:
         if flag not in self._raised:
-            raise Fault(location, f"deadlock: {PIPES[pipe]} waits for flag {flag}, which nothing has set")
-        self._finished[pipe] = list(map(max, self._finished[pipe], self._raised.pop(flag)[0]))
+            raise Fault(location, f"deadlock: {pipe} waits for flag {flag}, which nothing has set")
+        clock, _ = self._raised.pop(flag)
+        self._finished[pipe] = {other: max(time, clock[other]) for other, time in self._finished[pipe].items()}
 
-    def use_units(self, pipe: int, fractals: Iterable[int], unit_flag: int, location: str) -> None:
+    def use_units(self, pipe: str, fractals: Iterable[int], unit_flag: int, location: str) -> None:
         """The cube waits for empty fractals and the fixpipe for full ones. A flag of 3 passes them on."""
         if unit_flag == 1:
             raise Fault(location, "a unit flag is 0, 2 or 3; PyAsc 1.1.1 turns the last two into 1")
         for fractal in fractals:
             if (fractal in self._full_units) == (pipe == CUBE):
-                raise Fault(location, f"deadlock: {PIPES[pipe]} waits for the unit flag of L0C fractal {fractal}")
+                raise Fault(location, f"deadlock: {pipe} waits for the unit flag of L0C fractal {fractal}")
             if unit_flag == 3 and not self._full_units.pop(fractal, None):
                 self._full_units[fractal] = location
 
-    def barrier(self, pipes: Sequence[int]) -> None:
+    def barrier(self, pipes: Sequence[str]) -> None:
         for pipe in pipes:
             for other in pipes:
                 self._finished[pipe][other] = self._last[other]
@@ -91,7 +95,7 @@ class Hazards:
             raise Fault(location, f"flag {flag} is left raised for the next kernel")
         for location in self._full_units.values():
             raise Fault(location, "a unit flag is left raised for the next kernel")
-        for pipe, last in enumerate(self._last):
+        for pipe, last in self._last.items():
             if last > self._finished[SCALAR][pipe]:
                 raise Fault(
                     self._locations[last], "the kernel may end before this does: end it with a PIPE_ALL barrier"

@@ -3,11 +3,12 @@
 from collections import Counter, OrderedDict
 from itertools import chain, zip_longest
 
+from ascmm.architectures import FIXPIPE
+from ascmm.arithmetic import round_up
 from ascmm.hardware import Chip
-from ascmm.search_spaces.arithmetic import round_up
-from ascmm.search_spaces.rates import retained_share
-from ascmm.simulator.trace import Trace
-from ascmm.simulator.work import FIXPIPE, Multiply, Work, transferred_bytes
+from ascmm.rates import retained_share
+from ascmm.simulator.timing.trace import Trace
+from ascmm.simulator.work import Multiply, Work, transferred_bytes
 
 Use = tuple[tuple[str, int], float]  # a panel or a tile, and its bytes
 

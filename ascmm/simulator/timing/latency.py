@@ -5,32 +5,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 
+from ascmm import rates
+from ascmm.architectures import MTE2, SCALAR
 from ascmm.hardware import Chip, Profile
-from ascmm.search_spaces import rates
-from ascmm.simulator import l2
 from ascmm.simulator.call import Call
-from ascmm.simulator.crowding import crowding
-from ascmm.simulator.pipeline import Cost, Pipeline
-from ascmm.simulator.trace import Stream, Trace
-from ascmm.simulator.work import (
-    MTE2,
-    PIPES,
-    SCALAR,
-    Move,
-    Multiply,
-    Overhead,
-    Signal,
-    Transfer,
-    Work,
-    transferred_bytes,
-)
+from ascmm.simulator.timing import l2
+from ascmm.simulator.timing.crowding import crowding
+from ascmm.simulator.timing.pipeline import Cost, Pipeline
+from ascmm.simulator.timing.trace import Stream, Trace
+from ascmm.simulator.work import Move, Multiply, Overhead, Signal, Transfer, Work, transferred_bytes
 
 TICKS_PER_CYCLE = 16
 
 
 @dataclass(frozen=True)
 class Activity:
-    """All that a launch's time depends on, but for the profile. A fit works it out once, and times it often."""
+    """All that a launch's time depends on, except the profile. Calibration times one under many profiles."""
 
     chip: Chip
     blocks: int
@@ -58,7 +48,8 @@ class Timing:
     def __init__(self, activity: Activity, profile: Profile) -> None:
         self._activity, self._profile = activity, profile
         self._cost = cache(self._work_cost)
-        self._pipeline = Pipeline(self._cost, activity.chip.queue_depth)
+        self.pipes = tuple(activity.chip.cube.pipes)
+        self._pipeline = Pipeline(self._cost, self.pipes, activity.chip.queue_depth)
         self._ticks_per_us = activity.chip.clock_mhz * TICKS_PER_CYCLE
         self.launch_us = rates.launch_us(profile, activity.blocks)
         self.latency_us = self.launch_us + self._pipeline.ticks(activity.stream) / self._ticks_per_us
@@ -66,11 +57,11 @@ class Timing:
     @property
     def busy_us(self) -> dict[str, float]:
         """How long each pipe of the busiest core works."""
-        ticks = [0] * len(PIPES)
+        ticks = dict.fromkeys(self.pipes, 0)
         for work, count in self._activity.stream.counts.items():
             ticks[work.pipe] += self._cost(work).busy * count
             ticks[SCALAR] += self._cost(work).issue * count
-        return {pipe: busy / self._ticks_per_us for pipe, busy in zip(PIPES, ticks, strict=True)}
+        return {pipe: busy / self._ticks_per_us for pipe, busy in ticks.items()}
 
     def timeline(self) -> Iterator[tuple[Work, float, float]]:
         """Each instruction of the busiest core that takes time, with its start and duration in microseconds."""
@@ -85,14 +76,14 @@ class Timing:
         issue, busy, latency = profile.issue_cycles, 0.0, 0.0
         match work:
             case Transfer(pipe, rows, row_bytes, pitch_bytes, converts):
-                run = rates.Run(rows, row_bytes, pitch_bytes, converts)
+                shape = rates.TransferShape(rows, row_bytes, pitch_bytes, converts)
                 for share, cores in activity.phases:
                     if pipe == MTE2:
                         busy += share * rates.load_cycles(
-                            chip, profile, run, cores, activity.miss_share, activity.crowding
+                            chip, profile, shape, cores, activity.miss_share, activity.crowding
                         )
                     else:
-                        busy += share * rates.store_cycles(chip, profile, run, cores)
+                        busy += share * rates.store_cycles(chip, profile, shape, cores)
                 latency = profile.memory_latency_cycles
             case Move(_, size_bytes, memory):
                 busy, latency = (

@@ -1,16 +1,17 @@
 """Times one core's stream: the scalar unit issues in order, into a short queue for each pipe.
 
 Time is in whole ticks and is kept relative to the scalar unit. A stream that starts from a state seen before
-therefore ends exactly as it did then, and is looked up rather than run.
+therefore ends exactly as it did then, and is looked up rather than played.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from ascmm.simulator.trace import Stream
-from ascmm.simulator.work import PIPES, SCALAR, Await, Barrier, Signal, Work
+from ascmm.architectures import SCALAR
+from ascmm.simulator.timing.trace import Stream
+from ascmm.simulator.work import Await, Barrier, Signal, Work
 
 
 class Cost(NamedTuple):
@@ -28,14 +29,12 @@ class State(NamedTuple):
     queues: tuple[tuple[int, ...], ...]  # when each waiting instruction leaves its queue
 
 
-IDLE = State((0,) * len(PIPES), (0,) * len(PIPES), (), ((),) * len(PIPES))
-
-
 class Pipeline:
-    def __init__(self, cost: Callable[[Work], Cost], queue_depth: int) -> None:
-        self._step = cache(lambda work: (work, type(work), work.pipe, *cost(work)))
-        self._queue_depth = queue_depth
-        self._states, self._numbers = [IDLE], {IDLE: 0}
+    def __init__(self, cost: Callable[[Work], Cost], pipes: Sequence[str], queue_depth: int) -> None:
+        self._step = cache(lambda work: (work, type(work), pipes.index(work.pipe), *cost(work)))
+        self._scalar, self._queue_depth = pipes.index(SCALAR), queue_depth
+        idle = State((0,) * len(pipes), (0,) * len(pipes), (), ((),) * len(pipes))
+        self._states, self._numbers = [idle], {idle: 0}
         self._known: dict[tuple[Stream, int], tuple[int, int]] = {}
 
     def ticks(self, stream: Stream) -> int:
@@ -44,10 +43,10 @@ class Pipeline:
 
     def timeline(self, stream: Stream) -> Iterator[tuple[Work, int]]:
         """Each instruction with the tick at which it starts."""
-        now, state = 0, IDLE
+        now, state = 0, self._states[0]
         for leaf in _leaves(stream):
             starts: list[int] = []
-            elapsed, state = self._run(leaf, state, starts.append)
+            elapsed, state = self._play(leaf, state, starts.append)
             yield from ((work, now + start) for work, start in zip(leaf.works, starts, strict=True))
             now += elapsed
 
@@ -58,14 +57,14 @@ class Pipeline:
                 ticks, state = self._known.get((part, state)) or self._advance(part, state)
                 elapsed += ticks
             if stream.works:
-                elapsed, after = self._run(stream, self._states[state], None)
+                elapsed, after = self._play(stream, self._states[state], None)
                 state = self._numbers.setdefault(after, len(self._states))
                 if state == len(self._states):
                     self._states.append(after)
             self._known[key] = elapsed, state
         return self._known[key]
 
-    def _run(self, leaf: Stream, state: State, note: Callable[[int], None] | None) -> tuple[int, State]:
+    def _play(self, leaf: Stream, state: State, note: Callable[[int], None] | None) -> tuple[int, State]:
         now, depth = 0, self._queue_depth
         free, finished, flags = list(state.free), list(state.finished), dict(state.flags)
         queues = [deque(queue, depth) for queue in state.queues]
@@ -81,8 +80,8 @@ class Pipeline:
             elif kind is Signal:
                 flags[work.flag] = (finished[pipe] if finished[pipe] > start else start) + latency
             elif kind is Barrier:
-                start = max(start, *finished) if pipe == SCALAR else max(start, finished[pipe])
-                now = start if pipe == SCALAR else now
+                start = max(start, *finished) if pipe == self._scalar else max(start, finished[pipe])
+                now = start if pipe == self._scalar else now
             else:
                 finished[pipe] = start + busy + latency
             free[pipe] = start + busy

@@ -11,10 +11,9 @@ from functools import cached_property
 from itertools import chain
 from typing import Any
 
-from ascmm.simulator.call import Call, Machine, Tile
-from ascmm.simulator.dataflow import Fixpipe
-from ascmm.simulator.matmul_api import Region
-from ascmm.simulator.matmul_schedule import record_region
+from ascmm.simulator.call import Call, Machine
+from ascmm.simulator.memory import Tile
+from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.work import Work
 
 LEAF_LENGTH = 64  # below this, timing a run of instructions again is cheaper than looking it up
@@ -51,7 +50,7 @@ class Trace:
         return list(chain.from_iterable(self.tiles))
 
 
-def record(call: Call) -> Trace:
+def record_trace(call: Call) -> Trace:
     trace, known = Trace([], []), dict[Hashable, Any]()
     for block in range(call.blocks):
         recorder = Recorder(call, block, known)
@@ -65,7 +64,7 @@ class Recorder(Machine):
     def __init__(self, call: Call, block: int, known: dict[Hashable, Any]) -> None:
         super().__init__(call, block)
         self.tiles: list[Tile] = []
-        self.turns: tuple[int, ...] = (0, 0, 0, 0)  # the Matmul API's buffers
+        self.turns: tuple[int, ...] = (0, 0, 0, 0)  # the buffers that the Matmul API used last
         self._known = known
         self._works: list[Work] = []
         self._parts: list[Stream] = []
@@ -76,16 +75,12 @@ class Recorder(Machine):
     def extend(self, works: Iterable[Work]) -> None:
         self._works += works
 
-    def store(self, instruction: Fixpipe, address: int) -> None:
+    def store(self, instruction: Instruction, address: int) -> None:
         self._works += instruction.works
-        offset = address // instruction.places[0].element_bytes
-        self.tiles.append(Tile(offset, instruction.m_size, instruction.n_size, instruction.dst_stride))
-
-    def iterate_all(self, region: Region) -> None:
-        record_region(self, region)
+        self.tiles.append(instruction.stored_tile(address))
 
     def section(self, body: Callable[..., Any], *arguments: Hashable) -> Any:
-        """`body(self, *arguments)`, which stores nothing and depends on nothing else, run once."""
+        """Record `body(self, *arguments)` once, then reuse it. It must store nothing, and depend on nothing else."""
         if (key := (body, arguments)) not in self._known:
             outer = self._works, self._parts
             self._works, self._parts = [], []

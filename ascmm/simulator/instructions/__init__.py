@@ -1,0 +1,5 @@
+"""The instructions that the simulator knows. Importing a module here registers its instructions with the lowering."""
+
+from ascmm.simulator.instructions import control, dataflow
+
+__all__ = ["control", "dataflow"]
