@@ -45,17 +45,16 @@ class CamodelBackend:
     def check(self, problem: Problem, target: Target, config: Config) -> Measurement:
         try:
             with blaming(config):
-                latency_us = self._run(problem, target, config)
+                return self._run(problem, target, config)
         except checks.Rejected as rejection:
             return rejection.measurement
-        return Measurement("ok", latency_us, samples_us=(latency_us,), checked=True)
 
-    def _run(self, problem: Problem, target: Target, config: Config) -> float:
+    def _run(self, problem: Problem, target: Target, config: Config) -> Measurement:
         with runtime.ModelMemory() as memory:
             with checks.compiling():
                 launch = kernels.plan(problem, target, resolve(problem, target, config))
                 enqueue = runtime.bind(launch, target.soc, memory.place)
-            checks.require_safe(problem, target, config)
+            unchecked = checks.require_safe(problem, target, config)
 
             operands = Operands(problem)
             addresses = {name: memory.place(operands.array(name).tobytes()) for name in operands.shapes}
@@ -72,4 +71,5 @@ class CamodelBackend:
             raise BackendError("the clock of CANN's simulator gave a matmul no more time than an empty kernel")
         # Here the host clears and casts a split sum, so an estimate stands in for those two kernels.
         extra_us = launch.accumulates * accumulation_us(problem, target, SHIPPED_PROFILE)
-        return (ticks - self._idle_ticks) / chip(target.soc).clock_mhz + extra_us
+        latency_us = (ticks - self._idle_ticks) / chip(target.soc).clock_mhz + extra_us
+        return Measurement("ok", latency_us, unchecked, samples_us=(latency_us,), checked=True)

@@ -1,11 +1,11 @@
 """What a config must pass on a device or on CANN's simulator, before it runs and after."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 
-from ascmm.backends import sim
+from ascmm.backends import projections, sim
 from ascmm.backends.operands import Operands
 from ascmm.kernels.runtime import CompileError
 from ascmm.records import Config, Measurement, Problem, Target
@@ -14,7 +14,7 @@ from ascmm.simulator import Unsupported
 
 POISON = 0x7F  # the byte that fills an output first: in every dtype, it spells a value that no result has
 EDGE = 32  # rows or columns at each end of the output, where ragged tiles are, that a sample always holds
-LINES = 512  # about this many rows and columns are compared with the reference
+LINES = 512  # about this many rows and columns are compared with the reference one by one
 
 
 class Rejected(Exception):
@@ -34,23 +34,35 @@ def compiling() -> Iterator[None]:
         raise Rejected(Measurement("crashed", reason=str(error))) from error
 
 
-def require_safe(problem: Problem, target: Target, config: Config) -> None:
-    """Look for hazards on the embedded simulator, where it can tell: a hang costs a device many minutes."""
-    if config.family != "vendor":
-        with suppress(Unsupported):
-            if (found := sim.hazards(problem, target, config)).status != "ok":
-                raise Rejected(found)
+def require_safe(problem: Problem, target: Target, config: Config) -> str:
+    """Look for hazards on the embedded simulator, since a hang costs a device many minutes.
+
+    Returns the reason that an `ok` measurement must carry: empty, unless the check could not be made in full.
+    """
+    if config.family == "vendor":
+        return ""
+    try:
+        found = sim.hazards(problem, target, config)
+    except Unsupported as error:
+        return f"not checked for hazards: the embedded simulator cannot run {error.args[0]}"
+    if found.status != "ok":
+        raise Rejected(found)
+    return found.reason
 
 
 def require_right(problem: Problem, y: np.ndarray) -> None:
-    """All of `y` must be written, and agree with the reference where the sampled rows and columns cross."""
-    unwritten = y.view(f"u{y.itemsize}") == int.from_bytes(bytes([POISON] * y.itemsize), "little")
-    if unwritten.any():
-        row, column = np.unravel_index(unwritten.argmax(), y.shape)
-        reason = f"y[{row}, {column}] was never written; {unwritten.sum()} of {y.size} values were not"
+    """All of `y` must be written, and agree with the reference: a sample element by element, and all of it in sums."""
+    poison = int.from_bytes(bytes([POISON] * y.itemsize), "little")
+    if unwritten := sum(np.count_nonzero(row == poison) for row in y.view(f"u{y.itemsize}")):
+        row, column = np.unravel_index((y.view(f"u{y.itemsize}") == poison).argmax(), y.shape)
+        reason = f"y[{row}, {column}] was never written; {unwritten} of {y.size} values were not"
         raise Rejected(Measurement("wrong", reason=reason))
     rows, columns = _spread(problem.m), _spread(problem.n)
-    if mismatch := Operands(problem).mismatch(y[np.ix_(rows, columns)], rows, columns):
+    sample = y[np.ix_(rows, columns)]
+    mismatch = Operands(problem).mismatch(sample, rows, columns)
+    if not mismatch and sample.size < y.size:
+        mismatch = projections.mismatch(problem, y)
+    if mismatch:
         raise Rejected(Measurement("wrong", reason=mismatch))
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -65,11 +66,12 @@ class NpuBackend:
     ) -> list[Measurement]:
         results: dict[Config, Measurement] = {}
         runs: dict[Config, Run] = {}
+        unchecked: dict[Config, str] = {}
         schedule: list[tuple[int, Config]] = []
         for config in dict.fromkeys(configs):
             try:
                 with blaming(config):
-                    runs[config] = self._admit(problem, target, config)
+                    runs[config], unchecked[config] = self._admit(problem, target, config)
                     rough_us = min(self._rough_time_us(runs[config]) for _ in range(WARM_UPS))
             except checks.Rejected as rejection:
                 results[config] = rejection.measurement
@@ -83,17 +85,17 @@ class NpuBackend:
             timed = list(zip(order, self._profile(order, runs, cold=target.cache == "cold"), strict=True))
             for config in runs:
                 own = [tasks for owner, tasks in timed if owner == config]
-                results[config] = _summary(problem, target, config, own)
+                results[config] = replace(_summary(problem, target, config, own), reason=unchecked[config])
         return [results[config] for config in configs]
 
     def check(self, problem: Problem, target: Target, config: Config) -> Measurement:
         return self.measure(problem, target, [config])[0]
 
-    def _admit(self, problem: Problem, target: Target, config: Config) -> Run:
-        """Compile a config, and prove it safe and right."""
+    def _admit(self, problem: Problem, target: Target, config: Config) -> tuple[Run, str]:
+        """Compile a config, and prove it safe and right. Also says which check did not run, if any."""
         with checks.compiling():
             run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
-        checks.require_safe(problem, target, config)
+        unchecked = checks.require_safe(problem, target, config)
         self._load(problem)
         y = run(*self._operands, allocate=_poisoned)
         self._wait()
@@ -102,7 +104,7 @@ class NpuBackend:
         except checks.Rejected:
             self._problem = None  # it may have written over its inputs, which the next config would pay for
             raise
-        return run
+        return run, unchecked
 
     def _load(self, problem: Problem) -> None:
         if problem != self._problem:

@@ -12,6 +12,7 @@ from ascmm.records import Problem
 from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
 
 PERIOD = 262_139  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
+PIECE = 512  # of K at a time, which keeps the reference's memory small
 SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a scale
 
 
@@ -52,52 +53,64 @@ class Operands:
 
     def mismatch(self, y: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> str | None:
         """Why `y`, the output at these rows and columns, is wrong; None if it is right."""
-        expected, tolerance = self._reference(rows, columns)
+        products = sum(self.x(rows, depth) @ self.weight(columns, depth).T for depth in pieces(self.problem.k))
+        expected = (products + self.bias(columns)) * self.scale(columns)
         with np.errstate(invalid="ignore"):
-            wrong = ~(np.abs(y.astype(np.float64) - expected) <= tolerance)
-        for row, column in np.argwhere(wrong)[:1]:
-            return (
-                f"y[{rows[row]}, {columns[column]}] is {float(y[row, column]):.6g}, not {expected[row, column]:.6g}; "
-                f"{wrong.sum()} of {wrong.size} values checked are wrong"
-            )
-        return None
+            wrong = ~(np.abs(y.astype(np.float64) - expected) <= self.tolerance(expected))
+        if not wrong.any():
+            return None
+        row, column = np.unravel_index(wrong.argmax(), wrong.shape)
+        return (
+            f"y[{rows[row]}, {columns[column]}] is {float(y[row, column]):.6g}, not {expected[row, column]:.6g}; "
+            f"{wrong.sum()} of {wrong.size} values checked are wrong"
+        )
 
-    def _reference(self, rows: np.ndarray, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray | float]:
-        """The result in double precision, and the error that the problem's types and K allow."""
+    def tolerance(self, expected: np.ndarray) -> np.ndarray:
+        """The error that the problem's types and K allow in each of these results."""
         problem = self.problem
-        expected = np.zeros((len(rows), len(columns)))
-        for start in range(0, problem.k, 2048):
-            depth = np.arange(start, min(start + 2048, problem.k))
-            x = self._values("x", rows[:, None] * problem.k % PERIOD + depth)
-            expected += x @ self._values("weight", self._weight_offsets(columns[:, None], depth)).T
-        if problem.bias:
-            expected += self._values("bias", columns)
         if problem.out_dtype == "int32":
-            return expected, 0
+            return np.zeros_like(expected)
         rounding = float(ml_dtypes.finfo(NUMPY_DTYPES[problem.out_dtype]).eps)
         if problem.scaled:
-            expected *= self.period("scale")[columns % PERIOD].astype(np.uint32).view(np.float32)
-            return expected, np.abs(expected) * (rounding + SCALE_ERROR) + 2**-24
+            return np.abs(expected) * (rounding + SCALE_ERROR) + 2**-24
         # Each of K additions in fp32 rounds a sum of about sqrt(K), and the errors add up like a random walk.
-        return expected, np.abs(expected) * rounding + 4 * 2**-23 * (problem.k + 16)
+        return np.abs(expected) * rounding + 4 * 2**-23 * (problem.k + 16)
 
-    def _weight_offsets(self, column: np.ndarray, depth: np.ndarray) -> np.ndarray:
+    # Parts of the inputs in double precision. The weight is [columns, depth] whatever its layout.
+    def x(self, rows: np.ndarray, depth: np.ndarray) -> np.ndarray:
+        return self._values("x", rows * self.problem.k, depth)
+
+    def weight(self, columns: np.ndarray, depth: np.ndarray) -> np.ndarray:
         problem, group = self.problem, BLOCK_BYTES // self.problem.element_bytes
         if problem.layout == "nk":
-            return column * problem.k % PERIOD + depth
+            return self._values("weight", columns * problem.k, depth)
         if problem.layout == "kn":
-            return depth * problem.n % PERIOD + column
-        return (
-            depth // group * round_up(problem.n, FRACTAL_ROWS) * group + depth % group
-        ) % PERIOD + column * group % PERIOD
+            return self._values("weight", columns, depth * problem.n)
+        group_starts = depth // group * round_up(problem.n, FRACTAL_ROWS) * group
+        return self._values("weight", columns * group, group_starts + depth % group)
 
-    def _values(self, name: str, offsets: np.ndarray) -> np.ndarray:
-        return _doubles(name, self.problem.dtype).take(offsets, mode="wrap")
+    def bias(self, columns: np.ndarray) -> np.ndarray:
+        if not self.problem.bias:
+            return np.zeros(len(columns))
+        return self.period("bias")[columns % PERIOD].astype(np.float64)
+
+    def scale(self, columns: np.ndarray) -> np.ndarray:
+        if not self.problem.scaled:
+            return np.ones(len(columns))
+        return self.period("scale")[columns % PERIOD].astype(np.uint32).view(np.float32).astype(np.float64)
+
+    def _values(self, name: str, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        return _two_periods(name, self.problem.dtype).take(starts[:, None] % PERIOD + offsets % PERIOD)
+
+
+def pieces(extent: int, length: int = PIECE) -> list[np.ndarray]:
+    """The indices below `extent`, so many at a time."""
+    return [np.arange(start, min(start + length, extent)) for start in range(0, extent, length)]
 
 
 @cache
-def _doubles(name: str, dtype: str) -> np.ndarray:
-    return _period(name, dtype, 0).astype(np.float64)
+def _two_periods(name: str, dtype: str) -> np.ndarray:
+    return np.tile(_period(name, dtype, 0).astype(np.float64), 2)
 
 
 @cache

@@ -17,7 +17,7 @@ from ascmm.simulator.timing.crowding import Probe
 from ascmm.simulator.timing.trace import Recorder
 
 MATMUL_OPERANDS = {"set_tensor_a": "x", "set_tensor_b": "weight", "set_bias": "bias", "set_quant_vector": "scale"}
-METHODS = (*MATMUL_OPERANDS, "set_tail", "set_org_shape", "iterate_all")
+METHODS = (*MATMUL_OPERANDS, "set_tail", "set_org_shape", "iterate_all", "end")
 
 # What each kind of machine does with the region of an `iterate_all`.
 EXPANSIONS: dict[type[Machine], Callable[[Any, model.Region], None]] = {
@@ -45,10 +45,9 @@ def _template(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
     return model.Template(element_bytes, layout, mdl, unit_flag, k_reorder, long_rows, sizes)
 
 
-@lowers("ascendc.regist_matmul_obj", "ascendc.matmul.end", *(f"ascendc.matmul.{method}" for method in METHODS))
+@lowers("ascendc.regist_matmul_obj", *(f"ascendc.matmul.{method}" for method in METHODS))
 def _method(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
-    if op.name != "ascendc.matmul.end":  # which has no effect in the model
-        lowering.add(_invocation(op, operands))
+    lowering.add(_invocation(op, operands))
 
 
 def _invocation(op: Operation, operands: list[Any]) -> Invoke:
@@ -56,6 +55,8 @@ def _invocation(op: Operation, operands: list[Any]) -> Invoke:
     match op.name.removeprefix("ascendc.").removeprefix("matmul."), operands[1:]:
         case "regist_matmul_obj", [_, template, *tiling]:
             return Invoke(partial(model.register, op.location, template), tiling)
+        case "end", _:
+            return Invoke(model.end, [])
         case "set_tail", sizes:
             return Invoke(partial(model.set_sizes, ("singleCoreM", "singleCoreN", "singleCoreK")), sizes)
         case "set_org_shape", [m, n, k]:

@@ -45,6 +45,7 @@ class MatmulState:
     tiling: Tiling
     static: bool
     operands: dict[str, Operand] = field(default_factory=dict)
+    used: bool = False  # it has run a region since it was registered or ended
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,13 @@ def next_region(location: str, matmul: MatmulState, output: Operand) -> Region:
     pitch = max(matmul.tiling["Ka"], matmul.tiling["N"] if matmul.template.weight_layout == "kn" else 0)
     if pitch > UINT16 and not matmul.template.long_rows:
         raise Fault(location, f"a row pitch of {pitch} is cut to 16 bits without intrinsics_check")
+    _refuse_what_cann_gets_wrong(location, matmul)
+    matmul.used = True
     return Region(location, matmul, output)
+
+
+def end(machine: Machine) -> None:
+    machine.matmul.used = False
 
 
 def compute(core: Core, region: Region) -> None:
@@ -135,6 +142,26 @@ def compute(core: Core, region: Region) -> None:
                 sums = dequantise(sums, read("scale", left, 1, 0, tile.columns))
             place = region.output.place
             core.store(region.location, place, tile.offset * place.element_bytes, tile.pitch, sums)
+
+
+def _refuse_what_cann_gets_wrong(location: str, matmul: MatmulState) -> None:
+    """From the headers of CANN 8.5.0 and 9.0.0: utils/matmul_utils.h and scheduler/base/scheduler_mdl_base.h."""
+    template, tiling = matmul.template, matmul.tiling
+    if matmul.static and matmul.used:
+        base_m, _, base_k, region_m, _, region_k = template.static_sizes
+        if region_k <= base_k and region_m <= base_m:
+            raise Fault(
+                location,
+                "with a static tiling of one base block along M and K, CANN keeps the first region's operands in L0: "
+                "call end() after each iterate_all",
+            )
+    shares_panel = (matmul.static or tiling["stepN"] > 1) and tiling["singleCoreN"] > tiling["baseN"]
+    rounds_offsets = template.mdl and template.element_bytes == 1 and template.weight_layout != "kn"
+    if shares_panel and rounds_offsets and tiling["baseN"] % BLOCK_BYTES:
+        raise Fault(
+            location,
+            f"MDL rounds a block's place in an int8 weight panel up to 32 columns, but baseN is {tiling['baseN']}",
+        )
 
 
 def _static_tiling(template: Template, chip: Chip) -> Tiling:

@@ -156,7 +156,8 @@ class Lowering:
             raise Fault(op.location, f"{kind.__name__} lacks parameters; PyAsc drops all if one is left out")
         make = lru_cache(maxsize=1024)(partial(kind, op.location, tuple(tensor.place for tensor in tensors), *fixed))
         stores = bool(tensors) and tensors[0].place.memory == "GM"
-        self.add(Issue(make, list(map(self._whole, fields)), [tensor.address for tensor in tensors], stores))
+        loads = any(tensor.place.memory == "GM" for tensor in tensors[1:])
+        self.add(Issue(make, list(map(self._whole, fields)), [tensor.address for tensor in tensors], stores, loads))
 
     def _loop(self, op: Operation) -> list[str]:
         index, *values = op.values

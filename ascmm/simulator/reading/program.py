@@ -1,4 +1,4 @@
-"""Translates a kernel's IR into two Python functions: one for its numbers, and one for its timing."""
+"""Translates a kernel's IR into Python functions: one for its numbers, one for its timing, and one for its outline."""
 
 import re
 import struct
@@ -30,6 +30,7 @@ class Program:
         self.names = [name for _, name in lowering.parameters]
         self._run = _Translation(tracing=False).compile(lowering.statements)
         self._trace = _Translation(tracing=True).compile(lowering.statements)
+        self._outline = _Outlining(tracing=True).compile(lowering.statements)
 
     def run(self, machine: object) -> None:
         """Give each instruction, with its addresses, to `machine.run`."""
@@ -38,6 +39,10 @@ class Program:
     def trace(self, machine: object) -> None:
         """Give each instruction's work to a `Recorder`, and compute no address but those of stores."""
         self._call(self._trace, machine)
+
+    def outline(self, machine: object) -> None:
+        """List each instruction and its addresses, as `ascmm.simulator.proof.outline` describes."""
+        self._call(self._outline, machine)
 
     def _call(self, function: Callable[[object], None], machine: object) -> None:
         try:
@@ -48,6 +53,8 @@ class Program:
 
 class _Translation:
     """Writes statements last to first, and drops all that nothing later needs."""
+
+    repeats_loads = True  # a loop that copies from GM may be looked up, since its addresses are not wanted
 
     def __init__(self, tracing: bool) -> None:
         self._tracing = tracing
@@ -77,18 +84,18 @@ class _Translation:
                 return f"{name} = {expression}"
             case Invoke(function, arguments):
                 code = f"{self._name(function)}({_list(['machine', *arguments])})"
-            case Issue(make, fields, addresses, stores):
-                instruction = f"{self._name(make)}({_list(fields)})"
-                if not self._tracing:
-                    code = f"machine.run({_list([instruction, *addresses])})"
-                else:
-                    code = (
-                        f"machine.store({instruction}, {addresses[0]})"
-                        if stores
-                        else f"machine.extend({instruction}.works)"
-                    )
+            case Issue():
+                code = self._issue(statement)
         live |= _variables(code)
         return code
+
+    def _issue(self, issue: Issue) -> str:
+        instruction = f"{self._name(issue.make)}({_list(issue.fields)})"
+        if not self._tracing:
+            return f"machine.run({_list([instruction, *issue.addresses])})"
+        if issue.stores:
+            return f"machine.store({instruction}, {issue.addresses[0]})"
+        return f"machine.extend({instruction}.works)"
 
     def _branch(self, branch: Branch, live: set[str]) -> str:
         wanted = live.intersection(branch.results)
@@ -115,7 +122,7 @@ class _Translation:
         needs = needs - {loop.index, *carried} | _variables(*loop.bounds, *(loop.carried[name] for name in results))
         live -= wanted
         live |= needs
-        if not self._tracing or not _repeatable(loop.body):
+        if not self._tracing or not _repeatable(loop.body, self.repeats_loads):
             return "\n".join(code)
         name, inputs = f"loop_{loop.index}", sorted(needs)
         self._sections[name] = _suite(
@@ -140,17 +147,36 @@ def unpack_tiling(data: bytes) -> dict[str, int]:
     return dict(zip(names, struct.unpack_from(f"<{len(names)}i", data), strict=True))
 
 
-def _repeatable(body: Body) -> bool:
+class _Outlining(_Translation):
+    repeats_loads = False
+
+    def _issue(self, issue: Issue) -> str:
+        addresses, code = list(issue.addresses), []
+        if issue.stores or issue.loads:
+            position = 0 if issue.stores else 1
+            code.append(f"machine.addresses.append({addresses[position]})")
+            addresses[position] = "None"
+        code.append(f"machine.entries.append(({self._name(issue.make)}, {_tuple(issue.fields)}, {_tuple(addresses)}))")
+        if issue.stores:
+            code.append(super()._issue(issue))
+        return "\n".join(code)
+
+
+def _repeatable(body: Body, loads: bool) -> bool:
     """Whether equal inputs give an equal stream, and the body does nothing besides."""
     for statement in body.statements:
         match statement:
             case Invoke() | Issue(stores=True):
                 return False
+            case Issue(loads=True) if not loads:
+                return False
             case Assign(expression=expression) if "machine" in expression:
                 return False
-            case Loop(body=inner) if not _repeatable(inner):
+            case Loop(body=inner) if not _repeatable(inner, loads):
                 return False
-            case Branch(then=then, otherwise=otherwise) if not (_repeatable(then) and _repeatable(otherwise)):
+            case Branch(then=then, otherwise=otherwise) if not (
+                _repeatable(then, loads) and _repeatable(otherwise, loads)
+            ):
                 return False
     return True
 
@@ -161,6 +187,10 @@ def _variables(*code: str) -> set[str]:
 
 def _list(items: Iterable[str]) -> str:
     return ", ".join(items)
+
+
+def _tuple(items: Iterable[str]) -> str:
+    return "(" + "".join(f"{item}, " for item in items) + ")"
 
 
 def _suite(header: str, lines: list[str]) -> str:

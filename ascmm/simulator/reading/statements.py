@@ -31,7 +31,8 @@ class Issue:
     make: Callable[..., Any]
     fields: list[str]
     addresses: list[str]
-    stores: bool = False
+    stores: bool = False  # its first address is in GM
+    loads: bool = False  # its second is
 
 
 @dataclass(frozen=True)

@@ -41,17 +41,25 @@ class Hazards:
             int, str
         ] = {}  # fractals of L0C that wait for the fixpipe, and the line that filled each
         self._touched: dict[str, dict[tuple[str, bool], np.ndarray]] = {memory: {} for memory in kind.memories}
+        self.accesses: list[tuple[Span, bool]] = []  # of the latest instruction, and whether each one writes
+
+    @property
+    def raised(self) -> frozenset[Flag | int]:
+        """The flags and the unit flags that wait to be taken."""
+        return frozenset([*self._raised, *self._full_units])
 
     def begin(self, pipe: str, location: str) -> None:
         self._last[pipe] = len(self._locations)
         self._locations.append(location)
+        self.accesses = []
 
     def access(self, pipe: str, span: Span, *, writes: bool, ordered: Container[str]) -> None:
         """Note an access by the pipe's latest instruction. It cannot overtake those of the `ordered` pipes."""
+        self.accesses.append((span, writes))
         touched, now = self._touched[span.memory], self._last[pipe]
         for (other, wrote), times in touched.items():
             if (writes or wrote) and other not in ordered:
-                latest = int(_view(times, span).max())
+                latest = int(view(times, span).max())
                 if latest > self._finished[pipe][other]:
                     raise Fault(
                         self._locations[now],
@@ -60,7 +68,7 @@ class Hazards:
                     )
         if (pipe, writes) not in touched:
             touched[pipe, writes] = np.zeros(self._memories[span.memory].size_bytes // BLOCK_BYTES, np.int32)
-        _view(touched[pipe, writes], span)[...] = now
+        view(touched[pipe, writes], span)[...] = now
 
     def set_flag(self, pipe: str, flag: Flag, location: str) -> None:
         if flag in self._raised:
@@ -102,6 +110,7 @@ class Hazards:
                 )
 
 
-def _view(times: np.ndarray, span: Span) -> np.ndarray:
+def view(times: np.ndarray, span: Span) -> np.ndarray:
+    """A span's part of an array that has one element for each data block of its memory."""
     size = times.itemsize
     return np.ndarray(span.counts, times.dtype, times, span.start * size, [stride * size for stride in span.strides])
