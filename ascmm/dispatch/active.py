@@ -5,9 +5,10 @@ import os
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
-from ascmm.dispatch.table import LOADED, Table, load
-from ascmm.errors import AscmmError
+from ascmm.dispatch.table import LOADED, Table, load, parse_key
+from ascmm.errors import AscmmError, InputError
 
 log = logging.getLogger(__name__)
 
@@ -15,6 +16,7 @@ TableLike = Table | Path | str | None
 
 _DEFAULT = ""
 _opened: dict[str, Table | None] = {}  # by path; None is a file that could not be read
+_restored: dict[str, Table | None] = {}  # by key, for graphs whose table this process has not loaded
 _opening = threading.RLock()
 
 
@@ -37,7 +39,11 @@ def key_of(table: TableLike) -> str:
     """The text by which `find` knows a table."""
     if table is None:
         return _DEFAULT
-    return table.key if isinstance(table, Table) else str(table)
+    if isinstance(table, Table):
+        return table.key
+    if not isinstance(table, (str, os.PathLike)):
+        raise InputError(f"table is a path or comes from ascmm.load, not {type(table).__name__}")
+    return os.fspath(table)
 
 
 def find(table: TableLike) -> Table | None:
@@ -51,17 +57,31 @@ def find(table: TableLike) -> Table | None:
         with _opening:
             if key in LOADED:
                 return LOADED[key]
+            if (saved := parse_key(key)) and saved[0].is_absolute():
+                return _restore(key, *saved)
             if key not in _opened:
                 _opened[key] = _open(key or os.environ.get("ASCMM_DB", ""))
             return _opened[key]
 
 
-def _open(path: str) -> Table | None:
+def _restore(key: str, path: Path, options: dict[str, Any] | None) -> Table | None:
+    """The table of a graph from another process. One that was loaded here comes first, so that its reload counts."""
+    for table in list(LOADED.values()):
+        if table.path == path and options in (None, table.options):
+            return table
+    if key not in _restored:
+        _restored[key] = restored = _open(str(path), options)
+        if restored:
+            del LOADED[restored.key]
+    return _restored[key]
+
+
+def _open(path: str, options: dict[str, Any] | None = None) -> Table | None:
     if not path:
         log.warning("No table: pass one, call ascmm.use or set ASCMM_DB. Falling back to torch.")
         return None
     try:
-        return load(path, soc=_local_soc())
+        return load(path, **({"soc": _local_soc()} if options is None else options))
     except AscmmError as error:
         log.warning("%s. Falling back to torch.", error)
         return None

@@ -46,6 +46,6 @@ def count_launch(choice: Choice) -> None:
         _last = choice
 
 
-def count_fallback(reason: str) -> None:
+def count_fallback(reason: str, calls: int = 1) -> None:
     with _lock:
-        _counts[reason] += 1
+        _counts[reason] += calls

@@ -1,6 +1,7 @@
 """`ascmm.linear`, and the torch op behind it."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascmm.dispatch.active import TableLike, find, key_of
+from ascmm.dispatch.blocks import check_blocks, from_blocks, to_blocks
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.packing import PackedWeight, from_blocks
+from ascmm.dispatch.packing import PackedWeight
 from ascmm.dispatch.routing import run_kernel
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32}
@@ -24,15 +26,33 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: TableLi
     """
     compiling = torch.compiler.is_compiling()
     if reason := _why_not_ours(x, weight, bias, compiling):
-        if not compiling:
+        if not compiling and not is_redirected():  # a redirected call comes back here, and is counted then
             count_fallback(reason)
         return functional.linear(x, weight, bias)
     if compiling or is_watched(x, weight, bias) or _needs_gradient(x, weight, bias):
-        return torch.ops.ascmm.linear(x, weight, bias, key_of(table))
+        return torch.ops.ascmm.linear(x, weight, bias, graph_key(table))
     # Going through the op would cost more host time than all the rest of the call.
     if type(weight) is PackedWeight:
         return _linear(x, weight.blocks, bias, table, weight.extent[0])
     return _linear(x, weight, bias, table, 0)
+
+
+def graph_key(table: TableLike) -> str:
+    """How an op names its table. A graph that holds it may be saved, and run from another folder."""
+    return _key_of_file(str(table)) if isinstance(table, (str, Path)) else key_of(table)
+
+
+@torch.compiler.assume_constant_result
+def _key_of_file(path: str) -> str:
+    return key_of(path and (find(path) or path))
+
+
+class Redirecting(torch.overrides.TorchFunctionMode):
+    """A mode that sends the calls of `F.linear` to `linear`."""
+
+
+def is_redirected() -> bool:
+    return any(isinstance(mode, Redirecting) for mode in torch.overrides._get_current_function_mode_stack())
 
 
 def is_watched(*tensors: Tensor | None) -> bool:
@@ -100,6 +120,8 @@ def _with_torch(x: Tensor, weight: Tensor, bias: Tensor | None, packed_n: int) -
 @torch.library.custom_op("ascmm::linear", mutates_args=())
 def _op(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *, packed_n: int = 0) -> Tensor:
     # Anyone may call the op, and an exported graph may be given other inputs than it was traced with.
+    if packed_n:
+        check_blocks(weight, packed_n, x)
     if reason := _why_unfit(x, weight, bias, (packed_n, x.shape[-1]) if packed_n else weight.shape):
         count_fallback(reason)
         y = _with_torch(x, weight, bias, packed_n)
@@ -116,6 +138,7 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = ""
 
 def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Tensor) -> None:
     x, weight, bias = inputs[:3]
+    ctx.packed_n, ctx.k = keyword_only_inputs["packed_n"], x.shape[-1]
     ctx.bias_requires_grad = bias is not None and bias.requires_grad
     # Each is needed for the other's gradient only.
     ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
@@ -124,9 +147,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: T
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     rows = gradient.reshape(-1, gradient.shape[-1])
+    weight_gradient = None if x is None else rows.t() @ x.reshape(-1, ctx.k)
+    if ctx.packed_n:
+        weight = None if weight is None else from_blocks(weight, ctx.packed_n, ctx.k)
+        weight_gradient = None if weight_gradient is None else to_blocks(weight_gradient)
     return (
         None if weight is None else gradient @ weight,
-        None if x is None else rows.t() @ x.reshape(-1, x.shape[-1]),
+        weight_gradient,
         rows.sum(0) if ctx.bias_requires_grad else None,
         None,
     )

@@ -1,18 +1,23 @@
 """`ascmm.quant_linear`: int8 inputs and weights (W8A8)."""
 
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
 
-from ascmm.dispatch.active import TableLike, find, key_of
+from ascmm.dispatch.active import TableLike, find
+from ascmm.dispatch.blocks import check_blocks, from_blocks
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.linear import is_watched
-from ascmm.dispatch.packing import PackedWeight, from_blocks
+from ascmm.dispatch.linear import graph_key, is_watched
+from ascmm.dispatch.packing import PackedWeight
 from ascmm.dispatch.routing import run_kernel
 from ascmm.errors import InputError
 
 DROPPED_BITS = 13  # the device reads only the high 19 bits of an fp32 scale
+LOW_HALF = 2**32 - 1
+VENDOR_BITS = 0x3FF << 37  # npu_trans_quant_param sets bit 46, and keeps an offset for int8 outputs in the 9 below
+SMALLEST_SCALE = 2.0**-100  # a smaller one makes any sum 0 in fp16, and has the bits of an integer below 2 * 10^8
 EXACT_DEPTH = 1024  # so many int8 products add up to at most 2^24, which fp32 holds exactly
 
 
@@ -24,13 +29,15 @@ def quant_linear(
     `scale` is one number or N, or from `ascmm.pack_scale`, which saves converting it on every call. An int32
     `bias` is added before the scale, and a floating-point one after it.
     """
-    if scale is not None:
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor))):
+        raise InputError(f"x, weight and bias are tensors, not {[type(each).__name__ for each in (x, weight, bias)]}")
+    if scale is not None and weight.dim():
         scale = _scale_per_output(scale, x.device, len(weight))
         if bias is not None and bias.is_floating_point() and bias.shape == scale.shape:
             return quant_linear(x, weight, scale, None, table).add_(bias)
     _check(x, weight, scale, bias, weight.shape)
-    if torch.compiler.is_compiling() or is_watched(x, weight, scale, bias):
-        return torch.ops.ascmm.quant_linear(x, weight, scale, bias, key_of(table))
+    if torch.compiler.is_compiling() or is_watched(x, weight, scale, bias) or isinstance(x, PackedWeight):
+        return torch.ops.ascmm.quant_linear(x, weight, scale, bias, graph_key(table))
     if not isinstance(weight, PackedWeight):
         return _quant_linear(x, weight, scale, bias, table, 0)
     if weight.is_whole:
@@ -40,11 +47,44 @@ def quant_linear(
 
 def pack_scale(scale: Tensor) -> Tensor:
     """Scales as the device reads them: int64, with an fp32 rounded to 10 fraction bits in each low half."""
-    bits = scale.detach().float().contiguous().view(torch.int32).long()
+    if not isinstance(scale, Tensor) or scale.is_complex() or scale.dtype is torch.bool:
+        raise InputError(f"pack_scale takes a tensor of real numbers, not {getattr(scale, 'dtype', type(scale))}")
+    if scale.dtype is torch.int64 and _can_read(scale) and (_is_packed(scale) & (scale != 0)).any():
+        raise InputError("these int64 scales are packed already; if they are numbers, pass scale.float()")
+    values = scale.detach().float()
+    bits = values.masked_fill(values.abs() < SMALLEST_SCALE, 0).contiguous().view(torch.int32).long()
     return (bits + (1 << DROPPED_BITS - 1)) & (2**32 - (1 << DROPPED_BITS))
 
 
+def _can_read(scale: Tensor) -> bool:
+    """Reading a device's values makes the host wait. That is worth it for a lone number, the likeliest mistake."""
+    return not torch.compiler.is_compiling() and not scale.is_meta and (scale.is_cpu or scale.dim() == 0)
+
+
+def _is_packed(scale: Tensor) -> Tensor:
+    """Which int64 values are packed scales: ours, torch_npu's, or an fp32's bits as checkpoints store them."""
+    low = scale.int()
+    size = low.view(torch.float32).abs()
+    is_ordinary = (size >= SMALLEST_SCALE) & size.isfinite()
+    is_special = (size == 0) | (~size.isfinite() & (scale % (1 << DROPPED_BITS) == 0))
+    high = scale & ~LOW_HALF
+    is_vendors = ((high & ~VENDOR_BITS) == 0) & (high > VENDOR_BITS // 2)
+    return is_vendors | ((high == 0) & (is_ordinary | is_special)) | ((scale == low) & is_ordinary)
+
+
+def _check_packed(scale: Tensor) -> None:
+    if not (packed := _is_packed(scale)).all():
+        value = scale.flatten()[~packed.flatten()][0].item()
+        raise InputError(
+            f"an int64 scale holds packed scales, and {value} is not one; for a number, pass scale.float()"
+        )
+
+
 def _scale_per_output(scale: Tensor | float, device: torch.device, n: int) -> Tensor:
+    if isinstance(scale, bool) or not isinstance(scale, (Tensor, Real)):
+        raise InputError(f"scale is a number or a tensor, not {type(scale).__name__}")
+    if isinstance(scale, Tensor) and scale.dtype is torch.int64 and not scale.is_cpu and _can_read(scale):
+        _check_packed(scale.cpu())  # those on the CPU are checked where they are used, in graphs too
     if not isinstance(scale, Tensor):
         scale = torch.full([n], scale, dtype=torch.float32, device=device)
     elif scale.shape in ((), (1,), (1, n)):  # not [N, 1], which could be one for each row of x
@@ -71,6 +111,8 @@ def _check(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None,
 def _quant_linear(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, table: TableLike, packed_n: int
 ) -> Tensor:
+    if scale is not None and scale.is_cpu:
+        _check_packed(scale)
     if not x.numel() or not weight.numel():
         count_fallback("empty")
     elif (y := run_kernel(find(table), x, weight, bias, scale, packed_n)) is not None:
@@ -95,6 +137,8 @@ def _with_torch(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | 
 def _op(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, table: str, *, packed_n: int = 0
 ) -> Tensor:
+    if packed_n:
+        check_blocks(weight, packed_n, x)
     _check(x, weight, scale, bias, (packed_n, x.shape[-1]) if packed_n else weight.shape)
     return _quant_linear(x, weight, scale, bias, table, packed_n)
 

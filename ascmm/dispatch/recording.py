@@ -78,13 +78,18 @@ def _quant_linear(y: Tensor, x: Tensor, weight: Tensor, scale: Any, bias: Any, *
     yield _problem(y, weight, bias)
 
 
-def _addmm(y: Tensor, /, input: Tensor, mat1: Tensor, mat2: Tensor, **_: Any) -> Found:
-    """How GPT-2's layers apply their [K, N] weights."""
-    if isinstance(mat2, torch.nn.Parameter) and input.dim() == 1:
+def is_linear_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> bool:
+    """Whether `torch.addmm` applies a bias and a [K, N] weight, as in GPT-2's layers, and does nothing else."""
+    unscaled = not more and all(name in ("alpha", "beta") and value == 1 for name, value in options.items())
+    return unscaled and isinstance(mat2, torch.nn.Parameter) and input.dim() == 1 and mat1.dim() == 2
+
+
+def _addmm(y: Tensor, /, input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Found:
+    if is_linear_addmm(input, mat1, mat2, *more, **options):
         yield _problem(y, mat2.t(), input)
 
 
-def _attention(result: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Found:
+def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Found:
     """The projections inside `nn.MultiheadAttention`, whose own calls a mode does not see."""
     y, in_bias, out_weight, out_bias = result[0], args[3], args[8], args[9]
     width = query.shape[-1]
@@ -105,5 +110,5 @@ _READERS: dict[Any, Any] = {
     torch.ops.ascmm.linear: _linear,
     torch.ops.ascmm.quant_linear: _quant_linear,
     torch.addmm: _addmm,
-    functional.multi_head_attention_forward: _attention,
+    functional.multi_head_attention_forward: attention_problems,
 }

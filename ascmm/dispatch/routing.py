@@ -141,13 +141,13 @@ def _plan(
 
         run = launcher.prepare(problem, choice.target, choice.config, device.index)
     except Exception as error:  # a broken toolchain must not take a server down
-        _warn_once(f"Cannot build the {choice.config.family} kernel: {error}. Falling back to torch.")
+        warn_once(f"Cannot build the {choice.config.family} kernel: {error}. Falling back to torch.")
         return route("build failed")
     return route("", choice, run, torch_npu.get_npu_format)
 
 
 @cache
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     log.warning("%s", message)
 
 

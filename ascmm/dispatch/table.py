@@ -1,14 +1,17 @@
 """`ascmm.load` and the table that it gives. Read-only, and the standard library alone."""
 
 import gc
+import itertools
 import logging
 import operator
-import uuid
+import re
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import parse_qsl, urlencode
 from weakref import WeakValueDictionary
 
 from ascmm.db.reader import read_winners
@@ -22,6 +25,11 @@ log = logging.getLogger(__name__)
 REMEMBERED_LOOKUPS = 4096
 
 LOADED: "WeakValueDictionary[str, Table]" = WeakValueDictionary()  # a torch op takes a key, not an object
+_naming = threading.Lock()
+
+# A key is the file and the options of `load`, so that a saved graph finds its table in another process. A serial
+# number tells equal loads apart. The first release wrote a random id in place of both.
+KEY = re.compile(r"(?P<path>.+)#(?:(?P<options>(?:\w+=[\w.-]+&)*)serial=\d+|[0-9a-f]{32})", re.DOTALL)
 
 
 @contextmanager
@@ -49,8 +57,12 @@ class Table:
         self.path, self._wanted = path, wanted
         self.allow_estimates, self.allow_stale = allow_estimates, allow_stale
         self._read()
-        self.key = f"{path}#{uuid.uuid4().hex}"
-        LOADED[self.key] = self
+        given = wanted | {"allow_estimates": int(allow_estimates) or None, "allow_stale": int(allow_stale) or None}
+        self.options = {name: value for name, value in given.items() if value not in (None, "")}
+        with _naming:
+            keys = (f"{path}#{urlencode(self.options | {'serial': serial})}" for serial in itertools.count())
+            self.key = next(key for key in keys if key not in LOADED)
+            LOADED[self.key] = self
 
     def lookup(
         self,
@@ -69,12 +81,12 @@ class Table:
         problem that no kernel can run.
         """
         dtypes = _dtype_name(dtype), _dtype_name(out_dtype) if out_dtype else ""
-        m, n, k = map(operator.index, (m, n, k))  # such as numpy's integers
-        return self.choose(Problem(m, n, k, *dtypes, bool(bias), layout), cores)
+        m, n, k = _integer("m", m), _integer("n", n), _integer("k", k)
+        return self.choose(Problem(m, n, k, *dtypes, _flag("bias", bias), layout), cores)
 
     def choose(self, problem: Problem, cores: int | None = None) -> Choice:
         """`lookup` for a `Problem`, worked out afresh."""
-        cores = self.cores if cores is None else operator.index(cores)
+        cores = self.cores if cores is None else _integer("cores", cores)
         return self.catalogue.choose(problem, make_target(self.backend, self.soc, cores, self.cache))
 
     def reload(self) -> bool:
@@ -104,7 +116,7 @@ class Table:
             cache=target.cache,
             cores=target.cores,
             catalogue=Catalogue(winners),
-            lookup=lru_cache(REMEMBERED_LOOKUPS)(Table.lookup.__get__(self)),
+            lookup=lru_cache(REMEMBERED_LOOKUPS, typed=True)(Table.lookup.__get__(self)),  # or True would be 1
         )
 
     def __repr__(self) -> str:
@@ -134,8 +146,33 @@ def load(
     device, `cache` to cold, and `cores` to the most. An NPU launches simulated winners only with
     `allow_estimates`, and stale ones only with `allow_stale`.
     """
+    cores = None if cores is None else _integer("cores", cores)
+    allow_estimates, allow_stale = _flag("allow_estimates", allow_estimates), _flag("allow_stale", allow_stale)
     wanted = {"soc": soc and chip(soc).soc, "backend": backend, "cache": cache, "cores": cores}
     return Table(Path(path).expanduser().absolute(), wanted, allow_estimates, allow_stale)
+
+
+def parse_key(key: str) -> tuple[Path, dict[str, Any] | None] | None:
+    """The file and the options that a table's key names; no options if it does not say. None if it is no key."""
+    if not (match := KEY.fullmatch(key)):
+        return None
+    if match["options"] is None:
+        return Path(match["path"]), None
+    return Path(match["path"]), {
+        name: int(text) if text.isdecimal() else text for name, text in parse_qsl(match["options"])
+    }
+
+
+def _integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or str(getattr(value, "dtype", "")).endswith("bool"):
+        raise InputError(f"{name} is an integer, not {value}")
+    return operator.index(value)  # such as numpy's integers
+
+
+def _flag(name: str, value: Any) -> bool:
+    if getattr(value, "ndim", 0) or value not in (True, False, None):  # the text "false" would be true
+        raise InputError(f"{name} is True or False, not {value!r}")
+    return bool(value)
 
 
 def _dtype_name(dtype: Any) -> str:

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import io
 import weakref
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional as F
 
 import ascmm
 from ascmm.dispatch.packing import PackedWeight
@@ -124,7 +126,8 @@ def test_checkpoints_are_plain_and_load_both_ways(table):
     model.load_state_dict(other.state_dict())
     assert packed_layers(model)
     assert_same(model, other)
-    model.load_state_dict(state, assign=True)
+    torch.testing.assert_close(state, other.state_dict(), rtol=0, atol=0)  # as in torch, it is no snapshot
+    model.load_state_dict(mlp().state_dict(), assign=True)
     assert_same(model, mlp())
 
 
@@ -176,7 +179,7 @@ def test_a_weight_that_is_in_use_keeps_its_layout(table, caplog):
     assert type(hold()) is nn.Parameter and "keeps its layout" in caplog.text
 
 
-def test_layers_with_their_own_forward_are_left_alone(table):
+def test_layers_with_their_own_forward_keep_it(table):
     class Doubling(nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
@@ -187,7 +190,7 @@ def test_layers_with_their_own_forward_are_left_alone(table):
     model = nn.Sequential(Doubling(20, 24), Inheriting(24, 8, bias=False))
     reference = copy.deepcopy(model)
     assert_same(ascmm.patch(model, table), reference)
-    assert ascmm.stats().exact == 1
+    assert (ascmm.stats().exact, ascmm.stats().nearest) == (1, 1)
 
 
 def test_a_hugging_face_model_is_recorded_tuned_patched_and_run(tmp_path):
@@ -204,3 +207,112 @@ def test_a_hugging_face_model_is_recorded_tuned_patched_and_run(tmp_path):
     with torch.inference_mode():
         torch.testing.assert_close(model(tokens).logits, expected, atol=2e-3, rtol=2e-3)
     assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (8, {})
+
+
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.randn(16, 16)), nn.Parameter(torch.randn(16))
+
+    def forward(self, x):
+        return torch.addmm(self.bias, F.linear(x[0], weight=self.weight), self.weight)
+
+
+class TiedHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.inner = nn.Embedding(9, 16), nn.Linear(16, 16).double()
+
+    def forward(self, x, scale=1):
+        return F.linear(self.inner(x.double()).float(), self.embedding.weight) * scale
+
+
+def conv1d():
+    from transformers.pytorch_utils import Conv1D
+
+    return Conv1D(24, 16)
+
+
+def wrapped():
+    layer = nn.Linear(16, 8)
+    layer.forward = lambda x: 2 * nn.Linear.forward(layer, x)
+    return layer
+
+
+def encoder():
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True), 1)
+
+
+LAYERS = {  # how to make and call each, and the calls that fall back
+    "Conv1D": (conv1d, lambda model, x: model(x), {}),
+    "functional": (Functional, lambda model, x: model(x), {}),
+    "wrapped": (wrapped, lambda model, x: model(x), {}),
+    "tied head": (TiedHead, lambda model, x: model(x, scale=2), {"dtype or device": 1}),
+    "attention": (lambda: nn.MultiheadAttention(16, 2), lambda model, x: model(x, x + 1, x + 2)[0], {"attention": 4}),
+    "fused encoder": (encoder, lambda model, x: model(x), {"attention": 2}),
+}
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@torch.no_grad()
+def test_every_recorded_call_is_served_or_counted(empty_table, tmp_path, kind):
+    make, call, fallbacks = LAYERS[kind]
+    torch.manual_seed(0)
+    model, x = make().eval(), torch.randn(2, 3, 16)
+    forward = model.forward
+    with ascmm.record(tmp_path / "plain.csv") as listed:
+        expected = call(model, x)
+    torch.testing.assert_close(call(ascmm.patch(model, empty_table), x), expected, atol=1e-4, rtol=1e-3)
+    stats = ascmm.stats()
+    assert stats.fallbacks == fallbacks and stats.default + sum(fallbacks.values()) == listed.total()
+    assert not stats.default or stats.last.problem in listed
+    assert list(inspect.signature(model.forward).parameters) == list(inspect.signature(forward).parameters)
+    torch.testing.assert_close(call(copy.deepcopy(model), x), expected, atol=1e-4, rtol=1e-3)
+    with ascmm.record(tmp_path / "patched.csv") as listed_patched:
+        call(model, x)
+    assert listed_patched == listed and ascmm.unpatch(model).forward == forward
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_an_encoder_that_drops_its_padding_is_counted(empty_table):
+    model, x, padding = encoder().eval(), torch.randn(1, 3, 16), torch.tensor([[False, False, True]])
+    expected = model(x, src_key_padding_mask=padding)
+    assert torch.equal(ascmm.patch(model, empty_table)(x, src_key_padding_mask=padding), expected)
+    assert ascmm.stats().fallbacks == {"attention": 4}
+
+
+def test_a_conv1d_compiles_whole(empty_table):
+    compiled = torch.compile(ascmm.patch(conv1d(), empty_table), fullgraph=True, backend="aot_eager")
+    compiled(torch.ones(2, 16))
+    assert ascmm.stats().last.problem == Problem(2, 24, 16, "fp32", bias=True, layout="kn")
+
+
+@torch.no_grad()
+def test_a_compiled_graph_sees_a_write_through_an_alias(table):
+    model, reference = ascmm.patch(mlp(), table), mlp()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        for each in (model, reference):
+            each.state_dict()["0.weight"].mul_(2)
+        assert_same(compiled, reference)
+    assert ascmm.stats().exact == 4
+
+
+def test_a_lent_copy_is_freed_once_nobody_holds_it(table):
+    model = ascmm.patch(mlp(), table)
+    lent = StorageWeakRef(model.state_dict()["0.weight"].untyped_storage())
+    model(X)
+    assert lent.expired() and packed_layers(model)
+
+
+def assign_to_plain(weight):
+    plain = torch.zeros(weight.shape)
+    plain.data = weight
+    return plain + 1
+
+
+@pytest.mark.parametrize("reach", [assign_to_plain, lambda w: w.data_ptr(), lambda w: w.apply_(abs)])
+def test_reaching_for_the_memory_of_a_packed_weight_raises(reach):
+    with pytest.raises((ascmm.InputError, RuntimeError), match="use its .data"):
+        reach(ascmm.pack(torch.ones(4, 4)))

@@ -1,0 +1,115 @@
+"""What stands in for the `forward` of a patched layer."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ascmm.dispatch.active import TableLike
+from ascmm.dispatch.counting import count_fallback
+from ascmm.dispatch.linear import Redirecting, is_redirected, linear
+from ascmm.dispatch.recording import attention_problems, is_linear_addmm
+
+FUSED_MATMULS = {nn.MultiheadAttention: 2, nn.TransformerEncoderLayer: 4}  # in torch's one op for the whole layer
+
+
+class TunedForward:
+    """Stands in for the `forward` of an `nn.Linear`. The layer keeps its class, parameters and hooks."""
+
+    hook: Any = None  # the handle of the layer's state_dict hook
+    replaced: Callable[..., Any] | None = None  # a `forward` that was set on the layer itself
+
+    def __init__(self, layer: Any, table: TableLike) -> None:
+        self.layer, self.table = layer, table
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return linear(input, self.layer.weight, self.layer.bias, self.table)
+
+    def attach(self) -> None:
+        vars(self.layer).update(self._attributes())
+
+    def detach(self) -> None:
+        for name in self._attributes():
+            vars(self.layer).pop(name, None)
+        if self.replaced:
+            self.layer.forward = self.replaced
+
+    def _attributes(self) -> dict[str, Any]:
+        """A shallow copy of the layer would share this object. So both ways to make one give the copy its own."""
+        return {"forward": self, "__reduce_ex__": self.reduce_layer, "_replicate_for_data_parallel": self.replicate}
+
+    def reduce_layer(self, protocol: int) -> tuple[Any, ...]:
+        """For `copy` and `pickle`. The state holds only what `_blank_layer` does not set."""
+        own = self._attributes()
+        state = {name: each for name, each in self.layer.__getstate__().items() if name not in own or each != own[name]}
+        if self.replaced and "forward" not in state:  # it is bound to the layer, so it cannot be passed ahead of it
+            return object.__new__, (type(self.layer),), self.layer.__getstate__()
+        return _blank_layer, (type(self.layer), type(self), self.table, self.hook), state
+
+    def replicate(self) -> nn.Module:
+        replica = type(self.layer)._replicate_for_data_parallel(self.layer)
+        twin = type(self)(replica, self.table)
+        twin.replaced = self.replaced
+        twin.attach()
+        return replica
+
+
+def _blank_layer(layer_type: type[nn.Module], kind: type[TunedForward], table: TableLike, hook: Any) -> nn.Module:
+    forward = kind(layer_type.__new__(layer_type), table)
+    forward.hook = hook
+    forward.attach()
+    return forward.layer
+
+
+class Conv1DForward(TunedForward):
+    """For GPT-2's `Conv1D`, which is a linear layer with a [K, N] weight."""
+
+    def __call__(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        return linear(x, self.layer.weight.t(), self.layer.bias, self.table)
+
+
+class RedirectedForward(TunedForward):
+    """Runs the layer's own `forward`, and serves or counts the linear calls that it makes."""
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Under this name, `inspect.signature` finds it too."""
+        return self.replaced or MethodType(type(self.layer).forward, self.layer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_redirected():
+            return self.__wrapped__(*args, **kwargs)
+        fused = sum(count for kind, count in FUSED_MATMULS.items() if isinstance(self.layer, kind))
+        if fused and any(isinstance(each, Tensor) and each.is_nested for each in (*args, *kwargs.values())):
+            count_fallback("attention", fused)  # only the fused op takes nested tensors, and a mode turns it off
+            return self.__wrapped__(*args, **kwargs)
+        with _Redirect(self.table):
+            return self.__wrapped__(*args, **kwargs)
+
+
+class _Redirect(Redirecting):
+    """Sees the calls that `ascmm.record` sees."""
+
+    def __init__(self, table: TableLike) -> None:
+        self.table = table
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "overloadpacket", func) in (functional.linear, torch.ops.aten.linear) and "out" not in kwargs:
+            return self._linear(*args, **kwargs)
+        if func is torch.addmm and is_linear_addmm(*args, **kwargs):
+            return self._addmm(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func is functional.multi_head_attention_forward:
+            for _ in filter(None, attention_problems(result, *args, **kwargs)):
+                count_fallback("attention")
+        return result
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(input, weight, bias, self.table)
+
+    def _addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **_: Any) -> Tensor:
+        return linear(mat1, mat2.t(), input, self.table)
