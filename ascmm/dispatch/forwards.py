@@ -1,7 +1,7 @@
 """What stands in for the `forward` of a patched layer."""
 
 from collections.abc import Callable
-from types import MethodType
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -27,6 +27,11 @@ class TunedForward:
 
     def __call__(self, input: Tensor) -> Tensor:
         return linear(input, self.layer.weight, self.layer.bias, self.table)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` asks the outermost `forward` for it."""
+        return type(self).__call__.__code__
 
     def attach(self) -> None:
         vars(self.layer).update(self._attributes())
@@ -67,7 +72,7 @@ def _blank_layer(layer_type: type[nn.Module], kind: type[TunedForward], table: T
 class Conv1DForward(TunedForward):
     """For GPT-2's `Conv1D`, which is a linear layer with a [K, N] weight."""
 
-    def __call__(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, x: Tensor) -> Tensor:
         return linear(x, self.layer.weight.t(), self.layer.bias, self.table)
 
 
@@ -81,20 +86,28 @@ class RedirectedForward(TunedForward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_redirected():
-            return self.__wrapped__(*args, **kwargs)
+            return self._run(*args, **kwargs)
         fused = sum(count for kind, count in FUSED_MATMULS.items() if isinstance(self.layer, kind))
         if fused and any(isinstance(each, Tensor) and each.is_nested for each in (*args, *kwargs.values())):
             count_fallback("attention", fused)  # only the fused op takes nested tensors, and a mode turns it off
-            return self.__wrapped__(*args, **kwargs)
-        with _Redirect(self.table):
-            return self.__wrapped__(*args, **kwargs)
+            return self._run(*args, **kwargs)
+        with (redirect := _Redirect(self.table)):
+            result = self._run(*args, **kwargs)
+        if isinstance(self.layer, nn.Linear) and not redirect.saw_linear:
+            count_fallback("own forward")
+        return result
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.replaced:
+            return self.replaced(*args, **kwargs)
+        return type(self.layer).forward(self.layer, *args, **kwargs)  # torch.compile cannot trace `__wrapped__`
 
 
 class _Redirect(Redirecting):
     """Sees the calls that `ascmm.record` sees."""
 
     def __init__(self, table: TableLike) -> None:
-        self.table = table
+        self.table, self.saw_linear = table, False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -102,6 +115,7 @@ class _Redirect(Redirecting):
             return self._linear(*args, **kwargs)
         if func is torch.addmm and is_linear_addmm(*args, **kwargs):
             return self._addmm(*args, **kwargs)
+        self.saw_linear |= getattr(func, "__module__", None) == "torch._ops.ascmm"
         result = func(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
             for _ in filter(None, attention_problems(result, *args, **kwargs)):
@@ -109,7 +123,8 @@ class _Redirect(Redirecting):
         return result
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        self.saw_linear = True
         return linear(input, weight, bias, self.table)
 
     def _addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **_: Any) -> Tensor:
-        return linear(mat1, mat2.t(), input, self.table)
+        return self._linear(mat1, mat2.t(), input)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from ascmm.dispatch.active import TableLike, find, key_of
 from ascmm.dispatch.blocks import check_blocks, from_blocks, to_blocks
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.packing import PackedWeight
+from ascmm.dispatch.packing import Loan, PackedWeight
 from ascmm.dispatch.routing import run_kernel
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32}

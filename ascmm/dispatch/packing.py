@@ -32,6 +32,22 @@ def pack(weight: Tensor) -> "PackedWeight":
     return PackedWeight(Memory(to_blocks(weight.detach())), (n, k), ((n, k), (k, 1), 0))
 
 
+class Loan(Tensor):
+    """The `.data` of a packed weight, plain but for its type: by that, `torch.export.save` tells what to pickle."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def detach(self) -> Tensor:
+        return super().detach().as_subclass(Loan)  # as `nn.Parameter` asks of a subclass
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.data.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin = copy.deepcopy(self.data, memo).requires_grad_(self.requires_grad)
+        return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
+
+
 class PackedWeight(Tensor):
     """A packed weight, or a view of one.
 
@@ -53,8 +69,8 @@ class PackedWeight(Tensor):
         return self
 
     def _point_at(self, memory: Memory, extent: tuple[int, int], geometry: Geometry) -> None:
-        # The wrapper's own storage is a null pointer. Without this, C++ code that reads it would crash the process.
-        torch._C._set_storage_data_ptr_access_error_msg(self.untyped_storage()._cdata, NO_MEMORY)
+        # The wrapper's own storage is a null pointer. Without this, C++ code that takes it would crash the process.
+        torch._C._set_throw_on_mutable_data_ptr(self)
         self.memory, self.extent, self.geometry = memory, extent, geometry
         self.is_whole = geometry == (extent, (extent[1], 1), 0)
 
@@ -85,7 +101,7 @@ class PackedWeight(Tensor):
             if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
                 return func.decompose(*args, **kwargs)
             if args[0]._has_plain_views:
-                return args[0].data
+                return args[0]._borrow()
             return return_and_correct_aliasing(func, args, kwargs, args[0]._view(func, args[1:], kwargs))
         if torch.Tag.inplace_view in func.tags:
             raise InputError(f"{func} would reshape a packed weight in place; call ascmm.unpatch first")
@@ -104,17 +120,21 @@ class PackedWeight(Tensor):
         twin = torch.empty(self.extent, dtype=self.dtype, device="meta").as_strided(*self.geometry)
         return tree_map_only(Tensor, wrap, func(twin, *args, **kwargs))
 
+    def _borrow(self) -> Tensor:
+        with torch.inference_mode(False):
+            return self.memory.lend(*self.extent).as_strided(*self.geometry).data
+
     @property
     def data(self) -> Tensor:
         with torch.inference_mode(False):
-            return self.memory.lend(*self.extent).as_strided(*self.geometry).data
+            return Tensor._make_subclass(Loan, self._borrow())
 
     @data.setter
     def data(self, value: Tensor) -> None:
         """As in torch, the weight leaves its old memory to its aliases, and shares that of `value`."""
         if not isinstance(value, Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(value).__name__}")
-        value = value.data
+        value = value._borrow() if isinstance(value, PackedWeight) else value.data
         same_kind = (value.shape, value.dtype, value.device) == (self.extent, self.dtype, self.device)
         if self.is_whole and same_kind and fills_its_memory(value):
             self.memory = Memory(to_blocks(value), plain=value)
@@ -139,7 +159,7 @@ class PackedWeight(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.data.requires_grad_(self.requires_grad).numpy(force=force)
 
-    def __dlpack__(self, **options: Any) -> Any:  # type: ignore[override]
+    def __dlpack__(self, **options: Any) -> Any:
         return self.data.requires_grad_(self.requires_grad).__dlpack__(**options)
 
     def data_ptr(self) -> int:

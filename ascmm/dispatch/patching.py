@@ -126,7 +126,7 @@ def _other_holder(weight: Tensor) -> str | None:
     """What would lose its hold on the weight if that moved to new memory."""
     if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         return "a gradient hook"
-    if weight._use_count() > 1:
+    if weight._use_count() > 1:  # type: ignore[attr-defined]
         return "a view, or an output made outside torch.no_grad()"
     if is_aliased(weight) or not fills_its_memory(weight.data):
         return "another tensor, such as one of a state_dict"

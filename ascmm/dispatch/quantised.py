@@ -31,8 +31,8 @@ def quant_linear(
     """
     if not (isinstance(x, Tensor) and isinstance(weight, Tensor) and (bias is None or isinstance(bias, Tensor))):
         raise InputError(f"x, weight and bias are tensors, not {[type(each).__name__ for each in (x, weight, bias)]}")
-    if scale is not None and weight.dim():
-        scale = _scale_per_output(scale, x.device, len(weight))
+    if scale is not None:
+        scale = _scale_per_output(scale, x.device, len(weight) if weight.dim() else 1)
         if bias is not None and bias.is_floating_point() and bias.shape == scale.shape:
             return quant_linear(x, weight, scale, None, table).add_(bias)
     _check(x, weight, scale, bias, weight.shape)

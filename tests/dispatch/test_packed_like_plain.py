@@ -126,6 +126,8 @@ def reshape_in_inference_mode(run):
 
 STEPS = {
     "keep data": keep(lambda w: w.data),
+    "keep copied data": keep(lambda w: copy.deepcopy(w.data)),
+    "keep data as a parameter": keep(lambda w: nn.Parameter(w.data)),
     "keep detached": keep(lambda w: w.detach()),
     "keep rows": keep(lambda w: w.detach().t()[1:]),
     "keep numpy": keep(lambda w: w.detach().numpy()),

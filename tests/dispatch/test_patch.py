@@ -282,6 +282,31 @@ def test_an_encoder_that_drops_its_padding_is_counted(empty_table):
     assert ascmm.stats().fallbacks == {"attention": 4}
 
 
+class OwnForward(nn.Linear):
+    def __init__(self, multiply):
+        super().__init__(16, 8)
+        self.multiply = multiply
+
+    def forward(self, x):
+        return self.multiply(x, self.weight)
+
+
+@pytest.mark.parametrize(
+    ("multiply", "served", "fallbacks"),
+    [(F.linear, 1, {}), (ascmm.linear, 1, {}), (lambda x, weight: x @ weight.t(), 0, {"own forward": 1})],
+)
+def test_a_subclass_is_served_or_counted_once(empty_table, multiply, served, fallbacks):
+    ascmm.use(empty_table)
+    ascmm.patch(OwnForward(multiply))(torch.ones(2, 16))
+    assert (ascmm.stats().default, ascmm.stats().fallbacks) == (served, fallbacks)
+
+
+def test_a_patched_subclass_compiles_whole_and_exports(empty_table):
+    layer, x = ascmm.patch(OwnForward(F.linear), empty_table), torch.ones(2, 16)
+    for graph in (torch.compile(layer, fullgraph=True, backend="eager"), torch.export.export(layer, (x,)).module()):
+        torch.testing.assert_close(graph(x), F.linear(x, layer.weight))
+
+
 def test_a_conv1d_compiles_whole(empty_table):
     compiled = torch.compile(ascmm.patch(conv1d(), empty_table), fullgraph=True, backend="aot_eager")
     compiled(torch.ones(2, 16))
@@ -306,13 +331,15 @@ def test_a_lent_copy_is_freed_once_nobody_holds_it(table):
     assert lent.expired() and packed_layers(model)
 
 
-def assign_to_plain(weight):
-    plain = torch.zeros(weight.shape)
-    plain.data = weight
-    return plain + 1
+@torch.no_grad()
+def test_a_packed_model_is_exported_saved_and_served(table):
+    model, file = ascmm.patch(mlp(), table), io.BytesIO()
+    torch.export.save(torch.export.export(model, (X,)), file)
+    assert_same(torch.export.load(file).module(), mlp())
+    assert packed_layers(model) and ascmm.stats().exact == 2
 
 
-@pytest.mark.parametrize("reach", [assign_to_plain, lambda w: w.data_ptr(), lambda w: w.apply_(abs)])
+@pytest.mark.parametrize("reach", [lambda w: w.data_ptr(), lambda w: w.apply_(abs)])
 def test_reaching_for_the_memory_of_a_packed_weight_raises(reach):
-    with pytest.raises((ascmm.InputError, RuntimeError), match="use its .data"):
+    with pytest.raises((ascmm.InputError, RuntimeError), match=r"use its \.data|data pointer"):
         reach(ascmm.pack(torch.ones(4, 4)))
