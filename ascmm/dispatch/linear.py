@@ -15,7 +15,7 @@ from ascmm.dispatch.packing import Loan, PackedWeight
 from ascmm.dispatch.routing import run_kernel
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32}
-PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+PLAIN = {Tensor, torch.nn.Parameter, Loan, type(None)}
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: TableLike = None) -> Tensor:

@@ -324,6 +324,11 @@ def test_a_compiled_graph_sees_a_write_through_an_alias(table):
     assert ascmm.stats().exact == 4
 
 
+def test_the_data_of_a_packed_weight_is_served(empty_table):
+    ascmm.linear(torch.ones(2, 16), ascmm.pack(torch.ones(8, 16)).data, table=empty_table)
+    assert (ascmm.stats().default, ascmm.stats().fallbacks) == (1, {})
+
+
 def test_a_lent_copy_is_freed_once_nobody_holds_it(table):
     model = ascmm.patch(mlp(), table)
     lent = StorageWeakRef(model.state_dict()["0.weight"].untyped_storage())
