@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.nn import functional
 
 from ascmm.dispatch.active import TableLike, find, key_of
@@ -16,6 +17,7 @@ from ascmm.dispatch.routing import run_kernel
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32}
 PLAIN = {Tensor, torch.nn.Parameter, Loan, type(None)}
+TRACED = PLAIN | {FakeTensor}  # `torch.export` runs the model on fake tensors
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: TableLike = None) -> Tensor:
@@ -62,8 +64,9 @@ def is_watched(*tensors: Tensor | None) -> bool:
 
 def _why_not_ours(x: Tensor, weight: Tensor, bias: Tensor | None, compiling: bool) -> str | None:
     """What no table can change. Arguments that torch refuses end here too, and get torch's own error."""
-    plain_weight = type(weight) in PLAIN or (type(weight) is PackedWeight and weight.is_whole)
-    plain = plain_weight and type(x) in PLAIN and type(bias) in PLAIN and x is not None and weight is not None
+    kinds = TRACED if compiling else PLAIN
+    plain_weight = type(weight) in kinds or (type(weight) is PackedWeight and weight.is_whole)
+    plain = plain_weight and type(x) in kinds and type(bias) in kinds and x is not None and weight is not None
     if not plain or x.is_nested or x.layout is not torch.strided or weight.layout is not torch.strided:
         return "tensor type"
     if not compiling and _is_transformed():
