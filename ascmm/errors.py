@@ -15,3 +15,7 @@ class InputError(AscmmError, ValueError):
 
 class BackendError(AscmmError):
     """A back end is missing or broken. This is never the fault of one config."""
+
+
+class CannotRun(BackendError):
+    """A sound back end cannot run one kernel or shape, through no fault of the config. It can run others."""

@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from importlib import metadata
+from itertools import takewhile
 from pathlib import Path
 
 from ascmm.hardware import SHIPPED_PROFILE, Profile
 from ascmm.records import Provenance
 
 SIMULATOR_VERSION = 1  # raise it with any change to the simulator that moves its times
+OUR_PACKAGE = Path(__file__).resolve().parent
 
 
 def current(backend: str, kernel: str, profile: Profile = SHIPPED_PROFILE) -> Provenance:
@@ -55,25 +57,55 @@ def cann_version() -> str:
     return ""
 
 
-@cache
 def fingerprint(*sources: Path) -> str:
-    """A digest of Python files that ignores comments, docstrings, layout and the Python version."""
-    return _digest(" ".join(word for path in sources for word in _words(ast.parse(path.read_bytes()))))
+    """A digest of Python files, and of the files of their own project that they import.
+
+    It ignores comments, docstrings, layout and the Python version.
+    """
+    files = list(dict.fromkeys(Path(path).resolve() for path in sources))
+    words: list[str] = []
+    for path in files:  # the list grows as imports are found
+        tree = ast.parse(path.read_bytes())
+        words += _words(tree)
+        files += [found for found in dict.fromkeys(_imported_files(path, tree)) if found not in files]
+    return _digest(" ".join(words))
 
 
 def _words(node: object) -> Iterator[str]:
     match node:
-        case None | ast.Expr(value=ast.Constant()):
+        case ast.Expr(value=ast.Constant()):  # a docstring
             return
         case list():
             for item in node:
                 yield from _words(item)
         case ast.AST():
             yield type(node).__name__
-            yield from _words([value for _, value in ast.iter_fields(node)])
+            for name, value in ast.iter_fields(node):
+                if value not in (None, []):  # newer Pythons add fields, which older code leaves empty
+                    yield from (name, *_words(value))
             yield ")"
         case _:
             yield repr(node)
+
+
+def _imported_files(path: Path, tree: ast.AST) -> Iterator[Path]:
+    """The modules that a file imports from its own package, or from beside itself. Libraries are left out."""
+    packages = list(takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
+    top = packages[-1] if packages else path
+    project = top if top.parent.name in ("site-packages", "dist-packages") else top.parent
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names):
+                folder, modules = top.parent, [alias.name for alias in names]
+            case ast.ImportFrom(module, names, level):
+                folder = path.parents[level - 1] if level else top.parent
+                modules = [module or "", *(f"{module or ''}.{alias.name}" for alias in names)]
+            case _:
+                continue
+        for stem in (folder.joinpath(*name.split(".")) for name in modules):
+            for file in (stem.with_suffix(".py"), stem / "__init__.py"):
+                if file.is_file() and file.is_relative_to(project) and not file.is_relative_to(OUR_PACKAGE):
+                    yield file
 
 
 def _digest(text: str) -> str:

@@ -5,13 +5,28 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 from ascmm.dtypes import DTYPES
+from ascmm.errors import InputError
 
 BACKENDS = ("sim", "camodel", "npu")
 CACHE_STATES = ("cold", "warm")
 LAYOUTS = ("nk", "kn", "nz")
 DTYPE_BYTES = {name: dtype.bits // 8 for name, dtype in DTYPES.items()}
 
-Status = Literal["ok", "illegal", "wrong", "crashed", "timeout"]
+# "not run" says nothing of the config: the host lacked memory, say. It is never stored.
+Status = Literal["ok", "illegal", "wrong", "crashed", "timeout", "not run"]
+
+
+def _normalise(record: object, kind: type, *names: str) -> None:
+    """Give equal records one spelling, and so one row in a database: 1 as a flag is True, numpy's 16 is 16."""
+    for name in names:
+        if type(value := getattr(record, name)) is not kind:
+            try:
+                if kind(value) != value:
+                    raise ValueError
+            except (TypeError, ValueError, OverflowError):
+                wanted = "true or false" if kind is bool else "a whole number"
+                raise InputError(f"{name} must be {wanted}, not {value!r}") from None
+            object.__setattr__(record, name, kind(value))
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -31,6 +46,8 @@ class Problem:
     layout: str = "nk"
 
     def __post_init__(self) -> None:
+        _normalise(self, int, "m", "n", "k")
+        _normalise(self, bool, "bias")
         if not self.out_dtype:
             object.__setattr__(self, "out_dtype", "int32" if self.dtype == "int8" else self.dtype)
 
@@ -69,6 +86,9 @@ class Shape:
     name: str = ""
     count: int = 1
 
+    def __post_init__(self) -> None:
+        _normalise(self, int, "count")
+
 
 @dataclass(frozen=True, order=True, slots=True)
 class Target:
@@ -78,6 +98,9 @@ class Target:
     soc: str
     cores: int
     cache: str = "cold"
+
+    def __post_init__(self) -> None:
+        _normalise(self, int, "cores")
 
     def __str__(self) -> str:
         return f"{self.soc}, {self.cores} cores, {self.cache} L2, {self.backend}"
@@ -129,7 +152,10 @@ VENDOR = Config(family="vendor")
 
 @dataclass(frozen=True, slots=True)
 class Measurement:
-    """What a back end found out about one config. Only an `ok` one has a latency."""
+    """What a back end found out about one config.
+
+    Only an `ok` one has a latency. If that has a reason too, the reason names a check that could not run.
+    """
 
     status: Status
     latency_us: float | None = None

@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from ascmm.autotune.contest import OUT_OF_TIME, Contest, RunContext, Verdict
@@ -16,6 +18,7 @@ from ascmm.autotune.settings import Settings
 from ascmm.autotune.site import Site
 from ascmm.autotune.space import Space
 from ascmm.autotune.worker import Halted, StopSignal
+from ascmm.db.failures import RETRY, has_failures
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 
@@ -36,6 +39,10 @@ class Campaign:
         self._standings = Standings(read_winners(db) if db.exists() else [], site.host, settings)
         self._untuned = {case: Untuned(case, why) for case in cases if (why := why_skipped(case, settings))}
         self._new_trials: Counter[Case] = Counter()
+        self._to_retry: set[Case] = set()
+        if settings.retry_failed and db.exists():
+            with Store(db, read_only=True) as store:
+                self._to_retry = {case for case in cases if has_failures(store, *case.key)}
 
     def dry_run(self) -> Outcome:
         """What `run` would do."""
@@ -66,11 +73,11 @@ class Campaign:
 
     def _open_cases(self, trials: int) -> list[Case]:
         cases = (case for case in self._cases if case not in self._untuned)
-        unfinished = (case for case in cases if not self._standings.is_done(case, trials))
+        unfinished = (case for case in cases if case in self._to_retry or not self._standings.is_done(case, trials))
         return sorted(unfinished, key=self._standings.urgency, reverse=True)
 
     def _list_shapes(self, store: Store) -> None:
-        store.begin_run("tune")
+        store.begin_run(RETRY if self._settings.retry_failed else "tune")
         for target in dict.fromkeys(case.target for case in self._cases):
             tunable = (case for case in self._cases if case.target == target and case not in self._untuned)
             store.add_shapes([case.shape for case in tunable], target)
@@ -83,7 +90,8 @@ class Campaign:
             donors = [each for _, each in sorted(winners.items()) if each.target.backend == context.host.backend]
             contests = {case: Contest(context, case, trials, winners.get(case.key), donors) for case in wave}
             try:
-                for verdict in pool.run([contest.run for contest in contests.values()]):
+                tasks = [partial(each.run, retry=case in self._to_retry) for case, each in contests.items()]
+                for verdict in pool.run(tasks):
                     if verdict.reason != OUT_OF_TIME:
                         self._note(verdict)
                         progress(ended := ended + 1, len(cases), _summary(verdict))
@@ -91,6 +99,7 @@ class Campaign:
                 self._new_trials.update({case: contest.new_trials for case, contest in contests.items()})
 
     def _note(self, verdict: Verdict) -> None:
+        self._to_retry.discard(verdict.case)
         if verdict.winner:
             self._standings.winners[verdict.case.key] = verdict.winner
         else:
@@ -101,7 +110,8 @@ class Campaign:
             if case not in self._untuned and (winner := self._standings.current(case)):
                 outcome.results.append(Tuned(case.shape, winner, self._new_trials[case]))
             else:
-                outcome.skipped.append(self._untuned.get(case, Untuned(case, OUT_OF_TIME)))
+                untuned = self._untuned.get(case, Untuned(case, OUT_OF_TIME))
+                outcome.skipped.append(replace(untuned, new_trials=self._new_trials[case]))
         return outcome
 
 

@@ -28,7 +28,7 @@ MEDIAN_ERROR = 0.93 / math.sqrt(FINAL_SAMPLES)  # of normal samples, in interqua
 
 @dataclass(frozen=True)
 class Finding:
-    """How a winner fares now: `ok`, `slower`, the status of a failed trial, or `unchecked`."""
+    """How a winner fares now: `ok`, `slower`, the status of a failed trial, or `unchecked` if a check did not run."""
 
     winner: Winner
     status: str
@@ -70,11 +70,13 @@ class Judge:
             (now,) = device.measure(problem, target, [config], samples=FINAL_SAMPLES)
             if now.status == "ok" and not now.checked:
                 now = device.check(problem, target, config)
+            if now.status == "not run":
+                return Finding(winner, "unchecked", reason=now.reason)
             if now.status != "ok":
                 return Finding.failed(winner, now)
             finding = self.compare(winner, latency_us(now), spread_us(now.samples_us))
             if not finding.regressed:
-                return finding
+                return replace(finding, status="unchecked", reason=now.reason) if now.reason else finding
             if len(now.samples_us) < 2:
                 break
         return replace(finding, measurement=now)

@@ -4,12 +4,11 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ascmm.autotune import promotion
 from ascmm.autotune.ledger import Ledger
-from ascmm.autotune.plan import Case
+from ascmm.autotune.plan import Case, is_current
 from ascmm.autotune.search import Search
 from ascmm.autotune.seeds import first_guesses
 from ascmm.autotune.settings import MOST_TRIALS, Settings
@@ -17,7 +16,6 @@ from ascmm.autotune.site import Host
 from ascmm.autotune.space import Space
 from ascmm.backends.base import Backend
 from ascmm.db.store import Store
-from ascmm.errors import BackendError
 from ascmm.records import VENDOR, Config, Measurement, Winner
 from ascmm.search_spaces import hand_rule, legal_or_none
 
@@ -25,6 +23,7 @@ NPU_BATCH = 4  # configs to a profile, whose export takes far longer than its ke
 SEARCH_SAMPLES = 10
 FINALISTS = 3
 SHORTLIST_TRIALS = 32
+MOST_NOT_RUN = 2  # trials of a family that cannot run here, before it is set aside for the shape
 OUT_OF_TIME = "the time budget ran out"
 
 
@@ -64,6 +63,9 @@ class Contest:
         self._baseline = rule[1] if rule else None
         if baseline_problem != problem:
             self._baseline_ledger = Ledger(context.store, baseline_problem, target, context.host.provenances)
+        self._stored = (
+            incumbent if incumbent and is_current(incumbent, context.host.provenances, self._settings) else None
+        )
         self._incumbent = None
         if incumbent and incumbent.config.family in context.host.provenances:
             config = legal_or_none(problem, target, incumbent.config)
@@ -77,7 +79,7 @@ class Contest:
     def new_trials(self) -> int:
         return sum(ledger.new_trials for ledger in {self._ledger, self._baseline_ledger})
 
-    def run(self, device: Backend) -> Verdict:
+    def run(self, device: Backend, *, retry: bool = False) -> Verdict:
         if self._is_late():
             return Verdict(self.case, reason=OUT_OF_TIME)
         seeds = self._seeds(device)
@@ -86,11 +88,14 @@ class Contest:
         if not space.has_choices and not (VENDOR in self._defenders and self._may_win(VENDOR)):
             return Verdict(self.case, reason=space.why_empty())
 
+        for ledger in dict.fromkeys([self._baseline_ledger, self._ledger]) if retry else ():
+            for config in ledger.failures():
+                ledger.record([config], [device.check(ledger.problem, ledger.target, config)])
         if self._baseline:
             self._measure_missing(device, self._baseline_ledger, [self._baseline])
         self._measure_missing(device, self._ledger, self._defenders)
         answered = self._search(device, space, seeds) if space.has_choices else MOST_TRIALS
-        if winner := self._final(device, answered):
+        if winner := self._against_stored(self._final(device, answered), answered):
             self._context.store.set_winner(winner)
             return Verdict(self.case, winner)
         self._context.store.drop_winner(self._problem, self._target)
@@ -98,10 +103,7 @@ class Contest:
 
     def _seeds(self, device: Backend) -> list[Config]:
         seeds = first_guesses(self._problem, self._target, self._settings, self._donors, self._trials)
-        if self._target.backend == "camodel":
-            with suppress(BackendError):  # the embedded simulator cannot time every kernel
-                return self._shortlist(device, seeds)
-        return seeds
+        return self._shortlist(device, seeds) if self._target.backend == "camodel" else seeds
 
     def _shortlist(self, device: Backend, seeds: list[Config]) -> list[Config]:
         """The embedded simulator's best, since a trial on CANN's takes minutes. Its times are not kept."""
@@ -112,6 +114,8 @@ class Contest:
         times_us: dict[Config, float] = {}
         while len(times_us) < SHORTLIST_TRIALS and (rows := search.ask()):
             (measurement,) = device.measure(self._problem, target, [space.config(rows[0])])
+            if measurement.status == "not run":  # the embedded simulator cannot time every kernel
+                return seeds
             search.tell(rows[0], measurement.latency_us)
             times_us[space.config(rows[0])] = promotion.latency_us(measurement)
         return sorted(times_us, key=times_us.__getitem__)
@@ -130,6 +134,9 @@ class Contest:
             self._measure_missing(device, self._ledger, configs)
             for row, config in zip(rows, configs, strict=True):
                 search.tell(row, self._ledger.latency_us(config))
+            for name, count in self._not_run().items():
+                if count >= MOST_NOT_RUN:
+                    search.exclude(space.rows_of(name))
         return self._spent()
 
     def _new_search(self, space: Space, seeds: list[Config]) -> Search:
@@ -156,6 +163,22 @@ class Contest:
             ledger.record([config], [checked])
         return None
 
+    def _against_stored(self, winner: Winner | None, trials: int) -> Winner | None:
+        """The stored winner stays if it is the faster and could not run: its plugin is not loaded, say."""
+        stored = self._stored
+        result = stored and self._ledger.results.get(self._incumbent or stored.config)
+        if not stored or (result and result.status != "not run") or (winner and winner.latency_us < stored.latency_us):
+            return winner
+        return replace(stored, search=self._search_digest(), trials=trials)
+
+    def _search_digest(self) -> str:
+        """Empty if some trial did not run, so that the next run takes the shape up again."""
+        return "" if self._not_run() else self._settings.digest(self._context.host.provenances)
+
+    def _not_run(self) -> Counter[str]:
+        """By family."""
+        return Counter(config.family for config, result in self._ledger.results.items() if result.status == "not run")
+
     def _winner(self, config: Config, timings: dict[Config, Measurement], trials: int) -> Winner:
         provenances, timing = self._context.host.provenances, timings[config]
         return Winner(
@@ -169,7 +192,7 @@ class Contest:
             vendor_us=self._ledger.latency_us(VENDOR),
             bounding_pipe=timing.bounding_pipe,
             tied=promotion.is_tied(config, timings),
-            search=self._settings.digest(provenances),
+            search=self._search_digest(),
             trials=trials,
         )
 
@@ -187,12 +210,15 @@ class Contest:
     def _trials_left(self) -> int:
         left = 0 if self._is_late() else self._trials - self._spent()
         # The baselines may have used up a tiny budget without being able to win.
-        return left if any(map(self._may_win, self._ledger.results)) else max(left, 1)
+        return left if any(map(self._may_win, self._ran())) else max(left, 1)
 
     def _spent(self) -> int:
         """The trials that count towards the total: the defenders', and those that can win."""
-        own = sum(config in self._defenders or self._may_win(config) for config in self._ledger.results)
+        own = sum(config in self._defenders or self._may_win(config) for config in self._ran())
         return own + (self._baseline_ledger is not self._ledger)
+
+    def _ran(self) -> list[Config]:
+        return [config for config, result in self._ledger.results.items() if result.status != "not run"]
 
     def _is_late(self) -> bool:
         return time.monotonic() > self._context.deadline
@@ -200,4 +226,4 @@ class Contest:
     def _why_all_failed(self) -> str:
         results = (result for config, result in self._ledger.results.items() if self._may_win(config))
         counts = Counter(f"{result.status}: {result.reason}" for result in results)
-        return "every trial failed: " + "; ".join(f"{why} ({count})" for why, count in counts.most_common(3))
+        return "no trial passed: " + "; ".join(f"{why} ({count})" for why, count in counts.most_common(3))

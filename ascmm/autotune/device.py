@@ -1,6 +1,8 @@
 """A back end that outlives its faults, and blames each on the config that caused it."""
 
+import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Protocol
 
 from ascmm.autotune.space import default_configs
@@ -11,6 +13,18 @@ from ascmm.search_spaces import families
 
 PROBE = Problem(64, 128, 128)
 PROBE_TRIES = 3
+# What Python, torch and the compiler say when memory or a disk fails them, and a worker that was ended from outside.
+HOST_FAILURE = re.compile(
+    r"MemoryError|bad_alloc|allocate memory|out of memory|failed to map segment|\[Errno \d+\]|No space left"
+    r"|quota exceeded|File too large|the worker died: (Killed|Terminated|Hangup|Interrupt|exit|.*limit exceeded)"
+)
+
+
+def blame(measurement: Measurement) -> Measurement:
+    """A crash that the host caused says nothing of the config."""
+    if measurement.status == "crashed" and HOST_FAILURE.search(measurement.reason):
+        return replace(measurement, status="not run")
+    return measurement
 
 
 class Channel(Protocol):
@@ -34,7 +48,7 @@ class Device:
 
         reply = self._call("measure", problem, target, list(configs), **options)
         if not isinstance(reply, Fault):
-            return reply
+            return list(map(blame, reply))
         suspect = configs[0] if len(configs) == 1 else reply.config
         return [_confirmed(reply if each == suspect else alone(each), alone, each) for each in configs]
 
@@ -46,7 +60,7 @@ class Device:
 
     def _call(self, method: str, problem: Problem, target: Target, subject: Any, **options: Any) -> Any:
         reply = self.channel.call(method, problem, target, subject, **options)
-        if isinstance(reply, Fault):
+        if isinstance(reply, Fault) and reply.status != "not run":
             self._prove_sound(target)
         return reply
 
@@ -68,4 +82,4 @@ def _confirmed(
     # A hang is too dear to repeat.
     if isinstance(reply, Fault) and reply.status == "crashed":
         reply = again(config)
-    return Measurement(reply.status, reason=reply.reason) if isinstance(reply, Fault) else reply
+    return blame(Measurement(reply.status, reason=reply.reason) if isinstance(reply, Fault) else reply)

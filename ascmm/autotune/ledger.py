@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Mapping, Sequence
 
+from ascmm.autotune.device import blame
 from ascmm.autotune.promotion import latency_us
+from ascmm.db.failures import wrong_trials
 from ascmm.db.store import Store
 from ascmm.records import Config, Measurement, Problem, Provenance, Target, Trial
 from ascmm.search_spaces import legal_or_none
@@ -12,34 +14,48 @@ log = logging.getLogger(__name__)
 
 
 class Ledger:
-    """A config's latest trial counts, but one that was ever wrong stays so. Stale trials do not count."""
+    """A config's latest trial counts, but a wrong one stays so until it passes a retry. Stale trials do not count."""
 
     def __init__(self, store: Store, problem: Problem, target: Target, provenances: Mapping[str, Provenance]) -> None:
         self.problem, self.target = problem, target
         self.results: dict[Config, Measurement] = {}
         self._store, self._provenances = store, provenances
-        for trial in store.trials(problem, target):
-            config = trial.config
-            current = trial.provenance == provenances.get(config.family)
-            wrong = config in self.results and self.results[config].status == "wrong"
-            if current and not wrong and legal_or_none(problem, target, config) == config:
-                self.results[config] = trial.measurement
-        self._inherited = len(self.results)
+        self._new: set[Config] = set()
+        trials = [trial for trial in store.trials(problem, target) if self._counts(trial)]
+        wrong = [trial for trial in trials if trial.measurement.status == "wrong"]
+        for trial in [*trials, *wrong_trials(store, wrong)]:
+            self.results[trial.config] = trial.measurement
+        self._inherited = set(self.results)
 
     @property
     def new_trials(self) -> int:
-        return len(self.results) - self._inherited
+        return len(self._new)
+
+    def failures(self) -> list[Config]:
+        return [config for config, result in self.results.items() if result.status != "ok"]
 
     def record(self, configs: Sequence[Config], measurements: Sequence[Measurement]) -> None:
+        """A config that did not run is remembered for this run only."""
         results = dict(zip(configs, measurements, strict=True))
+        ran = {config: result for config, result in results.items() if result.status != "not run"}
         self._store.add_trials(
             Trial(self.problem, self.target, config, self._provenances[config.family], measurement)
-            for config, measurement in results.items()
+            for config, measurement in ran.items()
         )
+        self._new |= (ran.keys() - self._inherited) | (ran.keys() & self.failures())
         self.results |= results
-        for config, result in results.items():
-            if result.status != "ok":  # or a family that never works would lose unnoticed
+        for config, result in results.items():  # said aloud, or a family that never works would lose unnoticed
+            if result.status == "not run":
+                log.warning("%s: a %s trial did not run: %s", self.problem, config.family, result.reason)
+            elif result.status != "ok":
                 log.warning("%s: a %s trial failed, %s: %s", self.problem, config.family, result.status, result.reason)
+            elif result.reason:
+                log.warning("%s: a %s trial was %s", self.problem, config.family, result.reason)
+
+    def _counts(self, trial: Trial) -> bool:
+        current = trial.provenance == self._provenances.get(trial.config.family)
+        own = blame(trial.measurement).status != "not run"  # release 0.1 stored the host's failures too
+        return current and own and legal_or_none(self.problem, self.target, trial.config) == trial.config
 
     def ranking(self) -> list[Config]:
         """The configs that work, fastest first."""

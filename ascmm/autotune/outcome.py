@@ -22,6 +22,7 @@ class Untuned:
     case: Case
     reason: str
     failed: bool = False
+    new_trials: int = 0
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,10 @@ class Outcome:
     skipped: list[Untuned] = field(default_factory=list)
     to_tune: list[Untuned] = field(default_factory=list)
 
+    @property
+    def new_trials(self) -> int:
+        return sum(each.new_trials for each in self.results) + sum(each.new_trials for each in self.skipped)
+
     def to_dict(self) -> dict[str, Any]:
         """The document that `ascmm-tune --json` prints."""
         return {
@@ -41,7 +46,9 @@ class Outcome:
             "soc": self.soc,
             "simulated": self.backend != "npu",
             "results": [_tuned(each) for each in self.results],
-            "skipped": [_case(each.case) | {"reason": each.reason} for each in self.skipped],
+            "skipped": [
+                _case(each.case) | {"reason": each.reason, "new_trials": each.new_trials} for each in self.skipped
+            ],
             "to_tune": [_case(each.case) | {"reason": each.reason} for each in self.to_tune],
         }
 

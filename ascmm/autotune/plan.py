@@ -1,13 +1,13 @@
 """What a run has to do, and in which order."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ascmm.autotune.settings import Settings
 from ascmm.autotune.site import Host
 from ascmm.hardware import roofline_us
-from ascmm.records import VENDOR, Problem, Shape, Target, Winner
-from ascmm.search_spaces import IllegalConfig, family, resolve, why_unsupported, why_untunable
+from ascmm.records import VENDOR, Problem, Provenance, Shape, Target, Winner
+from ascmm.search_spaces import IllegalConfig, family, legal_or_none, resolve, why_unsupported, why_untunable
 
 FIRST_ROUND_TRIALS = 16
 FIRST_WAVE, LARGEST_WAVE = 8, 256
@@ -42,9 +42,7 @@ class Standings:
     def current(self, case: Case) -> Winner | None:
         """The case's winner, unless it is stale or may not be served."""
         winner = self.winners.get(case.key)
-        if winner is None or winner.provenance != self._provenances.get(winner.config.family):
-            return None
-        return winner if self._settings.may_serve(winner.problem, winner.config) else None
+        return winner if winner and is_current(winner, self._provenances, self._settings) else None
 
     def is_done(self, case: Case, trials: int) -> bool:
         winner = self.current(case)
@@ -60,6 +58,15 @@ class Standings:
             return False, case.shape.count * (winner.latency_us - floor_us)
         stale = self.winners.get(case.key)
         return True, case.shape.count * (stale.latency_us if stale else floor_us)
+
+
+def is_current(winner: Winner, provenances: Mapping[str, Provenance], settings: Settings) -> bool:
+    """Whether a stored winner may stay. One of a plugin that is not loaded is judged by its toolchain alone."""
+    if winner.config.family not in provenances:
+        return not settings.deterministic and replace(winner.provenance, kernel="") == provenances["vendor"]
+    config = legal_or_none(winner.problem, winner.target, winner.config)
+    fresh = winner.provenance == provenances[winner.config.family]
+    return fresh and config is not None and settings.may_serve(winner.problem, config)
 
 
 def why_skipped(case: Case, settings: Settings) -> str | None:

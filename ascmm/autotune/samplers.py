@@ -56,6 +56,7 @@ class CandidateSampler(optuna.samplers.BaseSampler):
 
     def __init__(self, candidates: Candidates, seed: int) -> None:
         self.candidates = candidates
+        self.excluded = np.zeros(len(candidates), bool)
         self.random = np.random.default_rng(seed)
 
     @abstractmethod
@@ -69,7 +70,7 @@ class CandidateSampler(optuna.samplers.BaseSampler):
     ) -> int:
         history = History.of(study)
         scores = self.scores(history)
-        scores[history.rows] = -np.inf
+        scores[history.rows] = scores[self.excluded] = -np.inf
         return int(self.random.choice(np.flatnonzero(scores == scores.max())))
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, Any]:

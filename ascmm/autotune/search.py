@@ -43,6 +43,11 @@ class Search:
         state = TrialState.FAIL if latency_us is None else TrialState.COMPLETE
         self._study.tell(self._running.pop(row), latency_us, state)
 
+    def exclude(self, rows: range) -> None:
+        """Propose none of these from now on."""
+        self._untried.difference_update(rows)
+        self._sampler.excluded[rows] = True
+
     def _start(self, row: int | None) -> int:
         if row is not None:
             self._study.enqueue_trial({"row": row})

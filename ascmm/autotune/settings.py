@@ -29,11 +29,12 @@ class Settings:
     sampler: str = "gap"
     seed: int = 0
     profile: Profile = SHIPPED_PROFILE
+    retry_failed: bool = False
 
     def may_serve(self, problem: Problem, config: Config) -> bool:
         if not self.deterministic or config == VENDOR:
             return True
-        return not family(config.family).reorders_sum(problem, config.knobs)
+        return bool(family(config.family).is_deterministic(problem, config.knobs))
 
     def may_win(self, problem: Problem, config: Config) -> bool:
         return config.family in self.families and self.may_serve(problem, config)

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import accumulate
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from ascmm.autotune.samplers import Candidates
 from ascmm.autotune.settings import MOST_COMBINATIONS, Settings
 from ascmm.records import Config, Problem, Target
-from ascmm.search_spaces import Family, estimate_us, family, legal_or_none, why_unsupported
+from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, legal_or_none, why_unsupported
 
 HOPELESS = 4.0  # times the best estimate; such configs are also the costliest to try
 FEWEST_KEPT = 256
@@ -50,6 +51,11 @@ class Space:
         matches = (self._tables[index] == _knob_row(self._kinds[index], config)).all(axis=1)
         return self._starts[index] + int(np.flatnonzero(matches)[0])
 
+    def rows_of(self, name: str) -> range:
+        """The rows of one family."""
+        names = [kind.name for kind in self._kinds]
+        return range(*self._starts[names.index(name) :][:2]) if name in names else range(0)
+
     def why_empty(self) -> str:
         counts = "; ".join(f"{reason} ({count:,})" for reason, count in self.rejections.most_common())
         return f"no legal config: {counts}"
@@ -69,23 +75,31 @@ class Space:
         return Candidates(knobs, np.nan_to_num(prior_us, nan=np.nanmin(prior_us)))
 
     def _legal_grid(self, kind: Family) -> np.ndarray:
+        try:
+            with guarded(kind):
+                return self._apply_rules(kind)
+        except IllegalConfig as error:
+            self.rejections[str(error)] += 1
+            return np.empty((0, len(kind.knobs)), np.int64)
+
+    def _apply_rules(self, kind: Family) -> np.ndarray:
         problem, target = self._problem, self._target
-        nothing = np.empty((0, len(kind.knobs)), np.int64)
         if reason := why_unsupported(kind, problem, target):
-            self.rejections[reason] += 1
-            return nothing
-        values = {**kind.space(problem, target), **self._settings.knob_values.get(kind.name, {})}
+            raise IllegalConfig(reason)
+        values = {**kind.space(problem, target)}
+        if self._settings.deterministic and problem.sum_dtype != "int32":
+            values |= {name: [value] for name, value in kind.same_order.items()}
+        values |= self._settings.knob_values.get(kind.name, {})
         size = math.prod(map(len, values.values()))
         if size > MOST_COMBINATIONS:
-            self.rejections[f"{kind.name} is over the limit of {MOST_COMBINATIONS:,} combinations"] += size
-            return nothing
+            raise IllegalConfig(f"{kind.name} is over the limit of {MOST_COMBINATIONS:,} combinations")
         grid = np.meshgrid(*values.values(), indexing="ij")
         legal = np.ones(size, bool)
         with np.errstate(divide="ignore"):  # a rule may divide by a value that an earlier one refused
             knobs = kind.complete(problem, target, dict(zip(values, map(np.ravel, grid), strict=True)))
             rules = list(kind.rules(problem, target, knobs))
         if self._settings.deterministic:
-            rules.append((np.logical_not(kind.reorders_sum(problem, knobs)), "its summation order varies"))
+            rules.append((kind.is_deterministic(problem, knobs), "its summation order varies"))
         for holds, reason in rules:
             self.rejections += {reason: np.count_nonzero(legal & np.logical_not(holds))}
             legal &= np.asarray(holds, bool)
@@ -104,8 +118,9 @@ class Space:
         estimates_us = [np.full(len(table), np.nan) for table in tables]
         for kind, table, part in zip(self._kinds, tables, estimates_us, strict=True):
             if kind.schedule and len(table):
-                plan = kind.schedule(self._problem, self._target, dict(zip(kind.knobs, table.T, strict=True)))
-                part[:] = estimate_us(self._problem, self._target, plan, self._settings.profile)
+                with suppress(IllegalConfig), guarded(kind):
+                    plan = kind.schedule(self._problem, self._target, dict(zip(kind.knobs, table.T, strict=True)))
+                    part[:] = estimate_us(self._problem, self._target, plan, self._settings.profile)
         return estimates_us
 
 

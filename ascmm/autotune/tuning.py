@@ -4,9 +4,11 @@ import math
 import os
 import time
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ascmm import search_spaces
@@ -55,6 +57,7 @@ def tune(
     ray: str | None = None,
     time_budget_s: float | None = None,
     trial_timeout_s: float | None = None,
+    retry_failed: bool = False,
     dry_run: bool = False,
     progress: Progress = log_progress,
 ) -> Outcome:
@@ -82,10 +85,10 @@ def tune(
         if "vendor" in names and host.backend != "npu":
             raise InputError(f"vendor runs on the npu back end only, not on {host.backend}")
         names = names or tuple(name for name in sorted(host.provenances) if name != "vendor" or host.backend == "npu")
-        settings = Settings(names, knob_values, deterministic, sampler, seed, profile)
+        settings = Settings(names, knob_values, deterministic, sampler, int(seed), profile, retry_failed)
         cases = [Case(shape, target) for target in _targets(host, cores, cache) for shape in workload]
         trials = trials or (MOST_TRIALS if sampler == "exhaustive" else DEFAULT_TRIALS[host.backend])
-        campaign = Campaign(cases, Path(db), site, settings, min(trials, MOST_TRIALS))
+        campaign = Campaign(cases, Path(db), site, settings, min(int(trials), MOST_TRIALS))
         return campaign.dry_run() if dry_run else campaign.run(deadline, progress)
 
 
@@ -96,13 +99,14 @@ def _require_positive(**amounts: float | None) -> None:
 
 
 def _listed(items: Any) -> Iterable[Any]:
-    return [items] if isinstance(items, str | os.PathLike | Shape | Problem | int) else items
+    return [items] if isinstance(items, str | os.PathLike | Shape | Problem | Integral) else items
 
 
 def _gather(entries: Iterable[Entry], dtype: str, layout: str, **model_sizes: Any) -> list[Shape]:
     """The shapes of all entries, one per problem."""
     files, shapes = [], []
     for entry in entries:
+        entry = entry.tolist() if isinstance(entry, np.ndarray) else entry
         match entry:
             case str() | os.PathLike():
                 files.append(entry)

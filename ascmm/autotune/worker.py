@@ -22,7 +22,7 @@ from threadpoolctl import threadpool_limits
 
 from ascmm.backends import DeviceFault
 from ascmm.backends.base import Backend
-from ascmm.errors import AscmmError, BackendError
+from ascmm.errors import AscmmError, BackendError, CannotRun
 from ascmm.records import Config, Problem, Status, Target
 from ascmm.search_spaces import load_plugin, plugin_paths
 
@@ -52,7 +52,7 @@ class StopSignal:
 
 @dataclass(frozen=True)
 class Fault:
-    """A call that cost the worker its life. `config` is the culprit, if the back end could tell."""
+    """A call that gave no result. `config` is the culprit, if the back end could tell."""
 
     status: Status
     reason: str
@@ -87,6 +87,7 @@ class Worker:
                 start_new_session=True,
             )
         if fault := self._exchange((self._recipe, self._device), START_TIMEOUT_S):
+            self.close(patience_s=0)
             raise BackendError(f"cannot open the {self._recipe.backend} back end: {fault.reason}")
 
     def call(self, method: str, problem: Problem, target: Target, subject: Any, **options: Any) -> Any:
@@ -107,7 +108,7 @@ class Worker:
 
     def _exchange(self, request: Any, timeout_s: float) -> Any:
         reply = self._await_reply(request, timeout_s)
-        if isinstance(reply, Fault | Exception):
+        if isinstance(reply, Exception) or (isinstance(reply, Fault) and reply.status != "not run"):
             self.close(patience_s=0)
         if isinstance(reply, Exception):
             raise reply
@@ -162,6 +163,8 @@ def _outcome(action: Callable[..., Any], *arguments: Any, passing: type[Exceptio
         return action(*arguments)
     except DeviceFault as fault:
         return Fault(fault.status, str(fault), fault.config)
+    except CannotRun as error:
+        return Fault("not run", str(error))
     except passing as error:
         return error
     except Exception as error:

@@ -1,24 +1,58 @@
-"""A short proof that a back end works: every family and dtype, on ragged shapes, against the reference."""
+"""A short proof that a back end works: every family and dtype, on shapes that it accepts, against the reference."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice, product
 
 from ascmm.backends.base import Backend
-from ascmm.records import Config, Measurement, Problem, Target
-from ascmm.search_spaces import families, legal_or_none
+from ascmm.records import LAYOUTS, Config, Measurement, Problem, Target
+from ascmm.search_spaces import IllegalConfig, families, family, guarded, legal_or_none, why_unsupported
 
 DTYPES = (("fp16", "fp16"), ("bf16", "bf16"), ("fp32", "fp32"), ("int8", "int32"), ("int8", "fp16"))
 # M, N, K, bias and layout. Between them: one row, several tiles of K, and a tail along each axis.
-FORMS = ((64, 128, 200, False, "nk"), (1, 72, 1040, False, "kn"), (150, 272, 288, True, "nz"))
+RAGGED = ((64, 128, 200, False, "nk"), (1, 72, 1040, False, "kn"), (150, 272, 288, True, "nz"))
+# M, N and K for a family that refuses those, with the likeliest to show a fault first.
+ROUND = sorted(
+    product((100, 256, 1, 16, 1024), (512, 768, 128, 4096), (1024, 768, 128, 4096)),
+    key=lambda sizes: sizes[0] * sizes[1] * sizes[2] > 2**28,
+)
+MOST_CONFIGS = 256  # of a family's space, in which to look for a legal one
 
 
 def examine(backend: Backend, target: Target) -> Iterator[tuple[Problem, Config, Measurement]]:
-    """Check the default config of each family on each problem that it supports."""
-    for dtype, out_dtype in DTYPES:
-        for m, n, k, bias, layout in FORMS:
-            problem = Problem(m, n, k, dtype, out_dtype, bias, layout)
-            defaults = (legal_or_none(problem, target, {"family": name}) for name in [*families(), "vendor"])
-            configs = list(filter(None, defaults))
-            results = backend.measure(problem, target, configs, samples=3) if configs else []
-            for config, result in zip(configs, results, strict=True):
-                done = result.checked or result.status != "ok"
-                yield problem, config, result if done else backend.check(problem, target, config)
+    """Check each family on a few problems of each dtype that it supports."""
+    cases: dict[Problem, list[Config]] = {}
+    for dtypes, name in product(DTYPES, [*families(), "vendor"]):
+        for problem, config in _cases(name, dtypes, target):
+            cases.setdefault(problem, []).append(config)
+    for problem, configs in cases.items():
+        for config, result in zip(configs, backend.measure(problem, target, configs, samples=3), strict=True):
+            done = result.checked or result.status != "ok"
+            yield problem, config, result if done else backend.check(problem, target, config)
+
+
+def _cases(name: str, dtypes: tuple[str, str], target: Target) -> list[tuple[Problem, Config]]:
+    def accepted(forms: Iterable[tuple[int, int, int, bool, str]]) -> Iterator[tuple[Problem, Config]]:
+        problems = (Problem(m, n, k, *dtypes, bias, layout) for m, n, k, bias, layout in forms)
+        return ((problem, config) for problem in problems if (config := _some_config(name, problem, target)))
+
+    cases = list(accepted(RAGGED))
+    # The ragged shapes try each layout, and a bias. A family may take one of those on round sizes alone.
+    for bias, layout in product((False, True), LAYOUTS):
+        problems = [problem for problem, _ in cases]
+        if layout not in {each.layout for each in problems} or bias not in {each.bias for each in problems}:
+            cases += islice(accepted((*sizes, bias, layout) for sizes in ROUND), 1 if cases else 2)
+    return cases
+
+
+def _some_config(name: str, problem: Problem, target: Target) -> Config | None:
+    """The family's defaults, or else the first legal config of its space."""
+    config = legal_or_none(problem, target, {"family": name})
+    if config or name == "vendor" or why_unsupported(family(name), problem, target):
+        return config
+    with suppress(IllegalConfig), guarded(family(name)):
+        space = family(name).space(problem, target)
+        for values in islice(product(*space.values()), MOST_CONFIGS):
+            if config := legal_or_none(problem, target, {"family": name, **dict(zip(space, values, strict=True))}):
+                return config
+    return None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ascmm.errors import BackendError
+from ascmm.errors import CannotRun
 from ascmm.records import Config, Status
 
 # CANN's error codes, from torch_npu's NPUErrorCodes.h.
@@ -37,7 +37,7 @@ def blaming(config: Config | None) -> Iterator[None]:
     except RuntimeError as error:
         message = str(error).strip().partition("\n")[0]
         if OUT_OF_MEMORY.search(message):
-            raise BackendError(f"the device has no memory left; is a server using it? {message}") from error
+            raise CannotRun(f"the device has no memory left; is a server using it? {message}") from error
         for code, (status, reason) in FAULTS.items():
             if code in message:
                 raise DeviceFault(status, f"{reason} (CANN error {code})", config) from error

@@ -60,13 +60,15 @@ def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_jso
     regressions = sum(finding.regressed for finding in findings)
     checked = sum(finding.status != "unchecked" for finding in findings)
     if as_json:
-        click.echo(json.dumps({"regressions": regressions, "results": list(map(_document, findings))}))
+        counts = {"regressions": regressions, "unchecked": len(findings) - checked}
+        click.echo(json.dumps(counts | {"results": list(map(_document, findings))}))
     else:
         for finding in findings:
             if finding.status != "ok":
                 click.echo(_line(finding))
+        left = f", {len(findings) - checked} not checked" if checked < len(findings) else ""
         note = " The times are simulated." * all(finding.winner.target.simulated for finding in findings)
-        click.echo(f"{checked} checked, {regressions} regressed.{note}")
+        click.echo(f"{checked} checked, {regressions} regressed{left}.{note}")
     if regressions:
         sys.exit(REGRESSION_EXIT_CODE)
     if not checked:
@@ -83,7 +85,7 @@ def _document(finding: "Finding") -> dict[str, Any]:
 def _line(finding: "Finding") -> str:
     winner, now_us = finding.winner, finding.latency_us
     where = f"{winner.problem} on {winner.target.cores} cores of {winner.target.soc}"
-    if now_us is None:
+    if now_us is None or finding.reason:
         return f"{finding.status}: {where}: {finding.reason}"
     change = now_us / winner.latency_us - 1
     unit = "us simulated" if winner.target.simulated else "us"

@@ -1,6 +1,5 @@
 """`ascmm doctor`."""
 
-from collections import Counter
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from ascmm.commands import options, tune
 from ascmm.errors import AscmmError, BackendError
 from ascmm.hardware import DEFAULT_SOC, chip
 from ascmm.records import BACKENDS, Target
+from ascmm.search_spaces import broken_plugins, families
 
 if TYPE_CHECKING:  # the workers take a while to import, which --help should not
     from ascmm.autotune.device import Device
@@ -26,7 +26,8 @@ if TYPE_CHECKING:  # the workers take a while to import, which --help should not
 def doctor(**arguments: Any) -> None:
     """Say what this host has and lacks, and check every kernel on it.
 
-    Each family and dtype runs on a few ragged shapes, and is compared with the reference.
+    Each family and dtype runs on a few shapes that it accepts, and is compared with the reference. The exit code
+    is 1 if a family for this chip is wrong or went unchecked.
     """
     from ascmm.autotune.site import Placement, open_site
     from ascmm.autotune.worker import StopSignal
@@ -37,7 +38,7 @@ def doctor(**arguments: Any) -> None:
         target = Target(site.host.backend, site.host.soc, site.host.cores)
         broken = [device.name for device in site.devices(StopSignal(), 1) if not _is_sound(device, target)]
     if broken:
-        raise AscmmError(f"checks failed on {', '.join(broken)}")
+        raise AscmmError(f"checks failed on {', '.join(broken)}, or did not run")
     click.echo(f"\nAll checks passed on the {target.backend} back end.")
 
 
@@ -54,15 +55,25 @@ def _print_needs(soc: str) -> None:
 def _is_sound(device: "Device", target: Target) -> bool:
     where = device.name if target.backend == "npu" else f"the {target.backend} back end"
     click.echo(f"\nChecking {target.soc} with {target.cores} cube cores, on {where}.")
-    statuses: Counter[str] = Counter()
+    architecture = chip(target.soc).architecture
+    unseen = {name for name, kind in families().items() if architecture in kind.architectures}
+    for name in sorted(families().keys() - unseen):
+        click.echo(f"skipped  {name:<7} it is not for {target.soc}")
+    statuses = set()
     try:
         with closing(device.channel):
             for problem, config, result in examine(device, target):
-                statuses[result.status] += 1
-                click.echo(f"{result.status:<8} {config.family:<7} {problem!s:<30} {result.reason}".rstrip())
+                status = "not run" if result.status == "ok" and result.reason else result.status
+                statuses.add(status)
+                unseen.discard(config.family)
+                click.echo(f"{status:<8} {config.family:<7} {problem!s:<30} {result.reason}".rstrip())
     except BackendError as error:
         click.echo(f"failed   {error}")
         return False
-    if not statuses:
+    for name in sorted(unseen):
+        click.echo(f"not run  {name:<7} its rules refuse every shape tried; check it with `ascmm measure M N K`")
+    for name in broken_plugins():
+        click.echo(f"not run  {name} does not load")
+    if not statuses and not unseen:
         click.echo(f"failed   no kernel family runs on {target.soc}; give one with --plugin")
-    return set(statuses) == {"ok"}
+    return statuses == {"ok"} and not unseen and not broken_plugins()

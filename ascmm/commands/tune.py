@@ -102,7 +102,7 @@ def interruptible(message: str) -> Iterator[None]:
     help="The kernel families to search, of direct, norm, mdl, vendor and plugins.  [default: all]",
 )
 @click.option("--space", type=options.FILE, help="A YAML file of knob values to search: family, knob, values.")
-@click.option("--deterministic", is_flag=True, help="Leave out configs whose summation order varies.")
+@click.option("--deterministic", is_flag=True, help="Search only configs that give equal results for equal rows.")
 @click.option(
     "--trials",
     metavar="N",
@@ -128,6 +128,7 @@ def interruptible(message: str) -> Iterator[None]:
     help="Stop after this long, such as 45m or 2h. The shapes that matter most go first.",
 )
 @trial_timeout
+@click.option("--retry-failed", is_flag=True, help="Run the trials that are stored as failed again.")
 @click.option("--dry-run", is_flag=True, help="List what is to tune, done and skipped. Needs no device.")
 @options.as_json
 def tune(as_json: bool, **arguments: Any) -> None:
@@ -152,7 +153,9 @@ def tune(as_json: bool, **arguments: Any) -> None:
     if not as_json:
         _print_results(outcome)
     if failures := sum(each.failed for each in outcome.skipped):
-        raise AscmmError(f"every trial failed for {failures} of the shapes")
+        raise AscmmError(f"no trial passed for {failures} of the shapes; --retry-failed runs stored failures again")
+    if not outcome.results:
+        log.warning("Nothing was tuned: every shape was skipped, for the reasons above. --dry-run lists them too.")
 
 
 @contextmanager
@@ -185,8 +188,7 @@ def _print_results(outcome: "Outcome") -> None:
 
     results = outcome.results
     show(winners_table([each.winner for each in results], {each.shape for each in results}))
-    new_trials = sum(each.new_trials for each in results)
-    click.echo(f"{len(results)} tuned, {len(outcome.skipped)} skipped; {new_trials} new trials.")
+    click.echo(f"{len(results)} tuned, {len(outcome.skipped)} skipped; {outcome.new_trials} new trials.")
 
 
 def _print_plan(outcome: "Outcome") -> None:

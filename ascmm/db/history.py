@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, func, select
 
 from ascmm.db import schema
+from ascmm.db.failures import SUBJECT, found_wrong
 from ascmm.db.store import named, parse_config
 from ascmm.records import Provenance
 
@@ -40,16 +41,14 @@ def standing_winners(connection: Connection, before_ns: int = _END_OF_TIME_NS) -
 
 def _candidates(connection: Connection, before_ns: int) -> Iterable[Row[Any]]:
     history, trial = schema.winner_history, schema.trials.c
-    subject = ("target_id", "problem_id", "config_id", "provenance_id")
-    found_wrong = select(*trial[subject]).where(trial.status == "wrong", trial.at_ns < before_ns)
-    wrong = set(map(tuple, connection.execute(found_wrong)))
+    wrong = set(map(tuple, connection.execute(found_wrong().where(trial.at_ns < before_ns))))
     replaced = select(history.c.replaces).where(history.c.replaces.is_not(None), history.c.at_ns < before_ns)
     rows = connection.execute(
         select(history, schema.configs.c.json)
         .join_from(history, schema.configs)  # which leaves out the rows that record a drop
         .where(history.c.at_ns < before_ns, history.c.uuid.not_in(replaced))
     )
-    return [row for row in rows if tuple(getattr(row, name) for name in subject) not in wrong]
+    return [row for row in rows if tuple(getattr(row, name) for name in SUBJECT) not in wrong]
 
 
 def _debuts_ns(connection: Connection, versions: Mapping[int, Hashable]) -> dict[int, int]:

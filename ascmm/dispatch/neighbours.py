@@ -6,12 +6,13 @@ a tile's height, are then varied, and the cost model picks. Nothing here knows a
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import inf, log2
 
 from ascmm.errors import InputError
 from ascmm.records import VENDOR, Config, Problem, Target, Winner
-from ascmm.search_spaces import Family, estimate_us, family, legal_or_none, why_unsupported
+from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, legal_or_none, why_unsupported
 
 DOUBT_PER_DOUBLING = 0.02  # what a donor's evidence loses with distance
 DOUBT_OF_A_CHANGE = 0.02  # what the model must promise before a tuned value is given up
@@ -43,7 +44,7 @@ def borrow(winners: Iterable[Winner], problem: Problem, target: Target, donors: 
     scored = []
     for donor in nearest:
         apart = distance(donor, problem, target)
-        for config, model_us in _adaptations(donor, problem, target):
+        for config, model_us in _guarded_adaptations(donor, problem, target):
             if model_us is None or (not apart and config == donor.config):
                 # The model cannot judge it, or need not: first if it is the nearest, and else last.
                 scored.append((0 if donor is nearest[0] else inf, config, donor))
@@ -87,20 +88,27 @@ def _can_run(name: str, problem: Problem, target: Target) -> bool:
     return is_known(name) and not why_unsupported(family(name), problem, target)
 
 
-def _adaptations(donor: Winner, problem: Problem, target: Target) -> Iterator[tuple[Config, float | None]]:
-    """Legal variants of a winner's config, each with the model's time if its family has a model."""
+def _guarded_adaptations(donor: Winner, problem: Problem, target: Target) -> Iterator[tuple[Config, float | None]]:
     if donor.config == VENDOR:
         yield VENDOR, None
         return
+    with suppress(IllegalConfig), guarded(family(donor.config.family)):
+        yield from _adaptations(donor, problem, target)
+
+
+def _adaptations(donor: Winner, problem: Problem, target: Target) -> Iterator[tuple[Config, float | None]]:
+    """Legal variants of a winner's config, each with the model's time if its family has a model."""
     kind = family(donor.config.family)
     there, here = kind.space(donor.problem, donor.target), kind.space(problem, target)
     chosen = _chosen_knobs(kind, donor, there)
     moved = {name: _move(value, there.get(name), here.get(name)) for name, value in chosen.items()}
     # A table that was tuned for repeatable sums keeps them.
-    may_reorder = kind.knobs.keys() <= donor.config.keys() and kind.reorders_sum(donor.problem, donor.config)
+    whole = kind.knobs.keys() <= donor.config.keys()
+    may_reorder = whole and kind.reorders_sum(donor.problem, donor.config)
+    in_order = dict(kind.same_order) if kind.same_order.items() <= donor.config.items() else {}
     shaped = [name for name in here if name in moved and here[name] != there.get(name)]
     for at, knobs in enumerate(_variants(moved, shaped, here)):
-        config = _legal(kind, knobs, problem, target)
+        config = _legal(kind, in_order | dict(knobs), problem, target)
         if config and (may_reorder or not kind.reorders_sum(problem, config)):
             if kind.schedule is None:
                 yield config, None

@@ -130,7 +130,7 @@ def _plan(
     route = partial(Route, None if choice.source == "exact" and not choice.stale else problem)
     if reason := why_withheld(table, choice, device):
         return route(reason)
-    if deterministic and family(choice.config.family).reorders_sum(problem, choice.config.knobs):
+    if deterministic and not family(choice.config.family).is_deterministic(problem, choice.config.knobs):
         return route("not deterministic")
     if device.type != "npu":
         return route("", choice, partial(_simulate, choice))

@@ -1,7 +1,8 @@
 """What a kernel family tells the tuner about itself."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,16 +51,23 @@ class Family:
     complete: Callable[[Problem, Target, Knobs], Knobs]  # fills in the knobs that are left out
     rules: Callable[[Problem, Target, Knobs], Iterable[Rule]]
     plan: Callable[[Problem, Target, Config], Any] | str  # gives the `Launch`; or "module:function" of that
-    sources: tuple[Path, ...]  # a change to the code in these makes stored results stale
+    sources: tuple[Path, ...] = ()  # a change to the code in these, or in a plugin's own, makes results stale
     unsupported: Callable[[Problem, Target], str | None] = lambda problem, target: None
     schedule: Callable[[Problem, Target, Knobs], Schedule] | None = None  # without it the search has no prior
     reorders_sum: Callable[[Problem, Knobs], Number] = lambda problem, knobs: False  # from run to run
     architectures: tuple[str, ...] = ("c220",)
+    same_order: Mapping[str, int] = field(default_factory=dict)  # the knobs at which all tiles sum K in one order
+    revision: str = ""  # of a built-in kernel, in place of `sources`: changed whenever what it emits changes
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
-        return provenance.fingerprint(*self.sources)
+        """The kernel's part of a provenance."""
+        return self.revision + (provenance.fingerprint(*self.sources) if self.sources else "")
 
-
-def kernel_sources(*names: str) -> tuple[Path, ...]:
-    return tuple(Path(__file__).parents[1] / "kernels" / f"{name}.py" for name in names)
+    def is_deterministic(self, problem: Problem, knobs: Knobs) -> Number:
+        """Whether equal rows give equal results, within a batch and from run to run."""
+        holds = self.reorders_sum(problem, knobs) == 0
+        if problem.sum_dtype != "int32":  # integer sums are exact in any order
+            for name, value in self.same_order.items():
+                holds = holds & (knobs[name] == value)
+        return holds

@@ -6,7 +6,7 @@ from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up
 from ascmm.hardware import FRACTAL_ROWS, chip
 from ascmm.records import Problem, Target
 from ascmm.search_spaces import sizes
-from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule, kernel_sources
+from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 
 MOST_L1_STAGES = 4
 
@@ -143,9 +143,10 @@ DIRECT = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.direct:plan",
-    sources=kernel_sources("direct", "buffers", "cube"),
+    revision="ed413f05a34c",
     unsupported=unsupported,
     schedule=schedule,
     # Atomic adds land in the order in which cores arrive. Integer sums do not mind.
     reorders_sum=lambda problem, knobs: (knobs["split_k"] > 1) & (problem.dtype != "int8"),
+    same_order={"stagger": 0},
 )

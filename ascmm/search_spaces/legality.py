@@ -1,6 +1,12 @@
 """Whether a config may run, and if not, why. Every other part asks here."""
 
-from collections.abc import Iterable, Mapping
+import logging
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from ascmm.arithmetic import round_up
@@ -10,6 +16,8 @@ from ascmm.records import LAYOUTS, VENDOR, Config, Problem, Target
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.registry import families, family
 
+log = logging.getLogger(__name__)
+
 OUT_DTYPES = {"fp16": ("fp16", "fp32"), "bf16": ("bf16", "fp32"), "fp32": ("fp32",), "int8": ("int32", "fp16")}
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
 LARGEST_KNOB = 2**24
@@ -17,6 +25,25 @@ LARGEST_KNOB = 2**24
 
 class IllegalConfig(InputError):
     """A config breaks a rule. The message is the rule's reason."""
+
+
+@contextmanager
+def guarded(kind: Family) -> Iterator[None]:
+    """Turn an exception in a family's own code into a refusal, so that a plugin's bug stops no other family."""
+    try:
+        yield
+    except IllegalConfig:
+        raise
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        reason = f"{kind.name} raised {error!r} at {Path(place.filename).name}:{place.lineno}"
+        _warn_once(reason)
+        raise IllegalConfig(reason) from error
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    log.warning("The family %s", reason)
 
 
 def why_untunable(problem: Problem) -> str | None:
@@ -41,7 +68,11 @@ def why_unsupported(kind: Family, problem: Problem, target: Target) -> str | Non
     """Why no config of this family can run this problem."""
     if chip(target.soc).architecture not in kind.architectures:
         return f"{kind.name} does not run on {target.soc}"
-    return why_untunable(problem) or kind.unsupported(problem, target)
+    try:
+        with guarded(kind):
+            return why_untunable(problem) or kind.unsupported(problem, target)
+    except IllegalConfig as error:
+        return str(error)
 
 
 def resolve(problem: Problem, target: Target, config: Mapping[str, Any]) -> Config:
@@ -56,13 +87,14 @@ def resolve(problem: Problem, target: Target, config: Mapping[str, Any]) -> Conf
     for name, value in given.items():
         if name not in kind.knobs:
             raise IllegalConfig(f"{kind.name} has no knob {name!r}; its knobs: {', '.join(kind.knobs)}")
-        if not isinstance(value, int) or not kind.knobs[name] <= value <= LARGEST_KNOB:
+        if not isinstance(value, Integral) or not kind.knobs[name] <= int(value) <= LARGEST_KNOB:
             raise IllegalConfig(f"{name} is a whole number from {kind.knobs[name]} to 2^24, not {value!r}")
-    knobs = kind.complete(problem, target, given)
-    for holds, reason in kind.rules(problem, target, knobs):
-        if not holds:
-            raise IllegalConfig(reason)
-    return Config(family=kind.name, **{name: int(knobs[name]) for name in kind.knobs})
+    with guarded(kind):
+        knobs = kind.complete(problem, target, given)
+        for holds, reason in kind.rules(problem, target, knobs):
+            if not holds:
+                raise IllegalConfig(reason)
+        return Config(family=kind.name, **{name: int(knobs[name]) for name in kind.knobs})
 
 
 def legal_or_none(problem: Problem, target: Target, config: Mapping[str, Any]) -> Config | None:

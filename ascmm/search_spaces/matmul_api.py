@@ -11,7 +11,7 @@ from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, chip
 from ascmm.provenance import pyasc_is_dev
 from ascmm.records import Problem, Target
 from ascmm.search_spaces import sizes
-from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule, kernel_sources
+from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 
 SIDES = ("a", "base_m", "step_m"), ("b", "base_n", "step_n")  # x, and the weight
 STEPS = (1, 2, 4, 8, 16)  # powers of two, so that one step always divides another
@@ -50,11 +50,13 @@ def complete(mdl: bool, problem: Problem, target: Target, given: Knobs) -> Knobs
     sums = facts.l0c_bytes // (sizes.SUM_BYTES * knobs["l0c_stages"])
     l0_edge = facts.l0b_bytes // (l0_stages * stated[2] * problem.element_bytes)
 
-    def edge(extent: int, unit: int, *limits: Number) -> Number:
+    def edge(extent: int, unit: Number, *limits: Number) -> Number:
         return most(unit, round_down(least(round_up(extent, unit), l0_edge, *limits), unit))
 
     rows = knobs.setdefault("base_m", edge(problem.m, FRACTAL_ROWS, 128, sums // stated[1]))
-    columns = knobs.setdefault("base_n", edge(problem.n, sizes.column_unit(problem), 256, sums // rows))
+    rounded = (mdl and _rounds_columns(problem)) & ((knobs["step_n"] > 1) | (knobs["static"] == 1))
+    column_unit = where(rounded, 32, sizes.column_unit(problem))
+    columns = knobs.setdefault("base_n", edge(problem.n, column_unit, 256, sums // rows))
     base_k = knobs.setdefault("base_k", sizes.deepest_base_k(problem, facts, rows, columns, l0_stages))
     for name, base in (("region_m", rows), ("region_n", columns)):  # 0 stands for one base block
         knobs[name] = where(given.get(name, 0) == 0, base, given.get(name, 0))
@@ -114,8 +116,28 @@ def rules(mdl: bool, problem: Problem, target: Target, knobs: Knobs) -> Iterator
     if problem.layout == "nz":
         yield knobs["region_n"] % FRACTAL_ROWS == 0, "region_n must be a multiple of 16 for an nz weight"
     yield columns % sizes.column_unit(problem) == 0, "base_n must be a multiple of 32 for an int8 kn weight"
+    yield from _miscomputed_rules(mdl, problem, knobs)
     if mdl:
         yield from _mdl_rules(knobs, rounds=ceil_div(problem.k, base_k))
+
+
+def _miscomputed_rules(mdl: bool, problem: Problem, knobs: Knobs) -> Iterator[Rule]:
+    """Tilings that CANN accepts and then computes wrongly."""
+    # Here CANN keeps x in L0 until the kernel ends (matmul_utils.h), so a core's second region reuses its first's.
+    one_block = (problem.k <= knobs["base_k"]) & (least(knobs["region_m"], problem.m) <= knobs["base_m"])
+    cached = (knobs["static"] == 1) & one_block & (_regions(problem, knobs) > knobs["blocks"])
+    yield cached == 0, "CANN miscomputes a static tiling with several regions a core, where x is one base block"
+    if mdl and _rounds_columns(problem):
+        one_column = (knobs["step_n"] == 1) & (knobs["static"] == 0)
+        yield (
+            one_column | (knobs["base_n"] % 32 == 0),
+            "CANN miscomputes int8 with step_n above 1 or a static tiling, unless base_n is a multiple of 32",
+        )
+
+
+def _rounds_columns(problem: Problem) -> bool:
+    """Whether MDL rounds a block's offset in its panel up to 32 columns (scheduler_mdl_base.h)."""
+    return problem.dtype == "int8" and problem.layout != "kn"
 
 
 def _mdl_rules(knobs: Knobs, rounds: Number) -> Iterator[Rule]:
@@ -178,9 +200,10 @@ def _family(name: str) -> Family:
         complete=partial(complete, mdl),
         rules=partial(rules, mdl),
         plan="ascmm.kernels.matmul_api:plan",
-        sources=kernel_sources("matmul_api", "cube"),
+        revision="2cab9cf8fec5",
         unsupported=unsupported,
         schedule=partial(schedule, mdl),
+        same_order={"k_reorder": 0} if mdl else {},
     )
 
 

@@ -1,6 +1,9 @@
 """The kernel families that this process knows: ours, installed ones, and those of plugin files."""
 
+import inspect
+import logging
 import sys
+from dataclasses import replace
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
@@ -9,6 +12,8 @@ from ascmm.errors import InputError
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.direct import DIRECT
 from ascmm.search_spaces.matmul_api import MDL, NORM
+
+log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "ascmm.families"
 
@@ -24,7 +29,7 @@ def family(name: str) -> Family:
 
 
 def families() -> dict[str, Family]:
-    _load_entry_points()
+    broken_plugins()
     return dict(_families)
 
 
@@ -58,16 +63,22 @@ def plugin_paths() -> list[Path]:
 
 
 @cache
-def _load_entry_points() -> None:
+def broken_plugins() -> list[str]:
+    """Load the installed families, once, and name those that fail. They do not stop the others."""
+    broken = []
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
         try:
-            loaded = entry.load()
+            _register(entry.load(), Path(inspect.getfile(sys.modules[entry.module])))
         except Exception as error:
-            raise InputError(f"cannot load the family at {entry.value}: {error}") from error
-        _register(loaded, entry.value)
+            log.warning("Leaving out the family at %s: %s: %s", entry.value, type(error).__name__, error)
+            broken.append(entry.value)
+    return broken
 
 
-def _register(new: Family, origin: Path | str) -> Family:
-    if new.name == "vendor" or _families.setdefault(new.name, new) is not new:
+def _register(new: Family, origin: Path) -> Family:
+    if missing := [path for path in new.sources if not Path(path).is_file()]:
+        raise InputError(f"{origin}: {new.name} names {missing[0]} in its sources, and there is no such file")
+    own = replace(new, sources=(origin, *new.sources))
+    if new.name == "vendor" or replace(_families.setdefault(new.name, own), sources=new.sources) != new:
         raise InputError(f"{origin}: the family name {new.name!r} is taken")
-    return new
+    return _families[new.name]

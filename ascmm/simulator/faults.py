@@ -1,6 +1,6 @@
 """What the simulator raises."""
 
-from ascmm.errors import BackendError
+from ascmm.errors import CannotRun
 
 
 class Fault(Exception):
@@ -10,7 +10,7 @@ class Fault(Exception):
         return ": ".join(self.args)
 
 
-class Unsupported(BackendError):
+class Unsupported(CannotRun):
     """The simulator does not model this kernel or chip, so it cannot judge it. Takes the name of what it lacks."""
 
     def __str__(self) -> str:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ascmm.autotune.device import PROBE
 from ascmm.autotune.worker import Fault
 from ascmm.backends import DeviceFault
-from ascmm.errors import BackendError
+from ascmm.errors import BackendError, CannotRun
 from ascmm.records import VENDOR, Measurement
 from ascmm.search_spaces import estimate_us, family
 
@@ -29,6 +30,8 @@ class Fake:
     hang: dict | None = None
     lie: dict | None = None  # ten times as fast, and wrong
     poison: dict | None = None  # runs well, and makes the process fault at its next call
+    host_failure: dict | None = None  # raises `host_error`, or kills the worker if that is a signal
+    host_error: BaseException | int = signal.SIGKILL
     broken_devices: tuple = ()
     locked_devices: tuple = ()
     missing_backend: str = ""
@@ -74,7 +77,7 @@ class FakeBackend:
 
     def measure(self, problem, target, configs, *, samples=20, leader_us=None):
         if target.backend == self.fake.missing_backend:
-            raise BackendError("it cannot time this kernel")
+            raise CannotRun("it cannot time this kernel")
         if self.poisoned:
             raise DeviceFault("crashed", "the device is in a bad state")
         times_us = np.array([self.run(problem, target, config, samples) for config in configs])
@@ -105,6 +108,10 @@ class FakeBackend:
                 journal.write(f"{os.getpid()}|{target.backend}|{problem}|{config}|{samples}\n")
         if matches(config, fake.segfault):
             os.kill(os.getpid(), signal.SIGSEGV)
+        if matches(config, fake.host_failure) and problem != PROBE:
+            if isinstance(fake.host_error, int):
+                os.kill(os.getpid(), fake.host_error)
+            raise fake.host_error
         if matches(config, fake.fault):
             raise DeviceFault("crashed", "the cube core raised an exception")
         if matches(config, fake.hang):
@@ -130,6 +137,8 @@ class InlineWorker:
         except DeviceFault as fault:
             self.start()
             return Fault(fault.status, fault.reason, fault.config)
+        except CannotRun as error:
+            return Fault("not run", str(error))
 
     def close(self):
         self.backend = None

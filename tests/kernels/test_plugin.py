@@ -57,3 +57,42 @@ def test_a_bad_plugin_is_named_with_its_cause(cli, tmp_path, code, cause):
     result = cli(*TUNE, "--plugin", "bad.py")
     assert result.returncode == 2
     assert "bad.py" in result.stderr and cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "line"),
+    [
+        ("start == 0", "start == 0", "ok       plain"),
+        ("cmatrix_init_val=first", "cmatrix_init_val=True", "wrong    plain"),
+        ("problem.n % columns == 0", "problem.n == 12345", "not run  plain"),
+        ("    asc.init_soc_state()", '    asc.inline("Dance()")', "not run  plain"),
+    ],
+)
+def test_doctor_passes_a_plugin_only_if_it_was_checked_and_right(cli, tmp_path, old, new, line):
+    (tmp_path / "mine.py").write_text(EXAMPLE.read_text().replace(old, new))
+    result = cli("doctor", "--backend", "sim", "--plugin", "mine.py")
+    assert line in result.stdout
+    assert (result.returncode, "All checks passed" in result.stdout) == ((0, True) if "ok" in line else (1, False))
+
+
+def test_check_reports_a_winner_that_it_cannot_run_as_not_checked(cli, tmp_path):
+    cli(*TUNE, "--plugin", EXAMPLE, check=True)
+    (tmp_path / "mine.py").write_text(EXAMPLE.read_text().replace("asc.init_soc_state()", 'asc.inline("Dance()")'))
+    result = cli("check", "--plugin", "mine.py")
+    assert result.returncode == 1 and "0 checked, 0 regressed, 1 not checked" in result.stdout
+
+
+def test_a_change_to_a_module_that_a_plugin_imports_makes_its_winners_stale(cli, tmp_path):
+    (tmp_path / "sizes.py").write_text("EDGE = 16\n")
+    code = EXAMPLE.read_text().replace("sources=(Path(__file__),),", "") + "from sizes import EDGE\n"
+    (tmp_path / "mine.py").write_text(code)
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}"}
+
+    def stale():
+        choice = cli("lookup", 100, 256, 512, "--plugin", "mine.py", "--json", env=environment).stdout
+        return json.loads(choice)["stale"]
+
+    cli(*TUNE, "--plugin", "mine.py", env=environment, check=True)
+    assert not stale()
+    (tmp_path / "sizes.py").write_text("EDGE = 32\n")
+    assert stale()

@@ -165,3 +165,44 @@ def test_a_fingerprint_follows_the_code_and_ignores_the_comments(tmp_path):
         (tmp_path / f"{number}.py").write_text(source)
     plain, commented, changed = (fingerprint(tmp_path / f"{number}.py") for number in range(3))
     assert plain == commented != changed
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("x[a:]", "x[:a]"),
+        ("if a:\n    b()\nelse:\n    c()", "if a:\n    b()\n    c()"),
+        ("try:\n    a()\nfinally:\n    b()\n    c()", "try:\n    a()\n    b()\nfinally:\n    c()"),
+        ("def f(a, *, b): pass", "def f(a, b): pass"),
+        ("def f(*, a=1, b): pass", "def f(*, a, b=1): pass"),
+        ("f(*a)", "f(**a)"),
+        ("a = 0", "a = False"),
+    ],
+)
+def test_a_fingerprint_sees_where_each_part_of_the_code_stands(tmp_path, before, after):
+    (tmp_path / "a.py").write_text(before)
+    first = fingerprint(tmp_path / "a.py")
+    (tmp_path / "a.py").write_text(after)
+    assert fingerprint(tmp_path / "a.py") != first
+
+
+@pytest.mark.parametrize("name", ["norm", "mdl"])
+def test_the_static_tilings_that_cann_miscomputes_are_illegal(name, monkeypatch):
+    monkeypatch.setattr("ascmm.search_spaces.matmul_api.pyasc_is_dev", lambda: True)
+    static = {"family": name, "static": 1}
+    with pytest.raises(IllegalConfig, match="CANN miscomputes"):
+        resolve(Problem(1024, 2048, 64), make_target(), static)
+    assert resolve(Problem(1024, 2048, 64), make_target(), static | {"base_k": 32})
+    assert resolve(Problem(1024, 2048, 64), make_target(), static | {"region_m": 256})
+    assert resolve(Problem(128, 2048, 64), make_target(), static)
+
+
+@pytest.mark.parametrize("layout", ["nk", "nz"])
+def test_the_int8_panels_that_cann_miscomputes_are_illegal(layout):
+    config = {"family": "mdl", "base_n": 48, "step_n": 2, "region_n": 96}
+    problem = Problem(16, 96, 128, "int8", layout=layout)
+    with pytest.raises(IllegalConfig, match="CANN miscomputes"):
+        resolve(problem, make_target(), config)
+    assert resolve(problem, make_target(), config | {"base_n": 32})
+    assert resolve(problem, make_target(), config | {"step_n": 1})
+    assert resolve(Problem(16, 96, 128, layout=layout), make_target(), config)

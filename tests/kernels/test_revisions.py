@@ -1,0 +1,50 @@
+"""A built-in family's revision makes stored results stale, so it changes exactly when the kernel does."""
+
+import hashlib
+from itertools import product
+
+import pytest
+
+from ascmm import Pointer, Problem, kernels
+from ascmm.kernels import frontend
+from ascmm.provenance import pyasc_is_dev
+from ascmm.search_spaces import family, legal_or_none
+from tests.kernels.strategies import TARGET
+
+# For each family: its revision, and the digest of what that revision emits. Never change one without the other.
+PINNED = {
+    "direct": ("ed413f05a34c", "917abef790a6"),
+    "norm": ("2cab9cf8fec5", "f35d775fe5e9"),
+    "mdl": ("2cab9cf8fec5", "d674df165bf7"),
+}
+PROBLEMS = [
+    Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),
+    Problem(1, 4096, 70_000, "fp16", "fp32", False, "nk"),
+    Problem(16, 512, 2048, "bf16", "bf16", True, "nz"),
+    Problem(300, 80, 520, "fp32", "fp32", False, "nk"),
+    Problem(48, 768, 1024, "int8", "fp16", True, "nz"),
+]
+KNOBS = [{}, {"unit_flag": 1, "l0c_stages": 1}, {"unit_flag": 0, "split_k": 2}, {"unit_flag": 0, "k_reorder": 0}]
+
+
+def emitted(name):
+    """A digest of the Ascend C and the launch arguments of a spread of configs."""
+    digest = hashlib.sha256()
+    for problem, knobs in product(PROBLEMS, KNOBS):
+        if config := legal_or_none(problem, TARGET, {"family": name, **knobs}):
+            launch = kernels.plan(problem, TARGET, config)
+            values = [spelt(value) for value in frontend.runtime_arguments(launch).values()]
+            digest.update(repr((frontend.lower(launch, TARGET.soc).source, launch.blocks, values)).encode())
+    return digest.hexdigest()[:12]
+
+
+def spelt(argument):
+    if isinstance(argument, Pointer):
+        return argument.operand
+    return argument if isinstance(argument, int) else bytes(argument.pack())
+
+
+@pytest.mark.skipif(pyasc_is_dev(), reason="pinned for PyAsc 1.1.1; another build is stale by its own version")
+@pytest.mark.parametrize("name", PINNED)
+def test_a_family_that_emits_something_else_needs_a_new_revision(name):
+    assert (family(name).fingerprint, emitted(name)) == PINNED[name], "give it a new revision, and pin both here"
