@@ -19,11 +19,11 @@ from ascmm.autotune.samplers import SAMPLERS
 from ascmm.autotune.settings import MOST_TRIALS, Settings, read_space_file
 from ascmm.autotune.site import Host, Placement, open_site
 from ascmm.db.store import combined
+from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile, load_profile, make_target
 from ascmm.records import Problem, Shape, Target
 from ascmm.shapes import read_shapes
-from ascmm.shapes.dtypes import parse_dtype
 from ascmm.shapes.values import parse_layout, parse_size, parse_sizes
 
 DEFAULT_TRIALS = {"sim": 16, "npu": 16, "camodel": 4}

@@ -10,11 +10,11 @@ from typing import Any
 import click
 
 from ascmm.commands import options, shapes, tune
+from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.hardware import Profile, make_target, roofline_us
 from ascmm.records import Config, Measurement, Problem, Target
 from ascmm.search_spaces import IllegalConfig, resolve
-from ascmm.shapes.dtypes import parse_dtype
 
 SIZE = click.IntRange(min=1)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from ascmm.commands import options
+from ascmm.dtypes import parse_dtype
 from ascmm.shapes import read_shapes, write_shapes
-from ascmm.shapes.dtypes import parse_dtype
 from ascmm.shapes.values import as_sizes
 
 

@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 
 from ascmm.db.reader import read_winners
 from ascmm.dispatch.catalogue import Catalogue, Choice
+from ascmm.dtypes import parse_dtype
 from ascmm.errors import AscmmError, InputError
 from ascmm.hardware import DEFAULT_SOC, chip, make_target
 from ascmm.records import BACKENDS, CACHE_STATES, DTYPE_BYTES, Problem, Winner
@@ -178,8 +179,6 @@ def _flag(name: str, value: Any) -> bool:
 def _dtype_name(dtype: Any) -> str:
     if (text := getattr(dtype, "__name__", str(dtype))) in DTYPE_BYTES:
         return text
-    from ascmm.shapes.dtypes import parse_dtype  # its package brings all the file readers
-
     return parse_dtype(text)
 
 

@@ -11,7 +11,7 @@ from ascmm.db.snapshot import write_snapshot
 from ascmm.db.store import Store
 from ascmm.records import Problem, Provenance, Target
 from ascmm.report.results import Result, stored_results
-from ascmm.shapes.spreadsheet import as_text
+from ascmm.shapes.table import as_text
 
 _FIGURES = ("config", "latency_us", "spread_us", "baseline_us", "vendor_us", "bounding_pipe", "tied")
 _COLUMNS = [

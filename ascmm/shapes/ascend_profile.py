@@ -2,37 +2,29 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from functools import lru_cache
 from itertools import islice
 from math import prod
 from operator import itemgetter
 from typing import NamedTuple
 
-from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
-from ascmm.shapes.dtypes import parse_dtype
-from ascmm.shapes.entries import Defaults, Skip, error_at
-from ascmm.shapes.limits import MAX_DIMENSION, MAX_PROFILE_BYTES, MAX_SHAPES
-from ascmm.shapes.table import Header, split_rows
-from ascmm.shapes.text_file import TextFile
+from ascmm.shapes.table import find_header, split_rows
+from ascmm.shapes.text_file import SkipRow, TextFile, error_at
+from ascmm.shapes.values import MAX_DIMENSION, MAX_SHAPES, Defaults, recorded_dtype
 
+MAX_PROFILE_BYTES = 8 * 2**30
 _TYPE_COLUMNS = ("optype", "type")
 _TIME_COLUMNS = ("duration(us)", "taskduration(us)")
 _TENSOR_COLUMNS = [side + part for side in ("input", "output") for part in ("shapes", "datatypes", "formats")]
-COLUMNS = {*_TYPE_COLUMNS, *_TIME_COLUMNS, *_TENSOR_COLUMNS}
 
 NO_SHAPES = (
     "no shapes were recorded, as at profiler level 0. Profile again at level 1 or above, with "
     "torch_npu.profiler._ExperimentalConfig(profiler_level=ProfilerLevel.Level1) or msprof --task-time=l1"
 )
 
+_MAYBE_MATMUL = re.compile(r"matmul|gemm|^\s*n/a\s*$", re.IGNORECASE)
 # Operators that compute one x @ weight, with those two as their first inputs.
 _LINEAR = re.compile(r"((fused)?matmul|gemm|(weight)?quant(batch)?matmul)(v\d)?")
-
-
-class _Unusable(Exception):
-    """Why a matmul's row is skipped."""
 
 
 class _Tensor(NamedTuple):
@@ -53,13 +45,12 @@ class _Tensor(NamedTuple):
         return prod(batch), range(rows, rows + 1), range(columns, columns + 1)
 
 
-def matches(header: Header) -> bool:
-    columns = set(header.columns)
-    return bool(columns & {*_TYPE_COLUMNS}) and bool(columns & {"inputshapes", *_TIME_COLUMNS})
-
-
-def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape | Skip]:
+def read(file: TextFile, _defaults: Defaults) -> list[Shape] | None:
     """Calls are counted as they stream by, and each different one is worked out once."""
+    header = find_header(file.first_lines, [*_TYPE_COLUMNS, *_TIME_COLUMNS, *_TENSOR_COLUMNS])
+    columns = set(header.columns)
+    if columns.isdisjoint(_TYPE_COLUMNS) or columns.isdisjoint(["inputshapes", *_TIME_COLUMNS]):
+        return None
     if "inputshapes" not in header.columns:
         raise error_at(file.path, None, NO_SHAPES)
     if missing := [column for column in _TENSOR_COLUMNS if column not in header.columns]:
@@ -71,14 +62,13 @@ def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape |
     calls: Counter[tuple[str, ...]] = Counter()
     first_lines: dict[tuple[str, ...], int] = {}
     lines = islice(file.stream_lines(MAX_PROFILE_BYTES), header.line, None)
-    for line, row in split_rows(file.path, header, lines):
-        if len(row) <= type_at:
+    for line, row in split_rows(file, header, lines):
+        if len(row) <= type_at or not _MAYBE_MATMUL.search(row[type_at]):
             continue
-        if not _is_linear(row[type_at]):
-            if reason := _why_not_linear(row[type_at]):
-                yield Skip(reason, line)
+        if reason := _why_not_linear(row[type_at].strip().lower()):
+            file.skip(reason, line)
         elif len(row) < width:
-            yield Skip("the row is cut short", line)
+            file.skip("the row is cut short", line)
         else:
             call = (row[type_at].strip(), *tensor_cells(row))
             calls[call] += 1
@@ -86,37 +76,27 @@ def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape |
             if len(calls) > MAX_SHAPES:
                 raise error_at(file.path, line, f"over the limit of {MAX_SHAPES:,} different matmuls")
 
+    shapes = []
     for call, count in calls.items():
-        try:
-            yield Shape(_work_out(call[0], _tensors(*call[1:4]), _tensors(*call[4:])), call[0], count)
-        except _Unusable as reason:
-            yield Skip(str(reason), first_lines[call], count)
+        with file.at(first_lines[call], count):
+            shapes.append(Shape(_work_out(call[0], _tensors(*call[1:4]), _tensors(*call[4:])), call[0], count))
+    return shapes
 
 
-@lru_cache(maxsize=1024)
-def _is_linear(op: str) -> bool:
-    return bool(_LINEAR.fullmatch(op.strip().lower()))
-
-
-@lru_cache(maxsize=1024)
 def _why_not_linear(op: str) -> str:
-    """Empty for the many operators that are no matmul at all."""
-    op = op.strip().lower()
-    if "matmul" not in op and "gemm" not in op:
-        return NO_SHAPES if op == "n/a" else ""
-    if "grouped" in op:
-        return "grouped: the rows of each expert are not recorded"
-    if "batch" in op:
-        return "batched"
-    return "a custom or fused kernel: the roles of its operands are unknown"
+    if _LINEAR.fullmatch(op):
+        return ""
+    reasons = {"n/a": NO_SHAPES, "grouped": "grouped: the rows of each expert are not recorded", "batch": "batched"}
+    other = "a custom or fused kernel: the roles of its operands are unknown"
+    return next((reason for word, reason in reasons.items() if word in op), other)
 
 
 def _tensors(shapes: str, dtypes: str, formats: str) -> list[_Tensor]:
     columns = [re.sub(r'[\s"]', "", cell).upper().split(";") for cell in (shapes, dtypes, formats)]
     if columns[0][0] in ("", "N/A"):
-        raise _Unusable(NO_SHAPES)
+        raise SkipRow(NO_SHAPES)
     if not all(re.fullmatch(r"(-?\d{1,12}(,-?\d{1,12}){0,8})?", shape) for shape in columns[0]):
-        raise _Unusable("inconsistent: its shapes cannot be read")
+        raise SkipRow("inconsistent: its shapes cannot be read")
     return [
         _Tensor(tuple(int(size) for size in shape.split(",") if size), dtype, format)
         for shape, dtype, format in zip(*columns, strict=False)
@@ -125,17 +105,14 @@ def _tensors(shapes: str, dtypes: str, formats: str) -> list[_Tensor]:
 
 def _work_out(op: str, inputs: list[_Tensor], outputs: list[_Tensor]) -> Problem:
     if len(inputs) < 2 or not inputs[1].shape:
-        raise _Unusable("inconsistent: it has fewer than two inputs")
+        raise SkipRow("inconsistent: it has fewer than two inputs")
     x, weight, y = inputs[0], inputs[1], outputs[0]
     if min(*x.shape, *weight.shape, *y.shape) < 1:
-        raise _Unusable("a size is zero, or was not recorded")
+        raise SkipRow("a size is zero, or was not recorded")
     m, n, k, layout = _fit(x, weight, y)
     if max(m, n, k) > MAX_DIMENSION:
-        raise _Unusable(f"a size is over the limit of {MAX_DIMENSION:,}")
-    try:
-        dtypes = parse_dtype(x.dtype), parse_dtype(y.dtype)
-    except InputError:
-        raise _Unusable("an unknown dtype") from None
+        raise SkipRow(f"a size is over the limit of {MAX_DIMENSION:,}")
+    dtypes = recorded_dtype(x.dtype), recorded_dtype(y.dtype)
     return Problem(m, n, k, *dtypes, _has_bias(op.lower(), inputs, m, n), "nz" if weight.is_nz else layout)
 
 
@@ -143,14 +120,14 @@ def _fit(x: _Tensor, weight: _Tensor, y: _Tensor) -> tuple[int, int, int, str]:
     """M, N, K and the weight's layout. The profile records no transposes, so the output's shape decides."""
     (x_batch, *x_sides), (weight_batch, *weight_sides), (y_batch, y_m, y_n) = map(_Tensor.matrix, (x, weight, y))
     if weight_batch > 1:
-        raise _Unusable("batched")
+        raise SkipRow("batched")
     # A square weight fits both ways, and is taken as a linear layer's.
     for x_m, x_k in x_sides, x_sides[::-1]:
         for layout, (weight_n, weight_k) in ("nk", weight_sides), ("kn", weight_sides[::-1]):
             m, n, k = _common(x_m, y_m), _common(weight_n, y_n), _common(x_k, weight_k)
             if m and n and k and x_batch == y_batch:
                 return x_batch * m, n, k, layout
-    raise _Unusable("inconsistent: no transposition of the inputs gives the output")
+    raise SkipRow("inconsistent: no transposition of the inputs gives the output")
 
 
 def _has_bias(op: str, inputs: list[_Tensor], m: int, n: int) -> bool:

@@ -3,6 +3,7 @@
 import csv
 import difflib
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from reprlib import repr as brief
@@ -10,30 +11,25 @@ from typing import IO
 
 from ascmm.errors import InputError
 from ascmm.records import Shape
-from ascmm.shapes.entries import Defaults, Skip, located
-from ascmm.shapes.spreadsheet import as_text, from_text
-from ascmm.shapes.table import Header, column_name, read_records
-from ascmm.shapes.text_file import TextFile
-from ascmm.shapes.values import FIELDS, parse_size, split_shape
+from ascmm.shapes.table import Header, as_text, column_name, find_header, from_text, read_records
+from ascmm.shapes.text_file import YAML_LINE, SkipRow, TextFile, located
+from ascmm.shapes.values import FIELDS, TIMES, Defaults, parse_size, split_shape
 
 log = logging.getLogger(__name__)
 
-# Each column that is read, and the field that it fills. Of two columns for one field, the earlier counts.
-COLUMNS = {column_name(field): field for field in FIELDS} | {
-    "shape": "shape",
-    "mxnxk": "shape",
-    "qdtypea": "dtype",
-    "qdtypew": "dtype",
-    "indtype": "dtype",
-    "inputdtype": "dtype",
-    "datatype": "dtype",
-    "precision": "dtype",
-    "outputdtype": "out_dtype",
-    "hasbias": "bias",
-    "calls": "count",
-    "b": "batch",
-    "batchcount": "batch",
+_OTHER_SPELLINGS = {
+    "shape": "shape mxnxk",
+    "dtype": "qdtypea qdtypew indtype inputdtype datatype precision",
+    "out_dtype": "outputdtype",
+    "bias": "hasbias",
+    "count": "calls",
+    "batch": "b batchcount",
 }
+# Each column that is read, and the field that it fills. Of two columns for one field, the earlier counts.
+COLUMNS = {column_name(field): field for field in FIELDS}
+COLUMNS |= {column: field for field, columns in _OTHER_SPELLINGS.items() for column in columns.split()}
+
+_BARE_SHAPE = re.compile(rf'"?[-\d.]+({TIMES}[-\d.]+)+"?')
 
 
 def write_shapes(shapes: Iterable[Shape], stream: IO[str]) -> None:
@@ -41,30 +37,40 @@ def write_shapes(shapes: Iterable[Shape], stream: IO[str]) -> None:
     writer = csv.DictWriter(stream, list(FIELDS), lineterminator="\n")
     writer.writeheader()
     for shape in shapes:
-        text = {"bias": str(shape.problem.bias).lower(), "name": as_text(shape.name)}
-        writer.writerow(asdict(shape.problem) | text | {"count": shape.count})
+        row = asdict(shape.problem) | {"name": as_text(shape.name), "count": shape.count}
+        writer.writerow({field: str(cell).lower() if isinstance(cell, bool) else cell for field, cell in row.items()})
 
 
-def matches(header: Header) -> bool:
+def read(file: TextFile, defaults: Defaults) -> Iterator[Shape] | None:
+    if _names_sizes(header := find_header(file.first_lines, COLUMNS)):
+        return _read_rows(file, header, defaults)
+    for number, line in list(file.first_lines.items())[:2]:  # the first may be a title
+        if YAML_LINE.match(line):
+            return None
+        if _BARE_SHAPE.fullmatch(line.strip()):
+            return _read_rows(file, Header(number - 1, ",", ["shape"]), defaults)
+    # numpy.savetxt writes its header as a comment.
+    above = list(enumerate(file.head.split("\n"), start=1))[: min(file.first_lines) - 1][-100:]
+    header = find_header({number: line.strip().lstrip("#") for number, line in above}, COLUMNS)
+    return _read_rows(file, header, defaults) if _names_sizes(header) else None
+
+
+def _names_sizes(header: Header) -> bool:
     """Two of the three sizes make a header, so that the third can be reported as missing."""
     fields = {COLUMNS.get(column) for column in header.columns}
     return "shape" in fields or len(fields & set("mnk")) >= 2
 
 
-def read(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape | Skip]:
+def _read_rows(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape]:
     with located(file.path, header.line):
         columns = _choose_columns(header.columns, defaults)
     if ignored := [column for column in header.columns if column and column not in columns.values()]:
         log.info("%s: ignored the columns %s", file.path, brief(ignored))
-    for record in read_records(file, header):
-        if isinstance(record, Skip):
-            yield record
-            continue
+    for line, record in read_records(file, header):
         cells = {field: from_text(record[column]) for field, column in columns.items() if record[column]}
-        with located(file.path, record.line):
+        with file.at(line):
             if "batch" in cells and parse_size(cells.pop("batch"), "the batch") > 1:
-                yield Skip("batched", record.line)
-                continue
+                raise SkipRow("batched")
             if "shape" in cells:
                 cells |= split_shape(cells.pop("shape"))
             yield from defaults.expand(**{field: FIELDS[field](cell) for field, cell in cells.items()})
@@ -86,9 +92,9 @@ def _choose_columns(present: list[str], defaults: Defaults) -> dict[str, str]:
             raise InputError(f"the header has no column {size!r}" + "; add one, or give --m" * (size == "m"))
 
     # Other columns are welcome, but a misspelt one would silently give every row the default.
-    for field in ("dtype", "out_dtype", "count", "bias", "layout"):
+    for field in [field for field in FIELDS if field not in (*columns, *"mnk", "name")]:
         for column in present:
-            if field not in columns and column not in COLUMNS and _is_misspelling(column, column_name(field)):
+            if column not in COLUMNS and _is_misspelling(column, column_name(field)):
                 raise InputError(f"unknown column {column!r}; did you mean {field!r}? If not, rename it")
     return columns
 

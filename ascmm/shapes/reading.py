@@ -1,23 +1,32 @@
-"""Reads files into one list: follows imports, reports skipped rows and merges equal shapes."""
+"""Reads files into one list: tells each one's format, follows imports, reports skipped rows and merges equal shapes."""
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
 
+from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
-from ascmm.shapes.dtypes import parse_dtype
-from ascmm.shapes.entries import Defaults, Skip, error_at
-from ascmm.shapes.formats import read_by_content
-from ascmm.shapes.limits import MAX_COUNT, MAX_IMPORT_DEPTH, MAX_IMPORTS, MAX_ROWS, MAX_SHAPES
-from ascmm.shapes.text_file import open_text
-from ascmm.shapes.values import Sizes, as_sizes, parse_layout
+from ascmm.shapes import ascend_profile, model_config, other_tuners, plain_csv
+from ascmm.shapes.text_file import MAX_ROWS, YAML_LINE, TextFile, error_at, open_text
+from ascmm.shapes.values import MAX_COUNT, MAX_SHAPES, Defaults, Sizes, as_sizes, parse_layout
 
 log = logging.getLogger(__name__)
+
+MAX_IMPORTS = 1_000
+MAX_IMPORT_DEPTH = 10
+
+# Each gives None for a file of another format. YAML is tried last, since a title such as `Model: Llama` looks like it.
+READERS = (
+    model_config.read,
+    other_tuners.read_mstuner,
+    plain_csv.read,
+    ascend_profile.read,
+    other_tuners.read_tunableop,
+)
 
 PathLike = str | os.PathLike[str]
 
@@ -59,24 +68,35 @@ def _read_file(path: Path, defaults: Defaults, importers: tuple[Path, ...], impo
     if len(importers) > MAX_IMPORT_DEPTH or next(imports) > MAX_IMPORTS:
         raise InputError(f"imports are over the limit of {MAX_IMPORTS:,} files or {MAX_IMPORT_DEPTH} levels")
 
-    skips: dict[str, Skip] = {}
     usable = False
     with open_text(path) as file:
         if any(map(path.samefile, importers)):
             raise error_at(path, None, "the file imports itself, in a cycle")
         read_import = partial(_read_file, importers=(*importers, path), imports=imports)
-        for entry in read_by_content(file, defaults, read_import):
-            if isinstance(entry, Shape):
-                usable = True
-                yield entry
-            elif first := skips.get(entry.reason):
-                skips[entry.reason] = replace(first, rows=first.rows + entry.rows)
-            else:
-                skips[entry.reason] = entry
+        for shape in _read_by_content(file, defaults, read_import) if file.first_lines else ():
+            usable = True
+            yield shape
 
-    for skip in skips.values():
-        rows = f"{skip.rows:,} rows (the first on" if skip.rows > 1 else "1 row (on"
-        log.warning("%s: skipped %s line %d): %s", path, rows, skip.line, skip.reason)
+    for reason, rows in file.skipped_rows.items():
+        which = f"{rows:,} rows (the first on" if rows > 1 else "1 row (on"
+        log.warning("%s: skipped %s line %d): %s", path, which, file.first_skipped_line[reason], reason)
     if not usable:
-        why = f"; every matmul was skipped ({'; '.join(skips)})" if skips else ""
+        why = f"; every matmul was skipped ({'; '.join(file.skipped_rows)})" if file.skipped_rows else ""
         raise error_at(path, None, f"the file holds no usable shape{why}")
+
+
+def _read_by_content(file: TextFile, defaults: Defaults, read_file: Callable[..., Iterator[Shape]]) -> Iterable[Shape]:
+    for read in READERS:
+        if (shapes := read(file, defaults)) is not None:
+            return shapes
+    first, second = [*file.first_lines.values(), ""][:2]
+    if YAML_LINE.match(first):
+        from ascmm.shapes import shapes_yaml  # PyYAML stays off the serving path
+
+        return shapes_yaml.read(file, defaults, read_file)
+    if YAML_LINE.match(second):
+        message = "not valid YAML: start a title with #, and end a key with a colon"
+    else:
+        message = "cannot tell the format. A table needs a header row with the columns m, n and k; "
+        message += "for the other formats see `ascmm shapes --help`"
+    raise error_at(file.path, min(file.first_lines), message)

@@ -1,24 +1,25 @@
 """shapes.yaml: shapes typed by hand, with defaults, models and imports of other files."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ascmm.records import Shape
-from ascmm.shapes.entries import Defaults, ReadFile, located
-from ascmm.shapes.text_file import TextFile
-from ascmm.shapes.values import FIELDS, parse_sizes_in_file, split_shape
+from ascmm.shapes.text_file import TextFile, located
+from ascmm.shapes.values import FIELDS, Defaults, parse_sizes_in_file, split_shape
 from ascmm.shapes.yaml_file import Node, parse_yaml
 
 DEFAULT_KEYS = ("dtype", "layout", "m", "tp")
+ReadFile = Callable[[Path, Defaults], Iterator[Shape]]  # reads a file that this one names
 
 
 def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
-    root = parse_yaml(file.text(), file.path)
+    root = parse_yaml(file)
     is_mapping = isinstance(root.value, dict)
-    sections = _given(root, ["shapes", "models", "import", *DEFAULT_KEYS]) if is_mapping else {"shapes": root}
+    sections = root.given(["shapes", "models", "import", *DEFAULT_KEYS]) if is_mapping else {"shapes": root}
     defaults = _with_defaults(defaults, sections)
     for section, node in sections.items():
         for entry in node.items():
@@ -31,7 +32,7 @@ def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Sh
 
 
 def _read_shape(entry: Node, defaults: Defaults) -> list[Shape]:
-    nodes = _given(entry, [*FIELDS, "shape"]) if isinstance(entry.value, dict) else {"shape": entry}
+    nodes = entry.given([*FIELDS, "shape"]) if isinstance(entry.value, dict) else {"shape": entry}
     if "shape" in nodes:
         if nodes.keys() & set("mnk"):
             raise entry.error("give either shape, or m, n and k")
@@ -40,11 +41,6 @@ def _read_shape(entry: Node, defaults: Defaults) -> list[Shape]:
     fields = {key: node.parse(FIELDS[key]) for key, node in nodes.items() if key not in DEFAULT_KEYS}
     with located(entry.path, entry.line):
         return defaults.expand(**fields)
-
-
-def _given(entry: Node, keys: list[str]) -> dict[str, Node]:
-    """A key with no value is left out, as an empty cell of a table is."""
-    return {key: node for key, node in entry.mapping(keys).items() if node.value is not None}
 
 
 def _split(shape: Node) -> dict[str, Node]:
@@ -57,7 +53,7 @@ def _split(shape: Node) -> dict[str, Node]:
 
 
 def _read_model(entry: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
-    nodes = {"config": entry} if isinstance(entry.value, str) else _given(entry, ["config", *DEFAULT_KEYS])
+    nodes = {"config": entry} if isinstance(entry.value, str) else entry.given(["config", *DEFAULT_KEYS])
     if "config" not in nodes:
         raise entry.error("a model needs `config`, the path of its config.json")
     defaults = _with_defaults(defaults, nodes)

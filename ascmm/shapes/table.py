@@ -2,32 +2,32 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from typing import NamedTuple
 
-from ascmm.shapes.entries import Skip, error_at
-from ascmm.shapes.text_file import TextFile
+from ascmm.shapes.text_file import COMMENT, YAML_LINE, TextFile, error_at
 
 DELIMITERS = ",;\t| "
-COMMENT = re.compile(r"#(?![,;\t]|N/A|[A-Z/0]+[!?])")  # not a column of row numbers, or a formula's #REF!
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
+# The apostrophe is escaped too, so that `from_text` undoes `as_text` for every string.
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@']")
 
 
-@dataclass(frozen=True, slots=True)
-class Header:
+class Header(NamedTuple):
     line: int
     delimiter: str
     columns: list[str]  # each as `column_name` gives it
 
 
-@dataclass(frozen=True, slots=True)
-class Record:
-    line: int
-    cells: dict[str, str]
+def as_text(text: str) -> str:
+    """The cell to write so that a spreadsheet does not run this text as a formula: `'=cmd()` for `=cmd()`."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
-    def __getitem__(self, column: str) -> str:
-        return self.cells.get(column, "")
+
+def from_text(cell: str) -> str:
+    """The text that `as_text` was given."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell[1:]) else cell
 
 
 def column_name(cell: str) -> str:
@@ -35,16 +35,17 @@ def column_name(cell: str) -> str:
     return re.sub(r"""[\s_"'\ufeff-]""", "", cell.lower())
 
 
-def find_header(lines: dict[int, str], known: set[str]) -> Header:
+def find_header(lines: dict[int, str], known: Collection[str]) -> Header:
     """Of these numbered lines, the one that names the most known columns. Above it is only a title."""
     candidates = (
         Header(number, delimiter, _columns(line, delimiter))
         for number, line in lines.items()
+        if not YAML_LINE.match(line)
         for delimiter in DELIMITERS
     )
 
     def score(header: Header) -> tuple[int, int]:
-        return len(known.intersection(header.columns)), -len(set(header.columns) - known)
+        return len(set(header.columns).intersection(known)), -len(set(header.columns).difference(known))
 
     return max(candidates, key=score, default=Header(0, ",", []))
 
@@ -54,7 +55,7 @@ def _columns(line: str, delimiter: str) -> list[str]:
     return [column_name(cell) for cell in cells]
 
 
-def split_rows(path: Path, header: Header, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
+def split_rows(file: TextFile, header: Header, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
     """The lines below the header as rows of cells, each with the number of its first line."""
     # Without `strict`, a quote that is never closed would silently swallow the rest of the file.
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
@@ -64,27 +65,24 @@ def split_rows(path: Path, header: Header, lines: Iterable[str]) -> Iterator[tup
             yield line, row
             line = header.line + reader.line_num + 1
     except csv.Error as error:
-        raise error_at(path, line, f"cannot split the row; check its quotes ({error})") from None
+        raise error_at(file.path, line, f"cannot split the row; check its quotes ({error})") from None
 
 
-def read_records(file: TextFile, header: Header) -> Iterator[Record | Skip]:
-    """The rows that hold data: not blank rows, Markdown's rules and fences, comments or repeated headers."""
+def read_records(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line and cells, without blank rows, Markdown's rules and fences, comments or repeated headers."""
     width = len(header.columns)
-    for line, row in split_rows(file.path, header, file.lines(after=header.line)):
+    for line, row in split_rows(file, header, file.lines(after=header.line)):
         cells = [cell.strip() for cell in row]
-        if not "".join(cells).strip("-=:`") or _repeats(header, cells):
+        repeats_header = all(column_name(cell) == column for cell, column in zip(cells, header.columns, strict=False))
+        if not "".join(cells).strip("-=:`") or repeats_header:
             continue
         if COMMENT.match(cells[0]):
             if len(cells) == width > 1 and any(cells[1:]):  # it may be meant as data, with the name `#1`
-                yield Skip("commented out with #", line)
+                file.skip("commented out with #", line)
         elif _TOTAL.fullmatch(cells[0]):
-            yield Skip("a row of totals", line)
+            file.skip("a row of totals", line)
         elif any(cells[width:]):
             message = f"the row has {len(cells)} cells, but the header has {width}"
             raise error_at(file.path, line, f"{message}; quote a cell that holds {header.delimiter!r}")
         else:
-            yield Record(line, dict(zip(header.columns, cells, strict=False)))
-
-
-def _repeats(header: Header, cells: list[str]) -> bool:
-    return all(column_name(cell) == column for cell, column in zip(cells, header.columns, strict=False))
+            yield line, defaultdict(str, zip(header.columns, cells, strict=False))

@@ -1,17 +1,28 @@
 """Opens an input file once, so that a pipe works too, and reads no more of it than the limits allow."""
 
 import io
+import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from ascmm.shapes.entries import error_at
-from ascmm.shapes.limits import MAX_DOCUMENT_CHARACTERS, MAX_LINE_CHARACTERS, MAX_ROWS, MAX_TABLE_BYTES
+from ascmm.errors import InputError
 
+MAX_ROWS = 1_000_000  # before equal ones merge; a profile's repeated calls are one row
+MAX_TABLE_BYTES = 256 * 2**20
+MAX_LINE_CHARACTERS = 2**20
+MAX_DOCUMENT_CHARACTERS = 4 * 2**20  # YAML and JSON, which are held whole
 HEAD_CHARACTERS = 2**16
 NOT_TEXT = "the file is not UTF-8 text; save it with the encoding UTF-8 (from a spreadsheet, as CSV UTF-8)"
+COMMENT = re.compile(r"#(?![,;\t]|N/A|[A-Z/0]+[!?])")  # not a column of row numbers, or a formula's #REF!
+YAML_LINE = re.compile(r"""\s*(---|%YAML|-(\s|$)|[\[{]|["']?\w+["']?\s*:)""")
+
+
+class SkipRow(Exception):
+    """Why a row is left out of the list. Raise it inside `TextFile.at`."""
 
 
 class TextFile:
@@ -23,6 +34,24 @@ class TextFile:
         self.head = stream.read(HEAD_CHARACTERS) + stream.readline(MAX_LINE_CHARACTERS)
         if "\0" in self.head:
             raise error_at(path, None, NOT_TEXT)
+        numbered = enumerate(self.head.split("\n"), start=1)
+        content = ((number, line) for number, line in numbered if line.strip() and not COMMENT.match(line.strip()))
+        self.first_lines = dict(islice(content, 100))  # by number, without blank lines and comments
+        self.skipped_rows: Counter[str] = Counter()  # by reason
+        self.first_skipped_line: dict[str, int] = {}
+
+    def skip(self, reason: str, line: int, rows: int = 1) -> None:
+        self.skipped_rows[reason] += rows
+        self.first_skipped_line.setdefault(reason, line)
+
+    @contextmanager
+    def at(self, line: int, rows: int = 1) -> Iterator[None]:
+        """Read one row in this block: an InputError gets its place, and a SkipRow is counted."""
+        try:
+            with located(self.path, line):
+                yield
+        except SkipRow as reason:
+            self.skip(str(reason), line, rows)
 
     def text(self) -> str:
         text = self.head + self._stream.read(MAX_DOCUMENT_CHARACTERS)
@@ -58,3 +87,16 @@ def open_text(path: Path) -> Iterator[TextFile]:
         raise error_at(path, None, f"cannot read the file: {error.strerror}") from None
     except UnicodeDecodeError:
         raise error_at(path, None, NOT_TEXT) from None
+
+
+@contextmanager
+def located(path: Path, line: int | None = None) -> Iterator[None]:
+    """Say where an InputError raised in this block arose."""
+    try:
+        yield
+    except InputError as error:
+        raise error_at(path, line, str(error)) from None
+
+
+def error_at(path: Path, line: int | None, message: str) -> InputError:
+    return InputError(f"{path}, line {line}: {message}" if line else f"{path}: {message}")

@@ -1,15 +1,19 @@
-"""Single values as people type them. An error names the value; the caller adds file and line."""
+"""A shape's fields, as people type them. An error names the value; the caller adds file and line."""
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from reprlib import repr as brief
 from typing import Any
 
+from ascmm.dtypes import QUOTES, parse_dtype
 from ascmm.errors import InputError
-from ascmm.records import LAYOUTS
-from ascmm.shapes.dtypes import QUOTES, parse_dtype
-from ascmm.shapes.limits import MAX_COUNT, MAX_DIMENSION
+from ascmm.records import LAYOUTS, Problem, Shape
+from ascmm.shapes.text_file import SkipRow
 
+MAX_DIMENSION = 2**24
+MAX_COUNT = 10**15
+MAX_SHAPES = 100_000  # different ones, over all files
 M_SETS = {
     "decode": (1, 2, 4, *range(8, 257, 8)),  # the graphs that vLLM captures for 256 sequences
     "prefill": (512, 1024, 2048, 4096, 8192, 16384),
@@ -76,6 +80,14 @@ def split_shape(text: str) -> dict[str, str]:
     return dict(zip("mnk", sizes, strict=True))
 
 
+def recorded_dtype(text: str) -> str:
+    """A dtype that a program wrote. One that we do not know is no typing error, so only its row is lost."""
+    try:
+        return parse_dtype(text)
+    except InputError:
+        raise SkipRow("an unknown dtype") from None
+
+
 def parse_layout(text: str) -> str:
     return _one_of(text, "layout", LAYOUTS)
 
@@ -109,3 +121,23 @@ FIELDS: dict[str, Callable[[str], Any]] = {
     "layout": parse_layout,
     "name": _parse_name,
 }
+
+
+@dataclass(frozen=True, slots=True)
+class Defaults:
+    """What applies to an entry that does not say."""
+
+    dtype: str
+    layout: str
+    m: tuple[int, ...]
+    tp: tuple[int, ...]
+
+    def expand(self, *, name: str = "", count: int = 1, **fields: Any) -> list[Shape]:
+        """An entry's shapes: one if it has an M, and otherwise one for each default M."""
+        sizes = [fields.pop("m")] if "m" in fields else self.m
+        if missing := [size for size in "nk" if size not in fields]:
+            raise InputError(f"{missing[0]} is missing")
+        if not sizes:
+            raise InputError("m is missing; give it here, or for all such entries with --m")
+        fields = {"dtype": self.dtype, "layout": self.layout, **fields}
+        return [Shape(Problem(m, **fields), name, count) for m in sizes]

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 import yaml
 
 from ascmm.errors import InputError
-from ascmm.shapes.entries import error_at, located
-from ascmm.shapes.limits import MAX_YAML_DEPTH, MAX_YAML_VALUES
-from ascmm.shapes.text_file import open_text
+from ascmm.shapes.text_file import TextFile, error_at, located, open_text
 
 T = TypeVar("T")
 
+MAX_YAML_DEPTH = 20
+MAX_YAML_VALUES = 500_000  # an alias counts as all that it stands for
 _LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 _NULLS = ("", "~", "null", "Null", "NULL")
 
@@ -57,14 +57,18 @@ class Node:
                 raise error_at(self.path, node.key_line, f"unknown key {brief(key)}; {_advise(key, keys)}")
         return self.value
 
+    def given(self, keys: Collection[str]) -> "dict[str, Node]":
+        """As `mapping`, without the keys that have no value. They count as an empty cell of a table does."""
+        return {key: node for key, node in self.mapping(keys).items() if node.value is not None}
+
 
 def load_yaml(path: Path) -> Node:
     with open_text(path) as file:
-        return parse_yaml(file.text(), path)
+        return parse_yaml(file)
 
 
-def parse_yaml(text: str, path: Path) -> Node:
-    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+def parse_yaml(file: TextFile) -> Node:
+    path, text = file.path, file.text().replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     try:
         return _TreeBuilder(path, yaml.parse(text, _LOADER)).document()
     except yaml.MarkedYAMLError as error:

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ascmm import InputError, Problem, Shape, read_shapes
+from ascmm.dtypes import parse_dtype
 from ascmm.shapes import write_shapes
-from ascmm.shapes.dtypes import parse_dtype
-from ascmm.shapes.spreadsheet import as_text, from_text
+from ascmm.shapes.table import as_text, from_text
 
 CLEAN = "m,n,k,dtype\n16,4096,512,bf16\n128,512,1024,fp16\n"
 

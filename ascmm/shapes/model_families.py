@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ascmm.errors import InputError
-from ascmm.shapes.limits import MAX_DIMENSION
-from ascmm.shapes.values import parse_size
+from ascmm.shapes.values import MAX_DIMENSION, parse_size
 
 _QWEN2 = {"qkv_bias": True, "attention_out_bias": False}
 _GLM = {"attention_out_bias": False, "attention_bias": True, "head_dim": 128}
@@ -14,7 +13,7 @@ _CLASSIC = {"gated_mlp": False, "attention_bias": True, "mlp_bias": True}
 
 # Each entry holds what that model's code fixes or defaults to, written as config keys. Experts and latent
 # attention need no entry: the config's own keys show them.
-_GROUPS: dict[str, dict[str, Any]] = {
+_FAMILIES: dict[str, dict[str, Any]] = {
     "llama mistral ministral ministral3 mixtral phi3 phimoe granite granitemoe olmo olmo2 olmo3 olmoe": {},
     "cohere cohere2 smollm3 stablelm baichuan yi internlm2 internlm3 minicpm minicpm3 exaone4": {},
     "deepseek deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2 minimax_m2 qwen3_moe qwen3_vl_moe": {},
@@ -71,13 +70,19 @@ class Model:
         return default
 
 
-def find_architecture(config: dict[str, Any], *, nested: bool) -> Model:
+def find_model(config: dict[str, Any]) -> Model:
+    """A multimodal config nests its language model's, which inherits the keys that it lacks."""
+    nested = False
+    for key in ("thinker_config", "text_config", "llm_config", "language_config"):
+        if isinstance(inner := config.get(key), dict):
+            config = config | {name: value for name, value in inner.items() if value is not None}
+            nested = True
     classes = config.get("architectures") or [config.get("_class_name", "")]
     class_name = str(classes[0] if isinstance(classes, list) else classes)[:80]
     family, *task = re.split(r"(For[A-Z].*|LMHeadModel|Model)$", class_name)
     model_type = str(config.get("model_type") or "")[:80]
-    for group, implied in _GROUPS.items():
-        for known in group.split():
+    for model_types, implied in _FAMILIES.items():
+        for known in model_types.split():
             if _bare(known) == _bare(model_type or family):
                 unsaved = _NESTED_DEFAULTS.get(known, {}) if nested else {}
                 names_head = not nested and known != "chatglm"  # ChatGLMModel does have a language head

@@ -1,0 +1,66 @@
+"""The files of PyTorch's TunableOp and CATLASS's msTuner. AITER's are plain CSV."""
+
+import re
+
+from ascmm.dtypes import parse_dtype
+from ascmm.records import Problem, Shape
+from ascmm.shapes.table import find_header, read_records
+from ascmm.shapes.text_file import SkipRow, TextFile
+from ascmm.shapes.values import Defaults, parse_size, recorded_dtype
+
+_TUNABLEOP_CELL = re.compile(r'^[ \t"]*(Validator\b|[a-z]+TunableOp_)', re.MULTILINE | re.IGNORECASE)
+# As in GemmAndBiasTunableOp_Half_TN,tn_4096_16_1024_ld_1024_1024_4096
+_TUNABLEOP_ROW = re.compile(
+    r"(?P<op>[a-z]+)TunableOp_(?P<dtypes>[\w:<>]+)_[nt]{2}\W+"
+    r"(?P<weight>[nt])[nt]_(?P<n>[-\d.]+)_(?P<m>[-\d.]+)_(?P<k>[-\d.]+)(?P<options>\w*)",
+    re.IGNORECASE,
+)
+_BETWEEN_DTYPES = re.compile(r"_(?!e\d|x2)")  # Float8_e4m3fn_Float8_e4m3fn_BFloat16 is three
+
+_MSTUNER_COLUMNS = {*"mnkabc", "description"}
+# CATLASS's B is [K, N], so a column-major B is a weight stored as [N, K].
+_CATLASS_LAYOUTS = {"row": "kn", "padding_row_major": "kn", "column": "nk", "padding_column_major": "nk"}
+_CATLASS_LAYOUTS |= {"zn": "nz", "nz": "nz"}
+
+
+def read_tunableop(file: TextFile, _defaults: Defaults) -> list[Shape] | None:
+    if not _TUNABLEOP_CELL.search(file.head):
+        return None
+    shapes = []
+    for line, text in enumerate(file.lines(), start=1):
+        text = text.strip('\ufeff \t\n",;')
+        if row := _TUNABLEOP_ROW.match(text):
+            with file.at(line):
+                shapes.append(Shape(_tunableop_problem(row)))
+        elif text and not text.lower().startswith(("validator", "#")):
+            file.skip("not a TunableOp row", line)
+    return shapes
+
+
+def _tunableop_problem(row: re.Match[str]) -> Problem:
+    """BLAS is column-major and takes the weight first: that is N, then M, then K, and `t` is a weight [N, K]."""
+    op, options = row["op"].lower(), row["options"].lower()
+    if op not in ("gemm", "gemmandbias", "scaledgemm"):
+        raise SkipRow("batched" if "batched" in op else "an unknown operator")
+    m, n, k = (parse_size(row[size], size) for size in "mnk")
+    dtypes = [recorded_dtype(dtype) for dtype in _BETWEEN_DTYPES.split(row["dtypes"])]
+    bias = op == "gemmandbias" or ("_bias_" in options and "_bias_none" not in options)
+    layout = "nk" if row["weight"].lower() == "t" else "kn"
+    return Problem(m, n, k, dtypes[0], dtypes[-1], bias, layout)
+
+
+def read_mstuner(file: TextFile, defaults: Defaults) -> list[Shape] | None:
+    """A row is a candidate kernel and not a call, so each shape counts once. An operand is written as `fp16:row`."""
+    header = find_header(file.first_lines, _MSTUNER_COLUMNS)
+    if not _MSTUNER_COLUMNS.issubset(header.columns):
+        return None
+    problems = []
+    for line, record in read_records(file, header):
+        with file.at(line):
+            if "grouped" in record["description"].lower():
+                raise SkipRow("grouped")
+            m, n, k = (parse_size(record[size], size) for size in "mnk")
+            dtype, out_dtype = (parse_dtype(record[operand].partition(":")[0]) for operand in "ac")
+            layout = _CATLASS_LAYOUTS.get(record["b"].partition(":")[2].lower(), defaults.layout)
+            problems.append(Problem(m, n, k, dtype, out_dtype, layout=layout))
+    return [Shape(problem) for problem in dict.fromkeys(problems)]
