@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,7 @@ from ascmm.records import Problem
 from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
 
 PERIOD = 262_139  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
-PIECE = 512  # of K at a time, which keeps the reference's memory small
+PIECE = 512  # of an axis at a time, which keeps the reference's memory small
 SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a scale
 
 
@@ -53,10 +54,8 @@ class Operands:
 
     def mismatch(self, y: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> str | None:
         """Why `y`, the output at these rows and columns, is wrong; None if it is right."""
-        products = sum(self.x(rows, depth) @ self.weight(columns, depth).T for depth in pieces(self.problem.k))
-        expected = (products + self.bias(columns)) * self.scale(columns)
-        with np.errstate(invalid="ignore"):
-            wrong = ~(np.abs(y.astype(np.float64) - expected) <= self.tolerance(expected))
+        expected = self.expected(rows, columns)
+        wrong = self.wrong(y, expected)
         if not wrong.any():
             return None
         row, column = np.unravel_index(wrong.argmax(), wrong.shape)
@@ -64,6 +63,21 @@ class Operands:
             f"y[{rows[row]}, {columns[column]}] is {float(y[row, column]):.6g}, not {expected[row, column]:.6g}; "
             f"{wrong.sum()} of {wrong.size} values checked are wrong"
         )
+
+    def whole_mismatch(self, y: np.ndarray) -> str | None:
+        """As `mismatch`, for all of the output, a part at a time."""
+        parts = product(pieces(self.problem.m), pieces(self.problem.n))
+        return next(filter(None, (self.mismatch(y[np.ix_(*part)], *part) for part in parts)), None)
+
+    def expected(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The output at these rows and columns, in double precision."""
+        products = sum(self.x(rows, depth) @ self.weight(columns, depth).T for depth in pieces(self.problem.k))
+        return (products + self.bias(columns)) * self.scale(columns)
+
+    def wrong(self, y: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """True for each element that is out of tolerance, or not a number."""
+        with np.errstate(invalid="ignore"):
+            return ~(np.abs(y.astype(np.float64) - expected) <= self.tolerance(expected))
 
     def tolerance(self, expected: np.ndarray) -> np.ndarray:
         """The error that the problem's types and K allow in each of these results."""

@@ -1,5 +1,6 @@
-"""What a tile of a matmul reads, in terms that do not change with its place in the output or its order of K.
+"""A shortcut for checking a large plain matmul: sort its tiles by pattern, and run one of each.
 
+A pattern is what a tile does and reads, in terms that do not change with its place in the output or its order of K.
 Moving a tile's rows in both x and y, moving its columns in y, the weight, the bias and the scale, or reordering K
 alike in x and the weight, turns a right tile into a right one and a wrong tile into a wrong one. So of the tiles with
 one pattern, the numbers of one speak for all. A tile that reads another's rows, pairs two parts of K that differ, or
@@ -7,16 +8,22 @@ misses or repeats a part, has a pattern of its own.
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cache
-from operator import add, sub
+from operator import sub
 from typing import NamedTuple
 
+import numpy as np
+
 from ascmm.arithmetic import round_up
+from ascmm.backends.operands import Operands
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.records import DTYPE_BYTES, Problem
-from ascmm.simulator import Tile
-from ascmm.simulator.proof import Access, Derivation, Recipe
+from ascmm.simulator import Call, Fault, Tile, execute
+from ascmm.simulator.proof import Access, Derivation, Inconclusive, Recipe, derive
+
+LAYOUTS = {"nk", "kn", "nz"}
+OPERANDS = {"x", "weight", "bias", "scale", "y"}
 
 
 class Storage(NamedTuple):
@@ -43,37 +50,70 @@ class Panel(NamedTuple):
     k_end: int
 
 
-class Patterns:
-    def __init__(self, problem: Problem, out_dtype: str, operands: Mapping[int, str]) -> None:
-        """`operands` names the tensor behind each of the kernel's pointer arguments."""
-        self._problem, self._operands = problem, operands
-        storages = _storages(problem, out_dtype)
+def applies(problem: Problem, operands: Mapping[int, str]) -> bool:
+    """Whether this is one plain matmul, and the kernel has no tensors but its operands."""
+    sizes = problem.m, problem.n, problem.k
+    plain = Problem(*sizes, problem.dtype, problem.out_dtype, problem.bias, problem.layout)
+    return problem == plain and problem.layout in LAYOUTS and OPERANDS.issuperset(operands.values())
+
+
+class Prover:
+    def __init__(self, problem: Problem, call: Call, operands: Mapping[int, str], y: np.ndarray, parts: int) -> None:
+        """`operands` names the tensor behind each pointer argument. `parts` stores add up to each element of `y`."""
+        self._problem, self._call, self._operands, self._y, self._parts = problem, call, operands, y, parts
+        storages = _storages(problem, y.itemsize)
         self._storages = {argument: storages[name] for argument, name in operands.items()}
         self._part = cache(Part)  # most tiles share one, which saves memory
-        self._arguments = cache(lambda recipe: [access.argument for access in recipe.accesses])
-        self.follows = cache(self._follows)
-        self.of = cache(self._pattern)
+        self._arguments = cache(self._arguments_of)
+        self._pattern = cache(self._pattern_of)
 
-    def part(self, derivation: Derivation) -> Part:
-        tile, recipe, addresses = derivation
-        return self._part(recipe, tuple(map(sub, addresses, self._origins(tile, recipe))))
+    def prove(self, blocks: range, most_instructions: int) -> None:
+        """Run one tile of each pattern in these blocks. Raises `Fault`, or `Inconclusive`."""
+        waiting: dict[Tile, dict[Derivation, Part]] = {}  # tiles that lack some of their parts of K
+        right: set[Hashable] = set()
+        for derivation in derive(self._call, blocks):
+            tile = derivation.tile
+            waiting.setdefault(tile, {})[derivation] = self._relative(derivation)
+            if len(waiting[tile]) < self._parts:
+                continue
+            parts = waiting.pop(tile)
+            if (pattern := self._pattern(tile.rows, tile.columns, tuple(parts.values()))) not in right:
+                most_instructions -= sum(len(each.recipe.steps) for each in parts)
+                if most_instructions < 0:
+                    raise Inconclusive("its tiles are too unlike each other")
+                self._check(parts)
+                right.add(pattern)
+        if waiting and len(blocks) == self._call.blocks:
+            raise Inconclusive("it adds up tiles of different sizes")
 
-    def addresses(self, tile: Tile, part: Part) -> list[int]:
-        return list(map(add, part.offsets, self._origins(tile, part.recipe)))
+    def _check(self, derivations: Collection[Derivation]) -> None:
+        """A recipe can only clear a tile. To call one wrong takes a real run of the blocks that store it."""
+        for tile in {tile for each in derivations for tile in each.recipe.run(self._call, each.addresses)}:
+            top, left = divmod(tile.offset, self._problem.n)
+            lines = np.arange(top, top + tile.rows), np.arange(left, left + tile.columns)
+            operands, place = Operands(self._problem), np.ix_(*lines)
+            if operands.mismatch(self._y[place], *lines):
+                self._y[place] = 0
+                execute(self._call, {each.block for each in derivations}, {tile})
+                if mismatch := operands.mismatch(self._y[place], *lines):
+                    raise Fault(self._call.program.location, mismatch)
+                raise Inconclusive("a recipe misses a step")
 
-    def _origins(self, tile: Tile, recipe: Recipe) -> list[int]:
-        top, left = divmod(tile.offset, self._problem.n)
+    def _relative(self, derivation: Derivation) -> Part:
+        top, left = divmod(derivation.tile.offset, self._problem.n)
         origins = {
             argument: top * storage.row_bytes + left * storage.column_bytes
             for argument, storage in self._storages.items()
         }
-        return list(map(origins.__getitem__, self._arguments(recipe)))
+        starts = map(origins.__getitem__, self._arguments(derivation.recipe))
+        return self._part(derivation.recipe, tuple(map(sub, derivation.addresses, starts)))
 
-    def _follows(self, recipe: Recipe) -> bool:
-        """Whether it reads only inputs. What is read back from the output depends on the other tiles."""
-        return all(access.writes or self._operands[access.argument] != "y" for access in recipe.accesses)
+    def _arguments_of(self, recipe: Recipe) -> list[int]:
+        if any(access.writes != (self._operands[access.argument] == "y") for access in recipe.accesses):
+            raise Inconclusive("its tiles depend on each other through global memory")
+        return [access.argument for access in recipe.accesses]
 
-    def _pattern(self, rows: int, columns: int, parts: tuple[Part, ...]) -> Hashable:
+    def _pattern_of(self, rows: int, columns: int, parts: tuple[Part, ...]) -> Hashable:
         reads = [
             self._locate(access, offset, rows, columns)
             for part in parts
@@ -104,8 +144,8 @@ class Patterns:
         return panel if own else "foreign"
 
 
-def _storages(problem: Problem, out_dtype: str) -> dict[str, Storage]:
-    size, out_size = problem.element_bytes, DTYPE_BYTES[out_dtype]
+def _storages(problem: Problem, out_size: int) -> dict[str, Storage]:
+    size = problem.element_bytes
     k_bytes, nz_pitch_bytes = problem.k * size, round_up(problem.n, FRACTAL_ROWS) * BLOCK_BYTES
     weights = {
         "nk": Storage(column_bytes=k_bytes, pitch_bytes=k_bytes),

@@ -1,30 +1,30 @@
 """The `sim` back end: the embedded simulator. Every time that it gives is an estimate."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
 import numpy as np
 
 from ascmm import kernels, simulator
-from ascmm.backends import projections
+from ascmm.backends import patterns
 from ascmm.backends.operands import Operands
-from ascmm.backends.patterns import Part, Patterns
 from ascmm.hardware import SHIPPED_PROFILE, Profile, chip
 from ascmm.kernels import Launch, Pointer, frontend
 from ascmm.records import Config, Measurement, Problem, Target
 from ascmm.search_spaces import IllegalConfig, resolve
 from ascmm.search_spaces.cost import accumulation_us
-from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Tile, Timing, Unsupported, proof
+from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Timing, Unsupported, proof
 from ascmm.simulator.work import Transfer, Work
 
-# A problem up to these sizes is run whole. Of a larger one, each kind of tile is, and addresses prove the rest.
+# A problem up to these sizes is run whole. So is a larger one, unless `patterns` can prove it with less work.
 WHOLE_RUN_BYTES = 2**22
 WHOLE_RUN_INSTRUCTIONS = 20_000
-# Each of these is about half a minute's work. What lies beyond them is reported as not checked.
-MOST_TRANSFERS_FOLLOWED = 4_000_000
-MOST_INSTRUCTIONS_RUN = 1_000_000
+# Each of these is 10 to 20 s of work, well within a trial's timeout. What lies beyond is reported as not checked.
+MOST_COPIES_FOLLOWED = 4_000_000
+MOST_INSTRUCTIONS_RUN = 500_000
 
 
 class SimBackend:
@@ -89,36 +89,25 @@ class Simulation:
     def execute(self, *, compares: bool) -> str:
         """Raise `Fault` on a hazard, on output that is not written exactly once, or on a wrong number.
 
-        Returns what could not be checked, and why; as a rule, nothing.
+        Returns what was too much work to check; as a rule, nothing.
         """
-        problem = self.problem
         counts = sum((stream.counts for stream in self._trace.streams), Counter[Work]())
-        if problem.least_traffic_bytes <= WHOLE_RUN_BYTES and counts.total() <= WHOLE_RUN_INSTRUCTIONS:
-            y = self.output()
+        if self.problem.least_traffic_bytes > WHOLE_RUN_BYTES or counts.total() > WHOLE_RUN_INSTRUCTIONS:
             self._check_coverage()
-            if compares:
-                self._compare(y, Tile(0, problem.m, problem.n, problem.n))
-            return ""
-
+            copies = sum(count for work, count in counts.items() if isinstance(work, Transfer))
+            blocks = min(self._call.blocks, self._call.blocks * MOST_COPIES_FOLLOWED // copies)
+            proven = self._prove(range(blocks), compares)
+            if proven and blocks == self._call.blocks:
+                return ""
+            if counts.total() > MOST_INSTRUCTIONS_RUN:
+                return (
+                    f"not checked for {'hazards or numbers' if compares else 'hazards'} on "
+                    f"{self._call.blocks - blocks * proven} of {self._call.blocks} cores: "
+                    f"{counts.total():,} instructions are too many for the embedded simulator"
+                )
+        y = self.output()
         self._check_coverage()
-        transfers = sum(count for work, count in counts.items() if isinstance(work, Transfer))
-        all_blocks = self._call.blocks
-        blocks = range(min(all_blocks, max(1, all_blocks * MOST_TRANSFERS_FOLLOWED // transfers)))
-        proven = 0
-        if compares:
-            proven = self._prove(blocks)
-        else:
-            proof.find_hazards(self._with_operands()[0], blocks)
-        if len(blocks) < all_blocks:
-            checks = "hazards or numbers" if compares else "hazards"
-            skipped = f"{all_blocks - len(blocks)} of {all_blocks} cores"
-            return f"not checked for {checks}: {skipped}, since {transfers:,} copies are too many to follow"
-        if not compares or proven == problem.m * problem.n:
-            return ""
-        if counts.total() > MOST_INSTRUCTIONS_RUN:
-            share = 1 - proven / (problem.m * problem.n)
-            return f"not checked for numbers: {share:.1%} of the output, whose tiles are too unlike to prove or to run"
-        if mismatch := projections.mismatch(problem, self.output()):
+        if compares and (mismatch := Operands(self.problem).whole_mismatch(y)):
             raise Fault(self._call.program.location, mismatch)
         return ""
 
@@ -128,35 +117,21 @@ class Simulation:
         simulator.execute(call)
         return y
 
-    def _prove(self, blocks: range) -> int:
-        """Run one tile of each pattern, and return how many elements of the output those tiles speak for."""
-        problem, (call, y) = self.problem, self._with_operands()
+    def _prove(self, blocks: range, compares: bool) -> bool:
+        """Whether the shortcut clears these blocks."""
+        call, y = self._with_operands()
         arguments = enumerate(frontend.runtime_arguments(self._launch).values())
         operands = {index: value.operand for index, value in arguments if isinstance(value, Pointer)}
-        patterns = Patterns(problem, self._launch.output_dtype(problem), operands)
-        stores_each = sum(tile.rows * tile.columns for tile in self._trace.all_tiles) // y.size
-        waiting: dict[Tile, tuple[Part, ...]] = {}  # tiles that lack some of their parts of K
-        right: set[Hashable] = set()
-        proven = instructions = 0
-        for derivation in proof.derive(call, blocks):
-            if not patterns.follows(derivation.recipe):
-                continue
-            tile = derivation.tile
-            parts = (*waiting.pop(tile, ()), patterns.part(derivation))
-            if len(parts) < stores_each:
-                waiting[tile] = parts
-                continue
-            pattern = patterns.of(tile.rows, tile.columns, parts)
-            if pattern not in right and instructions < MOST_INSTRUCTIONS_RUN:
-                instructions += sum(len(part.recipe.steps) for part in parts)
-                for stored in {
-                    each for part in parts for each in part.recipe.run(call, patterns.addresses(tile, part))
-                }:
-                    self._compare(y, stored)
-                right.add(pattern)
-            if pattern in right:
-                proven += tile.rows * tile.columns
-        return proven
+        if not patterns.applies(self.problem, operands):
+            return False
+        with suppress(proof.Inconclusive):
+            if compares:
+                stores_each = sum(tile.rows * tile.columns for tile in self._trace.all_tiles) // y.size
+                patterns.Prover(self.problem, call, operands, y, stores_each).prove(blocks, MOST_INSTRUCTIONS_RUN)
+            else:
+                proof.find_hazards(call, blocks)
+            return True
+        return False
 
     def _with_operands(self) -> tuple[Call, np.ndarray]:
         problem, operands = self.problem, Operands(self.problem)
@@ -167,12 +142,6 @@ class Simulation:
     def _check_coverage(self) -> None:
         location, tiles = self._call.program.location, self._trace.all_tiles
         simulator.check_coverage(location, tiles, self.problem.m, self.problem.n, accumulates=self._launch.accumulates)
-
-    def _compare(self, y: np.ndarray, tile: Tile) -> None:
-        top, left = divmod(tile.offset, self.problem.n)
-        rows, columns = np.arange(top, top + tile.rows), np.arange(left, left + tile.columns)
-        if mismatch := Operands(self.problem).mismatch(y[np.ix_(rows, columns)], rows, columns):
-            raise Fault(self._call.program.location, mismatch)
 
     def _accumulation_us(self, profile: Profile) -> float:
         return accumulation_us(self.problem, self.target, profile) if self._launch.accumulates else 0
@@ -188,7 +157,7 @@ def _verdict(
         return Measurement("illegal", reason=str(error))
     except Fault as fault:
         return Measurement("wrong", reason=str(fault))
-    return replace(simulation.measurement(profile), checked=compares, reason=unchecked)
+    return replace(simulation.measurement(profile), checked=compares and not unchecked, reason=unchecked)
 
 
 def _call(launch: Launch, target: Target, buffers: Mapping[str, Buffer]) -> Call:

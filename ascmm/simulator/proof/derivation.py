@@ -60,18 +60,22 @@ class Recipe:
         return core.tiles
 
 
-class Derivation(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Derivation:
+    """One store."""
+
+    block: int
     tile: Tile
     recipe: Recipe
-    addresses: list[int]  # of the recipe's accesses
+    addresses: Sequence[int]  # of the recipe's accesses
 
 
 def derive(call: Call, blocks: Iterable[int]) -> Iterator[Derivation]:
-    """How each tile of these blocks comes about. Raises `Fault` on a hazard, as a `Survey` does."""
+    """How each tile of these blocks comes about. Looks for hazards on the way, as a `Survey` does."""
     survey = Survey(call)
     slicer = _Slicer(survey)
-    for walked in survey.walk(blocks):
-        yield from slicer.derivations(walked)
+    for block, walked in survey.walk(blocks):
+        yield from slicer.derivations(block, walked)
 
 
 class _Unwatched(Hazards):
@@ -113,14 +117,14 @@ class _Slicer:
             lambda slices, atomic_dtype: shared(tuple(step for each in slices for step in each.steps), atomic_dtype)
         )
 
-    def derivations(self, walked: Sequence[tuple[Stretch, State]]) -> Iterator[Derivation]:
+    def derivations(self, block: int, walked: Sequence[tuple[Stretch, State]]) -> Iterator[Derivation]:
         stretches = [stretch for stretch, _ in walked]
         known: dict[tuple[int, Needs], _Origin] = {}
         for index, (stretch, state) in enumerate(walked):
             if stretch.tile:
                 own = self._slice(stretch.path, None)
                 slices, addresses = self._origin(stretches, index, own.needs, known).then(own, stretch)
-                yield Derivation(stretch.tile, self._recipe(slices, state.atomic_dtype), list(addresses))
+                yield Derivation(block, stretch.tile, self._recipe(slices, state.atomic_dtype), addresses)
 
     def _origin(
         self, stretches: list[Stretch], index: int, needs: Needs, known: dict[tuple[int, Needs], _Origin]

@@ -71,14 +71,14 @@ class Stretch(NamedTuple):
     tile: Tile | None
 
 
-def outline(call: Call, blocks: Iterable[int]) -> Iterator[list[Stretch]]:
-    """The stretches of each of these blocks."""
+def outline(call: Call, blocks: Iterable[int]) -> Iterator[tuple[int, list[Stretch]]]:
+    """Each of these blocks, with its stretches."""
     paths = _Paths()
     for block in blocks:
         outliner = _Outliner(call, block, paths)
         call.program.outline(outliner)
         outliner.cut(None)
-        yield outliner.stretches
+        yield block, outliner.stretches
 
 
 class _Paths:

@@ -12,13 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 from ascmm.simulator.call import Call
+from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.dataflow import Mmad
 from ascmm.simulator.matmul_api import model
 from ascmm.simulator.proof.outline import IterateAll, Path, Step, Stretch, outline
-from ascmm.simulator.running.core import Core
+from ascmm.simulator.running.core import Core, execute
 from ascmm.simulator.running.hazards import Hazards, Span
 
 HISTORY = 2  # with two buffers for the sums, a tile can race with the one before the last
+
+
+class Inconclusive(Exception):
+    """The shortcut cannot judge this kernel, so only a whole run can."""
 
 
 class Footprint(NamedTuple):
@@ -54,17 +59,21 @@ class Survey:
         self._states: dict[Hashable, State] = {}
         self._extremes: dict[Path, np.ndarray] = {}  # the least and the greatest of each GM address
 
-    def walk(self, blocks: Iterable[int]) -> Iterator[list[tuple[Stretch, State]]]:
+    def walk(self, blocks: Iterable[int]) -> Iterator[tuple[int, list[tuple[Stretch, State]]]]:
         """Each block's stretches, with the state after each. Raises `Fault`, for bounds only at the end."""
-        for stretches in outline(self.call, blocks):
+        for block, stretches in outline(self.call, blocks):
             state, walked = self._start, []
             for stretch in stretches:
                 if stretch.path not in state.successors:
-                    state.successors[stretch.path] = self._run(state, stretch)
+                    try:
+                        state.successors[stretch.path] = self._run(state, stretch)
+                    except Fault as fault:  # states are merged, so only a real run of the block can confirm it
+                        execute(self.call, [block], ())
+                        raise Inconclusive(str(fault)) from fault
                 state = state.successors[stretch.path]
                 walked.append((stretch, state))
             self._note_extremes(stretches)
-            yield walked
+            yield block, walked
         self._check_bounds()
 
     def _run(self, state: State, stretch: Stretch) -> State:

@@ -1,0 +1,243 @@
+"""Whether the simulator's check lets a wrong kernel through.
+
+Makes single changes to the source of each kernel: an index, an operand, a bound, a branch or a flag. A seeded sample
+of those that compile to other Ascend C is checked as the tuner would, on a small ragged shape and on a large real
+one. The truth is a run of every block, with every element compared; if that run faults, all of them count as wrong.
+
+Target: no mutant passes on a shape where 1% or more of its outputs are wrong. The exit status is 1 if one does.
+"""
+
+import ast
+import multiprocessing
+import random
+import signal
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from functools import cache
+from itertools import chain, islice, permutations, zip_longest
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+import ascmm
+from ascmm import Config, Problem, kernels
+from ascmm.backends.operands import Operands
+from ascmm.backends.sim import SimBackend, Simulation
+from ascmm.hardware import make_target
+from ascmm.kernels import frontend
+from ascmm.search_spaces import resolve
+
+
+class Subject(NamedTuple):
+    file: str
+    config: dict
+    form: tuple  # the fields of a problem after M, N and K
+    large: tuple[int, int, int]
+    small: tuple[int, int, int] = (150, 272, 304)
+    mutants: int = 25
+
+
+DECODE, PREFILL = (16, 6144, 4096), (1000, 4096, 512)  # Llama 3 8B: qkv, and o on one of eight ranks
+DIRECT = {"family": "direct", "tile_m": 128, "tile_n": 128, "tile_k": 128, "blocks": 4}
+NARROW = DIRECT | {"tile_m": 16, "tile_k": 256, "blocks": 20}
+REGIONS = {"base_m": 64, "base_n": 128, "region_m": 128, "region_n": 128, "blocks": 4}
+PLAIN = {"family": "plain", "tile_m": 128, "tile_n": 128, "tile_k": 128}
+SUBJECTS = {
+    "direct": Subject("ascmm/kernels/direct.py", DIRECT, ("fp16", "fp16", True, "nk"), PREFILL, mutants=50),
+    "direct-decode": Subject("ascmm/kernels/direct.py", NARROW, ("int8", "fp16", True, "nz"), DECODE),
+    "direct-split": Subject("ascmm/kernels/direct.py", NARROW | {"split_k": 2}, ("bf16", "bf16", True, "kn"), DECODE),
+    "buffers": Subject("ascmm/kernels/buffers.py", NARROW, ("int8", "fp16", True, "nk"), DECODE),
+    "cube": Subject("ascmm/kernels/cube.py", NARROW, ("fp16", "fp16", True, "nz"), DECODE),
+    "mdl": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "mdl"}, ("int8", "fp16", True), PREFILL),
+    "norm": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "norm"}, ("fp16", "fp16", True), PREFILL),
+    "plain": Subject("examples/plain_matmul.py", PLAIN, ("fp16",), PREFILL, (150, 384, 256), mutants=40),
+}
+
+ROOT, TARGET = Path(__file__).parents[1], make_target()
+HOST_FUNCTIONS = {"plan", "fill_tiling", "rules", "unsupported"}
+FLAG_CALLS = {"set_flag", "wait_flag", "pipe_barrier", "open", "claim", "publish", "receive"}
+ARITHMETIC = {ast.Add: "-", ast.Sub: "+", ast.Mult: "+", ast.FloorDiv: "%", ast.Mod: "//"}
+COMPARISONS = {ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">", ast.Eq: "!=", ast.NotEq: "=="}
+PATIENCE_S = 10  # of CPU time: a mutant's loop may never end
+SERIOUS = 0.01
+
+
+class Mutant(NamedTuple):
+    description: str
+    source: str
+
+
+class Verdict(NamedTuple):
+    problem: Problem
+    status: str
+    wrong_share: float
+
+
+@click.command(help=__doc__)
+@click.option("--only", multiple=True, type=click.Choice(list(SUBJECTS)), help="A subject to run; may be repeated.")
+@click.option("--mutants", type=click.IntRange(1), help="So many for each subject.")
+@click.option("--seed", default=0)
+def main(only, mutants, seed):
+    totals = Counter()
+    for name in only or SUBJECTS:
+        subject, counts = SUBJECTS[name], Counter()
+        for mutant, verdicts in islice(judged(subject, seed), mutants or subject.mutants):
+            counts[outcome := classify(verdicts)] += 1
+            if outcome != "caught":
+                shapes = "; ".join(f"{each.status}, {each.wrong_share:.2%} wrong" for each in verdicts)
+                print(f"  {outcome}: {mutant.description} ({shapes})")
+        print(f"{name}: {summary(counts)}", flush=True)
+        totals += counts
+    print(f"all: {summary(totals)}")
+    print(f"passed with {SERIOUS:.0%} or more of the outputs wrong: {totals['ESCAPED']} (target 0)")
+    sys.exit(totals["ESCAPED"] > 0)
+
+
+def classify(verdicts):
+    passed = [each.wrong_share for each in verdicts if each.status == "ok"]
+    if any(passed):
+        return "ESCAPED" if max(passed) >= SERIOUS else "passed though slightly wrong"
+    if len(passed) == len(verdicts):
+        return "harmless"
+    return "caught" if any(each.wrong_share for each in verdicts) else "refused though its numbers are right"
+
+
+def summary(counts):
+    return f"{counts.total()} mutants, " + ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+
+
+def judged(subject, seed):
+    """Mutants with their verdicts. Each gets a process of its own, in which to import it."""
+    source = (ROOT / subject.file).read_text()
+    for problem in problems(subject):
+        expected(problem)  # before the forks, so that they share it
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        original, verdicts = pool.apply(judge, (subject, source, set()))
+        if not verdicts or classify(verdicts) != "harmless":
+            raise click.ClickException(f"{subject.file} does not pass as it is: {verdicts or original}")
+        seen = {original}
+        for mutant in mutate(source, random.Random(f"{seed} {subject}")):
+            emitted, verdicts = pool.apply(judge, (subject, mutant.source, seen))
+            if verdicts:
+                seen.add(emitted)
+                yield mutant, verdicts
+
+
+def judge(subject, source, seen):
+    """The Ascend C of this source, and its verdicts: none if it does not compile, or that text has been seen."""
+    with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
+        (path := Path(folder, Path(subject.file).name)).write_text(source)
+        try:
+            if subject.file.startswith("ascmm/kernels/"):
+                kernels.__path__.insert(0, folder)
+            else:
+                ascmm.load_plugin(path)
+            small = problems(subject)[0]
+            launch = kernels.plan(small, TARGET, resolve(small, TARGET, subject.config))
+            emitted = frontend.lower(launch, TARGET.soc).source
+        except Exception as error:
+            return str(error), []
+        if emitted in seen:
+            return emitted, []
+        config = Config(subject.config)
+        return emitted, [
+            Verdict(each, attempt(status, each, config, "crashed"), attempt(wrong_share, each, config, 1.0))
+            for each in problems(subject)
+        ]
+
+
+def attempt(action, problem, config, on_error):
+    def give_up(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE_S)
+    try:
+        return action(problem, config)
+    except Exception:
+        return on_error
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def status(problem, config):
+    return SimBackend().check(problem, TARGET, config).status
+
+
+def wrong_share(problem, config):
+    return Operands(problem).wrong(Simulation(problem, TARGET, config).output(), expected(problem)).mean()
+
+
+@cache
+def expected(problem):
+    return Operands(problem).expected(np.arange(problem.m), np.arange(problem.n))
+
+
+def problems(subject):
+    return [Problem(*sizes, *subject.form) for sizes in (subject.small, subject.large)]
+
+
+def mutate(source, generator):
+    """Every single change of a file's kernel code, shuffled, with the kinds of change taking turns."""
+    tree, lines, by_kind = ast.parse(source), source.splitlines(keepends=True), defaultdict(list)
+    for function in ast.walk(tree):
+        if isinstance(function, ast.FunctionDef) and function.name not in HOST_FUNCTIONS:
+            for kind, node, text in changes(function):
+                start = len("".join(lines[: node.lineno - 1])) + node.col_offset
+                end = len("".join(lines[: node.end_lineno - 1])) + node.end_col_offset
+                description = f"{function.name}, line {node.lineno}: {ast.unparse(node)} -> {text}"
+                by_kind[kind].append(Mutant(description, source[:start] + text + source[end:]))
+    for mutants in by_kind.values():
+        generator.shuffle(mutants)
+    return filter(None, chain.from_iterable(zip_longest(*by_kind.values())))
+
+
+def changes(function):
+    """The kind of each change, the node that it replaces, and its text."""
+    alike = look_alikes(function)
+    for node in chain.from_iterable(map(ast.walk, function.body)):
+        match node:
+            case ast.Name(name, ast.Load()) | ast.Attribute(ast.Name(), name, ast.Load()):
+                prefix = ast.unparse(node).removesuffix(name)
+                yield from (("operand", node, prefix + other) for other in sorted(alike[name]))
+                if alike[name]:
+                    yield "index", node, "0"
+            case ast.Constant(bool(value)):
+                yield "flag", node, str(not value)
+            case ast.Constant(int(value)):
+                yield "bound", node, str(value + 1)
+            case ast.BinOp(left, op, right) if type(op) in ARITHMETIC:
+                yield "index", node, f"(({ast.unparse(left)}) {ARITHMETIC[type(op)]} ({ast.unparse(right)}))"
+            case ast.Compare(left, [op], [right]) if type(op) in COMPARISONS:
+                yield "bound", node, f"{ast.unparse(left)} {COMPARISONS[type(op)]} {ast.unparse(right)}"
+            case ast.Call(ast.Name("range"), [stop] | [_, stop, *_]):
+                yield from (("bound", stop, f"{ast.unparse(stop)} {sign} 1") for sign in "+-")
+            case ast.If(test) | ast.IfExp(test):
+                yield from (("branch", test, constant) for constant in ("True", "False"))
+            case ast.Expr(ast.Call(ast.Attribute(attr=name))) if name in FLAG_CALLS:
+                yield "flag", node, "pass"
+
+
+def look_alikes(function):
+    """For each name, those that are easily taken for it: assigned together, of one type, or fields of one record."""
+    groups = defaultdict(set)
+    for node in ast.walk(function):
+        match node:
+            case ast.Tuple(names, ast.Store()):
+                groups[node] = set(map(ast.unparse, names))
+            case ast.arg(name, annotation) if annotation:
+                groups[ast.unparse(annotation)].add(name)
+            case ast.Attribute(ast.Name("tile" | "tiling" as record), field):
+                groups[record].add(field)
+    alike = defaultdict(set)
+    for name, other in chain.from_iterable(permutations(group, 2) for group in groups.values()):
+        alike[name].add(other)
+    return alike
+
+
+if __name__ == "__main__":
+    main()
