@@ -13,6 +13,7 @@ import random
 import signal
 import sys
 import tempfile
+import warnings
 from collections import Counter, defaultdict
 from functools import cache
 from itertools import chain, islice, permutations, zip_longest
@@ -42,10 +43,10 @@ class Subject(NamedTuple):
 
 
 DECODE, PREFILL = (16, 6144, 4096), (1000, 4096, 512)  # Llama 3 8B: qkv, and o on one of eight ranks
-DIRECT = {"family": "direct", "tile_m": 128, "tile_n": 128, "tile_k": 128, "blocks": 4}
-NARROW = DIRECT | {"tile_m": 16, "tile_k": 256, "blocks": 20}
-REGIONS = {"base_m": 64, "base_n": 128, "region_m": 128, "region_n": 128, "blocks": 4}
-PLAIN = {"family": "plain", "tile_m": 128, "tile_n": 128, "tile_k": 128}
+DIRECT = {"family": "direct", "tile_m": 128, "tile_n": 160, "tile_k": 192, "blocks": 4}
+NARROW = DIRECT | {"tile_m": 16, "tile_n": 128, "tile_k": 256, "blocks": 20}
+REGIONS = {"base_m": 64, "base_n": 128, "region_m": 128, "region_n": 256, "blocks": 4}
+PLAIN = {"family": "plain", "tile_m": 128, "tile_n": 256, "tile_k": 64}
 SUBJECTS = {
     "direct": Subject("ascmm/kernels/direct.py", DIRECT, ("fp16", "fp16", True, "nk"), PREFILL, mutants=50),
     "direct-decode": Subject("ascmm/kernels/direct.py", NARROW, ("int8", "fp16", True, "nz"), DECODE),
@@ -54,7 +55,7 @@ SUBJECTS = {
     "cube": Subject("ascmm/kernels/cube.py", NARROW, ("fp16", "fp16", True, "nz"), DECODE),
     "mdl": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "mdl"}, ("int8", "fp16", True), PREFILL),
     "norm": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "norm"}, ("fp16", "fp16", True), PREFILL),
-    "plain": Subject("examples/plain_matmul.py", PLAIN, ("fp16",), PREFILL, (150, 384, 256), mutants=40),
+    "plain": Subject("examples/plain_matmul.py", PLAIN, ("fp16",), PREFILL, (150, 768, 192), mutants=40),
 }
 
 ROOT, TARGET = Path(__file__).parents[1], make_target()
@@ -82,6 +83,7 @@ class Verdict(NamedTuple):
 @click.option("--mutants", type=click.IntRange(1), help="So many for each subject.")
 @click.option("--seed", default=0)
 def main(only, mutants, seed):
+    warnings.simplefilter("ignore", SyntaxWarning)  # of mutants such as `0[row]`, which then fail to compile
     totals = Counter()
     for name in only or SUBJECTS:
         subject, counts = SUBJECTS[name], Counter()
