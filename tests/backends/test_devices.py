@@ -12,6 +12,7 @@ from ascmm import BackendError, Config, Problem, kernels
 from ascmm.backends import DeviceFault, checks, open_backend, sim
 from ascmm.backends.operands import Operands
 from ascmm.records import VENDOR
+from ascmm.simulator import Unsupported
 from tests.backends.conftest import on
 
 PROBLEM = Problem(32, 96, 128)
@@ -74,6 +75,17 @@ def test_a_kernel_with_a_hazard_never_reaches_the_device(bench):
 
     assert result.status == "wrong" and ".py:" in result.reason
     assert not launches(bench)
+
+
+@both
+def test_a_hazard_check_that_could_not_run_is_reported(bench):
+    assert bench.backend.check(PROBLEM, bench.target, GOOD).reason == ""
+
+    with mock.patch.object(sim, "hazards", side_effect=Unsupported("the operation ascendc.new")):
+        result = bench.backend.check(PROBLEM, bench.target, GOOD)
+
+    assert result.status == "ok"
+    assert result.reason.startswith("not checked for hazards: ") and "ascendc.new" in result.reason
 
 
 @both

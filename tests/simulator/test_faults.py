@@ -200,3 +200,21 @@ def test_the_reference_notices_one_missing_product(dtype):
     x, weight = (operands.array(name).astype(float) for name in ("x", "weight"))
     assert operands.mismatch(x @ weight.T, rows, rows) is None
     assert operands.mismatch(x[:, 1:] @ weight[:, 1:].T, rows, rows)
+
+
+def test_an_int8_panel_that_cann_misplaces_is_a_fault(monkeypatch):
+    problem, legal = Problem(16, 96, 128, "int8", "int32"), {"family": "mdl", "base_n": 32, "step_n": 2, "region_n": 96}
+    assert verdict_past_the_rules(monkeypatch, problem, legal).status == "ok"
+    assert "up to 32 columns" in verdict_past_the_rules(monkeypatch, problem, legal, base_n=48).reason
+
+
+@pytest.mark.parametrize(("k", "ends", "faults"), [(64, False, True), (64, True, False), (128, False, False)])
+def test_a_static_tiling_that_keeps_l0_from_region_to_region_is_a_fault(monkeypatch, k, ends, faults):
+    def edit(ir):
+        return re.sub(r"ascendc.matmul.iterate_all (%\w+).*", r"\g<0>\nascendc.matmul.end \1", ir) if ends else ir
+
+    problem, legal = Problem(32, 64, k), {"family": "mdl", "base_m": 32, "base_n": 32, "base_k": 64, "region_n": 32}
+    config = Config(resolve(problem, TARGET, legal) | {"static": 1, "blocks": 1})
+    monkeypatch.setattr(sim, "resolve", lambda *_: config)
+    result = verdict(monkeypatch, problem, config, edit)
+    assert "call end() after each iterate_all" in result.reason if faults else result.status == "ok"

@@ -1,0 +1,129 @@
+"""Every element of a large output is checked: by proof on the simulator, and by projections on a device."""
+
+import sys
+from importlib import util
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ascmm import Config, Problem
+from ascmm.backends import checks, patterns, sim
+from ascmm.backends.operands import Operands
+from ascmm.kernels import direct
+from ascmm.simulator import NUMPY_DTYPES
+from ascmm.simulator.instructions.dataflow import Mmad
+from tests.kernels.strategies import TARGET
+
+DIRECT = Config(family="direct", tile_n=128, unit_flag=0)
+DECODE, PREFILL = Problem(16, 6144, 4096, bias=True), Problem(1024, 4096, 1024, bias=True)
+MEDIUM = Problem(16, 6144, 512, bias=True)
+NEXT_TILES_PANELS = "weight, tile, chunk + ahead", "weight, upcoming, chunk + ahead"
+NEXT_TILES_BIAS = "load_bias(tiling, tile, bias", "load_bias(tiling, upcoming, bias"
+FIRST_CORES_PANELS = "locate(tiling, core)", "locate(tiling, 0)"
+
+
+@pytest.fixture
+def change_direct(monkeypatch, tmp_path):
+    def change(old, new):
+        source = Path(direct.__file__).read_text()
+        assert source.count(old) == 1
+        (path := tmp_path / "direct.py").write_text(source.replace(old, new))
+        spec = util.spec_from_file_location("changed_direct", path)
+        monkeypatch.setitem(sys.modules, spec.name, module := util.module_from_spec(spec))
+        spec.loader.exec_module(module)
+        monkeypatch.setattr(direct, "plan", module.plan)
+
+    return change
+
+
+@pytest.fixture
+def no_whole_run(monkeypatch):
+    monkeypatch.setattr(sim.Simulation, "output", lambda _: pytest.fail("the proof left it to a whole run"))
+
+
+def check(problem, config=DIRECT):
+    return sim.SimBackend().check(problem, TARGET, config)
+
+
+def passed(result):
+    return (result.status, result.checked, result.reason) == ("ok", True, "")
+
+
+@pytest.mark.parametrize("change", [NEXT_TILES_PANELS, NEXT_TILES_BIAS, FIRST_CORES_PANELS])
+def test_a_kernel_that_reads_another_tiles_data_is_wrong(change_direct, no_whole_run, change):
+    change_direct(*change)
+    for problem in (DECODE, PREFILL):
+        result = check(problem)
+        assert result.status == "wrong" and "values checked are wrong" in result.reason
+
+
+def test_one_wrong_tile_of_one_core_is_found(change_direct, no_whole_run):
+    change_direct(NEXT_TILES_BIAS[0], "load_bias(tiling, locate(tiling, 3 if unit == 27 else unit), bias")
+    assert f"y[0, {27 * 128}] is" in check(MEDIUM).reason
+
+
+def test_a_kernel_may_rely_on_its_block_count(change_direct):
+    change_direct("asc.get_block_num()", "20")
+    assert passed(check(PREFILL, Config(DIRECT | {"blocks": 20})))
+
+
+@pytest.mark.parametrize(
+    ("problem", "config"),
+    [
+        (Problem(300, 3000, 1000, "bf16", bias=True), {"family": "direct", "tile_n": 64}),
+        (Problem(7, 3000, 2000, "int8", "fp16", True, "nz"), {"family": "direct", "tile_n": 48, "keep_x": 1}),
+        (Problem(40, 1000, 3000, "fp16", "fp16", True, "kn"), {"family": "direct", "tile_n": 96, "split_k": 3}),
+        (Problem(300, 3000, 1000, "fp32"), {"family": "norm"}),
+        (Problem(300, 3008, 2016, "int8", "fp16", True, "nz"), {"family": "mdl"}),
+    ],
+    ids=str,
+)
+def test_the_built_in_kernels_are_proven_without_a_whole_run(no_whole_run, problem, config):
+    assert passed(check(problem, Config(config)))
+
+
+def test_a_right_kernel_passes_though_the_proof_loses_track_of_it(monkeypatch):
+    monkeypatch.setattr(Mmad, "accumulates", False)  # so that a recipe holds only the last part of K
+    assert passed(check(MEDIUM))
+
+
+def test_without_the_proof_every_block_runs(monkeypatch, change_direct):
+    monkeypatch.setattr(patterns, "applies", lambda *_: False)
+    assert passed(check(MEDIUM))
+    change_direct(*FIRST_CORES_PANELS)
+    assert check(MEDIUM).status == "wrong"
+
+
+def test_what_is_too_much_work_is_reported_as_not_checked(monkeypatch):
+    monkeypatch.setattr(sim, "MOST_COPIES_FOLLOWED", 150)
+    assert passed(check(MEDIUM))
+    monkeypatch.setattr(sim, "MOST_INSTRUCTIONS_RUN", 1000)
+    result = check(MEDIUM)
+    assert (result.status, result.checked) == ("ok", False)
+    assert result.reason.startswith("not checked for hazards or numbers on")
+    assert checks.require_safe(MEDIUM, TARGET, DIRECT).startswith("not checked for hazards on")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "out_dtype", "layout", "error"),
+    [
+        ("int8", "int32", "nk", 1),
+        ("int8", "fp16", "nz", 0.25),
+        ("fp16", "fp16", "kn", 0.25),
+        ("bf16", "bf16", "nz", 1),
+        ("fp32", "fp32", "nk", 0.01),
+    ],
+)
+def test_any_one_wrong_element_from_a_device_is_found(dtype, out_dtype, layout, error):
+    """`error` is in units of the output's standard deviation, or of 1 for integers."""
+    problem = Problem(700, 1500, 80, dtype, out_dtype, True, layout)
+    expected = Operands(problem).expected(np.arange(problem.m), np.arange(problem.n))
+    right = expected.astype(NUMPY_DTYPES[out_dtype])
+    checks.require_right(problem, right)
+    for row, column in np.random.default_rng(0).integers(right.shape, size=(4, 2)):
+        y = right.copy()
+        y[row, column] = expected[row, column] + error * (1 if out_dtype == "int32" else expected.std())
+        with pytest.raises(checks.Rejected) as caught:
+            checks.require_right(problem, y)
+        assert caught.value.measurement.reason.startswith(f"y[{row}, {column}] is")
