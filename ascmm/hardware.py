@@ -10,7 +10,7 @@ from ascmm.architectures import BLOCK_BYTES as BLOCK_BYTES
 from ascmm.architectures import FRACTAL_BYTES as FRACTAL_BYTES
 from ascmm.architectures import FRACTAL_ROWS as FRACTAL_ROWS
 from ascmm.errors import InputError
-from ascmm.records import CACHE_STATES, Problem, Target
+from ascmm.records import CACHE_STATES, Target
 
 DATA = Path(__file__).with_name("data")
 DEFAULT_SOC = "Ascend910B3"
@@ -86,19 +86,6 @@ def make_target(backend: str = "sim", soc: str = DEFAULT_SOC, cores: int | None 
     if cache not in CACHE_STATES:
         raise InputError(f"unknown cache state {cache!r}; use {' or '.join(CACHE_STATES)}")
     return Target(backend, facts.soc, cores or facts.cores, cache)
-
-
-def compute_us(problem: Problem, target: Target) -> float:
-    """The time of the multiplications at the peak rate of the target's cores."""
-    facts = chip(target.soc)
-    macs_per_us = target.cores * facts.clock_mhz * facts.macs_per_cycle(problem.element_bytes)
-    return problem.m * problem.n * problem.k / macs_per_us
-
-
-def roofline_us(problem: Problem, target: Target) -> float:
-    """The larger of compute time at peak and least traffic at the memory's bandwidth."""
-    memory_us = problem.least_traffic_bytes / (chip(target.soc).hbm_gb_s * 1e3)
-    return max(compute_us(problem, target), memory_us)
 
 
 @dataclass(frozen=True)

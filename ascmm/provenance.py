@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ascmm.hardware import SHIPPED_PROFILE, Profile
 from ascmm.records import Provenance
+from ascmm.traits import BACKEND_TRAITS
 
 SIMULATOR_VERSION = 1  # raise it with any change to the simulator that moves its times
 OUR_PACKAGE = Path(__file__).resolve().parent
@@ -20,7 +21,7 @@ OUR_PACKAGE = Path(__file__).resolve().parent
 
 def current(backend: str, kernel: str, profile: Profile = SHIPPED_PROFILE) -> Provenance:
     """The provenance of a trial run here and now. `kernel` is the fingerprint of its family."""
-    if backend != "sim":
+    if not BACKEND_TRAITS[backend].embedded:
         return Provenance(cann=cann_version(), pyasc=pyasc_version(), kernel=kernel)
     return Provenance(
         pyasc=pyasc_version(),

@@ -1,13 +1,17 @@
 """The frozen records that pass between the parts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn
+from dataclasses import asdict, dataclass, field, fields
+from functools import total_ordering
+from typing import Any, ClassVar, Literal, NoReturn
 
+from ascmm.architectures import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.dtypes import DTYPES
 from ascmm.errors import InputError
+from ascmm.traits import BACKEND_TRAITS, Traits
 
-BACKENDS = ("sim", "camodel", "npu")
+BACKENDS = tuple(BACKEND_TRAITS)
+RELEASED_FIELDS = ("m", "n", "k", "dtype", "out_dtype", "bias", "layout")  # of `Problem`, each a column in a database
 CACHE_STATES = ("cold", "warm")
 LAYOUTS = ("nk", "kn", "nz")
 DTYPE_BYTES = {name: dtype.bits // 8 for name, dtype in DTYPES.items()}
@@ -44,6 +48,7 @@ class Problem:
     out_dtype: str = ""
     bias: bool = False
     layout: str = "nk"
+    operation: ClassVar[str] = "matmul"
 
     def __post_init__(self) -> None:
         _normalise(self, int, "m", "n", "k")
@@ -55,6 +60,14 @@ class Problem:
         dtypes = self.dtype if self.out_dtype == self.dtype else f"{self.dtype}>{self.out_dtype}"
         return f"{self.m}x{self.n}x{self.k} {dtypes} {self.layout}" + " bias" * self.bias
 
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def non_defaults(self) -> dict[str, Any]:
+        """What `RELEASED_FIELDS` do not say."""
+        later = (each for each in fields(self) if each.name not in RELEASED_FIELDS)
+        return {each.name: value for each in later if (value := getattr(self, each.name)) != each.default}
+
     @property
     def element_bytes(self) -> int:
         return DTYPE_BYTES[self.dtype]
@@ -62,7 +75,7 @@ class Problem:
     @property
     def sum_dtype(self) -> str:
         """The type in which the cube accumulates."""
-        return "int32" if self.dtype == "int8" else "fp32"
+        return DTYPES[self.dtype].sum_dtype
 
     @property
     def bias_dtype(self) -> str:
@@ -73,16 +86,62 @@ class Problem:
         return self.dtype == "int8" and self.out_dtype == "fp16"
 
     @property
+    def depth_unit(self) -> int:
+        """The multiple to which a depth along K is held."""
+        return max(BLOCK_BYTES // self.element_bytes, FRACTAL_ROWS * (self.layout == "kn"))
+
+    @property
+    def column_unit(self) -> int:
+        """The multiple to which a block's width is held. int8 is transposed in squares of 32."""
+        return 32 if (self.dtype, self.layout) == ("int8", "kn") else FRACTAL_ROWS
+
+    @property
     def least_traffic_bytes(self) -> int:
         """Each operand read once and the output written once."""
         return (self.m + self.n) * self.k * self.element_bytes + self.m * self.n * DTYPE_BYTES[self.out_dtype]
+
+
+@total_ordering
+@dataclass(frozen=True, slots=True)
+class KernelProblem:
+    """A problem of any other operation. `sizes` and `dtypes` are given by name, and kept as sorted pairs."""
+
+    operation: str
+    sizes: Any = ()
+    dtypes: Any = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sizes", tuple(sorted(dict(self.sizes).items())))
+        object.__setattr__(self, "dtypes", tuple(sorted(dict(self.dtypes).items())))
+
+    def __str__(self) -> str:
+        return " ".join([self.operation, *(f"{name}={value}" for name, value in self.sizes + self.dtypes)])
+
+    def __lt__(self, other: object) -> bool:
+        """After all matmuls."""
+        mine = self.operation, self.dtypes, self.sizes
+        return isinstance(other, KernelProblem) and mine < (other.operation, other.dtypes, other.sizes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"operation": self.operation, "sizes": dict(self.sizes), "dtypes": dict(self.dtypes)}
+
+    non_defaults = to_dict
+
+
+# Code that serves every operation takes either. A type checker could not follow which, so it is told `Any`.
+AnyProblem = Any
+
+
+def problem_from(values: Mapping[str, Any]) -> AnyProblem:
+    """The inverse of `to_dict`."""
+    return KernelProblem(**values) if "operation" in values else Problem(**values)
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
     """A problem as a workload lists it. `count` is its calls per forward pass."""
 
-    problem: Problem
+    problem: AnyProblem
     name: str = ""
     count: int = 1
 
@@ -106,8 +165,12 @@ class Target:
         return f"{self.soc}, {self.cores} cores, {self.cache} L2, {self.backend}"
 
     @property
+    def traits(self) -> Traits:
+        return BACKEND_TRAITS[self.backend]
+
+    @property
     def simulated(self) -> bool:
-        return self.backend != "npu"
+        return self.traits.simulated
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,7 +234,7 @@ class Measurement:
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    problem: Problem
+    problem: AnyProblem
     target: Target
     config: Config
     provenance: Provenance
@@ -182,7 +245,7 @@ class Trial:
 class Winner:
     """The config to serve for a problem on a target, beside the times that it was chosen against."""
 
-    problem: Problem
+    problem: AnyProblem
     target: Target
     config: Config
     provenance: Provenance

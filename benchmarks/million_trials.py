@@ -25,7 +25,7 @@ from pathlib import Path
 
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
-from ascmm.hardware import roofline_us
+from ascmm.operations import roofline_us
 from ascmm.records import Config, Measurement, Problem, Shape, Trial
 from ascmm.search_spaces import default_config
 

@@ -15,7 +15,7 @@ from unittest import mock
 import click
 
 from ascmm import tune
-from ascmm.autotune.worker import Worker
+from ascmm.autotune.workers import LocalWorker
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "shapes.yaml"
 
@@ -36,8 +36,8 @@ def main(shapes, trials, folder):
 
         return call
 
-    methods = {name: timed(getattr(Worker, name)) for name in ("start", "call", "close")}
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, mock.patch.multiple(Worker, **methods):
+    methods = {name: timed(getattr(LocalWorker, name)) for name in ("start", "call", "close")}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, mock.patch.multiple(LocalWorker, **methods):
         start = time.perf_counter()
         outcome = tune(shapes, Path(scratch, "tuned.db"), backend="sim", jobs=1, trials=trials)
         total_s = time.perf_counter() - start

@@ -26,10 +26,10 @@ from scipy.stats import gmean
 from threadpoolctl import threadpool_limits
 
 from ascmm import provenance
-from ascmm.autotune.search import Search
-from ascmm.autotune.seeds import first_guesses
+from ascmm.autotune.search.space import Space
+from ascmm.autotune.search.study import Search
 from ascmm.autotune.settings import Settings
-from ascmm.autotune.space import Space
+from ascmm.autotune.shape import first_guesses
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import SHIPPED_PROFILE, Profile, make_target
 from ascmm.search_spaces import fingerprint, hand_rule, why_untunable

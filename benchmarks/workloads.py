@@ -17,7 +17,8 @@ from scipy.stats import gmean
 
 import ascmm
 from ascmm.backends.sim import Simulation
-from ascmm.hardware import SHIPPED_PROFILE, roofline_us
+from ascmm.hardware import SHIPPED_PROFILE
+from ascmm.operations import roofline_us
 from ascmm.search_spaces import cann_default
 
 RATIOS = {"hand_rule": "vs hand rule", "cann_default": "vs CANN default", "roofline": "of roofline"}

@@ -15,6 +15,7 @@ from ascmm.hardware import SHIPPED_PROFILE, Profile
 from ascmm.records import Trial
 from ascmm.search_spaces import IllegalConfig, families
 from ascmm.simulator import Unsupported
+from ascmm.traits import DEVICE
 
 FEWEST_TRIALS = 8
 MOST_TRIALS = 400  # more would slow the fit and hardly move it
@@ -54,13 +55,10 @@ def calibrate(db: Path | str, *, start: Profile = SHIPPED_PROFILE) -> Calibratio
 def _measured_trials(db: Path | str) -> list[Trial]:
     """The latest trial of each config, where it succeeded and the kernel has not changed since."""
     with Store(db, read_only=True) as store:
-        latest = {(trial.problem, trial.target, trial.config): trial for trial in store.all_trials("npu")}
-    fingerprints = {name: family.fingerprint for name, family in families().items()}
-    return [
-        trial
-        for trial in latest.values()
-        if trial.measurement.status == "ok" and trial.provenance.kernel == fingerprints.get(trial.config.family)
-    ]
+        latest = {(trial.problem, trial.target, trial.config): trial for trial in store.all_trials(DEVICE)}
+    fingerprints = {name: family.fingerprint for name, family in families().items() if not family.needs_device}
+    passed = (trial for trial in latest.values() if trial.measurement.status == "ok")
+    return [trial for trial in passed if trial.provenance.kernel == fingerprints.get(trial.config.family)]
 
 
 def _observations(trials: list[Trial]) -> list[Observation]:

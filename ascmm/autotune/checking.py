@@ -8,11 +8,10 @@ from functools import partial
 from pathlib import Path
 from statistics import NormalDist
 
-from ascmm.autotune.pool import DevicePool
 from ascmm.autotune.promotion import FINAL_SAMPLES, SIGNIFICANCE, latency_us, spread_us
-from ascmm.autotune.site import Placement, Site, open_site
-from ascmm.autotune.worker import StopSignal
-from ascmm.backends.base import Backend
+from ascmm.autotune.workers import open_pool
+from ascmm.autotune.workers.host import Host, WorkerOptions
+from ascmm.backends import Backend
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.errors import InputError
@@ -83,25 +82,29 @@ class Judge:
 
 
 def check_winners(
-    db: Path, placement: Placement, tolerance: float = TOLERANCE, *, reopen: bool = False
+    db: Path, options: WorkerOptions, tolerance: float = TOLERANCE, *, reopen: bool = False
 ) -> list[Finding]:
     """Check and time the winners of one back end again, stale ones too. Only `reopen` writes to the file."""
     winners = _winners(db)
     backends = {winner.target.backend for winner in winners}
-    if placement.backend == "auto" and len(backends) == 1:
-        placement = replace(placement, backend=backends.pop())
-    with open_site(placement) as site:
-        backend, soc = site.host.backend, site.host.soc
+    if options.backend == "auto" and len(backends) == 1:
+        options = replace(options, backend=backends.pop())
+    with open_pool(options) as pool:
+        backend, soc = pool.host.backend, pool.host.soc
         socs = {each.target.soc for each in winners if each.target.backend == backend}
-        socs &= {soc} if backend == "npu" or placement.soc else socs  # a simulator can be any chip
+        socs &= {soc} if options.soc or not pool.host.traits.simulated else socs  # a simulator can be any chip
         if not socs:
             raise InputError(f"{db}: no winner is of {soc} on the {backend} back end")
         mine = [each for each in winners if each.target.backend == backend and each.target.soc in socs]
         if len(mine) < len(winners):
             log.info("Leaving out %d winners of other back ends or chips.", len(winners) - len(mine))
-        findings = _retime(mine, site, Judge(len(mine), tolerance))
-        if reopen:
-            _reopen(db, findings, site)
+        judge = Judge(len(mine), tolerance)
+        with pool.started(len(mine)):
+            log.info("Checking %d winners.", len(mine))
+            findings = list(pool.run([partial(judge.retime, winner) for winner in mine]))
+    findings.sort(key=lambda finding: (finding.winner.target, finding.winner.problem))
+    if reopen:
+        _reopen(db, findings, pool.host)
     return findings
 
 
@@ -125,15 +128,7 @@ def _winners(db: Path) -> list[Winner]:
     return sorted(winners, key=lambda winner: (winner.target, winner.problem))
 
 
-def _retime(winners: Sequence[Winner], site: Site, judge: Judge) -> list[Finding]:
-    stop = StopSignal()
-    with DevicePool(site.devices(stop, len(winners)), stop) as pool:
-        log.info("Checking %d winners.", len(winners))
-        findings = pool.run([partial(judge.retime, winner) for winner in winners])
-        return sorted(findings, key=lambda finding: (finding.winner.target, finding.winner.problem))
-
-
-def _reopen(db: Path, findings: Sequence[Finding], site: Site) -> None:
+def _reopen(db: Path, findings: Sequence[Finding], host: Host) -> None:
     """Store each regression as a trial, withdraw the winners that failed, and have the next tune decide again."""
     with Store(db, create=False) as store:
         store.begin_run("check")
@@ -141,7 +136,7 @@ def _reopen(db: Path, findings: Sequence[Finding], site: Site) -> None:
             if not finding.measurement:
                 continue
             winner = finding.winner
-            provenance = site.host.provenances[winner.config.family]
+            provenance = host.provenances[winner.config.family]
             if finding.status == "slower":
                 store.set_winner(replace(winner, search=""))
             else:

@@ -1,11 +1,28 @@
-"""What a run reports."""
+"""What a run is asked to tune, and what it reports."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
-from ascmm.autotune.plan import Case
-from ascmm.hardware import roofline_us
-from ascmm.records import Shape, Winner
+from ascmm.operations import roofline_us
+from ascmm.records import AnyProblem, Shape, Target, Winner
+from ascmm.traits import BACKEND_TRAITS
+
+OUT_OF_TIME = "the time budget ran out"
+
+
+@dataclass(frozen=True)
+class Case:
+    """One shape on one target."""
+
+    shape: Shape
+    target: Target
+
+    @property
+    def key(self) -> tuple[AnyProblem, Target]:
+        return self.shape.problem, self.target
+
+    def __str__(self) -> str:
+        return f"{self.shape.problem} on {self.target.cores} cores"
 
 
 @dataclass(frozen=True)
@@ -44,7 +61,7 @@ class Outcome:
         return {
             "backend": self.backend,
             "soc": self.soc,
-            "simulated": self.backend != "npu",
+            "simulated": BACKEND_TRAITS[self.backend].simulated,
             "results": [_tuned(each) for each in self.results],
             "skipped": [
                 _case(each.case) | {"reason": each.reason, "new_trials": each.new_trials} for each in self.skipped
@@ -56,7 +73,7 @@ class Outcome:
 def _case(case: Case) -> dict[str, Any]:
     shape, target = case.shape, case.target
     listing = {"name": shape.name, "count": shape.count}
-    return asdict(shape.problem) | listing | {"cores": target.cores, "cache": target.cache}
+    return shape.problem.to_dict() | listing | {"cores": target.cores, "cache": target.cache}
 
 
 def _tuned(tuned: Tuned) -> dict[str, Any]:

@@ -13,15 +13,15 @@ SIGNIFICANCE = 0.01
 TRIM = 0.1  # the part of the samples at each end that may be outliers
 
 
-def is_faster(challenger: Measurement, defender: Measurement) -> bool:
+def is_faster(new: Measurement, old: Measurement) -> bool:
     """By the margin and by Yuen's trimmed t-test, on pairs of samples, in which drift cancels.
 
     A back end without noise gives one sample, and then any lead counts.
     """
-    pairs = min(len(challenger.samples_us), len(defender.samples_us))
+    pairs = min(len(new.samples_us), len(old.samples_us))
     if pairs < 2:
-        return latency_us(challenger) < latency_us(defender)
-    gains = np.sort(np.log(np.divide(defender.samples_us[:pairs], challenger.samples_us[:pairs])))
+        return latency_us(new) < latency_us(old)
+    gains = np.sort(np.log(np.divide(old.samples_us[:pairs], new.samples_us[:pairs])))
     cut = int(pairs * TRIM)
     kept = gains[cut : pairs - cut]
     error = np.clip(gains, kept[0], kept[-1]).std(ddof=1) * np.sqrt(pairs) / len(kept)
@@ -29,14 +29,14 @@ def is_faster(challenger: Measurement, defender: Measurement) -> bool:
     return gain > np.log1p(MARGIN) and stdtr(len(kept) - 1, -gain / max(error, 1e-12)) < SIGNIFICANCE
 
 
-def pick_winner(timings: Mapping[Config, Measurement], defenders: Sequence[Config]) -> Config:
-    """The first defender holds the title until a later one, or then a challenger, proves faster."""
-    challengers = sorted(timings, key=lambda config: latency_us(timings[config]))
-    holder, *others = dict.fromkeys([*(each for each in defenders if each in timings), *challengers])
+def pick_winner(timings: Mapping[Config, Measurement], baselines: Sequence[Config]) -> Config:
+    """The first baseline, unless a later one, or then another config, proves faster."""
+    by_speed = sorted(timings, key=lambda config: latency_us(timings[config]))
+    best, *others = dict.fromkeys([*(each for each in baselines if each in timings), *by_speed])
     for other in others:
-        if is_faster(timings[other], timings[holder]):
-            holder = other
-    return holder
+        if is_faster(timings[other], timings[best]):
+            best = other
+    return best
 
 
 def is_tied(winner: Config, timings: Mapping[Config, Measurement]) -> bool:

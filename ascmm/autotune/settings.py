@@ -3,14 +3,14 @@
 import hashlib
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile
-from ascmm.records import VENDOR, Config, Problem, Provenance
-from ascmm.search_spaces import families, family
+from ascmm.records import AnyProblem, Config, Provenance, Winner
+from ascmm.search_spaces import families, family, legal_or_none
 from ascmm.search_spaces.legality import LARGEST_KNOB
 from ascmm.shapes.values import parse_size
 from ascmm.shapes.yaml_file import Node, load_yaml
@@ -30,24 +30,31 @@ class Settings:
     seed: int = 0
     profile: Profile = SHIPPED_PROFILE
     retry_failed: bool = False
+    provenances: Mapping[str, Provenance] = field(default_factory=dict)  # of a trial of each loaded family
 
-    def may_serve(self, problem: Problem, config: Config) -> bool:
-        if not self.deterministic or config == VENDOR:
-            return True
-        return bool(family(config.family).is_deterministic(problem, config.knobs))
+    def may_serve(self, problem: AnyProblem, config: Config) -> bool:
+        return not self.deterministic or bool(family(config.family).is_deterministic(problem, config.knobs))
 
-    def may_win(self, problem: Problem, config: Config) -> bool:
+    def may_win(self, problem: AnyProblem, config: Config) -> bool:
         return config.family in self.families and self.may_serve(problem, config)
 
-    def may_try(self, problem: Problem, config: Config) -> bool:
+    def may_try(self, problem: AnyProblem, config: Config) -> bool:
         chosen = self.knob_values.get(config.family, {})
         return self.may_win(problem, config) and all(config[knob] in chosen[knob] for knob in chosen)
 
-    def digest(self, provenances: Mapping[str, Provenance]) -> str:
+    def may_stay(self, winner: Winner) -> bool:
+        """Whether a stored winner is current. One of a plugin that is not loaded is judged by its toolchain alone."""
+        if winner.config.family not in self.provenances:
+            return not self.deterministic and replace(winner.provenance, kernel="") in self.provenances.values()
+        config = legal_or_none(winner.problem, winner.target, winner.config)
+        fresh = winner.provenance == self.provenances[winner.config.family]
+        return fresh and config is not None and self.may_serve(winner.problem, config)
+
+    @cached_property
+    def digest(self) -> str:
         """Equal for two searches if the end of one leaves nothing to do for the other."""
-        spaces = [
-            (name, provenances[name], sorted(self.knob_values.get(name, {}).items())) for name in sorted(self.families)
-        ]
+        names = sorted(self.families)
+        spaces = [(name, self.provenances[name], sorted(self.knob_values.get(name, {}).items())) for name in names]
         return hashlib.sha256(repr((spaces, self.deterministic, self.sampler)).encode()).hexdigest()[:12]
 
 

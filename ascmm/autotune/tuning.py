@@ -1,4 +1,4 @@
-"""`ascmm.tune`: checks its arguments, finds the devices, and runs the campaign."""
+"""`ascmm.tune`: checks its arguments, finds the devices, and starts the run."""
 
 import math
 import os
@@ -12,28 +12,26 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ascmm import search_spaces
-from ascmm.autotune.campaign import Campaign, Progress, log_progress
-from ascmm.autotune.outcome import Outcome
-from ascmm.autotune.plan import Case
-from ascmm.autotune.samplers import SAMPLERS
+from ascmm.autotune.outcome import Case, Outcome
+from ascmm.autotune.run import Progress, Run, log_progress
+from ascmm.autotune.search.samplers import SAMPLERS
 from ascmm.autotune.settings import MOST_TRIALS, Settings, read_space_file
-from ascmm.autotune.site import Host, Placement, open_site
+from ascmm.autotune.workers import open_pool
+from ascmm.autotune.workers.host import Host, WorkerOptions
 from ascmm.db.store import combined
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile, load_profile, make_target
-from ascmm.records import Problem, Shape, Target
+from ascmm.records import KernelProblem, Problem, Shape, Target
 from ascmm.shapes import read_shapes
 from ascmm.shapes.values import parse_layout, parse_size, parse_sizes
 
-DEFAULT_TRIALS = {"sim": 16, "npu": 16, "camodel": 4}
-
 File = str | os.PathLike[str]
-Entry = File | Shape | Problem | Sequence[int]
+Entry = File | Shape | Problem | KernelProblem | Sequence[int]
 
 
 def tune(
-    shapes: File | Shape | Problem | Iterable[Entry],
+    shapes: File | Shape | Problem | KernelProblem | Iterable[Entry],
     db: File = "tuned.db",
     *,
     backend: str = "auto",
@@ -75,21 +73,22 @@ def tune(
     workload = _gather(_listed(shapes), parse_dtype(dtype), parse_layout(layout), m=m, tp=tp)
     for path in _listed(plugins):
         search_spaces.load_plugin(Path(path))
-    names = _family_names(families)
+    spelt = families.replace(",", " ").split() if isinstance(families, str) else families
+    wanted = {search_spaces.family(name).name for name in spelt}
     knob_values = read_space_file(Path(space)) if space else {}
     profile = profile if isinstance(profile, Profile) else load_profile(Path(profile))
 
-    placement = Placement(backend, soc, profile, jobs, list(_listed(devices)), ray, trial_timeout_s, dry_run)
-    with open_site(placement) as site, threadpool_limits(1):
-        host = site.host
-        if "vendor" in names and host.backend != "npu":
-            raise InputError(f"vendor runs on the npu back end only, not on {host.backend}")
-        names = names or tuple(name for name in sorted(host.provenances) if name != "vendor" or host.backend == "npu")
-        settings = Settings(names, knob_values, deterministic, sampler, int(seed), profile, retry_failed)
-        cases = [Case(shape, target) for target in _targets(host, cores, cache) for shape in workload]
-        trials = trials or (MOST_TRIALS if sampler == "exhaustive" else DEFAULT_TRIALS[host.backend])
-        campaign = Campaign(cases, Path(db), site, settings, min(int(trials), MOST_TRIALS))
-        return campaign.dry_run() if dry_run else campaign.run(deadline, progress)
+    options = WorkerOptions(backend, soc, profile, jobs, list(_listed(devices)), ray, trial_timeout_s, dry_run)
+    with open_pool(options) as pool, threadpool_limits(1):
+        host, targets = pool.host, _targets(pool.host, cores, cache)
+        names = _usable_families(wanted, host)
+        settings = Settings(
+            names, knob_values, deterministic, sampler, int(seed), profile, retry_failed, host.provenances
+        )
+        cases = [Case(shape, target) for target in targets for shape in workload]
+        trials = trials or (MOST_TRIALS if sampler == "exhaustive" else host.traits.default_trials)
+        run = Run(cases, Path(db), pool, settings, min(int(trials), MOST_TRIALS))
+        return run.dry_run() if dry_run else run.run(deadline, progress)
 
 
 def _require_positive(**amounts: float | None) -> None:
@@ -99,7 +98,7 @@ def _require_positive(**amounts: float | None) -> None:
 
 
 def _listed(items: Any) -> Iterable[Any]:
-    return [items] if isinstance(items, str | os.PathLike | Shape | Problem | Integral) else items
+    return [items] if isinstance(items, str | os.PathLike | Shape | Problem | KernelProblem | Integral) else items
 
 
 def _gather(entries: Iterable[Entry], dtype: str, layout: str, **model_sizes: Any) -> list[Shape]:
@@ -112,7 +111,7 @@ def _gather(entries: Iterable[Entry], dtype: str, layout: str, **model_sizes: An
                 files.append(entry)
             case Shape():
                 shapes.append(entry)
-            case Problem():
+            case Problem() | KernelProblem():
                 shapes.append(Shape(entry))
             case [_, _, _]:
                 m, n, k = (parse_size(str(size), name) for size, name in zip(entry, "mnk", strict=True))
@@ -125,10 +124,12 @@ def _gather(entries: Iterable[Entry], dtype: str, layout: str, **model_sizes: An
     return list(merged.values())
 
 
-def _family_names(families: str | Sequence[str]) -> tuple[str, ...]:
-    """In one order however they are given, since the order numbers the candidates."""
-    names = families.replace(",", " ").split() if isinstance(families, str) else families
-    return tuple(sorted({name if name == "vendor" else search_spaces.family(name).name for name in names}))
+def _usable_families(wanted: set[str], host: Host) -> tuple[str, ...]:
+    """Those wanted, or else all. In one order however they are given, since the order numbers the candidates."""
+    absent = {name for name in host.provenances if search_spaces.family(name).needs_device and host.traits.simulated}
+    if refused := wanted & absent:
+        raise InputError(f"{min(refused)} runs on the npu back end only, not on {host.backend}")
+    return tuple(sorted(wanted or host.provenances.keys() - absent))
 
 
 def _targets(host: Host, cores: int | str | Sequence[int], cache: str) -> list[Target]:

@@ -22,7 +22,7 @@ MOST_CONFIGS = 256  # of a family's space, in which to look for a legal one
 def examine(backend: Backend, target: Target) -> Iterator[tuple[Problem, Config, Measurement]]:
     """Check each family on a few problems of each dtype that it supports."""
     cases: dict[Problem, list[Config]] = {}
-    for dtypes, name in product(DTYPES, [*families(), "vendor"]):
+    for dtypes, name in product(DTYPES, families()):
         for problem, config in _cases(name, dtypes, target):
             cases.setdefault(problem, []).append(config)
     for problem, configs in cases.items():
@@ -48,7 +48,7 @@ def _cases(name: str, dtypes: tuple[str, str], target: Target) -> list[tuple[Pro
 def _some_config(name: str, problem: Problem, target: Target) -> Config | None:
     """The family's defaults, or else the first legal config of its space."""
     config = legal_or_none(problem, target, {"family": name})
-    if config or name == "vendor" or why_unsupported(family(name), problem, target):
+    if config or why_unsupported(family(name), problem, target):
         return config
     with suppress(IllegalConfig), guarded(family(name)):
         space = family(name).space(problem, target)

@@ -45,7 +45,7 @@ REGRESSION_EXIT_CODE = 3
 def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_json: bool, **where: Any) -> None:
     """Time the winners again; exit 3 if one is wrong or slower."""
     from ascmm.autotune.checking import check_winners, compare_databases
-    from ascmm.autotune.site import Placement
+    from ascmm.autotune.workers.host import WorkerOptions
 
     if not math.isfinite(tolerance):
         raise click.BadParameter(f"{tolerance} is not a percentage", param_hint="--tolerance")
@@ -55,7 +55,7 @@ def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_jso
         if against:
             findings = compare_databases(db, against, tolerance / 100)
         else:
-            findings = check_winners(db, Placement(**where), tolerance / 100, reopen=reopen)
+            findings = check_winners(db, WorkerOptions(**where), tolerance / 100, reopen=reopen)
 
     regressions = sum(finding.regressed for finding in findings)
     checked = sum(finding.status != "unchecked" for finding in findings)
@@ -79,7 +79,7 @@ def _document(finding: "Finding") -> dict[str, Any]:
     winner = finding.winner
     now = {"status": finding.status, "latency_us": finding.latency_us, "reason": finding.reason}
     stored = {"simulated": winner.target.simulated, "config": winner.config, "stored_us": winner.latency_us}
-    return asdict(winner.problem) | asdict(winner.target) | stored | now
+    return winner.problem.to_dict() | asdict(winner.target) | stored | now
 
 
 def _line(finding: "Finding") -> str:

@@ -14,7 +14,7 @@ from ascmm.records import BACKENDS, Target
 from ascmm.search_spaces import broken_plugins, families
 
 if TYPE_CHECKING:  # the workers take a while to import, which --help should not
-    from ascmm.autotune.device import Device
+    from ascmm.autotune.workers.device import Device
 
 
 @click.command()
@@ -29,14 +29,13 @@ def doctor(**arguments: Any) -> None:
     Each family and dtype runs on a few shapes that it accepts, and is compared with the reference. The exit code
     is 1 if a family for this chip is wrong or went unchecked.
     """
-    from ascmm.autotune.site import Placement, open_site
-    from ascmm.autotune.worker import StopSignal
+    from ascmm.autotune.workers import WorkerOptions, open_pool
 
-    placement = Placement(**arguments)
-    _print_needs(chip(placement.soc or DEFAULT_SOC).soc)
-    with tune.interruptible("interrupted"), open_site(placement) as site:
-        target = Target(site.host.backend, site.host.soc, site.host.cores)
-        broken = [device.name for device in site.devices(StopSignal(), 1) if not _is_sound(device, target)]
+    wanted = WorkerOptions(**arguments)
+    _print_needs(chip(wanted.soc or DEFAULT_SOC).soc)
+    with tune.interruptible("interrupted"), open_pool(wanted) as pool:
+        target = Target(pool.host.backend, pool.host.soc, pool.host.cores)
+        broken = [device.name for device in pool.devices_for(1) if not _is_sound(device, target)]
     if broken:
         raise AscmmError(f"checks failed on {', '.join(broken)}, or did not run")
     click.echo(f"\nAll checks passed on the {target.backend} back end.")
@@ -53,15 +52,14 @@ def _print_needs(soc: str) -> None:
 
 
 def _is_sound(device: "Device", target: Target) -> bool:
-    where = device.name if target.backend == "npu" else f"the {target.backend} back end"
+    where = f"the {target.backend} back end" if target.simulated else device.name
     click.echo(f"\nChecking {target.soc} with {target.cores} cube cores, on {where}.")
-    architecture = chip(target.soc).architecture
-    unseen = {name for name, kind in families().items() if architecture in kind.architectures}
+    unseen = {name for name, kind in families().items() if not kind.why_not_on(target)}
     for name in sorted(families().keys() - unseen):
-        click.echo(f"skipped  {name:<7} it is not for {target.soc}")
+        click.echo(f"skipped  {families()[name].why_not_on(target)}")
     statuses = set()
     try:
-        with closing(device.channel):
+        with closing(device.worker):
             for problem, config, result in examine(device, target):
                 status = "not run" if result.status == "ok" and result.reason else result.status
                 statuses.add(status)

@@ -12,7 +12,8 @@ import click
 from ascmm.commands import options, shapes, tune
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
-from ascmm.hardware import Profile, make_target, roofline_us
+from ascmm.hardware import Profile, make_target
+from ascmm.operations import roofline_us
 from ascmm.records import Config, Measurement, Problem, Target
 from ascmm.search_spaces import IllegalConfig, resolve
 
@@ -59,21 +60,20 @@ def measure(
     config: dict[str, Any], cores: int | None, cache: str, trace: Path | None, as_json: bool, **where: Any,
 ) -> None:  # fmt: skip
     """Check and time one config, or say why it cannot run."""
-    from ascmm.autotune.site import Placement, open_site
-    from ascmm.autotune.worker import StopSignal
+    from ascmm.autotune.workers import WorkerOptions, open_pool
 
     problem = Problem(m, n, k, dtype, parse_dtype(out_dtype) if out_dtype else "", bias, layout)
-    with tune.interruptible("interrupted"), open_site(Placement(**where)) as site:
-        target = make_target(site.host.backend, site.host.soc, cores or site.host.cores, cache)
-        if trace and target.backend != "sim":
+    with tune.interruptible("interrupted"), open_pool(WorkerOptions(**where)) as pool:
+        target = make_target(pool.host.backend, pool.host.soc, cores or pool.host.cores, cache)
+        if trace and not target.traits.embedded:
             raise InputError("--trace shows the embedded simulator's timeline; add --backend sim")
         try:
             config = resolve(problem, target, config)
         except IllegalConfig as error:
             result = Measurement("illegal", reason=str(error))
         else:
-            device = site.devices(StopSignal(), 1)[0]
-            with closing(device.channel):
+            device = pool.devices[0]
+            with closing(device.worker):
                 result = device.check(problem, target, config)
 
     if trace and result.status == "ok":

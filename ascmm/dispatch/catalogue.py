@@ -2,16 +2,16 @@
 
 import heapq
 import logging
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import partial
 from typing import Literal
 
 from ascmm.dispatch.neighbours import borrow, is_known, layer_distance
 from ascmm.errors import InputError
+from ascmm.operations import operation_of
 from ascmm.provenance import is_stale
-from ascmm.records import VENDOR, Config, Problem, Target, Winner
+from ascmm.records import VENDOR, AnyProblem, Config, Target, Winner
 from ascmm.search_spaces import default_config, fingerprint, legal_or_none, why_untunable
 
 log = logging.getLogger(__name__)
@@ -20,14 +20,12 @@ DONORS = 2  # more make a first lookup slower, and no better
 NEAR_LAYERS = 8  # the layers whose winners are searched for donors
 VOUCHED_RATIO = 2  # how far past its smallest and largest tuned M a layer's results still count as evidence
 
-Layer = tuple[int, int, str, str, bool, str, int]  # everything but M
-
 
 @dataclass(frozen=True, slots=True)
 class Choice:
     """What to run for a problem on a target. `config` is legal for exactly these."""
 
-    problem: Problem
+    problem: AnyProblem
     target: Target
     config: Config
     source: Literal["exact", "nearest", "default"]
@@ -48,38 +46,40 @@ class Choice:
 class Catalogue:
     def __init__(self, winners: Iterable[Winner]) -> None:
         self.winners = list(winners)
-        layers: dict[Layer, dict[int, Winner]] = defaultdict(dict)
+        self._layers: dict[Hashable, dict[int, Winner]] = {}
         for winner in self.winners:
-            layers[_layer(winner.problem, winner.target)][winner.problem.m] = winner
-        self._layers = dict(layers)
-        self._near = lru_cache(maxsize=256)(self._winners_near)
+            layer, m = _layer(winner.problem, winner.target)
+            self._layers.setdefault(layer, {})[m] = winner
+        self._near: dict[Hashable, list[Winner]] = {}
         self._unknown_families: set[str] = set()
 
-    def tuned(self, problem: Problem, target: Target) -> dict[int, Winner]:
+    def tuned(self, problem: AnyProblem, target: Target) -> dict[int, Winner]:
         """The winners of this problem's layer, by M."""
-        return self._layers.get(_layer(problem, target), {})
+        return self._layers.get(_layer(problem, target)[0], {})
 
-    def choose(self, problem: Problem, target: Target) -> Choice:
+    def choose(self, problem: AnyProblem, target: Target) -> Choice:
         if reason := why_untunable(problem):
             raise InputError(f"{problem}: {reason}")
         choice, tuned = partial(Choice, problem, target), self.tuned(problem, target)
-        own = tuned.get(problem.m)
+        _, m = _layer(problem, target)
+        own = tuned.get(m)
         if own and self._is_usable(own) and (config := legal_or_none(problem, target, own.config)):
             return choice(config, "exact", own, _is_stale(own), _beats_vendor(own))
-        for guess in borrow(self._near(_layer(problem, target), target), problem, target, DONORS)[:1]:
-            vouched = guess.config != VENDOR and _vouch(tuned, problem.m)
+        for guess in borrow(self._winners_near(problem, target), problem, target, DONORS)[:1]:
+            vouched = guess.config != VENDOR and _vouch(tuned, m)
             return choice(guess.config, "nearest", guess.donor, _is_stale(guess.donor), vouched)
         if config := default_config(problem, target):
             return choice(config, "default")
         raise InputError(f"{problem}: no kernel family runs this on {target.soc}")
 
-    def _winners_near(self, layer: Layer, target: Target) -> list[Winner]:
-        problem = Problem(1, *layer[:-1])
-        usable = (list(filter(self._is_usable, tuned.values())) for tuned in self._layers.values())
-        nearest = heapq.nsmallest(
-            NEAR_LAYERS, filter(None, usable), key=lambda tuned: layer_distance(tuned[0], problem, target)
-        )
-        return [winner for tuned in nearest for winner in tuned]
+    def _winners_near(self, problem: AnyProblem, target: Target) -> list[Winner]:
+        layer, _ = _layer(problem, target)
+        if layer not in self._near:
+            usable = (list(filter(self._is_usable, tuned.values())) for tuned in self._layers.values())
+            alike = (tuned for tuned in usable if tuned and tuned[0].problem.operation == problem.operation)
+            nearest = heapq.nsmallest(NEAR_LAYERS, alike, key=lambda tuned: layer_distance(tuned[0], problem, target))
+            self._near[layer] = [winner for tuned in nearest for winner in tuned]
+        return self._near[layer]
 
     def _is_usable(self, winner: Winner) -> bool:
         name = winner.config.family
@@ -89,8 +89,9 @@ class Catalogue:
         return known
 
 
-def _layer(problem: Problem, target: Target) -> Layer:
-    return problem.n, problem.k, problem.dtype, problem.out_dtype, problem.bias, problem.layout, target.cores
+def _layer(problem: AnyProblem, target: Target) -> tuple[Hashable, int]:
+    layer, m = operation_of(problem).layer(problem)
+    return (layer, target.cores), m
 
 
 def _is_stale(winner: Winner) -> bool:

@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from math import inf, log2
 
 from ascmm.errors import InputError
-from ascmm.records import VENDOR, Config, Problem, Target, Winner
+from ascmm.operations import operation_of
+from ascmm.records import AnyProblem, Config, Target, Winner
 from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, legal_or_none, why_unsupported
 
 DOUBT_PER_DOUBLING = 0.02  # what a donor's evidence loses with distance
@@ -28,13 +29,13 @@ class Guess:
     donor: Winner
 
 
-def borrow(winners: Iterable[Winner], problem: Problem, target: Target, donors: int = 4) -> list[Guess]:
+def borrow(winners: Iterable[Winner], problem: AnyProblem, target: Target, donors: int = 4) -> list[Guess]:
     """The configs of the nearest `donors` winners, adapted to be legal here: distinct, best guess first.
 
     Winners may be of any shape, dtype and core count. Those of a family that this process does not know, or
     that cannot run the problem, are passed over.
     """
-    winners = list(winners)
+    winners = [each for each in winners if each.problem.operation == problem.operation]
     usable = {name for name in {each.config.family for each in winners} if _can_run(name, problem, target)}
     nearest = heapq.nsmallest(
         donors,
@@ -56,47 +57,35 @@ def borrow(winners: Iterable[Winner], problem: Problem, target: Target, donors: 
     return list(guesses.values())
 
 
-def distance(winner: Winner, problem: Problem, target: Target) -> float:
+def distance(winner: Winner, problem: AnyProblem, target: Target) -> float:
     """How little a winner says about a problem, in doublings of a dimension."""
-    return abs(log2(winner.problem.m / problem.m)) + layer_distance(winner, problem, target)
+    (_, size), (_, tuned_size) = map(operation_of(problem).layer, (problem, winner.problem))
+    return abs(log2(tuned_size / size)) + layer_distance(winner, problem, target)
 
 
-def layer_distance(winner: Winner, problem: Problem, target: Target) -> float:
+def layer_distance(winner: Winner, problem: AnyProblem, target: Target) -> float:
     """The part of the distance that does not depend on M."""
-    other = winner.problem
-    return (
-        abs(log2(other.n / problem.n))
-        + abs(log2(other.k / problem.k)) / 2
-        + abs(log2(winner.target.cores / target.cores))
-        + 4 * (other.element_bytes != problem.element_bytes)
-        + 2 * (other.layout != problem.layout)
-        + ((other.dtype, other.out_dtype, other.bias) != (problem.dtype, problem.out_dtype, problem.bias)) / 2
-    )
+    return operation_of(problem).distance(problem, winner.problem) + abs(log2(winner.target.cores / target.cores))
 
 
 def is_known(name: str) -> bool:
     """Whether this process knows a family. Plugins are imported only for a name that is not ours."""
     try:
-        return name == VENDOR.family or bool(family(name))
+        return bool(family(name))
     except InputError:
         return False
 
 
-def _can_run(name: str, problem: Problem, target: Target) -> bool:
-    if name == VENDOR.family:
-        return legal_or_none(problem, target, VENDOR) is not None
+def _can_run(name: str, problem: AnyProblem, target: Target) -> bool:
     return is_known(name) and not why_unsupported(family(name), problem, target)
 
 
-def _guarded_adaptations(donor: Winner, problem: Problem, target: Target) -> Iterator[tuple[Config, float | None]]:
-    if donor.config == VENDOR:
-        yield VENDOR, None
-        return
+def _guarded_adaptations(donor: Winner, problem: AnyProblem, target: Target) -> Iterator[tuple[Config, float | None]]:
     with suppress(IllegalConfig), guarded(family(donor.config.family)):
         yield from _adaptations(donor, problem, target)
 
 
-def _adaptations(donor: Winner, problem: Problem, target: Target) -> Iterator[tuple[Config, float | None]]:
+def _adaptations(donor: Winner, problem: AnyProblem, target: Target) -> Iterator[tuple[Config, float | None]]:
     """Legal variants of a winner's config, each with the model's time if its family has a model."""
     kind = family(donor.config.family)
     there, here = kind.space(donor.problem, donor.target), kind.space(problem, target)
@@ -142,7 +131,7 @@ def _variants(knobs: Knobs, shaped: list[str], space: Mapping[str, Sequence[int]
     yield {}
 
 
-def _legal(kind: Family, knobs: Knobs, problem: Problem, target: Target) -> Config | None:
+def _legal(kind: Family, knobs: Knobs, problem: AnyProblem, target: Target) -> Config | None:
     """A legal config that keeps the knobs if it can, and else leaves the last ones to their defaults."""
     items = list(knobs.items())
     tries = ({"family": kind.name, **dict(items[:kept])} for kept in range(len(items), -1, -1))

@@ -12,7 +12,7 @@ from ascmm import provenance
 from ascmm.db import schema
 from ascmm.db.store import Store, combined, named, row_id
 from ascmm.errors import InputError
-from ascmm.hardware import roofline_us
+from ascmm.operations import roofline_us
 from ascmm.records import Problem, Provenance, Shape, Target, Winner
 from ascmm.search_spaces import fingerprint
 

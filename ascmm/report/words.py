@@ -2,15 +2,9 @@
 
 from ascmm.records import Config, Problem, Target
 
-_SOURCES = {
-    "sim": "Times are simulated, not measured on a device.",
-    "camodel": "Times are simulated by CANN's model, not measured on a device.",
-    "npu": "Times are measured on the device.",
-}
-
 
 def source_of_times(target: Target) -> str:
-    return _SOURCES[target.backend]
+    return f"Times are {target.traits.source_of_times}."
 
 
 def brief(config: Config) -> str:

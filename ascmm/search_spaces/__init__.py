@@ -1,12 +1,14 @@
-"""Kernel families as the tuner sees them: knobs, rules and baselines. Needs only the standard library."""
+"""Kernel families as the tuner sees them: their knobs and rules. Needs only the standard library."""
 
-from ascmm.search_spaces.baselines import cann_default, hand_rule
 from ascmm.search_spaces.cost import estimate_us
 from ascmm.search_spaces.description import Family, Schedule
 from ascmm.search_spaces.legality import (
     IllegalConfig,
+    cann_default,
     default_config,
+    default_configs,
     guarded,
+    hand_rule,
     legal_or_none,
     resolve,
     why_unsupported,
@@ -21,6 +23,7 @@ __all__ = [
     "broken_plugins",
     "cann_default",
     "default_config",
+    "default_configs",
     "estimate_us",
     "families",
     "family",

@@ -8,7 +8,9 @@ from typing import Any
 
 from ascmm import provenance
 from ascmm.arithmetic import Number
-from ascmm.records import Config, Problem, Target
+from ascmm.hardware import chip
+from ascmm.operations import MATMUL, Operation
+from ascmm.records import AnyProblem, Config, Target
 
 Knobs = Mapping[str, Number]
 Rule = tuple[Number, str]  # whether it holds, and the reason to give where it does not
@@ -47,27 +49,42 @@ class Family:
 
     name: str
     knobs: Mapping[str, int]  # every knob, with its least value
-    space: Callable[[Problem, Target], Mapping[str, Sequence[int]]]  # the values to search, of some knobs
-    complete: Callable[[Problem, Target, Knobs], Knobs]  # fills in the knobs that are left out
-    rules: Callable[[Problem, Target, Knobs], Iterable[Rule]]
-    plan: Callable[[Problem, Target, Config], Any] | str  # gives the `Launch`; or "module:function" of that
+    space: Callable[[AnyProblem, Target], Mapping[str, Sequence[int]]]  # the values to search, of some knobs
+    complete: Callable[[AnyProblem, Target, Knobs], Knobs]  # fills in the knobs that are left out
+    rules: Callable[[AnyProblem, Target, Knobs], Iterable[Rule]]
+    plan: Callable[[AnyProblem, Target, Config], Any] | str  # gives the `Launch`; or "module:function" of that
     sources: tuple[Path, ...] = ()  # a change to the code in these, or in a plugin's own, makes results stale
-    unsupported: Callable[[Problem, Target], str | None] = lambda problem, target: None
-    schedule: Callable[[Problem, Target, Knobs], Schedule] | None = None  # without it the search has no prior
-    reorders_sum: Callable[[Problem, Knobs], Number] = lambda problem, knobs: False  # from run to run
+    unsupported: Callable[[AnyProblem, Target], str | None] = lambda problem, target: None
+    schedule: Callable[[AnyProblem, Target, Knobs], Schedule] | None = None  # without it the search has no prior
+    reorders_sum: Callable[[AnyProblem, Knobs], Number] = lambda problem, knobs: False  # from run to run
     architectures: tuple[str, ...] = ("c220",)
     same_order: Mapping[str, int] = field(default_factory=dict)  # the knobs at which all tiles sum K in one order
     revision: str = ""  # of a built-in kernel, in place of `sources`: changed whenever what it emits changes
+    operation: Operation | None = MATMUL  # what it computes; None for every operation
+    needs_device: bool = False
 
     @cached_property
     def fingerprint(self) -> str:
         """The kernel's part of a provenance."""
         return self.revision + (provenance.fingerprint(*self.sources) if self.sources else "")
 
-    def is_deterministic(self, problem: Problem, knobs: Knobs) -> Number:
+    def computes(self, problem: AnyProblem) -> bool:
+        return self.operation is None or self.operation.name == problem.operation
+
+    def why_not_on(self, target: Target) -> str | None:
+        if chip(target.soc).architecture not in self.architectures:
+            return f"{self.name} does not run on {target.soc}"
+        if self.needs_device and target.simulated:
+            return f"{self.name} runs on the npu back end only, not on {target.backend}"
+        return None
+
+    def order_knobs(self, problem: AnyProblem) -> Mapping[str, int]:
+        """The knob values that a deterministic config has. Integer sums are exact in any order."""
+        return {} if getattr(problem, "sum_dtype", "") == "int32" else self.same_order
+
+    def is_deterministic(self, problem: AnyProblem, knobs: Knobs) -> Number:
         """Whether equal rows give equal results, within a batch and from run to run."""
         holds = self.reorders_sum(problem, knobs) == 0
-        if problem.sum_dtype != "int32":  # integer sums are exact in any order
-            for name, value in self.same_order.items():
-                holds = holds & (knobs[name] == value)
+        for name, value in self.order_knobs(problem).items():
+            holds = holds & (knobs[name] == value)
         return holds

@@ -18,7 +18,7 @@ def unsupported(problem: Problem, target: Target) -> str | None:
 
 
 def space(problem: Problem, target: Target) -> dict[str, list[int]]:
-    unit = sizes.depth_unit(problem)
+    unit = problem.depth_unit
     depths = [row_bytes // problem.element_bytes for row_bytes in (64, 128, 256, 512, 1024, 2048)]
     tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 256)
     splits = {2, 4, max(1, target.cores // tiles)} if tiles < target.cores else set()
@@ -70,7 +70,7 @@ def _fill_tile(problem: Problem, target: Target, knobs: dict[str, Number]) -> No
 
 
 def _fill_depths(problem: Problem, target: Target, knobs: dict[str, Number]) -> None:
-    facts, size, unit = chip(target.soc), problem.element_bytes, sizes.depth_unit(problem)
+    facts, size, unit = chip(target.soc), problem.element_bytes, problem.depth_unit
     rows, columns, keep_x, split_k = knobs["tile_m"], knobs["tile_n"], knobs["keep_x"], knobs["split_k"]
     line = 512 // size  # rows of this length are copied fastest
     room = (facts.l1_bytes - columns * sizes.column_vector_bytes(problem)) // size - keep_x * rows * round_up(
@@ -89,7 +89,7 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     split_k, stages, chunks = knobs["split_k"], knobs["l1_stages"], ceil_div(problem.k, tile_k)
     yield from sizes.l0_rules(problem, facts, (rows, columns, base_k), knobs["l0_stages"], knobs["l0c_stages"])
 
-    yield tile_k % sizes.depth_unit(problem) == 0, f"tile_k must be a multiple of {sizes.depth_unit(problem)}"
+    yield tile_k % problem.depth_unit == 0, f"tile_k must be a multiple of {problem.depth_unit}"
     yield (base_k <= tile_k) & (base_k <= 4095), "base_k must not pass tile_k or 4095"
     yield stages <= MOST_L1_STAGES, f"L1 has at most {MOST_L1_STAGES} stages"
     panel_rows = rows * where(knobs["keep_x"], chunks, stages) + columns * stages

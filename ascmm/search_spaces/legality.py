@@ -9,17 +9,14 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from ascmm.arithmetic import round_up
 from ascmm.errors import InputError
-from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, chip
-from ascmm.records import LAYOUTS, VENDOR, Config, Problem, Target
+from ascmm.operations import Baseline, operation_of
+from ascmm.records import AnyProblem, Config, Target
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.registry import families, family
 
 log = logging.getLogger(__name__)
 
-OUT_DTYPES = {"fp16": ("fp16", "fp32"), "bf16": ("bf16", "fp32"), "fp32": ("fp32",), "int8": ("int32", "fp16")}
-MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
 LARGEST_KNOB = 2**24
 
 
@@ -46,28 +43,17 @@ def _warn_once(reason: str) -> None:
     log.warning("The family %s", reason)
 
 
-def why_untunable(problem: Problem) -> str | None:
+def why_untunable(problem: AnyProblem) -> str | None:
     """Why no kernel of any family can run this problem."""
-    if problem.dtype not in OUT_DTYPES:
-        return f"{problem.dtype} is not supported; use one of {', '.join(OUT_DTYPES)}"
-    if problem.out_dtype not in OUT_DTYPES[problem.dtype]:
-        return f"{problem.dtype} inputs give {' or '.join(OUT_DTYPES[problem.dtype])}, not {problem.out_dtype}"
-    if problem.layout not in LAYOUTS:
-        return f"unknown weight layout {problem.layout!r}; use one of {', '.join(LAYOUTS)}"
-    m, n, k = problem.m, problem.n, problem.k
-    if not 0 < min(m, n, k) <= max(m, n, k) < 2**30:  # a kernel rounds them up, and doubles N
-        return "M, N and K must be positive and below 2^30"
-    packed = round_up(n, FRACTAL_ROWS) * round_up(k, BLOCK_BYTES // problem.element_bytes)
-    for name, elements in (("x", m * k), ("weight", packed if problem.layout == "nz" else n * k), ("y", m * n)):
-        if elements > MOST_ELEMENTS:
-            return f"{name} has {elements:,} elements, and a kernel addresses fewer than 2^31"
-    return None
+    return operation_of(problem).why_untunable(problem)
 
 
-def why_unsupported(kind: Family, problem: Problem, target: Target) -> str | None:
+def why_unsupported(kind: Family, problem: AnyProblem, target: Target) -> str | None:
     """Why no config of this family can run this problem."""
-    if chip(target.soc).architecture not in kind.architectures:
-        return f"{kind.name} does not run on {target.soc}"
+    if not kind.computes(problem):
+        return f"{kind.name} does not compute {problem.operation}"
+    if reason := kind.why_not_on(target):
+        return reason
     try:
         with guarded(kind):
             return why_untunable(problem) or kind.unsupported(problem, target)
@@ -75,10 +61,8 @@ def why_unsupported(kind: Family, problem: Problem, target: Target) -> str | Non
         return str(error)
 
 
-def resolve(problem: Problem, target: Target, config: Mapping[str, Any]) -> Config:
+def resolve(problem: AnyProblem, target: Target, config: Mapping[str, Any]) -> Config:
     """`config` with every knob filled in; raises `IllegalConfig` with the first rule that it breaks."""
-    if config.get("family") == "vendor":
-        return _resolve_vendor(problem, target, config)
     if not isinstance(config.get("family"), str):
         raise IllegalConfig('a config names its family, as in {"family": "direct"}')
     kind, given = family(config["family"]), Config(config).knobs
@@ -86,7 +70,7 @@ def resolve(problem: Problem, target: Target, config: Mapping[str, Any]) -> Conf
         raise IllegalConfig(reason)
     for name, value in given.items():
         if name not in kind.knobs:
-            raise IllegalConfig(f"{kind.name} has no knob {name!r}; its knobs: {', '.join(kind.knobs)}")
+            raise IllegalConfig(f"{kind.name} has no knob {name!r}; its knobs: {', '.join(kind.knobs) or 'none'}")
         if not isinstance(value, Integral) or not kind.knobs[name] <= int(value) <= LARGEST_KNOB:
             raise IllegalConfig(f"{name} is a whole number from {kind.knobs[name]} to 2^24, not {value!r}")
     with guarded(kind):
@@ -97,28 +81,34 @@ def resolve(problem: Problem, target: Target, config: Mapping[str, Any]) -> Conf
         return Config(family=kind.name, **{name: int(knobs[name]) for name in kind.knobs})
 
 
-def legal_or_none(problem: Problem, target: Target, config: Mapping[str, Any]) -> Config | None:
+def legal_or_none(problem: AnyProblem, target: Target, config: Mapping[str, Any]) -> Config | None:
     try:
         return resolve(problem, target, config)
     except IllegalConfig:
         return None
 
 
-def default_config(problem: Problem, target: Target) -> Config | None:
-    """The defaults of the first family that can run the problem."""
+def default_configs(problem: AnyProblem, target: Target, names: Iterable[str]) -> list[Config]:
+    """The defaults of those of the families that can run the problem."""
+    return list(filter(None, (legal_or_none(problem, target, {"family": name}) for name in names)))
 
-    def first_legal(names: Iterable[str]) -> Config | None:
-        return next(filter(None, (legal_or_none(problem, target, {"family": name}) for name in names)), None)
 
+def default_config(problem: AnyProblem, target: Target) -> Config | None:
+    """The defaults of the first kernel that can run the problem."""
     # Ours first: listing all families imports every installed plugin.
-    return first_legal(["direct", "mdl"]) or (None if why_untunable(problem) else first_legal(families()))
+    found = default_configs(problem, target, ["direct", "mdl"]) or default_configs(problem, target, families())
+    return next((config for config in found if config.knobs), None)
 
 
-def _resolve_vendor(problem: Problem, target: Target, config: Mapping[str, Any]) -> Config:
-    if len(config) > 1:
-        raise IllegalConfig("vendor has no knobs")
-    if target.backend != "npu":
-        raise IllegalConfig("vendor runs on the npu back end only")
-    if problem.dtype != problem.out_dtype or problem.layout == "nz":
-        raise IllegalConfig("F.linear takes a plain floating-point weight, and gives the input's dtype")
-    return VENDOR
+def hand_rule(problem: AnyProblem, target: Target) -> tuple[AnyProblem, Config] | None:
+    return _if_legal(operation_of(problem).baseline(problem, target), target)
+
+
+def cann_default(problem: AnyProblem, target: Target) -> tuple[AnyProblem, Config] | None:
+    return _if_legal(operation_of(problem).vendor_tiling(problem, target), target)
+
+
+def _if_legal(baseline: Baseline | None, target: Target) -> tuple[AnyProblem, Config] | None:
+    if baseline and (config := legal_or_none(baseline[0], target, baseline[1])):
+        return baseline[0], config
+    return None

@@ -6,7 +6,7 @@ The device validates no tiling, so the rules here restate the assertions of CANN
 from collections.abc import Iterator
 from functools import partial
 
-from ascmm.arithmetic import Number, ceil_div, largest_within, least, most, round_down, round_up, where
+from ascmm.arithmetic import Number, ceil_div, even_edge, largest_within, least, most, round_down, round_up, where
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, chip
 from ascmm.provenance import pyasc_is_dev
 from ascmm.records import Problem, Target
@@ -30,10 +30,10 @@ def space(mdl: bool, problem: Problem, target: Target) -> dict[str, list[int]]:
     depths = [row_bytes // problem.element_bytes for row_bytes in (128, 256, 512)]
     values = {
         "base_m": sizes.covering(problem.m, (32, 64, 128, 256)),
-        "base_n": sizes.covering(problem.n, (32, 64, 128, 256), sizes.column_unit(problem)),
-        "base_k": sizes.covering(problem.k, depths, sizes.depth_unit(problem)),
-        "region_m": [0, *(sizes.even_edge(problem.m, parts) for parts in (4, 10) if problem.m >= 256 * parts)],
-        "region_n": [0, *(sizes.even_edge(problem.n, parts) for parts in (5, 20) if problem.n >= 256 * parts)],
+        "base_n": sizes.covering(problem.n, (32, 64, 128, 256), problem.column_unit),
+        "base_k": sizes.covering(problem.k, depths, problem.depth_unit),
+        "region_m": [0, *(even_edge(problem.m, parts) for parts in (4, 10) if problem.m >= 256 * parts)],
+        "region_n": [0, *(even_edge(problem.n, parts) for parts in (5, 20) if problem.n >= 256 * parts)],
         "iterate_order": [0, 1] if problem.m > 256 else [1],
     }
     if mdl:
@@ -55,7 +55,7 @@ def complete(mdl: bool, problem: Problem, target: Target, given: Knobs) -> Knobs
 
     rows = knobs.setdefault("base_m", edge(problem.m, FRACTAL_ROWS, 128, sums // stated[1]))
     rounded = (mdl and _rounds_columns(problem)) & ((knobs["step_n"] > 1) | (knobs["static"] == 1))
-    column_unit = where(rounded, 32, sizes.column_unit(problem))
+    column_unit = where(rounded, 32, problem.column_unit)
     columns = knobs.setdefault("base_n", edge(problem.n, column_unit, 256, sums // rows))
     base_k = knobs.setdefault("base_k", sizes.deepest_base_k(problem, facts, rows, columns, l0_stages))
     for name, base in (("region_m", rows), ("region_n", columns)):  # 0 stands for one base block
@@ -115,7 +115,7 @@ def rules(mdl: bool, problem: Problem, target: Target, knobs: Knobs) -> Iterator
     yield (knobs["static"] == 0) | pyasc_is_dev(), "a static tiling needs the pyasc-dev build"
     if problem.layout == "nz":
         yield knobs["region_n"] % FRACTAL_ROWS == 0, "region_n must be a multiple of 16 for an nz weight"
-    yield columns % sizes.column_unit(problem) == 0, "base_n must be a multiple of 32 for an int8 kn weight"
+    yield columns % problem.column_unit == 0, "base_n must be a multiple of 32 for an int8 kn weight"
     yield from _miscomputed_rules(mdl, problem, knobs)
     if mdl:
         yield from _mdl_rules(knobs, rounds=ceil_div(problem.k, base_k))

@@ -8,7 +8,9 @@ from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 
+from ascmm.architectures import ARCHITECTURES
 from ascmm.errors import InputError
+from ascmm.operations import OPERATIONS, operation_of
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.direct import DIRECT
 from ascmm.search_spaces.matmul_api import MDL, NORM
@@ -17,7 +19,21 @@ log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "ascmm.families"
 
-_families = {built_in.name: built_in for built_in in (DIRECT, NORM, MDL)}
+# Having no knobs, it is never searched: it is timed once, as a rival. It changes with CANN alone.
+VENDOR_OP = Family(
+    "vendor",
+    knobs={},
+    space=lambda problem, target: {},
+    complete=lambda problem, target, given: given,
+    rules=lambda problem, target, knobs: (),
+    plan=lambda problem, target, config: operation_of(problem).vendor_op(problem),
+    unsupported=lambda problem, target: operation_of(problem).why_no_vendor_op(problem),
+    architectures=tuple(ARCHITECTURES),
+    operation=None,
+    needs_device=True,
+)
+
+_families = {built_in.name: built_in for built_in in (DIRECT, NORM, MDL, VENDOR_OP)}
 _plugins: dict[Path, list[Family]] = {}
 
 
@@ -34,8 +50,7 @@ def families() -> dict[str, Family]:
 
 
 def fingerprint(name: str) -> str:
-    """The kernel's part of a provenance. The vendor's kernel changes with CANN alone."""
-    return "" if name == "vendor" else family(name).fingerprint
+    return family(name).fingerprint
 
 
 def load_plugin(path: Path | str) -> list[Family]:
@@ -79,6 +94,8 @@ def _register(new: Family, origin: Path) -> Family:
     if missing := [path for path in new.sources if not Path(path).is_file()]:
         raise InputError(f"{origin}: {new.name} names {missing[0]} in its sources, and there is no such file")
     own = replace(new, sources=(origin, *new.sources))
-    if new.name == "vendor" or replace(_families.setdefault(new.name, own), sources=new.sources) != new:
+    if replace(_families.setdefault(new.name, own), sources=new.sources) != new:
         raise InputError(f"{origin}: the family name {new.name!r} is taken")
+    if new.operation and type(OPERATIONS.setdefault(new.operation.name, new.operation)) is not type(new.operation):
+        raise InputError(f"{origin}: the operation name {new.operation.name!r} is taken")
     return _families[new.name]

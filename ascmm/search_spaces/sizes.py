@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ascmm.arithmetic import Number, ceil_div, largest_within, least, most, round_up, where
+from ascmm.arithmetic import Number, ceil_div, even_edge, largest_within, least, most, round_up, where
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip
 from ascmm.records import Problem, Target
 from ascmm.search_spaces.description import Rule
@@ -12,16 +12,6 @@ DEPTHS = (16, 32, 64, 128, 256, 512, 1024)
 SUM_BYTES = 4
 
 
-def depth_unit(problem: Problem) -> int:
-    """The multiple to which a depth along K is held."""
-    return max(BLOCK_BYTES // problem.element_bytes, FRACTAL_ROWS * (problem.layout == "kn"))
-
-
-def column_unit(problem: Problem) -> int:
-    """The multiple to which a block's width is held. int8 is transposed in squares of 32."""
-    return 32 if (problem.dtype, problem.layout) == ("int8", "kn") else FRACTAL_ROWS
-
-
 def fitting_l0_stages(problem: Problem, chip: Chip, rows: Number, columns: Number, depth: Number) -> Number:
     return where(2 * most(rows, columns) * depth * problem.element_bytes <= chip.l0a_bytes, 2, 1)
 
@@ -29,11 +19,6 @@ def fitting_l0_stages(problem: Problem, chip: Chip, rows: Number, columns: Numbe
 def covering(extent: int, sizes: Sequence[int], unit: int = FRACTAL_ROWS) -> list[int]:
     """`sizes`, with those past the extent cut down to it."""
     return sorted({min(size, round_up(extent, unit)) for size in sizes})
-
-
-def even_edge(extent: int, parts: int) -> int:
-    """The edge that cuts `extent` into at most `parts` nearly equal pieces."""
-    return round_up(ceil_div(extent, parts), FRACTAL_ROWS)
 
 
 def row_edges(problem: Problem) -> list[int]:
@@ -55,7 +40,7 @@ def column_edges(problem: Problem, target: Target) -> list[int]:
 def deepest_base_k(problem: Problem, chip: Chip, rows: Number, columns: Number, stages: Number) -> Number:
     """The largest usual depth of one Mmad that fits L0A and L0B."""
     room = least(chip.l0a_bytes // rows, chip.l0b_bytes // columns) // (stages * problem.element_bytes)
-    unit = depth_unit(problem)
+    unit = problem.depth_unit
     return largest_within(room, covering(problem.k, [size for size in DEPTHS[:-1] if size >= unit], unit))
 
 
@@ -64,7 +49,7 @@ def l0_rules(
 ) -> Iterator[Rule]:
     """What L0 asks of one Mmad of `block` = (rows, columns, depth)."""
     rows, columns, depth = block
-    unit, depth_bytes = depth_unit(problem), depth * problem.element_bytes
+    unit, depth_bytes = problem.depth_unit, depth * problem.element_bytes
     whole_fractals = (rows % FRACTAL_ROWS == 0) & (columns % FRACTAL_ROWS == 0)
     yield whole_fractals, "a block's rows and columns must be multiples of 16"
     yield depth % unit == 0, f"base_k must be a multiple of {unit}"

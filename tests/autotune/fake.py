@@ -9,8 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ascmm.autotune.device import PROBE
-from ascmm.autotune.worker import Fault
+from ascmm.autotune.workers.device import PROBE
 from ascmm.backends import DeviceFault
 from ascmm.errors import BackendError, CannotRun
 from ascmm.records import VENDOR, Measurement
@@ -123,22 +122,22 @@ class FakeBackend:
 
 
 class InlineWorker:
-    """A `Worker` with no process, for the tests that are not about processes."""
+    """A `LocalWorker` with no process, for the tests that are not about processes."""
 
-    def __init__(self, recipe, device, stop):
-        self.recipe, self.device, self.backend = recipe, device, None
+    def __init__(self, host, device, stop):
+        self.host, self.device, self.backend = host, device, None
 
     def start(self):
-        self.backend = self.recipe.open(self.recipe.backend, device=self.device)
+        self.backend = self.host.open_backend(self.host.backend, device=self.device)
 
     def call(self, method, *arguments, **options):
         try:
             return getattr(self.backend, method)(*arguments, **options)
         except DeviceFault as fault:
             self.start()
-            return Fault(fault.status, fault.reason, fault.config)
+            return fault
         except CannotRun as error:
-            return Fault("not run", str(error))
+            return DeviceFault("not run", str(error))
 
     def close(self):
         self.backend = None
@@ -146,15 +145,15 @@ class InlineWorker:
 
 def install(fake, assign=setattr, *, processes):
     """Make every back end of this process's tuner the fake."""
-    from ascmm.autotune import site
+    from ascmm.autotune import workers
     from ascmm.hardware import DEFAULT_SOC, chip
 
     def choose(name, soc):
         facts = chip(soc or DEFAULT_SOC)
         return "sim" if name == "auto" else name, facts.soc, facts.cores
 
-    assign(site, "choose_backend", choose)
-    assign(site, "open_backend", fake.open)
+    assign(workers.host, "choose_backend", choose)
+    assign(workers.host, "open_backend", fake.open)
     if not processes:
-        assign(site, "Worker", InlineWorker)
+        assign(workers, "LocalWorker", InlineWorker)
     return fake

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from ascmm.autotune.checking import Judge, check_winners
 from ascmm.autotune.promotion import FINAL_SAMPLES, is_tied, pick_winner, spread_us
-from ascmm.autotune.site import Placement
+from ascmm.autotune.workers import WorkerOptions
 from ascmm.commands.check import check
 from ascmm.commands.report import report
 from ascmm.db.reader import read_winners
@@ -106,7 +106,7 @@ def test_check_exits_3_for_a_slower_or_wrong_winner_and_writes_nothing(fake, db,
 
 def test_reopening_withdraws_a_wrong_winner_and_the_next_tune_replaces_it(fake, db):
     fake.lie = tuned(db, trials=4).winner.config
-    assert [finding.status for finding in check_winners(db, Placement(), reopen=True)] == ["wrong"]
+    assert [finding.status for finding in check_winners(db, WorkerOptions(), reopen=True)] == ["wrong"]
     assert read_winners(db) == []
     assert tuned(db, trials=4).winner.config != fake.lie
 
@@ -114,7 +114,7 @@ def test_reopening_withdraws_a_wrong_winner_and_the_next_tune_replaces_it(fake, 
 def test_reopening_a_slower_winner_gives_its_rivals_another_final(fake, db):
     old = tuned(db, backend="npu", trials=6).winner
     fake.times_us = [(old.config, 2 * old.latency_us)]
-    assert [finding.status for finding in check_winners(db, Placement(), reopen=True)] == ["slower"]
+    assert [finding.status for finding in check_winners(db, WorkerOptions(), reopen=True)] == ["slower"]
     assert tuned(db, backend="npu", trials=6).winner.config != old.config
 
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascmm.autotune.samplers import SAMPLERS, Candidates
-from ascmm.autotune.search import Search
+from ascmm.autotune.search.samplers import SAMPLERS, Candidates
+from ascmm.autotune.search.space import Space
+from ascmm.autotune.search.study import Search
 from ascmm.autotune.settings import Settings
-from ascmm.autotune.space import Space
 from ascmm.hardware import make_target
 from ascmm.records import Problem
 from ascmm.search_spaces import family, legal_or_none

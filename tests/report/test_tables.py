@@ -5,7 +5,7 @@ from rich.console import Console
 
 from ascmm import provenance
 from ascmm.db.store import Store
-from ascmm.hardware import roofline_us
+from ascmm.operations import roofline_us
 from ascmm.records import Problem, Shape
 from ascmm.report.page import write_page
 from ascmm.report.results import stored_results

@@ -5,10 +5,11 @@ from hypothesis import strategies as st
 
 from ascmm import Problem
 from ascmm.hardware import make_target
+from ascmm.operations.matmul import OUT_DTYPES
 from ascmm.provenance import fingerprint
 from ascmm.records import LAYOUTS
 from ascmm.search_spaces import IllegalConfig, cann_default, default_config, family, hand_rule, legal_or_none, resolve
-from ascmm.search_spaces.legality import OUT_DTYPES, why_unsupported
+from ascmm.search_spaces.legality import why_unsupported
 
 TARGET = make_target()
 SIZES = st.integers(1, 300) | st.integers(1, 40000)

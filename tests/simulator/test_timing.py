@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 
 from ascmm import Problem
 from ascmm.backends.sim import Simulation
-from ascmm.hardware import CHIPS, SHIPPED_PROFILE, compute_us, make_target, roofline_us
+from ascmm.hardware import CHIPS, SHIPPED_PROFILE, make_target
+from ascmm.operations import roofline_us
+from ascmm.operations.matmul import compute_us
 from ascmm.search_spaces import estimate_us, family
 from ascmm.simulator.timing import trace
 from tests.kernels.strategies import TARGET, legal_configs

@@ -14,12 +14,14 @@ from urllib.parse import urlsplit
 
 import ray
 
-from ascmm.autotune.device import Device
-from ascmm.autotune.site import Host, Placement, Site
-from ascmm.autotune.worker import POLL_S, Halted, StopSignal, Worker
+from ascmm.autotune.workers.device import Device
+from ascmm.autotune.workers.host import Host, WorkerOptions
+from ascmm.autotune.workers.pool import DevicePool
+from ascmm.autotune.workers.process import POLL_S, Halted, LocalWorker, StopSignal
 from ascmm.errors import AscmmError, BackendError, InputError
-from ascmm.records import Problem, Target
+from ascmm.records import AnyProblem, Target
 from ascmm.search_spaces import load_plugin, plugin_paths
+from ascmm.traits import DEVICE, EMBEDDED
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +34,17 @@ ACTOR_ENVIRONMENT = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVI
 class WorkerActor:
     """The actor. Our errors are returned, not raised, so that Ray does not wrap them in a traceback."""
 
-    def describe(self, placement: Placement, plugins: list[Path]) -> tuple[str, Host | AscmmError]:
+    def describe(self, options: WorkerOptions, plugins: list[Path]) -> tuple[str, Host | AscmmError]:
         os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # Ray's ids are the physical ones
-        (device,) = ray.get_runtime_context().get_accelerator_ids().get("NPU") or [0]
-        name = f"{socket.gethostname()} " + (f"device {device}" if placement.backend == "npu" else f"pid {os.getpid()}")
+        npus = ray.get_runtime_context().get_accelerator_ids().get("NPU")
+        name = f"{socket.gethostname()} " + (f"device {npus[0]}" if npus else f"pid {os.getpid()}")
         try:
             for path in plugins:
                 load_plugin(path)
-            host = Host.here(placement)
+            host = Host.here(options)
         except AscmmError as error:
             return name, error
-        self._worker = Worker(host.recipe(placement), int(device), StopSignal())
+        self._worker = LocalWorker(host, int(npus[0]) if npus else 0, StopSignal())
         return name, host
 
     def relay(self, action: str, *arguments: Any, **options: Any) -> Any:
@@ -53,7 +55,7 @@ class WorkerActor:
 
 
 class RemoteWorker:
-    """A `Worker` behind an actor. The loss of its node is a `BackendError`, never a config's fault."""
+    """A `LocalWorker` behind an actor. The loss of its node is a `BackendError`, never a config's fault."""
 
     def __init__(self, actor: Any, stop: StopSignal) -> None:
         self._actor, self._stop = actor, stop
@@ -61,7 +63,7 @@ class RemoteWorker:
     def start(self) -> None:
         self._relay("start")
 
-    def call(self, method: str, problem: Problem, target: Target, subject: Any, **options: Any) -> Any:
+    def call(self, method: str, problem: AnyProblem, target: Target, subject: Any, **options: Any) -> Any:
         return self._relay("call", method, problem, target, subject, **options)
 
     def close(self) -> None:
@@ -78,7 +80,7 @@ class RemoteWorker:
 
 
 @contextmanager
-def cluster_site(address: str, placement: Placement) -> Iterator[Site]:
+def cluster_pool(address: str, options: WorkerOptions) -> Iterator[DevicePool]:
     """One worker per `NPU` resource, or per CPU for a simulator, on the nodes that are alike."""
     with ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))  # Ray prints the cluster's events
@@ -86,23 +88,20 @@ def cluster_site(address: str, placement: Placement) -> Iterator[Site]:
             _join(address)
             stack.callback(ray.shutdown)
         resources = ray.cluster_resources()
-        if placement.backend == "auto":
-            placement = replace(placement, backend="npu" if resources.get("NPU") else "sim")
-            log.info("Using the %s back end: the cluster has %d NPUs.", placement.backend, resources.get("NPU", 0))
-        if placement.backend == "npu":
+        if options.backend == "auto":
+            options = replace(options, backend=DEVICE if resources.get("NPU") else EMBEDDED)
+            log.info("Using the %s back end: the cluster has %d NPUs.", options.backend, resources.get("NPU", 0))
+        if options.backend == DEVICE:
             count, needs = int(resources.get("NPU", 0)), {"num_cpus": 0, "resources": {"NPU": 1}}
         else:
-            count, needs = min(int(resources.get("CPU", 0)), placement.jobs or sys.maxsize), {"num_cpus": 1}
+            count, needs = min(int(resources.get("CPU", 0)), options.jobs or sys.maxsize), {"num_cpus": 1}
         actor_class = ray.remote(WorkerActor).options(runtime_env=ACTOR_ENVIRONMENT, **needs)
         actors = [actor_class.remote() for _ in range(count)]
         for actor in actors:
             stack.callback(ray.kill, actor)
-        host, members = _commonest_host(actors, placement)
-
-        def devices(stop: StopSignal, tasks: int) -> list[Device]:
-            return [Device(name, RemoteWorker(actor, stop)) for name, actor in members if tasks]
-
-        yield Site(host, host.recipe(placement).timeout_s, devices)
+        host, members = _commonest_host(actors, options)
+        stop = StopSignal()
+        yield DevicePool(host, [Device(name, RemoteWorker(actor, stop)) for name, actor in members], stop)
 
 
 def _join(address: str) -> None:
@@ -120,9 +119,9 @@ def _join(address: str) -> None:
         raise BackendError(f"cannot join a Ray cluster at {address}: {error}") from error
 
 
-def _commonest_host(actors: list[Any], placement: Placement) -> tuple[Host, list[tuple[str, Any]]]:
+def _commonest_host(actors: list[Any], options: WorkerOptions) -> tuple[Host, list[tuple[str, Any]]]:
     """The commonest kind of host, and its actors. Times of different chips or toolchains never mix."""
-    pending = [actor.describe.remote(placement, plugin_paths()) for actor in actors]
+    pending = [actor.describe.remote(options, plugin_paths()) for actor in actors]
     deadline = time.monotonic() + DESCRIBE_TIMEOUT_S
     replies = []
     for actor, each in zip(actors, pending, strict=True):

@@ -6,7 +6,7 @@ import optuna
 from optuna.distributions import IntDistribution
 from optuna.trial import TrialState
 
-from ascmm.autotune.samplers import SAMPLERS, Candidates, History
+from ascmm.autotune.search.samplers import SAMPLERS, Candidates, History
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)  # it would announce every study
 

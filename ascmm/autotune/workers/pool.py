@@ -4,10 +4,12 @@ import logging
 import queue
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from typing import TypeVar
 
-from ascmm.autotune.device import Device
-from ascmm.autotune.worker import StopSignal
+from ascmm.autotune.workers.device import Device
+from ascmm.autotune.workers.host import Host
+from ascmm.autotune.workers.process import StopSignal
 from ascmm.errors import BackendError
 
 log = logging.getLogger(__name__)
@@ -15,30 +17,30 @@ T = TypeVar("T")
 
 
 class DevicePool:
-    """Starts the devices, and ends every one of them with the `with` block."""
-
-    def __init__(self, devices: Sequence[Device], stop: StopSignal) -> None:
-        self._devices, self._stop = devices, stop
-        self._working = list(devices)
+    def __init__(self, host: Host, devices: Sequence[Device], stop: StopSignal) -> None:
+        self.host, self.devices, self.stop = host, devices, stop
         self._idle: queue.SimpleQueue[Device | BackendError] = queue.SimpleQueue()
-        self._threads = ThreadPoolExecutor(max(1, len(devices)))
+        self._threads = ThreadPoolExecutor(len(devices))
 
-    def __enter__(self) -> "DevicePool":
+    def devices_for(self, tasks: int) -> list[Device]:
+        """No more simulators than tasks; but all NPUs, since one may be taken or broken."""
+        return list(self.devices[:tasks] if self.host.traits.simulated or not tasks else self.devices)
+
+    @contextmanager
+    def started(self, tasks: int) -> Iterator[None]:
+        """Start the devices for so many tasks, and end every one of them with the `with` block."""
+        self._working = self.devices_for(tasks)
         try:
-            list(self._threads.map(self._start, self._devices))
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.halt()
-        with ThreadPoolExecutor() as closers:
-            list(closers.map(lambda device: device.channel.close(), self._devices))
+            list(self._threads.map(self._start, list(self._working)))
+            yield
+        finally:
+            self.halt()
+            with ThreadPoolExecutor() as closers:
+                list(closers.map(lambda device: device.worker.close(), self.devices))
 
     def halt(self) -> None:
         """Drop the calls in flight, and wait for the tasks that made them."""
-        self._stop.set()
+        self.stop.set()
         self._idle.put(BackendError("the run has ended"))
         self._threads.shutdown(cancel_futures=True)
 
@@ -50,7 +52,7 @@ class DevicePool:
 
     def _start(self, device: Device) -> None:
         try:
-            device.channel.start()
+            device.worker.start()
         except BackendError as error:
             self._give_up(device, error)
         else:

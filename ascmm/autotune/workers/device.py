@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from ascmm.autotune.space import default_configs
-from ascmm.autotune.worker import Fault
+from ascmm.backends import DeviceFault
 from ascmm.errors import BackendError
-from ascmm.records import Config, Measurement, Problem, Target
-from ascmm.search_spaces import families
+from ascmm.records import AnyProblem, Config, Measurement, Problem, Target
+from ascmm.search_spaces import default_configs, families
 
 PROBE = Problem(64, 128, 128)
 PROBE_TRIES = 3
@@ -27,59 +26,61 @@ def blame(measurement: Measurement) -> Measurement:
     return measurement
 
 
-class Channel(Protocol):
-    """The way to a worker: `Worker` on this host, `RemoteWorker` on another."""
+class Worker(Protocol):
+    """`LocalWorker` on this host, `RemoteWorker` on another."""
 
     def start(self) -> None: ...
-    def call(self, method: str, problem: Problem, target: Target, subject: Any, **options: Any) -> Any: ...
+    def call(self, method: str, problem: AnyProblem, target: Target, subject: Any, **options: Any) -> Any: ...
     def close(self) -> None: ...
 
 
 class Device:
     """A `Backend` whose crashes and hangs are measurements. A broken device raises `BackendError`."""
 
-    def __init__(self, name: str, channel: Channel) -> None:
-        self.name, self.channel = name, channel
+    def __init__(self, name: str, worker: Worker) -> None:
+        self.name, self.worker = name, worker
 
-    def measure(self, problem: Problem, target: Target, configs: Sequence[Config], **options: Any) -> list[Measurement]:
-        def alone(config: Config) -> Measurement | Fault:
+    def measure(
+        self, problem: AnyProblem, target: Target, configs: Sequence[Config], **options: Any
+    ) -> list[Measurement]:
+        def alone(config: Config) -> Measurement | DeviceFault:
             reply = self._call("measure", problem, target, [config], **options)
-            return reply if isinstance(reply, Fault) else reply[0]
+            return reply if isinstance(reply, DeviceFault) else reply[0]
 
         reply = self._call("measure", problem, target, list(configs), **options)
-        if not isinstance(reply, Fault):
+        if not isinstance(reply, DeviceFault):
             return list(map(blame, reply))
         suspect = configs[0] if len(configs) == 1 else reply.config
         return [_confirmed(reply if each == suspect else alone(each), alone, each) for each in configs]
 
-    def check(self, problem: Problem, target: Target, config: Config) -> Measurement:
-        def alone(config: Config) -> Measurement | Fault:
+    def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
+        def alone(config: Config) -> Measurement | DeviceFault:
             return self._call("check", problem, target, config)
 
         return _confirmed(alone(config), alone, config)
 
-    def _call(self, method: str, problem: Problem, target: Target, subject: Any, **options: Any) -> Any:
-        reply = self.channel.call(method, problem, target, subject, **options)
-        if isinstance(reply, Fault) and reply.status != "not run":
+    def _call(self, method: str, problem: AnyProblem, target: Target, subject: Any, **options: Any) -> Any:
+        reply = self.worker.call(method, problem, target, subject, **options)
+        if isinstance(reply, DeviceFault) and reply.status != "not run":
             self._prove_sound(target)
         return reply
 
     def _prove_sound(self, target: Target) -> None:
         """A fault is held against a config only if the device can still run and check a plain one."""
-        probes = default_configs(PROBE, target, [*families(), "vendor"])
+        probes = default_configs(PROBE, target, families())
         for config in (probes * PROBE_TRIES)[:PROBE_TRIES]:
-            reply = self.channel.call("check", PROBE, target, config)
-            if not isinstance(reply, Fault):
+            reply = self.worker.call("check", PROBE, target, config)
+            if not isinstance(reply, DeviceFault):
                 return
         if probes:
             raise BackendError(f"{self.name} fails again and again, even on a small kernel: {reply.reason}")
 
 
 def _confirmed(
-    reply: Measurement | Fault, again: Callable[[Config], Measurement | Fault], config: Config
+    reply: Measurement | DeviceFault, again: Callable[[Config], Measurement | DeviceFault], config: Config
 ) -> Measurement:
     # An earlier kernel or an outside kill may have ended the worker, so a crash counts only if it recurs.
     # A hang is too dear to repeat.
-    if isinstance(reply, Fault) and reply.status == "crashed":
+    if isinstance(reply, DeviceFault) and reply.status == "crashed":
         reply = again(config)
-    return blame(Measurement(reply.status, reason=reply.reason) if isinstance(reply, Fault) else reply)
+    return blame(Measurement(reply.status, reason=reply.reason) if isinstance(reply, DeviceFault) else reply)

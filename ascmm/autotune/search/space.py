@@ -3,16 +3,16 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import accumulate
 
 import numpy as np
 
-from ascmm.autotune.samplers import Candidates
+from ascmm.autotune.search.samplers import Candidates
 from ascmm.autotune.settings import MOST_COMBINATIONS, Settings
-from ascmm.records import Config, Problem, Target
-from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, legal_or_none, why_unsupported
+from ascmm.records import AnyProblem, Config, Target
+from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, why_unsupported
 
 HOPELESS = 4.0  # times the best estimate; such configs are also the costliest to try
 FEWEST_KEPT = 256
@@ -24,10 +24,10 @@ class Space:
     Unless the search is exhaustive, it leaves out what the cost model puts hopelessly far behind.
     """
 
-    def __init__(self, problem: Problem, target: Target, settings: Settings, extra: Sequence[Config] = ()) -> None:
+    def __init__(self, problem: AnyProblem, target: Target, settings: Settings, extra: Sequence[Config] = ()) -> None:
         self.rejections: Counter[str] = Counter()  # how many combinations each rule refused
         self._problem, self._target, self._settings = problem, target, settings
-        self._kinds = [family(name) for name in settings.families if name != "vendor"]
+        self._kinds = [kind for kind in map(family, settings.families) if kind.knobs and kind.computes(problem)]
         grids = [self._legal_grid(kind) for kind in self._kinds]
         self.has_choices = any(map(len, grids))
         if settings.sampler != "exhaustive":
@@ -87,8 +87,8 @@ class Space:
         if reason := why_unsupported(kind, problem, target):
             raise IllegalConfig(reason)
         values = {**kind.space(problem, target)}
-        if self._settings.deterministic and problem.sum_dtype != "int32":
-            values |= {name: [value] for name, value in kind.same_order.items()}
+        if self._settings.deterministic:
+            values |= {name: [value] for name, value in kind.order_knobs(problem).items()}
         values |= self._settings.knob_values.get(kind.name, {})
         size = math.prod(map(len, values.values()))
         if size > MOST_COMBINATIONS:
@@ -122,10 +122,6 @@ class Space:
                     plan = kind.schedule(self._problem, self._target, dict(zip(kind.knobs, table.T, strict=True)))
                     part[:] = estimate_us(self._problem, self._target, plan, self._settings.profile)
         return estimates_us
-
-
-def default_configs(problem: Problem, target: Target, names: Iterable[str]) -> list[Config]:
-    return list(filter(None, (legal_or_none(problem, target, {"family": name}) for name in names)))
 
 
 def _knob_row(kind: Family, config: Config) -> list[int]:

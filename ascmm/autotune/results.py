@@ -1,38 +1,41 @@
 """What is known of one shape's configs under today's toolchain."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from ascmm.autotune.device import blame
 from ascmm.autotune.promotion import latency_us
+from ascmm.autotune.workers.device import blame
 from ascmm.db.failures import wrong_trials
 from ascmm.db.store import Store
-from ascmm.records import Config, Measurement, Problem, Provenance, Target, Trial
+from ascmm.records import AnyProblem, Config, Measurement, Provenance, Target, Trial
 from ascmm.search_spaces import legal_or_none
 
 log = logging.getLogger(__name__)
 
 
-class Ledger:
+class Results:
     """A config's latest trial counts, but a wrong one stays so until it passes a retry. Stale trials do not count."""
 
-    def __init__(self, store: Store, problem: Problem, target: Target, provenances: Mapping[str, Provenance]) -> None:
+    def __init__(
+        self, store: Store, problem: AnyProblem, target: Target, provenances: Mapping[str, Provenance]
+    ) -> None:
         self.problem, self.target = problem, target
-        self.results: dict[Config, Measurement] = {}
+        self.by_config: dict[Config, Measurement] = {}
         self._store, self._provenances = store, provenances
         self._new: set[Config] = set()
         trials = [trial for trial in store.trials(problem, target) if self._counts(trial)]
         wrong = [trial for trial in trials if trial.measurement.status == "wrong"]
         for trial in [*trials, *wrong_trials(store, wrong)]:
-            self.results[trial.config] = trial.measurement
-        self._inherited = set(self.results)
+            self.by_config[trial.config] = trial.measurement
+        self._inherited = set(self.by_config)
 
     @property
     def new_trials(self) -> int:
         return len(self._new)
 
     def failures(self) -> list[Config]:
-        return [config for config, result in self.results.items() if result.status != "ok"]
+        return [config for config, result in self.by_config.items() if result.status != "ok"]
 
     def record(self, configs: Sequence[Config], measurements: Sequence[Measurement]) -> None:
         """A config that did not run is remembered for this run only."""
@@ -43,7 +46,7 @@ class Ledger:
             for config, measurement in ran.items()
         )
         self._new |= (ran.keys() - self._inherited) | (ran.keys() & self.failures())
-        self.results |= results
+        self.by_config |= results
         for config, result in results.items():  # said aloud, or a family that never works would lose unnoticed
             if result.status == "not run":
                 log.warning("%s: a %s trial did not run: %s", self.problem, config.family, result.reason)
@@ -52,6 +55,13 @@ class Ledger:
             elif result.reason:
                 log.warning("%s: a %s trial was %s", self.problem, config.family, result.reason)
 
+    def not_run(self) -> Counter[str]:
+        """By family."""
+        return Counter(config.family for config, result in self.by_config.items() if result.status == "not run")
+
+    def ran(self) -> list[Config]:
+        return [config for config, result in self.by_config.items() if result.status != "not run"]
+
     def _counts(self, trial: Trial) -> bool:
         current = trial.provenance == self._provenances.get(trial.config.family)
         own = blame(trial.measurement).status != "not run"  # release 0.1 stored the host's failures too
@@ -59,8 +69,8 @@ class Ledger:
 
     def ranking(self) -> list[Config]:
         """The configs that work, fastest first."""
-        working = (config for config, result in self.results.items() if result.status == "ok")
-        return sorted(working, key=lambda config: latency_us(self.results[config]))
+        working = (config for config, result in self.by_config.items() if result.status == "ok")
+        return sorted(working, key=lambda config: latency_us(self.by_config[config]))
 
     def latency_us(self, config: Config) -> float | None:
-        return self.results[config].latency_us if config in self.results else None
+        return self.by_config[config].latency_us if config in self.by_config else None

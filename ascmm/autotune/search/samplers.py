@@ -13,7 +13,7 @@ from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import FrozenTrial
 from scipy.special import ndtr
 
-from ascmm.autotune.surrogate import Surrogate
+from ascmm.autotune.search.surrogate import Surrogate
 
 RANDOM_STARTS = 4  # without a prior, the trials before there is anything to learn from
 LEAST_DOUBT = 0.05  # a prior that has been right so far may still be this far off elsewhere

@@ -1,0 +1,161 @@
+"""One run over many shapes: from the most urgent down, until all are done or the time is up."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from ascmm.autotune.outcome import OUT_OF_TIME, Case, Outcome, Tuned, Untuned
+from ascmm.autotune.search.space import Space
+from ascmm.autotune.settings import Settings
+from ascmm.autotune.shape import ShapeTuner
+from ascmm.autotune.workers.pool import DevicePool
+from ascmm.autotune.workers.process import Halted
+from ascmm.db.failures import RETRY, has_failures
+from ascmm.db.reader import read_winners
+from ascmm.db.store import Store
+from ascmm.operations import roofline_us
+from ascmm.records import Winner
+from ascmm.search_spaces import family, why_unsupported, why_untunable
+
+log = logging.getLogger(__name__)
+
+FIRST_ROUND_TRIALS = 16
+FIRST_WAVE, LARGEST_WAVE = 8, 256
+
+Progress = Callable[[int, int, str], None]  # shapes ended, shapes in this round, a line about the last
+
+
+def log_progress(ended: int, total: int, line: str) -> None:
+    log.info("[%d/%d] %s", ended, total, line)
+
+
+class Run:
+    """Making one reads the database, if there is one, and changes nothing."""
+
+    def __init__(self, cases: Sequence[Case], db: Path, pool: DevicePool, settings: Settings, trials: int) -> None:
+        self._cases, self._db, self._pool, self._settings, self._trials = cases, db, pool, settings, trials
+        self._winners = {(each.problem, each.target): each for each in (read_winners(db) if db.exists() else [])}
+        self._untuned = {case: Untuned(case, why) for case in cases if (why := self._why_skipped(case))}
+        self._new_trials: Counter[Case] = Counter()
+        self._to_retry: set[Case] = set()
+        if settings.retry_failed and db.exists():
+            with Store(db, read_only=True) as store:
+                self._to_retry = {case for case in cases if has_failures(store, *case.key)}
+
+    def dry_run(self) -> Outcome:
+        """What `run` would do."""
+        to_tune = []
+        for case in self._open_cases(self._trials):
+            if self._settings.knob_values and not (space := Space(*case.key, self._settings)).has_choices:
+                self._untuned[case] = Untuned(case, space.why_empty())
+            else:
+                state = "unfinished" if self._current(case) else "stale" if case.key in self._winners else "new"
+                to_tune.append(Untuned(case, state))
+        return self._outcome(to_tune)
+
+    def run(self, deadline: float, progress: Progress) -> Outcome:
+        """`deadline` is on the monotonic clock. Past it, shapes in flight have one trial's timeout to finish."""
+        self._pool.stop.at = deadline + self._pool.host.timeout_s
+        # The devices open first, so that a broken host leaves no new file.
+        with suppress(Halted), self._pool.started(len(self._open_cases(self._trials))), Store(self._db) as store:
+            store.begin_run(RETRY if self._settings.retry_failed else "tune")
+            for target in dict.fromkeys(case.target for case in self._cases):
+                tunable = (case for case in self._cases if case.target == target and case not in self._untuned)
+                store.add_shapes([case.shape for case in tunable], target)
+            try:
+                for trials in _rounds(self._trials, timed=deadline < math.inf):
+                    self._run_round(store, trials, deadline, progress)
+            finally:
+                self._pool.halt()  # its threads write to the store
+        return self._outcome([])
+
+    def _run_round(self, store: Store, trials: int, deadline: float, progress: Progress) -> None:
+        cases, ended = self._open_cases(trials), 0
+        for wave in _waves(cases):
+            if time.monotonic() > deadline:
+                return
+            others = [
+                each for _, each in sorted(self._winners.items()) if each.target.backend == wave[0].target.backend
+            ]
+            tuners = [
+                ShapeTuner(store, self._settings, case, trials, deadline, self._winners.get(case.key), others)
+                for case in wave
+            ]
+            try:
+                tasks = [partial(tuner.run, retry=tuner.case in self._to_retry) for tuner in tuners]
+                for case, result in self._pool.run(tasks):
+                    if result:
+                        progress(ended := ended + 1, len(cases), f"{case}: {self._note(case, result)}")
+            finally:
+                self._new_trials.update({tuner.case: tuner.new_trials for tuner in tuners})
+
+    def _note(self, case: Case, result: Winner | Untuned) -> str:
+        """Keep a shape's result, and put it in a few words."""
+        self._to_retry.discard(case)
+        if isinstance(result, Untuned):
+            self._untuned[case] = result
+            return "no winner"
+        self._winners[case.key] = result
+        kind = "simulated" if result.target.simulated else "measured"
+        return f"{result.config.family}, {result.latency_us:.1f} us {kind}"
+
+    def _why_skipped(self, case: Case) -> str | None:
+        """Why none of the families can run the case."""
+        problem, target = case.key
+        kinds = [kind for kind in map(family, self._settings.families) if kind.computes(problem)]
+        reasons = [why_unsupported(kind, problem, target) or "" for kind in kinds] or ["no family computes it"]
+        return why_untunable(problem) or ("; ".join(dict.fromkeys(reasons)) if all(reasons) else None)
+
+    def _current(self, case: Case) -> Winner | None:
+        winner = self._winners.get(case.key)
+        return winner if winner and self._settings.may_stay(winner) else None
+
+    def _open_cases(self, trials: int) -> list[Case]:
+        def is_done(case: Case) -> bool:
+            winner = self._current(case)
+            return winner is not None and winner.search == self._settings.digest and winner.trials >= trials
+
+        cases = (case for case in self._cases if case not in self._untuned)
+        return sorted((case for case in cases if case in self._to_retry or not is_done(case)), key=self._urgency)
+
+    def _urgency(self, case: Case) -> tuple[int, float]:
+        """First what has no current winner, by its time in a forward pass; then by the time left to gain."""
+        floor_us = roofline_us(*case.key)
+        if winner := self._current(case):
+            return 1, -case.shape.count * (winner.latency_us - floor_us)
+        stale = self._winners.get(case.key)
+        return 0, -case.shape.count * (stale.latency_us if stale else floor_us)
+
+    def _outcome(self, to_tune: list[Untuned]) -> Outcome:
+        outcome = Outcome(self._pool.host.backend, self._pool.host.soc, to_tune=to_tune)
+        waiting = {each.case for each in to_tune}
+        for case in (case for case in self._cases if case not in waiting):
+            if case not in self._untuned and (winner := self._current(case)):
+                outcome.results.append(Tuned(case.shape, winner, self._new_trials[case]))
+            else:
+                untuned = self._untuned.get(case, Untuned(case, OUT_OF_TIME))
+                outcome.skipped.append(replace(untuned, new_trials=self._new_trials[case]))
+        return outcome
+
+
+def _rounds(trials: int, timed: bool) -> Iterator[int]:
+    """The totals to reach in turn. Against the clock, every shape gets a few trials before any gets many."""
+    total = FIRST_ROUND_TRIALS
+    while timed and total < trials:
+        yield total
+        total *= 2
+    yield trials
+
+
+def _waves(cases: Sequence[Case]) -> Iterator[Sequence[Case]]:
+    """Groups that run side by side. A case learns only from earlier waves, which makes runs repeatable."""
+    start, size = 0, FIRST_WAVE
+    while wave := cases[start : start + size]:
+        yield wave
+        start, size = start + size, min(2 * size, LARGEST_WAVE)

@@ -1,0 +1,211 @@
+"""The tuning of one shape: baselines first, then the search, then the choice among the best few."""
+
+import time
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ascmm.autotune import promotion
+from ascmm.autotune.outcome import Case, Untuned
+from ascmm.autotune.results import Results
+from ascmm.autotune.search.space import Space
+from ascmm.autotune.search.study import Search
+from ascmm.autotune.settings import MOST_TRIALS, Settings
+from ascmm.backends import Backend
+from ascmm.db.store import Store
+from ascmm.dispatch.neighbours import borrow
+from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Target, Winner
+from ascmm.search_spaces import cann_default, default_configs, family, hand_rule, legal_or_none
+
+SEARCH_SAMPLES = 10
+FINALISTS = 3
+SHORTLIST_TRIALS = 32
+BORROWED_CONFIGS = 2
+AMPLE_TRIALS = 16  # from this budget on, one trial goes to CANN's own tiling, so that no winner is slower than it
+MOST_NOT_RUN = 2  # trials of a family that cannot run here, before it is set aside for the shape
+
+
+def first_guesses(
+    problem: AnyProblem, target: Target, settings: Settings, neighbours: Sequence[Winner], trials: int
+) -> list[Config]:
+    """The configs that a search tries before its sampler has a say."""
+
+    def allowed(configs: list[Config]) -> list[Config]:
+        return [config for config in configs if config.knobs and settings.may_try(problem, config)]
+
+    borrowed = allowed([guess.config for guess in borrow(neighbours, problem, target)])[:BORROWED_CONFIGS]
+    # Without a cost model, nothing says more about a family than its defaults.
+    known = default_configs(problem, target, [name for name in settings.families if not family(name).schedule])
+    if trials >= AMPLE_TRIALS and (tiling := cann_default(problem, target)) and tiling[0] == problem:
+        known.append(tiling[1])
+    return borrowed + allowed(known)
+
+
+class ShapeTuner:
+    """Reads what is stored when it is made. `run` may be cut short, and called again with another device."""
+
+    def __init__(
+        self, store: Store, settings: Settings, case: Case, trials: int, deadline: float,
+        stored: Winner | None, neighbours: Sequence[Winner],
+    ) -> None:  # fmt: skip
+        self.case, self._store, self._settings = case, store, settings
+        self._trials, self._deadline, self._neighbours = trials, deadline, neighbours
+        self._problem, self._target = problem, target = case.key
+        self._results = self._rule_results = Results(store, problem, target, settings.provenances)
+        self._rule: Config | None
+        rule_problem, self._rule = hand_rule(problem, target) or (problem, None)
+        if rule_problem != problem:
+            self._rule_results = Results(store, rule_problem, target, settings.provenances)
+
+        self._stored = stored if stored and settings.may_stay(stored) else None
+        self._incumbent = None
+        if stored and stored.config.family in settings.provenances:
+            config = legal_or_none(problem, target, stored.config)
+            self._incumbent = config if config and settings.may_serve(problem, config) else None
+        # These are timed whatever the settings. In a tie, the first of them wins.
+        fixed = default_configs(problem, target, [name for name in settings.provenances if not family(name).knobs])
+        baselines = [self._incumbent, *fixed, self._rule if rule_problem == problem else None]
+        self._baselines = list(dict.fromkeys(filter(None, baselines)))
+
+    @property
+    def new_trials(self) -> int:
+        return sum(results.new_trials for results in {self._results, self._rule_results})
+
+    def run(self, device: Backend, *, retry: bool = False) -> tuple[Case, Winner | Untuned | None]:
+        """The winner, or why there is none. None if the time was up before it began."""
+        return self.case, None if self._is_late() else self._tune(device, retry)
+
+    def _tune(self, device: Backend, retry: bool) -> Winner | Untuned:
+        seeds = first_guesses(self._problem, self._target, self._settings, self._neighbours, self._trials)
+        if self._target.traits.shortlist_on:
+            seeds = self._shortlist(device, seeds)
+        space = Space(self._problem, self._target, self._settings, [*self._baselines, *self._results.by_config, *seeds])
+        if not space.has_choices and not any(self._may_win(each) for each in self._baselines if not each.knobs):
+            return Untuned(self.case, space.why_empty())
+
+        for results in dict.fromkeys([self._rule_results, self._results]) if retry else ():
+            for config in results.failures():
+                results.record([config], [device.check(results.problem, results.target, config)])
+        if self._rule:
+            self._measure_missing(device, self._rule_results, [self._rule])
+        self._measure_missing(device, self._results, self._baselines)
+        answered = self._search(device, space, seeds) if space.has_choices else MOST_TRIALS
+        if winner := self._against_stored(self._final(device, answered), answered):
+            self._store.set_winner(winner)
+            return winner
+        self._store.drop_winner(self._problem, self._target)
+        return Untuned(self.case, self._why_all_failed(), failed=True)
+
+    def _shortlist(self, device: Backend, seeds: list[Config]) -> list[Config]:
+        """The embedded simulator's best, since a trial on CANN's takes minutes. Its times are not kept."""
+        space = Space(self._problem, self._target, self._settings, seeds)
+        if not len(space):
+            return []
+        search, target = self._new_search(space, seeds), replace(self._target, backend=self._target.traits.shortlist_on)
+        times_us: dict[Config, float] = {}
+        while len(times_us) < SHORTLIST_TRIALS and (rows := search.ask()):
+            (measurement,) = device.measure(self._problem, target, [space.config(rows[0])])
+            if measurement.status == "not run":  # the embedded simulator cannot time every kernel
+                return seeds
+            search.tell(rows[0], measurement.latency_us)
+            times_us[space.config(rows[0])] = promotion.latency_us(measurement)
+        return sorted(times_us, key=times_us.__getitem__)
+
+    def _search(self, device: Backend, space: Space, seeds: list[Config]) -> int:
+        """Spend the trials that are left. Returns the budget now met: `MOST_TRIALS` if nothing is left to try."""
+        search = self._new_search(space, seeds)
+        for config, result in self._results.by_config.items():
+            if config.knobs and config.family in self._settings.families:
+                search.tell(space.row(config), result.latency_us)
+        while (left := self._trials_left()) > 0:
+            if not (rows := search.ask(min(self._target.traits.batch_size, left))):
+                return MOST_TRIALS
+            configs = [space.config(row) for row in rows]
+            self._measure_missing(device, self._results, configs)
+            for row, config in zip(rows, configs, strict=True):
+                search.tell(row, self._results.latency_us(config))
+            for name, count in self._results.not_run().items():
+                if count >= MOST_NOT_RUN:
+                    search.exclude(space.rows_of(name))
+        return self._spent()
+
+    def _new_search(self, space: Space, seeds: list[Config]) -> Search:
+        seed = zlib.crc32(repr((self._settings.seed, self.case.key)).encode())
+        return Search(space.candidates(), self._settings.sampler, seed, map(space.row, seeds))
+
+    def _final(self, device: Backend, trials: int) -> Winner | None:
+        """The winner among the best few and the baselines. Whatever fails here drops out."""
+        results = self._results
+        while finalists := list(filter(self._may_win, ranking := results.ranking()))[:FINALISTS]:
+            rivals = [each for each in dict.fromkeys(self._baselines + finalists) if each in ranking]
+            if not self._target.simulated:  # noise must not decide
+                again = device.measure(self._problem, self._target, rivals, samples=promotion.FINAL_SAMPLES)
+                results.record(rivals, again)
+                if any(result.status != "ok" for result in again):
+                    continue
+            timings = {config: results.by_config[config] for config in filter(self._may_win, rivals)}
+            config = promotion.pick_winner(timings, self._baselines)
+            checked = timings[config]
+            if not checked.checked:
+                checked = device.check(self._problem, self._target, config)
+            if checked.status == "ok":
+                return self._winner(config, timings, trials)
+            results.record([config], [checked])
+        return None
+
+    def _against_stored(self, winner: Winner | None, trials: int) -> Winner | None:
+        """The stored winner stays if it is the faster and could not run: its plugin is not loaded, say."""
+        stored = self._stored
+        result = stored and self._results.by_config.get(self._incumbent or stored.config)
+        if not stored or (result and result.status != "not run") or (winner and winner.latency_us < stored.latency_us):
+            return winner
+        return replace(stored, search=self._search_digest(), trials=trials)
+
+    def _search_digest(self) -> str:
+        """Empty if some trial did not run, so that the next run takes the shape up again."""
+        return "" if self._results.not_run() else self._settings.digest
+
+    def _winner(self, config: Config, timings: dict[Config, Measurement], trials: int) -> Winner:
+        provenances, timing = self._settings.provenances, timings[config]
+        return Winner(
+            self._problem,
+            self._target,
+            config,
+            provenances[config.family],
+            latency_us=promotion.latency_us(timing),
+            spread_us=promotion.spread_us(timing.samples_us),
+            baseline_us=self._rule_results.latency_us(self._rule) if self._rule else None,
+            vendor_us=self._results.latency_us(VENDOR),
+            bounding_pipe=timing.bounding_pipe,
+            tied=promotion.is_tied(config, timings),
+            search=self._search_digest(),
+            trials=trials,
+        )
+
+    def _measure_missing(self, device: Backend, results: Results, configs: list[Config]) -> None:
+        if missing := [config for config in configs if config not in results.by_config]:
+            leader_us = next(map(results.latency_us, results.ranking()), None)
+            new = device.measure(results.problem, results.target, missing, samples=SEARCH_SAMPLES, leader_us=leader_us)
+            results.record(missing, new)
+
+    def _may_win(self, config: Config) -> bool:
+        return config == self._incumbent or self._settings.may_win(self._problem, config)
+
+    def _trials_left(self) -> int:
+        left = 0 if self._is_late() else self._trials - self._spent()
+        # The baselines may have used up a tiny budget without being able to win.
+        return left if any(map(self._may_win, self._results.ran())) else max(left, 1)
+
+    def _spent(self) -> int:
+        """The trials that count towards the total: the baselines', and those that can win."""
+        own = sum(config in self._baselines or self._may_win(config) for config in self._results.ran())
+        return own + (self._rule_results is not self._results)
+
+    def _is_late(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    def _why_all_failed(self) -> str:
+        results = (result for config, result in self._results.by_config.items() if self._may_win(config))
+        counts = Counter(f"{result.status}: {result.reason}" for result in results)
+        return "no trial passed: " + "; ".join(f"{why} ({count})" for why, count in counts.most_common(3))

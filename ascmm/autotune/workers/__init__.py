@@ -1,0 +1,34 @@
+"""Where trials run: a pool of devices, each behind a disposable worker process, on this host or on a Ray cluster."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+
+from ascmm.autotune.workers.device import Device
+from ascmm.autotune.workers.host import Host, WorkerOptions
+from ascmm.autotune.workers.pool import DevicePool
+from ascmm.autotune.workers.process import LocalWorker, StopSignal
+from ascmm.errors import BackendError
+
+MOST_DEFAULT_JOBS = 8  # one driver cannot keep more simulators busy
+
+
+def open_pool(options: WorkerOptions) -> AbstractContextManager[DevicePool]:
+    """The pool that the options ask for. None of its devices is started yet."""
+    if options.ray is None:
+        return nullcontext(_local_pool(Host.here(options), options))
+    if not find_spec("ray"):
+        raise BackendError("a cluster needs Ray: pip install 'ascmm[ray]'")
+    from ascmm.autotune.workers.cluster import cluster_pool
+
+    return cluster_pool(options.ray, options)
+
+
+def _local_pool(host: Host, options: WorkerOptions) -> DevicePool:
+    stop = StopSignal()
+    if host.traits.simulated:
+        jobs = options.jobs or min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS)
+        numbers = {f"worker {index}": 0 for index in range(jobs)}
+    else:
+        numbers = {f"device {number}": number for number in options.devices or [0]}
+    return DevicePool(host, [Device(name, LocalWorker(host, number, stop)) for name, number in numbers.items()], stop)

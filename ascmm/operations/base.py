@@ -1,0 +1,70 @@
+"""What the tuner, the back ends and a lookup ask of an operation."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from math import log2, prod
+from typing import Any, Literal, NamedTuple
+
+from ascmm.dtypes import DTYPES
+from ascmm.hardware import chip
+from ascmm.records import Target
+
+Baseline = tuple[Any, Mapping[str, Any]]  # a config and the problem to time it on, which may stand in for another
+
+
+class TensorSpec(NamedTuple):
+    """A kernel's tensor, as it lies in memory. An `index` is an input whose values steer the kernel."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    role: Literal["input", "index", "output", "workspace"] = "input"
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * DTYPES[self.dtype].bits // 8
+
+
+class Operation:
+    """What a kernel computes. A subclass gives `name`, `tensors` and `reference`; the rest have defaults."""
+
+    name = ""
+
+    def tensors(self, problem: Any) -> Sequence[TensorSpec]:
+        return ()
+
+    def reference(self, problem: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The right outputs for these inputs. Both are numpy arrays, by name."""
+        raise NotImplementedError(f"the operation {self.name} has no reference")
+
+    def why_untunable(self, problem: Any) -> str | None:
+        """Why no kernel of any family can run this problem."""
+        return None
+
+    def roofline_us(self, problem: Any, target: Target) -> float:
+        """Each tensor moved once, at the memory's bandwidth."""
+        return sum(spec.size_bytes for spec in self.tensors(problem)) / (chip(target.soc).hbm_gb_s * 1e3)
+
+    def layer(self, problem: Any) -> tuple[Hashable, int]:
+        """What all calls of one layer of a model share, and the size that varies between them."""
+        return problem, 1
+
+    def distance(self, problem: Any, other: Any) -> float:
+        """How little one layer's winner says about another, in doublings of a size."""
+        mine, theirs = dict(problem.sizes), dict(other.sizes)
+        apart = (abs(log2((abs(mine.get(name, 0)) + 1) / (abs(size) + 1))) for name, size in theirs.items())
+        return sum(apart) + 4 * (problem.dtypes != other.dtypes)
+
+    def baseline(self, problem: Any, target: Target) -> Baseline | None:
+        """What users run without a tuner. Its time is a winner's `baseline_us`."""
+        return None
+
+    def vendor_tiling(self, problem: Any, target: Target) -> Baseline | None:
+        """A config that imitates the vendor's, for the search to try early."""
+        return None
+
+    def why_no_vendor_op(self, problem: Any) -> str | None:
+        return f"{self.name} has no vendor's op"
+
+    def vendor_op(self, problem: Any) -> Callable[..., Any]:
+        """The torch call that competes on a device. It takes the inputs by name, and returns the output."""
+        raise NotImplementedError
