@@ -40,13 +40,10 @@ def best_times_us(family):
         unused = torch.zeros(1, dtype=getattr(torch, pointer.dtype.replace("fp", "float"))).to("npu")
         return {"x": x, "weight": weight, "y": y}.get(pointer.operand, unused)
 
-    def given(shape, dtype, device):
-        return y
-
     arguments = {name: tensor(each) if isinstance(each, Pointer) else each for name, each in launch.arguments.items()}
     launch.kernel.hash = family  # PyAsc's cache cannot make a key for a kernel that calls plain functions
     stream = runtime.current_stream()
-    calls = [lambda: run(x, weight, None, None, given), lambda: launch.kernel[launch.blocks, stream](**arguments)]
+    calls = [lambda: run({"x": x, "weight": weight, "y": y}), lambda: launch.kernel[launch.blocks, stream](**arguments)]
     rounds = [[timeit.timeit(call, number=CALLS) for call in calls] for _ in range(15)]
     return [1e6 * min(seconds) / CALLS for seconds in zip(*rounds, strict=True)]
 

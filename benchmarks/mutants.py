@@ -26,7 +26,7 @@ from threadpoolctl import threadpool_limits
 
 import ascmm
 from ascmm import Config, Problem, kernels
-from ascmm.backends.operands import Operands
+from ascmm.backends.matmul.operands import Operands
 from ascmm.backends.sim import SimBackend, Simulation
 from ascmm.hardware import make_target
 from ascmm.kernels import frontend
@@ -171,7 +171,7 @@ def status(problem, config):
 
 
 def wrong_share(problem, config):
-    return Operands(problem).wrong(Simulation(problem, TARGET, config).output(), expected(problem)).mean()
+    return Operands(problem).wrong(Simulation(problem, TARGET, config).outputs()["y"], expected(problem)).mean()
 
 
 @cache

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from ascmm.records import Config, Measurement, Problem, Target
+from ascmm.records import AnyProblem, Config, Measurement, Target
 
 
 class Backend(Protocol):
@@ -11,7 +11,7 @@ class Backend(Protocol):
 
     def measure(
         self,
-        problem: Problem,
+        problem: AnyProblem,
         target: Target,
         configs: Sequence[Config],
         *,
@@ -21,5 +21,5 @@ class Backend(Protocol):
         """Time each config. A noisy back end takes `samples` of each, interleaved, and fewer of one that is far
         behind `leader_us`. A back end may leave the costly look at the numbers to `check`."""
 
-    def check(self, problem: Problem, target: Target, config: Config) -> Measurement:
+    def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
         """Time one config and compare its output with the reference. No config wins unchecked."""

@@ -9,12 +9,12 @@ import torch_npu
 from torch import Tensor
 
 from ascmm import kernels
+from ascmm.dtypes import DTYPES
 from ascmm.kernels import runtime
-from ascmm.records import Config, Problem, Target
+from ascmm.operations import operation_of
+from ascmm.records import AnyProblem, Config, Target
 
-TORCH_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "int32": torch.int32}
-
-Run = Callable[..., Tensor]
+Run = Callable[[dict[str, Tensor]], Tensor]
 
 # torch_npu submits its operators from a background queue. Asking for the stream drains that queue, which puts
 # our launch behind them; so ask before every launch. Its own compiled graphs use the same call.
@@ -23,30 +23,39 @@ current_stream: Callable[[int], int] = torch_npu._C._npu_getCurrentRawStream
 _preparing = threading.RLock()  # while PyAsc compiles, no other thread can even build one of its structs
 
 
-def prepare(problem: Problem, target: Target, config: Config, device_index: int) -> Run:
-    """Compile a config from `search_spaces.resolve`, and give `run(x, weight, bias, scale) -> y`.
+def prepare(problem: AnyProblem, target: Target, config: Config, device_index: int) -> Run:
+    """Compile a config from `search_spaces.resolve`, and give `run(tensors)`.
 
-    `run` takes contiguous tensors on that device, and launches on torch's current stream. It never waits or
-    copies, so a graph can capture it; `prepare` does both, so call that first. Any thread may call either.
+    `run` takes contiguous tensors on that device by name, adds the outputs that are missing, and returns the first
+    output. It launches on torch's current stream, and never waits or copies, so a graph can capture it; `prepare`
+    does both, so call that first. Any thread may call either.
     """
-    if config.family == "vendor":
-        return partial(_vendor, problem.layout)
+    output = next(spec for spec in operation_of(problem).tensors(problem) if spec.role == "output")
     with _preparing:
         launch = kernels.plan(problem, target, config)
+        if not isinstance(launch, kernels.Launch):
+            return partial(_call_torch, launch, output.name)
         enqueue = bind(launch, target.soc, device_index)
-    device, shape = torch.device("npu", device_index), (problem.m, problem.n)
-    written, wanted = TORCH_DTYPES[launch.output_dtype(problem)], TORCH_DTYPES[problem.out_dtype]
+    device, wanted = torch.device("npu", device_index), torch_dtype(output.dtype)
+    written = [(spec.name, spec.shape, torch_dtype(spec.dtype)) for spec in launch.tensors(problem) if spec.is_written]
 
-    def run(
-        x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None, allocate: Run = torch.empty
-    ) -> Tensor:
+    def run(tensors: dict[str, Tensor]) -> Tensor:
         with torch_npu.npu.device(device_index):
-            y = (torch.zeros if launch.accumulates else allocate)(shape, dtype=written, device=device)
-            addresses = x.data_ptr(), weight.data_ptr(), _address(bias), _address(scale), y.data_ptr()
-            enqueue(current_stream(device_index), addresses)
-            return y if written is wanted else y.to(wanted)
+            for name, shape, dtype in written:
+                if launch.accumulates or name not in tensors:
+                    tensors[name] = (torch.zeros if launch.accumulates else torch.empty)(
+                        shape, dtype=dtype, device=device
+                    )
+            enqueue(current_stream(device_index), {name: tensor.data_ptr() for name, tensor in tensors.items()})
+            if launch.accumulates:
+                tensors[output.name] = tensors[output.name].to(wanted)
+            return tensors[output.name]
 
     return run
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    return getattr(torch, DTYPES[name].torch)
 
 
 def bind(launch: kernels.Launch, soc: str, device_index: int) -> runtime.Enqueue:
@@ -62,11 +71,6 @@ def _constant(data: bytes, device_index: int) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(torch.device("npu", device_index))
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-def _vendor(
-    layout: str, x: Tensor, weight: Tensor, bias: Tensor | None, scale: None, allocate: Run = torch.empty
-) -> Tensor:
-    return torch.nn.functional.linear(x, weight.t() if layout == "kn" else weight, bias)
+def _call_torch(call: Callable[..., Tensor], output: str, tensors: dict[str, Tensor]) -> Tensor:
+    tensors.pop(output, None)
+    return tensors.setdefault(output, call(**tensors))

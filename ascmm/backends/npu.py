@@ -6,9 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Any
 
-import numpy as np
 import torch
 import torch_npu
 from filelock import BaseFileLock, FileLock, Timeout
@@ -17,15 +15,15 @@ from ascmm import kernels
 from ascmm.backends import checks, launcher, profiler
 from ascmm.backends.faults import DeviceFault, blaming
 from ascmm.backends.launcher import Run
-from ascmm.backends.operands import Operands
 from ascmm.backends.profiler import Task
+from ascmm.backends.reference import reference_for
+from ascmm.backends.tensors import to_numpy, to_torch
 from ascmm.errors import BackendError
 from ascmm.hardware import chip
 from ascmm.kernels import runtime
 from ascmm.kernels.empty import EMPTY
-from ascmm.records import Config, Measurement, Problem, Target
+from ascmm.records import AnyProblem, Config, Measurement, Target
 from ascmm.search_spaces import resolve
-from ascmm.simulator import NUMPY_DTYPES
 
 KERNEL_TIMEOUT_S = 30
 LOCK_PATIENCE_S = 2  # for a worker that has just been killed
@@ -41,8 +39,8 @@ class NpuBackend:
             raise BackendError(f"there is no NPU {device}: this host shows {count}, numbered from 0")
         self._lock = _lock(device)
         self._index, self._device = device, torch.device("npu", device)
-        self._problem: Problem | None = None
-        self._operands: list[torch.Tensor | None] = []
+        self._problem: AnyProblem = None
+        self._inputs: dict[str, torch.Tensor] = {}
         try:
             with blaming(None):
                 torch_npu.npu.set_device(device)
@@ -57,7 +55,7 @@ class NpuBackend:
 
     def measure(
         self,
-        problem: Problem,
+        problem: AnyProblem,
         target: Target,
         configs: Sequence[Config],
         *,
@@ -88,38 +86,41 @@ class NpuBackend:
                 results[config] = replace(_summary(problem, target, config, own), reason=unchecked[config])
         return [results[config] for config in configs]
 
-    def check(self, problem: Problem, target: Target, config: Config) -> Measurement:
+    def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
         return self.measure(problem, target, [config])[0]
 
-    def _admit(self, problem: Problem, target: Target, config: Config) -> tuple[Run, str]:
+    def _admit(self, problem: AnyProblem, target: Target, config: Config) -> tuple[Run, str]:
         """Compile a config, and prove it safe and right. Also says which check did not run, if any."""
         with checks.compiling():
             run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
         unchecked = checks.require_safe(problem, target, config)
         self._load(problem)
-        y = run(*self._operands, allocate=_poisoned)
+        reference = reference_for(problem)
+        tensors = self._inputs | {
+            spec.name: to_torch(reference.blank(spec)).to(self._device) for spec in reference.outputs
+        }
+        run(tensors)
         self._wait()
         try:
-            checks.require_right(problem, _to_numpy(y, problem.out_dtype))
+            checks.require_right(problem, {spec.name: to_numpy(tensors[spec.name]) for spec in reference.outputs})
         except checks.Rejected:
             self._problem = None  # it may have written over its inputs, which the next config would pay for
             raise
         return run, unchecked
 
-    def _load(self, problem: Problem) -> None:
+    def _load(self, problem: AnyProblem) -> None:
         if problem != self._problem:
-            operands, self._operands = Operands(problem), []
+            reference, self._inputs = reference_for(problem), {}
             with blaming(None):
-                self._operands = [
-                    _to_torch(operands.array(name)).to(self._device) if name in operands.shapes else None
-                    for name in ("x", "weight", "bias", "scale")
-                ]
+                self._inputs = {
+                    each.name: to_torch(reference.array(each.name)).to(self._device) for each in reference.inputs
+                }
             self._problem = problem
 
     def _rough_time_us(self, run: Run) -> float:
         start, end = (torch_npu.npu.Event(enable_timing=True) for _ in range(2))
         start.record()
-        run(*self._operands)
+        run(dict(self._inputs))
         end.record()
         self._wait()
         return start.elapsed_time(end) * 1000
@@ -132,22 +133,22 @@ class NpuBackend:
                     if cold:
                         self._ballast.sum()  # reading twice the size of L2 evicts the operands
                     self._mark()
-                    runs[config](*self._operands)
+                    runs[config](dict(self._inputs))
                     self._mark()
                     self._wait()
         return profiler.split_samples(tasks, EMPTY.kernel.__name__, len(order))
 
     def _mark(self) -> None:
-        self._empty_kernel(launcher.current_stream(self._index), ())
+        self._empty_kernel(launcher.current_stream(self._index), {})
 
     def _wait(self) -> None:
         runtime.wait(launcher.current_stream(self._index), KERNEL_TIMEOUT_S)
 
 
-def _summary(problem: Problem, target: Target, config: Config, samples: list[list[Task]]) -> Measurement:
-    """A sample's time is that of all its tasks, and its pipes are those of the matmul among them."""
+def _summary(problem: AnyProblem, target: Target, config: Config, samples: list[list[Task]]) -> Measurement:
+    """A sample's time is that of all its tasks, and its pipes are those of the one that used the cube most."""
     names, *others = {tuple(task.name for task in tasks) for tasks in samples}
-    if others or not names or not _has_matmul(problem, target, config, names):
+    if others or not names or not _has_kernel(problem, target, config, names):
         raise BackendError(f"the profile has lost rows of {config}")
     times_us = tuple(sum(task.duration_us for task in tasks) for tasks in samples)
     each = [max((task.pipe_shares for task in tasks), key=lambda pipes: pipes.get("cube", 0)) for tasks in samples]
@@ -155,10 +156,10 @@ def _summary(problem: Problem, target: Target, config: Config, samples: list[lis
     return Measurement("ok", median(times_us), samples_us=times_us, pipe_shares=shares, checked=True)
 
 
-def _has_matmul(problem: Problem, target: Target, config: Config, names: tuple[str, ...]) -> bool:
-    if config.family == "vendor":  # its kernels go by many names
-        return True
-    return names.count(kernels.plan(problem, target, resolve(problem, target, config)).kernel.__name__) == 1
+def _has_kernel(problem: AnyProblem, target: Target, config: Config, names: tuple[str, ...]) -> bool:
+    """The vendor's kernels go by many names, so any will do for its op."""
+    launch = kernels.plan(problem, target, resolve(problem, target, config))
+    return not isinstance(launch, kernels.Launch) or names.count(launch.kernel.__name__) == 1
 
 
 def _lock(device: int) -> BaseFileLock:
@@ -174,18 +175,3 @@ def _lock(device: int) -> BaseFileLock:
     except OSError as error:
         raise BackendError(f"cannot lock NPU {device}: {error}; set ASCMM_LOCK_DIR") from error
     return lock
-
-
-def _poisoned(shape: tuple[int, int], **options: Any) -> torch.Tensor:
-    y = torch.empty(shape, **options)
-    y.view(torch.uint8).fill_(checks.POISON)
-    return y
-
-
-# Through bytes, since torch takes no bf16 from numpy.
-def _to_torch(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(array.view(np.uint8)).view(getattr(torch, array.dtype.name))
-
-
-def _to_numpy(tensor: torch.Tensor, dtype: str) -> np.ndarray:
-    return tensor.cpu().view(torch.uint8).numpy().view(NUMPY_DTYPES[dtype])

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.nn import functional
 
+from ascmm.backends.tensors import MATMUL_DTYPES
 from ascmm.dispatch.active import TableLike, find, key_of
 from ascmm.dispatch.blocks import check_blocks, from_blocks, to_blocks
 from ascmm.dispatch.counting import count_fallback
@@ -112,8 +113,30 @@ def _needs_gradient(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, table: TableLike, packed_n: int) -> Tensor:
-    y = run_kernel(find(table), x, weight, bias, None, packed_n)
+    y = run_linear(table, x, weight, bias, None, packed_n)
     return _with_torch(x, weight, bias, packed_n) if y is None else y
+
+
+def run_linear(
+    table: TableLike, x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None, packed_n: int
+) -> Tensor | None:
+    """The product from one of our kernels, or None. With `packed_n`, `weight` is the NZ form of that many rows."""
+    if not (layout := "nz" if packed_n else layout_of(weight)):
+        count_fallback("strided weight")
+        return None
+    shape, dtype = x.shape, MATMUL_DTYPES[x.dtype]
+    n, k = packed_n or weight.shape[0], shape[-1]
+    key = x.numel() // k, n, k, dtype, "" if scale is None else "fp16", bias is not None, layout
+    tensors = {"x": x, "weight": weight.t() if layout == "kn" else weight, "bias": bias, "scale": scale}
+    y = run_kernel(find(table), key, {name: each for name, each in tensors.items() if each is not None})
+    return y if y is None or len(shape) == 2 else y.view(*shape[:-1], n)
+
+
+def layout_of(weight: Tensor) -> str | None:
+    """The layout in which a plain [N, K] weight can be read in place."""
+    if weight.is_contiguous():
+        return "nk"
+    return "kn" if weight.stride() == (1, weight.shape[0]) else None
 
 
 def _with_torch(x: Tensor, weight: Tensor, bias: Tensor | None, packed_n: int) -> Tensor:

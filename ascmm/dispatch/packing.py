@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ascmm.backends.tensors import MATMUL_DTYPES
 from ascmm.dispatch.blocks import Memory, from_blocks, to_blocks
-from ascmm.dispatch.routing import DTYPES
 from ascmm.errors import InputError
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride and offset in the plain [N, K] weight
@@ -24,10 +24,9 @@ def pack(weight: Tensor) -> "PackedWeight":
     """
     if not isinstance(weight, Tensor) or weight.is_nested or weight.layout is not torch.strided:
         raise InputError("pack takes an [N, K] weight as a dense torch tensor")
-    if weight.dim() != 2 or weight.dtype not in DTYPES or not weight.numel():
-        raise InputError(
-            f"pack takes an [N, K] weight of {', '.join(DTYPES.values())}, not {list(weight.shape)} of {weight.dtype}"
-        )
+    if weight.dim() != 2 or weight.dtype not in MATMUL_DTYPES or not weight.numel():
+        dtypes = ", ".join(MATMUL_DTYPES.values())
+        raise InputError(f"pack takes an [N, K] weight of {dtypes}, not {list(weight.shape)} of {weight.dtype}")
     n, k = weight.shape
     return PackedWeight(Memory(to_blocks(weight.detach())), (n, k), ((n, k), (k, 1), 0))
 

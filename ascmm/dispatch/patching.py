@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ascmm.backends.tensors import MATMUL_DTYPES
 from ascmm.dispatch.active import TableLike, find
 from ascmm.dispatch.blocks import is_aliased
 from ascmm.dispatch.forwards import FUSED_MATMULS, Conv1DForward, RedirectedForward, TunedForward
 from ascmm.dispatch.packing import PackedWeight, fills_its_memory, pack, replace_in_place
-from ascmm.dispatch.routing import DTYPES, why_withheld
+from ascmm.dispatch.routing import why_withheld
 from ascmm.dispatch.table import Table
 from ascmm.errors import InputError
 from ascmm.hardware import make_target
@@ -104,9 +105,9 @@ def _memory(tensor: Tensor) -> int:
 def _is_better_packed(layer: nn.Linear, table: Table) -> bool:
     """Whether the `nz` winners would all run here, and in sum are no slower than `nk` ones of the same M."""
     weight = layer.weight
-    if weight.dtype not in DTYPES or isinstance(weight, PackedWeight):
+    if weight.dtype not in MATMUL_DTYPES or isinstance(weight, PackedWeight):
         return False
-    problem = Problem(1, len(weight), weight.shape[1], DTYPES[weight.dtype], bias=layer.bias is not None)
+    problem = Problem(1, len(weight), weight.shape[1], MATMUL_DTYPES[weight.dtype], bias=layer.bias is not None)
     target = make_target(table.backend, table.soc, table.cores, table.cache)
     plain, packed = (table.catalogue.tuned(replace(problem, layout=each), target) for each in ("nk", "nz"))
     choices = [table.choose(winner.problem) for winner in packed.values()]

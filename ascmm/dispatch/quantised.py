@@ -6,12 +6,11 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from ascmm.dispatch.active import TableLike, find
+from ascmm.dispatch.active import TableLike
 from ascmm.dispatch.blocks import check_blocks, from_blocks
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.linear import graph_key, is_watched
+from ascmm.dispatch.linear import graph_key, is_watched, run_linear
 from ascmm.dispatch.packing import PackedWeight
-from ascmm.dispatch.routing import run_kernel
 from ascmm.errors import InputError
 
 DROPPED_BITS = 13  # the device reads only the high 19 bits of an fp32 scale
@@ -115,7 +114,7 @@ def _quant_linear(
         _check_packed(scale)
     if not x.numel() or not weight.numel():
         count_fallback("empty")
-    elif (y := run_kernel(find(table), x, weight, bias, scale, packed_n)) is not None:
+    elif (y := run_linear(table, x, weight, bias, scale, packed_n)) is not None:
         return y
     return _with_torch(x, from_blocks(weight, packed_n, x.shape[-1]) if packed_n else weight, scale, bias)
 

@@ -11,16 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ascmm.backends.tensors import MATMUL_DTYPES
 from ascmm.dispatch import quantised  # noqa: F401  (it defines the ops)
+from ascmm.dispatch.linear import layout_of
 from ascmm.dispatch.packing import PackedWeight
-from ascmm.dispatch.routing import DTYPES, layout_of
 from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
 from ascmm.shapes import write_shapes
 
 log = logging.getLogger(__name__)
 
-NAMES = DTYPES | {torch.float64: "fp64"}
+NAMES = MATMUL_DTYPES | {torch.float64: "fp64"}
 
 
 @contextmanager

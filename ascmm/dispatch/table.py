@@ -184,7 +184,7 @@ def _dtype_name(dtype: Any) -> str:
 
 def _select(path: Path, winners: list[Winner], wanted: dict[str, Any]) -> tuple[list[Winner], dict[str, str]]:
     """Narrow the winners to one chip, back end and cache state."""
-    chosen = {"soc": DEFAULT_SOC, "backend": "sim", "cache": "cold"}  # what a table with no winner stands for
+    chosen = {"soc": DEFAULT_SOC, "backend": BACKENDS[0], "cache": "cold"}  # what a table with no winner stands for
     chosen |= {name: wanted[name] for name in chosen if wanted[name]}
     if not winners:
         return [], chosen

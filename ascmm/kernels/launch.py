@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ascmm.records import Problem
+from ascmm.operations import TensorSpec, operation_of
+from ascmm.records import AnyProblem, Problem
 
 
 @dataclass(frozen=True)
 class Pointer:
-    """A pointer argument, which the back end aims at `operand`: x, weight, bias, scale or y.
+    """A pointer argument, which the back end aims at the operation's tensor called `operand`.
 
     `dtype` is the element type that the kernel declares. Where the problem has no such operand, the kernel
     gets a pointer that it must not follow.
@@ -26,9 +27,16 @@ class Launch:
     kernel: Any
     blocks: int
     arguments: Mapping[str, Any]
-    # The kernel adds into y, so the back end passes a zeroed buffer of `problem.sum_dtype` and casts it after.
+    # The kernel adds into its output, so the back end passes a zeroed buffer of `problem.sum_dtype` and casts it after.
     accumulates: bool = False
 
     def output_dtype(self, problem: Problem) -> str:
         """The type of the buffer that the kernel writes."""
         return problem.sum_dtype if self.accumulates else problem.out_dtype
+
+    def tensors(self, problem: AnyProblem) -> list[TensorSpec]:
+        """The problem's tensors, as the kernel sees them."""
+        return [
+            spec._replace(dtype=problem.sum_dtype) if self.accumulates and spec.role == "output" else spec
+            for spec in operation_of(problem).tensors(problem)
+        ]

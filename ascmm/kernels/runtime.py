@@ -9,7 +9,7 @@ import atexit
 import ctypes
 import hashlib
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,9 @@ from ascmm.errors import AscmmError, BackendError
 from ascmm.kernels import frontend
 from ascmm.kernels.launch import Launch, Pointer
 
-OPERANDS = ("x", "weight", "bias", "scale", "y")
 STRUCT_PADDING = bytes(32)  # CANN's TCubeTiling has one more field than PyAsc's, and the kernel copies it all
 
-Enqueue = Callable[[int, tuple[int, ...]], None]  # takes a stream, and the address of each of OPERANDS
+Enqueue = Callable[[int, Mapping[str, int]], None]  # takes a stream, and each tensor's address by its name
 
 
 class CompileError(AscmmError):
@@ -89,16 +88,16 @@ def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
     # Native alignment is the kernel's too, and "0Q" pads the block to whole words.
     layout = struct.Struct("".join(code for code, _ in fields) + "0Q")
     template = [value for _, value in fields]
-    slots = [(at, OPERANDS.index(each.operand)) for at, each in enumerate(arguments) if isinstance(each, Pointer)]
+    slots = [(at, each.operand) for at, each in enumerate(arguments) if isinstance(each, Pointer)]
 
     call = state.lib.lib["KernelLaunchWrapper"]
     call.argtypes = [ctypes.c_char_p, ctypes.c_uint32] * 2 + [ctypes.c_void_p] * 2
     profiler_clock = int if state.model else state.npu_utils.msprof_sys_cycle_time  # 0 outside a profile
 
-    def enqueue(stream: int, addresses: tuple[int, ...]) -> None:
+    def enqueue(stream: int, addresses: Mapping[str, int]) -> None:
         values = template.copy()
         for at, operand in slots:
-            values[at] = addresses[operand]
+            values[at] = addresses.get(operand, 0)
         began = profiler_clock()
         if error := call(function.name, launch.blocks, layout.pack(*values), layout.size, None, stream):
             raise RuntimeError(f"launching {function.name.decode()} returned {error}")
@@ -135,7 +134,7 @@ class ModelMemory:
         rt.copy_data_from_device(into.ctypes.data, address, into.nbytes)
 
 
-def model_ticks(enqueue: Enqueue, addresses: tuple[int, ...], timeout_s: float) -> int:
+def model_ticks(enqueue: Enqueue, addresses: Mapping[str, int], timeout_s: float) -> int:
     """How far the clock of CANN's simulator moves while it runs one launch."""
     stream, began = rt.current_stream().value, rt.current_tick()
     enqueue(stream, addresses)

@@ -8,6 +8,8 @@ from ascmm.dtypes import DTYPES
 from ascmm.hardware import chip
 from ascmm.records import Target
 
+TOLERANCES = {"float16": 2**-7, "bfloat16": 2**-5, "float32": 2**-13}  # room for a chain of a few dozen roundings
+
 Baseline = tuple[Any, Mapping[str, Any]]  # a config and the problem to time it on, which may stand in for another
 
 
@@ -20,6 +22,10 @@ class TensorSpec(NamedTuple):
     role: Literal["input", "index", "output", "workspace"] = "input"
 
     @property
+    def is_written(self) -> bool:
+        return self.role in ("output", "workspace")
+
+    @property
     def size_bytes(self) -> int:
         return prod(self.shape) * DTYPES[self.dtype].bits // 8
 
@@ -28,6 +34,7 @@ class Operation:
     """What a kernel computes. A subclass gives `name`, `tensors` and `reference`; the rest have defaults."""
 
     name = ""
+    checked_by = ""  # "module:Class" of a `backends.reference.Reference` that takes the place of `reference`
 
     def tensors(self, problem: Any) -> Sequence[TensorSpec]:
         return ()
@@ -35,6 +42,23 @@ class Operation:
     def reference(self, problem: Any, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """The right outputs for these inputs. Both are numpy arrays, by name."""
         raise NotImplementedError(f"the operation {self.name} has no reference")
+
+    def test_inputs(self, problem: Any) -> Mapping[str, Any]:
+        """Arrays for the inputs that random values do not suit, and for outputs that the kernel also reads."""
+        return {}
+
+    def agrees(self, problem: Any, found: Any, expected: Any) -> Any:
+        """Which elements of an output are right: within its type's tolerance of their own size, or of a typical one."""
+        import numpy as np
+
+        if not (tolerance := TOLERANCES.get(found.dtype.name)):
+            return found == expected
+        expected = expected.astype(np.float64)
+        sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])
+        floor = tolerance * np.median(sizes) if sizes.size else 0
+        with np.errstate(all="ignore"):  # a reference of higher precision may hold what rounds to infinity
+            close = np.isclose(found.astype(np.float64), expected, tolerance, floor, equal_nan=True)
+            return close | (found == expected.astype(found.dtype))
 
     def why_untunable(self, problem: Any) -> str | None:
         """Why no kernel of any family can run this problem."""

@@ -22,6 +22,7 @@ _all_but_m = attrgetter(*(field.name for field in fields(Problem) if field.name 
 
 class Matmul(Operation):
     name = Problem.operation
+    checked_by = "ascmm.backends.matmul.reference:MatmulReference"
     baseline = staticmethod(matmul_baselines.hand_rule)
     vendor_tiling = staticmethod(matmul_baselines.cann_default)
 

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ascmm import hardware
+from ascmm.operations.matmul import compute_us
 from ascmm.records import Problem, Target
 from ascmm.report.results import Result
 from ascmm.report.words import form
@@ -64,7 +65,7 @@ def roofline(results: Sequence[Result], target: Target) -> Chart:
         operations = np.array([2.0 * problem.m * problem.n * problem.k for problem in problems])
         intensity = operations / [problem.least_traffic_bytes for problem in problems]
         tera_ops_s = operations / [result.winner.latency_us for result in alike] / 1e6
-        peak = operations[0] / hardware.compute_us(problems[0], target) / 1e6
+        peak = operations[0] / compute_us(problems[0], target) / 1e6
         ridge = peak / memory_tb_s
         span = np.array([min(intensity.min(), ridge) / 2, ridge, max(intensity.max(), ridge) * 2])
         axes.plot(span, np.minimum(peak, span * memory_tb_s), color=colour, linewidth=1)

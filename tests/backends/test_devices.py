@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from ascmm import BackendError, Config, Problem, kernels
-from ascmm.backends import DeviceFault, checks, open_backend, sim
-from ascmm.backends.operands import Operands
+from ascmm.backends import DeviceFault, checks, open_backend, reference, sim
+from ascmm.backends.matmul.operands import Operands
 from ascmm.records import VENDOR
 from ascmm.simulator import Unsupported
 from tests.backends.conftest import on
@@ -100,7 +100,7 @@ def test_a_config_that_does_not_compile_has_crashed(bench):
 
 
 def test_times_are_the_devices_own_whatever_the_host_does(bench):
-    bench.board.configure(jitter_us=400)
+    bench.board.configure(jitter_us=150)  # a launch meets it several times, and all of that is under HOST_DELAY_US
     configs = [GOOD, BAD, Config(family="mdl")]
 
     results = bench.backend.measure(PROBLEM, bench.target, configs, samples=4, leader_us=1)
@@ -197,9 +197,9 @@ def test_a_device_that_is_not_there_is_named(bench):
 def test_the_sampled_check_of_a_large_output_finds_a_gap_a_bad_corner_and_a_bad_tile(place, value):
     problem = Problem(1100, 3000, 16, "fp32")
     y = Operands(problem).array("x") @ Operands(problem).array("weight").T
-    checks.require_right(problem, y)
+    checks.require_right(problem, {"y": y})
 
-    y[place] = np.frombuffer(bytes([checks.POISON] * 4), np.float32)[0] if np.isnan(value) else value
+    y[place] = np.frombuffer(bytes([reference.POISON] * 4), np.float32)[0] if np.isnan(value) else value
 
     with pytest.raises(checks.Rejected):
-        checks.require_right(problem, y)
+        checks.require_right(problem, {"y": y})

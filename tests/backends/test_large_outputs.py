@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from ascmm import Config, Problem
-from ascmm.backends import checks, patterns, sim
-from ascmm.backends.operands import Operands
+from ascmm.backends import checks, sim
+from ascmm.backends.matmul import patterns, reference
+from ascmm.backends.matmul.operands import Operands
 from ascmm.kernels import direct
 from ascmm.simulator import NUMPY_DTYPES
 from ascmm.simulator.instructions.dataflow import Mmad
@@ -39,7 +40,7 @@ def change_direct(monkeypatch, tmp_path):
 
 @pytest.fixture
 def no_whole_run(monkeypatch):
-    monkeypatch.setattr(sim.Simulation, "output", lambda _: pytest.fail("the proof left it to a whole run"))
+    monkeypatch.setattr(sim.Simulation, "outputs", lambda _: pytest.fail("the proof left it to a whole run"))
 
 
 def check(problem, config=DIRECT):
@@ -96,9 +97,9 @@ def test_without_the_proof_every_block_runs(monkeypatch, change_direct):
 
 
 def test_what_is_too_much_work_is_reported_as_not_checked(monkeypatch):
-    monkeypatch.setattr(sim, "MOST_COPIES_FOLLOWED", 150)
+    monkeypatch.setattr(reference, "MOST_COPIES_FOLLOWED", 150)
     assert passed(check(MEDIUM))
-    monkeypatch.setattr(sim, "MOST_INSTRUCTIONS_RUN", 1000)
+    monkeypatch.setattr(reference, "MOST_INSTRUCTIONS_RUN", 1000)
     result = check(MEDIUM)
     assert (result.status, result.checked) == ("ok", False)
     assert result.reason.startswith("not checked for hazards or numbers on")
@@ -120,10 +121,10 @@ def test_any_one_wrong_element_from_a_device_is_found(dtype, out_dtype, layout, 
     problem = Problem(700, 1500, 80, dtype, out_dtype, True, layout)
     expected = Operands(problem).expected(np.arange(problem.m), np.arange(problem.n))
     right = expected.astype(NUMPY_DTYPES[out_dtype])
-    checks.require_right(problem, right)
+    checks.require_right(problem, {"y": right})
     for row, column in np.random.default_rng(0).integers(right.shape, size=(4, 2)):
         y = right.copy()
         y[row, column] = expected[row, column] + error * (1 if out_dtype == "int32" else expected.std())
         with pytest.raises(checks.Rejected) as caught:
-            checks.require_right(problem, y)
+            checks.require_right(problem, {"y": y})
         assert caught.value.measurement.reason.startswith(f"y[{row}, {column}] is")

@@ -18,7 +18,8 @@ anywhere = on("npu", "hardware")
 def prepare(bench, config, problem=PROBLEM, device=0):
     from ascmm.backends import launcher
 
-    return launcher.prepare(problem, bench.target, resolve(problem, bench.target, config), device)
+    run = launcher.prepare(problem, bench.target, resolve(problem, bench.target, config), device)
+    return lambda x, weight, bias: run({"x": x, "weight": weight, "bias": bias})
 
 
 def operands(seed, problem=PROBLEM):
@@ -28,7 +29,7 @@ def operands(seed, problem=PROBLEM):
     generator = torch.Generator().manual_seed(seed)
     shapes = (problem.m, problem.k), (problem.n, problem.k), (problem.n,)
     x, weight, bias = (torch.randint(-2, 3, shape, generator=generator).float() for shape in shapes)
-    return [*(each.half().to("npu") for each in (x, weight, bias)), None], (x @ weight.T + bias).half()
+    return [each.half().to("npu") for each in (x, weight, bias)], (x @ weight.T + bias).half()
 
 
 @anywhere

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ascmm import Pointer, Problem, provenance
-from ascmm.backends.operands import Operands
+from ascmm.backends.matmul.operands import Operands
 from ascmm.hardware import chip, make_target
 from ascmm.kernels import frontend
 from ascmm.search_spaces import legal_or_none, registry, resolve

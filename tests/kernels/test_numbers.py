@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ascmm import Config, Problem
 from ascmm.backends import sim
-from ascmm.backends.operands import pack_nz
+from ascmm.backends.matmul.operands import pack_nz
 from ascmm.search_spaces import default_config, hand_rule
 from ascmm.simulator import NUMPY_DTYPES
 from tests.kernels.strategies import TARGET, legal_configs, problems

@@ -8,7 +8,7 @@ import pytest
 
 from ascmm import Config, Problem, kernels
 from ascmm.backends import sim
-from ascmm.backends.operands import Operands
+from ascmm.backends.matmul.operands import Operands
 from ascmm.kernels import frontend
 from ascmm.search_spaces import resolve
 from ascmm.simulator import Fault, Tile, Unsupported, check_coverage

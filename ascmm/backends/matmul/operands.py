@@ -7,8 +7,10 @@ from itertools import product
 import ml_dtypes
 import numpy as np
 
-from ascmm.arithmetic import ceil_div, round_up
+from ascmm.arithmetic import round_up
+from ascmm.backends.reference import describe_wrong
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
+from ascmm.operations import MATMUL
 from ascmm.records import Problem
 from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
 
@@ -33,14 +35,8 @@ class Operands:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape in which each input that the problem has is stored."""
-        problem, group = self.problem, BLOCK_BYTES // self.problem.element_bytes
-        n, k = problem.n, problem.k
-        weight = {"nk": (n, k), "kn": (k, n), "nz": (ceil_div(k, group), round_up(n, FRACTAL_ROWS), group)}
-        vectors = {"bias": problem.bias, "scale": problem.scaled}
-        return {"x": (problem.m, k), "weight": weight[problem.layout]} | {
-            name: (n,) for name in vectors if vectors[name]
-        }
+        """The shape in which each tensor is stored."""
+        return {spec.name: spec.shape for spec in MATMUL.tensors(self.problem)}
 
     def period(self, name: str) -> np.ndarray:
         """The values that an input repeats, in storage order. A scale is int64, holding the bits of an fp32."""
@@ -56,13 +52,7 @@ class Operands:
         """Why `y`, the output at these rows and columns, is wrong; None if it is right."""
         expected = self.expected(rows, columns)
         wrong = self.wrong(y, expected)
-        if not wrong.any():
-            return None
-        row, column = np.unravel_index(wrong.argmax(), wrong.shape)
-        return (
-            f"y[{rows[row]}, {columns[column]}] is {float(y[row, column]):.6g}, not {expected[row, column]:.6g}; "
-            f"{wrong.sum()} of {wrong.size} values checked are wrong"
-        )
+        return describe_wrong("y", y, expected, wrong, rows, columns) if wrong.any() else None
 
     def whole_mismatch(self, y: np.ndarray) -> str | None:
         """As `mismatch`, for all of the output, a part at a time."""

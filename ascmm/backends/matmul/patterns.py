@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascmm.arithmetic import round_up
-from ascmm.backends.operands import Operands
+from ascmm.backends.matmul.operands import Operands
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.records import DTYPE_BYTES, Problem
 from ascmm.simulator import Call, Fault, Tile, execute

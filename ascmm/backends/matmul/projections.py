@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from ascmm.backends.operands import Operands, pieces
+from ascmm.backends.matmul.operands import Operands, pieces
 from ascmm.records import Problem
 
 SEGMENT = 256

@@ -1,0 +1,100 @@
+"""The test inputs of a problem, and the outputs that every back end is held to."""
+
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from pkgutil import resolve_name
+from typing import NamedTuple
+
+import numpy as np
+
+from ascmm.operations import TensorSpec, operation_of
+from ascmm.records import AnyProblem
+from ascmm.simulator import NUMPY_DTYPES, Buffer, Call, Trace
+
+POISON = 0x7F  # the byte that fills an output first, so that what a kernel leaves unwritten shows
+
+Arrays = Mapping[str, np.ndarray]
+
+
+class Traced(NamedTuple):
+    """A launch on the embedded simulator, whose instructions are listed but not yet run."""
+
+    call: Call
+    trace: Trace
+    tensors: Mapping[int, str]  # the name behind each of the call's pointer arguments
+    written: Arrays  # its outputs and workspaces, which hold zeros
+    accumulates: bool
+
+
+class Reference:
+    """Works from the operation's own `reference`. A subclass can check large problems with less work."""
+
+    def __init__(self, problem: AnyProblem) -> None:
+        self.problem, self._operation = problem, operation_of(problem)
+        self.inputs = [spec for spec in self._operation.tensors(problem) if not spec.is_written]
+        self.outputs = [spec for spec in self._operation.tensors(problem) if spec.role == "output"]
+
+    def array(self, name: str) -> np.ndarray:
+        return self._arrays[name].copy()
+
+    def buffer(self, name: str) -> Buffer:
+        return Buffer(self.array(name))
+
+    def blank(self, spec: TensorSpec, accumulates: bool = False) -> np.ndarray:
+        """What an output or a workspace holds before a launch."""
+        if spec.name in self._given:
+            return self.array(spec.name)
+        return (
+            np.full(spec.size_bytes, 0 if accumulates else POISON, np.uint8)
+            .view(NUMPY_DTYPES[spec.dtype])
+            .reshape(spec.shape)
+        )
+
+    def mismatch(self, outputs: Arrays, *, quick: bool = False) -> str | None:
+        """Why the outputs are wrong; None if they are right. `quick` allows a cheaper method that is nearly as sure."""
+        for spec in self.outputs:
+            found, expected = outputs[spec.name], np.asarray(self._expected[spec.name]).reshape(spec.shape)
+            if (wrong := ~self._operation.agrees(self.problem, found, expected)).any():
+                return describe_wrong(spec.name, found, expected, wrong)
+        return None
+
+    def prove(self, launch: Traced, compares: bool) -> str | None:
+        """Check a launch without running all of it, and return what is left unchecked. None asks for a whole run."""
+        return None
+
+    def check_stores(self, launch: Traced) -> None:
+        """Raise `Fault` if the addresses that a launch writes cannot be right."""
+
+    @cached_property
+    def _given(self) -> Arrays:
+        return self._operation.test_inputs(self.problem)
+
+    @cached_property
+    def _arrays(self) -> Arrays:
+        generator = np.random.default_rng(0)
+
+        def seeded(spec: TensorSpec) -> np.ndarray:
+            dtype = NUMPY_DTYPES[spec.dtype]
+            values = generator.integers(0, 8, spec.shape) if dtype.kind in "iu" else generator.normal(size=spec.shape)
+            return values.astype(dtype)
+
+        return {spec.name: seeded(spec) for spec in self.inputs if spec.name not in self._given} | dict(self._given)
+
+    @cached_property
+    def _expected(self) -> Arrays:
+        return self._operation.reference(self.problem, {name: self.array(name) for name in self._arrays})
+
+
+@lru_cache(maxsize=1)  # all configs of a problem share it
+def reference_for(problem: AnyProblem) -> Reference:
+    special = operation_of(problem).checked_by
+    return (resolve_name(special) if special else Reference)(problem)
+
+
+def describe_wrong(name: str, found: np.ndarray, expected: np.ndarray, wrong: np.ndarray, *lines: np.ndarray) -> str:
+    """Names the first wrong element. `lines` has the indices along each axis, if these are part of an output."""
+    first = np.unravel_index(wrong.argmax(), wrong.shape)
+    index = ", ".join(str(lines[axis][at] if lines else at) for axis, at in enumerate(first))
+    unwritten = set(found[first].tobytes()) == {POISON}
+    what = "was never written" if unwritten else f"is {float(found[first]):.6g}, not {float(expected[first]):.6g}"
+    return f"{name}[{index}] {what}; {wrong.sum()} of {wrong.size} values checked are wrong"
