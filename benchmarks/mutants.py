@@ -9,11 +9,11 @@ Target: no mutant passes on a shape where 1% or more of its outputs are wrong. T
 
 import ast
 import multiprocessing
+import os
 import random
 import signal
 import sys
 import tempfile
-import warnings
 from collections import Counter, defaultdict
 from functools import cache
 from itertools import chain, islice, permutations, zip_longest
@@ -83,7 +83,6 @@ class Verdict(NamedTuple):
 @click.option("--mutants", type=click.IntRange(1), help="So many for each subject.")
 @click.option("--seed", default=0)
 def main(only, mutants, seed):
-    warnings.simplefilter("ignore", SyntaxWarning)  # of mutants such as `0[row]`, which then fail to compile
     totals = Counter()
     for name in only or SUBJECTS:
         subject, counts = SUBJECTS[name], Counter()
@@ -131,6 +130,7 @@ def judged(subject, seed):
 
 def judge(subject, source, seen):
     """The Ascend C of this source, and its verdicts: none if it does not compile, or that text has been seen."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # the compiler's complaints about mutants
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
         (path := Path(folder, Path(subject.file).name)).write_text(source)
         try:

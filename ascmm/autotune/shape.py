@@ -149,9 +149,10 @@ class ShapeTuner:
             checked = timings[config]
             if not checked.checked:
                 checked = device.check(self._problem, self._target, config)
+                if checked.status != "ok" or checked.reason:  # the reason of an `ok` says what was not checked
+                    results.record([config], [checked])
             if checked.status == "ok":
                 return self._winner(config, timings, trials)
-            results.record([config], [checked])
         return None
 
     def _against_stored(self, winner: Winner | None, trials: int) -> Winner | None:
