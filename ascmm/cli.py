@@ -1,7 +1,11 @@
 """The two scripts: `ascmm`, and `ascmm-tune`, which is `ascmm tune`."""
 
+import io
 import logging
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import click
@@ -37,10 +41,32 @@ def run(command: click.Command) -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     try:
-        command(help_option_names=["-h", "--help"], show_default=True, max_content_width=110)
+        with _flushed_stdout():
+            command(help_option_names=["-h", "--help"], show_default=True, max_content_width=110)
     except AscmmError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(error.exit_code)
+    except BrokenPipeError:  # its reader has seen enough, as `head` does
+        sys.exit(1)
+    except OSError as error:
+        click.echo(f"Error: {error.filename or 'input or output failed'}: {error.strerror or error}", err=True)
+        sys.exit(1)
+
+
+@contextmanager
+def _flushed_stdout() -> Iterator[None]:
+    """Have a failure to print raised here, and not again as Python exits."""
+    sys.stdout = sys.stdout or io.StringIO()  # None if the shell closed it
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a file's name may be any bytes
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """Each chip: its architecture and published figures in `data/chips.json`, fitted rates in `data/profile.json`."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -128,18 +128,19 @@ class Profile:
 
 
 def load_profile(path: Path | str) -> Profile:
-    """Read a profile that `ascmm calibrate` wrote."""
+    """Read a profile that `ascmm calibrate` wrote. A constant that it lacks takes the shipped value."""
     try:
         values = json.loads(Path(path).read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{path}: cannot read this profile: {error}") from error
-    names = {constant.name for constant in fields(Profile)}
-    if wrong := names.symmetric_difference(values if isinstance(values, dict) else ()):
-        raise InputError(f"{path}: not a profile; missing or unknown constants: {', '.join(sorted(wrong))}")
+    if not values or not isinstance(values, dict):
+        raise InputError(f"{path}: not a profile, which is a JSON object of timing constants")
+    if unknown := values.keys() - {constant.name for constant in fields(Profile)}:
+        raise InputError(f"{path}: not a profile, or a newer ascmm's; unknown constants: {', '.join(sorted(unknown))}")
     for name, value in values.items():
-        if not isinstance(value, int | float) or not 0 < value < 1e9:
+        if type(value) not in (int, float) or not 0 < value < 1e9:
             raise InputError(f"{path}: {name} must be a positive number, not {value!r}")
-    return Profile(**values)
+    return replace(SHIPPED_PROFILE, **values)
 
 
-SHIPPED_PROFILE = load_profile(DATA / "profile.json")
+SHIPPED_PROFILE = Profile(**json.loads((DATA / "profile.json").read_bytes()))

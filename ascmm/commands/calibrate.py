@@ -8,7 +8,9 @@ import click
 
 import ascmm
 from ascmm.commands import options
+from ascmm.db.files import published, refuse_to_replace
 from ascmm.hardware import Profile
+from ascmm.search_spaces import plugin_paths
 
 
 @click.command()
@@ -22,9 +24,7 @@ def calibrate(db: Path, out: Path, profile: Profile, as_json: bool) -> None:
 
     The result is a profile, which --profile loads.
     """
-    from ascmm.db.files import published, refuse_to_replace
-
-    refuse_to_replace(out, db)
+    refuse_to_replace(out, [db, *plugin_paths()])
     with published(out) as draft:
         result = ascmm.calibrate(db, start=profile)
         draft.write_text(result.profile.to_json() + "\n")

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from ascmm.commands import options, shapes, tune
+from ascmm.db.files import published, refuse_to_replace
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.hardware import Profile, make_target
@@ -62,6 +63,8 @@ def measure(
     """Check and time one config, or say why it cannot run."""
     from ascmm.autotune.workers import WorkerOptions, open_pool
 
+    if trace:
+        refuse_to_replace(trace, options.files_beside("trace"))
     problem = Problem(m, n, k, dtype, parse_dtype(out_dtype) if out_dtype else "", bias, layout)
     with tune.interruptible("interrupted"), open_pool(WorkerOptions(**where)) as pool:
         target = make_target(pool.host.backend, pool.host.soc, cores or pool.host.cores, cache)
@@ -84,7 +87,6 @@ def measure(
 
 def _write_trace(path: Path, problem: Problem, target: Target, config: dict[str, Any], profile: Profile) -> None:
     from ascmm.backends.sim import Simulation
-    from ascmm.db.files import published
     from ascmm.report.timeline import trace_document
 
     timing = Simulation(problem, target, config).timing(profile)

@@ -1,6 +1,7 @@
 """Options that several commands share, so that they are spelt and explained alike."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -8,7 +9,29 @@ from ascmm.hardware import SHIPPED_PROFILE, load_profile
 from ascmm.records import BACKENDS, CACHE_STATES, LAYOUTS
 from ascmm.search_spaces import load_plugin
 
-FILE = click.Path(dir_okay=False, path_type=Path)
+
+class File(click.Path):
+    """A path that the file system can look up, whether or not there is a file yet."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        path = Path(value)
+        try:
+            path.stat()
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self.fail(f"{click.format_filename(path)}: {error.strerror}", param, ctx)
+        if ctx and param:
+            ctx.meta.setdefault("ascmm.files", []).append((param.name, path))
+        return super().convert(value, param, ctx)
+
+
+def files_beside(option: str) -> list[Path]:
+    """The files that the command's other options name."""
+    return [path for name, path in click.get_current_context().meta["ascmm.files"] if name != option]
+
+
+FILE = File(dir_okay=False, path_type=Path)
 
 db = click.option("--db", type=FILE, default="tuned.db", help="The database of results.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")

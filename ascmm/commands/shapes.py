@@ -53,4 +53,6 @@ def shapes(files: tuple[Path, ...], m: tuple[int, ...], tp: tuple[int, ...], dty
     m, n and k columns.
     """
     listed = read_shapes(files, dtype=dtype, layout=layout, m=m, tp=tp)
-    write_shapes(listed, click.open_file("-", "w", encoding="utf-8"))  # so that it reads back in any locale
+    stdout = click.open_file("-", "w", encoding="utf-8")  # so that it reads back in any locale
+    write_shapes(listed, stdout)
+    stdout.flush()

@@ -1,34 +1,60 @@
-"""Files that appear whole or not at all."""
+"""Output files, which appear whole or not at all, and never in the place of data."""
 
 import fcntl
 import os
 import shutil
-import sqlite3
+import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from sqlalchemy import Connection, NullPool, create_engine, exc
-
-from ascmm.db.reader import APPLICATION_ID, connect, explained
+from ascmm.db.reader import connect, explained
 from ascmm.errors import InputError
 
 _SQLITE_HEADER = b"SQLite format 3\0"
+_DRAFT_NAME = ".ascmm-{}.tmp"
+
+
+def refuse_to_replace(output: Path | str, inputs: Iterable[Path] = (), *, snapshot: bool = False) -> None:
+    """Every output asks here first. It may replace an earlier output, but not an input, nor a database.
+
+    Only a `snapshot` may replace a database, and only one that is known to hold no trials.
+    """
+    path = Path(output)
+    with explained(output):
+        if path.name.endswith("-journal") and _is_sqlite(Path(str(path).removesuffix("-journal"))):
+            raise InputError(f"{output}: SQLite keeps a database's journal there; choose another name")
+        if path.is_file() and any(each.exists() and path.samefile(each) for each in inputs):
+            raise InputError(f"{output}: this is a file being read; choose another name")
+        if not _is_sqlite(path):
+            return
+        with closing(connect(path)) as connection:
+            if connection.execute("SELECT 1 FROM trials").fetchone():
+                raise InputError(f"{output}: this database holds trials, which would be lost; choose another name")
+        if not snapshot:
+            raise InputError(f"{output}: this is a database, which would be lost; choose another name")
+
+
+def _is_sqlite(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
 
 
 @contextmanager
 def published(path: Path, *, replace: bool = True) -> Iterator[Path]:
     """A draft beside `path` that takes its name if the block ends well. Without `replace`, the first wins."""
-    final = path.resolve()  # a link keeps pointing at the file
-    draft = final.with_name(f".ascmm-{uuid.uuid4().hex}.tmp")
     with explained(path):
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path}: not a regular file")
+        with suppress(FileNotFoundError):
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise InputError(f"{path}: not a regular file")
+        final = path.resolve()  # a link keeps pointing at the file
         if not final.parent.is_dir():
             raise InputError(f"{path}: the folder {final.parent} does not exist")
-        draft.touch()
-        try:
+        _remove_abandoned_drafts(final.parent)
+        with _draft(final.parent) as draft:
             yield draft
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
@@ -38,8 +64,30 @@ def published(path: Path, *, replace: bool = True) -> Iterator[Path]:
                 draft.replace(final)
             else:
                 _name_unless_taken(draft, final)
-        finally:
-            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _draft(folder: Path) -> Iterator[Path]:
+    """An empty file, locked for as long as this process works on it."""
+    while True:
+        draft = folder / _DRAFT_NAME.format(uuid.uuid4().hex)
+        with draft.open("xb") as file:
+            try:
+                with suppress(OSError):  # where there are no locks, no draft is taken for abandoned either
+                    fcntl.flock(file, fcntl.LOCK_EX)
+                if draft.exists():  # another process may have removed it before it was locked
+                    yield draft
+                    return
+            finally:
+                draft.unlink(missing_ok=True)
+
+
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """A process that is killed leaves its draft, but loses its lock."""
+    for draft in folder.glob(_DRAFT_NAME.format("*")):
+        with suppress(OSError), draft.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft.unlink()
 
 
 def _name_unless_taken(draft: Path, final: Path) -> None:
@@ -54,43 +102,3 @@ def _name_unless_taken(draft: Path, final: Path) -> None:
                 draft.rename(final)
         finally:
             os.close(folder)
-
-
-@contextmanager
-def new_database(draft: Path, *, page_bytes: int = 4096) -> Iterator[Connection]:
-    """Run every migration on an empty file, in a transaction that the block may add rows to."""
-    from alembic import command, config  # slow to import, and most runs open a file that exists
-
-    engine = create_engine("sqlite://", creator=lambda: sqlite3.connect(draft), poolclass=NullPool)
-    with driver_errors(), engine.begin() as connection:
-        connection.exec_driver_sql(f"PRAGMA page_size = {page_bytes}")
-        connection.exec_driver_sql("BEGIN")
-        connection.exec_driver_sql(f"PRAGMA application_id = {APPLICATION_ID}")
-        settings = config.Config(attributes={"connection": connection})
-        settings.set_main_option("script_location", "ascmm.db:migrations")
-        command.upgrade(settings, "head")
-        yield connection
-
-
-@contextmanager
-def driver_errors() -> Iterator[None]:
-    """Take SQLAlchemy's wrapping off an error of `sqlite3`, so that `explained` knows it."""
-    try:
-        yield
-    except exc.DBAPIError as error:
-        raise error.orig or error from None
-
-
-def refuse_to_replace(output: Path, source: Path) -> None:
-    """An output may replace an earlier output, but not its source, nor a database that has or may have trials."""
-    with explained(output):
-        if not output.is_file():
-            return
-        if output.samefile(source):
-            raise InputError(f"{output}: this is the database being read; choose another name")
-        with output.open("rb") as file:
-            if file.read(len(_SQLITE_HEADER)) != _SQLITE_HEADER:
-                return
-        with closing(connect(output)) as connection:
-            if connection.execute("SELECT 1 FROM trials").fetchone():
-                raise InputError(f"{output}: this database holds trials, which would be lost; choose another name")

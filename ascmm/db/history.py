@@ -8,7 +8,8 @@ from sqlalchemy import Connection, Row, func, select
 
 from ascmm.db import schema
 from ascmm.db.failures import SUBJECT, found_wrong
-from ascmm.db.store import named, parse_config
+from ascmm.db.rows import parse_config
+from ascmm.db.store import named
 from ascmm.records import Provenance
 
 Key = tuple[int, int]  # the ids of a target and a problem

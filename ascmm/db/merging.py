@@ -11,7 +11,7 @@ from sqlalchemy.dialects.sqlite import insert
 
 from ascmm.db import schema
 from ascmm.db.history import standing_winners
-from ascmm.db.store import Store
+from ascmm.db.store import NEEDS_SALVAGE, Store
 from ascmm.errors import InputError
 
 _BATCH_ROWS = 10_000
@@ -33,9 +33,9 @@ def merge(db: Path | str, sources: Iterable[Path | str]) -> Merged:
     """Add all that the sources hold to `db`, in one commit. The sources are only read."""
     with ExitStack() as stack:
         stores = [stack.enter_context(Store(source, read_only=True)) for source in sources]
-        for source in stores:
-            _check_pages(source)
         into = stack.enter_context(Store(db))
+        if into.damaged_rows:
+            raise InputError(f"{db}: {NEEDS_SALVAGE}")
         with into.writing() as connection:
             count_trials = select(func.count()).select_from(schema.trials)
             old_trials = connection.execute(count_trials).scalar_one()
@@ -48,17 +48,12 @@ def merge(db: Path | str, sources: Iterable[Path | str]) -> Merged:
             return Merged(connection.execute(count_trials).scalar_one() - old_trials, _elect(connection))
 
 
-def _check_pages(source: Store) -> None:
-    with source.reading() as connection:
-        if connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() != "ok":
-            raise InputError(f"{source.path}: the database is damaged")
-
-
 def _batches(source: Store) -> Iterator[tuple[str, list[tuple[Any, ...]]]]:
     """Rows as SQLite holds them: decoding a million trials only to encode them again would be slow."""
     with source.reading() as connection:
         for table in schema.metadata.sorted_tables:
-            for rows in connection.exec_driver_sql(f"SELECT * FROM {table.name}").partitions(_BATCH_ROWS):
+            query = f"SELECT {', '.join(table.columns.keys())} FROM {table.name}"
+            for rows in connection.exec_driver_sql(query).partitions(_BATCH_ROWS):
                 yield table.name, list(map(tuple, rows))
 
 

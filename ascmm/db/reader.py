@@ -1,61 +1,53 @@
 """Opens a database with `sqlite3` alone, and reads its winners without writing a byte."""
 
 import errno
-import json
+import logging
+import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
+from ascmm.db import rows
 from ascmm.errors import AscmmError, InputError
-from ascmm.records import Config, Problem, Provenance, Target, Winner
+from ascmm.records import Winner
+
+log = logging.getLogger(__name__)
 
 APPLICATION_ID = int.from_bytes(b"ASCM", "big")  # SQLite keeps it in the file's header
-FORMAT = "0001"  # the newest migration
 WRITER_WAIT_S = 120
 READER_WAIT_S = 0.5  # a commit takes milliseconds; past this, a reader takes a copy instead
-
-WINNER_FIGURES = Winner.__slots__[4:]  # the fields after the provenance, which have a column each
+DAMAGED = "the database is cut short or damaged"
 
 
 def read_winners(path: Path | str) -> list[Winner]:
-    """Every winner of a database or of an exported snapshot."""
+    """Every sound winner of a database or of an exported snapshot. Damage that leaves none is an error."""
     with explained(path), closing(connect(Path(path))) as connection:
         connection.execute("BEGIN")
-        return select_winners(connection)
+        winners = rows.sound_winners(connection)
+        (stored,) = connection.execute("SELECT count(*) FROM winners").fetchone()
+        if stored > len(winners) or not has_sound_pages(connection, "winners"):
+            if not winners:
+                raise InputError(f"{path}: {DAMAGED}")
+            warn_of_damage(path, stored - len(winners))
+        return winners
 
 
-def select_winners(connection: sqlite3.Connection) -> list[Winner]:
-    """Call it inside a transaction. It works by column, since a server waits for this as it starts."""
-    targets = {row[0]: Target(*row[1:]) for row in connection.execute("SELECT * FROM targets")}
-    provenances = {row[0]: Provenance(*row[1:]) for row in connection.execute("SELECT * FROM provenances")}
-    texts = connection.execute("SELECT * FROM configs WHERE id IN (SELECT config_id FROM winners)")
-    configs = {key: Config(json.loads(text)) for key, text in texts}
-
-    names = [*Problem.__slots__, "target_id", "config_id", "provenance_id", *WINNER_FIGURES]
-    query = f"SELECT {', '.join(names)} FROM winners JOIN problems ON problems.id = problem_id"
-    rows = connection.execute(query).fetchall()
-    columns: dict[str, Iterable[Any]] = {name: map(itemgetter(i), rows) for i, name in enumerate(names)}
-    columns |= {flag: map(bool, columns[flag]) for flag in ("bias", "tied")}
-    for name, records in (("target", targets), ("config", configs), ("provenance", provenances)):
-        columns[name] = map(records.__getitem__, columns[f"{name}_id"])
-    columns["problem"] = _records(Problem, len(rows), columns)
-    return _records(Winner, len(rows), columns)
+def has_sound_pages(connection: sqlite3.Connection, table: str = "") -> bool:
+    """Of one table, or of all. A page with a wrong count of rows hides some from every query."""
+    return connection.execute(f"PRAGMA main.quick_check({table or 1})").fetchone() == ("ok",)
 
 
-def _records(kind: Any, count: int, columns: dict[str, Iterable[Any]]) -> list[Any]:
-    """Fill the slots directly, which takes a third of the time of a frozen dataclass's `__init__`."""
-    records = list(map(object.__new__, [kind] * count))
-    for name in kind.__slots__:
-        list(map(getattr(kind, name).__set__, records, columns[name]))
-    return records
+def warn_of_damage(path: Path | str, left_out: int) -> None:
+    loss = f"leaving out {left_out:,} of its rows" if left_out > 0 else "rows may be missing"
+    log.warning("%s: the database is damaged; %s. The rest is used.", path, loss)
 
 
 def connect(path: Path, *, write: bool = False) -> sqlite3.Connection:
     """A connection to a file that is whole and ours. It begins no transaction by itself."""
     if not path.is_file():
+        with suppress(FileNotFoundError):
+            path.stat()  # which names any other cause, such as a loop of links
         raise InputError(f"{path}: {'not a file' if path.exists() else 'no such database'}")
     if not path.stat().st_size:
         raise InputError(f"{path}: the file is empty, not an ascmm database")
@@ -78,6 +70,8 @@ def explained(path: Path | str) -> Iterator[None]:
     except OSError as error:
         kind = AscmmError if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else InputError
         raise kind(f"{path}: {error.strerror or error}") from error
+    except UnicodeDecodeError as error:  # SQLite's message quotes a damaged table definition
+        raise InputError(f"{path}: {DAMAGED}") from error
     except sqlite3.DatabaseError as error:
         for sign, kind, cause in _CAUSES:
             if sign in str(error):
@@ -85,11 +79,11 @@ def explained(path: Path | str) -> Iterator[None]:
         raise AscmmError(f"{path}: {error}") from error
 
 
-_DAMAGED = "the database is cut short or damaged"
 _CAUSES = [
     ("not a database", InputError, "not an ascmm database (not an SQLite file)"),
-    ("malformed", InputError, _DAMAGED),
-    ("no such", InputError, f"{_DAMAGED}: a table or column is missing"),
+    ("malformed", InputError, DAMAGED),
+    ("unsupported file format", InputError, DAMAGED),
+    ("no such", InputError, f"{DAMAGED}: a table or column is missing"),
     ("unable to open", InputError, "cannot open the file; check its permissions and its folder's"),
     ("readonly", InputError, "cannot write: the file or its folder is read-only"),
     ("is full", AscmmError, "the disk is full; what was saved before is intact"),
@@ -125,12 +119,14 @@ def _check_owner(path: Path) -> None:
 
 
 def _check_format(connection: sqlite3.Connection, file: Path, name: Path) -> None:
-    (found,) = connection.execute("SELECT max(version_num) FROM alembic_version").fetchone()
-    if found != FORMAT:
-        raise InputError(f"{name}: format {found} is newer than this ascmm reads ({FORMAT}); upgrade ascmm")
+    found = rows.format_of(connection)
+    if not re.fullmatch("[0-9]{4}", found) or not int(found):
+        raise InputError(f"{name}: {DAMAGED}")
+    if found > rows.FORMAT:
+        raise InputError(f"{name}: format {found} is newer than this ascmm reads ({rows.FORMAT}); upgrade ascmm")
     # SQLite notices missing pages, but fills a part of one with zeros.
     if file.stat().st_size % connection.execute("PRAGMA page_size").fetchone()[0]:
-        raise InputError(f"{name}: {_DAMAGED}")
+        raise InputError(f"{name}: {DAMAGED}")
 
 
 def _open_last_commit(path: Path) -> sqlite3.Connection | None:

@@ -1,4 +1,4 @@
-"""The tables. A change here needs a migration in `migrations/versions`, and a new `reader.FORMAT`.
+"""The tables. A change here needs a migration in `migrations/versions`, and a new `rows.FORMAT`.
 
 The id of a problem, target, provenance or config is a digest of its content, and runs, trials and changes of
 winner have random ones. So a row means the same in every file, and merging is a union.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from sqlalchemy import select, union
 
-from ascmm.db import files, schema
+from ascmm.db import migrations, schema
 from ascmm.db.store import Store
 
 _PAGE_BYTES = 1024  # every table takes a page, even an empty one
@@ -20,7 +20,7 @@ def write_snapshot(source: Store, draft: Path) -> None:
         queries[table] = select(table).where(table.c.id.in_(used))
     with source.reading() as connection:
         contents = {table: [row._asdict() for row in connection.execute(q)] for table, q in queries.items()}
-    with files.new_database(draft, page_bytes=_PAGE_BYTES) as connection:
+    with migrations.new_database(draft, page_bytes=_PAGE_BYTES) as connection:
         for table, rows in contents.items():
             if rows:
                 connection.execute(table.insert(), rows)

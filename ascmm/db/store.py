@@ -4,48 +4,56 @@ The file uses a rollback journal, not WAL: every commit is then in the file itse
 read from a read-only folder and kept on NFS.
 """
 
-import hashlib
 import json
 import platform
 import secrets
+import sqlite3
 import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from sqlalchemy import Connection, QueuePool, Row, Table, and_, create_engine, func, select
 from sqlalchemy.dialects.sqlite import insert
 
-from ascmm.db import files, reader, schema
-from ascmm.errors import AscmmError
+from ascmm.db import files, migrations, reader, rows, schema, views
+from ascmm.db.rows import Named, parse_config, row_id
+from ascmm.errors import AscmmError, InputError
 from ascmm.records import Config, Measurement, Problem, Provenance, Shape, Target, Trial, Winner
 
-Named = Problem | Target | Provenance | Config
+NEEDS_SALVAGE = "the database is damaged; `ascmm merge` can copy its sound rows into a new file"
+
 _TABLES = {Problem: schema.problems, Target: schema.targets, Provenance: schema.provenances, Config: schema.configs}
+_PAST_VIEWS = {"schema_translate_map": {None: "main"}}
+_THROUGH_VIEWS: dict[str, Any] = {"schema_translate_map": {}}
 
 
 class Store:
     """A database, open until the `with` block ends. Each call that writes is one commit.
 
-    A missing file is made if `create` allows. With `read_only`, nothing is ever made or changed.
+    A missing file is made if `create` allows. With `read_only`, nothing is ever made or changed; without it,
+    a file of an older format is migrated. Damaged rows stay in the file, and are hidden from queries.
     """
 
     def __init__(self, path: Path | str, *, create: bool = True, read_only: bool = False) -> None:
         self.path = Path(path)
+        self.damaged_rows = 0
+        self._read_only = read_only
         self._run_id: int | None = None
+        self._views: list[str] = []
         with reader.explained(path):
             if create and not read_only and not self.path.exists():
-                with files.published(self.path, replace=False) as draft, files.new_database(draft):
+                with files.published(self.path, replace=False) as draft, migrations.new_database(draft):
                     pass
-        self._engine = create_engine(
-            "sqlite://", creator=lambda: reader.connect(self.path, write=not read_only), poolclass=QueuePool
-        )
-        with self.reading():  # a bad file is refused now, not at the first use
-            pass
+        self._engine = create_engine("sqlite://", creator=self._connect, poolclass=QueuePool)
+        try:
+            self._prepare()
+        except BaseException:
+            self._engine.dispose()
+            raise
 
     def __enter__(self) -> "Store":
         return self
@@ -68,7 +76,7 @@ class Store:
     def writing(self) -> Iterator[Connection]:
         # A transaction that reads first and asks for the lock later fails at once instead of waiting.
         with self._transaction("BEGIN IMMEDIATE") as connection:
-            yield connection
+            yield connection.execution_options(**_PAST_VIEWS)
 
     def begin_run(self, command: str) -> None:
         """What is written from now on belongs to a new run, which ends when the store closes."""
@@ -84,37 +92,37 @@ class Store:
         if not (entries := combined(shapes)):
             return
         with self._recording() as connection:
-            _add_named(connection, [target, *entries])
-            rows = [
+            self._add_named(connection, [target, *entries])
+            batch = [
                 self._stamp(shape.problem, target, at_ns) | {"name": shape.name, "count": shape.count}
                 for at_ns, shape in enumerate(entries.values(), time.time_ns())
             ]
-            connection.execute(insert(schema.shapes).prefix_with("OR REPLACE"), rows)
+            connection.execute(insert(schema.shapes).prefix_with("OR REPLACE"), batch)
 
     def add_trials(self, trials: Iterable[Trial]) -> None:
         if not (trials := list(trials)):
             return
         with self._recording() as connection:
-            _add_named(connection, [x for t in trials for x in (t.problem, t.target, t.config, t.provenance)])
+            self._add_named(connection, [x for t in trials for x in (t.problem, t.target, t.config, t.provenance)])
             keys = {(trial.problem, trial.target) for trial in trials}
             start_ns = max(_next_ns(connection, schema.trials, *key) for key in keys)
-            rows = [
+            batch = [
                 self._stamp(trial.problem, trial.target, at_ns)
                 | {"config_id": row_id(trial.config), "provenance_id": row_id(trial.provenance)}
-                | _columns(trial.measurement)
+                | rows.columns_of(trial.measurement)
                 | {"pipe_shares": dict(trial.measurement.pipe_shares)}
                 for at_ns, trial in enumerate(trials, start_ns)
             ]
-            connection.execute(insert(schema.trials), rows)
+            connection.execute(insert(schema.trials), batch)
 
     def set_winner(self, winner: Winner) -> None:
-        choice = {name: getattr(winner, name) for name in reader.WINNER_FIGURES}
+        choice = {name: getattr(winner, name) for name in rows.WINNER_FIGURES}
         choice |= {"config_id": row_id(winner.config), "provenance_id": row_id(winner.provenance)}
         with self._recording() as connection:
             old = _winner_row(connection, winner.problem, winner.target)
             if old and all(getattr(old, name) == value for name, value in choice.items()):
                 return
-            _add_named(connection, [winner.problem, winner.target, winner.config, winner.provenance])
+            self._add_named(connection, [winner.problem, winner.target, winner.config, winner.provenance])
             row = self._succession(connection, winner.problem, winner.target, old) | choice
             connection.execute(insert(schema.winner_history), row)
             connection.execute(insert(schema.winners).prefix_with("OR REPLACE"), row)
@@ -137,7 +145,7 @@ class Store:
             .order_by(table.c.at_ns, table.c.uuid)
         )
         with self.reading() as connection:
-            rows = connection.execute(query).all()
+            found = connection.execute(query).all()
             provenances = named(connection, Provenance)
         return [
             Trial(
@@ -147,7 +155,7 @@ class Store:
                 provenances[provenance_id],
                 Measurement(status, latency_us, reason, tuple(samples_us), pipe_shares, checked),
             )
-            for config, provenance_id, status, latency_us, reason, samples_us, pipe_shares, checked in rows
+            for config, provenance_id, status, latency_us, reason, samples_us, pipe_shares, checked in found
         ]
 
     def all_trials(self, backend: str | None = None) -> Iterator[Trial]:
@@ -162,8 +170,7 @@ class Store:
     def winners(self, target: Target | None = None) -> list[Winner]:
         """Sorted by target, then problem."""
         with self.reading() as connection:
-            driver: Any = connection.connection.driver_connection
-            winners = [winner for winner in reader.select_winners(driver) if target in (None, winner.target)]
+            winners = [winner for winner in rows.sound_winners(_driver(connection)) if target in (None, winner.target)]
         return sorted(winners, key=lambda winner: (winner.target, winner.problem))
 
     def shapes(self, target: Target | None = None) -> list[Shape]:
@@ -173,8 +180,8 @@ class Store:
             query = query.where(schema.shapes.c.target_id == row_id(target))
         with self.reading() as connection:
             problems = named(connection, Problem)
-            rows = connection.execute(query)
-            return list({key: Shape(problems[key], name, count) for key, name, count in rows}.values())
+            found = connection.execute(query)
+            return list({key: Shape(problems[key], name, count) for key, name, count in found}.values())
 
     def targets(self) -> list[Target]:
         with self.reading() as connection:
@@ -185,9 +192,40 @@ class Store:
         with self._transaction("VACUUM"):
             pass
 
+    def _connect(self) -> sqlite3.Connection:
+        connection = reader.connect(self.path, write=not self._read_only)
+        connection.text_factory = rows.decode_leniently
+        for view in self._views:
+            connection.execute(view)
+        return connection
+
+    def _prepare(self) -> None:
+        """Refuse a bad file now rather than at its first use, migrate an older one, and hide damaged rows."""
+        with self.reading() as connection:
+            older = rows.format_of(_driver(connection)) != rows.FORMAT
+            sound_pages = reader.has_sound_pages(_driver(connection))
+        if not self._read_only and not sound_pages:
+            raise InputError(f"{self.path}: {NEEDS_SALVAGE}")
+        if not self._read_only and older:
+            with self._transaction("BEGIN IMMEDIATE") as connection:
+                migrations.upgrade(connection)  # which finds nothing to do if another writer came first
+        with self.reading() as connection:
+            self._views, self.damaged_rows = views.create_views(_driver(connection))
+        if self.damaged_rows or not sound_pages:
+            reader.warn_of_damage(self.path, self.damaged_rows)
+
+    def _add_named(self, connection: Connection, records: Iterable[Named]) -> None:
+        batches: dict[type, list[dict[str, Any]]] = {}
+        for record in set(records):
+            columns = {"json": json.dumps(record)} if isinstance(record, Config) else rows.columns_of(record)
+            batches.setdefault(type(record), []).append({"id": row_id(record), **columns})
+        if_stored = "OR REPLACE" if self.damaged_rows else "OR IGNORE"  # replacing mends a damaged row
+        for kind, batch in batches.items():
+            connection.execute(insert(_TABLES[kind]).prefix_with(if_stored), batch)
+
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Connection]:
-        with reader.explained(self.path), files.driver_errors(), self._engine.begin() as connection:
+        with reader.explained(self.path), migrations.driver_errors(), self._engine.begin() as connection:
             connection.exec_driver_sql(begin)
             yield connection
 
@@ -231,34 +269,13 @@ def combined(shapes: Iterable[Shape]) -> dict[Problem, Shape]:
     }
 
 
-@lru_cache(maxsize=1 << 16)
-def row_id(record: Named) -> int:
-    """The id that a record has in every database. This digest is part of the format."""
-    content = json.dumps(record if isinstance(record, Config) else _columns(record), sort_keys=True)
-    return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8], "big", signed=True)
-
-
 def named(connection: Connection, kind: type[Problem | Target | Provenance]) -> dict[int, Any]:
     """All stored records of a kind, by id."""
-    return {key: kind(*values) for key, *values in connection.execute(select(_TABLES[kind]))}
+    return rows.sound_records(_driver(connection), _TABLES[kind].name)
 
 
-@lru_cache(maxsize=1 << 14)
-def parse_config(text: str) -> Config:
-    return Config(json.loads(text))
-
-
-def _add_named(connection: Connection, records: Iterable[Named]) -> None:
-    rows: dict[type, list[dict[str, Any]]] = {}
-    for record in set(records):
-        columns = {"json": json.dumps(record)} if isinstance(record, Config) else _columns(record)
-        rows.setdefault(type(record), []).append({"id": row_id(record), **columns})
-    for kind, batch in rows.items():
-        connection.execute(insert(_TABLES[kind]).on_conflict_do_nothing(), batch)
-
-
-def _columns(record: Any) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in record.__slots__}
+def _driver(connection: Connection) -> Any:
+    return connection.connection.driver_connection
 
 
 def _of(table: Table, problem: Problem, target: Target) -> Any:
@@ -266,10 +283,12 @@ def _of(table: Table, problem: Problem, target: Target) -> Any:
 
 
 def _winner_row(connection: Connection, problem: Problem, target: Target) -> Row[Any] | None:
-    return connection.execute(select(schema.winners).where(_of(schema.winners, problem, target))).first()
+    query = select(schema.winners).where(_of(schema.winners, problem, target))
+    return connection.execute(query, execution_options=_THROUGH_VIEWS).first()
 
 
 def _next_ns(connection: Connection, table: Table, problem: Problem, target: Target) -> int:
     """Now, but after the shape's last row even if a clock was set back or another host's runs ahead."""
-    last_ns = connection.scalar(select(func.max(table.c.at_ns)).where(_of(table, problem, target)))
+    query = select(func.max(table.c.at_ns)).where(_of(table, problem, target))
+    last_ns = connection.scalar(query, execution_options=_THROUGH_VIEWS)
     return max(time.time_ns(), (last_ns or 0) + 1)

@@ -8,6 +8,8 @@ import threading
 from collections import Counter
 from pathlib import Path
 
+from ascmm.db.files import refuse_to_replace
+from ascmm.errors import AscmmError
 from ascmm.records import Problem, Shape
 from ascmm.shapes import write_shapes
 
@@ -74,12 +76,15 @@ class MissLog:
         text = io.StringIO()
         write_shapes(shapes, text)
         try:
+            refuse_to_replace(self.path)
             with self.path.open("a", encoding="utf-8") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 has_header = os.fstat(file.fileno()).st_size > 0
                 file.writelines(text.getvalue().splitlines(keepends=True)[has_header:])
         except OSError as error:
             log.warning("%s: cannot log misses: %s", self.path, error.strerror)
+        except AscmmError as error:
+            log.warning("Cannot log misses to %s", error)
 
 
 _log = MissLog(os.environ["ASCMM_MISSES"]) if os.environ.get("ASCMM_MISSES") else None

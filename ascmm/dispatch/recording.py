@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascmm.backends.tensors import MATMUL_DTYPES
+from ascmm.db.files import refuse_to_replace
 from ascmm.dispatch import quantised  # noqa: F401  (it defines the ops)
 from ascmm.dispatch.linear import layout_of
 from ascmm.dispatch.packing import PackedWeight
@@ -30,6 +31,7 @@ def record(path: Path | str) -> Iterator[Counter[Problem]]:
 
     It works on any device, `meta` included, patched or not. Yields the counts so far.
     """
+    refuse_to_replace(path)
     try:
         Path(path).open("a").close()  # fail before the model runs, and keep an old list until there is a new one
     except OSError as error:

@@ -4,6 +4,7 @@ import gc
 import itertools
 import logging
 import operator
+import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
@@ -150,7 +151,8 @@ def load(
     cores = None if cores is None else _integer("cores", cores)
     allow_estimates, allow_stale = _flag("allow_estimates", allow_estimates), _flag("allow_stale", allow_stale)
     wanted = {"soc": soc and chip(soc).soc, "backend": backend, "cache": cache, "cores": cores}
-    return Table(Path(path).expanduser().absolute(), wanted, allow_estimates, allow_stale)
+    path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111, since Path's raises on an unknown user
+    return Table(path, wanted, allow_estimates, allow_stale)
 
 
 def parse_key(key: str) -> tuple[Path, dict[str, Any] | None] | None:

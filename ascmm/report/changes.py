@@ -7,7 +7,8 @@ from sqlalchemy import Connection, Row, select
 
 from ascmm.db import schema
 from ascmm.db.history import standing_winners
-from ascmm.db.store import Store, named, parse_config, row_id
+from ascmm.db.rows import parse_config, row_id
+from ascmm.db.store import Store, named
 from ascmm.records import Config, Problem, Target, Winner
 
 KINDS = ("dropped", "replaced", "timed again", "new")  # in the order that they deserve attention

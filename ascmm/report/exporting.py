@@ -35,7 +35,7 @@ def export(db: Path | str, output: Path | str) -> int:
     """
     output = Path(output)
     with Store(db, read_only=True) as store:
-        refuse_to_replace(output, store.path)
+        refuse_to_replace(output, [store.path], snapshot=output.suffix.lower() not in (".csv", ".json"))
         results = stored_results(store)
         with published(output) as draft:
             match output.suffix.lower():

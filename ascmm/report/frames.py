@@ -7,7 +7,8 @@ import pandas as pd
 from sqlalchemy import select
 
 from ascmm.db import schema
-from ascmm.db.store import Store, parse_config
+from ascmm.db.rows import parse_config
+from ascmm.db.store import Store
 from ascmm.records import Measurement, Problem, Provenance, Target
 
 _COLUMNS = [
@@ -24,7 +25,7 @@ def trials(db: Path | str) -> pd.DataFrame:
         frame = pd.read_sql(select(schema.trials), connection, dtype={"latency_us": float})
         for key in schema.trials.foreign_keys:  # joined here, so that equal values share their memory
             part = pd.read_sql(select(key.column.table), connection)
-            frame = frame.merge(part.rename(columns={"id": key.parent.name}), on=key.parent.name)
+            frame = frame.merge(part.rename(columns={"id": key.parent.name}), how="left", on=key.parent.name)
     frame = frame.sort_values(["at_ns", "uuid"], ignore_index=True)
     configs = {text: parse_config(text) for text in frame["json"].unique()}
     return frame.assign(

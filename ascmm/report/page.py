@@ -21,7 +21,7 @@ from ascmm.report.searches import search_of
 
 def write_page(db: Path | str, output: Path | str) -> None:
     with Store(db, read_only=True) as store:
-        refuse_to_replace(Path(output), store.path)
+        refuse_to_replace(output, [store.path])
         results = stored_results(store)
         targets = sorted(store.targets(), key=lambda target: (target.simulated, target.soc, -target.cores))
         sections = [
@@ -31,7 +31,7 @@ def write_page(db: Path | str, output: Path | str) -> None:
     template = _environment().get_template("page.html")
     page = template.render(database=store.path.name, written_ns=time.time_ns(), sections=sections)
     with published(Path(output)) as draft:
-        draft.write_text(page, encoding="utf-8")
+        draft.write_text(page, encoding="utf-8", errors="replace")  # a file's name may be any bytes
 
 
 def _section(store: Store, target: Target, results: list[Result]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from sqlalchemy import and_, select
 
 from ascmm import provenance
 from ascmm.db import schema
-from ascmm.db.store import Store, combined, named, row_id
+from ascmm.db.rows import row_id
+from ascmm.db.store import Store, combined, named
 from ascmm.errors import InputError
 from ascmm.operations import roofline_us
 from ascmm.records import Problem, Provenance, Shape, Target, Winner

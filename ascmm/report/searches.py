@@ -8,7 +8,8 @@ import pandas as pd
 from sqlalchemy import select
 
 from ascmm.db import schema
-from ascmm.db.store import Store, named, row_id
+from ascmm.db.rows import row_id
+from ascmm.db.store import Store, named
 from ascmm.records import Problem, Provenance, Target, Winner
 
 _NUMBER = re.compile(r"(?<![A-Za-z])\d+(\.\d+)?(e[-+]?\d+)?")  # but not the 0 of L0B

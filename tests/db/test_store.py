@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sqlalchemy import create_engine
 
-from ascmm.db import migrations, reader, schema
+from ascmm.db import migrations, rows, schema
 from ascmm.db.reader import read_winners
-from ascmm.db.store import Store, row_id
+from ascmm.db.rows import row_id
+from ascmm.db.store import Store
 from ascmm.errors import InputError
 from ascmm.records import Config, Measurement, Problem, Provenance, Shape, Trial
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, contents, run, trial, winner
@@ -140,7 +141,7 @@ def layout_of(path):
 def test_the_migrations_build_the_declared_schema(store, tmp_path):
     schema.metadata.create_all(create_engine(f"sqlite:///{tmp_path / 'declared.db'}"))
     assert layout_of(store.path) == layout_of(tmp_path / "declared.db")
-    assert ScriptDirectory(migrations.__path__[0]).get_current_head() == reader.FORMAT
+    assert ScriptDirectory(migrations.__path__[0]).get_current_head() == rows.FORMAT
 
 
 def test_ids_are_those_of_released_files():

@@ -1,4 +1,4 @@
-"""Alembic runs this file, with the connection that `ascmm.db.files` hands it."""
+"""Alembic runs this file, with the connection that `upgrade` hands it."""
 
 from alembic import context
 
