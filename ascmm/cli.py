@@ -44,13 +44,18 @@ def run(command: click.Command) -> None:
         with _flushed_stdout():
             command(help_option_names=["-h", "--help"], show_default=True, max_content_width=110)
     except AscmmError as error:
-        click.echo(f"Error: {error}", err=True)
-        sys.exit(error.exit_code)
+        _fail(str(error), error.exit_code)
     except BrokenPipeError:  # its reader has seen enough, as `head` does
         sys.exit(1)
     except OSError as error:
-        click.echo(f"Error: {error.filename or 'input or output failed'}: {error.strerror or error}", err=True)
-        sys.exit(1)
+        _fail(f"{error.filename or 'input or output failed'}: {error.strerror or error}")
+    except MemoryError:
+        _fail("out of memory")
+
+
+def _fail(message: str, exit_code: int = 1) -> None:
+    click.echo(f"Error: {message}", err=True)
+    sys.exit(exit_code)
 
 
 @contextmanager

@@ -8,9 +8,8 @@ import click
 
 import ascmm
 from ascmm.commands import options
-from ascmm.db.files import published, refuse_to_replace
+from ascmm.db.files import publish, refuse_to_replace
 from ascmm.hardware import Profile
-from ascmm.search_spaces import plugin_paths
 
 
 @click.command()
@@ -24,10 +23,9 @@ def calibrate(db: Path, out: Path, profile: Profile, as_json: bool) -> None:
 
     The result is a profile, which --profile loads.
     """
-    refuse_to_replace(out, [db, *plugin_paths()])
-    with published(out) as draft:
-        result = ascmm.calibrate(db, start=profile)
-        draft.write_text(result.profile.to_json() + "\n")
+    refuse_to_replace(out, options.files_beside("out"))
+    result = ascmm.calibrate(db, start=profile)
+    publish(out, result.profile.to_json() + "\n")
     if as_json:
         click.echo(json.dumps({**asdict(result), "path": str(out)}))
         return

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from ascmm.commands import options, shapes, tune
-from ascmm.db.files import published, refuse_to_replace
+from ascmm.db.files import publish, refuse_to_replace
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.hardware import Profile, make_target
@@ -90,8 +90,7 @@ def _write_trace(path: Path, problem: Problem, target: Target, config: dict[str,
     from ascmm.report.timeline import trace_document
 
     timing = Simulation(problem, target, config).timing(profile)
-    with published(path) as draft:
-        draft.write_text(json.dumps(trace_document(timing, f"{problem} on {target.soc}")))
+    publish(path, json.dumps(trace_document(timing, f"{problem} on {target.soc}")))
 
 
 def _document(problem: Problem, target: Target, config: dict[str, Any], result: Measurement) -> str:

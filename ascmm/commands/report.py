@@ -24,7 +24,7 @@ def report(db: Path, html: Path | None, as_json: bool) -> None:
     with Store(db, read_only=True) as store:
         results = stored_results(store)
     if as_json:
-        click.echo(exporting.to_json(results))
+        click.echo(exporting.to_json(results), nl=False)
     elif results:
         tables.show(tables.results_table(results))
     else:

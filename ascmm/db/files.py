@@ -12,7 +12,6 @@ from pathlib import Path
 from ascmm.db.reader import connect, explained
 from ascmm.errors import InputError
 
-_SQLITE_HEADER = b"SQLite format 3\0"
 _DRAFT_NAME = ".ascmm-{}.tmp"
 
 
@@ -23,6 +22,8 @@ def refuse_to_replace(output: Path | str, inputs: Iterable[Path] = (), *, snapsh
     """
     path = Path(output)
     with explained(output):
+        if not path.parent.is_dir():
+            raise InputError(f"{output}: the folder {path.parent} does not exist")
         if path.name.endswith("-journal") and _is_sqlite(Path(str(path).removesuffix("-journal"))):
             raise InputError(f"{output}: SQLite keeps a database's journal there; choose another name")
         if path.is_file() and any(each.exists() and path.samefile(each) for each in inputs):
@@ -40,12 +41,13 @@ def _is_sqlite(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+        return file.read(16) == b"SQLite format 3\0"
 
 
-@contextmanager
-def published(path: Path, *, replace: bool = True) -> Iterator[Path]:
-    """A draft beside `path` that takes its name if the block ends well. Without `replace`, the first wins."""
+def publish(path: Path, content: bytes | str, *, replace: bool = True) -> None:
+    """Write a draft beside `path`, and rename it. Without `replace`, a file that is already there stays."""
+    if isinstance(content, str):
+        content = content.encode(errors="replace")  # it may quote a file's name, which can be any bytes
     with explained(path):
         with suppress(FileNotFoundError):
             if not stat.S_ISREG(path.stat().st_mode):
@@ -54,10 +56,7 @@ def published(path: Path, *, replace: bool = True) -> Iterator[Path]:
         if not final.parent.is_dir():
             raise InputError(f"{path}: the folder {final.parent} does not exist")
         _remove_abandoned_drafts(final.parent)
-        with _draft(final.parent) as draft:
-            yield draft
-            with draft.open("rb") as file:
-                os.fsync(file.fileno())
+        with _draft(final.parent, content) as draft:
             if replace:
                 with suppress(FileNotFoundError):
                     shutil.copymode(final, draft)
@@ -67,27 +66,34 @@ def published(path: Path, *, replace: bool = True) -> Iterator[Path]:
 
 
 @contextmanager
-def _draft(folder: Path) -> Iterator[Path]:
-    """An empty file, locked for as long as this process works on it."""
-    while True:
-        draft = folder / _DRAFT_NAME.format(uuid.uuid4().hex)
-        with draft.open("xb") as file:
-            try:
-                with suppress(OSError):  # where there are no locks, no draft is taken for abandoned either
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                if draft.exists():  # another process may have removed it before it was locked
-                    yield draft
-                    return
-            finally:
-                draft.unlink(missing_ok=True)
+def _draft(folder: Path, content: bytes) -> Iterator[Path]:
+    """A locked file. Where the file system allows, it has no name until it is whole, so a kill leaves nothing."""
+    draft = folder / _DRAFT_NAME.format(uuid.uuid4().hex)
+    try:
+        descriptor = os.open(folder, os.O_WRONLY | getattr(os, "O_TMPFILE", 0), 0o666)
+    except OSError:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            with suppress(OSError):  # where there are no locks, no draft is taken for abandoned either
+                fcntl.flock(file, fcntl.LOCK_EX)
+            file.write(content)
+            file.flush()
+            os.fsync(descriptor)
+            if not draft.exists():  # without `src_dir_fd`, Python would link the symlink and not its file
+                os.link(f"/proc/self/fd/{descriptor}", draft, src_dir_fd=descriptor)
+            yield draft
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _remove_abandoned_drafts(folder: Path) -> None:
-    """A process that is killed leaves its draft, but loses its lock."""
+    """Those of killed processes, whose locks are gone. An empty draft may be one that is not locked yet."""
     for draft in folder.glob(_DRAFT_NAME.format("*")):
         with suppress(OSError), draft.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            draft.unlink()
+            if draft.stat().st_size:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                draft.unlink()
 
 
 def _name_unless_taken(draft: Path, final: Path) -> None:

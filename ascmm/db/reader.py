@@ -72,6 +72,8 @@ def explained(path: Path | str) -> Iterator[None]:
         raise kind(f"{path}: {error.strerror or error}") from error
     except UnicodeDecodeError as error:  # SQLite's message quotes a damaged table definition
         raise InputError(f"{path}: {DAMAGED}") from error
+    except MemoryError as error:  # also how SQLite answers some damaged lengths
+        raise AscmmError(f"{path}: out of memory, or {DAMAGED}") from error
     except sqlite3.DatabaseError as error:
         for sign, kind, cause in _CAUSES:
             if sign in str(error):

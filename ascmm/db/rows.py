@@ -35,6 +35,12 @@ def row_id(record: Named) -> int:
     return _digest(json.dumps(record if isinstance(record, Config) else columns_of(record), sort_keys=True))
 
 
+@lru_cache(maxsize=1 << 12)
+def problem_ids(problem: Problem) -> tuple[int, int]:
+    """Its id, and the one that release 0.1.0 gave it if its bias was passed as 0 or 1."""
+    return row_id(problem), _digest(json.dumps(columns_of(problem) | {"bias": int(problem.bias)}, sort_keys=True))
+
+
 def columns_of(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in record.__slots__}
 
@@ -91,10 +97,9 @@ def sound_problems(connection: sqlite3.Connection) -> dict[int, Problem]:
 
 
 def _is_sound_problem(key: int, m: int, n: int, k: int, dtype: str, out_dtype: str, bias: int, layout: str) -> bool:
-    """Spells out what `row_id` digests: `json.dumps` would double the time that a table takes to load."""
+    """Spells out what `problem_ids` digests: `json.dumps` would double the time that a table takes to load."""
     rest = f'"dtype": "{dtype}", "k": {k}, "layout": "{layout}", "m": {m}, "n": {n}, "out_dtype": "{out_dtype}"}}'
     flag = "true" if bias else "false"
-    # Release 0.1.0 digested a bias that was given as 0 or 1 as that number.
     return key == _digest(f'{{"bias": {flag}, {rest}') or key == _digest(f'{{"bias": {bias}, {rest}')
 
 

@@ -16,7 +16,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, QueuePool, Row, Table, and_, create_engine, func, select
+from sqlalchemy import Connection, QueuePool, Row, Table, and_, create_engine, func, select, union
 from sqlalchemy.dialects.sqlite import insert
 
 from ascmm.db import files, migrations, reader, rows, schema, views
@@ -46,8 +46,7 @@ class Store:
         self._views: list[str] = []
         with reader.explained(path):
             if create and not read_only and not self.path.exists():
-                with files.published(self.path, replace=False) as draft, migrations.new_database(draft):
-                    pass
+                files.publish(self.path, migrations.new_database({}), replace=False)
         self._engine = create_engine("sqlite://", creator=self._connect, poolclass=QueuePool)
         try:
             self._prepare()
@@ -125,7 +124,8 @@ class Store:
             self._add_named(connection, [winner.problem, winner.target, winner.config, winner.provenance])
             row = self._succession(connection, winner.problem, winner.target, old) | choice
             connection.execute(insert(schema.winner_history), row)
-            connection.execute(insert(schema.winners).prefix_with("OR REPLACE"), row)
+            connection.execute(schema.winners.delete().where(_of(schema.winners, winner.problem, winner.target)))
+            connection.execute(insert(schema.winners), row)
 
     def drop_winner(self, problem: Problem, target: Target) -> None:
         with self._recording() as connection:
@@ -163,7 +163,7 @@ class Store:
         with self.reading() as connection:
             keys = connection.execute(select(*schema.trials.c["target_id", "problem_id"]).distinct()).all()
             problems, targets = named(connection, Problem), named(connection, Target)
-        for target, problem in sorted((targets[target], problems[problem]) for target, problem in keys):
+        for target, problem in sorted({(targets[target], problems[problem]) for target, problem in keys}):
             if backend in (None, target.backend):
                 yield from self.trials(problem, target)
 
@@ -181,11 +181,24 @@ class Store:
         with self.reading() as connection:
             problems = named(connection, Problem)
             found = connection.execute(query)
-            return list({key: Shape(problems[key], name, count) for key, name, count in found}.values())
+            return list({problems[key]: Shape(problems[key], name, count) for key, name, count in found}.values())
 
     def targets(self) -> list[Target]:
         with self.reading() as connection:
             return sorted(named(connection, Target).values())
+
+    def snapshot(self) -> bytes:
+        """A database that holds the winners and the workload, and no trials or history."""
+        kept = (schema.winners, schema.shapes)
+        queries = {table: select(table) for table in kept}
+        references = [key for table in kept for key in table.foreign_keys]
+        for table in {key.column.table for key in references}:
+            used = union(*(select(key.parent) for key in references if key.references(table)))
+            queries[table] = select(table).where(table.c.id.in_(used))
+        with self.reading() as connection:
+            contents = {table: [row._asdict() for row in connection.execute(q)] for table, q in queries.items()}
+        with reader.explained(self.path):
+            return migrations.new_database(contents, page_bytes=1024)  # every table takes a page, even if empty
 
     def compact(self) -> None:
         """Give the space of deleted rows back to the disk."""
@@ -279,7 +292,7 @@ def _driver(connection: Connection) -> Any:
 
 
 def _of(table: Table, problem: Problem, target: Target) -> Any:
-    return and_(table.c.target_id == row_id(target), table.c.problem_id == row_id(problem))
+    return and_(table.c.target_id == row_id(target), table.c.problem_id.in_(rows.problem_ids(problem)))
 
 
 def _winner_row(connection: Connection, problem: Problem, target: Target) -> Row[Any] | None:

@@ -19,7 +19,8 @@ _RANGES = {
     "winner_history": f"config_id IS NULL OR provenance_id NOT NULL AND {rows.SOUND_FIGURES}",
     "shapes": "count >= 0",
     "trials": f"""status IN {get_args(Status)} AND (status != 'ok' OR latency_us {rows.A_TIME})
-                  AND json_valid(samples_us) AND json_valid(pipe_shares)""",
+                  AND json_valid(samples_us) AND samples_us GLOB '[[]*'
+                  AND json_valid(pipe_shares) AND pipe_shares GLOB '{{*'""",
 }
 
 

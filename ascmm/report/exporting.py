@@ -1,13 +1,13 @@
 """Publishes the winners: as a snapshot for servers, or as CSV or JSON for other tools."""
 
 import csv
+import io
 import json
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from ascmm.db.files import published, refuse_to_replace
-from ascmm.db.snapshot import write_snapshot
+from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
 from ascmm.records import Problem, Provenance, Target
 from ascmm.report.results import Result, stored_results
@@ -34,29 +34,22 @@ def export(db: Path | str, output: Path | str) -> int:
     A reader of `output` sees the old file or the new one, never a part.
     """
     output = Path(output)
+    to_text = {".csv": _to_csv, ".json": to_json}.get(output.suffix.lower())
     with Store(db, read_only=True) as store:
-        refuse_to_replace(output, [store.path], snapshot=output.suffix.lower() not in (".csv", ".json"))
+        refuse_to_replace(output, [store.path], snapshot=not to_text)
         results = stored_results(store)
-        with published(output) as draft:
-            match output.suffix.lower():
-                case ".csv":
-                    _write_csv(results, draft)
-                case ".json":
-                    draft.write_text(to_json(results) + "\n")
-                case _:
-                    write_snapshot(store, draft)
+        publish(output, to_text(results) if to_text else store.snapshot())
     return len(results)
 
 
 def to_json(results: list[Result]) -> str:
-    return json.dumps({"results": [_record(result) for result in results]}, indent=2)
+    return json.dumps({"results": [_record(result) for result in results]}, indent=2) + "\n"
 
 
-def _write_csv(results: list[Result], path: Path) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(_COLUMNS)
-        writer.writerows(map(_cell, _record(result).values()) for result in results)
+def _to_csv(results: list[Result]) -> str:
+    text = io.StringIO()
+    csv.writer(text).writerows([_COLUMNS, *(map(_cell, _record(result).values()) for result in results)])
+    return text.getvalue()
 
 
 def _record(result: Result) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ascmm.db.files import published, refuse_to_replace
+from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
 from ascmm.records import Provenance, Target
 from ascmm.report import charts, words
@@ -29,9 +29,7 @@ def write_page(db: Path | str, output: Path | str) -> None:
             for target in targets
         ]
     template = _environment().get_template("page.html")
-    page = template.render(database=store.path.name, written_ns=time.time_ns(), sections=sections)
-    with published(Path(output)) as draft:
-        draft.write_text(page, encoding="utf-8", errors="replace")  # a file's name may be any bytes
+    publish(Path(output), template.render(database=store.path.name, written_ns=time.time_ns(), sections=sections))
 
 
 def _section(store: Store, target: Target, results: list[Result]) -> dict[str, Any]:

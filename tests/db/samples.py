@@ -1,5 +1,9 @@
 """Made-up records for tests of storage and reports."""
 
+import multiprocessing
+import sqlite3
+from contextlib import closing
+
 from ascmm.db.store import Store
 from ascmm.records import Config, Measurement, Problem, Provenance, Shape, Target, Trial, Winner
 
@@ -7,6 +11,8 @@ PROBLEM = Problem(16, 4096, 4096)
 SIM = Target("sim", "Ascend910B3", 20)
 NPU = Target("npu", "Ascend910B3", 20)
 TOOLCHAIN = Provenance(cann="8.2", pyasc="1.1.1", kernel="abc")
+
+fork = multiprocessing.get_context("fork")
 
 
 def config(tile_m, family="direct"):
@@ -40,3 +46,14 @@ def stored_trials(path):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def execute(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+        connection.execute(statement)
+
+
+def start(function, *arguments):
+    process = fork.Process(target=function, args=arguments, daemon=True)
+    process.start()
+    return process

@@ -2,7 +2,6 @@
 
 import errno
 import itertools
-import multiprocessing
 import os
 import random
 import resource
@@ -12,7 +11,6 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -26,15 +24,7 @@ from ascmm.db.store import Store
 from ascmm.errors import AscmmError, InputError
 from ascmm.records import Winner
 from ascmm.search_spaces import default_config, fingerprint
-from tests.db.samples import NPU, PROBLEM, SIM, contents, run, stored_trials, trial, winner
-
-fork = multiprocessing.get_context("fork")
-
-
-def start(function, *arguments):
-    process = fork.Process(target=function, args=arguments, daemon=True)
-    process.start()
-    return process
+from tests.db.samples import NPU, PROBLEM, SIM, contents, execute, fork, run, start, stored_trials, trial, winner
 
 
 def tiles(path):
@@ -164,11 +154,6 @@ def test_a_full_disk_is_named_and_loses_only_the_trial_in_flight(db):
     message = messages.get()
     assert str(db) in message and "full" in message
     assert tiles(db) == list(range(acknowledged.value + 1)) != [0]
-
-
-def execute(path, statement):
-    with closing(sqlite3.connect(path, isolation_level=None)) as connection:
-        connection.execute(statement)
 
 
 SPOILERS = {

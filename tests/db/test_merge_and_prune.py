@@ -114,7 +114,7 @@ def test_random_histories_merge_alike_in_every_order(tmp_path, seed):
         with Store(host) as store:
             for m in range(1, 6):
                 key = {"problem": Problem(m, 16, 16), "provenance": replace(TOOLCHAIN, cann=choose("1112"))}
-                store.add_trials([trial(choose([16, 32]), status=choose(["ok"] * 4 + ["wrong"]), **key)])
+                store.add_trials([trial(choose([16, 32]), 1.0, status=choose(["ok"] * 4 + ["wrong"]), **key)])
                 store.set_winner(winner(choose([16, 32]), choose([1.0, 2.0]), **key))
             store.drop_winner(Problem(choose(range(1, 6)), 16, 16), SIM)
     outcomes = set()

@@ -1,12 +1,15 @@
 """Alembic's migrations, which make a new database and bring an older one up to date."""
 
+import os
 import sqlite3
+import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from sqlalchemy import Connection, NullPool, create_engine, exc
+from sqlalchemy import Connection, NullPool, Table, create_engine, exc
 
 from ascmm.db.reader import APPLICATION_ID
 
@@ -25,18 +28,22 @@ def upgrade(connection: Connection) -> None:
         command.upgrade(settings, "head")
 
 
-@contextmanager
-def new_database(draft: Path, *, page_bytes: int = 4096) -> Iterator[Connection]:
-    """Run every migration on an empty draft, in a transaction that the block may add rows to."""
-    uri = f"{draft.as_uri()}?nolock=1"  # on NFS, SQLite's locks would wait for the one that marks a draft as in use
-    engine = create_engine("sqlite://", creator=lambda: sqlite3.connect(uri, uri=True), poolclass=NullPool)
-    with driver_errors(), engine.begin() as connection:
-        connection.exec_driver_sql(f"PRAGMA page_size = {page_bytes}")
-        connection.exec_driver_sql("PRAGMA journal_mode = MEMORY")  # so that a kill leaves no second file
-        connection.exec_driver_sql("BEGIN")
-        connection.exec_driver_sql(f"PRAGMA application_id = {APPLICATION_ID}")
-        upgrade(connection)
-        yield connection
+def new_database(contents: Mapping[Table, list[dict[str, Any]]], *, page_bytes: int = 4096) -> bytes:
+    """A file of the newest format that holds these rows."""
+    descriptor, name = tempfile.mkstemp()  # only from Python 3.11 on can a database in memory be read as bytes
+    engine = create_engine("sqlite://", creator=lambda: sqlite3.connect(name), poolclass=NullPool)
+    with os.fdopen(descriptor, "rb") as file, driver_errors():
+        with engine.begin() as connection:
+            Path(name).unlink()  # so that a kill leaves nothing behind
+            connection.exec_driver_sql("PRAGMA journal_mode = MEMORY")
+            connection.exec_driver_sql(f"PRAGMA page_size = {page_bytes}")
+            connection.exec_driver_sql("BEGIN")
+            connection.exec_driver_sql(f"PRAGMA application_id = {APPLICATION_ID}")
+            upgrade(connection)
+            for table, rows in contents.items():
+                if rows:
+                    connection.execute(table.insert(), rows)
+        return file.read()
 
 
 @contextmanager
