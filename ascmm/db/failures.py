@@ -5,7 +5,8 @@ from typing import Any
 from sqlalchemy import Select, exists, select
 
 from ascmm.db import schema
-from ascmm.db.store import Store, row_id
+from ascmm.db.rows import row_id
+from ascmm.db.store import Store
 from ascmm.records import Problem, Target, Trial
 
 RETRY = "tune --retry-failed"  # the command of a run that tries failures again

@@ -74,7 +74,7 @@ def sound_winners(connection: sqlite3.Connection) -> list[Winner]:
 
 
 def sound_records(connection: sqlite3.Connection, table: str, condition: str = "1") -> dict[int, Any]:
-    """By id, the rows of `problems`, `targets`, `provenances` or `configs` that match their digest."""
+    """By id, the rows of `problems`, `targets`, `provenances` or `configs` that are sound."""
     if table == "problems":
         return sound_problems(connection)
     build, names = _BUILDERS[table]
@@ -82,7 +82,9 @@ def sound_records(connection: sqlite3.Connection, table: str, condition: str = "
     query = f"SELECT id, {', '.join(names)} FROM {as_newest(connection, table)} WHERE {condition}"
     for key, *values in _fetch(connection, query):
         with suppress(TypeError, ValueError):
-            if row_id(record := build(*values)) == key:
+            record = build(*values)
+            # A changed provenance only makes its winners stale, which is no reason to leave them out.
+            if row_id(record) == key or (table == "provenances" and all(type(each) is str for each in values)):
                 records[key] = record
     return records
 

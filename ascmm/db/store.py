@@ -232,8 +232,8 @@ class Store:
         for record in set(records):
             columns = {"json": json.dumps(record)} if isinstance(record, Config) else rows.columns_of(record)
             batches.setdefault(type(record), []).append({"id": row_id(record), **columns})
-        if_stored = "OR REPLACE" if self.damaged_rows else "OR IGNORE"  # replacing mends a damaged row
         for kind, batch in batches.items():
+            if_stored = "OR REPLACE" if self.damaged_rows or kind is Provenance else "OR IGNORE"  # which mends a row
             connection.execute(insert(_TABLES[kind]).prefix_with(if_stored), batch)
 
     @contextmanager

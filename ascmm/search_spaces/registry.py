@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 import sys
 from dataclasses import replace
 from functools import cache
@@ -55,7 +56,7 @@ def fingerprint(name: str) -> str:
 
 def load_plugin(path: Path | str) -> list[Family]:
     """Run a Python file, once, and register every `Family` that it holds at its top level."""
-    path = Path(path).resolve()
+    path = Path(os.path.realpath(path))  # `Path.resolve` raises on a loop of links
     if path not in _plugins:
         spec = util.spec_from_file_location(f"ascmm_plugin_{path.stem}", path)
         if spec is None or spec.loader is None:
