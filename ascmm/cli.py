@@ -32,7 +32,8 @@ def group() -> None:
 
 
 def load_command(name: str) -> click.Command:
-    return getattr(import_module(f"ascmm.commands.{name}"), name)
+    module = "database" if name in ("report", "export", "merge", "prune") else name
+    return getattr(import_module(f"ascmm.commands.{module}"), name)
 
 
 def run(command: click.Command) -> None:

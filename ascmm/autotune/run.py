@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 from ascmm.autotune.outcome import OUT_OF_TIME, Case, Outcome, Tuned, Untuned
@@ -68,6 +70,8 @@ class Run:
             for target in dict.fromkeys(case.target for case in self._cases):
                 tunable = (case for case in self._cases if case.target == target and case not in self._untuned)
                 store.add_shapes([case.shape for case in tunable], target)
+            for (target, reason), alike in groupby(self._untuned.values(), attrgetter("case.target", "reason")):
+                store.add_shapes([each.case.shape for each in alike], target, skipped=reason)
             try:
                 for trials in _rounds(self._trials, timed=deadline < math.inf):
                     self._run_round(store, trials, deadline, progress)

@@ -12,15 +12,13 @@ from ascmm.dispatch.catalogue import Choice
 from ascmm.dispatch.table import load
 from ascmm.records import BACKENDS, CACHE_STATES
 
-SIZE = click.IntRange(min=1)
-
 
 @click.command()
-@click.argument("m", type=SIZE)
-@click.argument("n", type=SIZE)
-@click.argument("k", type=SIZE)
+@click.argument("m", type=options.SIZE)
+@click.argument("n", type=options.SIZE)
+@click.argument("k", type=options.SIZE)
 @options.db
-@click.option("--cores", type=SIZE, help="The cube cores to use.  [default: the most that the database holds]")
+@click.option("--cores", type=options.SIZE, help="The cube cores to use.  [default: the most that the database holds]")
 @click.option("--dtype", default="fp16", help="The type of x and the weight.")
 @options.out_dtype
 @options.bias
@@ -43,16 +41,16 @@ def lookup(db: Path, soc: str | None, backend: str | None, cache: str | None, as
 
 
 def _document(choice: Choice) -> dict[str, Any]:
-    donor = choice.winner if choice.source == "nearest" else None
+    neighbour = choice.winner if choice.source == "nearest" else None
     return {
-        **asdict(choice.problem),
+        **choice.problem.to_dict(),
         **asdict(choice.target),
         "simulated": choice.target.simulated,
         "config": choice.config,
         "source": choice.source,
         "latency_us": choice.latency_us,
         "stale": choice.stale,
-        "borrowed_from": donor and {**asdict(donor.problem), "cores": donor.target.cores},
+        "borrowed_from": neighbour and {**neighbour.problem.to_dict(), "cores": neighbour.target.cores},
     }
 
 

@@ -18,8 +18,6 @@ from ascmm.operations import roofline_us
 from ascmm.records import Config, Measurement, Problem, Target
 from ascmm.search_spaces import IllegalConfig, resolve
 
-SIZE = click.IntRange(min=1)
-
 
 def _config(_context: click.Context, _option: click.Parameter, text: str) -> dict[str, Any]:
     try:
@@ -32,9 +30,9 @@ def _config(_context: click.Context, _option: click.Parameter, text: str) -> dic
 
 
 @click.command()
-@click.argument("m", type=SIZE)
-@click.argument("n", type=SIZE)
-@click.argument("k", type=SIZE)
+@click.argument("m", type=options.SIZE)
+@click.argument("n", type=options.SIZE)
+@click.argument("k", type=options.SIZE)
 @click.option(
     "--config",
     metavar="JSON",
@@ -48,7 +46,7 @@ def _config(_context: click.Context, _option: click.Parameter, text: str) -> dic
 @options.layout
 @options.backend
 @options.soc
-@click.option("--cores", type=SIZE, help="The cube cores to use.  [default: all of the chip's]")
+@click.option("--cores", type=options.SIZE, help="The cube cores to use.  [default: all of the chip's]")
 @options.cache
 @options.profile
 @options.plugin
@@ -96,7 +94,7 @@ def _write_trace(path: Path, problem: Problem, target: Target, config: dict[str,
 def _document(problem: Problem, target: Target, config: dict[str, Any], result: Measurement) -> str:
     return json.dumps(
         {
-            **asdict(problem),
+            **problem.to_dict(),
             **asdict(target),
             "simulated": target.simulated,
             "config": config,

@@ -32,6 +32,7 @@ def files_beside(option: str) -> list[Path]:
 
 
 FILE = File(dir_okay=False, path_type=Path)
+SIZE = click.IntRange(min=1)
 
 db = click.option("--db", type=FILE, default="tuned.db", help="The database of results.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")

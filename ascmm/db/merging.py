@@ -1,24 +1,28 @@
-"""Joins the databases of several hosts."""
+"""Joins the databases of several hosts, and chooses the same winners whatever their order."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, func, select
+from sqlalchemy import Connection, Row, func, select
 from sqlalchemy.dialects.sqlite import insert
 
 from ascmm.db import schema
-from ascmm.db.history import standing_winners
-from ascmm.db.store import NEEDS_SALVAGE, Store
+from ascmm.db.failures import SUBJECT, found_wrong
+from ascmm.db.rows import parse_config
+from ascmm.db.store import NEEDS_SALVAGE, Store, records_by_id
 from ascmm.errors import InputError
+from ascmm.records import Provenance
 
+Key = tuple[int, int]  # the ids of a target and a problem
+_END_OF_TIME_NS = 2**63 - 1
 _BATCH_ROWS = 10_000
 _ON_CONFLICT = {
     "runs": "DO UPDATE SET ended_ns = excluded.ended_ns WHERE excluded.ended_ns > ifnull(ended_ns, 0)",
-    "shapes": """DO UPDATE SET (at_ns, uuid, run_id, name, count)
-                     = (excluded.at_ns, excluded.uuid, excluded.run_id, excluded.name, excluded.count)
+    "shapes": """DO UPDATE SET (at_ns, uuid, run_id, count)
+                     = (excluded.at_ns, excluded.uuid, excluded.run_id, excluded.count)
                  WHERE (excluded.at_ns, excluded.uuid) > (at_ns, uuid)""",
 }
 
@@ -45,7 +49,7 @@ def merge(db: Path | str, sources: Iterable[Path | str]) -> Merged:
                 if not source.path.samefile(into.path):
                     for table, rows in _batches(source):
                         _add(connection, "winner_history" if table == "winners" else table, rows)
-            return Merged(connection.execute(count_trials).scalar_one() - old_trials, _elect(connection))
+            return Merged(connection.execute(count_trials).scalar_one() - old_trials, _update_winners(connection))
 
 
 def _batches(source: Store) -> Iterator[tuple[str, list[tuple[Any, ...]]]]:
@@ -64,14 +68,65 @@ def _add(connection: Connection, table: str, rows: list[tuple[Any, ...]]) -> Non
     connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({places}) ON CONFLICT ({key}) {resolution}", rows)
 
 
-def _elect(connection: Connection) -> int:
+def _update_winners(connection: Connection) -> int:
     """Bring `winners` in line with the history, and count the keys whose winner changed."""
     winners = schema.winners
     old = {(row.target_id, row.problem_id): row.uuid for row in connection.execute(select(winners))}
-    new = standing_winners(connection)
+    new = winners_from_history(connection)
     dropped = old.keys() - new.keys()
     for target_id, problem_id in dropped:
         connection.execute(winners.delete().filter_by(target_id=target_id, problem_id=problem_id))
     if changed := [row._asdict() for key, row in new.items() if row.uuid != old.get(key)]:
         connection.execute(insert(winners).prefix_with("OR REPLACE"), changed)
     return len(dropped) + len(changed)
+
+
+def winners_from_history(connection: Connection, before_ns: int = _END_OF_TIME_NS) -> dict[Key, Row[Any]]:
+    """The row of `winner_history` that wins each key, with its config's `json`, as of a moment.
+
+    Of the rows that nothing has replaced and nobody found wrong, those of the newest toolchain and kernel
+    compete, and the fastest wins.
+    """
+    candidates: dict[Key, list[Row[Any]]] = {}
+    for row in _candidates(connection, before_ns):
+        candidates.setdefault((row.target_id, row.problem_id), []).append(row)
+    provenances = records_by_id(connection, Provenance)
+    toolchains = {key: replace(provenance, kernel="") for key, provenance in provenances.items()}
+    kernels = {key: provenance.kernel for key, provenance in provenances.items()}
+    toolchain_ns, kernel_ns = _first_wins_ns(connection, toolchains), _first_wins_ns(connection, kernels)
+
+    def best(rows: list[Row[Any]]) -> Row[Any]:
+        families: dict[str, list[Row[Any]]] = {}
+        for row in _newest(rows, toolchain_ns):
+            families.setdefault(parse_config(row.json).family, []).append(row)
+        current = [row for family in families.values() for row in _newest(family, kernel_ns)]
+        return min(current, key=lambda row: (row.latency_us, -row.trials, row.at_ns, row.uuid))
+
+    return {key: best(rows) for key, rows in candidates.items()}
+
+
+def _candidates(connection: Connection, before_ns: int) -> Iterable[Row[Any]]:
+    history, trial = schema.winner_history, schema.trials.c
+    wrong = set(map(tuple, connection.execute(found_wrong().where(trial.at_ns < before_ns))))
+    replaced = select(history.c.replaces).where(history.c.replaces.is_not(None), history.c.at_ns < before_ns)
+    rows = connection.execute(
+        select(history, schema.configs.c.json)
+        .join_from(history, schema.configs)  # which leaves out the rows that record a drop
+        .where(history.c.at_ns < before_ns, history.c.uuid.not_in(replaced))
+    )
+    return [row for row in rows if tuple(getattr(row, name) for name in SUBJECT) not in wrong]
+
+
+def _first_wins_ns(connection: Connection, versions: Mapping[int, Hashable]) -> dict[int, int]:
+    """By provenance id, when its version first had a winner. Version strings themselves have no order."""
+    column = schema.winner_history.c
+    query = select(column.provenance_id, func.min(column.at_ns)).group_by(column.provenance_id)
+    firsts: dict[Hashable, int] = {}
+    for key, at_ns in connection.execute(query.where(column.provenance_id.is_not(None))):
+        firsts[versions[key]] = min(at_ns, firsts.get(versions[key], at_ns))
+    return {key: firsts[version] for key, version in versions.items() if version in firsts}
+
+
+def _newest(rows: list[Row[Any]], first_wins_ns: Mapping[int, int]) -> list[Row[Any]]:
+    latest_ns = max(first_wins_ns[row.provenance_id] for row in rows)
+    return [row for row in rows if first_wins_ns[row.provenance_id] == latest_ns]

@@ -1,4 +1,4 @@
-"""Turns rows into records with `sqlite3` alone, leaving out those that are damaged.
+"""Turns records into rows and back with `sqlite3` alone, leaving out rows that are damaged.
 
 SQLite keeps no checksums. But the id of a problem, target, provenance or config is a digest of its content, so
 any change to one of those shows. Other values can only be checked for their type and range.
@@ -6,19 +6,18 @@ any change to one of those shows. Other values can only be checked for their typ
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from hashlib import sha256
+from operator import attrgetter
 from typing import Any
 
-from ascmm.records import Config, Problem, Provenance, Target, Winner
+from ascmm.records import RELEASED_FIELDS, AnyProblem, Config, KernelProblem, Problem, Provenance, Target, Winner
 
-Named = Problem | Target | Provenance | Config
-
-FORMAT = "0001"  # the newest migration
-# What a reader assumes in a file that is older than a column: the migration, table, column and value.
-ADDED_COLUMNS: list[tuple[str, str, str, str]] = []
+FORMAT = "0002"  # the newest migration
+# By migration and table, the text columns that it added. A reader of an older file takes them as empty.
+ADDED_COLUMNS = {("0002", "problems"): ["extra"], ("0002", "shapes"): ["source", "workload", "skipped"]}
 
 WINNER_FIGURES = Winner.__slots__[4:]  # the fields after the provenance, which have a column each
 A_TIME = "BETWEEN 1e-6 AND 1e12"  # in microseconds. Text and blobs sort after every number
@@ -27,22 +26,35 @@ SOUND_FIGURES = f"""
     AND ifnull(nullif(baseline_us, 0), 1) {A_TIME} AND ifnull(nullif(vendor_us, 0), 1) {A_TIME}
     AND typeof(bounding_pipe) = 'text' AND tied IN (0, 1) AND typeof(search) = 'text' AND typeof(trials) = 'integer'
 """
+_NO_MATMUL = {"m": 0, "n": 0, "k": 0, "dtype": "", "out_dtype": "", "bias": False, "layout": ""}
 
 
 @lru_cache(maxsize=1 << 16)
-def row_id(record: Named) -> int:
+def row_id(record: AnyProblem | Target | Provenance | Config) -> int:
     """The id that a record has in every database. This digest is part of the format."""
-    return _digest(json.dumps(record if isinstance(record, Config) else columns_of(record), sort_keys=True))
+    return _digest_of(record if isinstance(record, Config) else columns_of(record))
 
 
 @lru_cache(maxsize=1 << 12)
-def problem_ids(problem: Problem) -> tuple[int, int]:
+def problem_ids(problem: AnyProblem) -> tuple[int, int]:
     """Its id, and the one that release 0.1.0 gave it if its bias was passed as 0 or 1."""
-    return row_id(problem), _digest(json.dumps(columns_of(problem) | {"bias": int(problem.bias)}, sort_keys=True))
+    columns = columns_of(problem)
+    return row_id(problem), _digest_of(columns | {"bias": int(columns["bias"])})
 
 
 def columns_of(record: Any) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in record.__slots__}
+    """A problem has `extra` only if the released columns do not say all, so that released ids hold."""
+    if isinstance(record, Config):
+        return {"json": json.dumps(record)}
+    if not isinstance(record, Problem | KernelProblem):
+        return {name: getattr(record, name) for name in record.__slots__}
+    columns = {name: getattr(record, name, blank) for name, blank in _NO_MATMUL.items()}
+    return columns | {"extra": json.dumps(extra, sort_keys=True)} if (extra := record.non_defaults()) else columns
+
+
+@lru_cache(maxsize=1 << 14)
+def parse_config(text: str) -> Config:
+    return Config(json.loads(text))
 
 
 def format_of(connection: sqlite3.Connection) -> str:
@@ -52,69 +64,90 @@ def format_of(connection: sqlite3.Connection) -> str:
 def as_newest(connection: sqlite3.Connection, table: str) -> str:
     """SQL for a stored table with the columns of the newest format, whichever format the file has."""
     found = format_of(connection)
-    added = (f"{value} AS {column}" for since, name, column, value in ADDED_COLUMNS if name == table and since > found)
-    return f"(SELECT {', '.join(['*', *added])} FROM main.{table})"
+    added = (name for (since, of), names in ADDED_COLUMNS.items() if of == table and since > found for name in names)
+    blanks = "".join(f", '' AS {name}" for name in added)
+    return f"(SELECT *{blanks} FROM main.{table})"
 
 
 def sound_winners(connection: sqlite3.Connection) -> list[Winner]:
     """Call it inside a transaction. It works by column, since a server waits for this as it starts."""
-    parts = {
-        "problem": sound_problems(connection),
-        "target": sound_records(connection, "targets"),
-        "config": sound_records(connection, "configs", "id IN (SELECT config_id FROM winners)"),
-        "provenance": sound_records(connection, "provenances"),
-    }
+    problems, targets = sound_records(connection, "problems"), sound_records(connection, "targets")
+    configs = sound_records(connection, "configs", "id IN (SELECT config_id FROM winners)")
+    provenances = sound_records(connection, "provenances")
+    parts = {"problem": problems, "target": targets, "config": configs, "provenance": provenances}
     names = [f"{part}_id" for part in parts] + list(WINNER_FIGURES)
     rows = _fetch(connection, f"SELECT {', '.join(names)} FROM winners WHERE {SOUND_FIGURES}")
-    problems, targets, configs, provenances = parts.values()
     rows = [r for r in rows if r[0] in problems and r[1] in targets and r[2] in configs and r[3] in provenances]
-    columns = _by_column(Winner.__slots__, rows)
-    columns |= {part: map(records.__getitem__, columns[part]) for part, records in parts.items()}
-    return _records(Winner, len(rows), columns | {"tied": map(bool, columns["tied"])})
+    columns = {name: [row[index] for row in rows] for index, name in enumerate(Winner.__slots__)}
+    found = {part: map(records.__getitem__, columns[part]) for part, records in parts.items()}
+    return _records(Winner, len(rows), {**columns, **found, "tied": map(bool, columns["tied"])})
 
 
 def sound_records(connection: sqlite3.Connection, table: str, condition: str = "1") -> dict[int, Any]:
     """By id, the rows of `problems`, `targets`, `provenances` or `configs` that are sound."""
-    if table == "problems":
-        return sound_problems(connection)
     build, names = _BUILDERS[table]
-    records = {}
-    query = f"SELECT id, {', '.join(names)} FROM {as_newest(connection, table)} WHERE {condition}"
-    for key, *values in _fetch(connection, query):
+    rows = _fetch(connection, f"SELECT id, {', '.join(names)} FROM {as_newest(connection, table)} WHERE {condition}")
+    records = _released_problems(rows) if table == "problems" else {}
+    for key, *values in (row for row in rows if row[0] not in records):
         with suppress(TypeError, ValueError):
-            record = build(*values)
-            # A changed provenance only makes its winners stale, which is no reason to leave them out.
-            if row_id(record) == key or (table == "provenances" and all(type(each) is str for each in values)):
+            if record := build(key, dict(zip(names, values, strict=True))):
                 records[key] = record
     return records
 
 
-def sound_problems(connection: sqlite3.Connection) -> dict[int, Problem]:
-    names = ("id", *Problem.__slots__)
-    rows = _fetch(connection, f"SELECT {', '.join(names)} FROM {as_newest(connection, 'problems')}")
-    rows = [row for row in rows if _is_sound_problem(*row)]
-    columns = _by_column(names, rows)
-    problems = _records(Problem, len(rows), columns | {"bias": map(bool, columns["bias"])})
-    return dict(zip(columns["id"], problems, strict=True))
+def _problem(key: int, columns: dict[str, Any]) -> AnyProblem | None:
+    columns = {name: value for name, value in columns.items() if name in RELEASED_FIELDS or value}
+    if key not in (_digest_of(columns | {"bias": bool(columns["bias"])}), _digest_of(columns)):  # see `problem_ids`
+        return None
+    extra = json.loads(columns.pop("extra", "{}"))
+    if "operation" in extra:
+        return KernelProblem(**extra)
+    if extra.keys() <= set(Problem.__slots__):
+        return Problem(**columns, **extra)
+    # A newer ascmm's field is no damage. Its rows are kept, but match no lookup.
+    return KernelProblem("newer-matmul", {name: str(value) for name, value in (columns | extra).items()})
 
 
-def _is_sound_problem(key: int, m: int, n: int, k: int, dtype: str, out_dtype: str, bias: int, layout: str) -> bool:
-    """Spells out what `problem_ids` digests: `json.dumps` would double the time that a table takes to load."""
-    rest = f'"dtype": "{dtype}", "k": {k}, "layout": "{layout}", "m": {m}, "n": {n}, "out_dtype": "{out_dtype}"}}'
-    flag = "true" if bias else "false"
-    return key == _digest(f'{{"bias": {flag}, {rest}') or key == _digest(f'{{"bias": {bias}, {rest}')
+def _target(key: int, columns: dict[str, Any]) -> Target | None:
+    return Target(**columns) if _digest_of(columns) == key else None
 
 
-@lru_cache(maxsize=1 << 14)
-def parse_config(text: str) -> Config:
-    return Config(json.loads(text))
+def _provenance(_key: int, columns: dict[str, Any]) -> Provenance | None:
+    """A changed one only makes its winners stale, which is no reason to leave them out."""
+    return Provenance(**columns) if all(isinstance(value, str) for value in columns.values()) else None
 
 
-_BUILDERS: dict[str, tuple[Callable[..., Named], Sequence[str]]] = {
-    "targets": (Target, Target.__slots__),
-    "provenances": (Provenance, Provenance.__slots__),
-    "configs": (parse_config, ["json"]),
+def _config(key: int, columns: dict[str, Any]) -> Config | None:
+    return config if row_id(config := parse_config(columns["json"])) == key else None
+
+
+_BUILDERS: dict[str, Any] = {
+    "problems": (_problem, (*RELEASED_FIELDS, "extra")),
+    "targets": (_target, Target.__slots__),
+    "provenances": (_provenance, Provenance.__slots__),
+    "configs": (_config, ["json"]),
 }
+
+
+def _released_problems(rows: list[Any]) -> dict[int, Problem]:
+    """A short cut for the usual row. `json.dumps` and `Problem` for each would double the time of a load."""
+    like = cache(lambda dtype, out, bias, layout: Problem(1, 1, 1, dtype, out, bias=bool(bias), layout=layout))
+    found = {}
+    for key, m, n, k, dtype, out, bias, layout, extra in rows:
+        rest = f'"dtype": "{dtype}", "k": {k}, "layout": "{layout}", "m": {m}, "n": {n}, "out_dtype": "{out}"}}'
+        if not extra and key == _digest(f'{{"bias": {"true" if bias else "false"}, {rest}'):
+            found[key] = m, n, k, like(dtype, out, bias, layout)
+    m, n, k, alike = ([each[index] for each in found.values()] for index in range(4))
+    columns = {name: map(attrgetter(name), alike) for name in Problem.__slots__}
+    return dict(zip(found, _records(Problem, len(found), {**columns, "m": m, "n": n, "k": k}), strict=True))
+
+
+def _records(kind: Any, count: int, columns: dict[str, Iterable[Any]]) -> list[Any]:
+    """Fill the slots directly, which takes a third of the time of a frozen dataclass's `__init__`."""
+    records = list(map(object.__new__, [kind] * count))
+    for name in kind.__slots__:
+        list(map(getattr(kind, name).__set__, records, columns[name]))
+    return records
 
 
 def decode_leniently(text: bytes) -> str:
@@ -131,17 +164,9 @@ def _fetch(connection: sqlite3.Connection, query: str) -> list[Any]:
     return connection.execute(query).fetchall()
 
 
+def _digest_of(values: dict[str, Any]) -> int:
+    return _digest(json.dumps(values, sort_keys=True))
+
+
 def _digest(content: str) -> int:
     return int.from_bytes(sha256(content.encode()).digest()[:8], "big", signed=True)
-
-
-def _by_column(names: Sequence[str], rows: list[Any]) -> dict[str, Iterable[Any]]:
-    return dict(zip(names, zip(*rows, strict=True), strict=True)) if rows else dict.fromkeys(names, ())
-
-
-def _records(kind: Any, count: int, columns: dict[str, Iterable[Any]]) -> list[Any]:
-    """Fill the slots directly, which takes a third of the time of a frozen dataclass's `__init__`."""
-    records = list(map(object.__new__, [kind] * count))
-    for name in kind.__slots__:
-        list(map(getattr(kind, name).__set__, records, columns[name]))
-    return records

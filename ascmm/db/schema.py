@@ -58,6 +58,7 @@ problems = Table(
     *_required(Text, "dtype", "out_dtype"),
     *_required(Boolean, "bias"),
     *_required(Text, "layout"),
+    Column("extra", Text, nullable=False, server_default=""),  # JSON: other fields, or another operation's problem
 )
 targets = Table(
     "targets",
@@ -93,12 +94,13 @@ trials = Table(
     *_required(JSON, "samples_us", "pipe_shares"),
     sqlite_with_rowid=False,
 )
+# The names that one call of `add_shapes` gave a problem share their stamp.
 shapes = Table(
     "shapes",
     metadata,
     *_key(),
+    *(Column(name, Text, primary_key=True) for name in ("source", "workload", "name", "skipped")),
     *_stamp(primary_key=False),
-    *_required(Text, "name"),
     *_required(Integer, "count"),
     sqlite_with_rowid=False,
 )

@@ -4,31 +4,43 @@ The file uses a rollback journal, not WAL: every commit is then in the file itse
 read from a read-only folder and kept on NFS.
 """
 
-import json
 import platform
 import secrets
 import sqlite3
 import time
 import uuid
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, QueuePool, Row, Table, and_, create_engine, func, select, union
+from sqlalchemy import Connection, QueuePool, Row, Table, and_, create_engine, func, select, true, union
 from sqlalchemy.dialects.sqlite import insert
 
 from ascmm.db import files, migrations, reader, rows, schema, views
-from ascmm.db.rows import Named, parse_config, row_id
+from ascmm.db.rows import parse_config, row_id
 from ascmm.errors import AscmmError, InputError
-from ascmm.records import Config, Measurement, Problem, Provenance, Shape, Target, Trial, Winner
+from ascmm.records import AnyProblem, Config, Measurement, Problem, Provenance, Shape, Target, Trial, Winner
 
 NEEDS_SALVAGE = "the database is damaged; `ascmm merge` can copy its sound rows into a new file"
 
 _TABLES = {Problem: schema.problems, Target: schema.targets, Provenance: schema.provenances, Config: schema.configs}
 _PAST_VIEWS = {"schema_translate_map": {None: "main"}}
 _THROUGH_VIEWS: dict[str, Any] = {"schema_translate_map": {}}
+_LISTED = itemgetter("source", "workload", "skipped", "at_ns")
+
+
+class Listing(NamedTuple):
+    """A shape, as one call of `Store.add_shapes` listed it."""
+
+    shape: Shape
+    source: str
+    workload: str
+    skipped: str
+    at_ns: int
 
 
 class Store:
@@ -86,25 +98,35 @@ class Store:
             connection.execute(insert(schema.runs), run)
         self._run_id = run_id
 
-    def add_shapes(self, shapes: Iterable[Shape], target: Target) -> None:
-        """Note names and counts. Entries of one problem add up, and replace those of an earlier call."""
-        if not (entries := combined(shapes)):
+    def add_shapes(
+        self, shapes: Iterable[Shape], target: Target, *, source: str = "", workload: str = "", skipped: str = ""
+    ) -> None:
+        """Note names and counts. They replace those that the same source and workload gave a problem before.
+
+        `source` is a file's name, and `workload` tells the models of one name apart. `skipped` says why the
+        shapes will not be tuned.
+        """
+        counts: dict[AnyProblem, Counter[str]] = defaultdict(Counter)
+        for shape in shapes:
+            counts[shape.problem][shape.name] += shape.count
+        if not counts:
             return
         with self._recording() as connection:
-            self._add_named(connection, [target, *entries])
-            batch = [
-                self._stamp(shape.problem, target, at_ns) | {"name": shape.name, "count": shape.count}
-                for at_ns, shape in enumerate(entries.values(), time.time_ns())
-            ]
+            self._add_records(connection, [target, *counts])
+            listing = {"source": source, "workload": workload, "skipped": skipped}
+            batch = []
+            for at_ns, problem in enumerate(counts, _next_ns(connection, schema.shapes, true())):
+                row = self._stamp(problem, target, at_ns) | listing
+                batch += [row | {"name": name, "count": count} for name, count in counts[problem].items()]
             connection.execute(insert(schema.shapes).prefix_with("OR REPLACE"), batch)
 
     def add_trials(self, trials: Iterable[Trial]) -> None:
         if not (trials := list(trials)):
             return
         with self._recording() as connection:
-            self._add_named(connection, [x for t in trials for x in (t.problem, t.target, t.config, t.provenance)])
+            self._add_records(connection, [x for t in trials for x in (t.problem, t.target, t.config, t.provenance)])
             keys = {(trial.problem, trial.target) for trial in trials}
-            start_ns = max(_next_ns(connection, schema.trials, *key) for key in keys)
+            start_ns = max(_next_ns(connection, schema.trials, _of(schema.trials, *key)) for key in keys)
             batch = [
                 self._stamp(trial.problem, trial.target, at_ns)
                 | {"config_id": row_id(trial.config), "provenance_id": row_id(trial.provenance)}
@@ -121,20 +143,16 @@ class Store:
             old = _winner_row(connection, winner.problem, winner.target)
             if old and all(getattr(old, name) == value for name, value in choice.items()):
                 return
-            self._add_named(connection, [winner.problem, winner.target, winner.config, winner.provenance])
-            row = self._succession(connection, winner.problem, winner.target, old) | choice
-            connection.execute(insert(schema.winner_history), row)
-            connection.execute(schema.winners.delete().where(_of(schema.winners, winner.problem, winner.target)))
+            self._add_records(connection, [winner.problem, winner.target, winner.config, winner.provenance])
+            row = self._add_history(connection, (winner.problem, winner.target), old, choice)
             connection.execute(insert(schema.winners), row)
 
-    def drop_winner(self, problem: Problem, target: Target) -> None:
+    def drop_winner(self, problem: AnyProblem, target: Target) -> None:
         with self._recording() as connection:
             if old := _winner_row(connection, problem, target):
-                row = self._succession(connection, problem, target, old)
-                connection.execute(insert(schema.winner_history), row)
-                connection.execute(schema.winners.delete().where(_of(schema.winners, problem, target)))
+                self._add_history(connection, (problem, target), old, {})
 
-    def trials(self, problem: Problem, target: Target) -> list[Trial]:
+    def trials(self, problem: AnyProblem, target: Target) -> list[Trial]:
         """Oldest first. A config may have several trials, of which the latest counts."""
         table = schema.trials
         query = (
@@ -146,7 +164,7 @@ class Store:
         )
         with self.reading() as connection:
             found = connection.execute(query).all()
-            provenances = named(connection, Provenance)
+            provenances = records_by_id(connection, Provenance)
         return [
             Trial(
                 problem,
@@ -162,7 +180,7 @@ class Store:
         """Every trial, or those of one back end, a shape at a time."""
         with self.reading() as connection:
             keys = connection.execute(select(*schema.trials.c["target_id", "problem_id"]).distinct()).all()
-            problems, targets = named(connection, Problem), named(connection, Target)
+            problems, targets = records_by_id(connection, Problem), records_by_id(connection, Target)
         for target, problem in sorted({(targets[target], problems[problem]) for target, problem in keys}):
             if backend in (None, target.backend):
                 yield from self.trials(problem, target)
@@ -173,19 +191,30 @@ class Store:
             winners = [winner for winner in rows.sound_winners(_driver(connection)) if target in (None, winner.target)]
         return sorted(winners, key=lambda winner: (winner.target, winner.problem))
 
-    def shapes(self, target: Target | None = None) -> list[Shape]:
-        """In the order listed. Without a target, a problem that several have comes once, as last listed."""
-        query = select(*schema.shapes.c["problem_id", "name", "count"]).order_by(schema.shapes.c.at_ns)
-        if target:
-            query = query.where(schema.shapes.c.target_id == row_id(target))
+    def listings(self, target: Target | None = None) -> list[Listing]:
+        """Every name and count that a workload last gave a problem, oldest first."""
+        column = schema.shapes.c
+        listing = column["target_id", "problem_id", "source", "workload"]
+        age = func.rank().over(partition_by=[*listing, column.skipped == ""], order_by=column.at_ns.desc())
+        query = select(schema.shapes, age.label("age")).order_by(column.at_ns, column.uuid, column.name)
         with self.reading() as connection:
-            problems = named(connection, Problem)
-            found = connection.execute(query)
-            return list({problems[key]: Shape(problems[key], name, count) for key, name, count in found}.values())
+            problems = records_by_id(connection, Problem)
+            found = connection.execute(query.filter_by(target_id=row_id(target)) if target else query).mappings()
+            return [
+                Listing(Shape(problems[row["problem_id"]], row["name"], row["count"]), *_LISTED(row))
+                for row in found
+                if row["age"] == 1
+            ]
+
+    def shapes(self, target: Target | None = None) -> list[Shape]:
+        """The workload to tune: each problem once, as it was last listed."""
+        listings = [each for each in self.listings(target) if not each.skipped]
+        latest_ns = {each.shape.problem: each.at_ns for each in listings}
+        return list(combined(each.shape for each in listings if each.at_ns == latest_ns[each.shape.problem]).values())
 
     def targets(self) -> list[Target]:
         with self.reading() as connection:
-            return sorted(named(connection, Target).values())
+            return sorted(records_by_id(connection, Target).values())
 
     def snapshot(self) -> bytes:
         """A database that holds the winners and the workload, and no trials or history."""
@@ -227,14 +256,15 @@ class Store:
         if self.damaged_rows or not sound_pages:
             reader.warn_of_damage(self.path, self.damaged_rows)
 
-    def _add_named(self, connection: Connection, records: Iterable[Named]) -> None:
-        batches: dict[type, list[dict[str, Any]]] = {}
+    def _add_records(self, connection: Connection, records: Iterable[Any]) -> None:
+        batches: dict[Table, list[dict[str, Any]]] = defaultdict(list)
         for record in set(records):
-            columns = {"json": json.dumps(record)} if isinstance(record, Config) else rows.columns_of(record)
-            batches.setdefault(type(record), []).append({"id": row_id(record), **columns})
-        for kind, batch in batches.items():
-            if_stored = "OR REPLACE" if self.damaged_rows or kind is Provenance else "OR IGNORE"  # which mends a row
-            connection.execute(insert(_TABLES[kind]).prefix_with(if_stored), batch)
+            batches[_TABLES.get(type(record), schema.problems)].append(
+                {"id": row_id(record), "extra": "", **rows.columns_of(record)}
+            )
+        for table, batch in batches.items():
+            mend = self.damaged_rows or table is schema.provenances  # whose damage goes uncounted
+            connection.execute(insert(table).prefix_with("OR REPLACE" if mend else "OR IGNORE"), batch)
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Connection]:
@@ -256,20 +286,24 @@ class Store:
                 connection.execute(this_run.values(ended_ns=time.time_ns()))
             self._run_id = None
 
-    def _stamp(self, problem: Problem, target: Target, at_ns: int) -> dict[str, Any]:
+    def _stamp(self, problem: AnyProblem, target: Target, at_ns: int) -> dict[str, Any]:
         key = {"target_id": row_id(target), "problem_id": row_id(problem)}
         return key | {"at_ns": at_ns, "uuid": uuid.uuid4().bytes, "run_id": self._run_id}
 
-    def _succession(
-        self, connection: Connection, problem: Problem, target: Target, old: Row[Any] | None
+    def _add_history(
+        self, connection: Connection, key: tuple[AnyProblem, Target], old: Row[Any] | None, choice: dict[str, Any]
     ) -> dict[str, Any]:
-        at_ns = _next_ns(connection, schema.winner_history, problem, target)
-        return self._stamp(problem, target, at_ns) | {"replaces": old.uuid if old else None}
+        """Take a shape's winner away, and note what replaces it: nothing, if `choice` is empty."""
+        at_ns = _next_ns(connection, schema.winner_history, _of(schema.winner_history, *key))
+        row = self._stamp(*key, at_ns) | {"replaces": old.uuid if old else None} | choice
+        connection.execute(insert(schema.winner_history), row)
+        connection.execute(schema.winners.delete().where(_of(schema.winners, *key)))
+        return row
 
 
-def combined(shapes: Iterable[Shape]) -> dict[Problem, Shape]:
+def combined(shapes: Iterable[Shape]) -> dict[AnyProblem, Shape]:
     """One shape a problem, with all of its names and the sum of its counts."""
-    entries: dict[Problem, list[Shape]] = {}
+    entries: dict[AnyProblem, list[Shape]] = {}
     for shape in shapes:
         entries.setdefault(shape.problem, []).append(shape)
     return {
@@ -282,8 +316,8 @@ def combined(shapes: Iterable[Shape]) -> dict[Problem, Shape]:
     }
 
 
-def named(connection: Connection, kind: type[Problem | Target | Provenance]) -> dict[int, Any]:
-    """All stored records of a kind, by id."""
+def records_by_id(connection: Connection, kind: type[Problem | Target | Provenance]) -> dict[int, Any]:
+    """All stored records of a kind. `Problem` stands for those of every operation."""
     return rows.sound_records(_driver(connection), _TABLES[kind].name)
 
 
@@ -291,17 +325,16 @@ def _driver(connection: Connection) -> Any:
     return connection.connection.driver_connection
 
 
-def _of(table: Table, problem: Problem, target: Target) -> Any:
+def _of(table: Table, problem: AnyProblem, target: Target) -> Any:
     return and_(table.c.target_id == row_id(target), table.c.problem_id.in_(rows.problem_ids(problem)))
 
 
-def _winner_row(connection: Connection, problem: Problem, target: Target) -> Row[Any] | None:
+def _winner_row(connection: Connection, problem: AnyProblem, target: Target) -> Row[Any] | None:
     query = select(schema.winners).where(_of(schema.winners, problem, target))
     return connection.execute(query, execution_options=_THROUGH_VIEWS).first()
 
 
-def _next_ns(connection: Connection, table: Table, problem: Problem, target: Target) -> int:
-    """Now, but after the shape's last row even if a clock was set back or another host's runs ahead."""
-    query = select(func.max(table.c.at_ns)).where(_of(table, problem, target))
-    last_ns = connection.scalar(query, execution_options=_THROUGH_VIEWS)
+def _next_ns(connection: Connection, table: Table, which: Any) -> int:
+    """Now, but after the last of these rows even if a clock was set back or another host's runs ahead."""
+    last_ns = connection.scalar(select(func.max(table.c.at_ns)).where(which), execution_options=_THROUGH_VIEWS)
     return max(time.time_ns(), (last_ns or 0) + 1)

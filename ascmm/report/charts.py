@@ -1,8 +1,8 @@
 """The page's charts, as inline SVG. Users' names stay out of them: the page writes the legends."""
 
 import io
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 import matplotlib
 import numpy as np
@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ascmm import hardware
-from ascmm.operations.matmul import compute_us
+from ascmm.operations.matmul import MATMUL, compute_us
 from ascmm.records import Problem, Target
 from ascmm.report.results import Result
 from ascmm.report.words import form
@@ -31,9 +31,9 @@ class Chart:
 
 def latency_against_m(results: Sequence[Result], target: Target) -> Chart:
     """A line for each of the layers that take the most time, and a dot for every other shape."""
-    layers: dict[Problem, list[Result]] = {}
+    layers: dict[Hashable, list[Result]] = {}
     for result in sorted(results, key=lambda result: result.winner.problem.m):
-        layers.setdefault(replace(result.winner.problem, m=0), []).append(result)
+        layers.setdefault(MATMUL.layer(result.winner.problem)[0], []).append(result)
     ranked = sorted(layers.values(), key=lambda layer: -sum(r.count * r.winner.latency_us for r in layer))
     axes = _axes("M (rows of x)", f"{_kind(target)} latency (us)")
     legend = []
@@ -62,10 +62,10 @@ def roofline(results: Sequence[Result], target: Target) -> Chart:
     legend = []
     for colour, alike in zip(_COLOURS, by_size.values(), strict=False):
         problems = [result.winner.problem for result in alike]
-        operations = np.array([2.0 * problem.m * problem.n * problem.k for problem in problems])
+        peak = 2 / compute_us(Problem(1, 1, 1, problems[0].dtype), target) / 1e6  # a multiplication and an addition
+        operations = np.array([peak * 1e6 * compute_us(problem, target) for problem in problems])
         intensity = operations / [problem.least_traffic_bytes for problem in problems]
         tera_ops_s = operations / [result.winner.latency_us for result in alike] / 1e6
-        peak = operations[0] / compute_us(problems[0], target) / 1e6
         ridge = peak / memory_tb_s
         span = np.array([min(intensity.min(), ridge) / 2, ridge, max(intensity.max(), ridge) * 2])
         axes.plot(span, np.minimum(peak, span * memory_tb_s), color=colour, linewidth=1)

@@ -3,29 +3,21 @@
 import csv
 import io
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
-from ascmm.records import Problem, Provenance, Target
+from ascmm.hardware import make_target
+from ascmm.records import RELEASED_FIELDS, Config, Problem, Provenance, Winner
 from ascmm.report.results import Result, stored_results
 from ascmm.shapes.table import as_text
 
 _FIGURES = ("config", "latency_us", "spread_us", "baseline_us", "vendor_us", "bounding_pipe", "tied")
-_COLUMNS = [
-    "name",
-    *(field.name for field in fields(Problem)),
-    "count",
-    *(field.name for field in fields(Target)),
-    "simulated",
-    *_FIGURES,
-    "roofline_us",
-    "stale",
-    "slower_us",
-    *(field.name for field in fields(Provenance)),
-]
+_ANY_RESULT = Result(
+    Winner(Problem(1, 1, 1), make_target(), Config(), Provenance(), 1)
+)  # gives an empty CSV its header
 
 
 def export(db: Path | str, output: Path | str) -> int:
@@ -47,18 +39,26 @@ def to_json(results: list[Result]) -> str:
 
 
 def _to_csv(results: list[Result]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows([_COLUMNS, *(map(_cell, _record(result).values()) for result in results)])
+    records, text = list(map(_record, results)), io.StringIO()
+    columns = dict.fromkeys(name for record in records or [_record(_ANY_RESULT)] for name in record)
+    csv.writer(text).writerows([columns, *([_cell(record.get(name)) for name in columns] for record in records)])
     return text.getvalue()
 
 
 def _record(result: Result) -> dict[str, Any]:
-    winner = result.winner
-    values = asdict(winner.problem) | asdict(winner.target) | asdict(winner.provenance)
-    values |= {name: getattr(winner, name) for name in _FIGURES}
-    values |= {name: getattr(result, name) for name in ("name", "count", "roofline_us", "stale", "slower_us")}
-    values["simulated"] = winner.target.simulated
-    return {name: values[name] for name in _COLUMNS}
+    """Every record starts with the released keys, in their order. A problem's other fields come last."""
+    winner, problem = result.winner, result.winner.problem.to_dict()
+    return {
+        "name": result.name,
+        **{name: problem.get(name) for name in RELEASED_FIELDS},
+        "count": result.count,
+        **asdict(winner.target),
+        "simulated": winner.target.simulated,
+        **{name: getattr(winner, name) for name in _FIGURES},
+        **{name: getattr(result, name) for name in ("roofline_us", "stale", "slower_us")},
+        **asdict(winner.provenance),
+        **problem,
+    }
 
 
 def _cell(value: Any) -> Any:

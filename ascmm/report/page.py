@@ -12,11 +12,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
-from ascmm.records import Provenance, Target
+from ascmm.records import Problem, Provenance, Target
 from ascmm.report import charts, words
-from ascmm.report.changes import last_run
+from ascmm.report.history import last_run, search_of
 from ascmm.report.results import Result, Saving, saving, stored_results, typical
-from ascmm.report.searches import search_of
 
 
 def write_page(db: Path | str, output: Path | str) -> None:
@@ -35,6 +34,7 @@ def write_page(db: Path | str, output: Path | str) -> None:
 def _section(store: Store, target: Target, results: list[Result]) -> dict[str, Any]:
     """All that the page says of one target. Nothing is summed or ranked across targets."""
     winners = [result.winner for result in results]
+    matmuls = [result for result in results if isinstance(result.winner.problem, Problem)]
     won = {winner.problem for winner in winners}
     shapes = store.shapes(target)
     search = search_of(store, target, winners)
@@ -45,15 +45,15 @@ def _section(store: Store, target: Target, results: list[Result]) -> dict[str, A
         "unwon": [shape for shape in shapes if shape.problem not in won],
         "saving": saving(results),
         "vendor_saving": saving(results, "vendor_us"),
-        "passes": _savings_by_m(results),
+        "passes": _savings_by_m(matmuls),
         "over_hand_rule": typical(result.over_hand_rule for result in results),
         "over_vendor": typical(result.over_vendor for result in results),
         "roofline_share": typical(result.roofline_share for result in results),
         "toolchains": Counter(_toolchain(winner.provenance) for winner in winners).most_common(),
         "last_run": last_run(store, target, winners),
         "search": search,
-        "latency_chart": results and charts.latency_against_m(results, target),
-        "roofline_chart": results and charts.roofline(results, target),
+        "latency_chart": matmuls and charts.latency_against_m(matmuls, target),
+        "roofline_chart": matmuls and charts.roofline(matmuls, target),
         "progress_chart": len(search.progress) and charts.search_progress(search.progress, target),
     }
 
@@ -80,7 +80,6 @@ def _environment() -> Environment:
     )
     environment.filters |= dict(inspect.getmembers(words, inspect.isfunction))
     environment.filters |= {
-        "percent": "{:.0%}".format,
         "signed_percent": "{:+.1%}".format,
         "number": "{:,}".format,
         "tenths": "{:,.1f}".format,

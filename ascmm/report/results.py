@@ -11,10 +11,10 @@ from sqlalchemy import and_, select
 from ascmm import provenance
 from ascmm.db import schema
 from ascmm.db.rows import row_id
-from ascmm.db.store import Store, combined, named
+from ascmm.db.store import Store, combined, records_by_id
 from ascmm.errors import InputError
 from ascmm.operations import roofline_us
-from ascmm.records import Problem, Provenance, Shape, Target, Winner
+from ascmm.records import AnyProblem, Problem, Provenance, Shape, Target, Winner
 from ascmm.search_spaces import fingerprint
 
 
@@ -35,12 +35,13 @@ class Result:
         return self.winner.vendor_us / self.winner.latency_us if self.winner.vendor_us else None
 
     @property
-    def roofline_us(self) -> float:
-        return roofline_us(self.winner.problem, self.winner.target)
+    def roofline_us(self) -> float | None:
+        """None for an operation that is not loaded."""
+        return roofline_us(self.winner.problem, self.winner.target) or None
 
     @property
-    def roofline_share(self) -> float:
-        return self.roofline_us / self.winner.latency_us
+    def roofline_share(self) -> float | None:
+        return self.roofline_us and self.roofline_us / self.winner.latency_us
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def _is_stale(stored: Provenance, backend: str, family: str) -> bool:
     return provenance.is_stale(stored if provenance.cann_version() else replace(stored, cann=""), backend, kernel)
 
 
-def _slower_times_us(store: Store, target: Target) -> dict[Problem, float]:
+def _slower_times_us(store: Store, target: Target) -> dict[AnyProblem, float]:
     """The trials that `check --reopen` stored for winners which no tune has decided again."""
     winner, trial, run = schema.winners.c, schema.trials.c, schema.runs.c
     same = (trial[name] == winner[name] for name in ("target_id", "problem_id", "config_id"))
@@ -117,5 +118,5 @@ def _slower_times_us(store: Store, target: Target) -> dict[Problem, float]:
         .order_by(trial.at_ns)
     )
     with store.reading() as connection:
-        problems = named(connection, Problem)
+        problems = records_by_id(connection, Problem)
         return {problems[problem_id]: latency_us for problem_id, latency_us in connection.execute(query)}

@@ -12,9 +12,9 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from ascmm.records import Shape, Winner
+from ascmm.records import Problem, Shape, Winner
 from ascmm.report.results import Result, results_of, saving
-from ascmm.report.words import brief, duration, form, ratio, sizes, source_of_times
+from ascmm.report.words import brief, duration, form, percent, ratio, sizes, source_of_times
 
 _PIPE_COLUMNS = 1000  # in a file or a pipe nothing wraps, so that a shape is one line for grep
 
@@ -39,9 +39,10 @@ def show(table: RenderableType) -> None:
 
 
 def _table(results: Sequence[Result]) -> RenderableType:
+    only_matmuls = all(isinstance(result.winner.problem, Problem) for result in results)
     words: dict[str, Callable[[Result], str]] = {
         "name": lambda result: "".join(c if c.isprintable() else " " for c in result.name),
-        "MxNxK": lambda result: sizes(result.winner.problem),
+        "MxNxK" if only_matmuls else "shape": lambda result: sizes(result.winner.problem),
         "type": lambda result: form(result.winner.problem),
         "winner": lambda result: brief(result.winner.config) + " ~" * result.winner.tied,
         "state": lambda result: ", ".join(["stale"] * result.stale + ["slower"] * bool(result.slower_us)),
@@ -50,7 +51,7 @@ def _table(results: Sequence[Result]) -> RenderableType:
         "time\n(us)": lambda result: f"{result.winner.latency_us:.1f}",
         "vs\nrule": lambda result: ratio(result.over_hand_rule),
         "vs\nvendor": lambda result: ratio(result.over_vendor),
-        "roof-\nline": lambda result: f"{result.roofline_share:.0%}",
+        "roof-\nline": lambda result: percent(result.roofline_share),
     }
     columns = {heading: list(map(cell, results)) for heading, cell in (words | figures).items()}
     return _Grid({heading: cells for heading, cells in columns.items() if any(cells)}, set(figures))

@@ -1,6 +1,8 @@
 """How the table and the page spell things."""
 
-from ascmm.records import Config, Problem, Target
+from dataclasses import replace
+
+from ascmm.records import AnyProblem, Config, Problem, Target
 
 
 def source_of_times(target: Target) -> str:
@@ -29,13 +31,18 @@ def duration(time_us: float) -> str:
     return f"{time_us:.1f} us"
 
 
-def sizes(problem: Problem) -> str:
-    return f"{problem.m}x{problem.n}x{problem.k}"
+def sizes(problem: AnyProblem) -> str:
+    """A matmul's MxNxK, or the name and sizes of another operation."""
+    return str(problem).partition(" ")[0] if isinstance(problem, Problem) else str(replace(problem, dtypes=()))
 
 
-def form(problem: Problem) -> str:
+def form(problem: AnyProblem) -> str:
     """The dtypes, and what else sets the problem apart from the usual one."""
-    return str(problem).partition(" ")[2].replace(" nk", "")
+    return " ".join(word for word in str(problem).removeprefix(sizes(problem)).split() if word != "nk")
+
+
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
 
 
 def ratio(speed_up: float | None) -> str:

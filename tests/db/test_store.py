@@ -1,3 +1,4 @@
+import re
 import sqlite3
 import subprocess
 import sys
@@ -132,7 +133,7 @@ print(*{{name.split(".")[0] for name in set(sys.modules) - before}} - sys.stdlib
 def layout_of(path):
     with closing(sqlite3.connect(path)) as connection:
         tables = connection.execute("SELECT name, sql FROM sqlite_master WHERE name NOT LIKE '%alembic%'")
-        return {name: sorted(line.strip(", \t") for line in sql.splitlines()) for name, sql in tables} | {
+        return {name: sorted(re.findall(r"\w+", sql)) for name, sql in tables} | {
             f"order of {name}": connection.execute(f"PRAGMA table_info({name})").fetchall()
             for name in schema.metadata.tables
         }

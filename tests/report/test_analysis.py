@@ -7,8 +7,7 @@ import pytest
 from ascmm.db.merging import merge
 from ascmm.db.store import Store
 from ascmm.records import Config, Problem, Shape
-from ascmm.report.changes import last_run
-from ascmm.report.searches import search_of
+from ascmm.report.history import last_run, search_of
 from ascmm.report.words import contrast
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, run, trial, winner
 
