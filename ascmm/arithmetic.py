@@ -1,6 +1,6 @@
 """Arithmetic that works alike on integers and on numpy columns, without importing numpy.
 
-A family's rules are written once with it. They then judge one config in a server, and a whole space in the tuner.
+A family's rules are written once with it. They then check one config in a server, and a whole space in the tuner.
 """
 
 from collections.abc import Iterable

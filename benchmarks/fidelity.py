@@ -15,7 +15,7 @@ import pandas as pd
 import published
 from matplotlib.figure import Figure
 
-from ascmm.autotune.fitting import Model, Observation, fit, folds
+from ascmm.autotune.calibration import Model, Observation, fit, folds
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
 
 HERE = Path(__file__).parent

@@ -10,7 +10,7 @@ whose stored times are as noisy as the new ones. No device is involved: this tes
 import click
 import numpy as np
 
-from ascmm.autotune.checking import Judge
+from ascmm.autotune.checking import SlowdownTest
 from ascmm.autotune.promotion import FINAL_SAMPLES, pick_winner, spread_us
 from ascmm.hardware import make_target
 from ascmm.records import Config, Measurement, Problem, Provenance, Winner
@@ -42,7 +42,7 @@ def share_flagged(device, slowdown):
     config, device.true_us = default_config(PROBLEM, TARGET), 100 * slowdown
     stored = (device.timing(100) for _ in range(SHAPES))
     winners = (Winner(PROBLEM, TARGET, config, Provenance(), t.latency_us, spread_us(t.samples_us)) for t in stored)
-    return np.mean([Judge(SHAPES).retime(winner, device).regressed for winner in winners])
+    return np.mean([SlowdownTest(SHAPES).retime(winner, device).regressed for winner in winners])
 
 
 @click.command(help=__doc__)

@@ -26,8 +26,8 @@ from scipy.stats import gmean
 from threadpoolctl import threadpool_limits
 
 from ascmm import provenance
+from ascmm.autotune.search.samplers import Search
 from ascmm.autotune.search.space import Space
-from ascmm.autotune.search.study import Search
 from ascmm.autotune.settings import Settings
 from ascmm.autotune.shape import first_guesses
 from ascmm.backends.sim import Simulation

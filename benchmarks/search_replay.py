@@ -15,8 +15,7 @@ import numpy as np
 import pandas as pd
 from threadpoolctl import threadpool_limits
 
-from ascmm.autotune.search.samplers import SAMPLERS, Candidates
-from ascmm.autotune.search.study import Search
+from ascmm.autotune.search.samplers import SAMPLERS, Candidates, Search
 
 BUDGETS = (16, 32, 64)
 TARGETS = {32: 0.90, 64: 0.95}

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from statistics import NormalDist
 
@@ -45,7 +44,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Judge:
+class SlowdownTest:
     """Calls a time slower if it is so by `tolerance`, and by more than noise explains in `shapes` tries."""
 
     shapes: int
@@ -98,10 +97,10 @@ def check_winners(
         mine = [each for each in winners if each.target.backend == backend and each.target.soc in socs]
         if len(mine) < len(winners):
             log.info("Leaving out %d winners of other back ends or chips.", len(winners) - len(mine))
-        judge = Judge(len(mine), tolerance)
+        test = SlowdownTest(len(mine), tolerance)
         with pool.started(len(mine)):
             log.info("Checking %d winners.", len(mine))
-            findings = list(pool.run([partial(judge.retime, winner) for winner in mine]))
+            findings = [finding for _, finding in pool.run(test.retime, mine)]
     findings.sort(key=lambda finding: (finding.winner.target, finding.winner.problem))
     if reopen:
         _reopen(db, findings, pool.host)
@@ -113,9 +112,9 @@ def compare_databases(db: Path, old: Path, tolerance: float = TOLERANCE) -> list
     now, before = {(each.problem, each.target): each for each in _winners(db)}, _winners(old)
     if not any((each.problem, each.target) in now for each in before):
         raise InputError(f"{db} and {old} have no shape on the same target, so there is nothing to compare")
-    judge = Judge(len(before), tolerance)
+    test = SlowdownTest(len(before), tolerance)
     return [
-        judge.compare(winner, successor.latency_us, successor.spread_us)
+        test.compare(winner, successor.latency_us, successor.spread_us)
         if (successor := now.get((winner.problem, winner.target)))
         else Finding(winner, "unchecked", reason=f"{db} has no winner for it")
         for winner in before

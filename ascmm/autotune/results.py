@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ascmm.autotune.promotion import latency_us
-from ascmm.autotune.workers.device import blame
+from ascmm.autotune.workers.pool import blame
 from ascmm.db.failures import wrong_trials
 from ascmm.db.store import Store
 from ascmm.records import AnyProblem, Config, Measurement, Provenance, Target, Trial

@@ -80,22 +80,17 @@ class Run:
         return self._outcome([])
 
     def _run_round(self, store: Store, trials: int, deadline: float, progress: Progress) -> None:
-        cases, ended = self._open_cases(trials), 0
+        cases, ended, backend = self._open_cases(trials), 0, self._pool.host.backend
+        tuner_for = partial(ShapeTuner, store, self._settings, trials, deadline)
         for wave in _waves(cases):
             if time.monotonic() > deadline:
                 return
-            others = [
-                each for _, each in sorted(self._winners.items()) if each.target.backend == wave[0].target.backend
-            ]
-            tuners = [
-                ShapeTuner(store, self._settings, case, trials, deadline, self._winners.get(case.key), others)
-                for case in wave
-            ]
+            winners = {key: each for key, each in sorted(self._winners.items()) if each.target.backend == backend}
+            tuners = [tuner_for(case, winners, retry=case in self._to_retry) for case in wave]
             try:
-                tasks = [partial(tuner.run, retry=tuner.case in self._to_retry) for tuner in tuners]
-                for case, result in self._pool.run(tasks):
+                for tuner, result in self._pool.run(ShapeTuner.run, tuners):
                     if result:
-                        progress(ended := ended + 1, len(cases), f"{case}: {self._note(case, result)}")
+                        progress(ended := ended + 1, len(cases), f"{tuner.case}: {self._note(tuner.case, result)}")
             finally:
                 self._new_trials.update({tuner.case: tuner.new_trials for tuner in tuners})
 

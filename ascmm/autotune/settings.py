@@ -43,7 +43,7 @@ class Settings:
         return self.may_win(problem, config) and all(config[knob] in chosen[knob] for knob in chosen)
 
     def may_stay(self, winner: Winner) -> bool:
-        """Whether a stored winner is current. One of a plugin that is not loaded is judged by its toolchain alone."""
+        """Whether a stored winner is current. If its plugin is not loaded, only its toolchain is compared."""
         if winner.config.family not in self.provenances:
             return not self.deterministic and replace(winner.provenance, kernel="") in self.provenances.values()
         config = legal_or_none(winner.problem, winner.target, winner.config)

@@ -3,14 +3,14 @@
 import time
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from ascmm.autotune import promotion
 from ascmm.autotune.outcome import Case, Untuned
 from ascmm.autotune.results import Results
+from ascmm.autotune.search.samplers import Search
 from ascmm.autotune.search.space import Space
-from ascmm.autotune.search.study import Search
 from ascmm.autotune.settings import MOST_TRIALS, Settings
 from ascmm.backends import Backend
 from ascmm.db.store import Store
@@ -25,9 +25,11 @@ BORROWED_CONFIGS = 2
 AMPLE_TRIALS = 16  # from this budget on, one trial goes to CANN's own tiling, so that no winner is slower than it
 MOST_NOT_RUN = 2  # trials of a family that cannot run here, before it is set aside for the shape
 
+Winners = Mapping[tuple[AnyProblem, Target], Winner]
+
 
 def first_guesses(
-    problem: AnyProblem, target: Target, settings: Settings, neighbours: Sequence[Winner], trials: int
+    problem: AnyProblem, target: Target, settings: Settings, neighbours: Iterable[Winner], trials: int
 ) -> list[Config]:
     """The configs that a search tries before its sampler has a say."""
 
@@ -46,11 +48,10 @@ class ShapeTuner:
     """Reads what is stored when it is made. `run` may be cut short, and called again with another device."""
 
     def __init__(
-        self, store: Store, settings: Settings, case: Case, trials: int, deadline: float,
-        stored: Winner | None, neighbours: Sequence[Winner],
-    ) -> None:  # fmt: skip
-        self.case, self._store, self._settings = case, store, settings
-        self._trials, self._deadline, self._neighbours = trials, deadline, neighbours
+        self, store: Store, settings: Settings, trials: int, deadline: float, case: Case, winners: Winners, retry: bool
+    ) -> None:
+        self.case, self._store, self._settings, self._retry = case, store, settings, retry
+        self._trials, self._deadline, self._neighbours = trials, deadline, winners.values()
         self._problem, self._target = problem, target = case.key
         self._results = self._rule_results = Results(store, problem, target, settings.provenances)
         self._rule: Config | None
@@ -58,25 +59,25 @@ class ShapeTuner:
         if rule_problem != problem:
             self._rule_results = Results(store, rule_problem, target, settings.provenances)
 
+        stored = winners.get(case.key)
         self._stored = stored if stored and settings.may_stay(stored) else None
-        self._incumbent = None
+        self._previous = None
         if stored and stored.config.family in settings.provenances:
             config = legal_or_none(problem, target, stored.config)
-            self._incumbent = config if config and settings.may_serve(problem, config) else None
+            self._previous = config if config and settings.may_serve(problem, config) else None
         # These are timed whatever the settings. In a tie, the first of them wins.
         fixed = default_configs(problem, target, [name for name in settings.provenances if not family(name).knobs])
-        baselines = [self._incumbent, *fixed, self._rule if rule_problem == problem else None]
+        baselines = [self._previous, *fixed, self._rule if rule_problem == problem else None]
         self._baselines = list(dict.fromkeys(filter(None, baselines)))
 
     @property
     def new_trials(self) -> int:
         return sum(results.new_trials for results in {self._results, self._rule_results})
 
-    def run(self, device: Backend, *, retry: bool = False) -> tuple[Case, Winner | Untuned | None]:
+    def run(self, device: Backend) -> Winner | Untuned | None:
         """The winner, or why there is none. None if the time was up before it began."""
-        return self.case, None if self._is_late() else self._tune(device, retry)
-
-    def _tune(self, device: Backend, retry: bool) -> Winner | Untuned:
+        if self._is_late():
+            return None
         seeds = first_guesses(self._problem, self._target, self._settings, self._neighbours, self._trials)
         if self._target.traits.shortlist_on:
             seeds = self._shortlist(device, seeds)
@@ -84,7 +85,7 @@ class ShapeTuner:
         if not space.has_choices and not any(self._may_win(each) for each in self._baselines if not each.knobs):
             return Untuned(self.case, space.why_empty())
 
-        for results in dict.fromkeys([self._rule_results, self._results]) if retry else ():
+        for results in dict.fromkeys([self._rule_results, self._results]) if self._retry else ():
             for config in results.failures():
                 results.record([config], [device.check(results.problem, results.target, config)])
         if self._rule:
@@ -138,13 +139,13 @@ class ShapeTuner:
         """The winner among the best few and the baselines. Whatever fails here drops out."""
         results = self._results
         while finalists := list(filter(self._may_win, ranking := results.ranking()))[:FINALISTS]:
-            rivals = [each for each in dict.fromkeys(self._baselines + finalists) if each in ranking]
+            timed = [each for each in dict.fromkeys(self._baselines + finalists) if each in ranking]
             if not self._target.simulated:  # noise must not decide
-                again = device.measure(self._problem, self._target, rivals, samples=promotion.FINAL_SAMPLES)
-                results.record(rivals, again)
+                again = device.measure(self._problem, self._target, timed, samples=promotion.FINAL_SAMPLES)
+                results.record(timed, again)
                 if any(result.status != "ok" for result in again):
                     continue
-            timings = {config: results.by_config[config] for config in filter(self._may_win, rivals)}
+            timings = {config: results.by_config[config] for config in filter(self._may_win, timed)}
             config = promotion.pick_winner(timings, self._baselines)
             checked = timings[config]
             if not checked.checked:
@@ -158,7 +159,7 @@ class ShapeTuner:
     def _against_stored(self, winner: Winner | None, trials: int) -> Winner | None:
         """The stored winner stays if it is the faster and could not run: its plugin is not loaded, say."""
         stored = self._stored
-        result = stored and self._results.by_config.get(self._incumbent or stored.config)
+        result = stored and self._results.by_config.get(self._previous or stored.config)
         if not stored or (result and result.status != "not run") or (winner and winner.latency_us < stored.latency_us):
             return winner
         return replace(stored, search=self._search_digest(), trials=trials)
@@ -191,7 +192,7 @@ class ShapeTuner:
             results.record(missing, new)
 
     def _may_win(self, config: Config) -> bool:
-        return config == self._incumbent or self._settings.may_win(self._problem, config)
+        return config == self._previous or self._settings.may_win(self._problem, config)
 
     def _trials_left(self) -> int:
         left = 0 if self._is_late() else self._trials - self._spent()

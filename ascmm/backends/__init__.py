@@ -3,13 +3,10 @@
 import logging
 
 from ascmm.backends import host
-from ascmm.backends.base import Backend
-from ascmm.backends.faults import DeviceFault
+from ascmm.backends.base import Backend, DeviceFault
 from ascmm.errors import BackendError, InputError
 from ascmm.hardware import CHIPS, DEFAULT_SOC, SHIPPED_PROFILE, Profile, chip
 from ascmm.records import BACKENDS
-
-__all__ = ["Backend", "DeviceFault", "choose_backend", "open_backend"]
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +22,12 @@ def choose_backend(name: str, soc: str | None = None) -> tuple[str, str, int]:
     host.require(name, facts.soc)
     if name != "npu":
         return name, facts.soc, facts.cores
-    found = host.survey_devices()
-    if found.soc not in CHIPS:
-        raise BackendError(f"this host's chip, {found.soc}, is not one that ascmm knows: {', '.join(CHIPS)}")
-    if soc and facts.soc != found.soc:
-        raise InputError(f"this host's chip is {found.soc}, so it cannot measure {facts.soc}")
-    return name, found.soc, min(found.cores, chip(found.soc).cores)
+    found, cores = host.survey_devices()
+    if found not in CHIPS:
+        raise BackendError(f"this host's chip, {found}, is not one that ascmm knows: {', '.join(CHIPS)}")
+    if soc and facts.soc != found:
+        raise InputError(f"this host's chip is {found}, so it cannot measure {facts.soc}")
+    return name, found, min(cores, chip(found).cores)
 
 
 def open_backend(name: str, soc: str, *, device: int = 0, profile: Profile = SHIPPED_PROFILE) -> Backend:

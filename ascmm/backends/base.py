@@ -1,9 +1,22 @@
-"""What the tuner asks of a back end."""
+"""What the tuner asks of a back end, and the faults after which a process cannot use its device again."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
-from ascmm.records import AnyProblem, Config, Measurement, Target
+from ascmm.errors import CannotRun
+from ascmm.records import AnyProblem, Config, Measurement, Status, Target
+
+# CANN's error codes, from torch_npu's NPUErrorCodes.h.
+FAULTS: dict[str, tuple[Status, str]] = {
+    "507014": ("timeout", "the cube core timed out"),
+    "507034": ("timeout", "the vector core timed out"),
+    "507046": ("timeout", "the kernel did not end in time"),
+    "507015": ("crashed", "the cube core raised an exception"),
+    "507035": ("crashed", "the vector core raised an exception"),
+}
+OUT_OF_MEMORY = re.compile(r"out of memory|\b207001\b")
 
 
 class Backend(Protocol):
@@ -23,3 +36,29 @@ class Backend(Protocol):
 
     def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
         """Time one config and compare its output with the reference. No config wins unchecked."""
+
+
+class DeviceFault(Exception):
+    """The process is poisoned and must be replaced. `config` was running at the time, if that is known."""
+
+    def __init__(self, status: Status, reason: str, config: Config | None = None) -> None:
+        super().__init__(status, reason, config)
+        self.status, self.reason, self.config = status, reason, config
+
+    def __str__(self) -> str:
+        return self.reason
+
+
+@contextmanager
+def blaming(config: Config | None) -> Iterator[None]:
+    """Turn the errors of PyAsc's runtime and of torch_npu into a `DeviceFault`."""
+    try:
+        yield
+    except RuntimeError as error:
+        message = str(error).strip().partition("\n")[0]
+        if OUT_OF_MEMORY.search(message):
+            raise CannotRun(f"the device has no memory left; is a server using it? {message}") from error
+        for code, (status, reason) in FAULTS.items():
+            if code in message:
+                raise DeviceFault(status, f"{reason} (CANN error {code})", config) from error
+        raise DeviceFault("crashed", message, config) from error

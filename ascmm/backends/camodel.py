@@ -1,10 +1,11 @@
 """The `camodel` back end: CANN's cycle-level simulator, which PyAsc calls `Backend.Model`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from ascmm import kernels
 from ascmm.backends import checks
-from ascmm.backends.faults import DeviceFault, blaming
+from ascmm.backends.base import DeviceFault, blaming
 from ascmm.backends.reference import reference_for
 from ascmm.errors import BackendError
 from ascmm.hardware import SHIPPED_PROFILE, chip
@@ -28,15 +29,7 @@ class CamodelBackend:
         except (DeviceFault, runtime.CompileError) as error:
             raise BackendError(f"CANN's simulator cannot run an empty kernel: {error}") from error
 
-    def measure(
-        self,
-        problem: AnyProblem,
-        target: Target,
-        configs: Sequence[Config],
-        *,
-        samples: int = 20,
-        leader_us: float | None = None,
-    ) -> list[Measurement]:
+    def measure(self, problem: AnyProblem, target: Target, configs: Sequence[Config], **_: Any) -> list[Measurement]:
         """The model has no noise, so one run gives both the time and the numbers."""
         return [self.check(problem, target, config) for config in configs]
 

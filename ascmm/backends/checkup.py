@@ -5,10 +5,17 @@ from contextlib import suppress
 from itertools import islice, product
 
 from ascmm.backends.base import Backend
+from ascmm.dtypes import DTYPES
 from ascmm.records import LAYOUTS, Config, Measurement, Problem, Target
 from ascmm.search_spaces import IllegalConfig, families, family, guarded, legal_or_none, why_unsupported
 
-DTYPES = (("fp16", "fp16"), ("bf16", "bf16"), ("fp32", "fp32"), ("int8", "int32"), ("int8", "fp16"))
+# Each input type with its default output, and with those that take a conversion of the sums.
+PAIRS = [
+    (name, out)
+    for name, each in DTYPES.items()
+    for out in each.outputs
+    if out != each.sum_dtype or out == each.outputs[0]
+]
 # M, N, K, bias and layout. Between them: one row, several tiles of K, and a tail along each axis.
 RAGGED = ((64, 128, 200, False, "nk"), (1, 72, 1040, False, "kn"), (150, 272, 288, True, "nz"))
 # M, N and K for a family that refuses those, with the likeliest to show a fault first.
@@ -22,7 +29,7 @@ MOST_CONFIGS = 256  # of a family's space, in which to look for a legal one
 def examine(backend: Backend, target: Target) -> Iterator[tuple[Problem, Config, Measurement]]:
     """Check each family on a few problems of each dtype that it supports."""
     cases: dict[Problem, list[Config]] = {}
-    for dtypes, name in product(DTYPES, families()):
+    for dtypes, name in product(PAIRS, families()):
         for problem, config in _cases(name, dtypes, target):
             cases.setdefault(problem, []).append(config)
     for problem, configs in cases.items():

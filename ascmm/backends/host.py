@@ -30,12 +30,6 @@ class Need:
     remedy: str
 
 
-@dataclass(frozen=True)
-class Devices:
-    soc: str
-    cores: int
-
-
 def automatic_backend() -> tuple[str, str]:
     """The back end that `auto` takes, and why. Whether that host works is a separate question."""
     if not _driver():
@@ -66,8 +60,8 @@ def require(backend: str, soc: str) -> None:
         raise BackendError(f"the {backend} back end cannot run on this host. Missing:{lines}{other}")
 
 
-def survey_devices() -> Devices:
-    """Ask CANN's runtime from a child process: once loaded, it cannot be unloaded, and it may hang."""
+def survey_devices() -> tuple[str, int]:
+    """The chip and its cube cores. A child process asks, since CANN's runtime cannot be unloaded and may hang."""
     advice = "check the driver with `npu-smi info`"
     command = [sys.executable, "-c", SURVEY]
     try:
@@ -78,7 +72,8 @@ def survey_devices() -> Devices:
         cause = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
         raise BackendError(f"CANN's runtime does not start ({cause}); {advice}")
     # CANN may write its log to stdout too.
-    return Devices(**json.loads(next(line for line in child.stdout.splitlines() if line.startswith('{"soc"'))))
+    found = json.loads(next(line for line in child.stdout.splitlines() if line.startswith('{"soc"')))
+    return found["soc"], found["cores"]
 
 
 def _toolchain_needs() -> Iterator[Need]:

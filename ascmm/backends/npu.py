@@ -13,7 +13,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from ascmm import kernels
 from ascmm.backends import checks, launcher, profiler
-from ascmm.backends.faults import DeviceFault, blaming
+from ascmm.backends.base import DeviceFault, blaming
 from ascmm.backends.launcher import Run
 from ascmm.backends.profiler import Task
 from ascmm.backends.reference import reference_for
@@ -28,7 +28,7 @@ from ascmm.search_spaces import resolve
 KERNEL_TIMEOUT_S = 30
 LOCK_PATIENCE_S = 2  # for a worker that has just been killed
 WARM_UPS = 3
-# A config this many times slower than the leader gets few samples. The verdict comes from stream events, which
+# A config this many times slower than the leader gets few samples. That first time comes from stream events, which
 # also count the host's delays, so it allows for those; a kernel that short is cheap to sample anyway.
 HOPELESS, HOST_DELAY_US, FEW_SAMPLES = 3, 500, 3
 

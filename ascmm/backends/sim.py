@@ -21,24 +21,16 @@ class SimBackend:
     def __init__(self, profile: Profile = SHIPPED_PROFILE) -> None:
         self._profile = profile
 
-    def measure(
-        self,
-        problem: AnyProblem,
-        target: Target,
-        configs: Sequence[Config],
-        *,
-        samples: int = 20,
-        leader_us: float | None = None,
-    ) -> list[Measurement]:
-        return [_verdict(problem, target, config, self._profile) for config in configs]
+    def measure(self, problem: AnyProblem, target: Target, configs: Sequence[Config], **_: Any) -> list[Measurement]:
+        return [_simulate(problem, target, config, self._profile) for config in configs]
 
     def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
-        return _verdict(problem, target, config, self._profile, executes=True, compares=True)
+        return _simulate(problem, target, config, self._profile, executes=True, compares=True)
 
 
 def hazards(problem: AnyProblem, target: Target, config: Config) -> Measurement:
     """Whether a config is safe to launch. Its numbers are left for the device to prove."""
-    return _verdict(problem, target, config, SHIPPED_PROFILE, executes=True)
+    return _simulate(problem, target, config, SHIPPED_PROFILE, executes=True)
 
 
 def run(problem: AnyProblem, target: Target, config: Config, inputs: Mapping[str, np.ndarray | None]) -> np.ndarray:
@@ -107,7 +99,7 @@ class Simulation:
         return accumulation_us(self.problem, self.target, profile) if self._launch.accumulates else 0
 
 
-def _verdict(
+def _simulate(
     problem: AnyProblem,
     target: Target,
     config: Config,

@@ -14,7 +14,7 @@ from ascmm.records import BACKENDS, Target
 from ascmm.search_spaces import broken_plugins, families
 
 if TYPE_CHECKING:  # the workers take a while to import, which --help should not
-    from ascmm.autotune.workers.device import Device
+    from ascmm.autotune.workers.pool import Device
 
 
 @click.command()

@@ -16,9 +16,9 @@ from ascmm.search_spaces import default_config, fingerprint, legal_or_none, why_
 
 log = logging.getLogger(__name__)
 
-DONORS = 2  # more make a first lookup slower, and no better
-NEAR_LAYERS = 8  # the layers whose winners are searched for donors
-VOUCHED_RATIO = 2  # how far past its smallest and largest tuned M a layer's results still count as evidence
+NEIGHBOURS = 2  # to borrow from; more make a first lookup slower, and no better
+NEAR_LAYERS = 8  # the layers whose winners are searched for neighbours
+EVIDENCE_RATIO = 2  # how far past its smallest and largest tuned M a layer's results still count as evidence
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,9 +65,10 @@ class Catalogue:
         own = tuned.get(m)
         if own and self._is_usable(own) and (config := legal_or_none(problem, target, own.config)):
             return choice(config, "exact", own, _is_stale(own), _beats_vendor(own))
-        for guess in borrow(self._winners_near(problem, target), problem, target, DONORS)[:1]:
-            vouched = guess.config != VENDOR and _vouch(tuned, m)
-            return choice(guess.config, "nearest", guess.donor, _is_stale(guess.donor), vouched)
+        if guesses := borrow(self._winners_near(problem, target), problem, target, NEIGHBOURS):
+            config, neighbour = guesses[0]
+            beats_vendor = config != VENDOR and _beats_vendor_around(tuned, m)
+            return choice(config, "nearest", neighbour, _is_stale(neighbour), beats_vendor)
         if config := default_config(problem, target):
             return choice(config, "default")
         raise InputError(f"{problem}: no kernel family runs this on {target.soc}")
@@ -102,9 +103,9 @@ def _beats_vendor(winner: Winner) -> bool:
     return winner.config != VENDOR and winner.vendor_us is not None and winner.latency_us < winner.vendor_us
 
 
-def _vouch(tuned: dict[int, Winner], m: int) -> bool:
-    """Whether a layer's results speak for our kernels at an M that was not tuned."""
-    if not tuned or not min(tuned) / VOUCHED_RATIO <= m <= max(tuned) * VOUCHED_RATIO:
+def _beats_vendor_around(tuned: dict[int, Winner], m: int) -> bool:
+    """Whether our kernels beat the vendor's op at the tuned M on each side of this one."""
+    if not tuned or not min(tuned) / EVIDENCE_RATIO <= m <= max(tuned) * EVIDENCE_RATIO:
         return False
     below = max((each for each in tuned if each <= m), default=min(tuned))
     above = min((each for each in tuned if each >= m), default=max(tuned))

@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 from collections import Counter
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from ascmm.db.files import refuse_to_replace
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 FLUSH_EVERY_S = 10
 
 
-class MissLog:
+class MissLog(AbstractContextManager["MissLog"]):
     """Counts in memory, and appends from a thread of its own, so that no call waits for the disk."""
 
     _writer: threading.Thread | None
@@ -50,9 +51,6 @@ class MissLog:
             _log = None
         self._closed = True
         self.flush()
-
-    def __enter__(self) -> "MissLog":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

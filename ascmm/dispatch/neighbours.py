@@ -7,53 +7,54 @@ a tile's height, are then varied, and the cost model picks. Nothing here knows a
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from math import inf, log2
+from typing import NamedTuple
 
 from ascmm.errors import InputError
 from ascmm.operations import operation_of
 from ascmm.records import AnyProblem, Config, Target, Winner
 from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, legal_or_none, why_unsupported
 
-DOUBT_PER_DOUBLING = 0.02  # what a donor's evidence loses with distance
+DOUBT_PER_DOUBLING = 0.02  # what a neighbour's evidence loses with distance
 DOUBT_OF_A_CHANGE = 0.02  # what the model must promise before a tuned value is given up
 
 Knobs = Mapping[str, int]
 
 
-@dataclass(frozen=True, slots=True)
-class Guess:
+class Guess(NamedTuple):
     """A legal config, and the winner that it was adapted from."""
 
     config: Config
-    donor: Winner
+    neighbour: Winner
 
 
-def borrow(winners: Iterable[Winner], problem: AnyProblem, target: Target, donors: int = 4) -> list[Guess]:
-    """The configs of the nearest `donors` winners, adapted to be legal here: distinct, best guess first.
+def borrow(winners: Iterable[Winner], problem: AnyProblem, target: Target, count: int = 4) -> list[Guess]:
+    """The configs of the nearest `count` winners, adapted to be legal here: distinct, best guess first.
 
     Winners may be of any shape, dtype and core count. Those of a family that this process does not know, or
     that cannot run the problem, are passed over.
     """
     winners = [each for each in winners if each.problem.operation == problem.operation]
-    usable = {name for name in {each.config.family for each in winners} if _can_run(name, problem, target)}
+    known = filter(is_known, {each.config.family for each in winners})
+    usable = {name for name in known if not why_unsupported(family(name), problem, target)}
     nearest = heapq.nsmallest(
-        donors,
+        count,
         (each for each in winners if each.config.family in usable),
         key=lambda each: distance(each, problem, target),
     )
     scored = []
-    for donor in nearest:
-        apart = distance(donor, problem, target)
-        for config, model_us in _guarded_adaptations(donor, problem, target):
-            if model_us is None or (not apart and config == donor.config):
-                # The model cannot judge it, or need not: first if it is the nearest, and else last.
-                scored.append((0 if donor is nearest[0] else inf, config, donor))
-            else:
-                scored.append((model_us * (1 + DOUBT_PER_DOUBLING * apart), config, donor))
+    for neighbour in nearest:
+        apart = distance(neighbour, problem, target)
+        with suppress(IllegalConfig), guarded(family(neighbour.config.family)):
+            for config, model_us in _adaptations(neighbour, problem, target):
+                if model_us is None or (not apart and config == neighbour.config):
+                    # It has no estimate, or needs none: first if it is the nearest, and else last.
+                    scored.append((0 if neighbour is nearest[0] else inf, config, neighbour))
+                else:
+                    scored.append((model_us * (1 + DOUBT_PER_DOUBLING * apart), config, neighbour))
     guesses: dict[Config, Guess] = {}
-    for _, config, donor in sorted(scored, key=lambda each: each[0]):
-        guesses.setdefault(config, Guess(config, donor))
+    for _, config, neighbour in sorted(scored, key=lambda each: each[0]):
+        guesses.setdefault(config, Guess(config, neighbour))
     return list(guesses.values())
 
 
@@ -76,25 +77,16 @@ def is_known(name: str) -> bool:
         return False
 
 
-def _can_run(name: str, problem: AnyProblem, target: Target) -> bool:
-    return is_known(name) and not why_unsupported(family(name), problem, target)
-
-
-def _guarded_adaptations(donor: Winner, problem: AnyProblem, target: Target) -> Iterator[tuple[Config, float | None]]:
-    with suppress(IllegalConfig), guarded(family(donor.config.family)):
-        yield from _adaptations(donor, problem, target)
-
-
-def _adaptations(donor: Winner, problem: AnyProblem, target: Target) -> Iterator[tuple[Config, float | None]]:
+def _adaptations(neighbour: Winner, problem: AnyProblem, target: Target) -> Iterator[tuple[Config, float | None]]:
     """Legal variants of a winner's config, each with the model's time if its family has a model."""
-    kind = family(donor.config.family)
-    there, here = kind.space(donor.problem, donor.target), kind.space(problem, target)
-    chosen = _chosen_knobs(kind, donor, there)
+    kind = family(neighbour.config.family)
+    there, here = kind.space(neighbour.problem, neighbour.target), kind.space(problem, target)
+    chosen = _chosen_knobs(kind, neighbour, there)
     moved = {name: _move(value, there.get(name), here.get(name)) for name, value in chosen.items()}
     # A table that was tuned for repeatable sums keeps them.
-    whole = kind.knobs.keys() <= donor.config.keys()
-    may_reorder = whole and kind.reorders_sum(donor.problem, donor.config)
-    in_order = dict(kind.same_order) if kind.same_order.items() <= donor.config.items() else {}
+    whole = kind.knobs.keys() <= neighbour.config.keys()
+    may_reorder = whole and kind.reorders_sum(neighbour.problem, neighbour.config)
+    in_order = dict(kind.same_order) if kind.same_order.items() <= neighbour.config.items() else {}
     shaped = [name for name in here if name in moved and here[name] != there.get(name)]
     for at, knobs in enumerate(_variants(moved, shaped, here)):
         config = _legal(kind, in_order | dict(knobs), problem, target)
@@ -106,11 +98,11 @@ def _adaptations(donor: Winner, problem: AnyProblem, target: Target) -> Iterator
             yield config, model_us * (1 + DOUBT_OF_A_CHANGE * (at > 0))
 
 
-def _chosen_knobs(kind: Family, donor: Winner, space: Mapping[str, Sequence[int]]) -> Knobs:
+def _chosen_knobs(kind: Family, neighbour: Winner, space: Mapping[str, Sequence[int]]) -> Knobs:
     """The knobs that were searched or set by hand. The rest follow from these, and are worked out anew."""
-    knobs = {name: value for name, value in donor.config.items() if name in kind.knobs}
+    knobs = {name: value for name, value in neighbour.config.items() if name in kind.knobs}
     searched = {name: knobs[name] for name in space if name in knobs}
-    derived = kind.complete(donor.problem, donor.target, searched)
+    derived = kind.complete(neighbour.problem, neighbour.target, searched)
     return searched | {name: value for name, value in knobs.items() if derived[name] != value}
 
 

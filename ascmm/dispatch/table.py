@@ -111,7 +111,8 @@ class Table:
         if cores is None:
             cores = max((winner.target.cores for winner in winners), default=None)
         target = make_target(**chosen, cores=cores)
-        # One update, so that no thread mixes two nights. The cache shadows the method: a hit runs no Python.
+        # One update, so that no thread sees half of the old file and half of the new.
+        # The cache shadows the method, so that a hit runs no Python.
         vars(self).update(
             soc=target.soc,
             backend=target.backend,

@@ -6,8 +6,6 @@ from ascmm.kernels.launch import Launch, Pointer
 from ascmm.records import AnyProblem, Config, Target
 from ascmm.search_spaces import family
 
-__all__ = ["Launch", "Pointer", "plan"]
-
 
 def plan(problem: AnyProblem, target: Target, config: Config) -> Launch:
     """The launch that runs a config from `search_spaces.resolve`. For the vendor's op, a torch call instead."""

@@ -10,6 +10,7 @@ import ctypes
 import hashlib
 import struct
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -112,14 +113,11 @@ def wait(stream: int, timeout_s: float) -> None:
     state.lib.call("StreamSynchronizeWithTimeoutWrapper", ctypes.c_void_p(stream), int(timeout_s * 1000))
 
 
-class ModelMemory:
+class ModelMemory(AbstractContextManager["ModelMemory"]):
     """Allocations on CANN's simulator, where there is no torch to make them. Leaving the block frees them."""
 
     def __init__(self) -> None:
         self._blocks: list[ctypes.c_void_p] = []
-
-    def __enter__(self) -> "ModelMemory":
-        return self
 
     def __exit__(self, error_type: type | None, *error: object) -> None:
         if error_type is not RuntimeError:  # after a fault, a kernel may still be using them

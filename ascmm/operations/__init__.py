@@ -4,8 +4,6 @@ from ascmm.operations.base import Baseline, Operation, TensorSpec
 from ascmm.operations.matmul import MATMUL
 from ascmm.records import AnyProblem, Target
 
-__all__ = ["MATMUL", "OPERATIONS", "Baseline", "Operation", "TensorSpec", "operation_of", "roofline_us"]
-
 OPERATIONS: dict[str, Operation] = {MATMUL.name: MATMUL}  # registering a family adds its operation
 
 

@@ -15,25 +15,3 @@ from ascmm.search_spaces.legality import (
     why_untunable,
 )
 from ascmm.search_spaces.registry import broken_plugins, families, family, fingerprint, load_plugin, plugin_paths
-
-__all__ = [
-    "Family",
-    "IllegalConfig",
-    "Schedule",
-    "broken_plugins",
-    "cann_default",
-    "default_config",
-    "default_configs",
-    "estimate_us",
-    "families",
-    "family",
-    "fingerprint",
-    "guarded",
-    "hand_rule",
-    "legal_or_none",
-    "load_plugin",
-    "plugin_paths",
-    "resolve",
-    "why_unsupported",
-    "why_untunable",
-]

@@ -94,9 +94,9 @@ def broken_plugins() -> list[str]:
 def _register(new: Family, origin: Path) -> Family:
     if missing := [path for path in new.sources if not Path(path).is_file()]:
         raise InputError(f"{origin}: {new.name} names {missing[0]} in its sources, and there is no such file")
+    if new.operation and type(OPERATIONS.setdefault(new.operation.name, new.operation)) is not type(new.operation):
+        raise InputError(f"{origin}: the operation name {new.operation.name!r} is taken")
     own = replace(new, sources=(origin, *new.sources))
     if replace(_families.setdefault(new.name, own), sources=new.sources) != new:
         raise InputError(f"{origin}: the family name {new.name!r} is taken")
-    if new.operation and type(OPERATIONS.setdefault(new.operation.name, new.operation)) is not type(new.operation):
-        raise InputError(f"{origin}: the operation name {new.operation.name!r} is taken")
     return _families[new.name]

@@ -5,5 +5,3 @@ The serving path imports this package, so nothing but the standard library loads
 
 from ascmm.shapes.plain_csv import write_shapes
 from ascmm.shapes.reading import read_shapes
-
-__all__ = ["read_shapes", "write_shapes"]

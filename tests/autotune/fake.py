@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ascmm.autotune.workers.device import PROBE
+from ascmm.autotune.workers.pool import PROBE
 from ascmm.backends import DeviceFault
 from ascmm.errors import BackendError, CannotRun
 from ascmm.records import VENDOR, Measurement

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from ascmm.autotune.checking import Judge, check_winners
+from ascmm.autotune.checking import SlowdownTest, check_winners
 from ascmm.autotune.promotion import FINAL_SAMPLES, is_tied, pick_winner, spread_us
 from ascmm.autotune.workers import WorkerOptions
 from ascmm.commands.check import check
@@ -78,10 +78,10 @@ def test_check_passes_noise_over_500_shapes_and_flags_every_slowdown():
         Winner(problem, NPU, config, Provenance(), each.latency_us, spread_us(each.samples_us))
         for each in device.measure(problem, NPU, [config] * 500, samples=FINAL_SAMPLES)
     ]
-    assert {Judge(500).retime(winner, device).status for winner in winners} == {"ok"}
+    assert {SlowdownTest(500).retime(winner, device).status for winner in winners} == {"ok"}
     fake.slowdown = 1.1
-    assert {Judge(500).retime(winner, device).status for winner in winners} == {"slower"}
-    assert Judge(500).compare(replace(winners[0], spread_us=50), 110, 50).status == "ok"
+    assert {SlowdownTest(500).retime(winner, device).status for winner in winners} == {"slower"}
+    assert SlowdownTest(500).compare(replace(winners[0], spread_us=50), 110, 50).status == "ok"
 
 
 def run_check(*arguments):

@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascmm.autotune.search.samplers import SAMPLERS, Candidates
+from ascmm.autotune.search.samplers import SAMPLERS, Candidates, Search
 from ascmm.autotune.search.space import Space
-from ascmm.autotune.search.study import Search
 from ascmm.autotune.settings import Settings
 from ascmm.hardware import make_target
 from ascmm.records import Problem

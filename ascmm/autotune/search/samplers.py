@@ -1,16 +1,17 @@
-"""Optuna samplers that choose among listed candidates, so that no proposal is illegal or a repeat.
+"""The search of one shape: an Optuna study, and the samplers that it can have.
 
-A study has one parameter, the row of the candidate, and minimises the latency.
+A study has one parameter, the row of a listed candidate, so that no proposal is illegal or a repeat.
 """
 
 from abc import abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import optuna
 from optuna.distributions import BaseDistribution, IntDistribution
-from optuna.trial import FrozenTrial
+from optuna.trial import FrozenTrial, TrialState
 from scipy.special import ndtr
 
 from ascmm.autotune.search.surrogate import Surrogate
@@ -19,6 +20,8 @@ RANDOM_STARTS = 4  # without a prior, the trials before there is anything to lea
 LEAST_DOUBT = 0.05  # a prior that has been right so far may still be this far off elsewhere
 LEAST_PATIENCE = 16  # trials without a gain before a search may stop early
 NEGLIGIBLE_GAIN = 1e-4
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)  # it would announce every study
 
 
 @dataclass(frozen=True)
@@ -168,3 +171,49 @@ SAMPLERS: dict[str, type[CandidateSampler]] = {
     "random": RandomSampler,
     "exhaustive": ExhaustiveSampler,
 }
+
+
+class Search:
+    """Proposes rows of `candidates`, each at most once, starting with those of `first`.
+
+    >>> search = Search(candidates, "gap", seed=0)
+    >>> for row in search.ask():
+    ...     search.tell(row, time_of(row))
+    """
+
+    def __init__(self, candidates: Candidates, sampler: str, seed: int, first: Iterable[int] = ()) -> None:
+        self._sampler = SAMPLERS[sampler](candidates, seed)
+        self._study = optuna.create_study(sampler=self._sampler)
+        self._space = {"row": IntDistribution(0, len(candidates) - 1)}
+        self._first = list(dict.fromkeys(first))
+        self._untried = set(range(len(candidates)))
+        self._running: dict[int, optuna.Trial] = {}
+
+    def ask(self, count: int = 1) -> list[int]:
+        """Up to `count` rows to measure; none when all are tried or nothing is left to gain."""
+        if self._sampler.nothing_to_gain(History.of(self._study)):
+            return []
+        rows = []
+        for _ in range(min(count, len(self._untried))):
+            rows.append(self._start(next((row for row in self._first if row in self._untried), None)))
+        return rows
+
+    def tell(self, row: int, latency_us: float | None) -> None:
+        """Report a latency, or None for a failure. A row that was not asked for is an earlier result."""
+        if row not in self._running:
+            self._start(row)
+        state = TrialState.FAIL if latency_us is None else TrialState.COMPLETE
+        self._study.tell(self._running.pop(row), latency_us, state)
+
+    def exclude(self, rows: range) -> None:
+        """Propose none of these from now on."""
+        self._untried.difference_update(rows)
+        self._sampler.excluded[rows] = True
+
+    def _start(self, row: int | None) -> int:
+        if row is not None:
+            self._study.enqueue_trial({"row": row})
+        trial = self._study.ask(dict(self._space))
+        self._running[trial.params["row"]] = trial
+        self._untried.remove(trial.params["row"])
+        return trial.params["row"]

@@ -1,4 +1,4 @@
-"""The legal configs of one shape, judged and estimated a whole column at a time."""
+"""The legal configs of one shape, checked and estimated a whole column at a time."""
 
 import math
 from bisect import bisect_right

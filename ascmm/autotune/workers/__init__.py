@@ -4,9 +4,8 @@ import os
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 
-from ascmm.autotune.workers.device import Device
 from ascmm.autotune.workers.host import Host, WorkerOptions
-from ascmm.autotune.workers.pool import DevicePool
+from ascmm.autotune.workers.pool import Device, DevicePool
 from ascmm.autotune.workers.process import LocalWorker, StopSignal
 from ascmm.errors import BackendError
 

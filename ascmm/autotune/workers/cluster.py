@@ -14,14 +14,13 @@ from urllib.parse import urlsplit
 
 import ray
 
-from ascmm.autotune.workers.device import Device
 from ascmm.autotune.workers.host import Host, WorkerOptions
-from ascmm.autotune.workers.pool import DevicePool
+from ascmm.autotune.workers.pool import Device, DevicePool
 from ascmm.autotune.workers.process import POLL_S, Halted, LocalWorker, StopSignal
 from ascmm.errors import AscmmError, BackendError, InputError
 from ascmm.records import AnyProblem, Target
 from ascmm.search_spaces import load_plugin, plugin_paths
-from ascmm.traits import DEVICE, EMBEDDED
+from ascmm.traits import BACKEND_TRAITS, DEVICE, EMBEDDED
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +90,7 @@ def cluster_pool(address: str, options: WorkerOptions) -> Iterator[DevicePool]:
         if options.backend == "auto":
             options = replace(options, backend=DEVICE if resources.get("NPU") else EMBEDDED)
             log.info("Using the %s back end: the cluster has %d NPUs.", options.backend, resources.get("NPU", 0))
-        if options.backend == DEVICE:
+        if (traits := BACKEND_TRAITS.get(options.backend)) and not traits.simulated:
             count, needs = int(resources.get("NPU", 0)), {"num_cpus": 0, "resources": {"NPU": 1}}
         else:
             count, needs = min(int(resources.get("CPU", 0)), options.jobs or sys.maxsize), {"num_cpus": 1}

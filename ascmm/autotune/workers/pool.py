@@ -1,19 +1,101 @@
-"""The devices of one run, and the threads that keep them busy."""
+"""The devices of one run, each of which outlives its faults, and the threads that keep them busy."""
 
 import logging
 import queue
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
-from typing import TypeVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
-from ascmm.autotune.workers.device import Device
 from ascmm.autotune.workers.host import Host
 from ascmm.autotune.workers.process import StopSignal
+from ascmm.backends import DeviceFault
 from ascmm.errors import BackendError
+from ascmm.records import AnyProblem, Config, Measurement, Problem, Target
+from ascmm.search_spaces import default_configs, families
 
 log = logging.getLogger(__name__)
+
+PROBE = Problem(64, 128, 128)
+PROBE_TRIES = 3
+# What Python, torch and the compiler say when memory or a disk fails them, and a worker that was ended from outside.
+HOST_FAILURE = re.compile(
+    r"MemoryError|bad_alloc|allocate memory|out of memory|failed to map segment|\[Errno \d+\]|No space left"
+    r"|quota exceeded|File too large|the worker died: (Killed|Terminated|Hangup|Interrupt|exit|.*limit exceeded)"
+)
+
 T = TypeVar("T")
+Task = TypeVar("Task")
+
+
+def blame(measurement: Measurement) -> Measurement:
+    """A crash that the host caused says nothing of the config."""
+    if measurement.status == "crashed" and HOST_FAILURE.search(measurement.reason):
+        return replace(measurement, status="not run")
+    return measurement
+
+
+class Worker(Protocol):
+    """`LocalWorker` on this host, `RemoteWorker` on another."""
+
+    def start(self) -> None: ...
+    def call(self, method: str, problem: AnyProblem, target: Target, subject: Any, **options: Any) -> Any: ...
+    def close(self) -> None: ...
+
+
+class Device:
+    """A `Backend` whose crashes and hangs are measurements. A broken device raises `BackendError`."""
+
+    def __init__(self, name: str, worker: Worker) -> None:
+        self.name, self.worker = name, worker
+
+    def measure(
+        self, problem: AnyProblem, target: Target, configs: Sequence[Config], **options: Any
+    ) -> list[Measurement]:
+        def alone(config: Config) -> Measurement | DeviceFault:
+            reply = self._call("measure", problem, target, [config], **options)
+            return reply if isinstance(reply, DeviceFault) else reply[0]
+
+        reply = self._call("measure", problem, target, list(configs), **options)
+        if not isinstance(reply, DeviceFault):
+            return list(map(blame, reply))
+        suspect = configs[0] if len(configs) == 1 else reply.config
+        return [_confirmed(reply if each == suspect else alone(each), alone, each) for each in configs]
+
+    def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
+        def alone(config: Config) -> Measurement | DeviceFault:
+            return self._call("check", problem, target, config)
+
+        return _confirmed(alone(config), alone, config)
+
+    def _call(self, method: str, problem: AnyProblem, target: Target, subject: Any, **options: Any) -> Any:
+        reply = self.worker.call(method, problem, target, subject, **options)
+        if isinstance(reply, DeviceFault) and reply.status != "not run":
+            self._prove_sound(target)
+        return reply
+
+    def _prove_sound(self, target: Target) -> None:
+        """A fault is held against a config only if the device can still run and check a plain one."""
+        probes = default_configs(PROBE, target, families())
+        for config in (probes * PROBE_TRIES)[:PROBE_TRIES]:
+            reply = self.worker.call("check", PROBE, target, config)
+            if not isinstance(reply, DeviceFault):
+                return
+        if probes:
+            raise BackendError(f"{self.name} fails again and again, even on a small kernel: {reply.reason}")
+
+
+def _confirmed(
+    reply: Measurement | DeviceFault, again: Callable[[Config], Measurement | DeviceFault], config: Config
+) -> Measurement:
+    # An earlier kernel or an outside kill may have ended the worker, so a crash counts only if it recurs.
+    # A hang is too dear to repeat.
+    if isinstance(reply, DeviceFault) and reply.status == "crashed":
+        reply = again(config)
+    return blame(Measurement(reply.status, reason=reply.reason) if isinstance(reply, DeviceFault) else reply)
 
 
 class DevicePool:
@@ -44,11 +126,11 @@ class DevicePool:
         self._idle.put(BackendError("the run has ended"))
         self._threads.shutdown(cancel_futures=True)
 
-    def run(self, tasks: Sequence[Callable[[Device], T]]) -> Iterator[T]:
-        """Start the tasks in order, and yield their results as they end. A task whose device is lost starts
-        again on another."""
-        for future in as_completed([self._threads.submit(self._run_on_idle_device, task) for task in tasks]):
-            yield future.result()
+    def run(self, work: Callable[[Task, Device], T], tasks: Iterable[Task]) -> Iterator[tuple[Task, T]]:
+        """Start the tasks in order, and yield each as it ends. One whose device is lost starts again on another."""
+        futures = {self._threads.submit(self._run_on_idle_device, partial(work, task)): task for task in tasks}
+        for future in as_completed(futures):
+            yield futures[future], future.result()
 
     def _start(self, device: Device) -> None:
         try:

@@ -20,7 +20,7 @@ from ascmm.backends.matmul.operands import Operands
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.records import DTYPE_BYTES, Problem
 from ascmm.simulator import Call, Fault, Tile, execute
-from ascmm.simulator.proof import Access, Derivation, Inconclusive, Recipe, derive
+from ascmm.simulator.proof import Access, Derivation, Formula, Inconclusive, derive
 
 LAYOUTS = {"nk", "kn", "nz"}
 OPERANDS = {"x", "weight", "bias", "scale", "y"}
@@ -38,7 +38,7 @@ class Storage(NamedTuple):
 class Part(NamedTuple):
     """One store to a tile. Its addresses count from where the tile's own data starts in each tensor."""
 
-    recipe: Recipe
+    formula: Formula
     offsets: tuple[int, ...]
 
 
@@ -78,7 +78,7 @@ class Prover:
                 continue
             parts = waiting.pop(tile)
             if (pattern := self._pattern(tile.rows, tile.columns, tuple(parts.values()))) not in right:
-                most_instructions -= sum(len(each.recipe.steps) for each in parts)
+                most_instructions -= sum(len(each.formula.steps) for each in parts)
                 if most_instructions < 0:
                     raise Inconclusive("its tiles are too unlike each other")
                 self._check(parts)
@@ -87,8 +87,8 @@ class Prover:
             raise Inconclusive("it adds up tiles of different sizes")
 
     def _check(self, derivations: Collection[Derivation]) -> None:
-        """A recipe can only clear a tile. To call one wrong takes a real run of the blocks that store it."""
-        for tile in {tile for each in derivations for tile in each.recipe.run(self._call, each.addresses)}:
+        """A formula can only clear a tile. To call one wrong takes a real run of the blocks that store it."""
+        for tile in {tile for each in derivations for tile in each.formula.run(self._call, each.addresses)}:
             top, left = divmod(tile.offset, self._problem.n)
             lines = np.arange(top, top + tile.rows), np.arange(left, left + tile.columns)
             operands, place = Operands(self._problem), np.ix_(*lines)
@@ -97,7 +97,7 @@ class Prover:
                 execute(self._call, {each.block for each in derivations}, {tile})
                 if mismatch := operands.mismatch(self._y[place], *lines):
                     raise Fault(self._call.program.location, mismatch)
-                raise Inconclusive("a recipe misses a step")
+                raise Inconclusive("a formula misses a step")
 
     def _relative(self, derivation: Derivation) -> Part:
         top, left = divmod(derivation.tile.offset, self._problem.n)
@@ -105,24 +105,24 @@ class Prover:
             argument: top * storage.row_bytes + left * storage.column_bytes
             for argument, storage in self._storages.items()
         }
-        starts = map(origins.__getitem__, self._arguments(derivation.recipe))
-        return self._part(derivation.recipe, tuple(map(sub, derivation.addresses, starts)))
+        starts = map(origins.__getitem__, self._arguments(derivation.formula))
+        return self._part(derivation.formula, tuple(map(sub, derivation.addresses, starts)))
 
-    def _arguments_of(self, recipe: Recipe) -> list[int]:
-        if any(access.writes != (self._operands[access.argument] == "y") for access in recipe.accesses):
+    def _arguments_of(self, formula: Formula) -> list[int]:
+        if any(access.writes != (self._operands[access.argument] == "y") for access in formula.accesses):
             raise Inconclusive("its tiles depend on each other through global memory")
-        return [access.argument for access in recipe.accesses]
+        return [access.argument for access in formula.accesses]
 
     def _pattern_of(self, rows: int, columns: int, parts: tuple[Part, ...]) -> Hashable:
         reads = [
             self._locate(access, offset, rows, columns)
             for part in parts
-            for access, offset in zip(part.recipe.accesses, part.offsets, strict=True)
+            for access, offset in zip(part.formula.accesses, part.offsets, strict=True)
         ]
         if "irregular" in reads:  # its order of K is unknown, so only the same offsets are sure to be alike
             return parts
-        recipes = tuple(part.recipe for part in parts)
-        return recipes, _renumber_k(reads, self._problem.k * self._problem.element_bytes)
+        formulas = tuple(part.formula for part in parts)
+        return formulas, _renumber_k(reads, self._problem.k * self._problem.element_bytes)
 
     def _locate(self, access: Access, offset: int, rows: int, columns: int) -> Hashable:
         """A `Panel`; for a vector or y, the offset; "foreign" for what has nothing of this tile; or "irregular"."""

@@ -1,6 +1,4 @@
 """A shortcut for a large call of a cube kernel: follow every tile by its addresses, and run only what is new."""
 
-from ascmm.simulator.proof.derivation import Access, Derivation, Recipe, derive
+from ascmm.simulator.proof.derivation import Access, Derivation, Formula, derive
 from ascmm.simulator.proof.survey import Inconclusive, find_hazards
-
-__all__ = ["Access", "Derivation", "Inconclusive", "Recipe", "derive", "find_hazards"]

@@ -1,6 +1,6 @@
 """Follows each stored tile back to the steps that made it, and to the copies from GM that fed them.
 
-Two tiles with one `Recipe` are the same function of what those copies read. So a caller who knows what a tile should
+Two tiles with one `Formula` are the same function of what those copies read. So a caller who knows what a tile should
 read can run one tile for its numbers, and prove the others from their addresses.
 """
 
@@ -33,7 +33,7 @@ class Access(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class Formula:
     """The steps that a tile's values depend on. The last one stores it."""
 
     steps: tuple[Step, ...]
@@ -66,8 +66,8 @@ class Derivation:
 
     block: int
     tile: Tile
-    recipe: Recipe
-    addresses: Sequence[int]  # of the recipe's accesses
+    formula: Formula
+    addresses: Sequence[int]  # of the formula's accesses
 
 
 def derive(call: Call, blocks: Iterable[int]) -> Iterator[Derivation]:
@@ -79,7 +79,7 @@ def derive(call: Call, blocks: Iterable[int]) -> Iterator[Derivation]:
 
 
 class _Unwatched(Hazards):
-    """A recipe has no flags. The survey has looked for the races of its steps."""
+    """A formula has no flags. The survey has looked for the races of its steps."""
 
     def access(self, pipe: str, span: Span, *, writes: bool, ordered: Container[str]) -> None:
         pass
@@ -112,8 +112,8 @@ class _Slicer:
         self._footprints = survey.footprints
         self._sizes = {name: data.size // BLOCK_BYTES for name, data in Core(survey.call, 0, ()).memories.items()}
         self._slice = cache(self._cut)
-        shared = cache(Recipe)
-        self._recipe = cache(
+        shared = cache(Formula)
+        self._formula = cache(
             lambda slices, atomic_dtype: shared(tuple(step for each in slices for step in each.steps), atomic_dtype)
         )
 
@@ -124,7 +124,7 @@ class _Slicer:
             if stretch.tile:
                 own = self._slice(stretch.path, None)
                 slices, addresses = self._origin(stretches, index, own.needs, known).then(own, stretch)
-                yield Derivation(block, stretch.tile, self._recipe(slices, state.atomic_dtype), addresses)
+                yield Derivation(block, stretch.tile, self._formula(slices, state.atomic_dtype), addresses)
 
     def _origin(
         self, stretches: list[Stretch], index: int, needs: Needs, known: dict[tuple[int, Needs], _Origin]

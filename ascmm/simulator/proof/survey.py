@@ -23,7 +23,7 @@ HISTORY = 2  # with two buffers for the sums, a tile can race with the one befor
 
 
 class Inconclusive(Exception):
-    """The shortcut cannot judge this kernel, so only a whole run can."""
+    """The shortcut cannot check this kernel, so only a whole run can."""
 
 
 class Footprint(NamedTuple):
