@@ -11,6 +11,8 @@ SUM_FRACTAL_BYTES = 1024  # 16 x 16 sums in L0C
 
 # A pipe runs its own queue of instructions. MTE2 loads from global memory, MTE1 from L1, and the fixpipe stores.
 MTE2, MTE1, CUBE, FIXPIPE, SCALAR = "mte2", "mte1", "cube", "fixpipe", "scalar"
+VECTOR, MTE3 = "vector", "mte3"  # a vector core computes in UB, which MTE2 fills and MTE3 stores
+SUB_BLOCKS = 2  # the vector cores beside each cube core
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,19 @@ def _cube_core(*, l0c_kib: int, bias_table_kib: int, small_mmad_fractals: int) -
     return CoreKind(pipes, memories, small_mmad_fractals)
 
 
+def _vector_core(*, ub_kib: int) -> CoreKind:
+    pipes = {MTE2: "mte2", VECTOR: "v", MTE3: "mte3", SCALAR: "s"}
+    return CoreKind(pipes, {"UB": Memory(ub_kib * KIB, BLOCK_BYTES, ("vecin", "vecout", "veccalc"))})
+
+
 ARCHITECTURES = {
     "c220": Architecture(  # Ascend 910B and 910_93
-        {"cube": _cube_core(l0c_kib=128, bias_table_kib=1, small_mmad_fractals=10)},
+        {"cube": _cube_core(l0c_kib=128, bias_table_kib=1, small_mmad_fractals=10), "vector": _vector_core(ub_kib=192)},
         simulated=True,
         needs_pyasc_dev=False,
     ),
     "c310": Architecture(  # Ascend 950
-        {"cube": _cube_core(l0c_kib=256, bias_table_kib=4, small_mmad_fractals=0)},
+        {"cube": _cube_core(l0c_kib=256, bias_table_kib=4, small_mmad_fractals=0), "vector": _vector_core(ub_kib=248)},
         simulated=False,
         needs_pyasc_dev=True,
     ),

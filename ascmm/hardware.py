@@ -14,6 +14,7 @@ from ascmm.records import CACHE_STATES, Target
 
 DATA = Path(__file__).with_name("data")
 DEFAULT_SOC = "Ascend910B3"
+_SHIPPED = json.loads((DATA / "profile.json").read_bytes())
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,10 @@ class Chip:
     @property
     def cube(self) -> CoreKind:
         return self.design.core_kinds["cube"]
+
+    @property
+    def vector(self) -> CoreKind:
+        return self.design.core_kinds["vector"]
 
     @cached_property
     def l1_bytes(self) -> int:
@@ -122,6 +127,16 @@ class Profile:
     unaligned_write_bytes_per_cycle: float  # for rows that start inside a line
     hbm_efficiency: float  # of the published bandwidth
     hbm_row_bytes: float  # what each row of a copy costs beyond its own bytes
+    # Vector cores, and kernels that use them. A profile without these takes the shipped values.
+    ub_latency_cycles: float = _SHIPPED["ub_latency_cycles"]  # of a copy that finds its data in L2
+    ub_miss_cycles: float = _SHIPPED["ub_miss_cycles"]  # more, if the data comes from HBM
+    ub_copy_cycles: float = _SHIPPED["ub_copy_cycles"]  # for each copy
+    ub_load_bytes_per_cycle: float = _SHIPPED["ub_load_bytes_per_cycle"]
+    ub_store_bytes_per_cycle: float = _SHIPPED["ub_store_bytes_per_cycle"]
+    write_back_cost: float = _SHIPPED["write_back_cost"]  # of a byte that HBM takes, in bytes that it gives
+    vector_latency_cycles: float = _SHIPPED["vector_latency_cycles"]  # which shows wherever a barrier or a flag follows
+    scalar_read_cycles: float = _SHIPPED["scalar_read_cycles"]  # from GM, through the scalar unit's cache
+    cross_core_cycles: float = _SHIPPED["cross_core_cycles"]  # from a set to its wait on another core
 
     def to_json(self) -> str:
         return json.dumps({name: float(f"{value:.4g}") for name, value in asdict(self).items()}, indent=2)

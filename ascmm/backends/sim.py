@@ -130,7 +130,8 @@ def make_call(launch: Launch, target: Target, buffers: Mapping[str, Buffer]) -> 
 
     if not chip(target.soc).design.simulated:
         raise Unsupported(f"kernels for {target.soc}")
-    program = _program(frontend.lower(launch, target.soc).ir)
+    lowered = frontend.lower(launch, target.soc)
+    program = _program(lowered.ir, lowered.kernel_type, lowered.auto_sync)
     return Call(
         program, list(map(argument, frontend.runtime_arguments(launch).values())), launch.blocks, chip(target.soc)
     )

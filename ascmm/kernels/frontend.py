@@ -27,6 +27,13 @@ from ascmm.errors import BackendError
 from ascmm.kernels.launch import Launch, Pointer
 
 ASC_DTYPES = {name: getattr(asc, dtype.pyasc) for name, dtype in DTYPES.items()}
+KERNEL_TYPES = {
+    "AIC_ONLY": "cube",
+    "MIX_AIC_1_0": "cube",
+    "AIV_ONLY": "vector",
+    "MIX_AIV_1_0": "vector",
+    "MIX_AIC_1_2": "mixed",
+}
 
 
 def record(fields: type) -> Any:
@@ -55,6 +62,18 @@ class Lowered:
     source: str  # Ascend C
     options: Any  # for the compiler, as the passes left them
     argument_kinds: Any
+
+    @property
+    def kernel_type(self) -> str:
+        """What a block is: a "cube" core, a "vector" core, or a cube and two vector cores ("mixed")."""
+        name = self.options.kernel_type.name
+        if name not in KERNEL_TYPES:
+            raise BackendError(f"{self.name} has the kernel type {name}; use one of {', '.join(KERNEL_TYPES)}")
+        return KERNEL_TYPES[name]
+
+    @property
+    def auto_sync(self) -> bool:
+        return bool(self.options.auto_sync)
 
 
 _lowered: dict[Hashable, Lowered] = {}

@@ -5,9 +5,11 @@ from ascmm.simulator.call import Call
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, RepeatingBuffer, Tile
 from ascmm.simulator.reading.program import Program
-from ascmm.simulator.running.core import execute
+from ascmm.simulator.running.blocks import execute
+from ascmm.simulator.running.core import workspace
 from ascmm.simulator.running.coverage import check_coverage
-from ascmm.simulator.timing.latency import Activity, Timing
+from ascmm.simulator.timing.activity import Activity
+from ascmm.simulator.timing.latency import Timing
 from ascmm.simulator.timing.trace import Trace, record_trace
 
 record = record_trace  # its name in the first release
@@ -28,4 +30,5 @@ __all__ = [
     "execute",
     "record",
     "record_trace",
+    "workspace",
 ]

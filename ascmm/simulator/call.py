@@ -2,11 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from ascmm.architectures import SUB_BLOCKS
 from ascmm.hardware import Chip
+from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import Buffer
 from ascmm.simulator.reading.program import Program
+
+
+class Seat(NamedTuple):
+    """Which core of a launch this is."""
+
+    block: int
+    kind: str  # "cube" or "vector"
+    index: int  # what `get_block_idx` gives
+    sub_block: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.kind} core {self.index}"
 
 
 @dataclass(frozen=True)
@@ -18,12 +32,25 @@ class Call:
     blocks: int
     chip: Chip
 
+    def __post_init__(self) -> None:
+        most = {"vector": SUB_BLOCKS * self.chip.cores, "mixed": self.chip.cores}.get(self.program.kernel_type)
+        if most and not 1 <= self.blocks <= most:
+            kernel = f"a {self.program.kernel_type} kernel on {self.chip.soc}"
+            raise Fault(self.program.location, f"{kernel} takes 1 to {most} blocks, not {self.blocks}")
+
+    def seats(self, block: int) -> list[Seat]:
+        """The cores that run a block."""
+        if self.program.kernel_type != "mixed":
+            return [Seat(block, self.program.kernel_type, block)]
+        halves = [Seat(block, "vector", SUB_BLOCKS * block + half, half) for half in range(SUB_BLOCKS)]
+        return [Seat(block, "cube", block), *halves]
+
 
 class Machine:
-    """One core that runs one block of a launch. Each subclass takes something else from its instructions."""
+    """One core of a launch. Each subclass takes something else from its instructions."""
 
     matmul: Any  # the state of the Matmul API's model, once the kernel has registered an object
 
-    def __init__(self, call: Call, block: int) -> None:
-        self.call, self.block = call, block
-        self.kind = call.chip.cube
+    def __init__(self, call: Call, seat: Seat) -> None:
+        self.call, self.seat = call, seat
+        self.kind = call.chip.design.core_kinds[seat.kind]

@@ -8,6 +8,10 @@ from dataclasses import dataclass
 
 from ascmm.architectures import CUBE, FIXPIPE
 
+# The cycles of one repeat, for each class of vector operation. "unary" has at most one source tensor, as casts,
+# broadcasts and arithmetic with a scalar do; "exp" also stands for logarithms and square roots.
+REPEAT_CYCLES = {"unary": 1, "binary": 1, "exp": 2, "divide": 4, "reduce": 7, "gather": 8}
+
 
 @dataclass(frozen=True, eq=False)
 class Work:
@@ -27,6 +31,8 @@ class Transfer(Work):
     row_bytes: int
     pitch_bytes: int
     converts: bool = False  # row-major on one side, NZ on the other
+    argument: int = -1  # which of the kernel's pointers it follows
+    bypasses_l2: bool = False
 
     @property
     def size_bytes(self) -> int:
@@ -64,6 +70,27 @@ class Multiply(Work):
 
 
 @dataclass(frozen=True, eq=False)
+class Compute(Work):
+    """The vector unit's work. A repeat covers eight data blocks of the widest operand."""
+
+    operation: str  # a key of `REPEAT_CYCLES`
+    repeats: int
+    ragged: bool = False  # a count that does not fill its last repeat
+    bank_conflict: bool = False  # its two sources meet in UB's bank groups, and are read one after the other
+
+    @property
+    def weight(self) -> float:
+        return self.repeats * REPEAT_CYCLES[self.operation]
+
+
+@dataclass(frozen=True, eq=False)
+class ScalarAccess(Work):
+    """The scalar unit reads or writes one value in `memory`, and issues nothing meanwhile."""
+
+    memory: str
+
+
+@dataclass(frozen=True, eq=False)
 class Signal(Work):
     """Raises `flag` once the pipe has finished its earlier work."""
 
@@ -75,6 +102,28 @@ class Await(Work):
     """Holds the pipe until the last signal of `flag`."""
 
     flag: str
+
+
+# The modes of a cross-core flag: among all cores of one kind, between the two vector cores of a block, or from the cube
+# core to both of those and back.
+ALL_CORES, VECTOR_PAIR, CUBE_AND_VECTORS = range(3)
+
+
+@dataclass(frozen=True, eq=False)
+class CrossSignal(Work):
+    """Sets a cross-core flag once the pipe has finished its earlier work."""
+
+    flag: int
+    mode: int
+    location: str
+
+
+@dataclass(frozen=True, eq=False)
+class CrossAwait(Work):
+    """Holds the scalar unit until its core's counter of `flag` is above zero, and lowers that."""
+
+    flag: int
+    location: str
 
 
 @dataclass(frozen=True, eq=False)

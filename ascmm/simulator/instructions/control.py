@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ascmm.architectures import CORE_KINDS, SCALAR
-from ascmm.simulator.faults import Unsupported
+from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.reading.instruction import Arguments, Instruction, within
 from ascmm.simulator.reading.ir import Operation, dtype_name
 from ascmm.simulator.reading.lowering import Lowering, lowers
@@ -12,8 +12,7 @@ from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Flag
 from ascmm.simulator.work import Await, Barrier, Signal, Work
 
-# Flags and barriers of the scalar unit are not modelled.
-PIPE_NAMES = {name: pipe for kind in CORE_KINDS for pipe, name in kind.pipes.items() if pipe != SCALAR}
+PIPE_NAMES = {name: pipe for kind in CORE_KINDS for pipe, name in kind.pipes.items()}
 TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
 
 
@@ -36,11 +35,16 @@ class SetFlag(Instruction):
             raise Unsupported(f"the event {self.event.upper()} ({self.location})")
         return PIPE_NAMES[name]
 
+    def concerns(self, core: Core) -> bool:
+        """CANN leaves out the events of the other kind of core."""
+        return self.pipe(0) in core.kind.pipes and self.pipe(1) in core.kind.pipes
+
     def describe(self) -> Work:
         return Signal(self.pipe(0), str(self.flag))
 
     def execute(self, core: Core, *addresses: int) -> None:
-        core.hazards.set_flag(self.work.pipe, self.flag, self.location)
+        if self.concerns(core):
+            core.hazards.set_flag(self.work.pipe, self.flag, self.location)
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,8 @@ class WaitFlag(SetFlag):
         return Await(self.pipe(1), str(self.flag))
 
     def execute(self, core: Core, *addresses: int) -> None:
-        core.hazards.wait_flag(self.work.pipe, self.flag, self.location)
+        if self.concerns(core):
+            core.hazards.wait_flag(self.work.pipe, self.flag, self.location)
 
 
 @dataclass(frozen=True)
@@ -64,12 +69,15 @@ class PipeBarrier(Instruction):
         return Arguments(fixed=[op.words[0].removeprefix("pipe_")])
 
     def describe(self) -> Work:
+        if self.pipe == "s":
+            raise Fault(self.location, "a barrier on PIPE_S is illegal: the scalar unit keeps its own order")
         if self.pipe != "all" and self.pipe not in PIPE_NAMES:
             raise Unsupported(f"a barrier on PIPE_{self.pipe.upper()} ({self.location})")
         return Barrier(PIPE_NAMES.get(self.pipe, SCALAR))
 
     def execute(self, core: Core, *addresses: int) -> None:
-        core.hazards.barrier(list(core.kind.pipes) if self.pipe == "all" else [self.work.pipe])
+        if self.work.pipe in core.kind.pipes:
+            core.hazards.barrier(list(core.kind.pipes) if self.pipe == "all" else [self.work.pipe])
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class TilePlan(NamedTuple):
 
 def record_region(recorder: Recorder, region: Region) -> None:
     matmul, tiling = region.matmul, region.matmul.tiling
-    if not recorder.tiles:
+    if not recorder.stores:
         recorder.add(_work(Overhead, SCALAR, "api_start_cycles", matmul.static))
     recorder.add(_work(Overhead, SCALAR, "api_region_cycles", matmul.static))
     for row, column in region.tile_indices():
@@ -73,14 +73,14 @@ def record_region(recorder: Recorder, region: Region) -> None:
             (_feed(region, "x", tile, row, column), _feed(region, "weight", tile, column, row)),
         )
         recorder.turns = recorder.section(_record_tile, plan, recorder.turns)
-        recorder.tiles.append(tile)
+        recorder.stores.append((region.output.place.argument, tile))
 
 
 def probe_region(probe: Probe, region: Region) -> None:
     """Note the panels that a core reads first."""
     template, tiling = region.matmul.template, region.matmul.tiling
     panels = ceil_div(tiling["singleCoreK"], tiling["baseK"] * max(tiling["stepKa"], tiling["stepKb"]))
-    start = probe.block % panels if template.mdl and template.k_reorder else 0
+    start = probe.seat.block % panels if template.mdl and template.k_reorder else 0
     for name, edge in (("x", "baseM"), ("weight", "baseN")):
         probe.readers[(region.matmul.operands.get(name), start), tiling[edge]] += 1
     raise ProbeDone

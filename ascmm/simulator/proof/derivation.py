@@ -52,7 +52,7 @@ class Formula:
 
     def run(self, call: Call, addresses: Iterable[int]) -> list[Tile]:
         """Compute and store the tile, on a core that holds nothing but poison. Returns what was stored."""
-        core, global_addresses = Core(call, 0, None), iter(addresses)
+        core, global_addresses = Core(call, call.seats(0)[0], None), iter(addresses)
         core.hazards, core.atomic_dtype = _Unwatched(core.kind), self.atomic_dtype
         with np.errstate(all="ignore"):
             for step in self.steps:
@@ -110,7 +110,7 @@ class _Origin(NamedTuple):
 class _Slicer:
     def __init__(self, survey: Survey) -> None:
         self._footprints = survey.footprints
-        self._sizes = {name: data.size // BLOCK_BYTES for name, data in Core(survey.call, 0, ()).memories.items()}
+        self._sizes = {name: data.size // BLOCK_BYTES for name, data in Core(survey.call, survey.call.seats(0)[0], ()).memories.items()}
         self._slice = cache(self._cut)
         shared = cache(Formula)
         self._formula = cache(

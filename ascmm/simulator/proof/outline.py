@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from ascmm.simulator.call import Call, Machine
+from ascmm.simulator.call import Call, Machine, Seat
 from ascmm.simulator.matmul_api import calls, model
 from ascmm.simulator.matmul_api.model import MatmulState, Operand, Region, Template
 from ascmm.simulator.memory import Place, Tile
@@ -75,7 +75,7 @@ def outline(call: Call, blocks: Iterable[int]) -> Iterator[tuple[int, list[Stret
     """Each of these blocks, with its stretches."""
     paths = _Paths()
     for block in blocks:
-        outliner = _Outliner(call, block, paths)
+        outliner = _Outliner(call, call.seats(block)[0], paths)
         call.program.outline(outliner)
         outliner.cut(None)
         yield block, outliner.stretches
@@ -99,8 +99,8 @@ class _Paths:
 class _Outliner(Machine):
     """The translated kernel appends to `entries` and `addresses` itself, since that is where the time goes."""
 
-    def __init__(self, call: Call, block: int, paths: _Paths) -> None:
-        super().__init__(call, block)
+    def __init__(self, call: Call, seat: Seat, paths: _Paths) -> None:
+        super().__init__(call, seat)
         self.stretches: list[Stretch] = []
         self.entries: list[Any] = []
         self.addresses: list[int] = []

@@ -54,7 +54,7 @@ class Survey:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.footprints: dict[Step, Footprint] = {}
-        core = Core(call, 0, ())
+        core = Core(call, call.seats(0)[0], ())
         self._start = State((), core.hazards, core.atomic_dtype, core.row_major)
         self._states: dict[Hashable, State] = {}
         self._extremes: dict[Path, np.ndarray] = {}  # the least and the greatest of each GM address
@@ -77,7 +77,7 @@ class Survey:
         self._check_bounds()
 
     def _run(self, state: State, stretch: Stretch) -> State:
-        core = Core(self.call, 0, ())
+        core = Core(self.call, self.call.seats(0)[0], ())
         core.hazards, core.atomic_dtype, core.row_major = deepcopy(state.hazards), state.atomic_dtype, state.row_major
         global_addresses = iter(stretch.addresses)
         with np.errstate(all="ignore"):
@@ -109,7 +109,7 @@ class Survey:
             self._extremes[path] = np.array([table.min(0), table.max(0)])
 
     def _check_bounds(self) -> None:
-        core = Core(self.call, 0, ())
+        core = Core(self.call, self.call.seats(0)[0], ())
         core.atomic_dtype = ""
         for path, extremes in self._extremes.items():
             for global_addresses in map(iter, extremes.tolist()):

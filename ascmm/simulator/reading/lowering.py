@@ -34,7 +34,10 @@ EXPRESSIONS = {
     "arith.minsi": "min({0}, {1})",
     "arith.maxsi": "max({0}, {1})",
     "arith.select": "{1} if {0} else {2}",
-    "ascendc.get_block_idx": "machine.block",
+    "ascendc.get_block_idx": "machine.seat.index",
+    "ascendc.get_sub_block_idx": "machine.seat.sub_block",
+    "ascendc.ascend_is_aic": "machine.seat.kind == 'cube'",
+    "ascendc.ascend_is_aiv": "machine.seat.kind == 'vector'",
     "ascendc.get_block_num": "machine.call.blocks",
 }
 CASTS = {"emitc.cast", "arith.trunci", "arith.extsi", "arith.extui", "arith.index_cast"}

@@ -20,9 +20,14 @@ TILING_FIELDS = (
 
 
 class Program:
-    """A compiled kernel. `signature` gives each argument's kind: "int32", "pointer" or "tiling"."""
+    """A compiled kernel. `signature` gives each argument's kind: "int32", "pointer" or "tiling".
 
-    def __init__(self, ir_text: str) -> None:
+    `kernel_type` says what a block is: a "cube" core, a "vector" core, or a cube and two vector cores ("mixed").
+    With `auto_sync`, the compiler adds the barriers within the vector pipe, and the flags to and from the scalar unit.
+    """
+
+    def __init__(self, ir_text: str, kernel_type: str = "cube", auto_sync: bool = False) -> None:
+        self.kernel_type, self.auto_sync = kernel_type, auto_sync
         function = ir.parse(ir_text)
         lowering = Lowering(function)
         self.location = function.location

@@ -1,41 +1,32 @@
-"""Runs a kernel for its numbers and hazards, on byte buffers with the device's layouts."""
+"""One core, which runs instructions for their numbers and hazards, on byte buffers with the device's layouts."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.simulator.call import Call, Machine
+from ascmm.simulator.call import Call, Machine, Seat
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.running.hazards import Hazards, Span
+from ascmm.simulator.running.sharing import Rows
 from ascmm.simulator.work import Transfer
 
 POISON = 0xFF  # a NaN in every floating-point type
 
 
-def execute(call: Call, blocks: Iterable[int] | None = None, wanted: Container[Tile] | None = None) -> list[Tile]:
-    """Run all blocks of a call, or some, and return the tiles that they stored. Raises `Fault`.
-
-    With `wanted`, the Matmul API computes those tiles alone. If that is empty, no kernel computes or stores anything,
-    which makes a quick search for faults.
-    """
-    tiles = []
-    with np.errstate(all="ignore"):  # the padding of a ragged tile is poison, and is multiplied like the rest
-        for block in range(call.blocks) if blocks is None else blocks:
-            core = Core(call, block, wanted)
-            call.program.run(core)
-            core.finish()
-            tiles += core.tiles
-    return tiles
+def workspace(size_bytes: int) -> Buffer:
+    """Global memory that nobody has written yet, so that a read of it shows in the result."""
+    return Buffer(np.full(size_bytes, POISON, np.uint8))
 
 
 class Core(Machine):
-    def __init__(self, call: Call, block: int, wanted: Container[Tile] | None) -> None:
-        super().__init__(call, block)
+    def __init__(self, call: Call, seat: Seat, wanted: Container[Tile] | None) -> None:
+        super().__init__(call, seat)
         self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
-        self.hazards = Hazards(self.kind)
+        self.hazards = Hazards(self.kind, call.program.auto_sync)
+        self.watch: Callable[[Buffer, Rows, str, str], None] | None = None  # is told of each access to GM
         self.atomic_dtype: str | None = None  # unknown until the kernel resets it
         self.row_major = False
         self.wanted = wanted
@@ -44,8 +35,19 @@ class Core(Machine):
 
     def run(self, instruction: Instruction, *addresses: int) -> None:
         if addresses:
+            self.require(instruction)
             self.hazards.begin(instruction.work.pipe, instruction.location)
         instruction.execute(self, *addresses)
+
+    def require(self, instruction: Instruction) -> None:
+        """Raise `Fault` unless this kind of core has the instruction's pipe and memories."""
+        memories = {place.memory for place in instruction.places} - {"GM"}
+        for missing in ({instruction.work.pipe} - self.kind.pipes.keys()) or (memories - self.memories.keys()):
+            raise Fault(
+                instruction.location,
+                f"{type(instruction).__name__} runs on {self.seat}, which has no {missing}: check the kernel's type, "
+                "and its ascend_is_aic and ascend_is_aiv",
+            )
 
     def finish(self) -> None:
         self.hazards.finish()
@@ -92,13 +94,17 @@ class Core(Machine):
             by.location, by.places[operand], addresses[operand], work.rows, work.pitch_bytes, work.row_bytes
         )
 
-    def rows(self, location: str, place: Place, address: int, count: int, pitch: int, length: int) -> np.ndarray:
-        """Rows of bytes in global memory."""
+    def rows(
+        self, location: str, place: Place, address: int, count: int, pitch: int, length: int, use: str = "read"
+    ) -> np.ndarray:
+        """Rows of bytes in global memory, to "read", "write" or "add" to."""
         buffer, end = self.call.arguments[place.argument], address + (count - 1) * pitch + length
         size = buffer.size_bytes if isinstance(buffer, Buffer) else 0
         if not isinstance(buffer, Buffer) or address < 0 or end > size:
             name = self.call.program.names[place.argument]
             raise Fault(location, f"overflow: bytes {address} to {end} of {name}, which has {size}")
+        if self.watch:
+            self.watch(buffer, Rows(address, count, pitch, length), use, location)
         return buffer.rows(address, count, pitch, length)
 
     def store(self, location: str, place: Place, address: int, pitch: int, values: np.ndarray) -> None:
@@ -107,7 +113,9 @@ class Core(Machine):
         if self.atomic_dtype not in ("", place.dtype):
             raise Fault(location, f"a store of {place.dtype} is added atomically as {self.atomic_dtype}")
         size, (rows, columns) = place.element_bytes, values.shape
-        target = self.rows(location, place, address, rows, pitch * size, columns * size).view(NUMPY_DTYPES[place.dtype])
+        use = "add" if self.atomic_dtype else "write"
+        data = self.rows(location, place, address, rows, pitch * size, columns * size, use)
+        target = data.view(NUMPY_DTYPES[place.dtype])
         if self.computes:
             target[...] = target + values if self.atomic_dtype else values
         self.tiles.append(Tile(address // size, rows, columns, pitch))

@@ -3,12 +3,12 @@
 The simulator runs instructions in program order, so a missing flag leaves the numbers right. Only this notices.
 """
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ascmm.architectures import BLOCK_BYTES, CUBE, SCALAR, CoreKind
+from ascmm.architectures import BLOCK_BYTES, CUBE, SCALAR, VECTOR, CoreKind
 from ascmm.simulator.faults import Fault
 
 
@@ -30,7 +30,9 @@ class Span(NamedTuple):
 
 
 class Hazards:
-    def __init__(self, kind: CoreKind) -> None:
+    def __init__(self, kind: CoreKind, auto_sync: bool = False) -> None:
+        """With `auto_sync`, the compiler orders a vector core's V pipe against itself, and all against its scalar."""
+        self._automatic = auto_sync and VECTOR in kind.pipes
         self._memories = kind.memories
         self._locations = [""]  # of each instruction so far; an index into this is a point in time
         self._last = dict.fromkeys(kind.pipes, 0)  # the time of each pipe's latest instruction
@@ -48,6 +50,11 @@ class Hazards:
         """The flags and the unit flags that wait to be taken."""
         return frozenset([*self._raised, *self._full_units])
 
+    @property
+    def latest(self) -> tuple[str, int]:
+        """The pipe and the time of the latest instruction."""
+        return max(self._last.items(), key=lambda entry: entry[1])
+
     def begin(self, pipe: str, location: str) -> None:
         self._last[pipe] = len(self._locations)
         self._locations.append(location)
@@ -58,9 +65,10 @@ class Hazards:
         self.accesses.append((span, writes))
         touched, now = self._touched[span.memory], self._last[pipe]
         for (other, wrote), times in touched.items():
-            if (writes or wrote) and other not in ordered:
+            # The scalar unit has what it reads before it issues anything more.
+            if (writes or wrote) and other not in ordered and (other != SCALAR or (wrote and pipe != SCALAR)):
                 latest = int(view(times, span).max())
-                if latest > self._finished[pipe][other]:
+                if not self.has_waited(pipe, other, latest):
                     raise Fault(
                         self._locations[now],
                         f"race in {span.memory}: {pipe} {'writes' if writes else 'reads'} what {other} "
@@ -73,15 +81,31 @@ class Hazards:
     def set_flag(self, pipe: str, flag: Flag, location: str) -> None:
         if flag in self._raised:
             raise Fault(location, f"flag {flag} is set while it is still raised from {self._raised[flag][1]}")
-        clock = self._finished[pipe].copy()
-        clock[pipe] = self._last[pipe]
-        self._raised[flag] = clock, location
+        self._raised[flag] = self.clock(pipe), location
 
     def wait_flag(self, pipe: str, flag: Flag, location: str) -> None:
         if flag not in self._raised:
             raise Fault(location, f"deadlock: {pipe} waits for flag {flag}, which nothing has set")
         clock, _ = self._raised.pop(flag)
-        self._finished[pipe] = {other: max(time, clock[other]) for other, time in self._finished[pipe].items()}
+        self.learn(pipe, clock)
+
+    def clock(self, pipe: str) -> dict[str, int]:
+        """The latest instruction of each pipe that has finished once this pipe has finished all that it was given."""
+        return self._finished[pipe] | {pipe: self._last[pipe]}
+
+    def learn(self, pipe: str, clock: Mapping[str, int]) -> None:
+        """The pipe has waited for these instructions. The scalar unit waits on behalf of all, since it issues."""
+        for waiter in self._finished if pipe == SCALAR else (pipe,):
+            self._finished[waiter] = {other: max(time, clock[other]) for other, time in self._finished[waiter].items()}
+
+    def has_waited(self, pipe: str, other: str, time: int) -> bool:
+        return time <= self._finished[pipe][other] or self._synchronises(pipe, other, time)
+
+    def _synchronises(self, pipe: str, other: str, time: int) -> bool:
+        """Add the barrier or the flag that `auto_sync` puts between these pipes, if there is one."""
+        if added := self._automatic and (pipe == other == VECTOR or SCALAR in (pipe, other)):
+            self.learn(pipe, dict.fromkeys(self._last, 0) | {other: time})
+        return added
 
     def use_units(self, pipe: str, fractals: Iterable[int], unit_flag: int, location: str) -> None:
         """The cube waits for empty fractals and the fixpipe for full ones. A flag of 3 passes them on."""
@@ -104,7 +128,7 @@ class Hazards:
         for location in self._full_units.values():
             raise Fault(location, "a unit flag is left raised for the next kernel")
         for pipe, last in self._last.items():
-            if last > self._finished[SCALAR][pipe]:
+            if pipe != SCALAR and not self.has_waited(SCALAR, pipe, last):
                 raise Fault(
                     self._locations[last], "the kernel may end before this does: end it with a PIPE_ALL barrier"
                 )

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 
 from ascmm.architectures import MTE2
-from ascmm.simulator.call import Call, Machine
+from ascmm.simulator.call import Call, Machine, Seat
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.work import Multiply, Transfer
 
@@ -15,7 +15,7 @@ def crowding(call: Call) -> float:
     readers: Counter[tuple[Hashable, int]] = Counter()
     for block in range(call.blocks):
         with suppress(ProbeDone):
-            call.program.run(Probe(call, block, readers))
+            call.program.run(Probe(call, call.seats(block)[0], readers))
     total = sum(size * count for (_, size), count in readers.items())
     return 1 - sum(size for _, size in readers) / total if total else 0
 
@@ -27,8 +27,8 @@ class ProbeDone(Exception):
 class Probe(Machine):
     """Runs a kernel as far as its first copy from each of two operands."""
 
-    def __init__(self, call: Call, block: int, readers: Counter[tuple[Hashable, int]]) -> None:
-        super().__init__(call, block)
+    def __init__(self, call: Call, seat: Seat, readers: Counter[tuple[Hashable, int]]) -> None:
+        super().__init__(call, seat)
         self.readers, self._operands = readers, set[int]()
 
     def run(self, instruction: Instruction, *addresses: int) -> None:

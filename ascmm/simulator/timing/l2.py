@@ -1,14 +1,19 @@
-"""How much of a kernel's traffic goes past the shared L2 to HBM."""
+"""How much of a kernel's traffic goes past the shared L2 to HBM.
+
+A plain matmul's tiles tell which panels it reads, so those are replayed through a cache. Of any other kernel only the
+traffic to each operand is known.
+"""
 
 from collections import Counter, OrderedDict
+from collections.abc import Mapping
 from itertools import chain, zip_longest
 
-from ascmm.architectures import FIXPIPE
+from ascmm.architectures import FIXPIPE, MTE2
 from ascmm.arithmetic import round_up
 from ascmm.hardware import Chip
 from ascmm.rates import retained_share
 from ascmm.simulator.timing.trace import Trace
-from ascmm.simulator.work import Multiply, Work, transferred_bytes
+from ascmm.simulator.work import Multiply, Transfer, Work, transferred_bytes
 
 Use = tuple[tuple[str, int], float]  # a panel or a tile, and its bytes
 
@@ -20,6 +25,39 @@ def hbm_bytes(trace: Trace, counts: Counter[Work], chip: Chip, between_bytes: fl
     inputs_bytes = sum(size for (operand, _), size in sizes.items() if operand != "y")
     retained_bytes = inputs_bytes * retained_share(chip, sum(sizes.values()) + between_bytes)
     return _replay(uses, chip.l2_mib * 2**20) - retained_bytes
+
+
+def operand_traffic(
+    counts: Mapping[str, Counter[Work]], sizes: Mapping[int, float], chip: Chip, between_bytes: float
+) -> tuple[dict[str, float], float]:
+    """The bytes that each kind of core reads from HBM, and the bytes that are written back to it.
+
+    A byte misses once, however often it is read, unless it bypasses L2. An operand that `sizes` lacks is taken to be
+    read once. One that the kernel both writes and reads is a workspace, which stays in L2 as far as it fits.
+    """
+    reads, bypassed, written = Counter[tuple[str, int]](), Counter[str](), Counter[int]()
+    for kind, works in counts.items():
+        for work, count in works.items():
+            if isinstance(work, Transfer) and work.pipe != MTE2:
+                written[work.argument] += work.size_bytes * count
+            elif isinstance(work, Transfer) and work.bypasses_l2:
+                bypassed[kind] += work.size_bytes * count
+            elif isinstance(work, Transfer):
+                reads[kind, work.argument] += work.size_bytes * count
+    workspaces = written.keys() & {argument for _, argument in reads}
+    held = {key: min(size, sizes.get(key[1], size)) for key, size in reads.items() if key[1] not in workspaces}
+    dirty = {each: min(size, sizes.get(each, 0 if each in workspaces else size)) for each, size in written.items()}
+
+    def overflow(size_bytes: float) -> float:
+        return max(0, 1 - chip.l2_mib * 2**20 / max(size_bytes, 1))
+
+    footprint_bytes = sum(held.values()) + sum(dirty.values())
+    cold_share = 1 - retained_share(chip, footprint_bytes + between_bytes)
+    spilled_share = overflow(sum(dirty[argument] for argument in workspaces))
+    missed = {kind: float(bypassed[kind]) for kind in counts}
+    for (kind, argument), size in reads.items():
+        missed[kind] += size * spilled_share if argument in workspaces else held[kind, argument] * cold_share
+    return missed, sum(dirty.values()) * overflow(footprint_bytes)
 
 
 def _uses(trace: Trace, counts: Counter[Work]) -> list[Use]:

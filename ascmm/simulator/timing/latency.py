@@ -1,100 +1,139 @@
-"""The time of a launch: its busiest core is simulated, and the others take their share of L2 and HBM."""
+"""The time of a launch: its busiest block is simulated, and the others take their share of L2 and HBM."""
 
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 from ascmm import rates
 from ascmm.architectures import MTE2, SCALAR
-from ascmm.hardware import Chip, Profile
-from ascmm.simulator.call import Call
-from ascmm.simulator.timing import l2
-from ascmm.simulator.timing.crowding import crowding
+from ascmm.hardware import Profile
+from ascmm.simulator.call import Seat
+from ascmm.simulator.timing.activity import Activity
+from ascmm.simulator.timing.block import Schedule
 from ascmm.simulator.timing.pipeline import Cost, Pipeline
-from ascmm.simulator.timing.trace import Stream, Trace
-from ascmm.simulator.work import Move, Multiply, Overhead, Signal, Transfer, Work, transferred_bytes
+from ascmm.simulator.timing.trace import Stream
+from ascmm.simulator.work import Compute, CrossSignal, Move, Multiply, Overhead, ScalarAccess, Signal, Transfer, Work
 
 TICKS_PER_CYCLE = 16
-
-
-@dataclass(frozen=True)
-class Activity:
-    """All that a launch's time depends on, except the profile. Calibration times one under many profiles."""
-
-    chip: Chip
-    blocks: int
-    stream: Stream  # of the busiest core
-    phases: tuple[tuple[float, int], ...]  # shares of that core's work, with the number of cores then at work
-    miss_share: float  # HBM traffic for each byte that a core reads
-    crowding: float
-
-    @classmethod
-    def of(cls, call: Call, trace: Trace, *, warm: bool, between_bytes: float = 0) -> "Activity":
-        """With `warm`, the same launch ran before, and since then `between_bytes` of other data."""
-        counts: Counter[Work] = Counter()
-        for stream, cores in Counter(trace.streams).items():
-            counts.update({work: count * cores for work, count in stream.counts.items()})
-        read = transferred_bytes(counts, MTE2)
-        missed = l2.hbm_bytes(trace, counts, call.chip, between_bytes if warm else 2**40)
-        weights = sorted(stream.weight for stream in trace.streams)
-        steps = [(more - less) / weights[-1] for less, more in zip([0, *weights], weights, strict=False)]
-        phases = tuple((share, len(steps) - index) for index, share in enumerate(steps) if share)
-        busiest = max(trace.streams, key=lambda stream: stream.weight)
-        return cls(call.chip, call.blocks, busiest, phases, max(0, missed) / max(read, 1), crowding(call))
 
 
 class Timing:
     def __init__(self, activity: Activity, profile: Profile) -> None:
         self._activity, self._profile = activity, profile
-        self._cost = cache(self._work_cost)
-        self.pipes = tuple(activity.chip.cube.pipes)
-        self._pipeline = Pipeline(self._cost, self.pipes, activity.chip.queue_depth)
         self._ticks_per_us = activity.chip.clock_mhz * TICKS_PER_CYCLE
+        self._pipelines = {kind: self._pipeline(kind) for kind in activity.traffic}
+        self._schedule = Schedule(activity.pieces, self._pipelines)
+        self.seats = list(activity.streams)  # the cores of the busiest block
         self.launch_us = rates.launch_us(profile, activity.blocks)
-        self.latency_us = self.launch_us + self._pipeline.ticks(activity.stream) / self._ticks_per_us
+        self.latency_us = self.launch_us + max(self._schedule.ticks, self._hbm_ticks()) / self._ticks_per_us
+
+    @property
+    def pipes(self) -> tuple[str, ...]:
+        return tuple(self.busy_us)
+
+    def pipes_of(self, seat: Seat) -> tuple[str, ...]:
+        return tuple(self._activity.chip.design.core_kinds[seat.kind].pipes)
 
     @property
     def busy_us(self) -> dict[str, float]:
-        """How long each pipe of the busiest core works."""
-        ticks = dict.fromkeys(self.pipes, 0)
-        for work, count in self._activity.stream.counts.items():
-            ticks[work.pipe] += self._cost(work).busy * count
-            ticks[SCALAR] += self._cost(work).issue * count
-        return {pipe: busy / self._ticks_per_us for pipe, busy in ticks.items()}
+        """How long each pipe of the busiest block works. Of two vector cores, the busier one counts.
 
-    def timeline(self) -> Iterator[tuple[Work, float, float]]:
-        """Each instruction of the busiest core that takes time, with its start and duration in microseconds."""
-        for work, start in self._pipeline.timeline(self._activity.stream):
-            issue, busy, _ = self._cost(work)
-            start, busy = (start - issue, issue) if isinstance(work, Overhead) else (start, busy)
-            if busy:
-                yield work, self.launch_us + start / self._ticks_per_us, busy / self._ticks_per_us
+        In a mixed kernel, the vector core's "mte2" and "scalar" are called "v.mte2" and "v.scalar".
+        """
+        busy_us: dict[str, float] = {}
+        first = self.seats[0]
+        for seat in self.seats:
+            for pipe, ticks in self._busy_ticks(seat).items():
+                name = f"v.{pipe}" if seat.kind != first.kind and pipe in self.pipes_of(first) else pipe
+                busy_us[name] = max(busy_us.get(name, 0), ticks / self._ticks_per_us)
+        return busy_us
 
-    def _work_cost(self, work: Work) -> Cost:
-        activity, chip, profile = self._activity, self._activity.chip, self._profile
+    def timeline(self, seat: Seat | None = None) -> Iterator[tuple[Work, float, float]]:
+        """Each instruction of one of `seats` that takes time, with its start and duration in microseconds."""
+        seat = seat or self.seats[0]
+        for work, start, ticks in self._spans(seat):
+            if ticks and work.pipe in self.pipes_of(seat):
+                yield work, self.launch_us + start / self._ticks_per_us, ticks / self._ticks_per_us
+
+    def _spans(self, seat: Seat) -> Iterator[tuple[Work, int, int]]:
+        yield from self._schedule.waits(seat)
+        for work, start in self._schedule.timeline(seat):
+            issue, busy, _ = self._pipelines[seat.kind].cost(work)
+            yield (work, start - issue, issue) if isinstance(work, Overhead | ScalarAccess) else (work, start, busy)
+
+    def _busy_ticks(self, seat: Seat) -> dict[str, int]:
+        ticks = dict.fromkeys(self.pipes_of(seat), 0)
+        for work, count in self._activity.streams[seat].counts.items():
+            issue, busy, _ = self._pipelines[seat.kind].cost(work)
+            ticks[SCALAR] += issue * count
+            if work.pipe in ticks:
+                ticks[work.pipe] += busy * count
+        return ticks
+
+    def _pipeline(self, kind: str) -> Pipeline:
+        """A kernel may name the pipes of the other kind of core, as a TPipe does. They hold nothing up."""
+        chip = self._activity.chip
+        pipes = dict.fromkeys(chip.design.core_kinds[kind].pipes)
+        for piece in {piece for seat, pieces in self._activity.pieces.items() if seat.kind == kind for piece in pieces}:
+            pipes |= dict.fromkeys(work.pipe for work in (piece.counts if isinstance(piece, Stream) else [piece]))
+        return Pipeline(cache(partial(self._cost, kind)), tuple(pipes), chip.queue_depth)
+
+    def _hbm_bytes(self) -> float:
+        missed_bytes = sum(traffic.missed_bytes for traffic in self._activity.traffic.values())
+        return missed_bytes + self._activity.written_back_bytes * self._profile.write_back_cost
+
+    def _hbm_ticks(self) -> float:
+        """Loads are timed as if their kind of core had HBM to itself, so this bounds a kernel whose two kinds stream."""
+        if list(self._activity.traffic) == ["cube"] and not self._activity.written_back_bytes:
+            return 0
+        return TICKS_PER_CYCLE * self._hbm_bytes() / rates.hbm_bytes_per_cycle(self._activity.chip, self._profile)
+
+    def _miss_share(self, kind: str) -> float:
+        """HBM traffic for each byte that such a core reads. The reads that miss also pay for what they evict."""
+        _, read_bytes, missed_bytes = self._activity.traffic[kind]
+        all_missed_bytes = sum(traffic.missed_bytes for traffic in self._activity.traffic.values())
+        return missed_bytes and missed_bytes / max(read_bytes, 1) * (self._hbm_bytes() / all_missed_bytes)
+
+    def _cost(self, kind: str, work: Work) -> Cost:
+        chip, profile = self._activity.chip, self._profile
         issue, busy, latency = profile.issue_cycles, 0.0, 0.0
         match work:
-            case Transfer(pipe, rows, row_bytes, pitch_bytes, converts):
-                shape = rates.TransferShape(rows, row_bytes, pitch_bytes, converts)
-                for share, cores in activity.phases:
-                    if pipe == MTE2:
-                        busy += share * rates.load_cycles(
-                            chip, profile, shape, cores, activity.miss_share, activity.crowding
-                        )
-                    else:
-                        busy += share * rates.store_cycles(chip, profile, shape, cores)
-                latency = profile.memory_latency_cycles
+            case Transfer():
+                busy, latency = self._transfer_cycles(kind, work)
             case Move(_, size_bytes, memory):
-                busy, latency = (
-                    rates.move_cycles(chip, profile, size_bytes, memory == "L0A"),
-                    rates.MOVE_LATENCY_CYCLES,
-                )
+                busy = rates.move_cycles(chip, profile, size_bytes, memory == "L0A")
+                latency = rates.MOVE_LATENCY_CYCLES
             case Multiply(_, rows, columns, depth, element_bytes):
                 busy = rates.multiply_cycles(chip, profile, rows * columns * depth, element_bytes)
                 latency = rates.MMAD_LATENCY_CYCLES
+            case Compute(repeats=repeats, ragged=ragged, bank_conflict=bank_conflict):
+                busy = max(rates.LEAST_VECTOR_CYCLES, work.weight, 2 * repeats * bank_conflict)
+                latency = profile.vector_latency_cycles + rates.RAGGED_COUNT_CYCLES * ragged
+                if self._activity.auto_sync:  # as if the compiler put a barrier after each
+                    busy, latency = busy + latency, 0
+            case ScalarAccess(memory=memory):
+                issue = profile.scalar_read_cycles if memory == "GM" else rates.SCALAR_UB_CYCLES
             case Signal():
                 latency = profile.flag_cycles
+            case CrossSignal():
+                latency = profile.cross_core_cycles
             case Overhead(_, constant, static):
                 issue = getattr(profile, constant) * (rates.STATIC_SCALAR_SHARE if static else 1)
         return Cost(*(round(cycles * TICKS_PER_CYCLE) for cycles in (issue, busy, latency)))
+
+    def _transfer_cycles(self, kind: str, work: Transfer) -> tuple[float, float]:
+        """How long it occupies its pipe, and how much later its data arrives."""
+        chip, profile, miss_share = self._activity.chip, self._profile, self._miss_share(kind)
+        shape = rates.TransferShape(work.rows, work.row_bytes, work.pitch_bytes, work.converts)
+        latency = profile.memory_latency_cycles if kind == "cube" else profile.ub_latency_cycles
+        match kind, work.pipe == MTE2:
+            case "cube", True:
+                cycles = partial(rates.load_cycles, miss_share=miss_share, crowding=self._activity.crowding)
+            case "cube", False:
+                cycles = partial(rates.store_cycles)
+            case _, True:
+                cycles = partial(rates.ub_load_cycles, miss_share=miss_share)
+                latency += profile.ub_miss_cycles * min(miss_share, 1)
+            case _:
+                cycles = partial(rates.ub_store_cycles)
+        phases = self._activity.traffic[kind].phases
+        return sum(share * cycles(chip, profile, shape, cores) for share, cores in phases), latency

@@ -5,7 +5,7 @@ therefore ends exactly as it did then, and is looked up rather than played.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -30,39 +30,58 @@ class State(NamedTuple):
 
 
 class Pipeline:
+    """States go by their numbers, and 0 is that of an idle core."""
+
     def __init__(self, cost: Callable[[Work], Cost], pipes: Sequence[str], queue_depth: int) -> None:
+        self.cost, self._pipes = cost, pipes
         self._step = cache(lambda work: (work, type(work), pipes.index(work.pipe), *cost(work)))
         self._scalar, self._queue_depth = pipes.index(SCALAR), queue_depth
         idle = State((0,) * len(pipes), (0,) * len(pipes), (), ((),) * len(pipes))
         self._states, self._numbers = [idle], {idle: 0}
         self._known: dict[tuple[Stream, int], tuple[int, int]] = {}
+        self.idle = cache(self._idle)
 
-    def ticks(self, stream: Stream) -> int:
-        elapsed, state = self._advance(stream, 0)
-        return elapsed + max(self._states[state].finished)
+    def advance(self, stream: Stream, state: int) -> tuple[int, int]:
+        """The ticks that it takes to issue a stream, and the state after that."""
+        if (key := (stream, state)) not in self._known:
+            elapsed = 0
+            for part in stream.parts:
+                ticks, state = self._known.get((part, state)) or self.advance(part, state)
+                elapsed += ticks
+            if stream.works:
+                elapsed, after = self._play(stream, self._states[state], None)
+                state = self._number(after)
+            self._known[key] = elapsed, state
+        return self._known[key]
 
-    def timeline(self, stream: Stream) -> Iterator[tuple[Work, int]]:
-        """Each instruction with the tick at which it starts."""
-        now, state = 0, self._states[0]
+    def finished(self, state: int) -> int:
+        """The ticks until all results are in."""
+        return max(self._states[state].finished)
+
+    def drained(self, state: int, pipe: str) -> int:
+        """The ticks until one pipe has done all that it was given."""
+        free, finished, *_ = self._states[state]
+        return max(free[index := self._pipes.index(pipe)], finished[index])
+
+    def timeline(self, stream: Stream, now: int, number: int) -> Iterator[tuple[Work, int]]:
+        """Each instruction with the tick at which it starts, if the stream does so `now` from the state `number`."""
+        state = self._states[number]
         for leaf in _leaves(stream):
             starts: list[int] = []
             elapsed, state = self._play(leaf, state, starts.append)
             yield from ((work, now + start) for work, start in zip(leaf.works, starts, strict=True))
             now += elapsed
 
-    def _advance(self, stream: Stream, state: int) -> tuple[int, int]:
-        if (key := (stream, state)) not in self._known:
-            elapsed = 0
-            for part in stream.parts:
-                ticks, state = self._known.get((part, state)) or self._advance(part, state)
-                elapsed += ticks
-            if stream.works:
-                elapsed, after = self._play(stream, self._states[state], None)
-                state = self._numbers.setdefault(after, len(self._states))
-                if state == len(self._states):
-                    self._states.append(after)
-            self._known[key] = elapsed, state
-        return self._known[key]
+    def _idle(self, state: int, ticks: int) -> int:
+        """The state after the scalar unit has issued nothing for a while."""
+        free, finished, flags, queues = self._states[state]
+        return self._number(_seen_from(ticks, free, finished, flags, queues))
+
+    def _number(self, state: State) -> int:
+        if state not in self._numbers:
+            self._numbers[state] = len(self._states)
+            self._states.append(state)
+        return self._numbers[state]
 
     def _play(self, leaf: Stream, state: State, note: Callable[[int], None] | None) -> tuple[int, State]:
         now, depth = 0, self._queue_depth
@@ -77,6 +96,8 @@ class Pipeline:
             if kind is Await:
                 if (raised := flags.pop(work.flag, 0)) > start:
                     start = raised
+                if pipe == self._scalar:
+                    now = start
             elif kind is Signal:
                 flags[work.flag] = (finished[pipe] if finished[pipe] > start else start) + latency
             elif kind is Barrier:
@@ -88,10 +109,16 @@ class Pipeline:
             queue.append(start)
             if note:
                 note(start)
-        return now, State(
+        return now, _seen_from(now, free, finished, flags.items(), queues)
+
+
+def _seen_from(
+    now: int, free: Iterable[int], finished: Iterable[int], flags: Iterable[tuple[str, int]], queues: Iterable[Iterable[int]]
+) -> State:
+    return State(
             tuple([tick - now if tick > now else 0 for tick in free]),
             tuple([tick - now if tick > now else 0 for tick in finished]),
-            tuple(sorted([(flag, tick - now) for flag, tick in flags.items() if tick > now])),
+            tuple(sorted([(flag, tick - now) for flag, tick in flags if tick > now])),
             tuple([tuple([tick - now for tick in queue if tick > now]) for queue in queues]),
         )
 

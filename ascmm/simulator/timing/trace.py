@@ -6,17 +6,21 @@ trace near the number of output tiles, not of instructions.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
-from ascmm.simulator.call import Call, Machine
+from ascmm.architectures import BLOCK_BYTES
+from ascmm.simulator.call import Call, Machine, Seat
 from ascmm.simulator.memory import Tile
 from ascmm.simulator.reading.instruction import Instruction
-from ascmm.simulator.work import Work
+from ascmm.simulator.work import Compute, Work
 
 LEAF_LENGTH = 64  # below this, timing a run of instructions again is cheaper than looking it up
+BANK_GROUPS = 16  # UB's data blocks lie in them in turn, so each source of a repeat takes half
+
+Stores = list[tuple[int, Tile]]  # each with the index of the argument that it goes to
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,32 +42,48 @@ class Stream:
         return sum(work.weight for work in self.works) + sum(part.weight for part in self.parts)
 
 
-@dataclass(frozen=True)
 class Trace:
-    """The stream of each block, and the tiles that it stores."""
+    """The stream of each core of a launch, and the tiles that it stores."""
 
-    streams: list[Stream]
-    tiles: list[list[Tile]]
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.seats = [seat for block in range(call.blocks) for seat in call.seats(block)]
+        # A vector core stores many small pieces. Its timing needs none of them, so they are listed only on request.
+        recordings = self._with_tiles if call.program.kernel_type == "cube" else self._record(tiles=False)
+        self.streams = [stream for stream, _ in recordings]
+
+    @cached_property
+    def tiles(self) -> list[list[Tile]]:
+        return [[tile for _, tile in stores] for _, stores in self._with_tiles]
 
     @property
     def all_tiles(self) -> list[Tile]:
         return list(chain.from_iterable(self.tiles))
 
+    def tiles_of(self, argument: int) -> list[Tile]:
+        """The tiles that all cores store through one of the kernel's pointers."""
+        return [tile for _, stores in self._with_tiles for target, tile in stores if target == argument]
+
+    @cached_property
+    def _with_tiles(self) -> list[tuple[Stream, Stores]]:
+        return self._record(tiles=True)
+
+    def _record(self, *, tiles: bool) -> list[tuple[Stream, Stores]]:
+        known = dict[Hashable, Any]()
+        recorders = [Recorder(self._call, seat, known) for seat in self.seats]
+        for recorder in recorders:
+            self._call.program.trace(recorder, tiles=tiles)
+        return [(recorder.shared(recorder.close()), recorder.stores) for recorder in recorders]
+
 
 def record_trace(call: Call) -> Trace:
-    trace, known = Trace([], []), dict[Hashable, Any]()
-    for block in range(call.blocks):
-        recorder = Recorder(call, block, known)
-        call.program.trace(recorder)
-        trace.streams.append(recorder.close())
-        trace.tiles.append(recorder.tiles)
-    return trace
+    return Trace(call)
 
 
 class Recorder(Machine):
-    def __init__(self, call: Call, block: int, known: dict[Hashable, Any]) -> None:
-        super().__init__(call, block)
-        self.tiles: list[Tile] = []
+    def __init__(self, call: Call, seat: Seat, known: dict[Hashable, Any]) -> None:
+        super().__init__(call, seat)
+        self.stores: Stores = []
         self.turns: tuple[int, ...] = (0, 0, 0, 0)  # the buffers that the Matmul API used last
         self._known = known
         self._works: list[Work] = []
@@ -77,7 +97,12 @@ class Recorder(Machine):
 
     def store(self, instruction: Instruction, address: int) -> None:
         self._works += instruction.works
-        self.tiles.append(instruction.stored_tile(address))
+        self.stores.append((instruction.places[0].argument, instruction.stored_tile(address)))
+
+    def combine(self, instruction: Instruction, distance_bytes: int) -> None:
+        """An instruction with two sources in UB, which lie that far apart."""
+        clear = distance_bytes // BLOCK_BYTES % BANK_GROUPS == BANK_GROUPS // 2
+        self._works += instruction.works if clear else _conflicting(instruction.works)
 
     def section(self, body: Callable[..., Any], *arguments: Hashable) -> Any:
         """Record `body(self, *arguments)` once, then reuse it. It must store nothing, and depend on nothing else."""
@@ -104,12 +129,17 @@ class Recorder(Machine):
         if not self._parts:
             return Stream(works=tuple(self._works))
         self._flush()
-        return self._shared(Stream(parts=tuple(self._parts)))
+        return self.shared(Stream(parts=tuple(self._parts)))
 
     def _flush(self) -> None:
         if self._works:
-            self._parts.append(self._shared(Stream(works=tuple(self._works))))
+            self._parts.append(self.shared(Stream(works=tuple(self._works))))
             self._works = []
 
-    def _shared(self, stream: Stream) -> Stream:
+    def shared(self, stream: Stream) -> Stream:
         return self._known.setdefault(stream.works or stream.parts, stream)
+
+
+@lru_cache(maxsize=4096)
+def _conflicting(works: tuple[Work, ...]) -> tuple[Work, ...]:
+    return tuple(replace(work, bank_conflict=True) if isinstance(work, Compute) else work for work in works)

@@ -1,0 +1,75 @@
+"""Cross-core flags: whose sets reach whom, and the turns that cores take while they wait for each other.
+
+A set carries a stamp to those who wait for it: a clock when hazards are sought, and a tick when a kernel is timed.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, reduce
+from typing import Generic, TypeVar
+
+from ascmm.simulator.call import Seat
+from ascmm.simulator.faults import Fault
+from ascmm.simulator.work import ALL_CORES, VECTOR_PAIR, CrossAwait, CrossSignal
+
+Stamp = TypeVar("Stamp")
+
+
+class CrossCoreFlags(Generic[Stamp]):
+    """Each core has a counter for each flag, which rises once every core of a group has set that flag."""
+
+    def __init__(self, seats: Sequence[Seat], join: Callable[[Stamp, Stamp], Stamp]) -> None:
+        self._seats, self._join = seats, join
+        self.parties = cache(self._parties)
+        self.counters: dict[tuple[Seat, int], deque[Stamp]] = defaultdict(deque)
+        # Sets, by core, flag and mode, that the rest of their group has yet to match.
+        self.unmatched: dict[tuple[Seat, int, int], deque[Stamp]] = defaultdict(deque)
+
+    def set(self, seat: Seat, signal: CrossSignal, stamp: Stamp) -> None:
+        setters, waiters = self.parties(seat, signal.mode)
+        if not waiters:
+            raise Fault(signal.location, f"mode {signal.mode} needs both kinds of core: use kernel type MIX_AIC_1_2")
+        if seat not in setters:
+            raise Fault(signal.location, f"mode {signal.mode} is for vector cores, and this runs on {seat}")
+        self.unmatched[seat, signal.flag, signal.mode].append(stamp)
+        sets = [self.unmatched[setter, signal.flag, signal.mode] for setter in setters]
+        if all(sets):
+            joined = reduce(self._join, [each.popleft() for each in sets])
+            for waiter in waiters:
+                self.counters[waiter, signal.flag].append(joined)
+
+    def take(self, seat: Seat, flag: int) -> Stamp:
+        return self.counters[seat, flag].popleft()
+
+    def run(self, cores: Mapping[Seat, Iterator[CrossAwait]]) -> None:
+        """Run cores to their end. Each yields what it waits for, and goes on once there is something to `take`."""
+        waiting = {seat: wait for seat, core in cores.items() if (wait := next(core, None))}
+        while waiting:
+            ready = [seat for seat, wait in waiting.items() if self.counters[seat, wait.flag]]
+            if not ready:
+                raise _deadlock(waiting)
+            for seat in ready:
+                if wait := next(cores[seat], None):
+                    waiting[seat] = wait
+                else:
+                    del waiting[seat]
+
+    def _parties(self, seat: Seat, mode: int) -> tuple[list[Seat], list[Seat]]:
+        """The cores that must all set a flag along with this one, and those whose counters then rise."""
+        if mode == ALL_CORES:
+            alike = [other for other in self._seats if other.kind == seat.kind]
+            return alike, alike
+        block = [other for other in self._seats if other.block == seat.block]
+        if len(block) == 1:
+            return block, []
+        if mode == VECTOR_PAIR:
+            pair = [other for other in block if other.kind == "vector"]
+            return pair, pair
+        return [other for other in block if other.kind == seat.kind], [o for o in block if o.kind != seat.kind]
+
+
+def _deadlock(waiting: Mapping[Seat, CrossAwait]) -> Fault:
+    (seat, wait), *rest = waiting.items()
+    reason = f"deadlock: {seat} waits for cross-core flag {wait.flag}, which nothing will set"
+    elsewhere = {each.location: other for other, each in reversed(rest) if each.location != wait.location}
+    return Fault(wait.location, "; ".join([reason, *(f"{other} waits at {at}" for at, other in elsewhere.items())]))

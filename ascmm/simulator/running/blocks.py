@@ -1,0 +1,116 @@
+"""Runs the cores of a launch together, and finds the faults that lie between them.
+
+Cores take turns in one fixed order, but no verdict depends on it: each flag carries a clock, which says what has
+certainly finished, and an access to global memory is judged by that alone.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ascmm.architectures import SCALAR
+from ascmm.simulator.call import Call, Seat
+from ascmm.simulator.faults import Fault
+from ascmm.simulator.flags import CrossCoreFlags
+from ascmm.simulator.memory import Buffer, Tile
+from ascmm.simulator.running.core import Core
+from ascmm.simulator.running.sharing import Access, History, Rows
+from ascmm.simulator.work import CrossAwait, CrossSignal
+
+MOST_SETS = 15  # that a flag's counter holds
+VERBS = {"read": ("reads", "reading"), "write": ("writes", "writing"), "add": ("adds to", "adding to")}
+
+# For a core and a pipe, the time of the latest instruction that has finished. For a core and a flag, its waits so far.
+Clock = Counter[tuple[Seat, str | int]]
+
+
+class Stamp(NamedTuple):
+    clock: Clock
+    signal: CrossSignal
+
+
+def execute(call: Call, blocks: Iterable[int] | None = None, wanted: Container[Tile] | None = None) -> list[Tile]:
+    """Run all blocks of a call, or some, and return the tiles that they stored. Raises `Fault`.
+
+    With `wanted`, the Matmul API computes those tiles alone. If that is empty, no kernel computes or stores anything,
+    which makes a quick search for faults.
+    """
+    seats = [seat for block in (range(call.blocks) if blocks is None else blocks) for seat in call.seats(block)]
+    with np.errstate(all="ignore"):  # the padding of a ragged tile is poison, and is multiplied like the rest
+        return _Execution(call, seats, wanted).run()
+
+
+class _Execution:
+    def __init__(self, call: Call, seats: list[Seat], wanted: Container[Tile] | None) -> None:
+        self._call, self._seats, self._wanted = call, seats, wanted
+        self._flags = CrossCoreFlags[Stamp](seats, lambda one, other: Stamp(one.clock | other.clock, one.signal))
+        self._clocks: dict[Seat, Clock] = defaultdict(Counter)  # what each core has learnt from its waits
+        self._last_sets: dict[tuple[Seat, int], Stamp] = {}
+        self._histories: dict[Buffer, History] = {}
+        self._tiles: list[Tile] = []
+
+    def run(self) -> list[Tile]:
+        self._flags.run({seat: self._run_core(seat) for seat in self._seats})
+        for stamps in (*self._flags.counters.values(), *self._flags.unmatched.values()):
+            for _, signal in stamps:
+                raise Fault(signal.location, f"cross-core flag {signal.flag} is left set for the next kernel")
+        return self._tiles
+
+    def _run_core(self, seat: Seat) -> Iterator[CrossAwait]:
+        core = Core(self._call, seat, self._wanted)
+        core.watch = partial(self._access, core)
+        for instruction in self._call.program.start(core):
+            match work := instruction.work:
+                case CrossSignal():
+                    core.require(instruction)
+                    self._set(core, work)
+                case CrossAwait():
+                    yield work
+                    self._take(core, work.flag)
+        core.finish()
+        self._tiles += core.tiles
+
+    def _set(self, core: Core, signal: CrossSignal) -> None:
+        seat, flag = core.seat, signal.flag
+        own = {(seat, pipe): time for pipe, time in core.hazards.clock(signal.pipe).items()}
+        stamp = Stamp(self._clocks[seat] | Clock(own), signal)
+        previous, self._last_sets[seat, flag] = self._last_sets.get((seat, flag), stamp), stamp
+        for waiter in self._flags.parties(seat, signal.mode)[1]:
+            # However quick the waiter happened to be, only the waits that this core has heard of are sure.
+            unsure_waits = self._clocks[waiter][waiter, flag] - stamp.clock[waiter, flag]
+            untaken = len(self._flags.counters[waiter, flag]) + len(self._flags.unmatched[seat, flag, signal.mode])
+            if untaken + unsure_waits >= MOST_SETS:
+                reason = f"{seat} may set cross-core flag {flag} more than {MOST_SETS} times before {waiter} waits"
+                raise Fault(signal.location, f"counter overflow: {reason}")
+            if untaken + unsure_waits and not previous.clock <= stamp.clock:
+                reason = f"this set of cross-core flag {flag} may overtake the one on {previous.signal.pipe}"
+                raise Fault(signal.location, f"race: {reason} at {previous.signal.location}")
+        self._flags.set(seat, signal, stamp)
+
+    def _take(self, core: Core, flag: int) -> None:
+        clock = self._clocks[core.seat]
+        clock |= self._flags.take(core.seat, flag).clock
+        clock[core.seat, flag] += 1
+        core.hazards.learn(SCALAR, {pipe: clock[core.seat, pipe] for pipe in core.kind.pipes})
+
+    def _access(self, core: Core, buffer: Buffer, rows: Rows, use: str, location: str) -> None:
+        if hasattr(core, "matmul"):  # the Matmul API orders its own copies, out of sight
+            return
+        if buffer not in self._histories:
+            self._histories[buffer] = History(buffer.size_bytes)
+        pipe, time = core.hazards.latest
+        for earlier in self._histories[buffer].add(rows, Access(core.seat, pipe, use, time, location)):
+            if earlier.seat == core.seat:
+                ordered = core.hazards.has_waited(pipe, earlier.pipe, earlier.time)
+            else:
+                ordered = earlier.time <= self._clocks[core.seat][earlier.seat, earlier.pipe]
+            if not ordered:
+                name = self._call.program.names[self._call.arguments.index(buffer)]
+                raise Fault(
+                    location,
+                    f"race in {name}: {pipe} of {core.seat} {VERBS[use][0]} what {earlier.pipe} of {earlier.seat} "
+                    f"may still be {VERBS[earlier.use][1]} at {earlier.location}",
+                )

@@ -1,0 +1,71 @@
+"""Remembers who has touched each byte of a buffer in global memory, so that races on it can be found."""
+
+from collections.abc import Iterator
+from math import gcd
+from typing import NamedTuple
+
+import numpy as np
+
+from ascmm.architectures import BLOCK_BYTES
+from ascmm.simulator.call import Seat
+
+
+class Rows(NamedTuple):
+    """`number` rows of `length` bytes that start `pitch` apart."""
+
+    address: int
+    number: int
+    pitch: int
+    length: int
+
+
+class Access(NamedTuple):
+    seat: Seat
+    pipe: str
+    use: str  # "read", "write" or "add"
+    time: int  # as its core's `Hazards` counts
+    location: str
+
+
+class History:
+    """Each unit of the buffer has a state: its last write, and each pipe's latest reads and atomic adds since then."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self._unit_bytes = BLOCK_BYTES  # shrinks as soon as an access splits a unit
+        self._units = np.zeros(size_bytes // BLOCK_BYTES + 1, np.int32)
+        self._states: list[tuple[Access, ...]] = [()]
+        self._early_reads: list[tuple[Rows, Access]] | None = []  # most buffers are only ever read
+
+    def add(self, rows: Rows, access: Access) -> Iterator[Access]:
+        """Note an access, and yield the earlier ones that it must not overtake."""
+        if self._early_reads is not None:
+            if access.use == "read":
+                self._early_reads.append((rows, access))
+                return
+            reads, self._early_reads = self._early_reads, None
+            for read in reads:
+                self._mark(*read)
+        for state in self._mark(rows, access):
+            yield from (earlier for earlier in state if earlier.use != access.use or access.use == "write")
+
+    def _mark(self, rows: Rows, access: Access) -> list[tuple[Access, ...]]:
+        """Move the units on to new states, and return their old ones."""
+        units = self._view(rows)
+        numbers = np.unique(units)
+        states = [self._states[number] for number in numbers]
+        if access.use == "write":
+            units[...] = len(self._states)
+            self._states.append((access,))
+        else:
+            units[...] = len(self._states) + numbers.searchsorted(units)
+            self._states += [(*(each for each in state if each[:3] != access[:3]), access) for state in states]
+        return states
+
+    def _view(self, rows: Rows) -> np.ndarray:
+        pitch = rows.pitch * (rows.number > 1)
+        unit = gcd(self._unit_bytes, rows.address, pitch, rows.length)
+        if unit < self._unit_bytes:
+            self._units, self._unit_bytes = self._units.repeat(self._unit_bytes // unit), unit
+        size = self._units.itemsize
+        shape, strides = (rows.number, rows.length // unit), (pitch // unit * size, size)
+        return np.ndarray(shape, self._units.dtype, self._units, rows.address // unit * size, strides)
