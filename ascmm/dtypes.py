@@ -26,7 +26,14 @@ DTYPES: dict[str, Dtype] = {
         Dtype("bf16", 16, "bf16", "float16", "bfloat16", "bfloat16", sum_dtype="fp32", outputs=("bf16", "fp32")),
         Dtype("fp32", 32, "f32", "float32", "float32", "float32", sum_dtype="fp32", outputs=("fp32",)),
         Dtype("int8", 8, "i8", "int8", "int8", "int8", sum_dtype="int32", outputs=("int32", "fp16")),
+        # Two to a byte, the even element in the low half. Kernels declare int8 and cast.
+        Dtype("int4", 4, "i4", "int8", "int4", "int8"),
+        Dtype("int16", 16, "i16", "int16", "int16", "int16"),
         Dtype("int32", 32, "i32", "int32", "int32", "int32"),
+        Dtype("int64", 64, "i64", "int64", "int64", "int64"),
+        Dtype("uint8", 8, "ui8", "uint8", "uint8", "uint8"),
+        Dtype("uint16", 16, "ui16", "uint16", "uint16", "uint16"),
+        Dtype("uint32", 32, "ui32", "uint32", "uint32", "uint32"),
         Dtype("uint64", 64, "ui64", "uint64", "uint64", "uint64"),
     )
 }

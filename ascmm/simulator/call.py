@@ -50,6 +50,7 @@ class Machine:
     """One core of a launch. Each subclass takes something else from its instructions."""
 
     matmul: Any  # the state of the Matmul API's model, once the kernel has registered an object
+    tpipe: Any = None  # the state of its TPipe, once it has a queue or buffer
 
     def __init__(self, call: Call, seat: Seat) -> None:
         self.call, self.seat = call, seat

@@ -16,6 +16,11 @@ class Place(NamedTuple):
     memory: str  # GM, which is global memory, or one of the core's own
     dtype: str
     argument: int = -1  # which of the kernel's pointers a tensor in GM derives from
+    bypasses_l2: bool = False
+
+    @property
+    def element_bits(self) -> int:
+        return DTYPES[self.dtype].bits
 
     @property
     def element_bytes(self) -> int:

@@ -1,5 +1,25 @@
 """The instructions that the simulator knows. Importing a module here registers its instructions with the lowering."""
 
-from ascmm.simulator.instructions import control, dataflow
+from ascmm.simulator.instructions import (
+    casts,
+    control,
+    copies,
+    dataflow,
+    elementwise,
+    queues,
+    rearranging,
+    reductions,
+    scalar_access,
+)
 
-__all__ = ["control", "dataflow"]
+__all__ = [
+    "casts",
+    "control",
+    "copies",
+    "dataflow",
+    "elementwise",
+    "queues",
+    "rearranging",
+    "reductions",
+    "scalar_access",
+]

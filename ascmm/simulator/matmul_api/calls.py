@@ -61,9 +61,9 @@ def _invocation(op: Operation, operands: list[Any]) -> Invoke:
             return Invoke(partial(model.set_sizes, ("singleCoreM", "singleCoreN", "singleCoreK")), sizes)
         case "set_org_shape", [m, n, k]:
             return Invoke(partial(model.set_sizes, ("M", "N", "Ka", "Kb")), [m, n, k, k])
-        case name, [Tensor(place, address), *_] if name in MATMUL_OPERANDS:
+        case name, [Tensor(place, address, _), *_] if name in MATMUL_OPERANDS:
             function = partial(model.set_operand, MATMUL_OPERANDS[name], place)
-        case "iterate_all", [Tensor(place, address), "0", *_]:
+        case "iterate_all", [Tensor(place, address, _), "0", *_]:
             function = partial(_iterate_all, op.location, place)
         case _:
             raise Unsupported(f"this use of {op.name} ({op.location})")

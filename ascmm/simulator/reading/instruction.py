@@ -32,6 +32,7 @@ class Arguments(NamedTuple):
     tensors: Sequence[Tensor] = ()  # the destination, then the sources
     fields: Sequence[str] = ()  # the fields that the kernel computes, as Python text
     fixed: Sequence[Any] = ()  # the fields before those, which the IR spells out
+    scalars: Sequence[str] = ()  # numbers that, like addresses, change its result but not its time
 
 
 INSTRUCTIONS: list[tuple[re.Pattern[str], type["Instruction"]]] = []
@@ -42,6 +43,7 @@ class Instruction:
     location: str
     places: tuple[Place, ...]  # the destination, then the sources
     routes: ClassVar[set[tuple[str, ...]]] = {()}  # the memories that `places` may lie in
+    crosses_cores: ClassVar[bool] = False  # it needs the other cores, so the kernel yields it to its caller
 
     # Operations and `asc.inline` fragments. A fragment is spelt out again here, not imported from the kernel, so
     # that a kernel cannot change its C++ without the simulator being taught what the new text means.
@@ -54,10 +56,10 @@ class Instruction:
     @classmethod
     def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
         """None for a form of the operation that this class does not model. Most take tensors, then one struct."""
-        return Arguments(operands[:-1], operands[-1])
+        return Arguments(operands[:-1], operands[-1]) if isinstance(operands[-1], list) else None
 
     def __post_init__(self) -> None:
-        name, route = type(self).__name__, tuple(place.memory for place in self.places)
+        name, route = self.title, tuple(place.memory for place in self.places)
         if route not in self.routes:
             raise Unsupported(f"{name} between {' and '.join(route)} ({self.location})")
         for each in fields(self):
@@ -66,6 +68,11 @@ class Instruction:
                 raise Unsupported(f"{name} with {each.name}={value} ({self.location})")
             if (limits := each.metadata.get("range")) and not limits[0] <= value <= limits[1]:
                 raise Fault(self.location, f"{name}.{each.name} is {value}; the field holds {limits[0]} to {limits[1]}")
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return type(self).__name__
 
     @classmethod
     def position(cls, name: str) -> int:
@@ -85,7 +92,7 @@ class Instruction:
         raise NotImplementedError
 
     def execute(self, core: Any, *addresses: int) -> None:
-        """Apply it to a `running.core.Core`."""
+        """Apply it to a `running.core.Core`. Its scalars, if it has any, follow the addresses."""
         raise NotImplementedError
 
     def stored_tile(self, address: int) -> Tile:

@@ -1,7 +1,9 @@
 """Reads the text form of PyAsc's IR, which has one operation per line, into a tree."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from ascmm.dtypes import DTYPES
@@ -35,6 +37,17 @@ class Operation:
         """What identifies the operation: its name or, for an `asc.inline` fragment, its C++."""
         return self.text.split('"')[1] if self.name == INLINE else self.name
 
+    def attribute(self, name: str) -> str | None:
+        """The value of `name = value` among the operation's attributes."""
+        found = re.search(rf"\b{name} = (\w+)", self.text)
+        return found[1] if found else None
+
+    def walk(self) -> Iterator["Operation"]:
+        """The operations within it, at any depth."""
+        for operation in chain.from_iterable(self.regions):
+            yield operation
+            yield from operation.walk()
+
     def unsupported(self) -> Unsupported:
         what = f"the inline code {self.spelling!r}" if self.name == INLINE else f"the operation {self.name}"
         return Unsupported(f"{what} ({self.location})")
@@ -45,11 +58,11 @@ def parse(text: str) -> Operation:
     aliases = dict(re.findall(r"^(#\w+) = loc\((.*)\)$", text, re.MULTILINE))
     stack = [Operation("root", "", [], regions=[[]])]
     for line in map(str.strip, text.splitlines()):
-        if not line or line.startswith("#"):
+        if not line or line.startswith(("#", "^")):  # a location, or the arguments of a `while` loop's body
             continue
         alias = LOCATION.search(line)
         line = line[: alias.start()] if alias else line
-        if line == "} else {":
+        if line.startswith("}") and line.endswith("{"):
             stack[-1].regions.append([])
         elif line.startswith("}"):
             stack.pop().location = _source_line(alias, aliases)
@@ -64,10 +77,15 @@ def parse(text: str) -> Operation:
     return next(operation for operation in module.regions[0] if operation.name == "func.func")
 
 
-def dtype_name(name: str) -> str:
+def dtype_name(name: str, location: str = "the kernel") -> str:
     if name not in DTYPE_NAMES:
-        raise Unsupported(f"tensors of type {name}")
+        raise Unsupported(f"values of type {name} ({location})")
     return DTYPE_NAMES[name]
+
+
+def element_type(op: Operation) -> str:
+    """The type of the elements of the tensor that an operation gives."""
+    return dtype_name(re.findall(r"x([a-z]+\d+)>", op.text)[-1], op.location)
 
 
 def _source_line(alias: re.Match[str] | None, aliases: dict[str, str]) -> str:

@@ -1,26 +1,21 @@
 """Translates a kernel's IR into Python functions: one for its numbers, one for its timing, and one for its outline."""
 
 import re
-import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from textwrap import indent
 from typing import Any
 
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.reading import ir
+from ascmm.simulator.reading import ir, parameters, scalars, tensors  # noqa: F401  (they register their operations)
+from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.reading.lowering import Lowering
 from ascmm.simulator.reading.statements import Assign, Body, Branch, Invoke, Issue, Loop, Statement
 
-# The leading fields of CANN's TCubeTiling, under the names that the IR uses.
-TILING_FIELDS = (
-    "usedCoreNum M N Ka Kb singleCoreM singleCoreN singleCoreK baseM baseN baseK depthA1 depthB1 stepM stepN isBias "
-    "transLength iterateOrder shareMode shareL1Size shareL0CSize shareUbSize batchM batchN singleBatchM singleBatchN "
-    "stepKa stepKb depthAL1CacheUB depthBL1CacheUB dbL0A dbL0B dbL0C"
-)
-
 
 class Program:
-    """A compiled kernel. `signature` gives each argument's kind: "int32", "pointer" or "tiling".
+    """A compiled kernel. `signature` gives each argument's kind: "pointer", "tiling", "struct" or a dtype.
 
     `kernel_type` says what a block is: a "cube" core, a "vector" core, or a cube and two vector cores ("mixed").
     With `auto_sync`, the compiler adds the barriers within the vector pipe, and the flags to and from the scalar unit.
@@ -29,29 +24,36 @@ class Program:
     def __init__(self, ir_text: str, kernel_type: str = "cube", auto_sync: bool = False) -> None:
         self.kernel_type, self.auto_sync = kernel_type, auto_sync
         function = ir.parse(ir_text)
-        lowering = Lowering(function)
-        self.location = function.location
-        self.signature = [kind for kind, _ in lowering.parameters]
-        self.names = [name for _, name in lowering.parameters]
-        self._run = _Translation(tracing=False).compile(lowering.statements)
-        self._trace = _Translation(tracing=True).compile(lowering.statements)
-        self._outline = _Outlining(tracing=True).compile(lowering.statements)
+        lowering = Lowering()
+        kinds = parameters.declare(lowering, function)
+        self.location, self.names, self.signature = function.location, list(kinds), list(kinds.values())
+        statements, functions = lowering.lower(function), scalars.FUNCTIONS | parameters.FUNCTIONS | lowering.functions
+        self._compiled = cache(lambda translation: translation(functions).compile(statements))
 
-    def run(self, machine: object) -> None:
-        """Give each instruction, with its addresses, to `machine.run`."""
-        self._call(self._run, machine)
+    def start(self, machine: Any) -> Iterator[Instruction]:
+        """Give each instruction, with its addresses, to `machine.run`, but yield those that cross cores."""
+        with self._faults():
+            yield from self._compiled(_Translation)(machine) or ()
 
-    def trace(self, machine: object) -> None:
-        """Give each instruction's work to a `Recorder`, and compute no address but those of stores."""
-        self._call(self._trace, machine)
+    def run(self, machine: Any) -> None:
+        """As `start`, on a machine that has no others to wait for."""
+        for instruction in self.start(machine):
+            machine.run(instruction)
+
+    def trace(self, machine: object, *, tiles: bool = True) -> None:
+        """Give each instruction's work to a `Recorder` and, with `tiles`, the address of each store."""
+        with self._faults():
+            self._compiled(_TileTracing if tiles else _Tracing)(machine)
 
     def outline(self, machine: object) -> None:
         """List each instruction and its addresses, as `ascmm.simulator.proof.outline` describes."""
-        self._call(self._outline, machine)
+        with self._faults():
+            self._compiled(_Outlining)(machine)
 
-    def _call(self, function: Callable[[object], None], machine: object) -> None:
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
         try:
-            function(machine)
+            yield
         except ZeroDivisionError as error:
             raise Fault(self.location, "the kernel divides by zero") from error
 
@@ -59,14 +61,13 @@ class Program:
 class _Translation:
     """Writes statements last to first, and drops all that nothing later needs."""
 
-    repeats_loads = True  # a loop that copies from GM may be looked up, since its addresses are not wanted
+    looks_up_loops = False
 
-    def __init__(self, tracing: bool) -> None:
-        self._tracing = tracing
-        self._objects: dict[str, Any] = {"unpack_tiling": unpack_tiling}
+    def __init__(self, functions: dict[str, Any]) -> None:
+        self._objects = dict(functions)
         self._sections: dict[str, str] = {}
 
-    def compile(self, statements: list[Statement]) -> Callable[[object], None]:
+    def compile(self, statements: list[Statement]) -> Callable[[object], Iterator[Instruction] | None]:
         kernel = _suite("def kernel(machine):", self._statements(statements, set()))
         exec("\n".join([*self._sections.values(), kernel]), self._objects)
         return self._objects["kernel"]
@@ -95,12 +96,16 @@ class _Translation:
         return code
 
     def _issue(self, issue: Issue) -> str:
-        instruction = f"{self._name(issue.make)}({_list(issue.fields)})"
-        if not self._tracing:
-            return f"machine.run({_list([instruction, *issue.addresses])})"
-        if issue.stores:
-            return f"machine.store({instruction}, {issue.addresses[0]})"
-        return f"machine.extend({instruction}.works)"
+        if issue.crosses_cores:
+            return f"yield {self._instruction(issue)}"
+        return f"machine.run({_list([self._instruction(issue), *issue.addresses])})"
+
+    def _instruction(self, issue: Issue) -> str:
+        return f"{self._name(issue.make)}({_list(issue.fields)})"
+
+    def _repeats(self, issue: Issue) -> bool:
+        """Whether a loop with this in it may be run once, and then looked up."""
+        return False
 
     def _branch(self, branch: Branch, live: set[str]) -> str:
         wanted = live.intersection(branch.results)
@@ -127,7 +132,7 @@ class _Translation:
         needs = needs - {loop.index, *carried} | _variables(*loop.bounds, *(loop.carried[name] for name in results))
         live -= wanted
         live |= needs
-        if not self._tracing or not _repeatable(loop.body, self.repeats_loads):
+        if not self.looks_up_loops or not _repeatable(loop.body, self._repeats):
             return "\n".join(code)
         name, inputs = f"loop_{loop.index}", sorted(needs)
         self._sections[name] = _suite(
@@ -147,14 +152,29 @@ class _Translation:
         return name
 
 
-def unpack_tiling(data: bytes) -> dict[str, int]:
-    names = TILING_FIELDS.split()
-    return dict(zip(names, struct.unpack_from(f"<{len(names)}i", data), strict=True))
+class _Tracing(_Translation):
+    looks_up_loops = True
+
+    def _issue(self, issue: Issue) -> str:
+        if issue.combines:
+            return f"machine.combine({self._instruction(issue)}, {issue.addresses[1]} - {issue.addresses[2]})"
+        return f"machine.extend({self._instruction(issue)}.works)"
+
+    def _repeats(self, issue: Issue) -> bool:
+        return True
 
 
-class _Outlining(_Translation):
-    repeats_loads = False
+class _TileTracing(_Tracing):
+    def _issue(self, issue: Issue) -> str:
+        if issue.stores:
+            return f"machine.store({self._instruction(issue)}, {issue.addresses[0]})"
+        return super()._issue(issue)
 
+    def _repeats(self, issue: Issue) -> bool:
+        return not issue.stores
+
+
+class _Outlining(_TileTracing):
     def _issue(self, issue: Issue) -> str:
         addresses, code = list(issue.addresses), []
         if issue.stores or issue.loads:
@@ -166,21 +186,24 @@ class _Outlining(_Translation):
             code.append(super()._issue(issue))
         return "\n".join(code)
 
+    def _repeats(self, issue: Issue) -> bool:
+        return not (issue.stores or issue.loads)
 
-def _repeatable(body: Body, loads: bool) -> bool:
+
+def _repeatable(body: Body, repeats: Callable[[Issue], bool]) -> bool:
     """Whether equal inputs give an equal stream, and the body does nothing besides."""
     for statement in body.statements:
         match statement:
-            case Invoke() | Issue(stores=True):
+            case Invoke():
                 return False
-            case Issue(loads=True) if not loads:
+            case Issue() if not repeats(statement):
                 return False
             case Assign(expression=expression) if "machine" in expression:
                 return False
-            case Loop(body=inner) if not _repeatable(inner, loads):
+            case Loop(body=inner) if not _repeatable(inner, repeats):
                 return False
             case Branch(then=then, otherwise=otherwise) if not (
-                _repeatable(then, loads) and _repeatable(otherwise, loads)
+                _repeatable(then, repeats) and _repeatable(otherwise, repeats)
             ):
                 return False
     return True

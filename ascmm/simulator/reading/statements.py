@@ -1,4 +1,4 @@
-"""A kernel reduced to integer arithmetic, control flow and effects.
+"""A kernel reduced to scalar arithmetic, control flow and effects.
 
 A value is Python text: the name of a variable, or a literal.
 """
@@ -13,9 +13,10 @@ from ascmm.simulator.memory import Place
 class Tensor(NamedTuple):
     place: Place
     address: str
+    bypasses_l2: str = "0"  # a kernel may decide this as it runs
 
     def as_type(self, dtype: str) -> "Tensor":
-        return Tensor(self.place._replace(dtype=dtype), self.address)
+        return self._replace(place=self.place._replace(dtype=dtype))
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Issue:
     addresses: list[str]
     stores: bool = False  # its first address is in GM
     loads: bool = False  # its second is
+    combines: bool = False  # its second and third are in UB, where their distance does affect its time
+    crosses_cores: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,170 @@
+"""The vector core's copies between GM and UB: of whole data blocks, or of rows of any length."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ascmm.architectures import BLOCK_BYTES, MTE2, MTE3, SCALAR, VECTOR
+from ascmm.arithmetic import ceil_div
+from ascmm.simulator.faults import Fault, Unsupported
+from ascmm.simulator.instructions.lanes import REPEAT_BLOCKS, UINT16
+from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
+from ascmm.simulator.reading.instruction import Arguments, Instruction, within
+from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.running.core import POISON, Core
+from ascmm.simulator.work import Compute, Transfer, Work
+
+UINT32 = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Copy(Instruction):
+    """DataCopy. A stride is the gap between two rows; it and the length are in data blocks."""
+
+    ir_names = ("ascendc.data_copy_l0", "ascendc.data_copy_l2")
+    routes: ClassVar = {("UB", "GM"), ("GM", "UB"), ("UB", "UB")}
+    block_count: int = within(0, 4095)
+    block_len: int = within(0, UINT16)
+    src_stride: int = within(0, UINT16)
+    dst_stride: int = within(0, UINT16)
+
+    unit_bytes: ClassVar[int] = BLOCK_BYTES  # of the length, and of a gap in GM
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+        target, source, size, *more = operands
+        if more:
+            return None
+        if isinstance(size, str):  # a count of elements, which is rounded down to whole data blocks
+            size = ["1", f"{size} * {target.place.element_bytes} // {BLOCK_BYTES}", "0", "0"]
+        return Arguments([target, source], size) if len(size) == 4 else None
+
+    @property
+    def title(self) -> str:
+        return "DataCopy"
+
+    @property
+    def row_bytes(self) -> int:
+        return self.block_len * self.unit_bytes
+
+    @property
+    def row_blocks(self) -> int:
+        """What a row takes up in UB."""
+        return ceil_div(self.row_bytes, BLOCK_BYTES)
+
+    @property
+    def _stores(self) -> bool:
+        return self.places[0].memory == "GM"
+
+    @property
+    def _global(self) -> Place:
+        return self.places[0 if self._stores else 1]
+
+    @property
+    def _pitch_bytes(self) -> int:
+        """Between the starts of two rows in GM."""
+        return self.row_bytes + (self.dst_stride if self._stores else self.src_stride) * self.unit_bytes
+
+    def _blocks(self, gap: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        return (self.block_count, self.row_blocks), (self.row_blocks + gap, 1)
+
+    def describe(self) -> Work:
+        if not self.block_count * self.block_len:
+            return Work(SCALAR)
+        if (place := self._global).memory == "UB":
+            return Compute(VECTOR, "unary", self.block_count * ceil_div(self.block_len, REPEAT_BLOCKS))
+        sizes = self.block_count, self.row_bytes, self._pitch_bytes
+        return Transfer(MTE3 if self._stores else MTE2, *sizes, argument=place.argument, bypasses_l2=place.bypasses_l2)
+
+    def stored_tile(self, address: int) -> Tile:
+        size = self._global.element_bytes
+        return Tile(address // size, self.block_count, self.row_bytes // size, self._pitch_bytes // size)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        if not self.block_count * self.block_len:
+            return
+        if self._global.memory == "UB":
+            source = core.read(self, 1, addresses, *self._blocks(self.src_stride))
+            core.write(self, addresses, *self._blocks(self.dst_stride))[...] = source
+        elif self._stores:
+            blocks, place = core.read(self, 1, addresses, *self._blocks(self.src_stride)), self._global
+            values = blocks.reshape(self.block_count, -1)[:, : self.row_bytes].view(NUMPY_DTYPES[place.dtype])
+            core.store(self.location, place, addresses[0], self._pitch_bytes // place.element_bytes, values)
+        else:
+            rows = self.padded(core.global_rows(self, 1, addresses), *addresses[2:])
+            target = core.write(self, addresses, *self._blocks(self.dst_stride))
+            target[...] = rows.reshape(target.shape)
+
+    def padded(self, rows: np.ndarray, *scalars: Any) -> np.ndarray:
+        return rows
+
+
+@dataclass(frozen=True)
+class PaddedCopy(Copy):
+    """DataCopyPad. The length and a gap in GM are in bytes, but a gap in UB is in data blocks."""
+
+    ir_names = tuple(f"ascendc.data_copy_pad_{level}_ext" for level in ("l0", "l2"))
+    routes: ClassVar = {("UB", "GM"), ("GM", "UB")}
+    block_len: int = within(0, 2**21 - 1)
+    src_stride: int = within(0, UINT32)
+    dst_stride: int = within(0, UINT32)
+    is_pad: int = within(0, 1)
+    left_padding: int = within(0, BLOCK_BYTES)
+    right_padding: int = within(0, BLOCK_BYTES)
+
+    unit_bytes: ClassVar[int] = 1
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+        target, source, size, *padding = operands
+        *switches, value = padding[0] if padding else "0000"
+        if len(size) < 4 or len(switches) != 3:
+            return None
+        return Arguments([target, source], [*size[:4], *switches], scalars=[value])
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        size = self._global.element_bytes
+        if self.block_len % size:
+            raise Fault(self.location, f"DataCopyPad's length is in bytes, and {self.block_len} splits an element")
+        if max(self.left_padding, self.right_padding) * size > BLOCK_BYTES:
+            raise Fault(self.location, f"DataCopyPad pads by at most {BLOCK_BYTES} bytes on each side")
+        if self._stores and self.block_count > 1 and self._pitch_bytes % size:
+            raise Unsupported(f"a store whose rows do not start on an element ({self.location})")
+
+    @property
+    def title(self) -> str:
+        return "DataCopyPad"
+
+    @property
+    def row_blocks(self) -> int:
+        padding_bytes = (self.left_padding + self.right_padding) * self._global.element_bytes
+        return ceil_div(self.row_bytes + padding_bytes, BLOCK_BYTES)
+
+    def padded(self, rows: np.ndarray, *scalars: Any) -> np.ndarray:
+        """The slack up to a whole data block is poison, unless the kernel asks for padding."""
+        result = np.full((self.block_count, self.row_blocks * BLOCK_BYTES), POISON, np.uint8)
+        if self.is_pad and (self.left_padding or self.right_padding):
+            result.view(self._padding_dtype)[...] = np.array(scalars[0]).astype(self._padding_dtype)
+        left = self.left_padding * self._global.element_bytes
+        result[:, left : left + self.row_bytes] = rows
+        return result
+
+    @property
+    def _padding_dtype(self) -> np.dtype:
+        return NUMPY_DTYPES[self._global.dtype]
+
+
+@dataclass(frozen=True)
+class ShortPaddedCopy(PaddedCopy):
+    """With DataCopyParams in place of DataCopyExtParams: the fields have 16 bits, and the padding is given as bits."""
+
+    ir_names = ("ascendc.data_copy_pad_l0", "ascendc.data_copy_pad_l2")
+    block_len: int = within(0, UINT16)
+    src_stride: int = within(0, UINT16)
+    dst_stride: int = within(0, UINT16)
+
+    @property
+    def _padding_dtype(self) -> np.dtype:
+        return np.dtype(f"u{self._global.element_bytes}")

@@ -1,0 +1,116 @@
+"""The vector unit's arithmetic: a table of operations, each with the types that the chip has it for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ascmm.simulator.instructions.lanes import (
+    FLOATS,
+    MOVABLE,
+    Elementwise,
+    forms,
+    lane_fields,
+    name_and_form,
+    require_dtype,
+    require_own_mask,
+    unsigned,
+)
+from ascmm.simulator.memory import NUMPY_DTYPES
+from ascmm.simulator.reading.instruction import Arguments
+from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.work import Compute
+
+NUMBERS = (*FLOATS, "int16", "int32")
+SHORTS = ("int16", "uint16")
+INTEGERS = (*SHORTS, "int32", "uint32")
+
+
+class Formula(NamedTuple):
+    takes: str  # "d" for the destination's old values, "t" for each source tensor, "s" for a scalar
+    function: Callable[..., Any]
+    dtypes: tuple[str, ...]
+    cost: str  # a key of `work.REPEAT_CYCLES`
+
+
+def _relu(x: np.ndarray) -> np.ndarray:
+    return np.maximum(x, 0)
+
+
+FORMULAS = {
+    "add": Formula("tt", np.add, NUMBERS, "binary"),
+    "sub": Formula("tt", np.subtract, NUMBERS, "binary"),
+    "mul": Formula("tt", np.multiply, NUMBERS, "binary"),
+    "div": Formula("tt", np.divide, FLOATS, "divide"),
+    "max": Formula("tt", np.maximum, NUMBERS, "binary"),
+    "min": Formula("tt", np.minimum, NUMBERS, "binary"),
+    "and": Formula("tt", np.bitwise_and, SHORTS, "binary"),
+    "or": Formula("tt", np.bitwise_or, SHORTS, "binary"),
+    "add_relu": Formula("tt", lambda a, b: _relu(a + b), (*FLOATS, "int16"), "binary"),
+    "sub_relu": Formula("tt", lambda a, b: _relu(a - b), (*FLOATS, "int16"), "binary"),
+    "mul_add_dst": Formula("dtt", lambda d, a, b: a.astype(d.dtype) * b + d, FLOATS, "binary"),
+    "fused_mul_add": Formula("dtt", lambda d, a, b: a * d + b, FLOATS, "binary"),
+    "fused_mul_add_relu": Formula("dtt", lambda d, a, b: _relu(a * d + b), FLOATS, "binary"),
+    "adds": Formula("ts", np.add, NUMBERS, "unary"),
+    "muls": Formula("ts", np.multiply, NUMBERS, "unary"),
+    "maxs": Formula("ts", np.maximum, NUMBERS, "unary"),
+    "mins": Formula("ts", np.minimum, NUMBERS, "unary"),
+    "leaky_relu": Formula("ts", lambda x, slope: np.where(x >= 0, x, x * slope), FLOATS, "unary"),
+    "shift_left": Formula("ts", np.left_shift, INTEGERS, "unary"),
+    "shift_right": Formula("ts", np.right_shift, INTEGERS, "unary"),
+    "axpy": Formula("dts", lambda d, x, a: x.astype(d.dtype) * a + d, FLOATS, "binary"),
+    "abs": Formula("t", np.abs, FLOATS, "unary"),
+    "relu": Formula("t", _relu, (*FLOATS, "int32"), "unary"),
+    "not": Formula("t", np.invert, SHORTS, "unary"),
+    "exp": Formula("t", np.exp, FLOATS, "exp"),
+    "ln": Formula("t", np.log, FLOATS, "exp"),
+    "sqrt": Formula("t", np.sqrt, FLOATS, "exp"),
+    "rsqrt": Formula("t", lambda x: 1 / np.sqrt(x), FLOATS, "unary"),
+    "reciprocal": Formula("t", np.reciprocal, FLOATS, "unary"),
+    "duplicate": Formula("s", lambda value: value, MOVABLE, "unary"),
+}
+WIDENING = {"axpy", "mul_add_dst"}  # these also add products of fp16 to fp32
+ACCUMULATING = {"add", "sub", "mul", "max", "min", "add_relu", "sub_relu"}
+
+
+@dataclass(frozen=True)
+class Arithmetic(Elementwise):
+    ir_names = forms(*FORMULAS)
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+        name, form = name_and_form(op)
+        takes = FORMULAS[name].takes
+        tensors = 1 + takes.count("t")
+        given = tensors + takes.count("s")
+        walk = operands[given:]
+        if form != "count" or takes == "ts":  # the other count forms have no such switch
+            require_own_mask(op)
+        if name == "duplicate" and form != "count":  # its strides come without a struct
+            walk = [*walk[:-2], [walk[-2], unsigned(walk[-1])]]
+        return Arguments(operands[:tensors], lane_fields(form, walk), [name, form], operands[tensors:given])
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        target, *sources = (place.dtype for place in self.places)
+        if not (self.name in WIDENING and target == "fp32" and set(sources) == {"fp16"}):
+            require_dtype(self, self.places, FORMULAS[self.name].dtypes)
+
+    @property
+    def reads_destination(self) -> bool:
+        return "d" in FORMULAS[self.name].takes
+
+    @property
+    def accumulates(self) -> bool:
+        stands_still = self.form != "count" and 0 in (self.dst_rep_stride, self.src1_rep_stride)
+        return stands_still and self.name in ACCUMULATING and self.places[0].dtype != "int16"
+
+    def describe(self) -> Compute:
+        return self.compute_work(FORMULAS[self.name].cost)
+
+    def apply(self, *operands: Any) -> Any:
+        formula = FORMULAS[self.name]
+        if "s" in formula.takes:
+            operands = *operands[:-1], np.array(operands[-1]).astype(NUMPY_DTYPES[self.places[-1].dtype])
+        return formula.function(*operands)

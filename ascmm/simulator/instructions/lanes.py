@@ -1,0 +1,249 @@
+"""How a vector instruction walks over its operands in UB.
+
+One repeat covers eight data blocks of the widest operand, whose elements are its lanes. An instruction takes either a
+count of consecutive elements, or a mask of lanes, a number of repeats and each operand's strides.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ascmm.architectures import BLOCK_BYTES, VECTOR
+from ascmm.arithmetic import ceil_div
+from ascmm.simulator.faults import Fault, Unsupported
+from ascmm.simulator.memory import NUMPY_DTYPES, Place
+from ascmm.simulator.reading.instruction import Instruction, within
+from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.running.core import Core
+from ascmm.simulator.work import Compute
+
+BLOCK_BITS = 8 * BLOCK_BYTES
+REPEAT_BLOCKS = 8
+UINT8, UINT16, INT32, UINT64 = 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**64 - 1
+FORMS = {"l0": "mask", "l1": "bits", "l2": "count"}  # by the end of an operation's name
+
+FLOATS = ("fp16", "fp32")
+MOVABLE = (*FLOATS, "bf16", "int16", "uint16", "int32", "uint32")  # for the instructions that compute nothing
+
+
+class Walk(NamedTuple):
+    """The data blocks of one operand, as `Core.read` takes them: by repeat, then within a repeat."""
+
+    counts: tuple[int, int]
+    strides: tuple[int, int]
+
+    @property
+    def extent(self) -> int:
+        return 1 + sum((count - 1) * stride for count, stride in zip(self.counts, self.strides, strict=True))
+
+    def blocks(self, start: int) -> list[list[int]]:
+        (repeats, blocks), (repeat_stride, block_stride) = self
+        return [[start + r * repeat_stride + b * block_stride for b in range(blocks)] for r in range(repeats)]
+
+
+@dataclass(frozen=True)
+class Lanewise(Instruction):
+    name: str  # as in the IR, without its form
+    form: str  # a value of FORMS
+    count: int = within(0, INT32)  # elements in all or, with a mask, in each repeat
+    low_bits: int = within(0, UINT64)
+    high_bits: int = within(0, UINT64)
+    repeat_times: int = within(0, UINT8)
+    dst_blk_stride: int = within(0, UINT16)
+    src0_blk_stride: int = within(0, UINT16)
+    src1_blk_stride: int = within(0, UINT8)
+    dst_rep_stride: int = within(0, UINT8)
+    src0_rep_stride: int = within(0, UINT8)
+    src1_rep_stride: int = within(0, UINT8)
+
+    routes: ClassVar = {("UB",) * operands for operands in (1, 2, 3)}
+
+    @property
+    def title(self) -> str:
+        return self.name
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.form == "mask" and self.count > self.width:
+            raise Fault(self.location, f"{self.name} has a mask of {self.count}, but a repeat has {self.width} lanes")
+
+    @property
+    def width(self) -> int:
+        """The lanes of a repeat."""
+        return REPEAT_BLOCKS * BLOCK_BITS // max(place.element_bits for place in self.places)
+
+    @cached_property
+    def lanes(self) -> np.ndarray | slice:
+        """Those that take part. To this index, the count form is one long repeat."""
+        if self.form != "bits":
+            return slice(self.count)
+        bits = self.high_bits << 64 | self.low_bits
+        return np.flatnonzero([bits >> lane & 1 for lane in range(self.width)])
+
+    @cached_property
+    def reach(self) -> int:
+        """One more than the last lane that takes part; 0 if the instruction does nothing."""
+        if self.form != "count" and not self.repeat_times:
+            return 0
+        return self.count if isinstance(self.lanes, slice) else int(self.lanes.max(initial=-1)) + 1
+
+    @property
+    def repeats(self) -> int:
+        return ceil_div(self.count, self.width) if self.form == "count" else self.repeat_times
+
+    def walk(self, operand: int) -> Walk:
+        blocks = ceil_div(self.reach * self.places[operand].element_bits, BLOCK_BITS)
+        if self.form == "count":
+            return Walk((1, blocks), (blocks, 1))
+        block_strides = self.dst_blk_stride, self.src0_blk_stride, self.src1_blk_stride
+        repeat_strides = self.dst_rep_stride, self.src0_rep_stride, self.src1_rep_stride
+        return Walk((self.repeat_times, blocks), (repeat_strides[operand], block_strides[operand]))
+
+    def compute_work(self, operation: str) -> Compute:
+        return Compute(VECTOR, operation, self.repeats, ragged=self.form == "count" and self.count % self.width > 0)
+
+    def load(self, operand: int, blocks: np.ndarray) -> np.ndarray:
+        """The lanes of an operand's data blocks, one row for each repeat."""
+        return _unpack(blocks, self.places[operand].dtype)[:, self.lanes]
+
+    def save(self, blocks: np.ndarray, values: Any) -> None:
+        """Put values into the destination's lanes. The other lanes keep their contents."""
+        dtype = self.places[0].dtype
+        rows = _unpack(blocks, dtype)
+        rows[:, self.lanes] = values
+        if dtype == "int4":
+            rows = rows[:, ::2] & 15 | rows[:, 1::2] << 4
+        blocks[...] = rows.view(np.uint8).reshape(blocks.shape)
+
+
+@dataclass(frozen=True)
+class Elementwise(Lanewise):
+    """Each lane of the destination follows from the same lane of the sources."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.places) == 3 and (stride := max(self.dst_blk_stride, self.src0_blk_stride)) > UINT8:
+            raise Fault(self.location, f"{self.name} has a block stride of {stride}; the field holds 0 to {UINT8}")
+        if self.reach and self.walk(0).counts[1] > 1 and not self.walk(0).strides[1]:
+            raise Fault(self.location, f"{self.name} writes several data blocks of a repeat to the same place")
+
+    @property
+    def reads_destination(self) -> bool:
+        return False
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether a repeat may read, as its second source, what an earlier one wrote."""
+        return False
+
+    def apply(self, *operands: Any) -> Any:
+        """The results, from the destination if it is read, then the sources, then the scalars."""
+        raise NotImplementedError
+
+    @cached_property
+    def walks(self) -> list[Walk]:
+        return [self.walk(operand) for operand in range(len(self.places))]
+
+    @cached_property
+    def rewrites(self) -> bool:
+        """Whether several repeats write the same data block, so that their order matters."""
+        blocks = [block for repeat in self.walks[0].blocks(0) for block in repeat]
+        return len(set(blocks)) < len(blocks)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        if not self.reach:
+            return
+        target = core.write(self, addresses, *self.walks[0])
+        sources = [(0, target)] if self.reads_destination else []
+        if sources and self.rewrites:
+            raise Fault(self.location, f"overlap: a repeat of {self.name} reads what an earlier one writes")
+        in_turn = self.rewrites
+        for operand, walk in enumerate(self.walks[1:], start=1):
+            distance = (addresses[operand] - addresses[0]) // BLOCK_BYTES
+            shared = -walk.extent < distance < self.walks[0].extent and _overlaps(self, operand, distance)
+            in_turn |= shared and self.accumulates
+            # Where a source is also the destination, the write has already been checked against earlier instructions.
+            sources.append((operand, core.read(self, operand, addresses, *walk, {VECTOR} if shared else ())))
+        if core.computes:
+            for part in [slice(r, r + 1) for r in range(len(target))] if in_turn else [slice(None)]:
+                values = [self.load(operand, blocks[part]) for operand, blocks in sources]
+                self.save(target[part], self.apply(*values, *addresses[len(self.places) :]))
+
+
+@lru_cache(maxsize=1024)
+def _overlaps(by: Elementwise, operand: int, distance: int) -> bool:
+    """Whether a source, `distance` data blocks after the destination, shares any with it. Raises unless it may.
+
+    Within a repeat the two must coincide or be disjoint, and no repeat may read what an earlier one writes.
+    """
+    written: set[int] = set()
+    targets, sources = _blocks_by_repeat(by, 0, 0), _blocks_by_repeat(by, operand, distance)
+    for target, source in zip(targets, sources, strict=True):
+        if not set(target).isdisjoint(source) and (target != source[: len(target)] or _widens(by, operand)):
+            raise Fault(by.location, f"overlap: a source of {by.name} partly covers its destination")
+        if not written.isdisjoint(source) and not (operand == 2 and by.accumulates):
+            raise Fault(by.location, f"overlap: a repeat of {by.name} reads what an earlier one writes")
+        written.update(target)
+    return any(not written.isdisjoint(source) for source in sources)
+
+
+def _widens(by: Lanewise, operand: int) -> bool:
+    return by.places[0].element_bits > by.places[operand].element_bits
+
+
+def _blocks_by_repeat(by: Lanewise, operand: int, start: int) -> list[list[int]]:
+    rows = by.walk(operand).blocks(start)
+    if by.form != "count":
+        return rows
+    step = by.width * by.places[operand].element_bits // BLOCK_BITS
+    return [rows[0][first : first + step] for first in range(0, len(rows[0]), step)]
+
+
+def _unpack(blocks: np.ndarray, dtype: str) -> np.ndarray:
+    rows = np.ascontiguousarray(blocks).reshape(len(blocks), -1)
+    if dtype != "int4":
+        return rows.view(NUMPY_DTYPES[dtype])
+    pairs = rows.view(np.int8)
+    return np.stack([pairs << 4 >> 4, pairs >> 4], axis=-1).reshape(len(rows), -1)
+
+
+def require_dtype(by: Instruction, places: Sequence[Place], dtypes: Sequence[str]) -> None:
+    """These operands must all have the same type, and one of these."""
+    given = dict.fromkeys(place.dtype for place in places)
+    if len(given) > 1 or places[0].dtype not in dtypes:
+        raise Fault(by.location, f"the chip has no {by.title} of {' and '.join(given)}; it takes {', '.join(dtypes)}")
+
+
+def forms(*names: str) -> tuple[str, ...]:
+    """The IR's names for these operations."""
+    return tuple(f"ascendc.{name}_{suffix}" for name in names for suffix in FORMS)
+
+
+def name_and_form(op: Operation) -> tuple[str, str]:
+    name, _, suffix = op.name.removeprefix("ascendc.").rpartition("_")
+    return name, FORMS[suffix]
+
+
+def require_own_mask(op: Operation) -> None:
+    if "isSetMask" not in op.text:
+        raise Unsupported(f"{op.name} with is_set_mask=False ({op.location})")
+
+
+def lane_fields(form: str, operands: Sequence[Any]) -> list[str]:
+    """The fields of `Lanewise`, from a count, or from a mask, the repeats and a struct of strides."""
+    if form == "count":
+        (count,) = operands
+        return [count, *"0" * 9]
+    *mask, repeats, strides = operands
+    half = len(strides) // 2  # the block strides come first
+    absent = ["0"] * (3 - half)
+    mask = [*mask, "0", "0"] if form == "mask" else ["0", *mask]
+    return [*mask, unsigned(repeats), *strides[:half], *absent, *strides[half:], *absent]
+
+
+def unsigned(value: str) -> str:
+    """The IR holds some fields as int8 that the chip reads as uint8."""
+    return str(int(value) + 256) if value.startswith("-") and int(value) >= -128 else value

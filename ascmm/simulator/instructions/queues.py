@@ -1,0 +1,213 @@
+"""TPipe, TQue and TBuf: CANN's library that hands out UB and event ids, and sets and waits for the flags.
+
+The IR shows only the calls, so this follows the library's headers. Its flags are checked and timed like any others.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+from ascmm.architectures import BLOCK_BYTES
+from ascmm.arithmetic import round_up
+from ascmm.simulator.call import Machine
+from ascmm.simulator.faults import Fault, Unsupported
+from ascmm.simulator.instructions.control import SetFlag, WaitFlag
+from ascmm.simulator.memory import Place
+from ascmm.simulator.reading.instruction import Instruction, within
+from ascmm.simulator.reading.ir import Operation, element_type
+from ascmm.simulator.reading.lowering import Lowering, lowers
+from ascmm.simulator.reading.statements import Invoke, Tensor
+from ascmm.simulator.reading.tensors import MEMORIES
+from ascmm.simulator.timing.trace import Recorder
+
+EVENT_IDS = 8
+# For each position of a queue: the event that says a buffer is filled, and the one that says it is free again.
+EVENTS = {"vecin": ("mte2_v", "v_mte2"), "vecout": ("v_mte3", "mte3_v")}
+
+
+@dataclass(frozen=True)
+class LibrarySet(SetFlag):
+    event_id: int = within(0, EVENT_IDS - 1)  # the library may use the ids that CANN reserves
+
+
+@dataclass(frozen=True)
+class LibraryWait(WaitFlag):
+    event_id: int = within(0, EVENT_IDS - 1)
+
+
+class Queue(NamedTuple):
+    """A TQue or TBuf, as the kernel declares it."""
+
+    value: str  # its name in the IR
+    position: str
+    depth: int = 0
+
+
+@dataclass
+class Slot:
+    """One buffer of a queue."""
+
+    address: int
+    size_bytes: int
+    free: bool = True
+    free_id: int | None = None  # of the flag that `free_tensor` raised
+
+
+@dataclass
+class Ring:
+    slots: deque[Slot]  # the next to hand out comes first
+    filled: deque[tuple[Slot, int]] = field(default_factory=deque)  # each with the id of its flag
+
+
+class TPipe:
+    """The library's state on one core. A method that stands for a call takes the call's location first."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.returned: int | None = None  # by the latest call
+        self._machine = machine
+        self._used_bytes = 0
+        self._rings: dict[Queue, Ring] = {}
+        self._taken: dict[str, set[int]] = defaultdict(set)
+
+    def init_buffer(self, location: str, queue: Queue, count: int, size_bytes: int) -> None:
+        size_bytes, start = round_up(size_bytes, BLOCK_BYTES), self._used_bytes
+        if count < 1 or size_bytes < 1:
+            raise Fault(location, f"init_buffer is asked for {count} buffers of {size_bytes} bytes")
+        self._used_bytes += count * size_bytes
+        if self._used_bytes > (room := self._machine.call.chip.vector.memories["UB"].size_bytes):
+            raise Fault(location, f"overflow: the buffers take {self._used_bytes} bytes of UB, which has {room}")
+        self._rings[queue] = Ring(deque(Slot(start + index * size_bytes, size_bytes) for index in range(count)))
+
+    def get_tensor(self, location: str, queue: Queue) -> int:
+        return self._ring(location, queue).slots[0].address
+
+    def alloc_tensor(self, location: str, queue: Queue) -> int:
+        slots = self._ring(location, queue).slots
+        if not any(slot.free for slot in slots):
+            raise Fault(location, f"deadlock: alloc_tensor waits for a buffer, but all {len(slots)} are in use")
+        while not slots[0].free:
+            slots.rotate(-1)
+        slot = slots[0]
+        slots.rotate(-1)
+        self._reclaim(location, queue, slot)
+        slot.free = False
+        return slot.address
+
+    def enque_tensor(self, location: str, queue: Queue, address: int) -> None:
+        slot, filled = self._slot(location, queue, address), self._rings[queue].filled
+        if len(filled) == queue.depth:
+            raise Fault(location, f"enque finds the queue full: its depth is {queue.depth}")
+        filled.append((slot, self._set(location, EVENTS[queue.position][0])))
+
+    def deque_tensor(self, location: str, queue: Queue) -> int:
+        if not (filled := self._ring(location, queue).filled):
+            raise Fault(location, "deque finds the queue empty")
+        slot, identifier = filled.popleft()
+        self._wait(location, EVENTS[queue.position][0], identifier)
+        return slot.address
+
+    def free_tensor(self, location: str, queue: Queue, address: int) -> None:
+        slot = self._slot(location, queue, address)
+        slot.free, slot.free_id = True, self._set(location, EVENTS[queue.position][1])
+
+    def fetch_event_id(self, location: str, event: str) -> int:
+        if not (free := set(range(EVENT_IDS)) - self._taken[event]):
+            raise Fault(location, f"all {EVENT_IDS} ids of the event {event.upper()} are in use")
+        return min(free)
+
+    def alloc_event_id(self, location: str, event: str) -> int:
+        self._taken[event].add(identifier := self.fetch_event_id(location, event))
+        return identifier
+
+    def release_event_id(self, location: str, event: str, identifier: int) -> None:
+        self._taken[event].discard(identifier)
+
+    def destroy(self, location: str) -> None:
+        for queue, ring in self._rings.items():
+            for slot in ring.slots:
+                self._reclaim(location, queue, slot)
+
+    def _ring(self, location: str, queue: Queue) -> Ring:
+        if queue not in self._rings:
+            raise Fault(location, "this queue or buffer has had no init_buffer")
+        return self._rings[queue]
+
+    def _slot(self, location: str, queue: Queue, address: int) -> Slot:
+        for slot in self._ring(location, queue).slots:
+            if 0 <= address - slot.address < slot.size_bytes and not slot.free:
+                return slot
+        raise Fault(location, "this tensor is not one that the queue has handed out, or it was freed")
+
+    def _reclaim(self, location: str, queue: Queue, slot: Slot) -> None:
+        if slot.free_id is not None:
+            self._wait(location, EVENTS[queue.position][1], slot.free_id)
+            slot.free_id = None
+
+    def _set(self, location: str, event: str) -> int:
+        identifier = self.alloc_event_id(location, event)
+        self._issue(_flag(LibrarySet, location, event, identifier))
+        return identifier
+
+    def _wait(self, location: str, event: str, identifier: int) -> None:
+        self._issue(_flag(LibraryWait, location, event, identifier))
+        self.release_event_id(location, event, identifier)
+
+    def _issue(self, instruction: Instruction) -> None:
+        machine: Any = self._machine
+        if isinstance(machine, Recorder):
+            machine.extend(instruction.works)
+        else:
+            machine.run(instruction)
+
+
+@cache
+def _flag(kind: type[SetFlag], location: str, event: str, identifier: int) -> SetFlag:
+    return kind(location, (), event, identifier)
+
+
+def _run(method: Callable[..., int | None], location: str, subject: Any, machine: Machine, *arguments: int) -> None:
+    machine.tpipe = machine.tpipe or TPipe(machine)
+    machine.tpipe.returned = method(machine.tpipe, location, *subject, *arguments)
+
+
+def _call(lowering: Lowering, op: Operation, method: Callable[..., Any], subject: list[Any], *arguments: str) -> str:
+    """Call a method of the core's `TPipe`, and give its result."""
+    lowering.add(Invoke(partial(_run, method, op.location, subject), [lowering.whole(each) for each in arguments]))
+    return lowering.assign("machine.tpipe.returned")
+
+
+@lowers("ascendc.queue", "ascendc.tbuf")
+def _declare(lowering: Lowering, op: Operation, operands: list[Any]) -> Queue:
+    position, *depth = (word.strip("<>") for word in op.words[1:])
+    if MEMORIES.get(position) != "UB" or (depth and (position not in EVENTS or depth == ["0"])):
+        raise Unsupported(f"the {op.name} {op.text.strip(' :')} ({op.location})")
+    return Queue(op.results[0], position, *map(int, depth))
+
+
+@lowers("ascendc.pipe.init_queue", "ascendc.pipe.init_buffer")
+def _init_buffer(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+    _, queue, *count, size_bytes = operands
+    _call(lowering, op, TPipe.init_buffer, [queue], *(count or ["1"]), size_bytes)
+    # The waits for freed buffers come before the barrier with which a TPipe ends.
+    lowering.endings = {"TQue": lambda last, end: _call(last, end, TPipe.destroy, [])} | lowering.endings
+
+
+@lowers("ascendc.tbuf.get_tensor", "ascendc.que_bind.alloc_tensor", "ascendc.que_bind.deque_tensor")
+def _take(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
+    address = _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), operands[:1])
+    return Tensor(Place("UB", element_type(op)), address)
+
+
+@lowers("ascendc.que_bind.enque_tensor", "ascendc.que_bind.free_tensor")
+def _give(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+    queue, tensor = operands
+    if not queue.depth:
+        raise Unsupported(f"{op.name} on a TBuf ({op.location})")
+    _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [queue], tensor.address)
+
+
+@lowers("ascendc.pipe.fetch_event_id", "ascendc.pipe.alloc_event_id")
+def _event_id(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+    return _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [op.words[1]])
