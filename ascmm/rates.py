@@ -43,7 +43,9 @@ def load_cycles(
     rate = profile.load_bytes_per_cycle * (1 if shape.converts else PLAIN_COPY_SPEEDUP)
     own = _bottleneck(lines * profile.load_line_cycles, size_bytes / rate)
     own = own * (1 + crowding * profile.crowding_slowdown + least(miss_share, 1) * profile.miss_slowdown)
-    return profile.load_cycles + _bottleneck(own, *_shared_load_cycles(chip, profile, shape, size_bytes, cores, miss_share))
+    return profile.load_cycles + _bottleneck(
+        own, *_shared_load_cycles(chip, profile, shape, size_bytes, cores, miss_share)
+    )
 
 
 def store_cycles(chip: Chip, profile: Profile, shape: TransferShape, cores: Number) -> Number:

@@ -17,7 +17,9 @@ def trace_document(timing: Timing, title: str) -> dict[str, Any]:
         name = f"simulated: {title}" + (f", {seat}" if len(timing.seats) > 1 else "")
         tracks = {pipe: {"pid": process, "tid": track} for track, pipe in enumerate(timing.pipes_of(seat))}
         events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": name}})
-        events += [{"ph": "M", "name": "thread_name", **track, "args": {"name": pipe}} for pipe, track in tracks.items()]
+        events += [
+            {"ph": "M", "name": "thread_name", **track, "args": {"name": pipe}} for pipe, track in tracks.items()
+        ]
         events.append({"ph": "X", "name": "Launch", **tracks[SCALAR], "ts": 0, "dur": timing.launch_us})
         for work, start_us, duration_us in islice(timing.timeline(seat), MOST_EVENTS):
             sizes = asdict(work)

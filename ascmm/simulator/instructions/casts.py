@@ -10,13 +10,14 @@ import numpy as np
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.lanes import Elementwise, forms, lane_fields, name_and_form, require_own_mask
 from ascmm.simulator.memory import NUMPY_DTYPES
-from ascmm.simulator.reading.instruction import Arguments
+from ascmm.simulator.reading.instruction import Arguments, within
 from ascmm.simulator.reading.ir import Operation
 from ascmm.simulator.work import Compute
 
 MODES = ("NONE", "RINT", "FLOOR", "CEIL", "ROUND", "TRUNC", "ODD")  # in the order of RoundMode
 EXACT, ROUNDED, EITHER = MODES[:1], MODES[1:6], MODES[:6]
-CASTS = {  # from, to, and the modes. Where a cast must round, NONE means RINT.
+# From, to, and the modes. Where a cast must round, NONE means RINT.
+CASTS: dict[str, dict[str, tuple[str, ...]]] = {
     "int4": {"fp16": EXACT},
     "int8": {"fp16": EXACT},
     "uint8": {"fp16": EXACT},
@@ -39,7 +40,7 @@ INLINE_CAST = re.compile(
 @dataclass(frozen=True)
 class Cast(Elementwise):
     ir_names = (*forms("cast"), INLINE_CAST)
-    round_mode: int
+    round_mode: int = within(0, len(MODES) - 1)
 
     @classmethod
     def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
@@ -98,7 +99,8 @@ def convert(values: np.ndarray, source: str, target: str, mode: str) -> np.ndarr
 def _whole(exact: np.ndarray, mode: str) -> np.ndarray:
     if mode == "ROUND":  # ties go away from zero
         return np.trunc(exact + np.copysign(0.5, exact))
-    return {"FLOOR": np.floor, "CEIL": np.ceil, "TRUNC": np.trunc}.get(mode, np.rint)(exact)
+    directed: dict[str, np.ufunc] = {"FLOOR": np.floor, "CEIL": np.ceil, "TRUNC": np.trunc}
+    return directed.get(mode, np.rint)(exact)
 
 
 def _neighbour(exact: np.ndarray, nearest: np.ndarray, mode: str) -> np.ndarray:

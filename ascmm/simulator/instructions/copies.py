@@ -10,10 +10,10 @@ from ascmm.arithmetic import ceil_div
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.lanes import REPEAT_BLOCKS, UINT16
 from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
-from ascmm.simulator.reading.instruction import Arguments, Instruction, within
+from ascmm.simulator.reading.instruction import Arguments, Instruction, transfer, within
 from ascmm.simulator.reading.ir import Operation
 from ascmm.simulator.running.core import POISON, Core
-from ascmm.simulator.work import Compute, Transfer, Work
+from ascmm.simulator.work import Compute, Work
 
 UINT32 = 2**32 - 1
 
@@ -22,7 +22,7 @@ UINT32 = 2**32 - 1
 class Copy(Instruction):
     """DataCopy. A stride is the gap between two rows; it and the length are in data blocks."""
 
-    ir_names = ("ascendc.data_copy_l0", "ascendc.data_copy_l2")
+    ir_names: ClassVar[tuple[str, ...]] = ("ascendc.data_copy_l0", "ascendc.data_copy_l2")
     routes: ClassVar = {("UB", "GM"), ("GM", "UB"), ("UB", "UB")}
     block_count: int = within(0, 4095)
     block_len: int = within(0, UINT16)
@@ -74,8 +74,7 @@ class Copy(Instruction):
             return Work(SCALAR)
         if (place := self._global).memory == "UB":
             return Compute(VECTOR, "unary", self.block_count * ceil_div(self.block_len, REPEAT_BLOCKS))
-        sizes = self.block_count, self.row_bytes, self._pitch_bytes
-        return Transfer(MTE3 if self._stores else MTE2, *sizes, argument=place.argument, bypasses_l2=place.bypasses_l2)
+        return transfer(MTE3 if self._stores else MTE2, place, self.block_count, self.row_bytes, self._pitch_bytes)
 
     def stored_tile(self, address: int) -> Tile:
         size = self._global.element_bytes
@@ -118,7 +117,7 @@ class PaddedCopy(Copy):
     @classmethod
     def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
         target, source, size, *padding = operands
-        *switches, value = padding[0] if padding else "0000"
+        *switches, value = padding[0] if padding else ["0"] * 4
         if len(size) < 4 or len(switches) != 3:
             return None
         return Arguments([target, source], [*size[:4], *switches], scalars=[value])

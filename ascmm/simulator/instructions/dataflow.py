@@ -11,7 +11,7 @@ from ascmm.architectures import BLOCK_BYTES, CUBE, FIXPIPE, FRACTAL_BYTES, FRACT
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import NUMPY_DTYPES, Tile
-from ascmm.simulator.reading.instruction import Arguments, Instruction, only, within
+from ascmm.simulator.reading.instruction import Arguments, Instruction, only, transfer, within
 from ascmm.simulator.reading.ir import Operation
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
@@ -62,7 +62,7 @@ class Nd2Nz(Instruction):
 
     def describe(self) -> Transfer:
         size = self.places[1].element_bytes
-        return Transfer(MTE2, self.n_value, self.d_value * size, self.src_d_value * size, converts=True)
+        return transfer(MTE2, self.places[1], self.n_value, self.d_value * size, self.src_d_value * size, converts=True)
 
     def execute(self, core: Core, *addresses: int) -> None:
         source = core.global_rows(self, 1, addresses)
@@ -84,7 +84,7 @@ class DataCopy(Instruction):
 
     def describe(self) -> Transfer:
         pitch = self.block_len + self.src_stride
-        return Transfer(MTE2, self.block_count, self.block_len * BLOCK_BYTES, pitch * BLOCK_BYTES)
+        return transfer(MTE2, self.places[1], self.block_count, self.block_len * BLOCK_BYTES, pitch * BLOCK_BYTES)
 
     def execute(self, core: Core, *addresses: int) -> None:
         counts = self.block_count, self.block_len
@@ -246,7 +246,7 @@ class Fixpipe(Instruction):
 
     def describe(self) -> Transfer:
         size = self.places[0].element_bytes
-        return Transfer(FIXPIPE, self.m_size, self.n_size * size, self.dst_stride * size, converts=True)
+        return transfer(FIXPIPE, self.places[0], self.m_size, self.n_size * size, self.dst_stride * size, converts=True)
 
     @cached_property
     def works(self) -> tuple[Work, ...]:

@@ -191,7 +191,11 @@ def _init_buffer(lowering: Lowering, op: Operation, operands: list[Any]) -> None
     _, queue, *count, size_bytes = operands
     _call(lowering, op, TPipe.init_buffer, [queue], *(count or ["1"]), size_bytes)
     # The waits for freed buffers come before the barrier with which a TPipe ends.
-    lowering.endings = {"TQue": lambda last, end: _call(last, end, TPipe.destroy, [])} | lowering.endings
+    lowering.endings = {"TQue": _destroy, **lowering.endings}
+
+
+def _destroy(lowering: Lowering, function: Operation) -> None:
+    _call(lowering, function, TPipe.destroy, [])
 
 
 @lowers("ascendc.tbuf.get_tensor", "ascendc.que_bind.alloc_tensor", "ascendc.que_bind.deque_tensor")

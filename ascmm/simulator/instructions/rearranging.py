@@ -1,4 +1,4 @@
-"""The vector instructions that move elements within UB: broadcast, gather and transpose."""
+"""The vector instructions that move elements within UB: broadcast, gather, copy and transpose."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from ascmm.simulator.instructions.lanes import (
     REPEAT_BLOCKS,
     UINT8,
     UINT16,
+    Elementwise,
     Lanewise,
     Walk,
     forms,
@@ -100,6 +101,31 @@ class Gather(Lanewise):
         source = core.values(self, 1, (0, addresses[1] + first * BLOCK_BYTES), last - first + 1)
         values = source[(offsets - first * BLOCK_BYTES) // place.element_bytes]
         self.save(core.write(self, addresses, *walk), values)
+
+
+@dataclass(frozen=True)
+class MaskedCopy(Elementwise):
+    """Copy, which takes a mask and repeats where DataCopy takes rows."""
+
+    ir_names = ("ascendc.copy_l0", "ascendc.copy_l1")
+    dst_rep_stride: int = within(0, 4095)
+    src0_rep_stride: int = within(0, 4095)
+
+    @classmethod
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+        target, source, *walk, sets_mask = operands
+        form = "mask" if len(walk) == 3 else "bits"  # the ends of its two names are the other way round
+        return Arguments([target, source], lane_fields(form, walk), ["copy", form]) if sets_mask == "1" else None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_dtype(self, self.places, MOVABLE)
+
+    def describe(self) -> Compute:
+        return self.compute_work("unary")
+
+    def apply(self, *operands: Any) -> Any:
+        return operands[0]
 
 
 @dataclass(frozen=True)

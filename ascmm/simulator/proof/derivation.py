@@ -110,7 +110,7 @@ class _Origin(NamedTuple):
 class _Slicer:
     def __init__(self, survey: Survey) -> None:
         self._footprints = survey.footprints
-        self._sizes = {name: data.size // BLOCK_BYTES for name, data in Core(survey.call, survey.call.seats(0)[0], ()).memories.items()}
+        self._sizes = {name: each.size_bytes // BLOCK_BYTES for name, each in survey.call.chip.cube.memories.items()}
         self._slice = cache(self._cut)
         shared = cache(Formula)
         self._formula = cache(

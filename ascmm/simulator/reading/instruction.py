@@ -13,7 +13,7 @@ from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import Place, Tile
 from ascmm.simulator.reading.ir import Operation
 from ascmm.simulator.reading.statements import Tensor
-from ascmm.simulator.work import Work
+from ascmm.simulator.work import Transfer, Work
 
 
 def within(least: int, most: int) -> Any:
@@ -24,6 +24,11 @@ def within(least: int, most: int) -> Any:
 def only(value: int) -> Any:
     """A field that selects a feature which the simulator lacks."""
     return field(metadata={"only": value})
+
+
+def transfer(pipe: str, place: Place, rows: int, row_bytes: int, pitch_bytes: int, converts: bool = False) -> Transfer:
+    """The work of a copy from or to a tensor in GM."""
+    return Transfer(pipe, rows, row_bytes, pitch_bytes, converts, place.argument, place.bypasses_l2)
 
 
 class Arguments(NamedTuple):

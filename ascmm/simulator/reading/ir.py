@@ -74,7 +74,11 @@ def parse(text: str) -> Operation:
                 operation.regions.append([])
                 stack.append(operation)
     (module,) = stack[0].regions[0]
-    return next(operation for operation in module.regions[0] if operation.name == "func.func")
+    function = next(operation for operation in module.regions[0] if operation.name == "func.func")
+    function.location = function.location or "the kernel"
+    for operation in function.walk():  # those that PyAsc's passes add have no line of their own
+        operation.location = operation.location or function.location
+    return function
 
 
 def dtype_name(name: str, location: str = "the kernel") -> str:
@@ -91,7 +95,7 @@ def element_type(op: Operation) -> str:
 def _source_line(alias: re.Match[str] | None, aliases: dict[str, str]) -> str:
     """The line of an operation and, where it was inlined, of the call that led there."""
     lines = _lines(alias[1], aliases) if alias else []
-    return ", called from ".join(lines[:2]) or "the kernel"
+    return ", called from ".join(lines[:2])
 
 
 def _lines(alias: str, aliases: dict[str, str]) -> list[str]:

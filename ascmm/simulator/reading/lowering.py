@@ -103,7 +103,7 @@ class Lowering:
             if op.name == "scf.yield":
                 return operands
             try:
-                result = None if op.name in WITHOUT_EFFECT else self._operation(op, operands)
+                result: Any = None if op.name in WITHOUT_EFFECT else self._operation(op, operands)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 # PyAsc has more overloads than any handler expects. Operands of other kinds end up here.
                 raise Unsupported(f"this use of {op.spelling} ({op.location})") from error

@@ -27,7 +27,8 @@ class Core(Machine):
         self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
         self.hazards = Hazards(self.kind, call.program.auto_sync)
         self.watch: Callable[[Buffer, Rows, str, str], None] | None = None  # is told of each access to GM
-        self.atomic_dtype: str | None = None  # unknown until the kernel resets it
+        # Unknown until the kernel resets it. Vector kernels, as PyAsc's tutorials write them, rely on it being off.
+        self.atomic_dtype: str | None = "" if call.program.kernel_type == "vector" else None
         self.row_major = False
         self.wanted = wanted
         self.computes = wanted is None or bool(wanted)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import groupby
+from typing import Any
 
 from ascmm.simulator.call import Seat
 from ascmm.simulator.flags import CrossCoreFlags
@@ -21,8 +22,9 @@ def cut_at_flags(streams: Mapping[Seat, Stream]) -> dict[Seat, list[Piece]]:
         if not any(map(_crosses, stream.counts)):
             return [stream]
         found = [piece for part in stream.parts for piece in pieces(part)]
-        for crosses, works in groupby(stream.works, _crosses):
-            found += works if crosses else [leaf(tuple(works))]  # type: ignore[arg-type]
+        for crosses, group in groupby(stream.works, _crosses):
+            works: tuple[Any, ...] = tuple(group)
+            found += works if crosses else [leaf(works)]
         return found
 
     leaf = cache(Stream)

@@ -113,14 +113,18 @@ class Pipeline:
 
 
 def _seen_from(
-    now: int, free: Iterable[int], finished: Iterable[int], flags: Iterable[tuple[str, int]], queues: Iterable[Iterable[int]]
+    now: int,
+    free: Iterable[int],
+    finished: Iterable[int],
+    flags: Iterable[tuple[str, int]],
+    queues: Iterable[Iterable[int]],
 ) -> State:
     return State(
-            tuple([tick - now if tick > now else 0 for tick in free]),
-            tuple([tick - now if tick > now else 0 for tick in finished]),
-            tuple(sorted([(flag, tick - now) for flag, tick in flags if tick > now])),
-            tuple([tuple([tick - now for tick in queue if tick > now]) for queue in queues]),
-        )
+        tuple([tick - now if tick > now else 0 for tick in free]),
+        tuple([tick - now if tick > now else 0 for tick in finished]),
+        tuple(sorted([(flag, tick - now) for flag, tick in flags if tick > now])),
+        tuple([tuple([tick - now for tick in queue if tick > now]) for queue in queues]),
+    )
 
 
 def _leaves(stream: Stream) -> Iterator[Stream]:
