@@ -16,11 +16,11 @@ class Seat(NamedTuple):
 
     block: int
     kind: str  # "cube" or "vector"
-    index: int  # what `get_block_idx` gives
+    number: int  # what `get_block_idx` gives
     sub_block: int = 0
 
     def __str__(self) -> str:
-        return f"{self.kind} core {self.index}"
+        return f"{self.kind} core {self.number}"
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.dataflow import Mmad
 from ascmm.simulator.matmul_api import model
 from ascmm.simulator.proof.outline import IterateAll, Path, Step, Stretch, outline
-from ascmm.simulator.running.core import Core, execute
+from ascmm.simulator.running.blocks import execute
+from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Hazards, Span
 
 HISTORY = 2  # with two buffers for the sums, a tile can race with the one before the last

@@ -39,7 +39,7 @@ EXPRESSIONS = {
     "arith.divf": "{0} / {1}",
     "arith.negf": "-{0}",
     "arith.select": "{1} if {0} else {2}",
-    "ascendc.get_block_idx": "machine.seat.index",
+    "ascendc.get_block_idx": "machine.seat.number",
     "ascendc.get_block_num": "machine.call.blocks",
     "ascendc.get_sub_block_idx": "machine.seat.sub_block",
     "ascendc.get_sub_block_num": f"{SUB_BLOCKS} if machine.call.program.kernel_type == 'mixed' and "

@@ -82,7 +82,7 @@ class Timing:
         return missed_bytes + self._activity.written_back_bytes * self._profile.write_back_cost
 
     def _hbm_ticks(self) -> float:
-        """Loads are timed as if their kind of core had HBM to itself, so this bounds a kernel whose two kinds stream."""
+        """A lower bound, since each load is timed as if its kind of core had HBM to itself."""
         if list(self._activity.traffic) == ["cube"] and not self._activity.written_back_bytes:
             return 0
         return TICKS_PER_CYCLE * self._hbm_bytes() / rates.hbm_bytes_per_cycle(self._activity.chip, self._profile)
