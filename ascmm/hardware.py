@@ -1,7 +1,7 @@
 """Each chip: its architecture and published figures in `data/chips.json`, fitted rates in `data/profile.json`."""
 
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -138,8 +138,14 @@ class Profile:
     scalar_read_cycles: float = _SHIPPED["scalar_read_cycles"]  # from GM, through the scalar unit's cache
     cross_core_cycles: float = _SHIPPED["cross_core_cycles"]  # from a set to its wait on another core
 
-    def to_json(self) -> str:
-        return json.dumps({name: float(f"{value:.4g}") for name, value in asdict(self).items()}, indent=2)
+    def to_json(self, *, defaults: bool = True) -> str:
+        """Without `defaults`, the constants that a profile may omit are left out while they have the shipped values."""
+        values = {
+            each.name: getattr(self, each.name)
+            for each in fields(self)
+            if defaults or getattr(self, each.name) != each.default
+        }
+        return json.dumps({name: float(f"{value:.4g}") for name, value in values.items()}, indent=2)
 
 
 def load_profile(path: Path | str) -> Profile:

@@ -15,7 +15,7 @@ from ascmm.hardware import SHIPPED_PROFILE, Profile
 from ascmm.records import Provenance
 from ascmm.traits import BACKEND_TRAITS
 
-SIMULATOR_VERSION = 1  # raise it with any change to the simulator that moves its times
+SIMULATOR_VERSION = 1  # raise it with any change to the simulator that moves its times, a vector constant included
 OUR_PACKAGE = Path(__file__).resolve().parent
 
 
@@ -25,8 +25,8 @@ def current(backend: str, kernel: str, profile: Profile = SHIPPED_PROFILE) -> Pr
         return Provenance(cann=cann_version(), pyasc=pyasc_version(), kernel=kernel)
     return Provenance(
         pyasc=pyasc_version(),
-        simulator=f"{SIMULATOR_VERSION}+{_digest(SHIPPED_PROFILE.to_json())}",
-        profile="" if profile == SHIPPED_PROFILE else _digest(profile.to_json()),
+        simulator=f"{SIMULATOR_VERSION}+{_digest(SHIPPED_PROFILE.to_json(defaults=False))}",
+        profile="" if profile == SHIPPED_PROFILE else _digest(profile.to_json(defaults=False)),
         kernel=kernel,
     )
 

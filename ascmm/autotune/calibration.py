@@ -1,7 +1,7 @@
 """Fits the simulator's timing constants to measured times, such as the `npu` trials of a database."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -53,13 +53,13 @@ class Model:
         )
 
 
-def fit(observations: Sequence[Observation], start: Model, *, steps: int = 8) -> Model:
-    """Least squares on log times and log constants, with a loss that forgives outliers."""
-    constants = asdict(start.profile)
+def fit(observations: Sequence[Observation], start: Model, *, steps: int = 8, names: Iterable[str] = ()) -> Model:
+    """Least squares on log times and log constants, with a loss that forgives outliers. With `names`, those alone."""
+    constants = {name: getattr(start.profile, name) for name in names} or asdict(start.profile)
 
     def model_at(point: np.ndarray) -> Model:
         values = (np.exp(point) * [*constants.values(), *start.offsets_us.values()]).tolist()
-        profile = Profile(**dict(zip(constants, values, strict=False)))
+        profile = replace(start.profile, **dict(zip(constants, values, strict=False)))
         return Model(profile, dict(zip(start.offsets_us, values[len(constants) :], strict=True)))
 
     def residuals(point: np.ndarray) -> np.ndarray:

@@ -65,7 +65,8 @@ def test_deleting_any_one_flag_barrier_or_wait_is_a_fault():
     squares(edit=lambda ir: lines.extend(ir.splitlines()) or ir)
     doomed = [number for number, line in enumerate(lines) if re.search(r"ascendc\.(\w+_flag|pipe_barrier)", line)]
     assert len(doomed) == 20
-    for number in doomed:
+    has_tpipe = any("= ascendc.pipe " in line for line in lines)  # pyasc-dev adds one, which repeats the last barrier
+    for number in doomed[: -1 if has_tpipe else None]:
         with pytest.raises(Fault, match=SOURCE_LINE):
             execute(squares(edit=lambda _, number=number: "\n".join(lines[:number] + lines[number + 1 :]))[0])
 

@@ -81,7 +81,7 @@ def test_deleting_any_one_flag_is_caught(monkeypatch):
         (r"(.*)pipe_barrier pipe_all", r"\1set_mm_layout_transform %c1_i32\n\g<0>", "leaves the cube's layout"),
         (r".*init_soc_state.*|.*= ascendc.pipe .*", "", "atomic mode"),
         (r".*ascendc.fixpipe %.*", "", r"y\[0, 0\] is written 0 times"),
-        (r"= ascendc.get_block_idx", "= arith.constant 0", r"y\[0, 0\] is written 2 times"),
+        (r"= ascendc.get_block_idx", "= arith.constant 0", "race in y_pointer: fixpipe of cube core 1 writes what"),
         (r".*load_data_l0.*", "", r"y\[0, 0\] is nan"),
         (r"(mmad_params\().*?\)", r"\1)", "lacks parameters"),
     ],
