@@ -5,6 +5,7 @@ import re
 import asc
 import numpy as np
 import pytest
+from asc.language.core.struct import Field, Struct, StructField
 from asc.runtime.config import KernelType
 from hypothesis import given
 from hypothesis import strategies as st
@@ -114,14 +115,14 @@ def test_scalars_are_computed_as_c_does():
     assert result(floats, n=2, f=0.1)[:2] == [np.float32(0.1) / np.float32(3) + np.float32(2), np.float16(0.1)]
 
 
-class Sizes(asc.Struct):
-    small = asc.Field(dtype=asc.int8)
-    large = asc.Field(dtype=asc.int64)
+class Sizes(Struct):
+    small = Field(dtype=asc.int8)
+    large = Field(dtype=asc.int64)
 
 
-class Settings(asc.Struct):
-    scale = asc.Field(dtype=asc.float32)
-    sizes = asc.StructField(struct_type=Sizes)
+class Settings(Struct):
+    scale = Field(dtype=asc.float32)
+    sizes = StructField(struct_type=Sizes)
 
 
 @vector_kernel
