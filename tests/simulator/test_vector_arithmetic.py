@@ -7,11 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ascmm.simulator import Fault
 from tests.simulator.vector_kernels import (
-    SOURCE_LINE,
     after,
     barrier,
+    fault,
     in_gm,
     in_ub,
     run,
@@ -20,10 +19,6 @@ from tests.simulator.vector_kernels import (
 
 X, Y = 4096, 8192  # where `after` puts its arrays
 RANDOM = np.random.default_rng(0)
-
-
-def fault(reason):
-    return pytest.raises(Fault, match=f"{SOURCE_LINE}.*{reason}")
 
 
 @vector_kernel
@@ -209,11 +204,9 @@ def test_a_cast_counts_the_lanes_of_the_wider_type():
     np.testing.assert_array_equal(after(body, x).view(np.float32)[:128].reshape(2, 64), x * (np.arange(64) < 60))
 
 
-def without_type_check(kind):
-    """PyAsc checks some types itself, but only those of the tensor that it is shown."""
-    tensor = in_ub(kind)
-    tensor.dtype = asc.int16
-    return tensor
+def add_as(name):
+    """PyAsc refuses some types itself, so this writes the type into the IR."""
+    after(lambda *_: asc.add(*[in_ub(asc.int16)] * 3, count=32), edit=lambda text: text.replace("xi16>", f"x{name}>"))
 
 
 @pytest.mark.parametrize(
@@ -226,7 +219,8 @@ def without_type_check(kind):
         (lambda: after(inline_cast(TO_BF16 + "NONE", asc.half, asc.float32), a=8), "fp32 to bf16 takes"),
         (lambda: after(inline_cast(TO_BF16 + "RINT", asc.half, asc.half), a=8), "no cast from fp16 to bf16"),
         (lambda: after(FROM_INT4, a=3), "must be even"),
-        (lambda: after(lambda *_: asc.add(*[without_type_check(asc.int8)] * 3, count=32)), "no add of int8"),
+        (lambda: add_as("i8"), "no add of int8"),
+        (lambda: add_as("bf16"), "no add of bf16"),
         (lambda: after(lambda *_: asc.cast(in_ub(asc.float32), in_ub(asc.half), asc.RoundMode(0), 8)), "overlap"),
         (lambda: after(square_into, a=16, b=X, c=8), "not a multiple of 32"),
         (lambda: after(square_into, a=192 * 1024 - 32, b=X, c=9), "overflow"),

@@ -1,6 +1,7 @@
 """Copies, scalars and queues on a vector core, and the mistakes that PyAsc compiles without a word."""
 
 import re
+from pathlib import Path
 
 import asc
 import numpy as np
@@ -17,6 +18,7 @@ from tests.simulator.vector_kernels import (
     after,
     barrier,
     call,
+    fault,
     in_gm,
     in_ub,
     run,
@@ -25,10 +27,6 @@ from tests.simulator.vector_kernels import (
 )
 
 BYPASS = "$0.SetL2CacheHint(AscendC::CacheMode::CACHE_MODE_DISABLE)"
-
-
-def fault(reason):
-    return pytest.raises(Fault, match=f"{SOURCE_LINE}.*{reason}")
 
 
 @vector_kernel
@@ -116,13 +114,13 @@ def test_scalars_are_computed_as_c_does():
 
 
 class Sizes(Struct):
-    small = Field(dtype=asc.int8)
-    large = Field(dtype=asc.int64)
+    small = Field(dtype=asc.int8, default=0)
+    large = Field(dtype=asc.int64, default=0)
 
 
 class Settings(Struct):
     scale = Field(dtype=asc.float32)
-    sizes = StructField(struct_type=Sizes)
+    sizes = StructField(Sizes)
 
 
 @vector_kernel
@@ -200,7 +198,8 @@ def poll(x: asc.GlobalAddress):
 
 
 def test_while_loops():
-    with fault("from before the loop"):
+    line = next(number for number, text in enumerate(Path(__file__).read_text().splitlines(), 1) if "while re" in text)
+    with pytest.raises(Fault, match=rf"^test_vector_programs\.py:{line}: .*from before the loop"):
         run(count_up, n=4)
     with pytest.raises(Unsupported, match=rf"scf\.while \({SOURCE_LINE}"):
         run(poll, x=np.ones(1, np.int32))
@@ -241,7 +240,7 @@ def double_through_queues(x: asc.GlobalAddress, y: asc.GlobalAddress, pieces: in
     pipe, factor = asc.TPipe(), asc.TBuf(asc.TPosition.VECCALC)
     inputs, outputs = asc.TQue(asc.TPosition.VECIN, 1), asc.TQue(asc.TPosition.VECOUT, 1)
     pipe.init_buffer(que=inputs, num=buffers, len=256)
-    pipe.init_buffer(buf=factor, len=250)
+    pipe.init_buffer(factor, 250)
     pipe.init_buffer(que=outputs, num=buffers, len=256)
     two = factor.get(asc.float32)
     asc.duplicate(two, 2, count=64)
@@ -295,3 +294,19 @@ def test_a_misused_queue(deleted, buffers, reason):
     with fault(reason):
         without = lambda text: re.sub(f".*{deleted}.*", "", text)  # noqa: E731
         run(double_through_queues, edit=without, x=x, y=x.copy(), pieces=5, buffers=buffers)
+
+
+@vector_kernel
+def overlapping_pieces(x: asc.GlobalAddress, y: asc.GlobalAddress, step: int):
+    asc.data_copy(in_ub(asc.float32), in_gm(x)[asc.get_block_idx() * step], count=16)
+    barrier()
+    asc.data_copy(in_gm(y)[asc.get_block_idx() * 12], in_ub(asc.float32), count=16)
+    barrier()
+
+
+def test_two_cores_may_store_over_each_other_only_with_the_same_bytes():
+    x, y = np.arange(1, 30, dtype=np.float32), np.zeros(28, np.float32)
+    run(overlapping_pieces, blocks=2, x=x, y=y, step=12)
+    np.testing.assert_array_equal(y, x[:28])
+    with fault("race in y"):
+        run(overlapping_pieces, blocks=2, x=x, y=y, step=13)

@@ -2,6 +2,7 @@
 
 import asc
 import numpy as np
+import pytest
 from asc.runtime.config import KernelType
 
 from ascmm import simulator
@@ -11,10 +12,14 @@ from ascmm.kernels.launch import Launch, Pointer
 from ascmm.simulator import NUMPY_DTYPES
 
 SOC = "Ascend910B3"
-SOURCE_LINE = r"test_\w+\.py:\d+"
+SOURCE_LINE = r"\w*vector_\w+\.py:\d+"
 IMAGE_BYTES = 16384
 
 vector_kernel = asc.jit(kernel_type=KernelType.AIV_ONLY, insert_sync=False, auto_sync=False)
+
+
+def fault(reason):
+    return pytest.raises(simulator.Fault, match=f"^{SOURCE_LINE}.*{reason}")
 
 
 def call(kernel, blocks=1, edit=str, **arguments):
@@ -65,10 +70,10 @@ def on_image(image: asc.GlobalAddress, a: int, b: int, c: int, body: asc.ConstEx
     barrier()
 
 
-def after(body, *arrays, a=0, b=0, c=0):
+def after(body, *arrays, a=0, b=0, c=0, edit=str):
     """The start of UB after `body(a, b, c)`, which finds the arrays 4,096 bytes apart from byte 4,096 on."""
     image = np.zeros(IMAGE_BYTES, np.uint8)
     for index, array in enumerate(arrays, start=1):
         image[4096 * index :][: array.nbytes] = array.reshape(-1).view(np.uint8)
-    run(on_image, image=image, a=a, b=b, c=c, body=body)
+    run(on_image, image=image, a=a, b=b, c=c, body=body, edit=edit)
     return image

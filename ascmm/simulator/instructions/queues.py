@@ -178,18 +178,28 @@ def _call(lowering: Lowering, op: Operation, method: Callable[..., Any], subject
     return lowering.assign("machine.tpipe.returned")
 
 
-@lowers("ascendc.queue", "ascendc.tbuf")
-def _declare(lowering: Lowering, op: Operation, operands: list[Any]) -> Queue:
-    position, *depth = (word.strip("<>") for word in op.words[1:])
-    if MEMORIES.get(position) != "UB" or (depth and (position not in EVENTS or depth == ["0"])):
-        raise Unsupported(f"the {op.name} {op.text.strip(' :')} ({op.location})")
-    return Queue(op.results[0], position, *map(int, depth))
+@lowers("ascendc.queue", "ascendc.tbuf", "ascendc.que_bind")
+def _declare(lowering: Lowering, op: Operation, operands: list[Any]) -> Queue | None:
+    """None for one that is not modelled. Only its use is refused, as PyAsc declares an unused TQueBind for a TBuf."""
+    position, *rest = (word.strip("<>") for word in op.words[1:])
+    if op.name == "ascendc.tbuf" and MEMORIES.get(position) == "UB":
+        return Queue(op.results[0], position)
+    if op.name == "ascendc.queue" and position in EVENTS and rest != ["0"]:
+        return Queue(op.results[0], position, int(rest[0]))
+    return None
+
+
+def _queue(lowering: Lowering, op: Operation, operand: int) -> Queue:
+    if (queue := lowering.values[op.values[operand]]) is None:
+        declaration = lowering.makers[op.values[operand]]
+        raise Unsupported(f"the queue or buffer {declaration.name}{declaration.text.strip(' :')} ({op.location})")
+    return queue
 
 
 @lowers("ascendc.pipe.init_queue", "ascendc.pipe.init_buffer")
 def _init_buffer(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
-    _, queue, *count, size_bytes = operands
-    _call(lowering, op, TPipe.init_buffer, [queue], *(count or ["1"]), size_bytes)
+    *count, size_bytes = operands[2:]
+    _call(lowering, op, TPipe.init_buffer, [_queue(lowering, op, 1)], *(count or ["1"]), size_bytes)
     # The waits for freed buffers come before the barrier with which a TPipe ends.
     lowering.endings = {"TQue": _destroy, **lowering.endings}
 
@@ -200,13 +210,13 @@ def _destroy(lowering: Lowering, function: Operation) -> None:
 
 @lowers("ascendc.tbuf.get_tensor", "ascendc.que_bind.alloc_tensor", "ascendc.que_bind.deque_tensor")
 def _take(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
-    address = _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), operands[:1])
+    address = _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [_queue(lowering, op, 0)])
     return Tensor(Place("UB", element_type(op)), address)
 
 
 @lowers("ascendc.que_bind.enque_tensor", "ascendc.que_bind.free_tensor")
 def _give(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
-    queue, tensor = operands
+    queue, tensor = _queue(lowering, op, 0), operands[1]
     if not queue.depth:
         raise Unsupported(f"{op.name} on a TBuf ({op.location})")
     _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [queue], tensor.address)

@@ -122,8 +122,12 @@ class Lowering:
                 return self._loop(op)
             case "scf.if":
                 return self._branch(op, operands[0])
-            case "scf.while" if len(op.regions[0]) == 1:  # the test is not in the loop
-                raise Fault(op.location, "PyAsc makes `while` test the values from before the loop; use `for`")
+            case "scf.while":
+                *test, condition = op.regions[0]
+                location = (test[-1] if test else self.makers.get(condition.values[0], op)).location
+                if not test:
+                    raise Fault(location, "PyAsc makes `while` test the values from before the loop; use `for`")
+                raise Unsupported(f"the operation scf.while ({location})")
         return self.issue(op, *decode(op, operands))
 
     def _region(self, operations: Iterable[Operation], updated: list[str]) -> tuple[list[Statement], list[Any]]:

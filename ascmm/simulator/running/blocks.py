@@ -96,15 +96,21 @@ class _Execution:
         clock[core.seat, flag] += 1
         core.hazards.learn(SCALAR, {pipe: clock[core.seat, pipe] for pipe in core.kind.pipes})
 
-    def _access(self, core: Core, buffer: Buffer, rows: Rows, use: str, location: str) -> None:
+    def _access(self, core: Core, buffer: Buffer, rows: Rows, use: str, location: str, new: np.ndarray | None) -> None:
         if hasattr(core, "matmul"):  # the Matmul API orders its own copies, out of sight
             return
         if buffer not in self._histories:
             self._histories[buffer] = History(buffer.size_bytes)
         pipe, time = core.hazards.latest
-        for earlier in self._histories[buffer].add(rows, Access(core.seat, pipe, use, time, location)):
+        history, overwritten = self._histories[buffer], None
+        # Vector kernels often let the pieces of two cores overlap. Where both store the same bytes, either may be last.
+        if new is not None and self._call.program.kernel_type == "vector":
+            overwritten = history.writers(rows, buffer.rows(*rows) != new)
+        for earlier in history.add(rows, Access(core.seat, pipe, use, time, location)):
             if earlier.seat == core.seat:
                 ordered = core.hazards.has_waited(pipe, earlier.pipe, earlier.time)
+            elif earlier.use == "write" and overwritten is not None and earlier not in overwritten:
+                continue
             else:
                 ordered = earlier.time <= self._clocks[core.seat][earlier.seat, earlier.pipe]
             if not ordered:

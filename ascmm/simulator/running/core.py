@@ -26,7 +26,7 @@ class Core(Machine):
         super().__init__(call, seat)
         self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
         self.hazards = Hazards(self.kind, call.program.auto_sync)
-        self.watch: Callable[[Buffer, Rows, str, str], None] | None = None  # is told of each access to GM
+        self.watch: Callable[..., None] | None = None  # is told of each access to GM
         # Unknown until the kernel resets it. Vector kernels, as PyAsc's tutorials write them, rely on it being off.
         self.atomic_dtype: str | None = "" if call.program.kernel_type == "vector" else None
         self.row_major = False
@@ -96,16 +96,24 @@ class Core(Machine):
         )
 
     def rows(
-        self, location: str, place: Place, address: int, count: int, pitch: int, length: int, use: str = "read"
+        self,
+        location: str,
+        place: Place,
+        address: int,
+        count: int,
+        pitch: int,
+        length: int,
+        use: str = "read",
+        new: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Rows of bytes in global memory, to "read", "write" or "add" to."""
+        """Rows of bytes in global memory, to "read", "write" or "add" to. A write may say what its `new` bytes are."""
         buffer, end = self.call.arguments[place.argument], address + (count - 1) * pitch + length
         size = buffer.size_bytes if isinstance(buffer, Buffer) else 0
         if not isinstance(buffer, Buffer) or address < 0 or end > size:
             name = self.call.program.names[place.argument]
             raise Fault(location, f"overflow: bytes {address} to {end} of {name}, which has {size}")
         if self.watch:
-            self.watch(buffer, Rows(address, count, pitch, length), use, location)
+            self.watch(buffer, Rows(address, count, pitch, length), use, location, new)
         return buffer.rows(address, count, pitch, length)
 
     def store(self, location: str, place: Place, address: int, pitch: int, values: np.ndarray) -> None:
@@ -115,7 +123,9 @@ class Core(Machine):
             raise Fault(location, f"a store of {place.dtype} is added atomically as {self.atomic_dtype}")
         size, (rows, columns) = place.element_bytes, values.shape
         use = "add" if self.atomic_dtype else "write"
-        data = self.rows(location, place, address, rows, pitch * size, columns * size, use)
+        copied = use == "write" and self.seat.kind == "vector"
+        new = np.ascontiguousarray(values).view(np.uint8) if copied and self.computes else None
+        data = self.rows(location, place, address, rows, pitch * size, columns * size, use, new)
         target = data.view(NUMPY_DTYPES[place.dtype])
         if self.computes:
             target[...] = target + values if self.atomic_dtype else values

@@ -48,6 +48,12 @@ class History:
         for state in self._mark(rows, access):
             yield from (earlier for earlier in state if earlier.use != access.use or access.use == "write")
 
+    def writers(self, rows: Rows, where: np.ndarray) -> set[Access]:
+        """The last writes of those bytes of the rows that `where` marks."""
+        units = self._view(rows)
+        numbers = np.unique(units[where.reshape(*units.shape, -1).any(axis=-1)])
+        return {access for number in numbers for access in self._states[number] if access.use == "write"}
+
     def _mark(self, rows: Rows, access: Access) -> list[tuple[Access, ...]]:
         """Move the units on to new states, and return their old ones."""
         units = self._view(rows)
