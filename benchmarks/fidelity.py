@@ -2,6 +2,7 @@
 
 By default it scores the shipped constants. With --cross-validate each row is predicted by constants fitted
 without any row of its shape. --fit makes the shipped constants. Both start from the vendor's published rates.
+The file holds matmuls or, if it has a column `op`, vector operators.
 """
 
 import json
@@ -13,6 +14,7 @@ import click
 import numpy as np
 import pandas as pd
 import published
+import vector_fidelity
 from matplotlib.figure import Figure
 
 from ascmm.autotune.calibration import Model, Observation, fit, folds
@@ -34,6 +36,13 @@ SHAPE = ["group", "m", "n", "k", "dtype", "layout_b"]
 @click.option("--fit", "profile_path", type=Path, help="Fit to all rows, and write the profile here.")
 def main(measurements, predictions, plot, fold_count, profile_path):
     table = pd.read_csv(measurements, dtype=str, keep_default_na=False)
+    if "op" in table:
+        table = vector_fidelity.score(table, fold_count, profile_path)
+        if predictions:
+            table.drop(columns="measured_us").to_csv(predictions, index=False)
+        if plot:
+            draw(table.assign(kind="vendor"), plot)
+        return
     rows = table.to_dict("records")
     simulations = {index: found for index, row in enumerate(rows) if (found := published.simulations(row))}
     model = Model(SHIPPED_PROFILE, json.loads(OFFSETS.read_text()))

@@ -114,7 +114,8 @@ def _text(problem: Problem, target: Target, config: dict[str, Any], result: Meas
         return "\n".join([*lines, f"config  {json.dumps(config)}", f"{result.status:<7} {result.reason}"])
     kind, share = ("simulated" if target.simulated else "measured", roofline_us(problem, target) / result.latency_us)
     lines += [f"config  {Config(config)}", f"time    {result.latency_us:.2f} us, {kind}; {share:.0%} of the roofline"]
+    width = max([7, *map(len, result.pipe_shares)])
     for pipe, busy in result.pipe_shares.items():
         note = "  bounds the time" if pipe == result.bounding_pipe else ""
-        lines.append(f"{pipe:<7} {busy:>4.0%} {'#' * round(30 * busy)}{note}".rstrip())
+        lines.append(f"{pipe:<{width}} {busy:>4.0%} {'#' * round(30 * busy)}{note}".rstrip())
     return "\n".join(lines)

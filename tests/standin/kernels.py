@@ -53,7 +53,7 @@ class Kernel:
 class Simulated(Kernel):
     def __init__(self, launch, lowered, chip):
         super().__init__(launch, lowered, chip)
-        self._program = simulator.Program(lowered.ir)
+        self._program = simulator.Program(lowered.ir, lowered.kernel_type, lowered.auto_sync)
         self._kinds = dict(zip(frontend.runtime_arguments(launch), self._program.signature, strict=False))
 
     def execute(self, values, blocks, memory_at):

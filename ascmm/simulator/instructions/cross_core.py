@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from ascmm.architectures import SCALAR
-from ascmm.simulator.faults import Fault
+from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.control import PIPE_NAMES
 from ascmm.simulator.reading.instruction import Arguments, Instruction, within
 from ascmm.simulator.reading.ir import Operation
@@ -12,9 +12,16 @@ from ascmm.simulator.work import CrossAwait, CrossSignal
 
 
 @dataclass(frozen=True)
-class CrossCoreSetFlag(Instruction):
-    ir_names = ("ascendc.cross_core_set_flag",)
+class CrossCoreFlag(Instruction):
     crosses_cores: ClassVar = True
+
+    def execute(self, core: Any, *addresses: int) -> None:
+        raise Unsupported(f"a cross-core flag in the proof of a large matmul ({self.location})")
+
+
+@dataclass(frozen=True)
+class CrossCoreSetFlag(CrossCoreFlag):
+    ir_names = ("ascendc.cross_core_set_flag",)
     pipe: str
     mode_id: int = within(0, 2)
     flag_id: int = within(0, 15)
@@ -31,11 +38,10 @@ class CrossCoreSetFlag(Instruction):
 
 
 @dataclass(frozen=True)
-class CrossCoreWaitFlag(Instruction):
+class CrossCoreWaitFlag(CrossCoreFlag):
     """The chip ignores a wait's mode and pipe: the core issues nothing more until the flag comes."""
 
     ir_names = ("ascendc.cross_core_wait_flag",)
-    crosses_cores: ClassVar = True
     flag_id: int = within(0, 15)
 
     @classmethod

@@ -75,7 +75,8 @@ class _Execution:
 
     def _set(self, core: Core, signal: CrossSignal) -> None:
         seat, flag = core.seat, signal.flag
-        own = {(seat, pipe): time for pipe, time in core.hazards.clock(signal.pipe).items()}
+        finished = core.hazards.clock(signal.pipe) | {SCALAR: core.hazards.clock(SCALAR)[SCALAR]}
+        own = {(seat, pipe): time for pipe, time in finished.items()}
         stamp = Stamp(self._clocks[seat] | Clock(own), signal)
         previous, self._last_sets[seat, flag] = self._last_sets.get((seat, flag), stamp), stamp
         for waiter in self._flags.parties(seat, signal.mode)[1]:
@@ -94,7 +95,8 @@ class _Execution:
         clock = self._clocks[core.seat]
         clock |= self._flags.take(core.seat, flag).clock
         clock[core.seat, flag] += 1
-        core.hazards.learn(SCALAR, {pipe: clock[core.seat, pipe] for pipe in core.kind.pipes})
+        # What comes back of its own pipes has finished. Only a flag from the scalar unit vouches for that one's writes.
+        core.hazards.learn(SCALAR, {pipe: clock[core.seat, pipe] * (pipe != SCALAR) for pipe in core.kind.pipes})
 
     def _access(self, core: Core, buffer: Buffer, rows: Rows, use: str, location: str, new: np.ndarray | None) -> None:
         if hasattr(core, "matmul"):  # the Matmul API orders its own copies, out of sight
@@ -108,7 +110,8 @@ class _Execution:
             overwritten = history.writers(rows, buffer.rows(*rows) != new)
         for earlier in history.add(rows, Access(core.seat, pipe, use, time, location)):
             if earlier.seat == core.seat:
-                ordered = core.hazards.has_waited(pipe, earlier.pipe, earlier.time)
+                in_order = earlier.pipe == SCALAR and (earlier.use == "read" or pipe == SCALAR)
+                ordered = in_order or core.hazards.has_waited(pipe, earlier.pipe, earlier.time)
             elif earlier.use == "write" and overwritten is not None and earlier not in overwritten:
                 continue
             else:
