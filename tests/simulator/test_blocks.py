@@ -32,7 +32,7 @@ def exchange(kernel, blocks, cores, edit=str, **arguments):
 def round_trip(blocks=1, **changes):
     arguments = {"stride": 16, "offset": 8, "waits": 0, "adds": 0} | changes
     y = np.zeros(64, np.float32)
-    execute(mixed.call(mixed.round_trip, blocks, x=np.ones(8, np.float32), y=y, **arguments))
+    execute(mixed.call(mixed.round_trip, blocks, x=np.arange(1, 9, dtype=np.float32), y=y, **arguments))
     return y
 
 
@@ -147,7 +147,7 @@ def test_a_core_races_with_its_own_store_on_the_very_bytes():
 def test_blocks_may_add_to_the_same_bytes_but_not_write_or_read_them():
     assert round_trip(3, stride=0, adds=1)[0] == 3
     with pytest.raises(Fault, match="mte3 of vector core 1 writes what mte3 of vector core 0"):
-        round_trip(2, stride=0)
+        round_trip(2, stride=1, offset=16)
     with pytest.raises(Fault, match="mte3 of vector core 1 adds to what mte2 of vector core 0 may still be reading"):
         round_trip(2, stride=9, offset=16, adds=1)
 
