@@ -69,6 +69,5 @@ def print_ladder(ladder):
     steps = list(ladder.sort_values("measured_us").itertuples())
     pairs = [(a, b) for a, b in combinations(steps, 2) if b.measured_us > CLEAR_DIFFERENCE * a.measured_us]
     print(f"\n{ladder[['impl', 'predicted_us', 'measured_us']].round(1).to_string(index=False)}")
-    print(
-        f"{sum(a.predicted_us < b.predicted_us for a, b in pairs)} of {len(pairs)} clear differences keep their order"
-    )
+    kept = sum(a.predicted_us < b.predicted_us for a, b in pairs)
+    print(f"{kept} of {len(pairs)} clear differences keep their order")

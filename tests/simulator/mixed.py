@@ -157,3 +157,35 @@ def round_trip(x: asc.GlobalAddress, y: asc.GlobalAddress, stride: int, offset: 
         hand_over(HardEvent.MTE3_MTE2)
     asc.data_copy(values[8], y_gm[asc.get_block_idx() * stride + offset], count=8)
     asc.pipe_barrier(PipeID.PIPE_ALL)
+
+
+@asc.jit(**MIXED)
+def two_pipes(y: asc.GlobalAddress, waits: int):
+    """The vector cores set one flag from MTE3, after a store, and then from their idle V pipe."""
+    asc.init_soc_state()
+    values, y_gm = asc.LocalTensor(asc.float32, TPosition.VECCALC, 0, 8), tensor(y)
+    if asc.ascend_is_aic():
+        asc.cross_core_wait_flag(0, 2, PipeID.PIPE_S)
+        asc.cross_core_wait_flag(0, 2, PipeID.PIPE_S)
+    else:
+        asc.data_copy(y_gm[asc.get_block_idx() * 8], values, count=8)
+        asc.cross_core_set_flag(0, 2, PipeID.PIPE_MTE3)
+        if waits > 0:
+            hand_over(HardEvent.MTE3_V)
+        asc.cross_core_set_flag(0, 2, PipeID.PIPE_V)
+    asc.pipe_barrier(PipeID.PIPE_ALL)
+
+
+@asc.jit(**VECTOR)
+def add_first(y: asc.GlobalAddress, gap: int, count: int):
+    """Doubles y in place, and adds the first value of the result to all of it, through the scalar unit."""
+    values, y_gm = asc.LocalTensor(asc.float32, TPosition.VECCALC, 0, 40000), tensor(y)
+    asc.data_copy(values, y_gm, count=count)
+    asc.data_copy(values[count + gap], y_gm, count=count)
+    hand_over(HardEvent.MTE2_V)
+    asc.add(values, values, values[count + gap], count=count)
+    hand_over(HardEvent.V_S)
+    asc.adds(values, values, values.get_value(0), count=count)
+    hand_over(HardEvent.V_MTE3)
+    asc.data_copy(y_gm, values, count=count)
+    asc.pipe_barrier(PipeID.PIPE_ALL)

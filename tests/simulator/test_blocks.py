@@ -119,6 +119,22 @@ def test_a_counter_holds_fifteen_sets_and_none_may_be_left():
     execute(squares((20,), stages=1)[0])  # each of its sets is answered
 
 
+def test_two_sets_of_one_flag_from_different_pipes_may_swap():
+    execute(mixed.call(mixed.two_pipes, 1, y=np.zeros(16, np.float32), waits=1))
+    with pytest.raises(Fault, match=f"{SOURCE_LINE}: race: .* may overtake the one on mte3"):
+        execute(mixed.call(mixed.two_pipes, 1, y=np.zeros(16, np.float32), waits=0))
+
+
+def test_a_wait_of_the_scalar_unit_holds_all_that_it_issues_later():
+    execute(mixed.call(mixed.add_first, 1, y=(y := np.ones(64, np.float32)), gap=0, count=64))
+    assert (y == 4).all()
+    call = mixed.call(mixed.add_first, 1, without("_flag v_s"), y=y, gap=0, count=64)
+    with pytest.raises(Fault, match="race in UB: scalar reads what vector"):
+        execute(call)
+    call.program.auto_sync = True
+    execute(call)
+
+
 def test_mode_1_joins_the_vector_cores_of_one_block_only():
     call, x, y = exchange(mixed.swap_in_blocks, 2, 4, bits=1)
     execute(call)
@@ -191,6 +207,18 @@ def test_a_workspace_stays_in_l2():
     call, x, _ = squares((8, 8))
     traffic = Activity.of(call, record_trace(call), warm=False).traffic
     assert (traffic["cube"].missed_bytes, traffic["vector"].missed_bytes) == (x.nbytes, 0)
+
+
+def test_an_operand_that_is_changed_in_place_comes_from_hbm_once():
+    call = mixed.call(mixed.add_first, 1, y=np.ones(4096, np.float32), gap=0, count=4096)
+    cold, warm = (Activity.of(call, record_trace(call), warm=each).traffic["vector"] for each in (False, True))
+    assert (cold.read_bytes, cold.missed_bytes, warm.missed_bytes) == (32768, 16384, 0)
+
+
+def test_sources_in_the_same_bank_groups_cost_a_second_cycle_a_repeat():
+    calls = [mixed.call(mixed.add_first, 1, y=np.ones(4096, np.float32), gap=gap, count=4096) for gap in (0, 64)]
+    together, apart = (timing(call).busy_us["vector"] * call.chip.clock_mhz for call in calls)
+    assert (together, apart) == pytest.approx((64 * 3, 64 * 2))
 
 
 def test_a_timeline_has_a_process_for_each_core_of_the_block():

@@ -1,15 +1,18 @@
 """benchmarks/fidelity.py, on made-up rows."""
 
 import csv
+import importlib
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from ascmm import Problem
+from ascmm import Problem, simulator
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import SHIPPED_PROFILE, make_target
+from tests.simulator import mixed
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/fidelity.py"
 COLUMNS = "kind group soc dtype out_dtype m n k layout_a layout_b impl schedule cache timing_method source_repo notes"
@@ -39,3 +42,30 @@ def test_predictions_are_the_simulators_and_read_no_measured_time(tmp_path):
     assert float(tiling) == pytest.approx(simulation.latency_us(SHIPPED_PROFILE), abs=1e-3)
     assert float(vendor) > 0 and reference == unreadable == ""
     assert predictions(tmp_path, latency_us="") == found
+
+
+def test_vector_rows_are_predicted_and_a_stream_gains_from_bypassing_l2(tmp_path):
+    add = {"soc": "Atlas A2", "op": "Add", "input_shapes": "8192,8192;8192,8192", "input_dtypes": "FLOAT16;FLOAT16"}
+    add |= {"output_dtypes": "", "blocks": "48", "latency_us": ""}
+    rows = [add | {"impl": "double buffer"}, add | {"impl": "L2 bypass"}, add | {"impl": "CANN", "op": "Sort"}]
+    with (tmp_path / "rows.csv").open("w") as file:
+        writer = csv.DictWriter(file, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    subprocess.run([sys.executable, SCRIPT, "rows.csv", "--predictions", "out.csv"], cwd=tmp_path, check=True)
+    cached, bypassed, sort = (
+        row["predicted_us"] for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    )
+    inputs_us = 2 * 8192 * 8192 * 2 / 1.6e6
+    assert inputs_us < float(bypassed) < float(cached) / 1.1 and sort == ""
+
+
+@pytest.mark.parametrize(("name", "formula"), [("Add", np.add), ("SwiGlu", lambda a, b: a / (1 + np.exp(-a)) * b)])
+def test_the_plain_vector_kernel_is_a_sound_one(monkeypatch, name, formula):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    plain = importlib.import_module("elementwise")
+    a, b = np.random.default_rng(0).normal(size=(2, 1120)).astype(simulator.NUMPY_DTYPES["bf16"])
+    y, operator = np.zeros_like(a), plain.Operator(name, ("bf16", "bf16"), "bf16", piece=128)
+    arrays = {key: array.view(np.float16) for key, array in {"a": a, "b": b, "y": y}.items()}
+    simulator.execute(mixed.call(plain.elementwise, 3, **arrays, count=y.size, operator=operator))
+    assert y.astype(float) == pytest.approx(formula(a.astype(float), b.astype(float)), rel=2**-8)

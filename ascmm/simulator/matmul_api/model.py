@@ -12,7 +12,7 @@ import numpy as np
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES, Chip
 from ascmm.simulator.call import Machine
-from ascmm.simulator.faults import Fault
+from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.dataflow import UINT16, dequantise, exact_product
 from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
 from ascmm.simulator.running.core import Core
@@ -79,6 +79,8 @@ class Region:
 
 
 def register(location: str, template: Template, machine: Machine, tiling: Tiling | None = None) -> None:
+    if machine.call.program.kernel_type != "cube":
+        raise Unsupported(f"a Matmul object that vector cores call; it has only matmul_cube_only ({location})")
     if tiling is None and not all(template.static_sizes):
         raise Fault(location, "the Matmul object has no tiling, so CANN never initialises it")
     checked = dict(tiling) if tiling else _static_tiling(template, machine.call.chip)

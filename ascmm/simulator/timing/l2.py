@@ -33,18 +33,21 @@ def operand_traffic(
     """The bytes that each kind of core reads from HBM, and the bytes that are written back to it.
 
     A byte misses once, however often it is read, unless it bypasses L2. An operand that `sizes` lacks is taken to be
-    read once. One that the kernel both writes and reads is a workspace, which stays in L2 as far as it fits.
+    read once. One that the kernel writes and then reads is a workspace, which stays in L2 as far as it fits.
     """
     reads, bypassed, written = Counter[tuple[str, int]](), Counter[str](), Counter[int]()
-    for kind, works in counts.items():
+    written_first = set[int]()
+    for kind, works in counts.items():  # in the order of their first use
         for work, count in works.items():
             if isinstance(work, Transfer) and work.pipe != MTE2:
                 written[work.argument] += work.size_bytes * count
+                if (kind, work.argument) not in reads:
+                    written_first.add(work.argument)
             elif isinstance(work, Transfer) and work.bypasses_l2:
                 bypassed[kind] += work.size_bytes * count
             elif isinstance(work, Transfer):
                 reads[kind, work.argument] += work.size_bytes * count
-    workspaces = written.keys() & {argument for _, argument in reads}
+    workspaces = written_first & {argument for _, argument in reads}
     held = {key: min(size, sizes.get(key[1], size)) for key, size in reads.items() if key[1] not in workspaces}
     dirty = {each: min(size, sizes.get(each, 0 if each in workspaces else size)) for each, size in written.items()}
 
