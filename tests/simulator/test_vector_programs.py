@@ -197,6 +197,17 @@ def poll(x: asc.GlobalAddress):
         barrier()
 
 
+@vector_kernel
+def count_down(n: int):
+    for _ in range(n, 0, -1):
+        barrier()
+
+
+def test_a_loop_that_counts_down_is_a_fault():
+    with fault("only loops that count up"):
+        run(count_down, n=4)
+
+
 def test_while_loops():
     line = next(number for number, text in enumerate(Path(__file__).read_text().splitlines(), 1) if "while re" in text)
     with pytest.raises(Fault, match=rf"^test_vector_programs\.py:{line}: .*from before the loop"):
@@ -211,6 +222,7 @@ def test_while_loops():
         (lambda x, y, n, wide, f: in_gm(x).set_l2_cache_hint(asc.CacheMode.CACHE_MODE_DISABLE), "swaps the modes"),
         (lambda x, y, n, wide, f: in_gm(y).set_value(0, n * f), r"cuts the float 0\.5"),
         (lambda x, y, n, wide, f: in_gm(y).set_value(0, 1.0 / n), "integer division"),
+        (lambda x, y, n, wide, f: in_gm(y).set_value(0, n << -n), "shifts by -4 bits"),
     ],
 )
 def test_silent_miscompiles(body, reason):

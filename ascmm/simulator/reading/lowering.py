@@ -72,6 +72,10 @@ class Lowering:
             self._computed[expression] = self.assign(expression)
         return self._computed[expression]
 
+    def check(self, op: Operation, value: str, condition: str, reason: str, shown: str = "") -> str:
+        """The value, which is a fault wherever it is needed and the condition fails. `reason` has a {} for it."""
+        return self.compute(f"{value} if {condition} else fail({op.location!r}, {reason!r}, {shown or value})")
+
     def name_of(self, function: Callable[..., Any]) -> str:
         """A name by which an expression can call it."""
         self.functions[name := f"function_{len(self.functions)}"] = function
@@ -157,6 +161,11 @@ class Lowering:
     def _loop(self, op: Operation) -> list[Any]:
         index, *values = op.values
         bounds, updated = [self.values[value] for value in values[:3]], self._updated(op)
+        if not bounds[2].isdigit() or bounds[2] == "0":
+            # PyAsc's C++ always tests `index < stop`, so it skips a loop that counts down.
+            start, stop, step = bounds
+            reason = "a loop has the step {}, but PyAsc compiles only loops that count up"
+            bounds[2] = self.check(op, f"max({step}, 1)", f"{step} > 0 or {start} == {stop}", reason, step)
         carried = [*values[3::2], *updated]
         first = [self.values[value] for value in (*values[4::2], *updated)]
         variables = [self._variables(value) for value in first]

@@ -70,9 +70,7 @@ def int32(
     lowering: Lowering, op: Operation, value: str, reason: str = "int32 arithmetic overflows: it gives {}"
 ) -> str:
     """The value, which is a fault unless an int32 can hold it."""
-    return lowering.compute(
-        f"{value} if {-(2**31)} <= {value} < {2**31} else fail({op.location!r}, {reason!r}, {value})"
-    )
+    return lowering.check(op, value, f"{-(2**31)} <= {value} < {2**31}", reason)
 
 
 @lowers("arith.constant", "emitc.constant")
@@ -93,9 +91,9 @@ def _arithmetic(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
     if len(operands) == 2 and (maker := lowering.makers.get(op.values[1])) and maker.name == "arith.fptosi":
         real = lowering.values[maker.values[0]]
         reason = "PyAsc cuts the float {} to an integer, as the operand before it is one; swap the two"
-        operands[1] = lowering.compute(
-            f"{operands[1]} if {operands[1]} == {real} else fail({op.location!r}, {reason!r}, {real})"
-        )
+        operands[1] = lowering.check(op, operands[1], f"{operands[1]} == {real}", reason, real)
+    if op.name in ("arith.shli", "arith.shrsi") and not operands[1].isdigit():
+        operands[1] = lowering.check(op, operands[1], f"0 <= {operands[1]} < 64", "the kernel shifts by {} bits")
     if op.name in EXPRESSIONS:
         return lowering.compute(EXPRESSIONS[op.name].format(*operands))
     return lowering.compute(f"bool({operands[0]} {COMPARISONS[op.words[0][-2:]]} {operands[1]})")
