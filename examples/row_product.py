@@ -100,6 +100,7 @@ def row_product(
     asc.pipe_barrier(PipeID.PIPE_ALL)
 
 
+DTYPES = "float16", "float32", "int16", "int32"
 SPACE = {
     "blocks": [8, 16, 24, 32, 40],
     "piece_rows": [4, 8, 16, 32, MOST_ROWS],
@@ -148,8 +149,6 @@ def main():
         share = (x.nbytes + y.nbytes) / (1000 * chip(DEFAULT_SOC).hbm_gb_s) / latency_us
         print(f"{rows} x {columns} {dtype}: {latency_us:.1f} us, simulated; {share:.0%} of the memory roofline")
 
-
-DTYPES = "float16", "float32", "int16", "int32"
 
 if __name__ == "__main__":
     main()

@@ -25,10 +25,10 @@ class Seat(NamedTuple):
 
 @dataclass(frozen=True)
 class Call:
-    """`arguments` follows `program.signature`: integers, buffers (None, for timing alone) and struct bytes."""
+    """`arguments` follows `program.signature`: numbers, buffers (None, for timing alone) and struct bytes."""
 
     program: Program
-    arguments: Sequence[int | Buffer | bytes | None]
+    arguments: Sequence[float | Buffer | bytes | None]
     blocks: int
     chip: Chip
 

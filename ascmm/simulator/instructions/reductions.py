@@ -66,6 +66,7 @@ class Reduction(Lanewise):
             raise Fault(self.location, f"address {address} in UB is not a multiple of {alignment}")
         dtype, skipped = NUMPY_DTYPES[self.places[0].dtype], address % BLOCK_BYTES
         blocks = ceil_div(skipped + count * dtype.itemsize, BLOCK_BYTES)
+        # Races are tracked by data block, but reductions in a row may each fill their own part of one.
         data = core.write(self, [address - skipped], (blocks,), (1,), {VECTOR})
         return data.reshape(-1)[skipped:].view(dtype)[:count]
 
@@ -130,4 +131,6 @@ class ReduceAll(Reduction):
     def execute(self, core: Core, *addresses: int) -> None:
         if self.reach:
             by_repeat = self.tree(self.groups(core, addresses, self.width))[0]
+            if not self.name.endswith("sum"):  # the others keep a value and an index for each repeat there
+                self.results(core, addresses[2], 2 * len(by_repeat), BLOCK_BYTES)[...] = np.nan
             self.results(core, addresses[0], 1, by_repeat.itemsize)[0] = self.fold[0].accumulate(by_repeat)[-1]
