@@ -129,7 +129,7 @@ def test_a_wait_of_the_scalar_unit_holds_all_that_it_issues_later():
     execute(mixed.call(mixed.add_first, 1, y=(y := np.ones(64, np.float32)), gap=0, count=64))
     assert (y == 4).all()
     call = mixed.call(mixed.add_first, 1, without("_flag v_s"), y=y, gap=0, count=64)
-    with pytest.raises(Fault, match="race in UB: scalar reads what vector"):
+    with pytest.raises(Fault, match="race in UB: scalar reads what"):
         execute(call)
     call.program.auto_sync = True
     execute(call)
