@@ -25,7 +25,7 @@ DTYPES: dict[str, Dtype] = {
         # PyAsc 1.1.1 has no bf16. Copies do not mind which 16-bit type they move, so kernels declare fp16 and cast.
         Dtype("bf16", 16, "bf16", "float16", "bfloat16", "bfloat16", sum_dtype="fp32", outputs=("bf16", "fp32")),
         Dtype("fp32", 32, "f32", "float32", "float32", "float32", sum_dtype="fp32", outputs=("fp32",)),
-        Dtype("int8", 8, "i8", "int8", "int8", "int8", sum_dtype="int32", outputs=("int32", "fp16")),
+        Dtype("int8", 8, "i8", "int8", "int8", "int8", sum_dtype="int32", outputs=("int32", "fp16", "bf16")),
         # Two to a byte, the even element in the low half. Kernels declare int8 and cast.
         Dtype("int4", 4, "i4", "int8", "int4", "int8"),
         Dtype("int16", 16, "i16", "int16", "int16", "int16"),

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from functools import total_ordering
+from functools import cache, total_ordering
 from typing import Any, ClassVar, Literal, NoReturn
 
 from ascmm.architectures import BLOCK_BYTES, FRACTAL_ROWS
@@ -13,7 +13,8 @@ from ascmm.traits import BACKEND_TRAITS, Traits
 BACKENDS = tuple(BACKEND_TRAITS)
 RELEASED_FIELDS = ("m", "n", "k", "dtype", "out_dtype", "bias", "layout")  # of `Problem`, each a column in a database
 CACHE_STATES = ("cold", "warm")
-LAYOUTS = ("nk", "kn", "nz")
+LAYOUTS = ("nk", "kn", "nz", "kn_nz")
+X_LAYOUTS = ("mk", "km")
 DTYPE_BYTES = {name: dtype.bits // 8 for name, dtype in DTYPES.items()}
 
 # "not run" says nothing of the config: the host lacked memory, say. It is never stored.
@@ -33,11 +34,18 @@ def _normalise(record: object, kind: type, *names: str) -> None:
             object.__setattr__(record, name, kind(value))
 
 
-@dataclass(frozen=True, order=True, slots=True)
+class _SameAsDtype(str):
+    """A `weight_dtype` that only repeats `dtype`, and so follows it through `dataclasses.replace`."""
+
+
+_same_as = cache(_SameAsDtype)
+
+
+@dataclass(frozen=True, order=True, slots=True, repr=False)
 class Problem:
     """`y[m, n] = x[m, k] @ weight[n, k].T + bias`, with the weight stored as `layout` says.
 
-    The output has the input's dtype unless `out_dtype` names another; int8 gives int32. int8 to fp16
+    The output has the input's dtype unless `out_dtype` names another; int8 gives int32. int8 to fp16 or bf16
     multiplies each output column by a scale.
     """
 
@@ -48,25 +56,44 @@ class Problem:
     out_dtype: str = ""
     bias: bool = False
     layout: str = "nk"
+    x_layout: str = "mk"  # km: x is stored as [K, M]
+    weight_dtype: str = ""  # as `dtype`, or int4 beside an int8 x
+    token_scale: bool = False  # an int8 x has a scale for each row
+    groups: int = 1  # experts: x's rows are sorted by expert, and each expert has its own weight
+    batch: int = 1  # so many separate products
     operation: ClassVar[str] = "matmul"
 
     def __post_init__(self) -> None:
-        _normalise(self, int, "m", "n", "k")
-        _normalise(self, bool, "bias")
+        _normalise(self, int, "m", "n", "k", "groups", "batch")
+        _normalise(self, bool, "bias", "token_scale")
+        if self.weight_dtype in ("", self.dtype) or type(self.weight_dtype) is _SameAsDtype:
+            object.__setattr__(self, "weight_dtype", _same_as(self.dtype))
         if not self.out_dtype:
             object.__setattr__(self, "out_dtype", "int32" if self.dtype == "int8" else self.dtype)
 
     def __str__(self) -> str:
         dtypes = self.dtype if self.out_dtype == self.dtype else f"{self.dtype}>{self.out_dtype}"
-        return f"{self.m}x{self.n}x{self.k} {dtypes} {self.layout}" + " bias" * self.bias
+        later = (name if value is True else f"{name}={value}" for name, value in self.non_defaults().items())
+        return " ".join([f"{self.m}x{self.n}x{self.k}", dtypes, self.layout, *["bias"] * self.bias, *later])
+
+    def __repr__(self) -> str:
+        """It seeds a shape's search, so a field at its default must not show."""
+        values = {name: getattr(self, name) for name in RELEASED_FIELDS} | self.non_defaults()
+        return f"Problem({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"weight_dtype": str(self.weight_dtype)}
 
     def non_defaults(self) -> dict[str, Any]:
         """What `RELEASED_FIELDS` do not say."""
-        later = (each for each in fields(self) if each.name not in RELEASED_FIELDS)
-        return {each.name: value for each in later if (value := getattr(self, each.name)) != each.default}
+        defaults = _LATER_DEFAULTS | {"weight_dtype": self.dtype}
+        return {name: value for name, default in defaults.items() if (value := getattr(self, name)) != default}
+
+    @property
+    def variants(self) -> set[str]:
+        """What sets it apart from a plain matmul. A family runs only the variants that it names."""
+        further = {"kn_nz": self.layout == "kn_nz", "int8_to_bf16": self.scaled and self.out_dtype == "bf16"}
+        return {*self.non_defaults(), *(name for name in further if further[name])}
 
     @property
     def element_bytes(self) -> int:
@@ -83,7 +110,12 @@ class Problem:
 
     @property
     def scaled(self) -> bool:
-        return self.dtype == "int8" and self.out_dtype == "fp16"
+        return self.dtype == "int8" and self.out_dtype in ("fp16", "bf16")
+
+    @property
+    def scale_dtype(self) -> str:
+        """The fixpipe can scale columns to fp16, and reads packed scales. All else is the vector cores' work."""
+        return "uint64" if self.out_dtype == "fp16" and not self.token_scale else "fp32"
 
     @property
     def depth_unit(self) -> int:
@@ -98,7 +130,13 @@ class Problem:
     @property
     def least_traffic_bytes(self) -> int:
         """Each operand read once and the output written once."""
-        return (self.m + self.n) * self.k * self.element_bytes + self.m * self.n * DTYPE_BYTES[self.out_dtype]
+        weight_bytes = min(self.groups, self.m) * self.n * self.k * DTYPES[self.weight_dtype].bits // 8
+        return self.batch * (
+            self.m * (self.k * self.element_bytes + self.n * DTYPE_BYTES[self.out_dtype]) + weight_bytes
+        )
+
+
+_LATER_DEFAULTS = {each.name: each.default for each in fields(Problem) if each.name not in RELEASED_FIELDS}
 
 
 @total_ordering
@@ -126,6 +164,7 @@ class KernelProblem:
         return {"operation": self.operation, "sizes": dict(self.sizes), "dtypes": dict(self.dtypes)}
 
     non_defaults = to_dict
+    variants: ClassVar[frozenset[str]] = frozenset()
 
 
 # Code that serves every operation takes either. A type checker could not follow which, so it is told `Any`.

@@ -6,7 +6,7 @@ from itertools import islice, product
 
 from ascmm.backends.base import Backend
 from ascmm.dtypes import DTYPES
-from ascmm.records import LAYOUTS, Config, Measurement, Problem, Target
+from ascmm.records import Config, Measurement, Problem, Target
 from ascmm.search_spaces import IllegalConfig, families, family, guarded, legal_or_none, why_unsupported
 
 # Each input type with its default output, and with those that take a conversion of the sums.
@@ -45,7 +45,7 @@ def _cases(name: str, dtypes: tuple[str, str], target: Target) -> list[tuple[Pro
 
     cases = list(accepted(RAGGED))
     # The ragged shapes try each layout, and a bias. A family may take one of those on round sizes alone.
-    for bias, layout in product((False, True), LAYOUTS):
+    for bias, layout in product((False, True), [layout for *_, layout in RAGGED]):
         problems = [problem for problem, _ in cases]
         if layout not in {each.layout for each in problems} or bias not in {each.bias for each in problems}:
             cases += islice(accepted((*sizes, bias, layout) for sizes in ROUND), 1 if cases else 2)

@@ -76,15 +76,24 @@ class Table:
         bias: bool = False,
         layout: str = "nk",
         out_dtype: Any = None,
+        *,
+        x_layout: str = "mk",
+        weight_dtype: Any = None,
+        token_scale: bool = False,
+        groups: int = 1,
+        batch: int = 1,
     ) -> Choice:
         """The config to run, which is legal for this exact shape and core count.
 
         `cores` defaults to the table's. A dtype is a name, or torch's or numpy's. Raises `InputError` for a
         problem that no kernel can run.
         """
-        dtypes = _dtype_name(dtype), _dtype_name(out_dtype) if out_dtype else ""
-        m, n, k = _integer("m", m), _integer("n", n), _integer("k", k)
-        return self.choose(Problem(m, n, k, *dtypes, _flag("bias", bias), layout), cores)
+        sizes = {"m": m, "n": n, "k": k, "groups": groups, "batch": batch}
+        dtypes = {"dtype": dtype, "out_dtype": out_dtype, "weight_dtype": weight_dtype}
+        values: dict[str, Any] = {name: _integer(name, size) for name, size in sizes.items()}
+        values |= {name: _dtype_name(each) for name, each in dtypes.items() if each or name == "dtype"}
+        values |= {"bias": _flag("bias", bias), "token_scale": _flag("token_scale", token_scale)}
+        return self.choose(Problem(layout=layout, x_layout=x_layout, **values), cores)
 
     def choose(self, problem: Problem, cores: int | None = None) -> Choice:
         """`lookup` for a `Problem`, worked out afresh."""

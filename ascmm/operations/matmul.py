@@ -1,6 +1,6 @@
 """The matmul and its variants."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import fields
 from math import log2, prod
 from operator import attrgetter
@@ -12,10 +12,11 @@ from ascmm.dtypes import DTYPES
 from ascmm.hardware import chip
 from ascmm.operations import matmul_baselines
 from ascmm.operations.base import Operation, TensorSpec
-from ascmm.records import LAYOUTS, Problem, Target
+from ascmm.records import LAYOUTS, X_LAYOUTS, Problem, Target
 
 OUT_DTYPES = {name: dtype.outputs for name, dtype in DTYPES.items() if dtype.outputs}
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
+MOST_GROUPS = 1024
 
 _all_but_m = attrgetter(*(field.name for field in fields(Problem) if field.name != "m"))
 
@@ -27,30 +28,40 @@ class Matmul(Operation):
     vendor_tiling = staticmethod(matmul_baselines.cann_default)
 
     def tensors(self, problem: Problem) -> list[TensorSpec]:
-        m, n, k, group = problem.m, problem.n, problem.k, BLOCK_BYTES // problem.element_bytes
-        weights = {"nk": (n, k), "kn": (k, n), "nz": (ceil_div(k, group), round_up(n, FRACTAL_ROWS), group)}
+        """With groups, the weight, the bias and the scale have a leading axis; with a batch, all tensors have."""
+        m, n, k = problem.m, problem.n, problem.k
+        batch = (problem.batch,) if problem.batch > 1 else ()
+        stack = (problem.groups,) if problem.groups > 1 else batch
+        optional = {
+            TensorSpec("bias", (*stack, n), problem.bias_dtype): problem.bias,
+            TensorSpec("scale", (*stack, n), problem.scale_dtype): problem.scaled,
+            TensorSpec("token_scale", (m,), "fp32"): problem.token_scale,
+            TensorSpec("counts", stack, "int64", "index"): problem.groups > 1,
+        }
         return [
-            TensorSpec("x", (m, k), problem.dtype),
-            TensorSpec("weight", weights[problem.layout], problem.dtype),
-            *[TensorSpec("bias", (n,), problem.bias_dtype)] * problem.bias,
-            *[TensorSpec("scale", (n,), "uint64")] * problem.scaled,
-            TensorSpec("y", (m, n), problem.out_dtype, "output"),
+            TensorSpec("x", (*batch, k, m) if problem.x_layout == "km" else (*batch, m, k), problem.dtype),
+            TensorSpec("weight", (*stack, *_weight_shape(problem)), problem.dtype),
+            *(spec for spec, is_there in optional.items() if is_there),
+            TensorSpec("y", (*batch, m, n), problem.out_dtype, "output"),
         ]
 
     def why_untunable(self, problem: Problem) -> str | None:
-        if problem.dtype not in OUT_DTYPES:
-            return f"{problem.dtype} is not supported; use one of {', '.join(OUT_DTYPES)}"
-        if problem.out_dtype not in OUT_DTYPES[problem.dtype]:
-            return f"{problem.dtype} inputs give {' or '.join(OUT_DTYPES[problem.dtype])}, not {problem.out_dtype}"
-        if problem.layout not in LAYOUTS:
-            return f"unknown weight layout {problem.layout!r}; use one of {', '.join(LAYOUTS)}"
-        sizes = problem.m, problem.n, problem.k
-        if not 0 < min(sizes) <= max(sizes) < 2**30:  # a kernel rounds them up, and doubles N
-            return "M, N and K must be positive and below 2^30"
+        return next((reason for holds, reason in self._rules(problem) if not holds), None)
+
+    def _rules(self, problem: Problem) -> Iterator[tuple[bool, str]]:
+        dtype, sizes = problem.dtype, (problem.m, problem.n, problem.k)
+        yield dtype in OUT_DTYPES, f"{dtype} is not supported; use one of {', '.join(OUT_DTYPES)}"
+        outputs = " or ".join(OUT_DTYPES[dtype])
+        yield problem.out_dtype in OUT_DTYPES[dtype], f"{dtype} inputs give {outputs}, not {problem.out_dtype}"
+        yield problem.layout in LAYOUTS, f"unknown weight layout {problem.layout!r}; use one of {', '.join(LAYOUTS)}"
+        # A kernel rounds them up, and doubles N.
+        yield 0 < min(sizes) <= max(sizes) < 2**30, "M, N and K must be positive and below 2^30"
+        if problem.variants:
+            yield from _variant_rules(problem)
         for spec in self.tensors(problem):
-            if (elements := prod(spec.shape)) > MOST_ELEMENTS:
-                return f"{spec.name} has {elements:,} elements, and a kernel addresses fewer than 2^31"
-        return None
+            elements = prod(spec.shape) // (problem.groups if spec.name == "weight" else 1)
+            too_many = f"{spec.name} has {elements:,} elements, and a kernel addresses fewer than 2^31"
+            yield elements <= MOST_ELEMENTS, too_many
 
     def roofline_us(self, problem: Problem, target: Target) -> float:
         """The larger of compute time at peak and least traffic at the memory's bandwidth."""
@@ -66,10 +77,12 @@ class Matmul(Operation):
             + 4 * (other.element_bytes != problem.element_bytes)
             + 2 * (other.layout != problem.layout)
             + ((other.dtype, other.out_dtype, other.bias) != (problem.dtype, problem.out_dtype, problem.bias)) / 2
+            + abs(log2(other.groups * other.batch / (problem.groups * problem.batch)))
+            + 2 * len(other.variants ^ problem.variants)
         )
 
     def why_no_vendor_op(self, problem: Problem) -> str | None:
-        if problem.dtype != problem.out_dtype or problem.layout == "nz":
+        if problem.dtype != problem.out_dtype or problem.layout == "nz" or problem.variants:
             return "F.linear takes a plain floating-point weight, and gives the input's dtype"
         return None
 
@@ -79,11 +92,43 @@ class Matmul(Operation):
         return lambda x, weight, bias=None: linear(x, weight.t() if problem.layout == "kn" else weight, bias)
 
 
+def _weight_shape(problem: Problem) -> tuple[int, ...]:
+    """Of one weight. int4 is stored as bytes, which pair values along the last axis."""
+    lines, length = (problem.k, problem.n) if problem.layout in ("kn", "kn_nz") else (problem.n, problem.k)
+    if problem.layout in ("nz", "kn_nz"):
+        group = BLOCK_BYTES // problem.element_bytes
+        return ceil_div(length, group), round_up(lines, FRACTAL_ROWS), group
+    return lines, ceil_div(length, 2) if problem.weight_dtype == "int4" else length
+
+
+def _variant_rules(problem: Problem) -> Iterator[tuple[bool, str]]:
+    yield problem.x_layout in X_LAYOUTS, f"unknown x_layout {problem.x_layout!r}; use {' or '.join(X_LAYOUTS)}"
+    yield 1 <= problem.groups <= MOST_GROUPS, f"groups is from 1 to {MOST_GROUPS:,}"
+    yield problem.batch >= 1, "batch must be positive"
+    yield problem.scaled or not problem.token_scale, "a token scale needs int8 inputs, and fp16 or bf16 output"
+    yield problem.layout != "kn_nz" or problem.element_bytes < 4, "kn_nz is for int8 and 16-bit weights"
+    if problem.weight_dtype != problem.dtype:
+        pair = f"{problem.weight_dtype} weights with {problem.dtype} x"
+        yield (
+            (problem.dtype, problem.weight_dtype) == ("int8", "int4"),
+            f"{pair} are not supported; only int4 with int8",
+        )
+        yield problem.scaled, "int4 weights give fp16 or bf16"
+        yield problem.layout in ("nk", "kn"), "int4 weights are nk or kn"
+        yield problem.groups == 1, "experts cannot have int4 weights"
+    if problem.groups > 1:
+        yield problem.x_layout == "mk" and problem.batch == 1, "a grouped matmul has a plain x, and no batch"
+        yield problem.dtype != "fp32" and problem.layout != "nz", "experts are int8 or 16-bit, as nk, kn or kn_nz"
+    if problem.batch > 1:
+        yield problem.dtype != "int8" and not problem.bias, "a batched matmul is floating-point, and has no bias"
+        yield problem.layout in ("nk", "kn"), "a batched matmul's weight is nk or kn"
+
+
 def compute_us(problem: Problem, target: Target) -> float:
     """The time of the multiplications at the peak rate of the target's cores."""
     facts = chip(target.soc)
     macs_per_us = target.cores * facts.clock_mhz * facts.macs_per_cycle(problem.element_bytes)
-    return problem.m * problem.n * problem.k / macs_per_us
+    return problem.batch * problem.m * problem.n * problem.k / macs_per_us
 
 
 MATMUL = Matmul()

@@ -62,6 +62,7 @@ class Family:
     revision: str = ""  # of a built-in kernel, in place of `sources`: changed whenever what it emits changes
     operation: Operation | None = MATMUL  # what it computes; None for every operation
     needs_device: bool = False
+    variants: frozenset[str] = frozenset()  # those of `Problem.variants` that it can run
 
     @cached_property
     def fingerprint(self) -> str:
