@@ -27,6 +27,7 @@ _PUBLIC_NAMES = {
     "ascmm.search_spaces": ["Family", "Schedule", "load_plugin"],
     "ascmm.report.frames": ["trials"],
     "ascmm.shapes": ["read_shapes"],
+    "ascmm.user_kernels.decorator": ["tunable"],
 }
 _HOMES = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}
 

@@ -25,8 +25,8 @@ def current(backend: str, kernel: str, profile: Profile = SHIPPED_PROFILE) -> Pr
         return Provenance(cann=cann_version(), pyasc=pyasc_version(), kernel=kernel)
     return Provenance(
         pyasc=pyasc_version(),
-        simulator=f"{SIMULATOR_VERSION}+{_digest(SHIPPED_PROFILE.to_json(defaults=False))}",
-        profile="" if profile == SHIPPED_PROFILE else _digest(profile.to_json(defaults=False)),
+        simulator=f"{SIMULATOR_VERSION}+{digest(SHIPPED_PROFILE.to_json(defaults=False))}",
+        profile="" if profile == SHIPPED_PROFILE else digest(profile.to_json(defaults=False)),
         kernel=kernel,
     )
 
@@ -64,26 +64,27 @@ def fingerprint(*sources: Path) -> str:
     It ignores comments, docstrings, layout and the Python version.
     """
     files = list(dict.fromkeys(Path(path).resolve() for path in sources))
-    words: list[str] = []
+    code: list[str] = []
     for path in files:  # the list grows as imports are found
         tree = ast.parse(path.read_bytes())
-        words += _words(tree)
+        code += words(tree)
         files += [found for found in dict.fromkeys(_imported_files(path, tree)) if found not in files]
-    return _digest(" ".join(words))
+    return digest(" ".join(code))
 
 
-def _words(node: object) -> Iterator[str]:
+def words(node: object) -> Iterator[str]:
+    """All that a syntax tree says, without its layout and docstrings."""
     match node:
         case ast.Expr(value=ast.Constant()):  # a docstring
             return
         case list():
             for item in node:
-                yield from _words(item)
+                yield from words(item)
         case ast.AST():
             yield type(node).__name__
             for name, value in ast.iter_fields(node):
                 if value not in (None, []):  # newer Pythons add fields, which older code leaves empty
-                    yield from (name, *_words(value))
+                    yield from (name, *words(value))
             yield ")"
         case _:
             yield repr(node)
@@ -109,5 +110,5 @@ def _imported_files(path: Path, tree: ast.AST) -> Iterator[Path]:
                     yield file
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]

@@ -56,7 +56,7 @@ class CamodelBackend:
             for name, array in written.items():
                 memory.read(addresses[name], array)
         outputs = {spec.name: written[spec.name].astype(NUMPY_DTYPES[spec.dtype]) for spec in reference.outputs}
-        checks.require_right(problem, outputs)
+        checks.require_right(problem, outputs, config)
         if ticks <= self._idle_ticks:
             raise BackendError("the clock of CANN's simulator gave a kernel no more time than an empty one")
         # Here the host clears and casts a split sum, so an estimate stands in for those two kernels.

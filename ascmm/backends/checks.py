@@ -44,6 +44,6 @@ def require_safe(problem: AnyProblem, target: Target, config: Config) -> str:
     return found.reason
 
 
-def require_right(problem: AnyProblem, outputs: Arrays) -> None:
-    if mismatch := reference_for(problem).mismatch(outputs, quick=True):
+def require_right(problem: AnyProblem, outputs: Arrays, config: Config) -> None:
+    if mismatch := reference_for(problem).mismatch(outputs, config, quick=True):
         raise Rejected(Measurement("wrong", reason=mismatch))

@@ -1,7 +1,7 @@
 """Runs a config on torch's NPU tensors, for the tuner and the dispatcher alike."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 
 import torch
@@ -50,6 +50,18 @@ def prepare(problem: AnyProblem, target: Target, config: Config, device_index: i
             if launch.accumulates:
                 tensors[output.name] = tensors[output.name].to(wanted)
             return tensors[output.name]
+
+    return run
+
+
+def in_place(launch: kernels.Launch, soc: str, device_index: int) -> Callable[[Mapping[str, Tensor]], None]:
+    """As `prepare`, for a caller who has made the launch and brings all of its tensors."""
+    enqueue = bind(launch, soc, device_index)
+
+    def run(tensors: Mapping[str, Tensor]) -> None:
+        with torch_npu.npu.device(device_index):
+            held = {name: tensor.contiguous() for name, tensor in tensors.items()}
+            enqueue(current_stream(device_index), {name: tensor.data_ptr() for name, tensor in held.items()})
 
     return run
 

@@ -102,7 +102,9 @@ class NpuBackend:
         run(tensors)
         self._wait()
         try:
-            checks.require_right(problem, {spec.name: to_numpy(tensors[spec.name]) for spec in reference.outputs})
+            checks.require_right(
+                problem, {spec.name: to_numpy(tensors[spec.name]) for spec in reference.outputs}, config
+            )
         except checks.Rejected:
             self._problem = None  # it may have written over its inputs, which the next config would pay for
             raise

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascmm.operations import TensorSpec, operation_of
-from ascmm.records import AnyProblem
+from ascmm.records import AnyProblem, Config
 from ascmm.simulator import NUMPY_DTYPES, Buffer, Call, Trace
 
 POISON = 0x7F  # the byte that fills an output first, so that what a kernel leaves unwritten shows
@@ -33,6 +33,7 @@ class Reference:
         self.problem, self._operation = problem, operation_of(problem)
         self.inputs = [spec for spec in self._operation.tensors(problem) if not spec.is_written]
         self.outputs = [spec for spec in self._operation.tensors(problem) if spec.role == "output"]
+        self._expected = lru_cache(maxsize=1)(self._compute)
 
     def array(self, name: str) -> np.ndarray:
         return self._arrays[name].copy()
@@ -50,10 +51,11 @@ class Reference:
             .reshape(spec.shape)
         )
 
-    def mismatch(self, outputs: Arrays, *, quick: bool = False) -> str | None:
+    def mismatch(self, outputs: Arrays, config: Config, *, quick: bool = False) -> str | None:
         """Why the outputs are wrong; None if they are right. `quick` allows a cheaper method that is nearly as sure."""
+        right = self._expected(**{name: config[name] for name in self._operation.reference_knobs})
         for spec in self.outputs:
-            found, expected = outputs[spec.name], np.asarray(self._expected[spec.name]).reshape(spec.shape)
+            found, expected = outputs[spec.name], np.asarray(right[spec.name]).reshape(spec.shape)
             if (wrong := ~self._operation.agrees(self.problem, found, expected)).any():
                 return describe_wrong(spec.name, found, expected, wrong)
         return None
@@ -80,9 +82,8 @@ class Reference:
 
         return {spec.name: seeded(spec) for spec in self.inputs if spec.name not in self._given} | dict(self._given)
 
-    @cached_property
-    def _expected(self) -> Arrays:
-        return self._operation.reference(self.problem, {name: self.array(name) for name in self._arrays})
+    def _compute(self, **knobs: int) -> Arrays:
+        return self._operation.reference(self.problem, {**self._arrays, **knobs})
 
 
 @lru_cache(maxsize=1)  # all configs of a problem share it

@@ -52,7 +52,8 @@ class Simulation:
         self.problem, self.target = problem, target
         self.config = resolve(problem, replace(target, backend="sim"), config)
         self._launch = kernels.plan(problem, target, self.config)
-        self._call = make_call(self._launch, target, {})
+        indices = (spec.name for spec in self._launch.tensors(problem) if spec.role == "index")
+        self._call = make_call(self._launch, target, {name: reference_for(problem).buffer(name) for name in indices})
         self._trace = simulator.record_trace(self._call)
         self._activity = Activity.of(self._call, self._trace, warm=target.cache == "warm", between_bytes=between_bytes)
 
@@ -79,7 +80,7 @@ class Simulation:
             return unchecked
         outputs = self.outputs()
         reference.check_stores(traced)
-        if compares and (mismatch := reference.mismatch(outputs)):
+        if compares and (mismatch := reference.mismatch(outputs, self.config)):
             raise Fault(self._call.program.location, mismatch)
         return ""
 

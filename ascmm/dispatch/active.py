@@ -46,7 +46,7 @@ def key_of(table: TableLike) -> str:
     return os.fspath(table)
 
 
-def find(table: TableLike) -> Table | None:
+def find(table: TableLike, fallback: str = "torch") -> Table | None:
     """The table meant, or None. A path is read on its first use only."""
     if isinstance(table, Table):
         return table
@@ -60,8 +60,18 @@ def find(table: TableLike) -> Table | None:
             if (saved := parse_key(key)) and saved[0].is_absolute():
                 return _restore(key, *saved)
             if key not in _opened:
-                _opened[key] = _open(key or os.environ.get("ASCMM_DB", ""))
+                _opened[key] = _open(key or os.environ.get("ASCMM_DB", ""), fallback=fallback)
             return _opened[key]
+
+
+def reload(path: Path) -> None:
+    """Have calls that name this file see what it holds now."""
+    with _opening:
+        for key, table in list(_opened.items()):
+            if table is None:
+                del _opened[key]
+            elif table.path.resolve() == path.resolve():
+                table.reload()
 
 
 def _restore(key: str, path: Path, options: dict[str, Any] | None) -> Table | None:
@@ -76,18 +86,22 @@ def _restore(key: str, path: Path, options: dict[str, Any] | None) -> Table | No
     return _restored[key]
 
 
-def _open(path: str, options: dict[str, Any] | None = None) -> Table | None:
+def _open(path: str, options: dict[str, Any] | None = None, fallback: str = "torch") -> Table | None:
     if not path:
-        log.warning("No table: pass one, call ascmm.use or set ASCMM_DB. Falling back to torch.")
+        log.warning("No table: pass one, call ascmm.use or set ASCMM_DB. Falling back to %s.", fallback)
         return None
     try:
-        return load(path, **({"soc": _local_soc()} if options is None else options))
+        return load(path, **({"soc": local_soc()} if options is None else options))
     except AscmmError as error:
-        log.warning("%s. Falling back to torch.", error)
+        log.warning("%s. Falling back to %s.", error, fallback)
         return None
 
 
-def _local_soc() -> str | None:
+def local_soc(index: int | None = None) -> str | None:
     """The chip of this host's NPU, if the process uses one."""
     npu = getattr(sys.modules.get("torch"), "npu", None)
-    return npu.get_device_properties(npu.current_device()).name if npu and npu.is_available() else None
+    return (
+        npu.get_device_properties(npu.current_device() if index is None else index).name
+        if npu and npu.is_available()
+        else None
+    )

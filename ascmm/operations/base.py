@@ -34,6 +34,8 @@ class Operation:
     """What a kernel computes. A subclass gives `name`, `tensors` and `reference`; the rest have defaults."""
 
     name = ""
+    tolerance: float | None = None  # in place of `TOLERANCES`
+    reference_knobs: Sequence[str] = ()  # on which the outputs depend; `reference` finds them among its inputs
     checked_by = ""  # "module:Class" of a `backends.reference.Reference` that takes the place of `reference`
 
     def tensors(self, problem: Any) -> Sequence[TensorSpec]:
@@ -51,7 +53,7 @@ class Operation:
         """Which elements of an output are right: within its type's tolerance of their own size, or of a typical one."""
         import numpy as np
 
-        if not (tolerance := TOLERANCES.get(found.dtype.name)):
+        if not (tolerance := TOLERANCES.get(found.dtype.name) if self.tolerance is None else self.tolerance):
             return found == expected
         expected = expected.astype(np.float64)
         sizes = np.abs(expected[np.isfinite(expected) & (expected != 0)])

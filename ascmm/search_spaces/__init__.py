@@ -14,4 +14,13 @@ from ascmm.search_spaces.legality import (
     why_unsupported,
     why_untunable,
 )
-from ascmm.search_spaces.registry import broken_plugins, families, family, fingerprint, load_plugin, plugin_paths
+from ascmm.search_spaces.registry import (
+    broken_plugins,
+    families,
+    family,
+    fingerprint,
+    load_plugin,
+    load_plugins,
+    loaded_plugins,
+    registered,
+)

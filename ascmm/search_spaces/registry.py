@@ -3,7 +3,10 @@
 import inspect
 import logging
 import os
+import pickle
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 from importlib import metadata, util
@@ -36,6 +39,7 @@ VENDOR_OP = Family(
 
 _families = {built_in.name: built_in for built_in in (DIRECT, NORM, MDL, VENDOR_OP)}
 _plugins: dict[Path, list[Family]] = {}
+_pickled: dict[str, bytes] = {}
 
 
 def family(name: str) -> Family:
@@ -73,9 +77,38 @@ def load_plugin(path: Path | str) -> list[Family]:
     return _plugins[path]
 
 
-def plugin_paths() -> list[Path]:
-    """The plugin files loaded so far, which a worker process must load too."""
-    return list(_plugins)
+@contextmanager
+def registered(new: Family) -> Iterator[None]:
+    """Know a family that was made in memory, and so has no file to load, until the `with` block ends."""
+    import cloudpickle
+
+    try:
+        _pickled[new.name] = cloudpickle.dumps(new)
+    except Exception as error:
+        raise InputError(f"{new.name} uses something that cannot be sent to a worker process: {error}") from error
+    _add(new)
+    try:
+        yield
+    finally:
+        del _pickled[new.name], _families[new.name], OPERATIONS[new.operation.name]  # type: ignore[union-attr]
+
+
+def loaded_plugins() -> list[Path | bytes]:
+    """What a worker process must give to `load_plugins`, to know the families that this one does."""
+    return [*_plugins, *_pickled.values()]
+
+
+def load_plugins(plugins: Iterable[Path | bytes]) -> None:
+    for plugin in plugins:
+        if isinstance(plugin, bytes):
+            _add(pickle.loads(plugin))
+        else:
+            load_plugin(plugin)
+
+
+def _add(new: Family) -> None:
+    assert new.operation
+    _families[new.name], OPERATIONS[new.operation.name] = new, new.operation
 
 
 @cache

@@ -197,9 +197,9 @@ def test_a_device_that_is_not_there_is_named(bench):
 def test_the_sampled_check_of_a_large_output_finds_a_gap_a_bad_corner_and_a_bad_tile(place, value):
     problem = Problem(1100, 3000, 16, "fp32")
     y = Operands(problem).array("x") @ Operands(problem).array("weight").T
-    checks.require_right(problem, {"y": y})
+    checks.require_right(problem, {"y": y}, GOOD)
 
     y[place] = np.frombuffer(bytes([reference.POISON] * 4), np.float32)[0] if np.isnan(value) else value
 
     with pytest.raises(checks.Rejected):
-        checks.require_right(problem, {"y": y})
+        checks.require_right(problem, {"y": y}, GOOD)

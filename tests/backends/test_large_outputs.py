@@ -121,10 +121,10 @@ def test_any_one_wrong_element_from_a_device_is_found(dtype, out_dtype, layout, 
     problem = Problem(700, 1500, 80, dtype, out_dtype, True, layout)
     expected = Operands(problem).expected(np.arange(problem.m), np.arange(problem.n))
     right = expected.astype(NUMPY_DTYPES[out_dtype])
-    checks.require_right(problem, {"y": right})
+    checks.require_right(problem, {"y": right}, Config(family="direct"))
     for row, column in np.random.default_rng(0).integers(right.shape, size=(4, 2)):
         y = right.copy()
         y[row, column] = expected[row, column] + error * (1 if out_dtype == "int32" else expected.std())
         with pytest.raises(checks.Rejected) as caught:
-            checks.require_right(problem, {"y": y})
+            checks.require_right(problem, {"y": y}, Config(family="direct"))
         assert caught.value.measurement.reason.startswith(f"y[{row}, {column}] is")

@@ -19,7 +19,7 @@ from ascmm.autotune.workers.pool import Device, DevicePool
 from ascmm.autotune.workers.process import POLL_S, Halted, LocalWorker, StopSignal
 from ascmm.errors import AscmmError, BackendError, InputError
 from ascmm.records import AnyProblem, Target
-from ascmm.search_spaces import load_plugin, plugin_paths
+from ascmm.search_spaces import load_plugins, loaded_plugins
 from ascmm.traits import BACKEND_TRAITS, DEVICE, EMBEDDED
 
 log = logging.getLogger(__name__)
@@ -33,13 +33,12 @@ ACTOR_ENVIRONMENT = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVI
 class WorkerActor:
     """The actor. Our errors are returned, not raised, so that Ray does not wrap them in a traceback."""
 
-    def describe(self, options: WorkerOptions, plugins: list[Path]) -> tuple[str, Host | AscmmError]:
+    def describe(self, options: WorkerOptions, plugins: list[Path | bytes]) -> tuple[str, Host | AscmmError]:
         os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # Ray's ids are the physical ones
         npus = ray.get_runtime_context().get_accelerator_ids().get("NPU")
         name = f"{socket.gethostname()} " + (f"device {npus[0]}" if npus else f"pid {os.getpid()}")
         try:
-            for path in plugins:
-                load_plugin(path)
+            load_plugins(plugins)
             host = Host.here(options)
         except AscmmError as error:
             return name, error
@@ -120,7 +119,7 @@ def _join(address: str) -> None:
 
 def _commonest_host(actors: list[Any], options: WorkerOptions) -> tuple[Host, list[tuple[str, Any]]]:
     """The commonest kind of host, and its actors. Times of different chips or toolchains never mix."""
-    pending = [actor.describe.remote(options, plugin_paths()) for actor in actors]
+    pending = [actor.describe.remote(options, loaded_plugins()) for actor in actors]
     deadline = time.monotonic() + DESCRIBE_TIMEOUT_S
     replies = []
     for actor, each in zip(actors, pending, strict=True):

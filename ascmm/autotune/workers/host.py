@@ -10,7 +10,7 @@ from ascmm.backends import Backend, choose_backend, open_backend
 from ascmm.errors import BackendError
 from ascmm.hardware import DEFAULT_SOC, SHIPPED_PROFILE, Profile, chip
 from ascmm.records import Provenance
-from ascmm.search_spaces import families, plugin_paths
+from ascmm.search_spaces import families, loaded_plugins
 from ascmm.traits import BACKEND_TRAITS, DEVICE, Traits
 
 
@@ -38,7 +38,7 @@ class Host:
     provenances: Mapping[str, Provenance]  # of a trial of each family
     timeout_s: float
     open_backend: Callable[..., Backend] = field(compare=False)  # takes a back end's name, and `device`
-    plugins: list[Path] = field(default_factory=plugin_paths)
+    plugins: list[Path | bytes] = field(default_factory=loaded_plugins)
 
     @classmethod
     def here(cls, options: WorkerOptions) -> "Host":

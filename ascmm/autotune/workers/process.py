@@ -23,7 +23,7 @@ from ascmm.autotune.workers.host import Host
 from ascmm.backends import Backend, DeviceFault
 from ascmm.errors import AscmmError, BackendError, CannotRun
 from ascmm.records import AnyProblem, Target
-from ascmm.search_spaces import load_plugin
+from ascmm.search_spaces import load_plugins
 
 START_TIMEOUT_S = 300  # torch_npu and a device take a while to come up
 EXIT_TIMEOUT_S = 5
@@ -119,8 +119,7 @@ def serve() -> None:
 
     @cache
     def backend(name: str) -> Backend:
-        for path in host.plugins:
-            load_plugin(path)
+        load_plugins(host.plugins)
         opened = host.open_backend(name, device=device)
         threadpool_limits(1)  # the other cores belong to the other workers
         return opened

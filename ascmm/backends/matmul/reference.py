@@ -8,6 +8,7 @@ import numpy as np
 from ascmm.backends.matmul import patterns, projections
 from ascmm.backends.matmul.operands import Operands
 from ascmm.backends.reference import Arrays, Reference, Traced
+from ascmm.records import Config
 from ascmm.simulator import Buffer, check_coverage, proof
 from ascmm.simulator.work import Transfer, Work
 
@@ -29,7 +30,7 @@ class MatmulReference(Reference):
     def buffer(self, name: str) -> Buffer:
         return Operands(self.problem).buffer(name)
 
-    def mismatch(self, outputs: Arrays, *, quick: bool = False) -> str | None:
+    def mismatch(self, outputs: Arrays, config: Config, *, quick: bool = False) -> str | None:
         """The quick way compares a sample element by element, and all of the output in sums."""
         operands, y = Operands(self.problem), outputs["y"]
         if not quick or max(y.shape) <= LINES:

@@ -1,0 +1,1 @@
+"""`@ascmm.tunable`: the search, the checks and the lookup for any `@asc.jit` kernel."""
