@@ -30,9 +30,8 @@ def tuned(tmp_path_factory):
 @pytest.mark.parametrize("page", list(filter(samples, PAGES)), ids=lambda page: page.name)
 def test_the_samples_run(page, tuned, tmp_path):
     shutil.copytree(tuned, tmp_path, dirs_exist_ok=True)
-    result = subprocess.run(
-        [sys.executable, "-c", "\n".join(samples(page))], cwd=tmp_path, capture_output=True, text=True
-    )
+    (tmp_path / "samples.py").write_text("\n".join(samples(page)))  # PyAsc reads a kernel's source from its file
+    result = subprocess.run([sys.executable, "samples.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

@@ -1,5 +1,6 @@
 """PyAsc's compiler front end, run without CANN. Every private call that this needs is here."""
 
+import copyreg
 import inspect
 import os
 import sys
@@ -20,7 +21,7 @@ from asc.language.core.utils import global_builder
 from asc.lib.runtime import state
 from asc.runtime import config
 from asc.runtime.compiler import CompileOptions
-from asc.runtime.jit import CodegenOptions, MockTensor
+from asc.runtime.jit import CodegenOptions, JITFunction, MockTensor
 
 from ascmm.dtypes import DTYPES
 from ascmm.errors import BackendError
@@ -53,6 +54,20 @@ def record(fields: type) -> Any:
 
     members = {field: Field(asc.int32) for field in names}
     return type(fields.__name__, (Struct,), {**members, "__initjit__": build, "__getattribute__": read})
+
+
+def _reduce(kernel: Any) -> tuple[Any, ...]:
+    """A jit function holds all globals of its script. A pickle for a worker takes only those that its code names."""
+    kernel.fn.__annotations__ = inspect.get_annotations(kernel.fn, eval_str=True)
+    state = vars(kernel) | {"__globals__": None, "kernel_cache": {}, "used_global_vals": {}}
+    return object.__new__, (type(kernel),), state, None, None, _restore
+
+
+def _restore(kernel: Any, state: dict[str, Any]) -> None:
+    vars(kernel).update(state, __globals__=state["fn"].__globals__)
+
+
+copyreg.pickle(JITFunction, _reduce)
 
 
 @dataclass(frozen=True)
