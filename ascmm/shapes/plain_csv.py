@@ -34,7 +34,7 @@ _BARE_SHAPE = re.compile(rf'"?[-\d.]+({TIMES}[-\d.]+)+"?')
 
 def write_shapes(shapes: Iterable[Shape], stream: IO[str]) -> None:
     """Write a header and a row for each shape. `read_shapes` reads it back, also when several are joined."""
-    writer = csv.DictWriter(stream, list(FIELDS), lineterminator="\n")
+    writer = csv.DictWriter(stream, list(FIELDS), lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
     for shape in shapes:
         row = asdict(shape.problem) | {"name": as_text(shape.name), "count": shape.count}

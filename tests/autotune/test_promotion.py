@@ -9,7 +9,7 @@ from ascmm.autotune.checking import SlowdownTest, check_winners
 from ascmm.autotune.promotion import FINAL_SAMPLES, is_tied, pick_winner, spread_us
 from ascmm.autotune.workers import WorkerOptions
 from ascmm.commands.check import check
-from ascmm.commands.report import report
+from ascmm.commands.database import report
 from ascmm.db.reader import read_winners
 from ascmm.hardware import make_target
 from ascmm.records import Config, Measurement, Problem, Provenance, Winner
