@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NoReturn
 from ascmm.architectures import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.dtypes import DTYPES
 from ascmm.errors import InputError
+from ascmm.experts import busy_experts
 from ascmm.traits import BACKEND_TRAITS, Traits
 
 BACKENDS = tuple(BACKEND_TRAITS)
@@ -15,6 +16,7 @@ RELEASED_FIELDS = ("m", "n", "k", "dtype", "out_dtype", "bias", "layout")  # of 
 CACHE_STATES = ("cold", "warm")
 LAYOUTS = ("nk", "kn", "nz", "kn_nz")
 X_LAYOUTS = ("mk", "km")
+CUBE_VARIANTS = frozenset({"kn_nz", "x_layout", "groups", "batch"})  # of `Problem.variants`: they need no vector core
 DTYPE_BYTES = {name: dtype.bits // 8 for name, dtype in DTYPES.items()}
 
 # "not run" says nothing of the config: the host lacked memory, say. It is never stored.
@@ -96,6 +98,11 @@ class Problem:
         return {*self.non_defaults(), *(name for name in further if further[name])}
 
     @property
+    def is_stack(self) -> bool:
+        """Whether it is several products, each with its own weight."""
+        return self.groups * self.batch > 1
+
+    @property
     def element_bytes(self) -> int:
         return DTYPE_BYTES[self.dtype]
 
@@ -120,17 +127,23 @@ class Problem:
     @property
     def depth_unit(self) -> int:
         """The multiple to which a depth along K is held."""
-        return max(BLOCK_BYTES // self.element_bytes, FRACTAL_ROWS * (self.layout == "kn"))
+        transposes = self.layout in ("kn", "kn_nz") or self.x_layout == "km"
+        return max(BLOCK_BYTES // self.element_bytes, FRACTAL_ROWS * transposes)
 
     @property
     def column_unit(self) -> int:
         """The multiple to which a block's width is held. int8 is transposed in squares of 32."""
-        return 32 if (self.dtype, self.layout) == ("int8", "kn") else FRACTAL_ROWS
+        return 32 if self.dtype == "int8" and self.layout in ("kn", "kn_nz") else FRACTAL_ROWS
+
+    @property
+    def row_unit(self) -> int:
+        """The same for its height."""
+        return 32 if (self.dtype, self.x_layout) == ("int8", "km") else FRACTAL_ROWS
 
     @property
     def least_traffic_bytes(self) -> int:
-        """Each operand read once and the output written once."""
-        weight_bytes = min(self.groups, self.m) * self.n * self.k * DTYPES[self.weight_dtype].bits // 8
+        """Each operand read once and the output written once. Of the experts, those that get rows."""
+        weight_bytes = busy_experts(self.m, self.groups) * self.n * self.k * DTYPES[self.weight_dtype].bits // 8
         return self.batch * (
             self.m * (self.k * self.element_bytes + self.n * DTYPE_BYTES[self.out_dtype]) + weight_bytes
         )

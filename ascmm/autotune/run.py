@@ -118,7 +118,7 @@ class Run:
     def _open_cases(self, trials: int) -> list[Case]:
         def is_done(case: Case) -> bool:
             winner = self._current(case)
-            return winner is not None and winner.search == self._settings.digest and winner.trials >= trials
+            return bool(winner and winner.search == self._settings.digest(winner.problem) and winner.trials >= trials)
 
         cases = (case for case in self._cases if case not in self._untuned)
         return sorted((case for case in cases if case in self._to_retry or not is_done(case)), key=self._urgency)

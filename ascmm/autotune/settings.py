@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from ascmm.errors import InputError
@@ -50,10 +50,9 @@ class Settings:
         fresh = winner.provenance == self.provenances[winner.config.family]
         return fresh and config is not None and self.may_serve(winner.problem, config)
 
-    @cached_property
-    def digest(self) -> str:
-        """Equal for two searches if the end of one leaves nothing to do for the other."""
-        names = sorted(self.families)
+    def digest(self, problem: AnyProblem) -> str:
+        """Equal for two searches of a problem if the end of one leaves nothing to do for the other."""
+        names = sorted(name for name in self.families if not family(name).why_not_for(problem))
         spaces = [(name, self.provenances[name], sorted(self.knob_values.get(name, {}).items())) for name in names]
         return hashlib.sha256(repr((spaces, self.deterministic, self.sampler)).encode()).hexdigest()[:12]
 

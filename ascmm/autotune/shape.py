@@ -166,7 +166,7 @@ class ShapeTuner:
 
     def _search_digest(self) -> str:
         """Empty if some trial did not run, so that the next run takes the shape up again."""
-        return "" if self._results.not_run() else self._settings.digest
+        return "" if self._results.not_run() else self._settings.digest(self._problem)
 
     def _winner(self, config: Config, timings: dict[Config, Measurement], trials: int) -> Winner:
         provenances, timing = self._settings.provenances, timings[config]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ascmm.backends import sim
-from ascmm.backends.reference import Arrays, reference_for
+from ascmm.backends.reference import Arrays, Reference, reference_for
 from ascmm.kernels.runtime import CompileError
 from ascmm.records import AnyProblem, Config, Measurement, Target
 from ascmm.search_spaces import IllegalConfig, family
@@ -44,6 +44,6 @@ def require_safe(problem: AnyProblem, target: Target, config: Config) -> str:
     return found.reason
 
 
-def require_right(problem: AnyProblem, outputs: Arrays, config: Config) -> None:
-    if mismatch := reference_for(problem).mismatch(outputs, config, quick=True):
+def require_right(problem: AnyProblem, outputs: Arrays, config: Config, reference: Reference | None = None) -> None:
+    if mismatch := (reference or reference_for(problem)).mismatch(outputs, config, quick=True):
         raise Rejected(Measurement("wrong", reason=mismatch))

@@ -16,7 +16,7 @@ from ascmm.backends import checks, launcher, profiler
 from ascmm.backends.base import DeviceFault, blaming
 from ascmm.backends.launcher import Run
 from ascmm.backends.profiler import Task
-from ascmm.backends.reference import reference_for
+from ascmm.backends.reference import Reference, reference_for
 from ascmm.backends.tensors import to_numpy, to_torch
 from ascmm.errors import BackendError
 from ascmm.hardware import chip
@@ -95,20 +95,22 @@ class NpuBackend:
             run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
         unchecked = checks.require_safe(problem, target, config)
         self._load(problem)
-        reference = reference_for(problem)
-        tensors = self._inputs | {
-            spec.name: to_torch(reference.blank(spec)).to(self._device) for spec in reference.outputs
-        }
+        for reference in (usual := reference_for(problem), *usual.others()):
+            self._check(problem, config, run, reference)
+        return run, unchecked
+
+    def _check(self, problem: AnyProblem, config: Config, run: Run, reference: Reference) -> None:
+        arrays = {spec.name: reference.array(spec.name) for spec in reference.inputs if spec.role == "index"}
+        arrays |= {spec.name: reference.blank(spec) for spec in reference.outputs}
+        tensors = self._inputs | {name: to_torch(array).to(self._device) for name, array in arrays.items()}
         run(tensors)
         self._wait()
         try:
-            checks.require_right(
-                problem, {spec.name: to_numpy(tensors[spec.name]) for spec in reference.outputs}, config
-            )
+            outputs = {spec.name: to_numpy(tensors[spec.name]) for spec in reference.outputs}
+            checks.require_right(problem, outputs, config, reference)
         except checks.Rejected:
             self._problem = None  # it may have written over its inputs, which the next config would pay for
             raise
-        return run, unchecked
 
     def _load(self, problem: AnyProblem) -> None:
         if problem != self._problem:

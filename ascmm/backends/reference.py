@@ -35,6 +35,14 @@ class Reference:
         self.outputs = [spec for spec in self._operation.tensors(problem) if spec.role == "output"]
         self._expected = lru_cache(maxsize=1)(self._compute)
 
+    def others(self) -> list["Reference"]:
+        """The same inputs with other values in the `index` tensors. They are checked too, but not timed."""
+        return []
+
+    def touched_bytes(self) -> dict[str, float] | None:
+        """For the model of L2: what a launch reads of the tensors that it reads in part. None for a plain matmul."""
+        return None
+
     def array(self, name: str) -> np.ndarray:
         return self._arrays[name].copy()
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ascmm import kernels, simulator
-from ascmm.backends.reference import Arrays, Traced, reference_for
+from ascmm.backends.reference import Arrays, Reference, Traced, reference_for
 from ascmm.hardware import SHIPPED_PROFILE, Profile, chip
 from ascmm.kernels import Launch, Pointer, frontend
 from ascmm.records import AnyProblem, Config, Measurement, Target
@@ -47,15 +47,29 @@ class Simulation:
     """One config, traced once. It can then be timed under any profile, and checked."""
 
     def __init__(
-        self, problem: AnyProblem, target: Target, config: Mapping[str, object], between_bytes: float = 0
+        self,
+        problem: AnyProblem,
+        target: Target,
+        config: Mapping[str, object],
+        between_bytes: float = 0,
+        reference: Reference | None = None,
     ) -> None:
-        self.problem, self.target = problem, target
+        """`reference` gives the inputs, if they are not the problem's usual ones."""
+        self.problem, self.target, self._reference = problem, target, reference or reference_for(problem)
         self.config = resolve(problem, replace(target, backend="sim"), config)
         self._launch = kernels.plan(problem, target, self.config)
         indices = (spec.name for spec in self._launch.tensors(problem) if spec.role == "index")
-        self._call = make_call(self._launch, target, {name: reference_for(problem).buffer(name) for name in indices})
+        self._call = make_call(self._launch, target, {name: self._reference.buffer(name) for name in indices})
         self._trace = simulator.record_trace(self._call)
-        self._activity = Activity.of(self._call, self._trace, warm=target.cache == "warm", between_bytes=between_bytes)
+        arguments = enumerate(frontend.runtime_arguments(self._launch).values())
+        self._tensors = {index: value.operand for index, value in arguments if isinstance(value, Pointer)}
+        self._activity = Activity.of(
+            self._call,
+            self._trace,
+            warm=target.cache == "warm",
+            between_bytes=between_bytes,
+            operand_bytes=self._operand_bytes(),
+        )
 
     def timing(self, profile: Profile) -> Timing:
         """Of the kernel alone."""
@@ -72,10 +86,12 @@ class Simulation:
 
     def execute(self, *, compares: bool) -> str:
         """Raise `Fault` on a hazard or a wrong output. Returns what was too much work to check; as a rule, nothing."""
-        reference, written = reference_for(self.problem), _zeros(self._launch, self.problem)
-        arguments = enumerate(frontend.runtime_arguments(self._launch).values())
-        tensors = {index: value.operand for index, value in arguments if isinstance(value, Pointer)}
-        traced = Traced(self._with_inputs(written), self._trace, tensors, written, self._launch.accumulates)
+        others = (Simulation(self.problem, self.target, self.config, 0, each) for each in self._reference.others())
+        return next(filter(None, [each._execute(compares) for each in (self, *others)]), "")
+
+    def _execute(self, compares: bool) -> str:
+        reference, written = self._reference, _zeros(self._launch, self.problem)
+        traced = Traced(self._with_inputs(written), self._trace, self._tensors, written, self._launch.accumulates)
         if (unchecked := reference.prove(traced, compares)) is not None:
             return unchecked
         outputs = self.outputs()
@@ -86,15 +102,20 @@ class Simulation:
 
     def outputs(self) -> Arrays:
         """What a whole run makes of the test inputs, before any cast of a split sum."""
-        blank, specs = reference_for(self.problem).blank, self._launch.tensors(self.problem)
+        blank, specs = self._reference.blank, self._launch.tensors(self.problem)
         written = {spec.name: blank(spec, self._launch.accumulates) for spec in specs if spec.is_written}
         simulator.execute(self._with_inputs(written))
         return written
 
     def _with_inputs(self, written: Arrays) -> Call:
-        reference = reference_for(self.problem)
-        inputs = {spec.name: reference.buffer(spec.name) for spec in reference.inputs}
+        inputs = {spec.name: self._reference.buffer(spec.name) for spec in self._reference.inputs}
         return make_call(self._launch, self.target, inputs | {name: Buffer(each) for name, each in written.items()})
+
+    def _operand_bytes(self) -> dict[str, float] | None:
+        if (touched := self._reference.touched_bytes()) is None:
+            return None
+        sizes = {spec.name: spec.size_bytes for spec in self._launch.tensors(self.problem)} | touched
+        return {self._call.program.names[index]: sizes[name] for index, name in self._tensors.items() if name in sizes}
 
     def _accumulation_us(self, profile: Profile) -> float:
         return accumulation_us(self.problem, self.target, profile) if self._launch.accumulates else 0

@@ -1,4 +1,4 @@
-"""Where `direct` keeps its data on the chip, and the flags that guard each buffer."""
+"""Where the cube pipeline keeps its data on the chip, and the flags that guard each buffer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,6 +27,11 @@ class Tiling(NamedTuple):
     split_k: int
     stagger: int
     keep_x: int
+
+
+def make_tiling(*values: int) -> Tiling:
+    """From its fields in order. A kernel first cuts `swizzle` to the output's height, so that no band overflows."""
+    return Tiling(**dict(zip(Tiling.__annotations__, values, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Form:
     bias: bool
     atomic: bool = False
     unit_flag: bool = False
+    x_layout: str = "mk"
 
     @property
     def element(self) -> asc.DataType:
@@ -59,6 +60,11 @@ class Form:
     @property
     def fractal(self) -> int:
         return FRACTAL_BYTES // self.element_bytes
+
+    @property
+    def weight_along_k(self) -> bool:
+        """Whether the weight's rows run along K, as the cube wants them."""
+        return self.layout in ("nk", "nz")
 
     @property
     def bias_in_table(self) -> bool:
@@ -112,15 +118,15 @@ def copy_rows(
 
 @asc.jit
 def copy_groups(
-    l1: LocalTensor, source: GlobalTensor, rows: int, groups: int, source_pitch: int, form: ConstExpr
+    l1: LocalTensor, pitch: int, source: GlobalTensor, rows: int, groups: int, source_pitch: int, form: ConstExpr
 ) -> None:
     """Copy a matrix that is in NZ form already from GM to L1."""
     if source_pitch - rows <= LARGEST_STRIDE:
-        asc.data_copy(l1, source, asc.DataCopyParams(groups, rows, source_pitch - rows, 0))
+        asc.data_copy(l1, source, asc.DataCopyParams(groups, rows, source_pitch - rows, pitch - rows))
     else:
         for group in range(groups):
             one_group = asc.DataCopyParams(1, rows, 0, 0)
-            asc.data_copy(l1[group * rows * form.group], source[group * source_pitch * form.group], one_group)
+            asc.data_copy(l1[group * pitch * form.group], source[group * source_pitch * form.group], one_group)
 
 
 def copy_vector(l1: LocalTensor, source: GlobalTensor, length: int) -> None:
@@ -130,6 +136,14 @@ def copy_vector(l1: LocalTensor, source: GlobalTensor, length: int) -> None:
 
 def load_fractals(l0: LocalTensor, l1: LocalTensor, count: int, stride: int, transpose: bool = False) -> None:
     asc.load_data(l0, l1, asc.LoadData2DParams(0, count, stride, 0, 0, transpose, 0))
+
+
+def load_squares(l0: LocalTensor, l1: LocalTensor, count: int, stride: int, step: int, apart: int) -> None:
+    """Transpose squares of two fractals: 32 x 32 in int8, 16 x 16 in fp32.
+
+    They start `stride` squares apart in L1, and `step` fractals apart in L0. The halves of each land `apart` fractals.
+    """
+    asc.load_data_with_transpose(l0, l1, asc.LoadData2dTransposeParams(0, count, stride, step - 1, apart - 1, 0))
 
 
 def mmad_params(rows: int, columns: int, depth: int, overwrite: bool, unit_flag: int, form: Form) -> asc.MmadParams:

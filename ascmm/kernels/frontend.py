@@ -53,7 +53,18 @@ def record(fields: type) -> Any:
         return self.__getattrjit__(attribute) if attribute in names else object.__getattribute__(self, attribute)
 
     members = {field: Field(asc.int32) for field in names}
-    return type(fields.__name__, (Struct,), {**members, "__initjit__": build, "__getattribute__": read})
+    methods = {"__initjit__": build, "__getattribute__": read}
+    return type(fields.__name__, (Struct,), members | methods | {"__annotations__": fields.__annotations__})
+
+
+def extension(base: Any, name: str, *more: str) -> Any:
+    """A record with the fields of `base`, and more."""
+    return record(type(name, (), {"__annotations__": dict.fromkeys([*base.__annotations__, *more], int)}))
+
+
+def derive(kind: Any, source: Any, **values: Any) -> Any:
+    """A record of this kind, which takes the fields that are not given from `source`."""
+    return kind(**{field: getattr(source, field) for field in kind.__annotations__ if field not in values}, **values)
 
 
 def _reduce(kernel: Any) -> tuple[Any, ...]:

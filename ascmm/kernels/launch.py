@@ -29,14 +29,15 @@ class Launch:
     arguments: Mapping[str, Any]
     # The kernel adds into its output, so the back end passes a zeroed buffer of `problem.sum_dtype` and casts it after.
     accumulates: bool = False
+    workspaces: tuple[TensorSpec, ...] = ()  # further tensors, which the back end allocates
 
     def output_dtype(self, problem: Problem) -> str:
         """The type of the buffer that the kernel writes."""
         return problem.sum_dtype if self.accumulates else problem.out_dtype
 
     def tensors(self, problem: AnyProblem) -> list[TensorSpec]:
-        """The problem's tensors, as the kernel sees them."""
+        """The problem's tensors as the kernel sees them, and its workspaces."""
         return [
             spec._replace(dtype=problem.sum_dtype) if self.accumulates and spec.role == "output" else spec
-            for spec in operation_of(problem).tensors(problem)
+            for spec in (*operation_of(problem).tensors(problem), *self.workspaces)
         ]

@@ -9,6 +9,7 @@ from typing import Any
 from ascmm.architectures import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.dtypes import DTYPES
+from ascmm.experts import MOST_GROUPS
 from ascmm.hardware import chip
 from ascmm.operations import matmul_baselines
 from ascmm.operations.base import Operation, TensorSpec
@@ -16,7 +17,6 @@ from ascmm.records import LAYOUTS, X_LAYOUTS, Problem, Target
 
 OUT_DTYPES = {name: dtype.outputs for name, dtype in DTYPES.items() if dtype.outputs}
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
-MOST_GROUPS = 1024
 
 _all_but_m = attrgetter(*(field.name for field in fields(Problem) if field.name != "m"))
 

@@ -9,7 +9,9 @@ from ascmm.records import Problem, Target
 
 
 def hand_rule(problem: Problem, target: Target) -> Baseline:
-    """The fixed dispatch rule of PyAsc's linear example."""
+    """The fixed dispatch rule of PyAsc's linear example. For a variant, CATLASS's tiling stands in."""
+    if problem.variants:
+        return problem, {"family": "direct", **catlass_knobs(problem)}
     m, n, k, cores = problem.m, problem.n, problem.k, target.cores
 
     def tiles(rows: int, columns: int) -> int:
@@ -38,6 +40,13 @@ def cann_default(problem: Problem, target: Target) -> Baseline:
     """The tiling from which CANN's MatMulV3 starts: one base block a region, half of L1 an operand."""
     base = 128, 256, 128 // problem.element_bytes
     return _matmul_api(problem, "mdl", base, unit_flag=1, k_reorder=0)
+
+
+def catlass_knobs(problem: Problem) -> dict[str, int]:
+    """The tiling of CATLASS's examples, as knobs of the cube pipeline."""
+    size = problem.element_bytes
+    sizes = {"tile_m": 128, "tile_n": 256, "tile_k": 512 // size, "base_k": 128 // size}
+    return sizes | {"l1_stages": 2, "l0_stages": 2, "l0c_stages": 1, "unit_flag": 1, "swizzle": 3, "stagger": 0}
 
 
 def _matmul_api(

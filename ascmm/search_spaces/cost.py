@@ -11,6 +11,7 @@ from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, Profile, chip
 from ascmm.rates import TransferShape
 from ascmm.records import DTYPE_BYTES, Problem, Target
 from ascmm.search_spaces.description import Schedule
+from ascmm.search_spaces.sizes import product_heights, row_tiles, tallest
 
 
 class Share(NamedTuple):
@@ -57,19 +58,19 @@ def accumulation_us(problem: Problem, target: Target, profile: Profile) -> float
 
 
 def _share(problem: Problem, plan: Schedule) -> Share:
-    region_m = least(where(plan.region_m > 0, plan.region_m, plan.tile_m), problem.m)
+    region_m = least(where(plan.region_m > 0, plan.region_m, plan.tile_m), tallest(problem))
     region_n = least(where(plan.region_n > 0, plan.region_n, plan.tile_n), problem.n)
-    down, across = ceil_div(problem.m, region_m), ceil_div(problem.n, region_n)
+    all_rows, down, across = problem.batch * problem.m, row_tiles(problem, region_m), ceil_div(problem.n, region_n)
     units = down * across * plan.split_k
     regions = ceil_div(units, plan.blocks)
     tiles_m, tiles_n = ceil_div(region_m, plan.tile_m), ceil_div(region_n, plan.tile_n)
     # The more regions a core takes, the nearer it comes to its fair part of the thin ones at the edges.
     fair = (regions - 1) / (regions + 1)
-    rows = (region_m + fair * (problem.m / down - region_m)) / tiles_m
+    rows = (region_m + fair * (all_rows / down - region_m)) / tiles_m
     columns = (region_n + fair * (problem.n / across - region_n)) / tiles_n
     depth = least(problem.k, ceil_div(ceil_div(problem.k, plan.tile_k), plan.split_k) * plan.tile_k)
     tiles = regions * tiles_m * tiles_n
-    cores = least(plan.blocks, problem.m * problem.n * problem.k / (tiles * rows * columns * depth))
+    cores = least(plan.blocks, all_rows * problem.n * problem.k / (tiles * rows * columns * depth))
     return Share(rows, columns, depth, tiles, regions, cores)
 
 
@@ -77,23 +78,19 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     """MTE2's time for one tile."""
     facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
     depth = share.depth / chunks
-    x = TransferShape(share.rows, depth * size, problem.k * size, True)
-    if problem.layout == "nk":
-        weight = TransferShape(share.columns, depth * size, problem.k * size, True)
-    elif problem.layout == "kn":
-        weight = TransferShape(depth, share.columns * size, problem.n * size, True)
-    else:
-        pitch_bytes = round_up(problem.n, 16) * BLOCK_BYTES
-        weight = TransferShape(depth * size / BLOCK_BYTES, share.columns * BLOCK_BYTES, pitch_bytes, False)
+    x, weight = _x_panel(problem, share.rows, depth), _weight_panel(problem, share.columns, depth)
 
     tile_rows = share.rows / plan.x_reuse + share.columns / plan.weight_reuse
     read_bytes = share.cores * share.tiles * tile_rows * share.depth * size
     miss_share = _hbm_bytes(problem, target, plan) / read_bytes
     # Cores in one row of tiles read the same x, and those in one column the same weight, unless they start apart.
-    down = least(ceil_div(problem.m, most(plan.region_m, plan.tile_m)), where(plan.band_tiles > 0, plan.band_tiles, 99))
+    down = row_tiles(problem, most(plan.region_m, plan.tile_m)) / product_heights(problem).total()
+    down = least(down, where(plan.band_tiles > 0, plan.band_tiles, 99))
+    distinct_x = most(down, problem.is_stack * plan.blocks / ceil_div(problem.n, plan.tile_n))
     starts = where(plan.staggered, least(chunks, plan.blocks), 1) * plan.split_k
     panels = (
-        least(1, starts * down / plan.blocks) * share.rows + least(1, starts / least(down, plan.blocks)) * share.columns
+        least(1, starts * distinct_x / plan.blocks) * share.rows
+        + least(1, starts / least(down, plan.blocks)) * share.columns
     )
     crowding = 1 - panels / (share.rows + share.columns)
 
@@ -108,12 +105,32 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     return (cycles(plan.blocks) * (share.regions - 1) + cycles(last_wave)) / share.regions
 
 
+def _x_panel(problem: Problem, rows: Number, depth: Number) -> TransferShape:
+    size = problem.element_bytes
+    if problem.x_layout == "mk" or problem.m == 1:
+        return TransferShape(rows, depth * size, problem.k * size, True)
+    if problem.m * size == BLOCK_BYTES and size < 4:  # it is in NZ form already
+        return TransferShape(1, depth * BLOCK_BYTES, problem.k * BLOCK_BYTES, False)
+    return TransferShape(depth, rows * size, problem.m * size, True)
+
+
+def _weight_panel(problem: Problem, columns: Number, depth: Number) -> TransferShape:
+    size, along_k = problem.element_bytes, problem.layout in ("nk", "nz")
+    lines, length = (columns, depth) if along_k else (depth, columns)
+    all_lines, whole_length = (problem.n, problem.k) if along_k else (problem.k, problem.n)
+    if problem.layout in ("nk", "kn"):
+        return TransferShape(lines, length * size, whole_length * size, True)
+    return TransferShape(length * size / BLOCK_BYTES, lines * BLOCK_BYTES, round_up(all_lines, 16) * BLOCK_BYTES, False)
+
+
 def _multiply_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Number:
     """The time of MTE1, the cube and the scalar unit for one tile."""
     facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
     rounds = chunks * ceil_div(least(plan.tile_k, share.depth), plan.base_k)
     depth, rows, columns = share.depth / rounds, most(16, share.rows), most(16, share.columns)
     rows = where(share.rows < problem.m, rows, round_up(problem.m, 16))
+    if problem.groups > 1:  # an expert's last fractal is half full, on average
+        rows = least(plan.tile_m, most(16, share.rows + 8))
     x_loads = 1 if plan.api_round else rows / 16
     move = x_loads * rates.move_cycles(facts, profile, rows * depth * size / x_loads, True)
     move = move + rates.move_cycles(facts, profile, columns * depth * size, False)
@@ -129,11 +146,15 @@ def _hbm_bytes(problem: Problem, target: Target, plan: Schedule) -> Number:
     """Each input once, and again for each pass over it that L2 cannot bridge."""
     facts, size = chip(target.soc), problem.element_bytes
     l2_bytes, x_bytes, weight_bytes = (facts.l2_mib * 2**20, problem.m * problem.k * size, problem.n * problem.k * size)
+    if problem.is_stack:
+        x_bytes, weight_bytes = x_bytes * problem.batch, weight_bytes * product_heights(problem).total()
     y_bytes = problem.least_traffic_bytes - x_bytes - weight_bytes
     band_rows = least(problem.m, where(plan.band_tiles > 0, plan.band_tiles * plan.tile_m, problem.m))
     band_bytes = (x_bytes + y_bytes) * band_rows / problem.m
     weight_passes = where(weight_bytes + band_bytes > l2_bytes, ceil_div(problem.m, band_rows), 1)
     x_passes = where(band_rows * problem.k * size > 0.9 * l2_bytes, ceil_div(problem.n, plan.tile_n), 1)
+    if problem.is_stack:  # its products come one after the other, and each fits L2
+        x_passes = weight_passes = 1
     kept = (target.cache == "warm") * rates.retained_share(facts, problem.least_traffic_bytes)
     spilled = most(0, y_bytes * (1 - l2_bytes / problem.least_traffic_bytes))
     return x_bytes * (x_passes - kept) + weight_bytes * (weight_passes - kept) + spilled

@@ -63,6 +63,7 @@ class Family:
     operation: Operation | None = MATMUL  # what it computes; None for every operation
     needs_device: bool = False
     variants: frozenset[str] = frozenset()  # those of `Problem.variants` that it can run
+    plain: bool = True  # whether it also runs problems that have no variant
 
     @cached_property
     def fingerprint(self) -> str:
@@ -71,6 +72,14 @@ class Family:
 
     def computes(self, problem: AnyProblem) -> bool:
         return self.operation is None or self.operation.name == problem.operation
+
+    def why_not_for(self, problem: AnyProblem) -> str | None:
+        """Why it is not meant for this kind of problem, whatever the sizes."""
+        if not self.computes(problem):
+            return f"{self.name} does not compute {problem.operation}"
+        if self.operation and (missing := problem.variants - self.variants):
+            return f"{self.name} does not take {' or '.join(sorted(missing))}"
+        return None if self.plain or problem.variants else f"{self.name} does not take a plain matmul"
 
     def why_not_on(self, target: Target) -> str | None:
         if chip(target.soc).architecture not in self.architectures:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up, where
-from ascmm.hardware import FRACTAL_ROWS, chip
-from ascmm.records import Problem, Target
+from ascmm.hardware import chip
+from ascmm.records import CUBE_VARIANTS, Problem, Target
 from ascmm.search_spaces import sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 
@@ -12,7 +12,8 @@ MOST_L1_STAGES = 4
 
 
 def unsupported(problem: Problem, target: Target) -> str | None:
-    if problem.layout == "kn" and problem.element_bytes != 2:
+    # Its revision promises the stored winners of plain matmuls the same rivals, so this holds for them alone.
+    if problem.layout == "kn" and problem.element_bytes != 2 and not problem.variants:
         return "direct transposes only 16-bit weights"
     return None
 
@@ -21,18 +22,18 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
     unit = problem.depth_unit
     depths = [row_bytes // problem.element_bytes for row_bytes in (64, 128, 256, 512, 1024, 2048)]
     tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 256)
-    splits = {2, 4, max(1, target.cores // tiles)} if tiles < target.cores else set()
+    splits = {2, 4, max(1, target.cores // tiles)} if tiles < target.cores and not problem.is_stack else set()
     return {
-        "tile_m": sizes.row_edges(problem),
-        "tile_n": sizes.column_edges(problem, target),
+        "tile_m": sorted({round_up(edge, problem.row_unit) for edge in sizes.row_edges(problem)}),
+        "tile_n": sorted({round_up(edge, problem.column_unit) for edge in sizes.column_edges(problem, target)}),
         "tile_k": sizes.covering(problem.k, depths[2:], unit),
         "base_k": sizes.covering(problem.k, depths[:4], unit),
         "l1_stages": [2, 3, 4],
         "l0c_stages": [1, 2],
         "unit_flag": [0, 1],
-        "swizzle": [1, 4, 16] if problem.m > 512 else [16],
+        "swizzle": [1, 4, 16] if sizes.tallest(problem) > 512 else [16],
         "split_k": sorted({1, *(parts for parts in splits if parts * 256 <= problem.k)}),
-        "keep_x": [0, 1],
+        "keep_x": [0] if problem.is_stack else [0, 1],
     }
 
 
@@ -41,14 +42,16 @@ def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
     knobs = {"swizzle": 4, "split_k": 1, "stagger": 1, "keep_x": 0, **given}
     _fill_tile(problem, target, knobs)
     _fill_depths(problem, target, knobs)
-    knobs.setdefault("blocks", least(target.cores, _tiles(problem, knobs) * knobs["split_k"]))
+    # Another routing may have more tiles than the one that is timed.
+    units = target.cores if problem.groups > 1 else _tiles(problem, knobs) * knobs["split_k"]
+    knobs.setdefault("blocks", least(target.cores, units))
     return knobs
 
 
 def _fill_tile(problem: Problem, target: Target, knobs: dict[str, Number]) -> None:
     facts, size = chip(target.soc), problem.element_bytes
-    rows: Number = knobs.get("tile_m", 16)
-    columns: Number = knobs.get("tile_n", 16)
+    rows: Number = knobs.get("tile_m", problem.row_unit)
+    columns: Number = knobs.get("tile_n", problem.column_unit)
     base_k: Number = knobs.get("base_k", 1)
     l1_bytes = facts.l1_bytes - knobs.get("tile_n", 256) * sizes.column_vector_bytes(problem)
     l1_rows = l1_bytes // (most(base_k, knobs.get("tile_k", 1)) * size)
@@ -56,15 +59,17 @@ def _fill_tile(problem: Problem, target: Target, knobs: dict[str, Number]) -> No
     l0_stages = knobs.setdefault("l0_stages", sizes.fitting_l0_stages(problem, facts, rows, columns, base_k))
     sums = facts.l0c_bytes // (sizes.SUM_BYTES * knobs.get("l0c_stages", 1))
 
-    def edge(*limits: Number) -> Number:
+    def edge(unit: int, *limits: Number) -> Number:
         l0_edge = facts.l0b_bytes // (l0_stages * base_k * size)
-        return most(FRACTAL_ROWS, round_down(least(l0_edge, *limits), FRACTAL_ROWS))
+        return most(unit, round_down(least(l0_edge, *limits), unit))
 
-    height = least(round_up(problem.m, FRACTAL_ROWS), where(knobs["keep_x"], 512, 128))
-    rows = knobs.setdefault("tile_m", edge(height, sums // columns, l1_rows - knobs.get("tile_n", l1_rows // 2)))
+    height = least(round_up(sizes.tallest(problem), problem.row_unit), where(knobs["keep_x"], 512, 128))
+    room = l1_rows - knobs.get("tile_n", l1_rows // 2)
+    rows = knobs.setdefault("tile_m", edge(problem.row_unit, height, sums // columns, room))
     # Narrow tiles where wide ones would leave cores idle, as in decode.
-    share = ceil_div(problem.n, most(1, target.cores // (ceil_div(problem.m, rows) * knobs["split_k"])))
-    columns = knobs.setdefault("tile_n", edge(round_up(share, FRACTAL_ROWS), 256, sums // rows, l1_rows - rows))
+    share = ceil_div(problem.n, most(1, target.cores // (sizes.row_tiles(problem, rows) * knobs["split_k"])))
+    unit = problem.column_unit
+    columns = knobs.setdefault("tile_n", edge(unit, round_up(share, unit), 256, sums // rows, l1_rows - rows))
     knobs.setdefault("l0c_stages", where((2 * rows * columns <= sums) & (knobs.get("unit_flag", 0) == 0), 2, 1))
     knobs.setdefault("unit_flag", where(knobs["l0c_stages"] == 1, 1, 0))
 
@@ -89,6 +94,8 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     split_k, stages, chunks = knobs["split_k"], knobs["l1_stages"], ceil_div(problem.k, tile_k)
     yield from sizes.l0_rules(problem, facts, (rows, columns, base_k), knobs["l0_stages"], knobs["l0c_stages"])
 
+    squares = (rows % problem.row_unit == 0) & (columns % problem.column_unit == 0)
+    yield squares, "int8 is transposed in squares, so that edge of a tile must be a multiple of 32"
     yield tile_k % problem.depth_unit == 0, f"tile_k must be a multiple of {problem.depth_unit}"
     yield (base_k <= tile_k) & (base_k <= 4095), "base_k must not pass tile_k or 4095"
     yield stages <= MOST_L1_STAGES, f"L1 has at most {MOST_L1_STAGES} stages"
@@ -101,6 +108,8 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     yield (knobs["unit_flag"] == 0) | (knobs["l0c_stages"] == 1), "unit_flag works on a single L0C stage"
     one_panel = (rows >= problem.m) & (split_k == 1)
     yield (knobs["keep_x"] == 0) | one_panel, "keep_x needs all of M in one tile, and no split_k"
+    whole = (knobs["keep_x"] == 0) & (split_k == 1)
+    yield whole | (not problem.is_stack), "keep_x and split_k are not for groups or a batch"
     yield split_k <= chunks, "split_k leaves a part with no tile_k of its own"
     yield (split_k == 1) | (not problem.scaled), "a scaled output cannot be summed from parts"
     yield knobs["blocks"] <= target.cores, "blocks must not pass the core count"
@@ -119,7 +128,7 @@ def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
 
 
 def _tiles(problem: Problem, knobs: Knobs) -> Number:
-    return ceil_div(problem.m, knobs["tile_m"]) * ceil_div(problem.n, knobs["tile_n"])
+    return sizes.row_tiles(problem, knobs["tile_m"]) * ceil_div(problem.n, knobs["tile_n"])
 
 
 DIRECT = Family(
@@ -149,4 +158,5 @@ DIRECT = Family(
     # Atomic adds land in the order in which cores arrive. Integer sums do not mind.
     reorders_sum=lambda problem, knobs: (knobs["split_k"] > 1) & (problem.dtype != "int8"),
     same_order={"stagger": 0},
+    variants=CUBE_VARIANTS,
 )

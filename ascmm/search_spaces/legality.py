@@ -51,19 +51,14 @@ def why_untunable(problem: AnyProblem) -> str | None:
 def why_unsupported(kind: Family, problem: AnyProblem, target: Target) -> str | None:
     """Why no config of this family can run this problem."""
     if not kind.computes(problem):
-        return f"{kind.name} does not compute {problem.operation}"
+        return kind.why_not_for(problem)
     if reason := kind.why_not_on(target):
         return reason
     try:
         with guarded(kind):
-            return why_untunable(problem) or _why_not_variants(kind, problem) or kind.unsupported(problem, target)
+            return why_untunable(problem) or kind.why_not_for(problem) or kind.unsupported(problem, target)
     except IllegalConfig as error:
         return str(error)
-
-
-def _why_not_variants(kind: Family, problem: AnyProblem) -> str | None:
-    missing = problem.variants - kind.variants if kind.operation else ()
-    return f"{kind.name} does not take {' or '.join(sorted(missing))}" if missing else None
 
 
 def resolve(problem: AnyProblem, target: Target, config: Mapping[str, Any]) -> Config:

@@ -1,8 +1,11 @@
 """The block sizes that are worth trying, and the limits of L0 that every cube kernel meets."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from ascmm.arithmetic import Number, ceil_div, even_edge, largest_within, least, most, round_up, where
+from ascmm.experts import skewed_counts
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip
 from ascmm.records import Problem, Target
 from ascmm.search_spaces.description import Rule
@@ -10,6 +13,23 @@ from ascmm.search_spaces.description import Rule
 EDGES = (16, 32, 64, 96, 128, 192, 256)
 DEPTHS = (16, 32, 64, 128, 256, 512, 1024)
 SUM_BYTES = 4
+
+
+@lru_cache(maxsize=256)
+def product_heights(problem: Problem) -> Counter[int]:
+    """How many products have so many rows: the experts as they are timed, or the members of a batch."""
+    if problem.groups > 1:
+        return Counter(filter(None, skewed_counts(problem.m, problem.groups)))
+    return Counter({problem.m: problem.batch})
+
+
+def tallest(problem: Problem) -> int:
+    return max(product_heights(problem))
+
+
+def row_tiles(problem: Problem, height: Number) -> Number:
+    """The rows of tiles in all products together."""
+    return sum(count * ceil_div(rows, height) for rows, count in product_heights(problem).items())
 
 
 def fitting_l0_stages(problem: Problem, chip: Chip, rows: Number, columns: Number, depth: Number) -> Number:
@@ -23,15 +43,15 @@ def covering(extent: int, sizes: Sequence[int], unit: int = FRACTAL_ROWS) -> lis
 
 def row_edges(problem: Problem) -> list[int]:
     """Heights of an output tile: the usual ones, and those that leave no thin last row of tiles."""
-    even = [even_edge(problem.m, ceil_div(problem.m, edge)) for edge in (128, 256)]
-    return covering(problem.m, [*EDGES, *even])
+    m = tallest(problem)
+    return covering(m, [*EDGES, *(even_edge(m, ceil_div(m, edge)) for edge in (128, 256))])
 
 
 def column_edges(problem: Problem, target: Target) -> list[int]:
     """Widths of an output tile: the usual ones, and those that give every core the same number of tiles."""
     even = []
     for rows, widest in ((256, 128), (128, 256), (256, 512)):
-        tiles_m = ceil_div(problem.m, rows)
+        tiles_m = row_tiles(problem, rows)
         waves = ceil_div(tiles_m * ceil_div(problem.n, widest), target.cores)
         even.append(even_edge(problem.n, max(1, waves * target.cores // tiles_m)))
     return covering(problem.n, [*EDGES, *(edge for edge in even if edge <= 512)])

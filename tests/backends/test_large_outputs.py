@@ -11,7 +11,7 @@ from ascmm import Config, Problem
 from ascmm.backends import checks, sim
 from ascmm.backends.matmul import patterns, reference
 from ascmm.backends.matmul.operands import Operands
-from ascmm.kernels import direct
+from ascmm.kernels import direct, pipeline
 from ascmm.simulator import NUMPY_DTYPES
 from ascmm.simulator.instructions.dataflow import Mmad
 from tests.kernels.strategies import TARGET
@@ -21,19 +21,24 @@ DECODE, PREFILL = Problem(16, 6144, 4096, bias=True), Problem(1024, 4096, 1024, 
 MEDIUM = Problem(16, 6144, 512, bias=True)
 NEXT_TILES_PANELS = "weight, tile, chunk + ahead", "weight, upcoming, chunk + ahead"
 NEXT_TILES_BIAS = "load_bias(tiling, tile, bias", "load_bias(tiling, upcoming, bias"
-FIRST_CORES_PANELS = "locate(tiling, core)", "locate(tiling, 0)"
+FIRST_CORES_PANELS = "locate(tiling, core, core)", "locate(tiling, 0, core)"
 
 
 @pytest.fixture
 def change_direct(monkeypatch, tmp_path):
+    def load(module, source):
+        (path := tmp_path / Path(module.__file__).name).write_text(source)
+        spec = util.spec_from_file_location(f"changed_{path.stem}", path)
+        monkeypatch.setitem(sys.modules, spec.name, changed := util.module_from_spec(spec))
+        spec.loader.exec_module(changed)
+        return changed
+
     def change(old, new):
-        source = Path(direct.__file__).read_text()
-        assert source.count(old) == 1
-        (path := tmp_path / "direct.py").write_text(source.replace(old, new))
-        spec = util.spec_from_file_location("changed_direct", path)
-        monkeypatch.setitem(sys.modules, spec.name, module := util.module_from_spec(spec))
-        spec.loader.exec_module(module)
-        monkeypatch.setattr(direct, "plan", module.plan)
+        source = Path(pipeline.__file__).read_text()
+        assert old in source
+        changed = load(direct, Path(direct.__file__).read_text())
+        changed.pipeline = load(pipeline, source.replace(old, new))
+        monkeypatch.setattr(direct, "plan", changed.plan)
 
     return change
 
@@ -60,7 +65,7 @@ def test_a_kernel_that_reads_another_tiles_data_is_wrong(change_direct, no_whole
 
 
 def test_one_wrong_tile_of_one_core_is_found(change_direct, no_whole_run):
-    change_direct(NEXT_TILES_BIAS[0], "load_bias(tiling, locate(tiling, 3 if unit == 27 else unit), bias")
+    change_direct(NEXT_TILES_BIAS[0], "load_bias(tiling, walks.locate(tiling, 3 if index == 27 else index, 0), bias")
     assert f"y[0, {27 * 128}] is" in check(MEDIUM).reason
 
 

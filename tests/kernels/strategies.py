@@ -44,10 +44,24 @@ KNOBS = {
 }
 
 
-def problems(dtype="fp16", out_dtype="", bias=False, layout="nk", multiple=1):
+def problems(dtype="fp16", out_dtype="", bias=False, layout="nk", multiple=1, **later):
+    """`later` has further fields, each a value or a strategy."""
+    later = {name: value if isinstance(value, st.SearchStrategy) else st.just(value) for name, value in later.items()}
     sides = st.integers(1, 300 // multiple).map(lambda size: size * multiple)
     depths = st.integers(1, 520 // multiple).map(lambda size: size * multiple)
-    return st.builds(Problem, st.integers(1, 150), sides, depths, *map(st.just, (dtype, out_dtype, bias, layout)))
+    return st.builds(
+        Problem, st.integers(1, 150), sides, depths, *map(st.just, (dtype, out_dtype, bias, layout)), **later
+    )
+
+
+@st.composite
+def routings(draw, problem):
+    """The rows of each expert: often none, and perhaps fewer than M in all. None for a matmul without groups."""
+    if problem.groups == 1:
+        return None
+    ends = st.sampled_from([0, problem.m // 2, problem.m]) | st.integers(0, problem.m)
+    totals = sorted(draw(st.lists(ends, min_size=problem.groups, max_size=problem.groups)))
+    return [total - before for before, total in zip([0, *totals], totals, strict=False)]
 
 
 @st.composite

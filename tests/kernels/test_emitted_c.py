@@ -16,6 +16,7 @@ from ascmm.provenance import pyasc_is_dev
 from ascmm.search_spaces import resolve
 from tests.kernels.strategies import TARGET
 from tests.kernels.test_numbers import DIRECT_FORMS, MATMUL_API_FORMS
+from tests.kernels.test_variants import FORMS
 
 INCLUDE = Path(__file__).with_name("include")
 
@@ -46,6 +47,11 @@ def matmul_config(family, **knobs):
 )
 def test_the_emitted_code_is_valid_cpp(form, config):
     assert syntax_errors(source(Problem(64, 256, 1024, *form), **config)) == ""
+
+
+@pytest.mark.parametrize("fields", [FORMS[index] for index in (0, 4, 7, 10)], ids=str)
+def test_the_emitted_code_of_a_variant_is_valid_cpp(fields):
+    assert syntax_errors(source(Problem(64, 256, 1024, **fields), family="direct")) == ""
 
 
 def test_the_syntax_check_sees_into_inline_fragments():

@@ -1,16 +1,13 @@
 """The kernels' compiled output, run on the simulator, against numpy in double precision."""
 
-import ml_dtypes
-import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from ascmm import Config, Problem
 from ascmm.backends import sim
-from ascmm.backends.matmul.operands import pack_nz
 from ascmm.search_spaces import default_config, hand_rule
-from ascmm.simulator import NUMPY_DTYPES
+from tests.kernels.oracle import assert_right
 from tests.kernels.strategies import TARGET, legal_configs, problems
 
 DIRECT_FORMS = [
@@ -32,30 +29,6 @@ MATMUL_API_FORMS = [
     ("int8", "int32", False, "nk"),
     ("int8", "fp16", True, "kn"),
 ]
-
-
-def assert_right(problem, config):
-    generator = np.random.default_rng(0)
-
-    def draw(dtype, *shape):
-        values = generator.integers(-128, 128, shape) if "int" in dtype else generator.standard_normal(shape)
-        return values.astype(NUMPY_DTYPES[dtype])
-
-    x, weight = draw(problem.dtype, problem.m, problem.k), draw(problem.dtype, problem.n, problem.k)
-    bias = draw(problem.bias_dtype, problem.n) if problem.bias else None
-    scale = generator.uniform(1e-4, 1e-3, problem.n).astype(np.float32) if problem.scaled else None
-    stored = {"nk": weight, "kn": weight.T, "nz": pack_nz(weight)}[problem.layout]
-    bits = scale.view(np.uint32).astype(np.int64) if problem.scaled else None
-    y = sim.run(problem, TARGET, config, {"x": x, "weight": stored, "bias": bias, "scale": bits})
-
-    expected = x.astype(float) @ weight.astype(float).T + (bias.astype(float) if problem.bias else 0)
-    assert y.dtype == NUMPY_DTYPES[problem.out_dtype]
-    if problem.out_dtype == "int32":
-        np.testing.assert_array_equal(y, expected)
-    else:
-        rounding = float(ml_dtypes.finfo(y.dtype).eps) + problem.scaled * 2**-10
-        expected *= scale if problem.scaled else 1
-        np.testing.assert_allclose(y.astype(float), expected, rounding, 2**-21 * problem.k, equal_nan=False)
 
 
 @pytest.mark.parametrize("form", DIRECT_FORMS, ids=str)

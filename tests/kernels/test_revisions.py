@@ -1,6 +1,7 @@
 """A built-in family's revision makes stored results stale, so it changes exactly when the kernel does."""
 
 import hashlib
+import re
 from itertools import product
 
 import pytest
@@ -13,9 +14,9 @@ from tests.kernels.strategies import TARGET
 
 # For each family: its revision, and the digest of what that revision emits. Never change one without the other.
 PINNED = {
-    "direct": ("ed413f05a34c", "917abef790a6"),
-    "norm": ("2cab9cf8fec5", "f35d775fe5e9"),
-    "mdl": ("2cab9cf8fec5", "d674df165bf7"),
+    "direct": ("ed413f05a34c", "0ebc45944e69"),
+    "norm": ("2cab9cf8fec5", "4f558c7b24d8"),
+    "mdl": ("2cab9cf8fec5", "b63ecb129e13"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),
@@ -34,8 +35,18 @@ def emitted(name):
         if config := legal_or_none(problem, TARGET, {"family": name, **knobs}):
             launch = kernels.plan(problem, TARGET, config)
             values = [spelt(value) for value in frontend.runtime_arguments(launch).values()]
-            digest.update(repr((frontend.lower(launch, TARGET.soc).source, launch.blocks, values)).encode())
+            digest.update(repr((canonical(frontend.lower(launch, TARGET.soc).source), launch.blocks, values)).encode())
     return digest.hexdigest()[:12]
+
+
+def canonical(source):
+    """The same statements, with constants written out and variables numbered: moving code changes only those."""
+    declaration = re.compile(r"^ *constexpr (u?int\d+_t|bool) (\w+) = (\S+);\n", re.MULTILINE)
+    names = {name: f"({kind}){value}" for kind, name, value in declaration.findall(source)}
+    constants, variable = len(names), r"\b(v\d+\w*|cm?\d+_\w+)"
+    return re.sub(
+        variable, lambda at: names.setdefault(at[0], f"v{len(names) - constants}"), declaration.sub("", source)
+    )
 
 
 def spelt(argument):

@@ -1,22 +1,27 @@
 """Seeded inputs for a problem, and the higher-precision reference that every back end is held to."""
 
+from bisect import bisect
 from dataclasses import dataclass
-from functools import cache
-from itertools import product
+from functools import cache, cached_property
+from itertools import accumulate, groupby, product
+from operator import attrgetter
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from ascmm.arithmetic import round_up
 from ascmm.backends.reference import describe_wrong
+from ascmm.experts import Counts, skewed_counts
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
-from ascmm.operations import MATMUL
+from ascmm.operations import MATMUL, TensorSpec
 from ascmm.records import Problem
 from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
 
 PERIOD = 262_139  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
 PIECE = 512  # of an axis at a time, which keeps the reference's memory small
-SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a scale
+SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a packed scale
 
 
 def pack_nz(weight: np.ndarray) -> np.ndarray:
@@ -27,26 +32,50 @@ def pack_nz(weight: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(padded.reshape(len(padded), -1, group).transpose(1, 0, 2))
 
 
+class Product(NamedTuple):
+    """One plain matmul of a stack: an expert that has rows, or a member of a batch."""
+
+    number: int
+    top: int  # its first row of the output. A batch's rows are numbered through
+    rows: int
+
+
 @dataclass(frozen=True)
 class Operands:
     """Any part of these inputs can be had without making the rest, which keeps checks of large shapes cheap."""
 
     problem: Problem
+    counts: Counts = ()  # of a grouped matmul; by default the routing that is timed
 
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """The shape in which each tensor is stored."""
-        return {spec.name: spec.shape for spec in MATMUL.tensors(self.problem)}
+    @cached_property
+    def specs(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for spec in MATMUL.tensors(self.problem)}
+
+    @cached_property
+    def sizes(self) -> Counts:
+        """The rows of each expert, or of each member of a batch."""
+        m, groups = self.problem.m, self.problem.groups
+        return (self.counts or skewed_counts(m, groups)) if groups > 1 else (m,) * self.problem.batch
+
+    @cached_property
+    def products(self) -> list[Product]:
+        tops = accumulate(self.sizes, initial=0)
+        return [Product(number, *span) for number, span in enumerate(zip(tops, self.sizes, strict=False)) if span[1]]
+
+    def product_at(self, row: int) -> Product:
+        return self.products[bisect(self.products, row, key=attrgetter("top")) - 1]
 
     def period(self, name: str) -> np.ndarray:
-        """The values that an input repeats, in storage order. A scale is int64, holding the bits of an fp32."""
-        return _period(name, self.problem.dtype, self.problem.k if name == "scale" else 0)
+        """The values that an input repeats, in storage order. A packed scale is int64, holding the bits of an fp32."""
+        if name == "counts":
+            return np.array(self.sizes, np.int64)
+        return _period(name, self.specs[name].dtype, self.problem.k if name == "scale" else 0)
 
     def array(self, name: str) -> np.ndarray:
-        return np.resize(self.period(name), self.shapes[name])
+        return np.resize(self.period(name), self.specs[name].shape)
 
     def buffer(self, name: str) -> Buffer:
-        return RepeatingBuffer(self.period(name), int(np.prod(self.shapes[name])) * self.period(name).itemsize)
+        return RepeatingBuffer(self.period(name), self.specs[name].size_bytes)
 
     def mismatch(self, y: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> str | None:
         """Why `y`, the output at these rows and columns, is wrong; None if it is right."""
@@ -55,14 +84,18 @@ class Operands:
         return describe_wrong("y", y, expected, wrong, rows, columns) if wrong.any() else None
 
     def whole_mismatch(self, y: np.ndarray) -> str | None:
-        """As `mismatch`, for all of the output, a part at a time."""
-        parts = product(pieces(self.problem.m), pieces(self.problem.n))
+        """As `mismatch`, for all rows that belong to a product, a part at a time."""
+        parts = product(pieces(sum(self.sizes)), pieces(self.problem.n))
         return next(filter(None, (self.mismatch(y[np.ix_(*part)], *part) for part in parts)), None)
 
     def expected(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The output at these rows and columns, in double precision."""
-        products = sum(self.x(rows, depth) @ self.weight(columns, depth).T for depth in pieces(self.problem.k))
-        return (products + self.bias(columns)) * self.scale(columns)
+        """The output at these ascending rows and these columns, in double precision."""
+        parts = []
+        for (number, _, _), members in groupby(rows.tolist(), self.product_at):
+            own = np.array(list(members))
+            sums = sum(self.x(own, depth) @ self.weight(columns, depth, number).T for depth in pieces(self.problem.k))
+            parts.append((sums + self.bias(columns, number)) * self.scale(columns, number))
+        return np.vstack(parts) * self.token_scale(rows)[:, None]
 
     def wrong(self, y: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """True for each element that is out of tolerance, or not a number."""
@@ -76,35 +109,53 @@ class Operands:
             return np.zeros_like(expected)
         rounding = float(ml_dtypes.finfo(NUMPY_DTYPES[problem.out_dtype]).eps)
         if problem.scaled:
-            return np.abs(expected) * (rounding + SCALE_ERROR) + 2**-24
+            return np.abs(expected) * (rounding + SCALE_ERROR * (problem.scale_dtype == "uint64")) + 2**-24
         # Each of K additions in fp32 rounds a sum of about sqrt(K), and the errors add up like a random walk.
         return np.abs(expected) * rounding + 4 * 2**-23 * (problem.k + 16)
 
-    # Parts of the inputs in double precision. The weight is [columns, depth] whatever its layout.
+    # Parts of the inputs in double precision, as [lines, depth] whatever their layout. `number` is a product's.
     def x(self, rows: np.ndarray, depth: np.ndarray) -> np.ndarray:
-        return self._values("x", rows * self.problem.k, depth)
+        m, k = self.problem.m, self.problem.k
+        if self.problem.x_layout == "km":
+            return self._values("x", depth * m, rows // m * m * k + rows % m).T
+        return self._values("x", rows * k, depth)
 
-    def weight(self, columns: np.ndarray, depth: np.ndarray) -> np.ndarray:
-        problem, group = self.problem, BLOCK_BYTES // self.problem.element_bytes
-        if problem.layout == "nk":
-            return self._values("weight", columns * problem.k, depth)
-        if problem.layout == "kn":
-            return self._values("weight", columns, depth * problem.n)
-        group_starts = depth // group * round_up(problem.n, FRACTAL_ROWS) * group
-        return self._values("weight", columns * group, group_starts + depth % group)
+    def weight(self, columns: np.ndarray, depth: np.ndarray, number: int = 0) -> np.ndarray:
+        layout, shape = self.problem.layout, self.specs["weight"].shape
+        lines, along = (depth, columns) if layout in ("kn", "kn_nz") else (columns, depth)
+        if layout in ("nz", "kn_nz"):
+            groups, height, group = shape[-3:]
+            starts, offsets = (
+                (number * groups * height + lines) * group,
+                along // group * height * group + along % group,
+            )
+        else:
+            height, length = shape[-2], shape[-1] * (2 if self.problem.weight_dtype == "int4" else 1)
+            starts, offsets = (number * height + lines) * length, along
+        values = self._values("weight", starts, offsets)
+        return values.T if lines is depth else values
 
-    def bias(self, columns: np.ndarray) -> np.ndarray:
-        if not self.problem.bias:
-            return np.zeros(len(columns))
-        return self.period("bias")[columns % PERIOD].astype(np.float64)
+    def bias(self, columns: np.ndarray, number: int = 0) -> np.ndarray:
+        return self._vector("bias", number * self.problem.n + columns, 0)
 
-    def scale(self, columns: np.ndarray) -> np.ndarray:
-        if not self.problem.scaled:
-            return np.ones(len(columns))
-        return self.period("scale")[columns % PERIOD].astype(np.uint32).view(np.float32).astype(np.float64)
+    def scale(self, columns: np.ndarray, number: int = 0) -> np.ndarray:
+        return self._vector("scale", number * self.problem.n + columns, 1)
+
+    def token_scale(self, rows: np.ndarray) -> np.ndarray:
+        return self._vector("token_scale", rows, 1)
+
+    def _vector(self, name: str, indices: np.ndarray, absent: float) -> np.ndarray:
+        if name not in self.specs:
+            return np.full(len(indices), absent, np.float64)
+        values = self.period(name)[indices % PERIOD]
+        return (values.astype(np.uint32).view(np.float32) if values.dtype == np.int64 else values).astype(np.float64)
 
     def _values(self, name: str, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        return _two_periods(name, self.problem.dtype).take(starts[:, None] % PERIOD + offsets % PERIOD)
+        values = _two_periods(name, self.problem.weight_dtype if name == "weight" else self.problem.dtype)
+        period = len(values) // 2
+        if len(offsets) <= PIECE and (np.diff(offsets) == 1).all():  # whole runs are copied much faster
+            return sliding_window_view(values, len(offsets))[(starts + offsets[0]) % period]
+        return values.take(starts[:, None] % period + offsets % period)
 
 
 def pieces(extent: int, length: int = PIECE) -> list[np.ndarray]:
@@ -114,17 +165,22 @@ def pieces(extent: int, length: int = PIECE) -> list[np.ndarray]:
 
 @cache
 def _two_periods(name: str, dtype: str) -> np.ndarray:
-    return np.tile(_period(name, dtype, 0).astype(np.float64), 2)
+    values = _period(name, dtype.replace("int4", "int8"), 0)
+    if dtype == "int4":  # the low half of a byte comes first, and a right shift extends the sign
+        values = np.column_stack([values << 4 >> 4, values >> 4]).ravel()
+    return np.tile(values.astype(np.float64), 2)
 
 
 @cache
 def _period(name: str, dtype: str, k: int) -> np.ndarray:
     generator = np.random.default_rng(list(name.encode()))
     if name == "scale":  # small enough that the result fits fp16
-        scale = generator.uniform(0.5, 1.5, PERIOD) / (1024 * k**0.5)
-        return scale.astype(np.float32).view(np.uint32).astype(np.int64)
-    if dtype != "int8":
-        return generator.standard_normal(PERIOD).astype(NUMPY_DTYPES[dtype])
-    if name == "bias":
+        scale = (generator.uniform(0.5, 1.5, PERIOD) / (1024 * k**0.5)).astype(np.float32)
+        return scale if dtype == "fp32" else scale.view(np.uint32).astype(np.int64)
+    if name == "token_scale":
+        return generator.uniform(0.5, 1.5, PERIOD).astype(np.float32)
+    if dtype == "int32":
         return generator.integers(-(2**16), 2**16, PERIOD, np.int32)
-    return generator.integers(-128, 128, PERIOD, np.int8)
+    if dtype == "int8":
+        return generator.integers(-128, 128, PERIOD, np.int8)
+    return generator.standard_normal(PERIOD).astype(NUMPY_DTYPES[dtype])

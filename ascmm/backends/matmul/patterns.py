@@ -1,29 +1,29 @@
-"""A shortcut for checking a large plain matmul: sort its tiles by pattern, and run one of each.
+"""A shortcut for checking a large matmul on the cube cores: sort its tiles by pattern, and run one of each.
 
 A pattern is what a tile does and reads, in terms that do not change with its place in the output or its order of K.
 Moving a tile's rows in both x and y, moving its columns in y, the weight, the bias and the scale, or reordering K
 alike in x and the weight, turns a right tile into a right one and a wrong tile into a wrong one. So of the tiles with
 one pattern, the numbers of one speak for all. A tile that reads another's rows, pairs two parts of K that differ, or
-misses or repeats a part, has a pattern of its own.
+misses or repeats a part, has a pattern of its own. In a stack of products, a tile's place includes its product.
 """
 
 from bisect import bisect_left
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cache
+from math import prod
 from operator import sub
 from typing import NamedTuple
 
 import numpy as np
 
-from ascmm.arithmetic import round_up
+from ascmm.arithmetic import ceil_div
 from ascmm.backends.matmul.operands import Operands
-from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
-from ascmm.records import DTYPE_BYTES, Problem
+from ascmm.hardware import BLOCK_BYTES
+from ascmm.records import CUBE_VARIANTS, DTYPE_BYTES
 from ascmm.simulator import Call, Fault, Tile, execute
 from ascmm.simulator.proof import Access, Derivation, Formula, Inconclusive, derive
 
-LAYOUTS = {"nk", "kn", "nz"}
-OPERANDS = {"x", "weight", "bias", "scale", "y"}
+OPERANDS = {"x", "weight", "bias", "scale", "counts", "y"}
 
 
 class Storage(NamedTuple):
@@ -33,6 +33,8 @@ class Storage(NamedTuple):
     column_bytes: int = 0
     pitch_bytes: int = 0  # of x and the weight, as the matrices that they are stored as
     k_bytes: int = 0  # where those rows go down K, the bytes of K that each one holds
+    product_bytes: int = 0  # what the next product of a stack adds, beyond its rows
+    column_group: int = 1  # the columns that lie together, where a tile must start at the first
 
 
 class Part(NamedTuple):
@@ -50,19 +52,17 @@ class Panel(NamedTuple):
     k_end: int
 
 
-def applies(problem: Problem, operands: Mapping[int, str]) -> bool:
-    """Whether this is one plain matmul, and the kernel has no tensors but its operands."""
-    sizes = problem.m, problem.n, problem.k
-    plain = Problem(*sizes, problem.dtype, problem.out_dtype, problem.bias, problem.layout)
-    return problem == plain and problem.layout in LAYOUTS and OPERANDS.issuperset(operands.values())
+def applies(operands: Operands, tensors: Mapping[int, str]) -> bool:
+    """Whether the cube can do it all, and the kernel has no tensors but its operands."""
+    return operands.problem.variants <= CUBE_VARIANTS and OPERANDS.issuperset(tensors.values())
 
 
 class Prover:
-    def __init__(self, problem: Problem, call: Call, operands: Mapping[int, str], y: np.ndarray, parts: int) -> None:
-        """`operands` names the tensor behind each pointer argument. `parts` stores add up to each element of `y`."""
-        self._problem, self._call, self._operands, self._y, self._parts = problem, call, operands, y, parts
-        storages = _storages(problem, y.itemsize)
-        self._storages = {argument: storages[name] for argument, name in operands.items()}
+    def __init__(self, operands: Operands, call: Call, tensors: Mapping[int, str], y: np.ndarray, parts: int) -> None:
+        """`tensors` names the one behind each pointer argument. `parts` stores add up to each element of `y`."""
+        self._operands, self._call, self._tensors, self._y, self._parts = operands, call, tensors, y, parts
+        self._problem, storages = operands.problem, _storages(operands, y.itemsize)
+        self._storages = {argument: storages[name] for argument, name in tensors.items()}
         self._part = cache(Part)  # most tiles share one, which saves memory
         self._arguments = cache(self._arguments_of)
         self._pattern = cache(self._pattern_of)
@@ -91,7 +91,7 @@ class Prover:
         for tile in {tile for each in derivations for tile in each.formula.run(self._call, each.addresses)}:
             top, left = divmod(tile.offset, self._problem.n)
             lines = np.arange(top, top + tile.rows), np.arange(left, left + tile.columns)
-            operands, place = Operands(self._problem), np.ix_(*lines)
+            operands, place = self._operands, np.ix_(*lines)
             if operands.mismatch(self._y[place], *lines):
                 self._y[place] = 0
                 execute(self._call, {each.block for each in derivations}, {tile})
@@ -101,15 +101,20 @@ class Prover:
 
     def _relative(self, derivation: Derivation) -> Part:
         top, left = divmod(derivation.tile.offset, self._problem.n)
+        product = self._operands.product_at(top)
+        if top + derivation.tile.rows > product.top + product.rows:
+            raise Inconclusive("a tile spans two products")
+        if any(left % storage.column_group for storage in self._storages.values()):
+            raise Inconclusive("a tile starts within a column group")
         origins = {
-            argument: top * storage.row_bytes + left * storage.column_bytes
+            argument: top * storage.row_bytes + left * storage.column_bytes + product.number * storage.product_bytes
             for argument, storage in self._storages.items()
         }
         starts = map(origins.__getitem__, self._arguments(derivation.formula))
         return self._part(derivation.formula, tuple(map(sub, derivation.addresses, starts)))
 
     def _arguments_of(self, formula: Formula) -> list[int]:
-        if any(access.writes != (self._operands[access.argument] == "y") for access in formula.accesses):
+        if any(access.writes != (self._tensors[access.argument] == "y") for access in formula.accesses):
             raise Inconclusive("its tiles depend on each other through global memory")
         return [access.argument for access in formula.accesses]
 
@@ -135,8 +140,13 @@ class Prover:
         if transfer.rows > 1 and transfer.pitch_bytes != storage.pitch_bytes:
             return "irregular"
         # The padding of a ragged tile holds panels of earlier tiles, and it does not matter which.
-        if storage.k_bytes:
-            own = across < columns * storage.column_bytes
+        if storage.column_group > 1:
+            own = -transfer.rows < down < ceil_div(columns, storage.column_group)
+            if (across | transfer.row_bytes) % BLOCK_BYTES:
+                return "irregular"
+            panel = Panel(down, across // storage.column_group, (across + transfer.row_bytes) // storage.column_group)
+        elif storage.k_bytes:
+            own = across < (rows * storage.row_bytes + columns * storage.column_bytes)
             panel = Panel(across, down * storage.k_bytes, (down + transfer.rows) * storage.k_bytes)
         else:
             own = -transfer.rows < down < (rows if storage.row_bytes else columns)
@@ -144,19 +154,29 @@ class Prover:
         return panel if own else "foreign"
 
 
-def _storages(problem: Problem, out_size: int) -> dict[str, Storage]:
-    size = problem.element_bytes
-    k_bytes, nz_pitch_bytes = problem.k * size, round_up(problem.n, FRACTAL_ROWS) * BLOCK_BYTES
+def _storages(operands: Operands, out_size: int) -> dict[str, Storage]:
+    problem, shape = operands.problem, operands.specs["weight"].shape
+    size, in_groups = problem.element_bytes, problem.layout in ("nz", "kn_nz")
+    k_bytes, group = problem.k * size, BLOCK_BYTES // size
+    pitch_bytes = prod(shape[-1 - in_groups :]) * size
     weights = {
-        "nk": Storage(column_bytes=k_bytes, pitch_bytes=k_bytes),
-        "kn": Storage(column_bytes=size, pitch_bytes=problem.n * size, k_bytes=size),
-        "nz": Storage(column_bytes=BLOCK_BYTES, pitch_bytes=nz_pitch_bytes, k_bytes=BLOCK_BYTES),
+        "nk": Storage(column_bytes=k_bytes),
+        "kn": Storage(column_bytes=size, k_bytes=size),
+        "nz": Storage(column_bytes=BLOCK_BYTES, k_bytes=BLOCK_BYTES),
+        "kn_nz": Storage(column_bytes=pitch_bytes // group, column_group=group),
     }
+    x = {
+        "mk": Storage(row_bytes=k_bytes, pitch_bytes=k_bytes),
+        "km": Storage(size, 0, problem.m * size, size, product_bytes=problem.m * (k_bytes - size)),
+    }
+    bias_bytes, scale_bytes = DTYPE_BYTES[problem.bias_dtype], DTYPE_BYTES["uint64"]
+    weight_bytes = shape[-2 - in_groups] * pitch_bytes
     return {
-        "x": Storage(row_bytes=k_bytes, pitch_bytes=k_bytes),
-        "weight": weights[problem.layout],
-        "bias": Storage(column_bytes=DTYPE_BYTES[problem.bias_dtype]),
-        "scale": Storage(column_bytes=DTYPE_BYTES["uint64"]),
+        "x": x["mk" if problem.m == 1 else problem.x_layout],  # a single row lies the same way in both
+        "weight": weights[problem.layout]._replace(pitch_bytes=pitch_bytes, product_bytes=weight_bytes),
+        "bias": Storage(column_bytes=bias_bytes, product_bytes=problem.n * bias_bytes),
+        "scale": Storage(column_bytes=scale_bytes, product_bytes=problem.n * scale_bytes),
+        "counts": Storage(),
         "y": Storage(row_bytes=problem.n * out_size, column_bytes=out_size),
     }
 

@@ -5,12 +5,11 @@ short segment of a row or column: over a whole one, the rounding of the right el
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
-from ascmm.backends.matmul.operands import Operands, pieces
-from ascmm.records import Problem
+from ascmm.backends.matmul.operands import Operands, Product, pieces
 
 SEGMENT = 256
 # A sum is suspect if it is off by this many times the root sum square of its elements' tolerances. Rounding uses
@@ -18,22 +17,27 @@ SEGMENT = 256
 SUSPECT = 2
 
 Values = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Sums = tuple[np.ndarray, np.ndarray]  # of each segment of each row, [M, segments], and of each column, [N, segments]
 
 
-def mismatch(problem: Problem, y: np.ndarray) -> str | None:
+def mismatch(operands: Operands, y: np.ndarray) -> str | None:
     """Why `y` is wrong; None if it is right."""
-    operands = Operands(problem)
-    down, across = _factors(problem.m), _factors(problem.n)
-    row_sums, column_sums = _expected_sums(problem)
-    for band, rows in enumerate(pieces(problem.m, SEGMENT)):
-        for strip, columns in enumerate(pieces(problem.n, SEGMENT)):
-            stored = y[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+    found = (_mismatch(operands, y, *each) for each in zip(operands.products, _all_sums(operands), strict=True))
+    return next(filter(None, found), None)
+
+
+def _mismatch(operands: Operands, y: np.ndarray, product: Product, sums: Sums) -> str | None:
+    down, across = _factors(product.rows), _factors(operands.problem.n)
+    row_sums, column_sums = sums
+    for band, rows in enumerate(pieces(product.rows, SEGMENT)):
+        for strip, columns in enumerate(pieces(operands.problem.n, SEGMENT)):
+            stored = y[product.top + rows, columns[0] : columns[-1] + 1]
             with np.errstate(all="ignore"):
                 values = stored.astype(np.float64)
                 slack = np.square(operands.tolerance(values))
                 agrees = _agrees(values, slack, across[columns], row_sums[rows, strip])
                 agrees = agrees and _agrees(values.T, slack.T, down[rows], column_sums[columns, band])
-            if not agrees and (reason := operands.mismatch(stored, rows, columns)):
+            if not agrees and (reason := operands.mismatch(stored, product.top + rows, columns)):
                 return reason
     return None
 
@@ -49,17 +53,23 @@ def _factors(extent: int) -> np.ndarray:
     return generator.integers(512, 1024, extent) * generator.choice([-1.0, 1.0], extent)
 
 
-@lru_cache(maxsize=1)  # all configs of a problem share them
-def _expected_sums(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
-    """Of each segment of each row, [M, segments], and of each column, [N, segments]."""
-    operands, columns = Operands(problem), np.arange(problem.n)
-    bias, scale = operands.bias(columns), operands.scale(columns)
-    down, across = _factors(problem.m), _factors(problem.n) * scale
-    row_sums = _project(operands.x, problem.m, operands.weight, across, problem.k)
-    row_sums += np.add.reduceat(bias * across, range(0, problem.n, SEGMENT))
-    column_sums = _project(operands.weight, problem.n, operands.x, down, problem.k)
-    column_sums += np.outer(bias, np.add.reduceat(down, range(0, problem.m, SEGMENT)))
-    return row_sums, column_sums * scale[:, None]
+@lru_cache(maxsize=3)  # all configs of a problem share them, for each of its routings
+def _all_sums(operands: Operands) -> list[Sums]:
+    return [_expected_sums(operands, product) for product in operands.products]
+
+
+def _expected_sums(operands: Operands, product: Product) -> Sums:
+    def x(rows: np.ndarray, depth: np.ndarray) -> np.ndarray:
+        return operands.x(top + rows, depth)
+
+    (number, top, m), n, k = product, operands.problem.n, operands.problem.k
+    weight = partial(operands.weight, number=number)
+    bias, scale = operands.bias(np.arange(n), number), operands.scale(np.arange(n), number)
+    token_scale = operands.token_scale(top + np.arange(m))
+    down, across = _factors(m) * token_scale, _factors(n) * scale
+    row_sums = _project(x, m, weight, across, k) + np.add.reduceat(bias * across, range(0, n, SEGMENT))
+    column_sums = _project(weight, n, x, down, k) + np.outer(bias, np.add.reduceat(down, range(0, m, SEGMENT)))
+    return row_sums * token_scale[:, None], column_sums * scale[:, None]
 
 
 def _project(kept: Values, extent: int, folded: Values, factors: np.ndarray, k: int) -> np.ndarray:

@@ -5,12 +5,14 @@ from contextlib import suppress
 
 import numpy as np
 
+from ascmm.arithmetic import ceil_div
 from ascmm.backends.matmul import patterns, projections
-from ascmm.backends.matmul.operands import Operands
+from ascmm.backends.matmul.operands import Operands, pieces
 from ascmm.backends.reference import Arrays, Reference, Traced
-from ascmm.records import Config
-from ascmm.simulator import Buffer, check_coverage, proof
-from ascmm.simulator.work import Transfer, Work
+from ascmm.experts import Counts, edge_counts
+from ascmm.records import CUBE_VARIANTS, Config, Problem
+from ascmm.simulator import Buffer, Fault, Tile, check_coverage, execute, proof
+from ascmm.simulator.work import ALL_CORES, CrossSignal, Transfer, Work
 
 # A problem up to these sizes is run whole. So is a larger one, unless `patterns` can prove it with less work.
 WHOLE_RUN_BYTES = 2**22
@@ -18,25 +20,43 @@ WHOLE_RUN_INSTRUCTIONS = 20_000
 # Each of these is 10 to 20 s of work, well within a trial's timeout. What lies beyond is reported as not checked.
 MOST_COPIES_FOLLOWED = 4_000_000
 MOST_INSTRUCTIONS_RUN = 500_000
+FEW_EXPERTS = 16
 
 EDGE = 32  # rows or columns at each end of the output, where ragged tiles are, that a sample always holds
 LINES = 512  # about this many rows and columns of a device's output are compared with the reference one by one
 
 
 class MatmulReference(Reference):
+    def __init__(self, problem: Problem, counts: Counts = ()) -> None:
+        """`counts` replace the routing with which a grouped matmul is timed."""
+        super().__init__(problem)
+        self._operands = Operands(problem, counts)
+
+    def others(self) -> list[Reference]:
+        m, groups = self.problem.m, self.problem.groups
+        return [MatmulReference(self.problem, counts) for counts in edge_counts(m, groups)] if groups > 1 else []
+
     def array(self, name: str) -> np.ndarray:
-        return Operands(self.problem).array(name)
+        return self._operands.array(name)
 
     def buffer(self, name: str) -> Buffer:
-        return Operands(self.problem).buffer(name)
+        return self._operands.buffer(name)
+
+    def touched_bytes(self) -> dict[str, float] | None:
+        if self.problem.variants <= CUBE_VARIANTS and not self.problem.is_stack:
+            return None
+        specs, share = self._operands.specs, len(self._operands.products) / len(self._operands.sizes)
+        return {name: specs[name].size_bytes * share for name in ("weight", "bias", "scale") if name in specs}
 
     def mismatch(self, outputs: Arrays, config: Config, *, quick: bool = False) -> str | None:
         """The quick way compares a sample element by element, and all of the output in sums."""
-        operands, y = Operands(self.problem), outputs["y"]
-        if not quick or max(y.shape) <= LINES:
+        operands, y = self._operands, outputs["y"].reshape(-1, self.problem.n)
+        if not quick or (max(y.shape) <= LINES and len(operands.products) == 1):
             return operands.whole_mismatch(y)
-        rows, columns = map(_spread, y.shape)
-        return operands.mismatch(y[np.ix_(rows, columns)], rows, columns) or projections.mismatch(self.problem, y)
+        rows, columns = _spread(sum(operands.sizes)), _spread(self.problem.n)
+        if len(operands.products) > 1:  # each has its own weight, which makes a column dear
+            columns = columns[:: ceil_div(len(operands.products), 4) | 1]
+        return operands.mismatch(y[np.ix_(rows, columns)], rows, columns) or projections.mismatch(operands, y)
 
     def prove(self, launch: Traced, compares: bool) -> str | None:
         counts = sum((stream.counts for stream in launch.trace.streams), Counter[Work]())
@@ -45,33 +65,59 @@ class MatmulReference(Reference):
         self.check_stores(launch)
         copies, cores = sum(count for work, count in counts.items() if isinstance(work, Transfer)), launch.call.blocks
         blocks = min(cores, cores * MOST_COPIES_FOLLOWED // copies)
-        cleared = blocks if self._clears(launch, range(blocks), compares) else 0
+        # Many experts make each tile unlike the last, and leave the proof nothing to save.
+        alike = self.problem.groups == 1 or len(self._operands.products) <= FEW_EXPERTS
+        cleared = blocks if alike and self._clears(launch, range(blocks), compares) else 0
         if cleared == cores:
             return ""
         if counts.total() <= MOST_INSTRUCTIONS_RUN:
             return None
+        together = launch.accumulates or any(isinstance(w, CrossSignal) and w.mode == ALL_CORES for w in counts)
+        if not cleared and not together:
+            cleared = cores * MOST_INSTRUCTIONS_RUN // counts.total()
+            self._run_some(launch, range(cleared), compares)
         return (
             f"not checked for {'hazards or numbers' if compares else 'hazards'} on {cores - cleared} of {cores} cores: "
             f"{counts.total():,} instructions are too many for the embedded simulator"
         )
 
     def check_stores(self, launch: Traced) -> None:
-        location, tiles = launch.call.program.location, launch.trace.all_tiles
-        check_coverage(location, tiles, self.problem.m, self.problem.n, accumulates=launch.accumulates)
+        location, rows = launch.call.program.location, sum(self._operands.sizes)
+        check_coverage(location, _stores(launch), rows, self.problem.n, accumulates=launch.accumulates)
 
     def _clears(self, launch: Traced, blocks: range, compares: bool) -> bool:
-        if not patterns.applies(self.problem, launch.tensors):
+        if launch.call.program.kernel_type != "cube" or not patterns.applies(self._operands, launch.tensors):
             return False
         with suppress(proof.Inconclusive):
             if compares:
-                y = launch.written["y"]
+                y = launch.written["y"].reshape(-1, self.problem.n)[: sum(self._operands.sizes)]
                 stores_each = sum(tile.rows * tile.columns for tile in launch.trace.all_tiles) // y.size
-                prover = patterns.Prover(self.problem, launch.call, launch.tensors, y, stores_each)
+                prover = patterns.Prover(self._operands, launch.call, launch.tensors, y, stores_each)
                 prover.prove(blocks, MOST_INSTRUCTIONS_RUN)
             else:
                 proof.find_hazards(launch.call, blocks)
             return True
         return False
+
+    def _run_some(self, launch: Traced, blocks: range, compares: bool) -> None:
+        """Run these blocks, and compare what they store."""
+        execute(launch.call, blocks, None if compares else ())
+        strips: dict[range, list[int]] = {}  # rows by their columns, so that a strip of the weight is made once
+        for offset, rows, columns, _ in _stores(launch, blocks) if compares else ():
+            top, left = divmod(offset, self.problem.n)
+            strips.setdefault(range(left, left + columns), []).extend(range(top, top + rows))
+        y = launch.written["y"].reshape(-1, self.problem.n)
+        for strip, lines in strips.items():
+            for part in pieces(len(lines)):
+                place = np.sort(lines)[part], np.array(strip)
+                if mismatch := self._operands.mismatch(y[np.ix_(*place)], *place):
+                    raise Fault(launch.call.program.location, mismatch)
+
+
+def _stores(launch: Traced, blocks: range | None = None) -> list[Tile]:
+    """Those that go to y."""
+    arguments = [argument for argument, name in launch.tensors.items() if name == "y"]
+    return [tile for argument in arguments for tile in launch.trace.tiles_of(argument, blocks)]
 
 
 def _spread(extent: int) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ascmm.architectures import BLOCK_BYTES, CUBE, FIXPIPE, FRACTAL_BYTES, FRACTAL_ROWS, MTE1, MTE2, SUM_FRACTAL_BYTES
 from ascmm.arithmetic import ceil_div, round_up
-from ascmm.simulator.faults import Fault
+from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Tile
 from ascmm.simulator.reading.instruction import Arguments, Instruction, only, transfer, within
 from ascmm.simulator.reading.ir import Operation
@@ -136,6 +136,39 @@ class LoadData(Instruction):
                 raise Fault(self.location, "LoadData transposes 16-bit types only")
             fractals = np.ascontiguousarray(fractals.view(np.uint16).transpose(0, 2, 1)).view(np.uint8)
         core.write(self, addresses, counts, ((1 + self.dst_gap) * FRACTAL_ROWS, 1))[...] = fractals
+
+
+@dataclass(frozen=True)
+class LoadDataWithTranspose(Instruction):
+    """Transposes squares of two fractals, which lie one above the other in int8, and side by side in fp32."""
+
+    ir_names = ("ascendc.load_data_with_transpose",)
+    routes: ClassVar = LoadData.routes
+    start_index: int = within(0, UINT16)  # this and the stride count squares, and the gaps fractals
+    repeat_times: int = within(1, 255)
+    src_stride: int = within(0, UINT16)
+    dst_gap: int = within(0, UINT16)
+    dst_frac_gap: int = within(0, UINT16)
+    addr_mode: int = only(0)
+
+    def describe(self) -> Move:
+        if self.places[1].element_bits not in (8, 32):
+            raise Unsupported(f"{self.title} of {self.places[1].dtype} ({self.location})")
+        return Move(MTE1, 2 * self.repeat_times * FRACTAL_BYTES, self.places[0].memory)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        repeats, step, apart = self.repeat_times, 1 + self.dst_gap, 1 + self.dst_frac_gap
+        if apart % step == 0 and apart < repeats * step:
+            raise Fault(self.location, f"the fractals that {self.title} writes overlap")
+        addresses = addresses[0], addresses[1] + 2 * self.start_index * FRACTAL_BYTES
+        counts = repeats, 2, FRACTAL_ROWS
+        pairs = core.read(self, 1, addresses, counts, (2 * self.src_stride * FRACTAL_ROWS, FRACTAL_ROWS, 1))
+        if self.places[1].element_bytes == 1:
+            turned = pairs.reshape(repeats, 32, 32).transpose(0, 2, 1)
+        else:  # from [half, row, column] to the other 8 rows' half, with rows and columns swapped
+            turned = pairs.view(np.uint32).reshape(repeats, 2, 2, 8, 8).transpose(0, 2, 1, 4, 3)
+        data = np.ascontiguousarray(turned).view(np.uint8).reshape(*counts, BLOCK_BYTES)
+        core.write(self, addresses, counts, (step * FRACTAL_ROWS, apart * FRACTAL_ROWS, 1))[...] = data
 
 
 @dataclass(frozen=True)

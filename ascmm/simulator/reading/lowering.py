@@ -94,10 +94,11 @@ class Lowering:
         make: Callable[..., Instruction] = partial(kind, op.location, places, *fixed)
         if hints := [tensor.bypasses_l2 for tensor in tensors if tensor.bypasses_l2 != "0"]:
             make, fields = partial(_with_hint, kind, op.location, places, fixed), [hints[0], *fields]
-        stores = bool(tensors) and places[0].memory == "GM" and kind.stored_tile is not Instruction.stored_tile
+        in_gm = bool(tensors) and places[0].memory == "GM"
+        stores = in_gm and kind.stored_tile is not Instruction.stored_tile
         addresses = [tensor.address for tensor in tensors]
         sources = [place.memory for place in places[1:]]
-        traits = stores, "GM" in sources, sources == ["UB", "UB"], kind.crosses_cores
+        traits = stores, "GM" in sources, sources == ["UB", "UB"], kind.crosses_cores, in_gm and not stores
         self.add(Issue(lru_cache(maxsize=1024)(make), fields, [*addresses, *scalars], *traits))
 
     def _operations(self, operations: Iterable[Operation]) -> list[Any]:

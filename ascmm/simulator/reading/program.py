@@ -176,6 +176,8 @@ class _TileTracing(_Tracing):
 
 class _Outlining(_TileTracing):
     def _issue(self, issue: Issue) -> str:
+        if issue.peeks:  # the value steers the outline, and taking it checks its address
+            return ""
         addresses, code = list(issue.addresses), []
         if issue.stores or issue.loads:
             position = 0 if issue.stores else 1

@@ -36,6 +36,7 @@ class Issue:
     loads: bool = False  # its second is
     combines: bool = False  # its second and third are in UB, where their distance does affect its time
     crosses_cores: bool = False
+    peeks: bool = False  # the scalar unit reads GM
 
 
 @dataclass(frozen=True)

@@ -60,9 +60,11 @@ class Trace:
     def all_tiles(self) -> list[Tile]:
         return list(chain.from_iterable(self.tiles))
 
-    def tiles_of(self, argument: int) -> list[Tile]:
-        """The tiles that all cores store through one of the kernel's pointers."""
-        return [tile for _, stores in self._with_tiles for target, tile in stores if target == argument]
+    def tiles_of(self, argument: int, blocks: range | None = None) -> list[Tile]:
+        """The tiles that all blocks, or these, store through one of the kernel's pointers."""
+        seated = zip(self.seats, self._with_tiles, strict=True)
+        chosen = (stores for seat, (_, stores) in seated if blocks is None or seat.block in blocks)
+        return [tile for stores in chosen for target, tile in stores if target == argument]
 
     @cached_property
     def _with_tiles(self) -> list[tuple[Stream, Stores]]:

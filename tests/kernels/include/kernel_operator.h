@@ -11,7 +11,7 @@
 
 struct half { explicit half(double); };
 struct bfloat16_t {};
-enum pipe_t { PIPE_M, PIPE_ALL };
+enum pipe_t { PIPE_M, PIPE_MTE1, PIPE_ALL };
 enum QuantMode_t { NoQuant = 0, F322F16 = 1, VDEQF16 = 10, F322BF16 = 16 };
 void set_ffts_base_addr(uint64_t);
 
@@ -24,6 +24,7 @@ struct TPipe {};
 template <class T> struct GlobalTensor {
   void SetGlobalBuffer(T*);
   const T* GetPhyAddr() const;
+  T GetValue(uint64_t) const;
   GlobalTensor operator[](uint64_t) const;
 };
 template <class T> struct LocalTensor {
@@ -35,6 +36,7 @@ template <class T> struct LocalTensor {
 struct DataCopyParams { DataCopyParams(uint16_t, uint16_t, uint16_t, uint16_t); };
 struct Nd2NzParams { Nd2NzParams(uint16_t, uint16_t, uint16_t, uint16_t, uint16_t, uint16_t, uint16_t, uint16_t); };
 struct LoadData2DParams { LoadData2DParams(uint16_t, uint8_t, uint16_t, uint8_t, uint16_t, bool, uint8_t); };
+struct LoadData2dTransposeParams { LoadData2dTransposeParams(uint16_t, uint8_t, uint16_t, uint16_t, uint16_t, uint8_t); };
 struct MmadParams { MmadParams(uint16_t, uint16_t, uint16_t, uint8_t, bool, bool); uint8_t unitFlag; };
 template <class T> struct InitConstValueParams { InitConstValueParams(uint16_t, uint16_t, uint16_t, T); };
 struct FixpipeParamsV220 {
@@ -60,6 +62,8 @@ template <class T> void DataCopy(const LocalTensor<T>&, const GlobalTensor<T>&, 
 template <class T> void DataCopy(const LocalTensor<T>&, const LocalTensor<T>&, const DataCopyParams&);
 void DataCopy(const LocalTensor<float>&, const LocalTensor<half>&, const DataCopyParams&);
 template <class T> void LoadData(const LocalTensor<T>&, const LocalTensor<T>&, const LoadData2DParams&);
+template <class T>
+void LoadDataWithTranspose(const LocalTensor<T>&, const LocalTensor<T>&, const LoadData2dTransposeParams&);
 template <class T> void InitConstValue(const LocalTensor<T>&, const InitConstValueParams<T>&);
 
 template <class T> using Sums = LocalTensor<std::conditional_t<std::is_same_v<T, int8_t>, int32_t, float>>;
