@@ -149,6 +149,7 @@ def matmul_silu(
         multiply(tensor(x), tensor(weight), tensor(ring), m, n, k, tile_m, tile_n, tile_k, stages)
     else:
         activate(tensor(ring), tensor(y), m, n, tile_m, tile_n, stages)
+    asc.pipe_barrier(PipeID.PIPE_ALL)
 
 
 def arguments(m, n, k):

@@ -1,18 +1,20 @@
 """The product of each row of a matrix, on the vector cores, in fp16, fp32, int16 and int32.
 
-python examples/row_product.py
+Run it to tune, call and check the kernel.
 """
+
+import tempfile
+from pathlib import Path
 
 import asc
 import numpy as np
 from asc import HardEvent, PipeID
 from asc.runtime.config import KernelType
 
-from ascmm import simulator
-from ascmm.hardware import DEFAULT_SOC, SHIPPED_PROFILE, chip
-from ascmm.kernels import frontend
-from ascmm.kernels.launch import Launch, Pointer
+import ascmm
+from ascmm.hardware import chip
 
+DTYPES = "float16", "float32", "int16", "int32"
 BLOCK_BYTES, REPEAT_BYTES = 32, 256  # the vector unit works on eight data blocks at a time
 MOST_ROWS = 64  # of a piece
 
@@ -31,6 +33,24 @@ def hand_over(event):
     asc.wait_flag(event, 0)
 
 
+def legal(piece_rows, piece_bytes, stages):
+    return STAGES + stages * piece_rows * piece_bytes <= 184 * 1024
+
+
+def reference(x):
+    """Integers wrap around, as they do on the chip."""
+    return x.prod(axis=1, dtype=np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)
+
+
+SPACE = {
+    "blocks": [40, 32, 24, 16, 8],
+    "piece_rows": [4, 8, 16, 32, MOST_ROWS],
+    "piece_bytes": [256, 512, 1024, 2048, 4096],  # a repeat stride, in data blocks, must fit a uint8
+    "stages": [1, 2, 3],
+}
+
+
+@ascmm.tunable(space=SPACE, key=["rows", "columns"], outputs=["y"], reference=reference, legal=legal)
 @asc.jit(kernel_type=KernelType.AIV_ONLY, insert_sync=False, auto_sync=False)
 def row_product(
     x: asc.GlobalAddress, y: asc.GlobalAddress, rows: int, columns: int, piece_rows: int, piece_bytes: int, stages: int
@@ -100,54 +120,32 @@ def row_product(
     asc.pipe_barrier(PipeID.PIPE_ALL)
 
 
-DTYPES = "float16", "float32", "int16", "int32"
-SPACE = {
-    "blocks": [8, 16, 24, 32, 40],
-    "piece_rows": [4, 8, 16, 32, MOST_ROWS],
-    "piece_bytes": [256, 512, 1024, 2048, 4096],  # a repeat stride, in data blocks, must fit a uint8
-    "stages": [1, 2, 3],
-}
-
-
-def legal(piece_rows, piece_bytes, stages):
-    return STAGES + stages * piece_rows * piece_bytes <= 184 * 1024
-
-
-def reference(x):
-    """Integers wrap around, as they do on the chip."""
-    return x.prod(axis=1, dtype=np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)
-
-
-def matrix(rows, columns, dtype):
+def arguments(rows, columns, dtype):
     """Factors whose product is exact in any order: odd integers, or signs with a few twos and halves."""
-    random = np.random.default_rng(0)
+    random, shape = np.random.default_rng(0), (rows, columns)
     if np.dtype(dtype).kind == "i":
-        return (2 * random.integers(-5, 5, (rows, columns)) + 1).astype(dtype)
-    powers = random.choice([0.5, 2], (rows, columns)) ** (random.random((rows, columns)) < 6 / columns)
-    return (random.choice([-1, 1], (rows, columns)) * powers).astype(dtype)
+        x = 2 * random.integers(-5, 5, shape) + 1
+    else:
+        x = random.choice([-1, 1], shape) * random.choice([0.5, 2], shape) ** (random.random(shape) < 6 / columns)
+    return x.astype(dtype), np.zeros(rows, dtype), rows, columns
 
 
-def call(x, y, blocks, **knobs):
-    dtype = next(name for name, each in simulator.NUMPY_DTYPES.items() if each == x.dtype)
-    sizes = {"rows": x.shape[0], "columns": x.shape[1], **knobs}
-    launch = Launch(row_product, blocks, {"x": Pointer("x", dtype), "y": Pointer("y", dtype), **sizes})
-    lowered = frontend.lower(launch, DEFAULT_SOC)
-    program = simulator.Program(lowered.ir, lowered.kernel_type, lowered.auto_sync)
-    values = {"x": simulator.Buffer(x), "y": simulator.Buffer(y), **sizes}
-    return simulator.Call(program, [values[name] for name in program.names], blocks, chip(DEFAULT_SOC))
+def tune_and_check(rows, columns, dtype, db, trials):
+    x, y, *sizes = arguments(rows, columns, dtype)
+    winner = row_product.tune(x, y, *sizes, db=db, backend="sim", trials=trials)
+    row_product(x, y, *sizes, table=db)
+    np.testing.assert_array_equal(y, reference(x))
+    roofline_us = (x.nbytes + y.nbytes) / (1000 * chip(winner.target.soc).hbm_gb_s)
+    speed = f"{winner.latency_us:.1f} us simulated, {roofline_us / winner.latency_us:.0%} of the memory roofline"
+    print(f"{rows}x{columns} {dtype}: {winner.config}, {speed}; the result is right")
 
 
 def main():
-    config = {"blocks": 40, "piece_rows": 16, "piece_bytes": 4096, "stages": 2}
-    for rows, columns, dtype in [(4096, 4096, "float32"), *((333, 2101, each) for each in DTYPES)]:
-        x, y = matrix(rows, columns, dtype), np.zeros(rows, dtype)
-        launch = call(x, y, **config)
-        simulator.execute(launch)
-        np.testing.assert_array_equal(y, reference(x))
-        activity = simulator.Activity.of(launch, simulator.record_trace(launch), warm=False)
-        latency_us = simulator.Timing(activity, SHIPPED_PROFILE).latency_us
-        share = (x.nbytes + y.nbytes) / (1000 * chip(DEFAULT_SOC).hbm_gb_s) / latency_us
-        print(f"{rows} x {columns} {dtype}: {latency_us:.1f} us, simulated; {share:.0%} of the memory roofline")
+    with tempfile.TemporaryDirectory() as folder:
+        db = Path(folder, "tuned.db")
+        tune_and_check(4096, 4096, "float32", db, trials=16)
+        for dtype in DTYPES:
+            tune_and_check(333, 1101, dtype, db, trials=4)
 
 
 if __name__ == "__main__":

@@ -206,7 +206,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["matmul_silu"])
+@pytest.mark.parametrize("name", ["matmul_silu", "row_product"])
 def test_an_example_tunes_runs_and_checks_itself(name, tmp_path):
     script = Path(__file__).parents[1] / "examples" / f"{name}.py"
     assert "simulated" in subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)

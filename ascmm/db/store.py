@@ -108,7 +108,8 @@ class Store:
         """
         counts: dict[AnyProblem, Counter[str]] = defaultdict(Counter)
         for shape in shapes:
-            counts[shape.problem][shape.name] += shape.count
+            if all(abs(rows.columns_of(shape.problem)[size]) < 2**63 for size in "mnk"):  # SQLite's largest integer
+                counts[shape.problem][shape.name] += shape.count
         if not counts:
             return
         with self._recording() as connection:

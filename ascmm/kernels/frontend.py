@@ -70,7 +70,7 @@ def derive(kind: Any, source: Any, **values: Any) -> Any:
 def _reduce(kernel: Any) -> tuple[Any, ...]:
     """A jit function holds all globals of its script. A pickle for a worker takes only those that its code names."""
     kernel.fn.__annotations__ = inspect.get_annotations(kernel.fn, eval_str=True)
-    state = vars(kernel) | {"__globals__": None, "kernel_cache": {}, "used_global_vals": {}}
+    state = vars(kernel) | {"__globals__": None, "kernel_cache": {}, "used_global_vals": {}, "context": None}
     return object.__new__, (type(kernel),), state, None, None, _restore
 
 

@@ -36,4 +36,4 @@ def trials(db: Path | str) -> pd.DataFrame:
         family=[configs[text].family for text in frame["json"]],
         time=pd.to_datetime(frame["at_ns"], unit="ns", utc=True),
         uuid=frame["uuid"].map(bytes.hex),
-    ).reindex(columns=list(dict.fromkeys([*_COLUMNS, *problems])))
+    ).reindex(columns=list(dict.fromkeys([*_COLUMNS, *Problem.__slots__, *problems])))

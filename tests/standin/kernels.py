@@ -18,6 +18,10 @@ def load(launch, lowered, chip):
     return kind(launch, lowered, chip)
 
 
+def _c_type(parameter):
+    return ctypes.c_uint64 if "*" in parameter else ctypes.c_float if "float" in parameter else ctypes.c_int32
+
+
 class Kernel:
     """One that does nothing. `launch` is only the first of this binary's, and good for names and constants."""
 
@@ -25,10 +29,7 @@ class Kernel:
         self.launch, self.lowered, self.chip = launch, lowered, chip
         # The block is laid out as a C compiler would lay out the parameters of the emitted function.
         parameters = re.search(rf"void {lowered.name}\((.*?)\)", lowered.source)[1].split(",")
-        fields = [
-            (re.search(r"v\d+_(\w+)$", text)[1], ctypes.c_uint64 if "*" in text else ctypes.c_int32)
-            for text in parameters
-        ]
+        fields = [(re.search(r"v\d+_(\w+)$", text)[1], _c_type(text)) for text in parameters]
         self._block = type("Block", (ctypes.Structure,), {"_fields_": fields})
 
     def decode(self, block):

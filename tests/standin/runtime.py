@@ -13,7 +13,7 @@ from tests.standin import device as board
 from tests.standin import kernels
 
 INVALID_VALUE, NO_CONTEXT, STREAM_OF_OTHER_CONTEXT, NO_DEVICE = 107000, 107002, 107003, 507033
-CUBE_MAGIC = 0x41494343
+MAGICS = {"cube": 0x41494343, "vector": 0x41415246, "mixed": 0x43554245}
 MODEL_CONTROL_ADDRESS = 255086295400448
 
 _binaries = {}  # source by handle
@@ -88,7 +88,7 @@ def rtMemcpy(target):
 
 def rtDevBinaryRegister(handle, magic, data, length):
     _binaries[handle] = ctypes.string_at(data, length).decode()
-    return 0 if magic == CUBE_MAGIC else INVALID_VALUE
+    return 0 if magic == MAGICS[_compiled[_binaries[handle]][1].kernel_type] else INVALID_VALUE
 
 
 def rtDevBinaryUnRegister(handle):
