@@ -11,6 +11,7 @@ import ast
 import multiprocessing
 import os
 import random
+import runpy
 import signal
 import sys
 import tempfile
@@ -30,7 +31,9 @@ from ascmm.backends.matmul.operands import Operands
 from ascmm.backends.sim import SimBackend, Simulation
 from ascmm.hardware import make_target
 from ascmm.kernels import frontend
-from ascmm.search_spaces import resolve
+from ascmm.search_spaces import registered, resolve
+from ascmm.user_kernels.call import Call
+from ascmm.user_kernels.tuning import family_of
 
 
 class Subject(NamedTuple):
@@ -57,10 +60,28 @@ SUBJECTS = {
     "norm": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "norm"}, ("fp16", "fp16", True), PREFILL),
     "plain": Subject("examples/plain_matmul.py", PLAIN, ("fp16",), PREFILL, (150, 768, 192), mutants=40),
 }
+# Kernels under `@ascmm.tunable`. Their configs name no family, and their sizes go to the example's `arguments`.
+PIECES = {"blocks": 3, "piece_rows": 16, "piece_bytes": 1024, "stages": 2}
+RING = {"tile_m": 128, "tile_n": 64, "tile_k": 128, "stages": 2}
+SUBJECTS |= {
+    "row-product": Subject("examples/row_product.py", PIECES, ("int32",), (1024, 4096), (133, 701)),
+    "matmul-silu": Subject("examples/matmul_silu.py", RING, (), (1000, 1024, 256), (150, 192, 384)),
+}
 
 ROOT, TARGET = Path(__file__).parents[1], make_target()
-HOST_FUNCTIONS = {"plan", "fill_tiling", "rules", "unsupported"}
+HOST_FUNCTIONS = {
+    "plan",
+    "fill_tiling",
+    "rules",
+    "unsupported",
+    "legal",
+    "reference",
+    "arguments",
+    "tune_and_check",
+    "main",
+}
 FLAG_CALLS = {"set_flag", "wait_flag", "pipe_barrier", "open", "claim", "publish", "receive"}
+FLAG_CALLS |= {"cross_core_set_flag", "cross_core_wait_flag"}
 ARITHMETIC = {ast.Add: "-", ast.Sub: "+", ast.Mult: "+", ast.FloorDiv: "%", ast.Mod: "//"}
 COMPARISONS = {ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">", ast.Eq: "!=", ast.NotEq: "=="}
 PATIENCE_S = 10  # of CPU time: a mutant's loop may never end
@@ -114,7 +135,7 @@ def summary(counts):
 def judged(subject, seed):
     """Mutants with their verdicts. Each gets a process of its own, in which to import it."""
     source = (ROOT / subject.file).read_text()
-    for problem in problems(subject):
+    for problem in problems(subject) if "family" in subject.config else ():
         expected(problem)  # before the forks, so that they share it
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         original, verdicts = pool.apply(judge, (subject, source, set()))
@@ -133,6 +154,8 @@ def judge(subject, source, seen):
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # the compiler's complaints about mutants
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
         (path := Path(folder, Path(subject.file).name)).write_text(source)
+        if "family" not in subject.config:
+            return judge_tunable(subject, path, seen)
         try:
             if subject.file.startswith("ascmm/kernels/"):
                 kernels.__path__.insert(0, folder)
@@ -150,6 +173,31 @@ def judge(subject, source, seen):
             Verdict(each, attempt(status, each, config, "crashed"), attempt(wrong_share, each, config, 1.0))
             for each in problems(subject)
         ]
+
+
+def judge_tunable(subject, path, seen):
+    example = runpy.run_path(str(path))
+    definition = example[path.stem].definition
+    given = (example["arguments"](*sizes, *subject.form) for sizes in (subject.small, subject.large))
+    calls = [Call(definition, definition.signature.bind(*arguments).arguments) for arguments in given]
+    try:
+        emitted = frontend.lower(calls[0].launch(subject.config), TARGET.soc).source
+    except Exception as error:
+        return str(error), []
+
+    def verdict(call):
+        def wrong_share(problem, config):
+            found = Simulation(problem, TARGET, config).outputs()["y"]
+            right = definition.ask("reference", call.arguments).astype(float)
+            return (~np.isclose(found, right, rtol=1e-2, atol=1e-3)).mean()
+
+        problem, config = call.problem, Config(family=definition.family, **subject.config)
+        with registered(family_of(call)):
+            return Verdict(
+                problem, attempt(status, problem, config, "crashed"), attempt(wrong_share, problem, config, 1.0)
+            )
+
+    return emitted, [] if emitted in seen else list(map(verdict, calls))
 
 
 def attempt(action, problem, config, on_error):

@@ -67,7 +67,7 @@ class Tunable:
 
     def __init__(self, definition: Definition) -> None:
         update_wrapper(self, definition.kernel.fn, updated=())
-        self.kernel, self._definition = definition.kernel, definition
+        self.kernel, self.definition = definition.kernel, definition
         self._last_db: Path | None = None
         self._prepared: dict[Hashable, tuple[Choice, Run]] = {}
 
@@ -80,7 +80,7 @@ class Tunable:
 
         arguments, options = self._bind(args, kwargs, TUNING_OPTIONS)
         with _tuning:
-            winner = tune_call(Call(self._definition, arguments), **options)
+            winner = tune_call(Call(self.definition, arguments), **options)
         self._last_db = Path(options.get("db", "tuned.db")).absolute()
         active.reload(self._last_db)
         return winner
@@ -88,7 +88,7 @@ class Tunable:
     def lookup(self, *args: Any, **kwargs: Any) -> Choice:
         """The config that this call would run, and where it comes from."""
         arguments, options = self._bind(args, kwargs, {"table"})
-        call = Call(self._definition, arguments)
+        call = Call(self.definition, arguments)
         return _choose(call, self._table(options.get("table")), _npu_index(call))
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -102,11 +102,11 @@ class Tunable:
         if not (prepared := self._prepared.get(key)):
             if len(self._prepared) >= REMEMBERED_CALLS:
                 self._prepared.clear()
-            prepared = self._prepared[key] = _prepare(Call(self._definition, arguments), table)
+            prepared = self._prepared[key] = _prepare(Call(self.definition, arguments), table)
         choice, run = prepared
-        for name in self._definition.outputs:
+        for name in self.definition.outputs:
             if not _is_writable(arguments[name]):
-                raise self._definition.error(f"the output {name} must be contiguous and writable")
+                raise self.definition.error(f"the output {name} must be contiguous and writable")
         run({name: value for name, value in arguments.items() if is_array(value)})
         count_launch(choice)
 
@@ -114,13 +114,13 @@ class Tunable:
         self, args: tuple, kwargs: dict[str, Any], option_names: set[str]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The kernel's arguments and our options. Where both have a name, it is the kernel's."""
-        signature = self._definition.signature
+        signature = self.definition.signature
         options = {name: kwargs.pop(name) for name in (kwargs.keys() & option_names) - signature.parameters.keys()}
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             takes = f"it takes {', '.join(signature.parameters)}, and no knob"
-            raise self._definition.error(f"{error}; {takes}") from None
+            raise self.definition.error(f"{error}; {takes}") from None
         bound.apply_defaults()
         return bound.arguments, options
 

@@ -17,16 +17,10 @@ from ascmm.user_kernels.definition import Definition
 
 
 def tune_call(call: Call, **options: Any) -> Winner:
-    definition = call.definition
-    configs = [knobs for knobs in definition.configs() if call.is_legal(knobs)]
-    if not configs:
-        raise call.no_legal_config()
-    operation = CallOperation(call)
-    operation.reference(call.problem, operation.arrays | configs[0])  # so that a mistake in it is named at once
-    with registered(_family(call, configs, operation)):
-        outcome = tune([call.problem], families=[definition.family], **options)
+    with registered(family_of(call)):
+        outcome = tune([call.problem], families=[call.definition.family], **options)
     if outcome.skipped:
-        raise AscmmError(f"{definition.name}: {outcome.skipped[0].reason}")
+        raise AscmmError(f"{call.definition.name}: {outcome.skipped[0].reason}")
     return outcome.results[0].winner
 
 
@@ -76,9 +70,13 @@ def _by_output(definition: Definition, result: Any) -> dict[str, np.ndarray]:
     return {name: np.asarray(result[name]) for name in names}
 
 
-def _family(call: Call, configs: list[dict[str, int]], operation: Operation) -> Family:
+def family_of(call: Call) -> Family:
     """It holds the answers of `legal` and `blocks`, so that no worker has to ask them."""
-    space = call.definition.space
+    space, configs = call.definition.space, list(filter(call.is_legal, call.definition.configs()))
+    if not configs:
+        raise call.no_legal_config()
+    operation = CallOperation(call)
+    operation.reference(call.problem, operation.arrays | configs[0])  # so that a mistake in it is named at once
     launches = {tuple(knobs.values()): call.launch(knobs) for knobs in configs}
     is_legal: Callable[..., Any] = np.vectorize(lambda *values: values in launches, [bool])
     return Family(
