@@ -9,12 +9,12 @@ import torch_npu
 from torch import Tensor
 
 from ascmm import kernels
-from ascmm.dtypes import DTYPES
+from ascmm.backends.tensors import torch_dtype
 from ascmm.kernels import runtime
 from ascmm.operations import operation_of
 from ascmm.records import AnyProblem, Config, Target
 
-Run = Callable[[dict[str, Tensor]], Tensor]
+Run = Callable[..., Tensor]
 
 # torch_npu submits its operators from a background queue. Asking for the stream drains that queue, which puts
 # our launch behind them; so ask before every launch. Its own compiled graphs use the same call.
@@ -24,11 +24,14 @@ _preparing = threading.RLock()  # while PyAsc compiles, no other thread can even
 
 
 def prepare(problem: AnyProblem, target: Target, config: Config, device_index: int) -> Run:
-    """Compile a config from `search_spaces.resolve`, and give `run(tensors)`.
+    """Compile a config from `search_spaces.resolve`, and give `run(tensors, arguments=None)`.
 
-    `run` takes contiguous tensors on that device by name, adds the outputs that are missing, and returns the first
-    output. It launches on torch's current stream, and never waits or copies, so a graph can capture it; `prepare`
-    does both, so call that first. Any thread may call either.
+    `run` takes tensors on that device by name, adds the outputs that are missing, and returns the first output.
+    `arguments` replace the launch's integers by name. It launches on torch's current stream, and never waits or
+    copies, so a graph can capture it; `prepare` does both, so call that first. Any thread may call either.
+
+    Each call takes its workspaces from torch's allocator, which reuses memory only in the order of one stream, and
+    keeps it for a captured graph.
     """
     output = next(spec for spec in operation_of(problem).tensors(problem) if spec.role == "output")
     with _preparing:
@@ -39,14 +42,15 @@ def prepare(problem: AnyProblem, target: Target, config: Config, device_index: i
     device, wanted = torch.device("npu", device_index), torch_dtype(output.dtype)
     written = [(spec.name, spec.shape, torch_dtype(spec.dtype)) for spec in launch.tensors(problem) if spec.is_written]
 
-    def run(tensors: dict[str, Tensor]) -> Tensor:
+    def run(tensors: dict[str, Tensor], arguments: Mapping[str, int] | None = None) -> Tensor:
         with torch_npu.npu.device(device_index):
             for name, shape, dtype in written:
                 if launch.accumulates or name not in tensors:
                     tensors[name] = (torch.zeros if launch.accumulates else torch.empty)(
                         shape, dtype=dtype, device=device
                     )
-            enqueue(current_stream(device_index), {name: tensor.data_ptr() for name, tensor in tensors.items()})
+            addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+            enqueue(current_stream(device_index), addresses, arguments)
             if launch.accumulates:
                 tensors[output.name] = tensors[output.name].to(wanted)
             return tensors[output.name]
@@ -64,10 +68,6 @@ def in_place(launch: kernels.Launch, soc: str, device_index: int) -> Callable[[M
             enqueue(current_stream(device_index), {name: tensor.data_ptr() for name, tensor in held.items()})
 
     return run
-
-
-def torch_dtype(name: str) -> torch.dtype:
-    return getattr(torch, DTYPES[name].torch)
 
 
 def bind(launch: kernels.Launch, soc: str, device_index: int) -> runtime.Enqueue:

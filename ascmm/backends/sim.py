@@ -33,9 +33,16 @@ def hazards(problem: AnyProblem, target: Target, config: Config) -> Measurement:
     return _simulate(problem, target, config, SHIPPED_PROFILE, executes=True)
 
 
-def run(problem: AnyProblem, target: Target, config: Config, inputs: Mapping[str, np.ndarray | None]) -> np.ndarray:
-    """The first output, for these inputs."""
+def run(
+    problem: AnyProblem,
+    target: Target,
+    config: Config,
+    inputs: Mapping[str, np.ndarray | None],
+    arguments: Mapping[str, int] | None = None,
+) -> np.ndarray:
+    """The first output, for these inputs. `arguments` replace those of the launch by name."""
     launch = kernels.plan(problem, target, resolve(problem, target, config))
+    launch = replace(launch, arguments={**launch.arguments, **(arguments or {})})
     arrays = {name: np.ascontiguousarray(array) for name, array in inputs.items() if array is not None}
     arrays |= _zeros(launch, problem)
     simulator.execute(make_call(launch, target, {name: Buffer(array) for name, array in arrays.items()}))

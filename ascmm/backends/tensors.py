@@ -6,7 +6,23 @@ import torch
 
 from ascmm.dtypes import DTYPES
 
-MATMUL_DTYPES = {getattr(torch, dtype.torch): name for name, dtype in DTYPES.items() if dtype.outputs}
+
+def torch_dtype(name: str) -> torch.dtype:
+    return getattr(torch, DTYPES[name].torch)
+
+
+MATMUL_DTYPES = {torch_dtype(name): name for name, dtype in DTYPES.items() if dtype.outputs}
+DTYPE_NAMES = MATMUL_DTYPES | {torch.int32: "int32"}  # with those of outputs
+
+
+def span(tensor: torch.Tensor) -> int:
+    """The elements from a tensor's first to its last, with all that lie between."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """What a kernel finds behind the tensor's address."""
+    return tensor.detach().as_strided([span(tensor)], [1])
 
 
 def to_torch(array: np.ndarray) -> torch.Tensor:

@@ -10,19 +10,13 @@ import click
 from ascmm.commands import options
 from ascmm.dispatch.catalogue import Choice
 from ascmm.dispatch.table import load
-from ascmm.records import BACKENDS, CACHE_STATES
+from ascmm.records import BACKENDS, CACHE_STATES, Problem
 
 
 @click.command()
-@click.argument("m", type=options.SIZE)
-@click.argument("n", type=options.SIZE)
-@click.argument("k", type=options.SIZE)
+@options.problem
 @options.db
 @click.option("--cores", type=options.SIZE, help="The cube cores to use.  [default: the most that the database holds]")
-@click.option("--dtype", default="fp16", help="The type of x and the weight.")
-@options.out_dtype
-@options.bias
-@options.layout
 @click.option("--soc", help="The chip, where the database holds several.")
 @click.option(
     "--backend",
@@ -34,9 +28,9 @@ from ascmm.records import BACKENDS, CACHE_STATES
 )
 @options.plugin
 @options.as_json
-def lookup(db: Path, soc: str | None, backend: str | None, cache: str | None, as_json: bool, **shape: Any) -> None:
+def lookup(problem: Problem, db: Path, cores: int | None, as_json: bool, **wanted: Any) -> None:
     """Print the config that a server would be given for M x N x K."""
-    choice = load(db, soc=soc, backend=backend, cache=cache).lookup(**shape)
+    choice = load(db, **wanted).choose(problem, cores)
     click.echo(json.dumps(_document(choice), indent=2) if as_json else _text(choice))
 
 

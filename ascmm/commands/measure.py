@@ -9,9 +9,8 @@ from typing import Any
 
 import click
 
-from ascmm.commands import options, shapes, tune
+from ascmm.commands import options, tune
 from ascmm.db.files import publish, refuse_to_replace
-from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.hardware import Profile, make_target
 from ascmm.operations import roofline_us
@@ -30,9 +29,7 @@ def _config(_context: click.Context, _option: click.Parameter, text: str) -> dic
 
 
 @click.command()
-@click.argument("m", type=options.SIZE)
-@click.argument("n", type=options.SIZE)
-@click.argument("k", type=options.SIZE)
+@options.problem
 @click.option(
     "--config",
     metavar="JSON",
@@ -40,10 +37,6 @@ def _config(_context: click.Context, _option: click.Parameter, text: str) -> dic
     callback=_config,
     help="The family and its knobs. Those left out take their defaults.",
 )
-@shapes.dtype
-@options.out_dtype
-@options.bias
-@options.layout
 @options.backend
 @options.soc
 @click.option("--cores", type=options.SIZE, help="The cube cores to use.  [default: all of the chip's]")
@@ -55,15 +48,14 @@ def _config(_context: click.Context, _option: click.Parameter, text: str) -> dic
 @click.option("--trace", type=options.FILE, help="Write the simulated timeline here, for ui.perfetto.dev.")
 @options.as_json
 def measure(
-    m: int, n: int, k: int, dtype: str, out_dtype: str | None, bias: bool, layout: str,
-    config: dict[str, Any], cores: int | None, cache: str, trace: Path | None, as_json: bool, **where: Any,
+    problem: Problem, config: dict[str, Any], cores: int | None, cache: str, trace: Path | None, as_json: bool,
+    **where: Any,
 ) -> None:  # fmt: skip
     """Check and time one config, or say why it cannot run."""
     from ascmm.autotune.workers import WorkerOptions, open_pool
 
     if trace:
         refuse_to_replace(trace, options.files_beside("trace"))
-    problem = Problem(m, n, k, dtype, parse_dtype(out_dtype) if out_dtype else "", bias, layout)
     with tune.interruptible("interrupted"), open_pool(WorkerOptions(**where)) as pool:
         target = make_target(pool.host.backend, pool.host.soc, cores or pool.host.cores, cache)
         if trace and not target.traits.embedded:

@@ -1,12 +1,17 @@
 """Options that several commands share, so that they are spelt and explained alike."""
 
+from collections.abc import Callable
+from dataclasses import fields
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ascmm.dtypes import parse_dtype
+from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
-from ascmm.records import BACKENDS, CACHE_STATES, LAYOUTS
+from ascmm.records import BACKENDS, CACHE_STATES, LAYOUTS, X_LAYOUTS, Problem
 from ascmm.search_spaces import load_plugin
 
 
@@ -53,10 +58,8 @@ layout = click.option(
     "--layout",
     type=click.Choice(LAYOUTS, case_sensitive=False),
     default="nk",
-    help="How the weight is stored: [N, K], [K, N], or packed by ascmm.pack.",
+    help="How the weight is stored: [N, K], [K, N], or FRACTAL_NZ of either, as from ascmm.pack.",
 )
-out_dtype = click.option("--out-dtype", help="The type of the output.  [default: the input's; int32 for int8]")
-bias = click.option("--bias", is_flag=True, help="The layer adds a bias.")
 profile = click.option(
     "--profile",
     type=FILE,
@@ -71,3 +74,45 @@ plugin = click.option(
     callback=lambda _context, _option, paths: [load_plugin(path) for path in paths],
     help="A Python file that defines a kernel family. May be repeated.",
 )
+
+
+def _dtype_option(name: str, text: str, default: str | None = None) -> Callable[..., Any]:
+    def parse(_context: click.Context, _option: click.Parameter, given: str | None) -> str:
+        try:
+            return parse_dtype(given or "") if given or default else ""
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from None
+
+    return click.option(name, metavar="DTYPE", default=default, callback=parse, help=text)
+
+
+_PROBLEM_FIELDS = (
+    *(click.argument(name, type=SIZE) for name in "mnk"),
+    _dtype_option("--dtype", "The type of x.", default="fp16"),
+    _dtype_option("--weight-dtype", "The type of the weight: int4 goes with an int8 x.  [default: that of x]"),
+    _dtype_option("--out-dtype", "The type of the output.  [default: that of x; int32 for int8]"),
+    click.option("--bias", is_flag=True, help="The layer adds a bias."),
+    click.option("--token-scale", is_flag=True, help="An int8 x has a scale for each row."),
+    layout,
+    click.option(
+        "--x-layout",
+        type=click.Choice(X_LAYOUTS, case_sensitive=False),
+        default="mk",
+        help="How x is stored: [M, K] or [K, M].",
+    ),
+    click.option("--groups", type=SIZE, default=1, help="Experts, each with its own weight, that share the M rows."),
+    click.option("--batch", type=SIZE, default=1, help="So many separate products, as in torch.bmm."),
+)
+
+
+def problem(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds M, N, K and an option for each other field of a `Problem`. The command gets them as `problem`."""
+
+    @wraps(command)
+    def with_problem(**given: Any) -> None:
+        command(problem=Problem(**{field.name: given.pop(field.name) for field in fields(Problem)}), **given)
+
+    decorated: Callable[..., None] = with_problem
+    for add_parameter in reversed(_PROBLEM_FIELDS):
+        decorated = add_parameter(decorated)
+    return decorated

@@ -9,12 +9,11 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 from torch.nn import functional
 
-from ascmm.backends.tensors import MATMUL_DTYPES
+from ascmm.backends.matmul.storage import from_blocks, to_blocks
 from ascmm.dispatch.active import TableLike, find, key_of
-from ascmm.dispatch.blocks import check_blocks, from_blocks, to_blocks
 from ascmm.dispatch.counting import count_fallback
+from ascmm.dispatch.operands import Weight, run_linear
 from ascmm.dispatch.packing import Loan, PackedWeight
-from ascmm.dispatch.routing import run_kernel
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32}
 PLAIN = {Tensor, torch.nn.Parameter, Loan, type(None)}
@@ -32,12 +31,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: TableLi
         if not compiling and not is_redirected():  # a redirected call comes back here, and is counted then
             count_fallback(reason)
         return functional.linear(x, weight, bias)
-    if compiling or is_watched(x, weight, bias) or _needs_gradient(x, weight, bias):
+    if compiling or is_watched(x, weight, bias) or needs_gradient(x, weight, bias):
         return torch.ops.ascmm.linear(x, weight, bias, graph_key(table))
     # Going through the op would cost more host time than all the rest of the call.
-    if type(weight) is PackedWeight:
-        return _linear(x, weight.blocks, bias, table, weight.extent[0])
-    return _linear(x, weight, bias, table, 0)
+    return _linear(x, Weight.of(weight), bias, table)
 
 
 def graph_key(table: TableLike) -> str:
@@ -70,7 +67,7 @@ def _why_not_ours(x: Tensor, weight: Tensor, bias: Tensor | None, compiling: boo
     plain = plain_weight and type(x) in kinds and type(bias) in kinds and x is not None and weight is not None
     if not plain or x.is_nested or x.layout is not torch.strided or weight.layout is not torch.strided:
         return "tensor type"
-    if not compiling and _is_transformed():
+    if not compiling and is_transformed():
         return "transform"
     return _why_unfit(x, weight, bias, weight.shape)
 
@@ -87,17 +84,17 @@ def _why_unfit(x: Tensor, weight: Tensor, bias: Tensor | None, shape: Sequence[i
         return "unsupported bias"
     if x.numel() == 0 or shape[0] == 0:
         return "empty"
-    if torch._C._is_any_autocast_enabled() and _autocast_changes(dtype, device.type):
+    if torch._C._is_any_autocast_enabled() and autocast_changes(dtype, device.type):
         return "autocast"
     return None
 
 
-def _autocast_changes(dtype: torch.dtype, device_type: str) -> bool:
+def autocast_changes(dtype: torch.dtype, device_type: str) -> bool:
     on = device_type != "meta" and torch.is_autocast_enabled(device_type)
     return on and torch.get_autocast_dtype(device_type) is not dtype
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """Under torch.func, forward-mode gradients or jit.trace, for which the op has no rules."""
     return (
         torch._C._are_functorch_transforms_active()
@@ -106,65 +103,43 @@ def _is_transformed() -> bool:
     )
 
 
-def _needs_gradient(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def needs_gradient(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     return torch.is_grad_enabled() and (
         x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     )
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, table: TableLike, packed_n: int) -> Tensor:
-    y = run_linear(table, x, weight, bias, None, packed_n)
-    return _with_torch(x, weight, bias, packed_n) if y is None else y
-
-
-def run_linear(
-    table: TableLike, x: Tensor, weight: Tensor, bias: Tensor | None, scale: Tensor | None, packed_n: int
-) -> Tensor | None:
-    """The product from one of our kernels, or None. With `packed_n`, `weight` is the NZ form of that many rows."""
-    if not (layout := "nz" if packed_n else layout_of(weight)):
-        count_fallback("strided weight")
-        return None
-    shape, dtype = x.shape, MATMUL_DTYPES[x.dtype]
-    n, k = packed_n or weight.shape[0], shape[-1]
-    key = x.numel() // k, n, k, dtype, "" if scale is None else "fp16", bias is not None, layout
-    tensors = {"x": x, "weight": weight.t() if layout == "kn" else weight, "bias": bias, "scale": scale}
-    y = run_kernel(find(table), key, {name: each for name, each in tensors.items() if each is not None})
-    return y if y is None or len(shape) == 2 else y.view(*shape[:-1], n)
-
-
-def layout_of(weight: Tensor) -> str | None:
-    """The layout in which a plain [N, K] weight can be read in place."""
-    if weight.is_contiguous():
-        return "nk"
-    return "kn" if weight.stride() == (1, weight.shape[0]) else None
-
-
-def _with_torch(x: Tensor, weight: Tensor, bias: Tensor | None, packed_n: int) -> Tensor:
-    return functional.linear(x, from_blocks(weight, packed_n, x.shape[-1]) if packed_n else weight, bias)
+def _linear(x: Tensor, weight: Weight, bias: Tensor | None, table: TableLike) -> Tensor:
+    if (y := run_linear(table, x, weight, x.dtype, {"bias": bias})) is None:
+        return functional.linear(x, weight.plain(), bias)
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
 
 @torch.library.custom_op("ascmm::linear", mutates_args=())
-def _op(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *, packed_n: int = 0) -> Tensor:
+def _op(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *, packed_n: int = 0, packing: str = "nz"
+) -> Tensor:
     # Anyone may call the op, and an exported graph may be given other inputs than it was traced with.
-    if packed_n:
-        check_blocks(weight, packed_n, x)
-    if reason := _why_unfit(x, weight, bias, (packed_n, x.shape[-1]) if packed_n else weight.shape):
+    held = Weight.of_op(weight, packed_n, packing, x)
+    if reason := _why_unfit(x, weight, bias, held.shape):
         count_fallback(reason)
-        y = _with_torch(x, weight, bias, packed_n)
+        y = functional.linear(x, held.plain(), bias)
     else:
-        y = _linear(x, weight, bias, table, packed_n)
+        y = _linear(x, held, bias, table)
     # Autograd refuses in-place changes to an op's result if that is a view; `data` is not one.
     return y.contiguous().data
 
 
 @_op.register_fake
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *, packed_n: int = 0) -> Tensor:
+def _fake(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *, packed_n: int = 0, packing: str = "nz"
+) -> Tensor:
     return x.new_empty(*x.shape[:-1], packed_n or weight.shape[0])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Tensor) -> None:
     x, weight, bias = inputs[:3]
-    ctx.packed_n, ctx.k = keyword_only_inputs["packed_n"], x.shape[-1]
+    ctx.packed_n, ctx.packing, ctx.k = keyword_only_inputs["packed_n"], keyword_only_inputs["packing"], x.shape[-1]
     ctx.bias_requires_grad = bias is not None and bias.requires_grad
     # Each is needed for the other's gradient only.
     ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
@@ -175,8 +150,8 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     rows = gradient.reshape(-1, gradient.shape[-1])
     weight_gradient = None if x is None else rows.t() @ x.reshape(-1, ctx.k)
     if ctx.packed_n:
-        weight = None if weight is None else from_blocks(weight, ctx.packed_n, ctx.k)
-        weight_gradient = None if weight_gradient is None else to_blocks(weight_gradient)
+        weight = None if weight is None else from_blocks(weight, ctx.packed_n, ctx.k, ctx.packing)
+        weight_gradient = None if weight_gradient is None else to_blocks(weight_gradient, ctx.packing)
     return (
         None if weight is None else gradient @ weight,
         weight_gradient,

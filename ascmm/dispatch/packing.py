@@ -1,6 +1,7 @@
-"""`ascmm.pack`: a weight stored in the cube's NZ form, which still behaves as an [N, K] tensor."""
+"""`ascmm.pack` and `pack_int4`: a weight stored as a kernel reads it, which still behaves as an [N, K] tensor."""
 
 import copy
+from math import prod
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ascmm.backends.matmul.storage import from_blocks, to_blocks
 from ascmm.backends.tensors import MATMUL_DTYPES
-from ascmm.dispatch.blocks import Memory, from_blocks, to_blocks
+from ascmm.dispatch.blocks import Memory
 from ascmm.errors import InputError
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride and offset in the plain [N, K] weight
@@ -17,18 +19,43 @@ Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride and offs
 NO_MEMORY = "a packed weight has no [N, K] memory of its own; use its .data, or call ascmm.unpatch"
 
 
-def pack(weight: Tensor) -> "PackedWeight":
-    """A copy of an [N, K] weight in the NZ layout, for `linear` and `quant_linear`.
+def pack(weight: Tensor, layout: str = "nz") -> "PackedWeight":
+    """A copy of an [N, K] weight in the layout `nz` or `kn_nz`. A stack of experts, [E, N, K], takes `kn_nz`.
 
     It is a snapshot: later changes to `weight` do not reach it, and no gradient flows back to `weight`.
     """
+    if layout == "nz":
+        _check("pack", weight, "[N, K]", (2,), list(MATMUL_DTYPES))
+    elif layout == "kn_nz":
+        _check("pack to kn_nz", weight, "[N, K] or [E, N, K]", (2, 3), [torch.float16, torch.bfloat16, torch.int8])
+    else:
+        raise InputError(f"layout is nz or kn_nz, not {layout!r}")
+    return _pack(weight, layout)
+
+
+def pack_int4(weight: Tensor, layout: str = "nk") -> "PackedWeight":
+    """A copy of an int8 [N, K] weight of -8 to 7, with two values to a byte along K (`nk`) or N (`kn`)."""
+    if layout not in ("nk", "kn"):
+        raise InputError(f"layout is nk or kn, not {layout!r}")
+    _check("pack_int4", weight, "[N, K]", (2,), [torch.int8])
+    return _pack(weight, f"int4_{layout}")
+
+
+def _check(function: str, weight: Tensor, shape: str, ranks: tuple[int, ...], dtypes: list[torch.dtype]) -> None:
     if not isinstance(weight, Tensor) or weight.is_nested or weight.layout is not torch.strided:
-        raise InputError("pack takes an [N, K] weight as a dense torch tensor")
-    if weight.dim() != 2 or weight.dtype not in MATMUL_DTYPES or not weight.numel():
-        dtypes = ", ".join(MATMUL_DTYPES.values())
-        raise InputError(f"pack takes an [N, K] weight of {dtypes}, not {list(weight.shape)} of {weight.dtype}")
-    n, k = weight.shape
-    return PackedWeight(Memory(to_blocks(weight.detach())), (n, k), ((n, k), (k, 1), 0))
+        raise InputError(f"{function} takes an {shape} weight as a dense torch tensor")
+    if weight.dim() not in ranks or weight.dtype not in dtypes or not weight.numel():
+        names = ", ".join(MATMUL_DTYPES[dtype] for dtype in dtypes)
+        raise InputError(f"{function} takes an {shape} weight of {names}, not {list(weight.shape)} of {weight.dtype}")
+
+
+def _pack(weight: Tensor, packing: str) -> "PackedWeight":
+    plain, extent = weight.unpack() if isinstance(weight, PackedWeight) else weight.detach(), tuple(weight.shape)
+    return PackedWeight(Memory(to_blocks(plain, packing), packing), extent, _whole(extent))
+
+
+def _whole(extent: tuple[int, ...]) -> Geometry:
+    return extent, tuple(prod(extent[axis + 1 :]) for axis in range(len(extent))), 0
 
 
 class Loan(Tensor):
@@ -55,32 +82,39 @@ class PackedWeight(Tensor):
     """
 
     memory: Memory
-    extent: tuple[int, int]  # N and K of the whole weight
+    extent: tuple[int, ...]  # the shape of the whole weight
     geometry: Geometry
     is_whole: bool
     _has_plain_views = False
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, memory: Memory, extent: tuple[int, int], geometry: Geometry) -> "PackedWeight":
+    def __new__(cls, memory: Memory, extent: tuple[int, ...], geometry: Geometry) -> "PackedWeight":
         self = Tensor._make_wrapper_subclass(cls, *geometry, dtype=memory.blocks.dtype, device=memory.blocks.device)
         self._point_at(memory, extent, geometry)
         return self
 
-    def _point_at(self, memory: Memory, extent: tuple[int, int], geometry: Geometry) -> None:
+    def _point_at(self, memory: Memory, extent: tuple[int, ...], geometry: Geometry) -> None:
         # The wrapper's own storage is a null pointer. Without this, C++ code that takes it would crash the process.
         torch._C._set_throw_on_mutable_data_ptr(self)
         self.memory, self.extent, self.geometry = memory, extent, geometry
-        self.is_whole = geometry == (extent, (extent[1], 1), 0)
+        self.is_whole = geometry == _whole(extent)
 
     @property
     def blocks(self) -> Tensor:
         memory = self.memory
         return memory.blocks if memory.plain is None else memory.refresh()
 
+    @property
+    def packing(self) -> str:
+        return self.memory.packing
+
     def unpack(self) -> Tensor:
         """A plain copy."""
-        return from_blocks(self.blocks, *self.extent).as_strided(*self.geometry)
+        return self._unpack_whole().as_strided(*self.geometry)
+
+    def _unpack_whole(self) -> Tensor:
+        return from_blocks(self.blocks, self.extent[-2], self.extent[-1], self.packing)
 
     def lend(self) -> Tensor:
         """What `detach` gives of a plain weight: a plain tensor that shares its writes and its version counter."""
@@ -91,10 +125,12 @@ class PackedWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func.namespace == "ascmm" and not kwargs.get("packed_n"):
+        if func.namespace == "ascmm" and "packed_n" in str(func._schema) and not kwargs.get("packed_n"):
             x, weight, *rest = args
-            if isinstance(weight, cls) and weight.is_whole and x.shape[-1:] == weight.shape[1:]:
-                return func(x, weight.blocks, *rest, packed_n=weight.extent[0])
+            if isinstance(weight, cls) and weight.is_whole and x.shape[-1:] == weight.shape[-1:]:
+                return func(
+                    x, weight.blocks, *rest, **kwargs | {"packed_n": weight.extent[-2], "packing": weight.packing}
+                )
         if func.is_view:
             # In inference mode, ops such as `reshape` and `to` arrive whole. Only their parts tell a view from a copy.
             if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
@@ -121,7 +157,7 @@ class PackedWeight(Tensor):
 
     def _borrow(self) -> Tensor:
         with torch.inference_mode(False):
-            return self.memory.lend(*self.extent).as_strided(*self.geometry).data
+            return self.memory.lend(self.extent).as_strided(*self.geometry).data
 
     @property
     def data(self) -> Tensor:
@@ -136,7 +172,7 @@ class PackedWeight(Tensor):
         value = value._borrow() if isinstance(value, PackedWeight) else value.data
         same_kind = (value.shape, value.dtype, value.device) == (self.extent, self.dtype, self.device)
         if self.is_whole and same_kind and fills_its_memory(value):
-            self.memory = Memory(to_blocks(value), plain=value)
+            self.memory = Memory(to_blocks(value, self.packing), self.packing, plain=value)
         else:
             replace_in_place(self, value)
 
@@ -179,14 +215,15 @@ class PackedWeight(Tensor):
     # What torch.compile asks of a tensor subclass.
 
     def _stable_hash_for_caching(self) -> str:
-        return repr((self.extent, self.geometry, self.dtype, self.device, self.requires_grad))
+        return repr((self.packing, self.extent, self.geometry, self.dtype, self.device, self.requires_grad))
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return ["blocks"], (self.extent, self.geometry)
+        return ["blocks"], (self.packing, self.extent, self.geometry)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], meta: Any, size: Any, stride: Any) -> "PackedWeight":
-        return PackedWeight(Memory(inner["blocks"]), *meta)
+        *packing, extent, geometry = meta  # a graph of the first release names no packing
+        return PackedWeight(Memory(inner["blocks"], *packing), extent, geometry)
 
     # Copies and pickles.
 
@@ -202,7 +239,7 @@ class PackedWeight(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         if isinstance(self, nn.Parameter):
-            return nn.Parameter(pack(self), self.requires_grad)
+            return nn.Parameter(_pack(self, self.packing), self.requires_grad)
         if not self.is_leaf:
             raise InputError("only a leaf tensor can be deep-copied; detach() it first")
         twin = PackedWeight(copy.deepcopy(self.memory, memo), self.extent, self.geometry)
@@ -210,7 +247,19 @@ class PackedWeight(Tensor):
         return twin
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"PackedWeight({list(self.shape)}, dtype={self.dtype}, device={self.device})"
+        return f"PackedWeight({list(self.shape)}, {self.packing}, dtype={self.dtype}, device={self.device})"
+
+
+def _can_share_body(tensor: Tensor, other: Tensor) -> bool:
+    """torch asks this before `tensor.data = other`, which would give a plain tensor the wrapper's null pointer."""
+    if isinstance(other, PackedWeight) and not isinstance(tensor, PackedWeight):
+        raise InputError("a packed weight cannot become the .data of a plain tensor; assign its .data")
+    return torch.ops.aten._has_compatible_shallow_copy_type.default.decompose(tensor, other)
+
+
+# `__torch_dispatch__` never sees that question. Only calls with a tensor subclass or under a mode have this key.
+_aten = torch.library.Library("aten", "IMPL")
+_aten.impl("_has_compatible_shallow_copy_type", _can_share_body, "PythonTLSSnapshot")
 
 
 def fills_its_memory(tensor: Tensor) -> bool:
@@ -247,7 +296,7 @@ def _run_unpacked(func: Any, args: Any, kwargs: Any) -> Any:
         memory = packed.memory
         if memory not in plain:
             on_loan = memory.plain is not None
-            plain[memory] = memory.lend(*packed.extent) if on_loan else from_blocks(memory.blocks, *packed.extent)
+            plain[memory] = memory.lend(packed.extent) if on_loan else packed._unpack_whole()
         return plain[memory].as_strided(*packed.geometry)
 
     given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
@@ -258,5 +307,5 @@ def _run_unpacked(func: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(before, PackedWeight) and any(before is each for each in tree_leaves(written)):
             if after.shape != before.shape:
                 raise InputError(f"{func} would resize a packed weight; call ascmm.unpatch first")
-            before.memory.blocks.copy_(to_blocks(plain[before.memory]))
+            before.memory.blocks.copy_(to_blocks(plain[before.memory], before.packing))
     return return_and_correct_aliasing(func, args, kwargs, result) if written else result

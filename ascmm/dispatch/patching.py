@@ -17,7 +17,6 @@ from ascmm.dispatch.packing import PackedWeight, fills_its_memory, pack, replace
 from ascmm.dispatch.routing import why_withheld
 from ascmm.dispatch.table import Table
 from ascmm.errors import InputError
-from ascmm.hardware import make_target
 from ascmm.records import Problem
 
 log = logging.getLogger(__name__)
@@ -108,10 +107,9 @@ def _is_better_packed(layer: nn.Linear, table: Table) -> bool:
     if weight.dtype not in MATMUL_DTYPES or isinstance(weight, PackedWeight):
         return False
     problem = Problem(1, len(weight), weight.shape[1], MATMUL_DTYPES[weight.dtype], bias=layer.bias is not None)
-    target = make_target(table.backend, table.soc, table.cores, table.cache)
-    plain, packed = (table.catalogue.tuned(replace(problem, layout=each), target) for each in ("nk", "nz"))
+    plain, packed = (table.catalogue.tuned(replace(problem, layout=each), table.target) for each in ("nk", "nz"))
     choices = [table.choose(winner.problem) for winner in packed.values()]
-    if not choices or any(why_withheld(table, choice, weight.device) for choice in choices):
+    if not choices or any(why_withheld(table, choice, weight.device, packed=True) for choice in choices):
         return False
     return sum(packed[m].latency_us - plain[m].latency_us for m in packed.keys() & plain.keys()) <= 0
 

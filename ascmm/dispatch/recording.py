@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascmm.backends.tensors import MATMUL_DTYPES
+from ascmm.backends.matmul.storage import INT4
+from ascmm.backends.tensors import DTYPE_NAMES
 from ascmm.db.files import refuse_to_replace
-from ascmm.dispatch import quantised  # noqa: F401  (it defines the ops)
-from ascmm.dispatch.linear import layout_of
-from ascmm.dispatch.packing import PackedWeight
+from ascmm.dispatch import batched, grouped, quantised  # noqa: F401  (they define the ops)
+from ascmm.dispatch.linear import FLOATS
+from ascmm.dispatch.operands import Weight, x_layout
 from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
 from ascmm.shapes import write_shapes
 
 log = logging.getLogger(__name__)
 
-NAMES = MATMUL_DTYPES | {torch.float64: "fp64"}
+NAMES = DTYPE_NAMES | {torch.float64: "fp64"}
 
 
 @contextmanager
@@ -59,26 +60,49 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _problem(y: Tensor, weight: Tensor, bias: Tensor | None) -> Problem | None:
+def _problem(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, **further: Any) -> Problem | None:
     """The dtype is the output's, since autocast may have changed the operands'."""
     dtype = torch.int8 if weight.dtype is torch.int8 else y.dtype
-    if weight.dim() != 2 or not y.numel() or not weight.numel() or dtype not in NAMES:
+    if weight.dim() < 2 or not y.numel() or not weight.numel() or dtype not in NAMES:
         return None
-    n, k = weight.shape
-    layout = "nz" if isinstance(weight, PackedWeight) and weight.is_whole else layout_of(weight) or "nk"
-    out_dtype = "fp16" if y.dtype is torch.float16 else ""
-    return Problem(y.numel() // n, n, k, NAMES[dtype], out_dtype, bias is not None, layout)
+    n, k = weight.shape[-2:]
+    held = Weight.of(weight)
+    found: dict[str, Any] = {
+        "dtype": NAMES[dtype],
+        "out_dtype": NAMES[y.dtype],
+        "bias": bias is not None,
+        "layout": held.layout() or "nk",
+        "x_layout": x_layout(x) if further.get("groups", 1) == 1 else "mk",
+        "weight_dtype": "int4" if held.packing in INT4 else "",
+    }
+    return Problem(y.numel() // n, n, k, **found | further)
 
 
 Found = Iterator[Problem | None]
 
 
-def _linear(y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = None, *_: Any, **__: Any) -> Found:
-    yield _problem(y, weight, bias)
+def _linear(y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = None, *_: Any, **named: Any) -> Found:
+    yield _problem(y, named.get("x", input), weight, bias)
 
 
-def _quant_linear(y: Tensor, x: Tensor, weight: Tensor, scale: Any, bias: Any, *_: Any, **__: Any) -> Found:
-    yield _problem(y, weight, bias)
+def _quant_linear(
+    y: Tensor, x: Tensor, weight: Tensor, scale: Any, bias: Any, *_: Any, token_scale: Any = None, **__: Any
+) -> Found:
+    yield _problem(y, x, weight, bias, token_scale=token_scale is not None)
+
+
+def _grouped_linear(
+    y: Tensor, x: Tensor, weight: Tensor, counts: Any, bias: Any, scale: Any, token_scale: Any, *_: Any, **__: Any
+) -> Found:
+    if x.dtype in NAMES:
+        yield _problem(
+            y, x, weight, bias, dtype=NAMES[x.dtype], token_scale=token_scale is not None, groups=len(weight)
+        )
+
+
+def _bmm(y: Tensor, a: Tensor, b: Tensor, *_: Any, **__: Any) -> Found:
+    if a.numel() and b.numel() and y.dtype in FLOATS:
+        yield Problem(*batched.key_for(a, b))
 
 
 def is_linear_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> bool:
@@ -89,7 +113,7 @@ def is_linear_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **opt
 
 def _addmm(y: Tensor, /, input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Found:
     if is_linear_addmm(input, mat1, mat2, *more, **options):
-        yield _problem(y, mat2.t(), input)
+        yield _problem(y, mat1, mat2.t(), input)
 
 
 def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Found:
@@ -104,7 +128,7 @@ def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *
         if x.numel() and y.dtype in NAMES:
             k = x.shape[-1]
             yield Problem(x.numel() // k, fused * width, k, NAMES[y.dtype], bias=in_bias is not None)
-    yield _problem(y, out_weight, out_bias)
+    yield _problem(y, y, out_weight, out_bias, x_layout="mk")
 
 
 _READERS: dict[Any, Any] = {
@@ -112,6 +136,8 @@ _READERS: dict[Any, Any] = {
     torch.ops.aten.linear: _linear,
     torch.ops.ascmm.linear: _linear,
     torch.ops.ascmm.quant_linear: _quant_linear,
+    torch.ops.ascmm.grouped_linear: _grouped_linear,
+    torch.ops.ascmm.bmm: _bmm,
     torch.addmm: _addmm,
     functional.multi_head_attention_forward: attention_problems,
 }

@@ -20,7 +20,7 @@ from ascmm.dispatch.catalogue import Catalogue, Choice
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import AscmmError, InputError
 from ascmm.hardware import DEFAULT_SOC, chip, make_target
-from ascmm.records import BACKENDS, CACHE_STATES, DTYPE_BYTES, Problem, Winner
+from ascmm.records import BACKENDS, CACHE_STATES, DTYPE_BYTES, Problem, Target, Winner
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +108,11 @@ class Table:
             log.warning("%s. The table loaded before stays in use.", error)
             return False
         return True
+
+    @property
+    def target(self) -> Target:
+        """Of a lookup that names no cores."""
+        return make_target(self.backend, self.soc, self.cores, self.cache)
 
     @property
     def winners(self) -> Sequence[Winner]:

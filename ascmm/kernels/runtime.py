@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from asc._C import ir
@@ -29,7 +29,10 @@ from ascmm.kernels.launch import Launch, Pointer
 
 STRUCT_PADDING = bytes(32)  # CANN's TCubeTiling has one more field than PyAsc's, and the kernel copies it all
 
-Enqueue = Callable[[int, Mapping[str, int]], None]  # takes a stream, and each tensor's address by its name
+
+class Enqueue(Protocol):
+    def __call__(self, stream: int, addresses: Mapping[str, int], replaced: Mapping[str, int] | None = None) -> None:
+        """Launch, with each tensor's address by its name, and other values for some of the kernel's integers."""
 
 
 class CompileError(AscmmError):
@@ -82,7 +85,8 @@ def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
     `place` copies constant bytes to the current device, for good, and gives their address.
     """
     function = _register(launch, soc)
-    arguments = list(frontend.runtime_arguments(launch).values())
+    by_name = frontend.runtime_arguments(launch)
+    arguments, positions = list(by_name.values()), {name: at for at, name in enumerate(by_name)}
     fields = [_field(argument, place) for argument in arguments]
     if function.takes_control_address:
         fields.append(("Q", place(struct.pack("Q", _control_address()))))
@@ -95,10 +99,12 @@ def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
     call.argtypes = [ctypes.c_char_p, ctypes.c_uint32] * 2 + [ctypes.c_void_p] * 2
     profiler_clock = int if state.model else state.npu_utils.msprof_sys_cycle_time  # 0 outside a profile
 
-    def enqueue(stream: int, addresses: Mapping[str, int]) -> None:
+    def enqueue(stream: int, addresses: Mapping[str, int], replaced: Mapping[str, int] | None = None) -> None:
         values = template.copy()
         for at, operand in slots:
             values[at] = addresses.get(operand, 0)
+        for name, value in replaced.items() if replaced else ():
+            values[positions[name]] = value
         began = profiler_clock()
         if error := call(function.name, launch.blocks, layout.pack(*values), layout.size, None, stream):
             raise RuntimeError(f"launching {function.name.decode()} returned {error}")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import fields
 from math import log2, prod
 from operator import attrgetter
+from pkgutil import resolve_name
 from typing import Any
 
 from ascmm.architectures import BLOCK_BYTES, FRACTAL_ROWS
@@ -17,6 +18,7 @@ from ascmm.records import LAYOUTS, X_LAYOUTS, Problem, Target
 
 OUT_DTYPES = {name: dtype.outputs for name, dtype in DTYPES.items() if dtype.outputs}
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
+VENDOR_LONGEST_AXIS = 65535  # of npu_quant_matmul and npu_grouped_matmul
 
 _all_but_m = attrgetter(*(field.name for field in fields(Problem) if field.name != "m"))
 
@@ -82,14 +84,18 @@ class Matmul(Operation):
         )
 
     def why_no_vendor_op(self, problem: Problem) -> str | None:
-        if problem.dtype != problem.out_dtype or problem.layout == "nz" or problem.variants:
-            return "F.linear takes a plain floating-point weight, and gives the input's dtype"
+        if problem.weight_dtype == "int4":
+            return "torch_npu multiplies no int8 x with int4 weights"
+        if problem.dtype not in ("int8", problem.out_dtype):
+            return "the vendor's floating-point ops give the input's dtype"
+        if problem.layout == "nz" and problem.dtype == "fp32":
+            return "torch_npu's FRACTAL_NZ of fp32 is not the layout nz"
+        if (problem.dtype == "int8" or problem.groups > 1) and max(problem.n, problem.k) > VENDOR_LONGEST_AXIS:
+            return f"the vendor's quantised and grouped ops take N and K up to {VENDOR_LONGEST_AXIS:,}"
         return None
 
     def vendor_op(self, problem: Problem) -> Callable[..., Any]:
-        from torch.nn.functional import linear
-
-        return lambda x, weight, bias=None: linear(x, weight.t() if problem.layout == "kn" else weight, bias)
+        return resolve_name("ascmm.backends.matmul.vendor:Rival")(problem)
 
 
 def _weight_shape(problem: Problem) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 import ascmm
 from ascmm.records import VENDOR, Problem
+from tests.dispatch.calls import VARIANTS, Call
 from tests.dispatch.samples import ODD, aged, winner, write
 from tests.standin import Host, build_toolkit
 
@@ -127,12 +128,30 @@ def a_path_selects_the_results_of_this_hosts_chip():
 
 
 @scenario
-def a_weight_in_a_private_format_goes_to_torch():
+def a_whole_fractal_nz_weight_is_read_and_other_private_formats_go_to_torch():
     import torch_npu
 
     x, weight = operands(16)
-    ascmm.linear(x, torch_npu.npu_format_cast(weight, 29), table=table_of(measured(16)))
-    assert ascmm.stats().fallbacks == {"private format": 1}
+    table = table_of(measured(16), winner(Problem(16, N, K, layout="nz"), backend="npu", vendor_us=99.0))
+    part_of_nz = torch_npu.npu_format_cast(torch.cat([weight * 0, weight]), 29)[N:]
+    calls = [(x, torch_npu.npu_format_cast(weight, 3)), (x, part_of_nz), (torch_npu.npu_format_cast(x, 29), weight)]
+    for arguments in [(x, weight), (x, torch_npu.npu_format_cast(weight, 29)), *calls]:
+        assert_right(ascmm.linear(*arguments, table=table), x, weight)
+    assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (2, {"private format": 3})
+
+
+@scenario
+def without_a_winner_the_vendors_op_runs_and_the_host_never_waits():
+    others = (
+        Problem(9, 40, 70, "int8"),
+        Problem(9, 40, 70, "int8", "fp16", True, "nz"),
+        Problem(9, 40, 70, "int8", groups=3),
+    )
+    for problem in (*VARIANTS.values(), *others):
+        call, before = Call(problem, "npu", vendors_nz=True), len(board().calls)
+        y = call(table_of(measured(16, VENDOR)))
+        assert [each["call"] for each in board().calls[before:]] == ["torch.matmul"]
+        call.assert_right(y)
 
 
 @scenario

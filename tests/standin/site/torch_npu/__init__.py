@@ -9,20 +9,11 @@ from torch_npu import npu
 
 _setup_privateuseone_for_python_backend("npu", npu)
 
-from torch_npu import profiler, tensors  # noqa: E402
+from torch_npu import profiler  # noqa: E402
+from torch_npu.operators import npu_grouped_matmul, npu_quant_matmul  # noqa: E402
+from torch_npu.tensors import get_npu_format, npu_format_cast  # noqa: E402
 
-__all__ = ["npu", "profiler", "tensors"]
+__all__ = ["get_npu_format", "npu", "npu_format_cast", "npu_grouped_matmul", "npu_quant_matmul", "profiler"]
 __version__ = "2.13.0"
 
 _C = sys.modules["torch_npu._C"] = SimpleNamespace(_npu_getCurrentRawStream=npu.raw_stream)
-
-
-def get_npu_format(tensor):
-    return getattr(tensor.untyped_storage(), "npu_format", 2)
-
-
-def npu_format_cast(tensor, acl_format):
-    """Only the label changes."""
-    copy = tensor.clone()
-    copy.untyped_storage().npu_format = acl_format
-    return copy

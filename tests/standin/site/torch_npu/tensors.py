@@ -3,6 +3,7 @@
 torch gives a device written in Python one index, so a tensor says "npu:0" whichever device it was made on.
 """
 
+import math
 import weakref
 
 import torch
@@ -10,13 +11,15 @@ from torch.utils._pytree import tree_map_only
 
 from ascmm.hardware import chip
 from tests.standin import device as board
+from torch_npu import npu
 
 NPU = torch.device("npu", 0)
 CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 aten = torch.ops.aten
+ND, FRACTAL_NZ = 2, 29
 
 
-def _on_device(host):
+def on_device(host):
     memory = host.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), NPU, memory.nbytes())
     storage.host = memory
@@ -27,16 +30,49 @@ def _on_device(host):
     return aten.set_.source_Storage_storage_offset.redispatch(CPU_KERNELS, tensor, storage, *geometry)
 
 
-def _on_host(tensor):
+def on_host(tensor):
     if tensor.is_cpu:
         return tensor
-    geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().host, *geometry)
+    storage = tensor.untyped_storage()
+    values = torch.empty(0, dtype=tensor.dtype).set_(storage.host)
+    if get_npu_format(tensor) == FRACTAL_NZ:
+        values = values[_places_in_nz(storage.base_shape, tensor.dtype)[0]].flatten()
+    return values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def get_npu_format(tensor):
+    return getattr(tensor.untyped_storage(), "npu_format", ND)
+
+
+def npu_format_cast(tensor, acl_format):
+    """As in torch_npu, the result has the plain strides over other memory. Here, writes to it are lost."""
+    plain = on_host(tensor).contiguous()
+    memory = plain.clone()
+    if acl_format == FRACTAL_NZ:
+        places, size = _places_in_nz(plain.shape, plain.dtype)
+        memory = plain.new_zeros(size).index_put_([places], plain)
+    cast = on_device(memory.as_strided(plain.shape, plain.stride()))
+    vars(cast.untyped_storage()).update(npu_format=acl_format, base_shape=plain.shape)
+    return cast
+
+
+def _places_in_nz(shape, dtype):
+    """Where each element of [..., H, W] lies in [..., W / C0, H / 16, 16, C0], and the size of that."""
+    *stack, height, width = shape
+    c0 = 32 if dtype.itemsize == 1 else 16
+    padded_height, padded_width = height + -height % 16, width + -width % c0
+    row, column = torch.arange(height)[:, None], torch.arange(width)
+    starts = torch.arange(math.prod(stack)).view(*stack, 1, 1) * padded_height * padded_width
+    return starts + (column // c0 * padded_height + row) * c0 + column % c0, len(
+        starts.flatten()
+    ) * padded_height * padded_width
 
 
 def _copy(target, source, non_blocking=False):
-    _on_host(target).copy_(_on_host(source))
+    on_host(target).copy_(on_host(source))
     if target.is_cpu or source.is_cpu:
+        if npu.is_current_stream_capturing():
+            raise RuntimeError("copy_between_host_and_device: aclrtSynchronizeStream, error code is 107030")
         board.record("torch.copy", to=target.device.type)
         if code := board.wait():
             raise RuntimeError(f"copy_between_host_and_device: aclrtSynchronizeStream, error code is {code}")
@@ -47,13 +83,13 @@ def _copy(target, source, non_blocking=False):
 
 def _sum(tensor, dtype=None):
     if tensor.nbytes < chip(board.options.soc).l2_mib << 20:
-        total = _on_host(tensor).sum(dtype=dtype)
+        total = on_host(tensor).sum(dtype=dtype)
     else:  # only a cache flush reads this much, and it has no use for the result
         total = torch.zeros((), dtype=tensor.dtype)
         board.in_l2.clear()
     board.run_operator("MemSet")
     board.run_operator("ReduceSum")
-    return _on_device(total)
+    return on_device(total)
 
 
 def _any_operator(operator, *args, **kwargs):
@@ -62,19 +98,19 @@ def _any_operator(operator, *args, **kwargs):
     originals = {}
 
     def lend(tensor):
-        host = _on_host(tensor)
+        host = on_host(tensor)
         originals[id(host)] = tensor
         return host
 
     args, kwargs = tree_map_only(torch.Tensor, lend, (args, kwargs))
     # By its packet, since a tensor that wraps a number arrives here as the number.
     result = operator.overloadpacket(*args, **tree_map_only(torch.device, lambda _: torch.device("cpu"), kwargs))
-    if operator.overloadpacket in (aten.mm, aten.addmm):
+    if operator.overloadpacket in (aten.mm, aten.addmm, aten.bmm):
         board.run_vendor_matmul(result.view(torch.uint8).numpy().reshape(-1))
     elif operator.overloadpacket not in (aten.empty, aten.empty_strided):
         board.run_operator(operator.overloadpacket.__name__.strip("_").title())
     return tree_map_only(
-        torch.Tensor, lambda host: originals[id(host)] if id(host) in originals else _on_device(host), result
+        torch.Tensor, lambda host: originals[id(host)] if id(host) in originals else on_device(host), result
     )
 
 
