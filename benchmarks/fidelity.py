@@ -2,7 +2,7 @@
 
 By default it scores the shipped constants. With --cross-validate each row is predicted by constants fitted
 without any row of its shape. --fit makes the shipped constants. Both start from the vendor's published rates.
-The file holds matmuls or, if it has a column `op`, vector operators.
+The file holds matmuls; or vector operators, if it has a column `op`; or grouped matmuls, if it has `groups`.
 """
 
 import json
@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
+import grouped_fidelity
 import numpy as np
 import pandas as pd
 import published
@@ -36,8 +37,9 @@ SHAPE = ["group", "m", "n", "k", "dtype", "layout_b"]
 @click.option("--fit", "profile_path", type=Path, help="Fit to all rows, and write the profile here.")
 def main(measurements, predictions, plot, fold_count, profile_path):
     table = pd.read_csv(measurements, dtype=str, keep_default_na=False)
-    if "op" in table:
-        table = vector_fidelity.score(table, fold_count, profile_path)
+    if "op" in table or "groups" in table:
+        grouped = "groups" in table
+        table = grouped_fidelity.score(table) if grouped else vector_fidelity.score(table, fold_count, profile_path)
         if predictions:
             table.drop(columns="measured_us").to_csv(predictions, index=False)
         if plot:

@@ -28,7 +28,9 @@ from threadpoolctl import threadpool_limits
 import ascmm
 from ascmm import Config, Problem, kernels
 from ascmm.backends.matmul.operands import Operands
+from ascmm.backends.matmul.reference import MatmulReference
 from ascmm.backends.sim import SimBackend, Simulation
+from ascmm.experts import even_counts
 from ascmm.hardware import make_target
 from ascmm.kernels import frontend
 from ascmm.search_spaces import registered, resolve
@@ -39,10 +41,15 @@ from ascmm.user_kernels.tuning import family_of
 class Subject(NamedTuple):
     file: str
     config: dict
-    form: tuple  # the fields of a problem after M, N and K
+    fields: dict  # of its problems, but for M, N and K
     large: tuple[int, int, int]
     small: tuple[int, int, int] = (150, 272, 304)
     mutants: int = 25
+    functions: tuple[str, ...] = ()  # to change; by default all of the file's
+
+
+def form(dtype, out_dtype="", bias=False, layout="nk", **later):
+    return {"dtype": dtype, "out_dtype": out_dtype, "bias": bias, "layout": layout, **later}
 
 
 DECODE, PREFILL = (16, 6144, 4096), (1000, 4096, 512)  # Llama 3 8B: qkv, and o on one of eight ranks
@@ -50,22 +57,35 @@ DIRECT = {"family": "direct", "tile_m": 128, "tile_n": 160, "tile_k": 192, "bloc
 NARROW = DIRECT | {"tile_m": 16, "tile_n": 128, "tile_k": 256, "blocks": 20}
 REGIONS = {"base_m": 64, "base_n": 128, "region_m": 128, "region_n": 256, "blocks": 4}
 PLAIN = {"family": "plain", "tile_m": 128, "tile_n": 256, "tile_k": 64}
+PIPELINE, PANELS, WALKS = (f"ascmm/kernels/{name}.py" for name in ("pipeline", "panels", "walks"))
+EXPERTS, HEADS = (256, 1536, 512), (200, 512, 128)  # for 24 experts, or heads; both are past the size of a whole run
+GROUPED, BATCHED = form("bf16", "", True, "kn", groups=24), form("bf16", "", False, "kn", batch=24)
+STACKED, SMALL_STACK = DIRECT | {"tile_m": 32, "tile_k": 96}, (70, 176, 112)
+GROUP_WALK = ("group_rows", "first_unit_after", "locate_in_group", "count_units", "weight_line", "vector_start")
 SUBJECTS = {
-    "direct": Subject("ascmm/kernels/direct.py", DIRECT, ("fp16", "fp16", True, "nk"), PREFILL, mutants=50),
-    "direct-decode": Subject("ascmm/kernels/direct.py", NARROW, ("int8", "fp16", True, "nz"), DECODE),
-    "direct-split": Subject("ascmm/kernels/direct.py", NARROW | {"split_k": 2}, ("bf16", "bf16", True, "kn"), DECODE),
-    "buffers": Subject("ascmm/kernels/buffers.py", NARROW, ("int8", "fp16", True, "nk"), DECODE),
-    "cube": Subject("ascmm/kernels/cube.py", NARROW, ("fp16", "fp16", True, "nz"), DECODE),
-    "mdl": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "mdl"}, ("int8", "fp16", True), PREFILL),
-    "norm": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "norm"}, ("fp16", "fp16", True), PREFILL),
-    "plain": Subject("examples/plain_matmul.py", PLAIN, ("fp16",), PREFILL, (150, 768, 192), mutants=40),
+    "direct": Subject(PIPELINE, DIRECT, form("fp16", "fp16", True), PREFILL, mutants=50),
+    "direct-decode": Subject(PIPELINE, NARROW, form("int8", "fp16", True, "nz"), DECODE),
+    "direct-split": Subject(PIPELINE, NARROW | {"split_k": 2}, form("bf16", "bf16", True, "kn"), DECODE),
+    "tiles": Subject(WALKS, DIRECT, form("fp16", "fp16", True), PREFILL),
+    "buffers": Subject("ascmm/kernels/buffers.py", NARROW, form("int8", "fp16", True), DECODE),
+    "cube": Subject("ascmm/kernels/cube.py", NARROW, form("fp16", "fp16", True, "nz"), DECODE),
+    "kn_nz": Subject(PANELS, NARROW, form("int8", "fp16", True, "kn_nz"), DECODE),
+    "km": Subject(PANELS, DIRECT, form("bf16", layout="kn_nz", x_layout="km"), PREFILL),
+    "km-int8": Subject(PANELS, DIRECT, form("int8", layout="kn", x_layout="km"), PREFILL),
+    "km-fp32": Subject(PANELS, DIRECT, form("fp32", layout="kn", x_layout="km"), (500, 2048, 512)),
+    "grouped": Subject(PIPELINE, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=("run_groups",)),
+    "group-walk": Subject(WALKS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=GROUP_WALK),
+    "batched": Subject(WALKS, STACKED, BATCHED, HEADS, SMALL_STACK),
+    "mdl": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "mdl"}, form("int8", "fp16", True), PREFILL),
+    "norm": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "norm"}, form("fp16", "fp16", True), PREFILL),
+    "plain": Subject("examples/plain_matmul.py", PLAIN, form("fp16"), PREFILL, (150, 768, 192), mutants=40),
 }
 # Kernels under `@ascmm.tunable`. Their configs name no family, and their sizes go to the example's `arguments`.
 PIECES = {"blocks": 3, "piece_rows": 16, "piece_bytes": 1024, "stages": 2}
 RING = {"tile_m": 128, "tile_n": 64, "tile_k": 128, "stages": 2}
 SUBJECTS |= {
-    "row-product": Subject("examples/row_product.py", PIECES, ("int32",), (1024, 4096), (133, 701)),
-    "matmul-silu": Subject("examples/matmul_silu.py", RING, (), (1000, 1024, 256), (150, 192, 384)),
+    "row-product": Subject("examples/row_product.py", PIECES, {"dtype": "int32"}, (1024, 4096), (133, 701)),
+    "matmul-silu": Subject("examples/matmul_silu.py", RING, {}, (1000, 1024, 256), (150, 192, 384)),
 }
 
 ROOT, TARGET = Path(__file__).parents[1], make_target()
@@ -136,13 +156,14 @@ def judged(subject, seed):
     """Mutants with their verdicts. Each gets a process of its own, in which to import it."""
     source = (ROOT / subject.file).read_text()
     for problem in problems(subject) if "family" in subject.config else ():
-        expected(problem)  # before the forks, so that they share it
+        for counts in routings(problem):
+            expected(problem, counts)  # before the forks, so that they share it
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         original, verdicts = pool.apply(judge, (subject, source, set()))
         if not verdicts or classify(verdicts) != "harmless":
             raise click.ClickException(f"{subject.file} does not pass as it is: {verdicts or original}")
         seen = {original}
-        for mutant in mutate(source, random.Random(f"{seed} {subject}")):
+        for mutant in mutate(source, subject.functions, random.Random(f"{seed} {subject}")):
             emitted, verdicts = pool.apply(judge, (subject, mutant.source, seen))
             if verdicts:
                 seen.add(emitted)
@@ -178,7 +199,7 @@ def judge(subject, source, seen):
 def judge_tunable(subject, path, seen):
     example = runpy.run_path(str(path))
     definition = example[path.stem].definition
-    given = (example["arguments"](*sizes, *subject.form) for sizes in (subject.small, subject.large))
+    given = (example["arguments"](*sizes, **subject.fields) for sizes in (subject.small, subject.large))
     calls = [Call(definition, definition.signature.bind(*arguments).arguments) for arguments in given]
     try:
         emitted = frontend.lower(calls[0].launch(subject.config), TARGET.soc).source
@@ -219,23 +240,33 @@ def status(problem, config):
 
 
 def wrong_share(problem, config):
-    return Operands(problem).wrong(Simulation(problem, TARGET, config).outputs()["y"], expected(problem)).mean()
+    """Of a grouped matmul, on the worst of some routings that the tuner's check does not use."""
+    shares = []
+    for counts in routings(problem):
+        y = Simulation(problem, TARGET, config, reference=MatmulReference(problem, counts)).outputs()["y"]
+        shares.append(Operands(problem).wrong(y.reshape(-1, problem.n), expected(problem, counts)).mean())
+    return max(shares)
+
+
+def routings(problem):
+    m, groups = problem.m, problem.groups
+    return [even_counts(m, groups), (0, m - 40, *[0] * (groups - 4), 33, 7)] if groups > 1 else [()]
 
 
 @cache
-def expected(problem):
-    return Operands(problem).expected(np.arange(problem.m), np.arange(problem.n))
+def expected(problem, counts):
+    return Operands(problem, counts).expected(np.arange(problem.batch * problem.m), np.arange(problem.n))
 
 
 def problems(subject):
-    return [Problem(*sizes, *subject.form) for sizes in (subject.small, subject.large)]
+    return [Problem(*sizes, **subject.fields) for sizes in (subject.small, subject.large)]
 
 
-def mutate(source, generator):
+def mutate(source, names, generator):
     """Every single change of a file's kernel code, shuffled, with the kinds of change taking turns."""
     tree, lines, by_kind = ast.parse(source), source.splitlines(keepends=True), defaultdict(list)
     for function in ast.walk(tree):
-        if isinstance(function, ast.FunctionDef) and function.name not in HOST_FUNCTIONS:
+        if isinstance(function, ast.FunctionDef) and function.name in set(names or [function.name]) - HOST_FUNCTIONS:
             for kind, node, text in changes(function):
                 start = len("".join(lines[: node.lineno - 1])) + node.col_offset
                 end = len("".join(lines[: node.end_lineno - 1])) + node.end_col_offset

@@ -6,8 +6,8 @@ from itertools import combinations
 
 import pandas as pd
 import published_vector
-from ascmm.autotune.fitting import Model, Observation, fit
 
+from ascmm.autotune.calibration import Model, Observation, fit
 from ascmm.hardware import SHIPPED_PROFILE
 
 # From the vendor's curves of one core's rate against size, and its case studies of copies.

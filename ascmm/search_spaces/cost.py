@@ -66,7 +66,8 @@ def _share(problem: Problem, plan: Schedule) -> Share:
     tiles_m, tiles_n = ceil_div(region_m, plan.tile_m), ceil_div(region_n, plan.tile_n)
     # The more regions a core takes, the nearer it comes to its fair part of the thin ones at the edges.
     fair = (regions - 1) / (regions + 1)
-    rows = (region_m + fair * (all_rows / down - region_m)) / tiles_m
+    # Experts differ in height, so there the average is all that can be said.
+    rows = (region_m + (1 if problem.groups > 1 else fair) * (all_rows / down - region_m)) / tiles_m
     columns = (region_n + fair * (problem.n / across - region_n)) / tiles_n
     depth = least(problem.k, ceil_div(ceil_div(problem.k, plan.tile_k), plan.split_k) * plan.tile_k)
     tiles = regions * tiles_m * tiles_n
