@@ -59,10 +59,11 @@ class Options:
     vendor_us: float = 1000.0  # the duration of F.linear
     profile: dict = field(default_factory=dict)  # timing constants, in place of the shipped ones
     exports: bool = True  # whether the profiler's export works
+    failed_exports: int = 0  # how many fail before it does
     log: str = ""
 
 
-def build_toolkit(folder):
+def build_toolkit(folder, source=HERE / "cann.c", version=CANN_VERSION):
     """Skips the calling test on a machine that cannot build it. In CI that is a failure."""
     missing = [tool for tool in ("gcc", "g++") if not shutil.which(tool)]
     missing += ["Python.h"] * (not Path(sysconfig.get_path("include"), "Python.h").exists())
@@ -73,7 +74,7 @@ def build_toolkit(folder):
     for name in ("bin", "lib64", "x86_64-linux"):
         (folder / name).mkdir(parents=True)
     (folder / "x86_64-linux/ascend_toolkit_install.info").write_text(
-        f"package_name=Ascend-cann-toolkit\nversion={CANN_VERSION}\ninnerversion=V100R001C25SPC001B232\n"
+        f"package_name=Ascend-cann-toolkit\nversion={version}\ninnerversion=V100R001C25SPC001B232\n"
     )
     for tool in ("bisheng", "ld.lld"):
         shutil.copyfile(HERE / "bisheng", folder / "bin" / tool)
@@ -81,7 +82,7 @@ def build_toolkit(folder):
     (folder / "bin/npu-smi").symlink_to(shutil.which("true"))
     library = folder / "lib64/libruntime.so"
     include = f"-I{sysconfig.get_path('include')}"
-    subprocess.run(["gcc", "-shared", "-fPIC", include, HERE / "cann.c", "-o", library], check=True)
+    subprocess.run(["gcc", "-shared", "-fPIC", include, f"-I{HERE}", source, "-o", library], check=True)
     links = {f"include/{header}": HERE / "cann.h" for header in HEADERS}
     links |= {"lib64/libascendcl.so": library, "lib64/libmsprofiler.so": library}
     links |= {f"tools/simulator/{soc}/lib/libruntime_camodel.so": library for soc in CHIPS}
@@ -94,6 +95,8 @@ def build_toolkit(folder):
 class Host:
     """One machine. With `idle`, launches do nothing and cost nothing; `reject` fails sources that hold it."""
 
+    site = (HERE / "site",)  # where its torch_npu is
+
     def __init__(self, toolkit, folder, *, backend="npu", idle=False, reject="", **options):
         self.log = Path(folder) / "runtime-calls.jsonl"
         chosen = Options(log=str(self.log), **options)
@@ -103,7 +106,7 @@ class Host:
             "ASCEND_HOME_PATH": str(toolkit),
             "PATH": _before("PATH", toolkit / "bin"),
             "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", *model, toolkit / "lib64"),
-            "PYTHONPATH": _before("PYTHONPATH", HERE / "site", HERE.parents[1]),
+            "PYTHONPATH": _before("PYTHONPATH", *self.site, HERE.parents[1]),
             "PYASC_CACHE_DIR": str(toolkit / "cache"),
             "ASCMM_LOCK_DIR": str(folder),
             "STANDIN_OPTIONS": json.dumps(asdict(chosen)),

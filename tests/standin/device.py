@@ -35,6 +35,7 @@ class Thread(threading.local):
 thread = Thread()
 allocations = {}  # size by address
 streams = {}  # device by handle
+captures = {}  # the tasks of the graph that a stream is capturing, by its handle
 profile_switches = []  # what to call when a profile starts or stops
 tasks = None  # of the profile that is running
 clock_us = 0.0
@@ -69,6 +70,15 @@ def record(call, **details):
 def new_stream(device):
     streams[handle := next(_handles)] = device
     return handle
+
+
+def submit(stream, task):
+    captures[stream].append(task) if stream in captures else task()
+
+
+def exports():
+    options.failed_exports -= 1
+    return options.exports and options.failed_exports < 0
 
 
 def switch_profiler(new_tasks):

@@ -113,7 +113,7 @@ def rtKernelLaunch(stub, blocks, arguments, size, stream):
     board.record("rtKernelLaunch", stub=stub, stream=stream, block=block.hex(), **knobs)
     fault = board.strike(**knobs)
     try:
-        _run(kernel, values, blocks, fault)
+        board.submit(stream, lambda: _run(kernel, values, blocks, fault))
     except (simulator.Fault, LookupError) as error:
         board.record("fault", reason=str(error))
         board.error = board.CORE_EXCEPTION

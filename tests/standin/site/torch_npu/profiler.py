@@ -24,7 +24,7 @@ def _ExperimentalConfig(profiler_level=ProfilerLevel.Level0, aic_metrics=AiCMetr
 def tensorboard_trace_handler(dir_name):
     def export(profile):
         print("[INFO] profiler.py: Start parsing profiling data")
-        if multiprocessing.current_process().daemon or not board.options.exports:
+        if multiprocessing.current_process().daemon or not board.exports():
             print("[ERROR] profiler.py: The profiling data cannot be parsed")
             return
         folder = Path(dir_name, f"host_{os.getpid()}_20260101000000000_ascend_pt", "ASCEND_PROFILER_OUTPUT")
