@@ -5,6 +5,7 @@ from typing import Any
 
 from ascmm.operations import roofline_us
 from ascmm.records import AnyProblem, Shape, Target, Winner
+from ascmm.shapes.coverage import Coverage
 from ascmm.traits import BACKEND_TRAITS
 
 OUT_OF_TIME = "the time budget ran out"
@@ -51,6 +52,7 @@ class Outcome:
     results: list[Tuned] = field(default_factory=list)
     skipped: list[Untuned] = field(default_factory=list)
     to_tune: list[Untuned] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)  # of each model and profile
 
     @property
     def new_trials(self) -> int:
@@ -67,6 +69,7 @@ class Outcome:
                 _case(each.case) | {"reason": each.reason, "new_trials": each.new_trials} for each in self.skipped
             ],
             "to_tune": [_case(each.case) | {"reason": each.reason} for each in self.to_tune],
+            "coverage": [each.to_dict() for each in self.coverage],
         }
 
 

@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,11 @@ from ascmm.autotune.settings import MOST_TRIALS, Settings, read_space_file
 from ascmm.autotune.workers import open_pool
 from ascmm.autotune.workers.host import Host, WorkerOptions
 from ascmm.db.store import combined
-from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile, load_profile, make_target
 from ascmm.records import KernelProblem, Problem, Shape, Target
-from ascmm.shapes import read_shapes
-from ascmm.shapes.values import parse_layout, parse_size, parse_sizes
+from ascmm.shapes.reading import Workload
+from ascmm.shapes.values import DEFAULT_DTYPE, parse_size, parse_sizes
 
 File = str | os.PathLike[str]
 Entry = File | Shape | Problem | KernelProblem | Sequence[int]
@@ -38,10 +38,12 @@ def tune(
     soc: str | None = None,
     cores: int | str | Sequence[int] = (),
     cache: str = "cold",
-    dtype: str = "fp16",
+    dtype: str = DEFAULT_DTYPE,
     layout: str = "nk",
     m: Sequence[int | str] = (),
     tp: Sequence[int] = (1,),
+    ep: int = 1,
+    engine: str = "vllm",
     plugins: File | Iterable[File] = (),
     families: str | Sequence[str] = (),
     space: File | None = None,
@@ -58,6 +60,7 @@ def tune(
     retry_failed: bool = False,
     dry_run: bool = False,
     progress: Progress = log_progress,
+    **fields: Any,
 ) -> Outcome:
     """Find a winner for each shape and store it in `db`. The keywords are the options of `ascmm-tune`.
 
@@ -70,7 +73,8 @@ def tune(
     deadline = time.monotonic() + (time_budget_s or math.inf)
     if sampler not in SAMPLERS:
         raise InputError(f"unknown sampler {sampler!r}; use one of {', '.join(SAMPLERS)}")
-    workload = _gather(_listed(shapes), parse_dtype(dtype), parse_layout(layout), m=m, tp=tp)
+    workload = Workload(dtype=dtype, layout=layout, m=m, tp=tp, ep=ep, engine=engine, **fields)
+    listed = _gather(_listed(shapes), workload)
     for path in _listed(plugins):
         search_spaces.load_plugin(Path(path))
     spelt = families.replace(",", " ").split() if isinstance(families, str) else families
@@ -85,10 +89,11 @@ def tune(
         settings = Settings(
             names, knob_values, deterministic, sampler, int(seed), profile, retry_failed, host.provenances
         )
-        cases = [Case(shape, target) for target in targets for shape in workload]
+        cases = [Case(shape, target) for target in targets for shape in listed]
         trials = trials or (MOST_TRIALS if sampler == "exhaustive" else host.traits.default_trials)
         run = Run(cases, Path(db), pool, settings, min(int(trials), MOST_TRIALS))
-        return run.dry_run() if dry_run else run.run(deadline, progress)
+        outcome = run.dry_run() if dry_run else run.run(deadline, progress)
+    return replace(outcome, coverage=workload.coverage)
 
 
 def _require_positive(**amounts: float | None) -> None:
@@ -101,24 +106,24 @@ def _listed(items: Any) -> Iterable[Any]:
     return [items] if isinstance(items, str | os.PathLike | Shape | Problem | KernelProblem | Integral) else items
 
 
-def _gather(entries: Iterable[Entry], dtype: str, layout: str, **model_sizes: Any) -> list[Shape]:
+def _gather(entries: Iterable[Entry], workload: Workload) -> list[Shape]:
     """The shapes of all entries, one per problem."""
-    files, shapes = [], []
+    shapes = []
     for entry in entries:
         entry = entry.tolist() if isinstance(entry, np.ndarray) else entry
         match entry:
             case str() | os.PathLike():
-                files.append(entry)
+                workload.read(entry)
             case Shape():
                 shapes.append(entry)
             case Problem() | KernelProblem():
                 shapes.append(Shape(entry))
             case [_, _, _]:
                 m, n, k = (parse_size(str(size), name) for size, name in zip(entry, "mnk", strict=True))
-                shapes.append(Shape(Problem(m, n, k, dtype, layout=layout)))
+                shapes += workload.defaults.expand(m=m, n=n, k=k)
             case _:
                 raise InputError(f"a shape is a file, a Shape, a Problem or (m, n, k), not {entry!r}")
-    merged = combined(read_shapes(files, dtype=dtype, layout=layout, **model_sizes) + shapes)
+    merged = combined(workload.finish() + shapes)
     if not merged:
         raise InputError("there is no shape to tune")
     return list(merged.values())

@@ -86,9 +86,7 @@ def _dtype_option(name: str, text: str, default: str | None = None) -> Callable[
     return click.option(name, metavar="DTYPE", default=default, callback=parse, help=text)
 
 
-_PROBLEM_FIELDS = (
-    *(click.argument(name, type=SIZE) for name in "mnk"),
-    _dtype_option("--dtype", "The type of x.", default="fp16"),
+FIELDS_AFTER_DTYPE = (
     _dtype_option("--weight-dtype", "The type of the weight: int4 goes with an int8 x.  [default: that of x]"),
     _dtype_option("--out-dtype", "The type of the output.  [default: that of x; int32 for int8]"),
     click.option("--bias", is_flag=True, help="The layer adds a bias."),
@@ -102,6 +100,11 @@ _PROBLEM_FIELDS = (
     ),
     click.option("--groups", type=SIZE, default=1, help="Experts, each with its own weight, that share the M rows."),
     click.option("--batch", type=SIZE, default=1, help="So many separate products, as in torch.bmm."),
+)
+_PROBLEM_FIELDS = (
+    *(click.argument(name, type=SIZE) for name in "mnk"),
+    _dtype_option("--dtype", "The type of x.", default="fp16"),
+    *FIELDS_AFTER_DTYPE,
 )
 
 

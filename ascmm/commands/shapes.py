@@ -1,58 +1,62 @@
 """`ascmm shapes`, and the options that say how shape files are read."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
 from ascmm.commands import options
-from ascmm.dtypes import parse_dtype
-from ascmm.shapes import read_shapes, write_shapes
-from ascmm.shapes.values import as_sizes
+from ascmm.shapes import write_shapes
+from ascmm.shapes.reading import Workload
+from ascmm.shapes.values import ENGINES
+
+_READING_OPTIONS = [
+    click.option(
+        "--m",
+        metavar="LIST",
+        multiple=True,
+        help="M for models, and for entries that name none: sizes such as 1,16, or the sets decode and prefill."
+        "  [default for a model: decode,prefill]",
+    ),
+    click.option(
+        "--engine",
+        type=click.Choice(ENGINES, case_sensitive=False),
+        default="vllm",
+        help="What serves the models. It decides what is fused, padded and split.",
+    ),
+    click.option(
+        "--tp", metavar="LIST", multiple=True, default=["1"], help="Tensor-parallel sizes for models, such as 1,8."
+    ),
+    click.option("--ep", metavar="N", help="Each rank holds 1/N of the experts, whole.  [default: all, split by --tp]"),
+    click.option("--dtype", metavar="DTYPE", help="The type of x, for entries that name none.  [default: fp16]"),
+    *options.FIELDS_AFTER_DTYPE,
+]
 
 
-def _sizes(_context: click.Context, option: click.Parameter, lists: tuple[str, ...]) -> tuple[int, ...]:
-    return as_sizes(lists, str(option.name))
-
-
-m = click.option(
-    "--m",
-    metavar="LIST",
-    multiple=True,
-    callback=_sizes,
-    help="M for models, and for entries that name none: sizes such as 1,16, or the sets decode and prefill."
-    "  [default for a model: decode,prefill]",
-)
-tp = click.option(
-    "--tp",
-    metavar="LIST",
-    multiple=True,
-    default=["1"],
-    callback=_sizes,
-    help="Tensor-parallel sizes for models, such as 1,8.",
-)
-dtype = click.option(
-    "--dtype",
-    metavar="DTYPE",
-    default="fp16",
-    callback=lambda _context, _option, text: parse_dtype(text),
-    help="The input type of entries that name none.",
-)
+def reading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The keywords of `read_shapes`, which parses them."""
+    for option in reversed(_READING_OPTIONS):
+        command = option(command)
+    return command
 
 
 @click.command()
 @click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path))
-@m
-@tp
-@dtype
-@options.layout
-def shapes(files: tuple[Path, ...], m: tuple[int, ...], tp: tuple[int, ...], dtype: str, layout: str) -> None:
+@reading_options
+def shapes(files: tuple[Path, ...], **defaults: Any) -> None:
     """List the matmul shapes in FILES, as CSV.
 
     A file may be a shapes.yaml, a Hugging Face config.json or its folder, an Ascend profile
     (kernel_details.csv, op_summary_*.csv), a TunableOp, AITER or msTuner file, or any CSV with
-    m, n and k columns.
+    m, n and k columns. The options apply to entries that do not say. For a model or a profile,
+    stderr says what share of its work can be tuned.
     """
-    listed = read_shapes(files, dtype=dtype, layout=layout, m=m, tp=tp)
+    workload = Workload(**defaults)
+    for path in files:
+        workload.read(path)
     stdout = click.open_file("-", "w", encoding="utf-8")  # so that it reads back in any locale
-    write_shapes(listed, stdout)
+    write_shapes(workload.finish(), stdout)
     stdout.flush()
+    for coverage in workload.coverage:
+        click.echo(coverage, err=True)

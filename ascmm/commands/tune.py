@@ -90,10 +90,7 @@ def interruptible(message: str) -> Iterator[None]:
     help="Cube core counts to tune for, such as 20,16.  [default: all of the chip's]",
 )
 @options.cache
-@shapes.dtype
-@options.layout
-@shapes.m
-@shapes.tp
+@shapes.reading_options
 @options.plugin
 @click.option(
     "--families",
@@ -188,6 +185,8 @@ def _print_results(outcome: "Outcome") -> None:
 
     results = outcome.results
     show(winners_table([each.winner for each in results], {each.shape for each in results}))
+    for coverage in outcome.coverage:
+        click.echo(coverage)
     click.echo(f"{len(results)} tuned, {len(outcome.skipped)} skipped; {outcome.new_trials} new trials.")
 
 
@@ -198,5 +197,7 @@ def _print_plan(outcome: "Outcome") -> None:
         click.echo(f"done  {done.winner.problem} on {done.winner.target.cores} cores")
     for each in outcome.skipped:
         click.echo(f"skip  {each.case}: {each.reason}")
+    for coverage in outcome.coverage:
+        click.echo(coverage)
     counts = f"{len(outcome.to_tune)} to tune, {len(outcome.results)} done, {len(outcome.skipped)} skipped"
     click.echo(f"{counts}, for {outcome.soc} on {outcome.backend}. This dry run changed nothing.")

@@ -1,7 +1,6 @@
 """`ascmm.log_misses`: the shapes that the table had no current winner for, as a file to tune."""
 
 import fcntl
-import io
 import logging
 import os
 import threading
@@ -12,7 +11,7 @@ from pathlib import Path
 from ascmm.db.files import refuse_to_replace
 from ascmm.errors import AscmmError
 from ascmm.records import Problem, Shape
-from ascmm.shapes import write_shapes
+from ascmm.shapes.plain_csv import text_to_append
 
 log = logging.getLogger(__name__)
 
@@ -71,14 +70,12 @@ class MissLog(AbstractContextManager["MissLog"]):
         self.flush()
 
     def _append(self, shapes: list[Shape]) -> None:
-        text = io.StringIO()
-        write_shapes(shapes, text)
         try:
             refuse_to_replace(self.path)
-            with self.path.open("a", encoding="utf-8") as file:
+            with self.path.open("a+", encoding="utf-8", errors="replace") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
-                has_header = os.fstat(file.fileno()).st_size > 0
-                file.writelines(text.getvalue().splitlines(keepends=True)[has_header:])
+                file.seek(0)
+                file.write(text_to_append(shapes, first_line=file.readline(1000)))
         except OSError as error:
             log.warning("%s: cannot log misses: %s", self.path, error.strerror)
         except AscmmError as error:

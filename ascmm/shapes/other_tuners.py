@@ -12,15 +12,15 @@ _TUNABLEOP_CELL = re.compile(r'^[ \t"]*(Validator\b|[a-z]+TunableOp_)', re.MULTI
 # As in GemmAndBiasTunableOp_Half_TN,tn_4096_16_1024_ld_1024_1024_4096
 _TUNABLEOP_ROW = re.compile(
     r"(?P<op>[a-z]+)TunableOp_(?P<dtypes>[\w:<>]+)_[nt]{2}\W+"
-    r"(?P<weight>[nt])[nt]_(?P<n>[-\d.]+)_(?P<m>[-\d.]+)_(?P<k>[-\d.]+)(?P<options>\w*)",
+    r"(?P<weight>[nt])(?P<x>[nt])_(?P<n>[-\d.]+)_(?P<m>[-\d.]+)_(?P<k>[-\d.]+)(?P<options>\w*)",
     re.IGNORECASE,
 )
 _BETWEEN_DTYPES = re.compile(r"_(?!e\d|x2)")  # Float8_e4m3fn_Float8_e4m3fn_BFloat16 is three
 
 _MSTUNER_COLUMNS = {*"mnkabc", "description"}
-# CATLASS's B is [K, N], so a column-major B is a weight stored as [N, K].
-_CATLASS_LAYOUTS = {"row": "kn", "padding_row_major": "kn", "column": "nk", "padding_column_major": "nk"}
-_CATLASS_LAYOUTS |= {"zn": "nz", "nz": "nz"}
+# CATLASS's A is [M, K] and its B is [K, N], so a column-major B is a weight stored as [N, K].
+# zN is what torch_npu calls FRACTAL_NZ, and nZ is that of the transpose.
+_CATLASS_LAYOUTS = {"row": "kn", "column": "nk", "zn": "kn_nz", "nz": "nz"}
 
 
 def read_tunableop(file: TextFile, _defaults: Defaults) -> list[Shape] | None:
@@ -40,27 +40,51 @@ def read_tunableop(file: TextFile, _defaults: Defaults) -> list[Shape] | None:
 def _tunableop_problem(row: re.Match[str]) -> Problem:
     """BLAS is column-major and takes the weight first: that is N, then M, then K, and `t` is a weight [N, K]."""
     op, options = row["op"].lower(), row["options"].lower()
-    if op not in ("gemm", "gemmandbias", "scaledgemm"):
-        raise SkipRow("batched" if "batched" in op else "an unknown operator")
+    if op not in ("gemm", "gemmandbias", "scaledgemm", "gemmstridedbatched"):
+        raise SkipRow("an unknown operator")
     m, n, k = (parse_size(row[size], size) for size in "mnk")
     dtypes = [recorded_dtype(dtype) for dtype in _BETWEEN_DTYPES.split(row["dtypes"])]
     bias = op == "gemmandbias" or ("_bias_" in options and "_bias_none" not in options)
     layout = "nk" if row["weight"].lower() == "t" else "kn"
-    return Problem(m, n, k, dtypes[0], dtypes[-1], bias, layout)
+    batch = re.match(r"_b_(\d+)", options)
+    if "batched" in op and not batch:
+        raise SkipRow("batched, with no batch size")
+    return Problem(
+        *(m, n, k, dtypes[len(dtypes) // 2], dtypes[-1], bias, layout),
+        x_layout="km" if row["x"].lower() == "t" else "mk",
+        weight_dtype=dtypes[0],
+        token_scale="_rw_1" in options,  # row-wise scales
+        batch=parse_size(batch[1], "the batch") if batch else 1,
+    )
 
 
 def read_mstuner(file: TextFile, defaults: Defaults) -> list[Shape] | None:
-    """A row is a candidate kernel and not a call, so each shape counts once. An operand is written as `fp16:row`."""
+    """A row is a candidate kernel and not a call, so each shape counts once."""
     header = find_header(file.first_lines, _MSTUNER_COLUMNS)
     if not _MSTUNER_COLUMNS.issubset(header.columns):
         return None
     problems = []
     for line, record in read_records(file, header):
         with file.at(line):
-            if "grouped" in record["description"].lower():
-                raise SkipRow("grouped")
-            m, n, k = (parse_size(record[size], size) for size in "mnk")
-            dtype, out_dtype = (parse_dtype(record[operand].partition(":")[0]) for operand in "ac")
-            layout = _CATLASS_LAYOUTS.get(record["b"].partition(":")[2].lower(), defaults.layout)
-            problems.append(Problem(m, n, k, dtype, out_dtype, layout=layout))
+            problems.append(_mstuner_problem(record, defaults))
     return [Shape(problem) for problem in dict.fromkeys(problems)]
+
+
+def _mstuner_problem(record: dict[str, str], defaults: Defaults) -> Problem:
+    """An operand is written as `fp16:row`, or as `fp16:padding_row_major`."""
+    description = record["description"].lower()
+    groups = record["groupcount"] if "grouped" in description else "1"
+    if not groups or "slice_k" in description:
+        raise SkipRow("grouped along K, or with no group_count")
+    m, n, k = (parse_size(record[size], size) for size in "mnk")
+    dtype, weight_dtype, out_dtype = (parse_dtype(record[operand].partition(":")[0]) for operand in "abc")
+    x_order, order = (re.sub(r"padding|major|_", "", record[operand].partition(":")[2].lower()) for operand in "ab")
+    return Problem(
+        *(m, n, k, dtype, out_dtype),
+        layout=_CATLASS_LAYOUTS.get(order) or defaults["layout"],
+        x_layout="km" if x_order == "column" else "mk",
+        weight_dtype=weight_dtype,
+        token_scale="per_token" in description,
+        groups=parse_size(groups, "group_count"),
+        batch=parse_size(record["batchcount"] or "1", "batch_count"),
+    )

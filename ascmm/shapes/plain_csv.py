@@ -2,33 +2,31 @@
 
 import csv
 import difflib
+import io
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from reprlib import repr as brief
 from typing import IO
 
 from ascmm.errors import InputError
 from ascmm.records import Shape
 from ascmm.shapes.table import Header, as_text, column_name, find_header, from_text, read_records
-from ascmm.shapes.text_file import YAML_LINE, SkipRow, TextFile, located
-from ascmm.shapes.values import FIELDS, TIMES, Defaults, parse_size, split_shape
+from ascmm.shapes.text_file import YAML_LINE, TextFile, error_at, located
+from ascmm.shapes.values import FIELDS, PARSERS, SPELLINGS, TIMES, Defaults, split_shape
 
 log = logging.getLogger(__name__)
 
-_OTHER_SPELLINGS = {
-    "shape": "shape mxnxk",
-    "dtype": "qdtypea qdtypew indtype inputdtype datatype precision",
-    "out_dtype": "outputdtype",
-    "bias": "hasbias",
-    "count": "calls",
-    "batch": "b batchcount",
-}
 # Each column that is read, and the field that it fills. Of two columns for one field, the earlier counts.
-COLUMNS = {column_name(field): field for field in FIELDS}
-COLUMNS |= {column: field for field, columns in _OTHER_SPELLINGS.items() for column in columns.split()}
+COLUMNS = {column_name(field): field for field in PARSERS} | {"shape": "shape", "mxnxk": "shape"}
+COLUMNS |= {column: field for field, columns in SPELLINGS.items() for column in columns.split()}
 
+_OTHER_WORDS = ("type", "group", "match", "patch")  # which are close to a field's name
+_BLAS_COLUMNS = {"transa", "transb", "lda", "atype"}
+COLUMN_MAJOR = (
+    "They are column-major, and are not read. Give TunableOp's file, or a CSV in which m and n are swapped, "
+    "as are transA and transB"
+)
 _BARE_SHAPE = re.compile(rf'"?[-\d.]+({TIMES}[-\d.]+)+"?')
 
 
@@ -37,8 +35,16 @@ def write_shapes(shapes: Iterable[Shape], stream: IO[str]) -> None:
     writer = csv.DictWriter(stream, list(FIELDS), lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
     for shape in shapes:
-        row = asdict(shape.problem) | {"name": as_text(shape.name), "count": shape.count}
+        row = shape.problem.to_dict() | {"name": as_text(shape.name), "count": shape.count}
         writer.writerow({field: str(cell).lower() if isinstance(cell, bool) else cell for field, cell in row.items()})
+
+
+def text_to_append(shapes: Iterable[Shape], first_line: str) -> str:
+    """What adds these shapes to a file of `write_shapes` that starts with this line, or that is empty."""
+    text = io.StringIO()
+    write_shapes(shapes, text)
+    header, _, rows = text.getvalue().partition("\n")
+    return rows if header == first_line.rstrip() else text.getvalue()
 
 
 def read(file: TextFile, defaults: Defaults) -> Iterator[Shape] | None:
@@ -62,18 +68,20 @@ def _names_sizes(header: Header) -> bool:
 
 
 def _read_rows(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape]:
+    if _BLAS_COLUMNS.issubset(header.columns):
+        raise error_at(file.path, header.line, f"these are results of hipblaslt-bench or rocblas-bench. {COLUMN_MAJOR}")
     with located(file.path, header.line):
         columns = _choose_columns(header.columns, defaults)
     if ignored := [column for column in header.columns if column and column not in columns.values()]:
         log.info("%s: ignored the columns %s", file.path, brief(ignored))
+    # A header further down may add columns.
+    columns = {field: column_name(field) for field in FIELDS if column_name(field) not in header.columns} | columns
     for line, record in read_records(file, header):
         cells = {field: from_text(record[column]) for field, column in columns.items() if record[column]}
         with file.at(line):
-            if "batch" in cells and parse_size(cells.pop("batch"), "the batch") > 1:
-                raise SkipRow("batched")
             if "shape" in cells:
                 cells |= split_shape(cells.pop("shape"))
-            yield from defaults.expand(**{field: FIELDS[field](cell) for field, cell in cells.items()})
+            yield from defaults.expand(**{field: PARSERS[field](cell) for field, cell in cells.items()})
 
 
 def _choose_columns(present: list[str], defaults: Defaults) -> dict[str, str]:
@@ -85,14 +93,16 @@ def _choose_columns(present: list[str], defaults: Defaults) -> dict[str, str]:
         if column in present:
             columns.setdefault(field, column)
 
+    if "dtype" not in columns and columns.get("weight_dtype") == "qdtypew":  # AITER quantises both operands alike
+        columns["dtype"] = columns.pop("weight_dtype")
     if columns.keys() >= set("mnk"):
         columns.pop("shape", None)
-    for size in "nk" if defaults.m else "nkm":
+    for size in "nk" if "m" in defaults else "nkm":
         if size not in columns and "shape" not in columns:
             raise InputError(f"the header has no column {size!r}" + "; add one, or give --m" * (size == "m"))
 
     # Other columns are welcome, but a misspelt one would silently give every row the default.
-    for field in [field for field in FIELDS if field not in (*columns, *"mnk", "name")]:
+    for field in [field for field in PARSERS if field not in (*columns, *"mnk", "name")]:
         for column in present:
             if column not in COLUMNS and _is_misspelling(column, column_name(field)):
                 raise InputError(f"unknown column {column!r}; did you mean {field!r}? If not, rename it")
@@ -102,4 +112,4 @@ def _choose_columns(present: list[str], defaults: Defaults) -> dict[str, str]:
 def _is_misspelling(word: str, right: str) -> bool:
     """Letters swapped, or one added, dropped or changed."""
     close = abs(len(word) - len(right)) <= 1 and difflib.get_close_matches(word, [right], cutoff=0.8)
-    return word != "type" and (bool(close) or sorted(word) == sorted(right))
+    return word not in _OTHER_WORDS and (bool(close) or sorted(word) == sorted(right))

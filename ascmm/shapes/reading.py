@@ -2,17 +2,20 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import count
 from pathlib import Path
+from typing import Any
 
-from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
-from ascmm.shapes import ascend_profile, model_config, other_tuners, plain_csv
+from ascmm.shapes import ascend_profile, other_tuners, plain_csv
+from ascmm.shapes.coverage import Coverage
+from ascmm.shapes.models import config as model_config
+from ascmm.shapes.models.quantisation import DESCRIPTION
 from ascmm.shapes.text_file import MAX_ROWS, YAML_LINE, TextFile, error_at, open_text
-from ascmm.shapes.values import MAX_COUNT, MAX_SHAPES, Defaults, Sizes, as_sizes, parse_layout
+from ascmm.shapes.values import DEFAULT_DTYPE, MAX_COUNT, MAX_SHAPES, Defaults, Sizes, why_unused
 
 log = logging.getLogger(__name__)
 
@@ -28,61 +31,111 @@ READERS = (
     other_tuners.read_tunableop,
 )
 
+_KERNEL_DETAILS = "Give kernel_details.csv, from the same folder"
+# Files that are easily taken for one that we read: a pattern that shows each, what it is, and what to do.
+_NOT_READ = [
+    (r"host.?(self|total).?duration", "the profiler's operator_details.csv, with no dtypes", _KERNEL_DETAILS),
+    (r"op.?type.*total.?time|api.?name.*count", "the profiler's statistics, with no shapes", _KERNEL_DETAILS),
+    (r'"traceEvents"|"ph"\s*:\s*"[XMC]"', "a profiler's timeline, such as trace_view.json", _KERNEL_DETAILS),
+    (r"hipblaslt-bench|\[hipblaslt\]|function: matmul,", "a log of hipBLASLt's calls", plain_csv.COLUMN_MAJOR),
+    (r"rocblas.(bench|function)", "a log of rocBLAS's calls", plain_csv.COLUMN_MAJOR),
+    (r"\[cublas(lt)?\]|cublas \(v", "a log of cuBLAS's calls", plain_csv.COLUMN_MAJOR),
+]
+
 PathLike = str | os.PathLike[str]
 
 
 def read_shapes(
     paths: PathLike | Iterable[PathLike],
     *,
-    dtype: str = "fp16",
+    dtype: str = DEFAULT_DTYPE,
     layout: str = "nk",
     m: Sizes | None = None,
     tp: Sizes = (1,),
+    ep: int = 1,
+    engine: str = "vllm",
+    **fields: Any,
 ) -> list[Shape]:
     """The shapes in these files, in order of first appearance. Equal problems merge, and their counts add.
 
-    The keywords apply to entries that name none. `m` may hold the names `decode` and `prefill`; a model
-    with no M gets both. Skipped rows are logged as warnings, and bad input raises InputError.
+    The keywords, which may be any field of `Problem` but n and k, apply to entries that name none. `m` may hold
+    the names `decode` and `prefill`; a model with no M gets both. `tp`, `ep` and `engine` say how a model is
+    served. Skipped rows are logged as warnings, and bad input raises InputError.
     """
-    defaults = Defaults(parse_dtype(dtype), parse_layout(layout), as_sizes(m, "m"), as_sizes(tp, "tp") or (1,))
-    merged: dict[Problem, Shape] = {}
-    rows = count(1)
-    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
-        for shape in _read_file(path, defaults, importers=(), imports=count()):
-            if first := merged.get(shape.problem):
+    workload = Workload(dtype=dtype, layout=layout, m=m, tp=tp, ep=ep, engine=engine, **fields)
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        workload.read(path)
+    return workload.finish()
+
+
+class Workload:
+    """Collects the shapes of several files, and their coverage. The options are the keywords of `read_shapes`."""
+
+    def __init__(self, **options: Any) -> None:
+        self.defaults = Defaults.of_options(options)
+        self.coverage: list[Coverage] = []
+        self._shapes: dict[Problem, Shape] = {}
+        self._rows = self._imports = 0
+
+    def read(self, path: PathLike) -> None:
+        path = Path(path)
+        self._imports = 0
+        for shape in self._read_file(path, self.defaults):
+            if first := self._shapes.get(shape.problem):
                 shape = Shape(shape.problem, first.name or shape.name, first.count + shape.count)
-            merged[shape.problem] = shape
+            self._shapes[shape.problem] = shape
+            self._rows += 1
             if shape.count > MAX_COUNT:
                 raise error_at(path, None, f"the count of {shape.problem} is over the limit of {MAX_COUNT:,}")
-            if len(merged) > MAX_SHAPES:
+            if len(self._shapes) > MAX_SHAPES:
                 raise error_at(path, None, f"the list is over the limit of {MAX_SHAPES:,} different shapes")
-            if next(rows) > MAX_ROWS:
+            if self._rows > MAX_ROWS:
                 raise error_at(path, None, f"the list is over the limit of {MAX_ROWS:,} rows once expanded")
-    return list(merged.values())
+
+    def finish(self) -> list[Shape]:
+        """The list, once every file is read."""
+        for key in self.defaults.unused:
+            log.warning("--%s has no effect: %s", key.replace("_", "-"), why_unused(key))
+        return list(self._shapes.values())
+
+    def _read_file(self, path: Path, defaults: Defaults, importers: tuple[Path, ...] = ()) -> Iterator[Shape]:
+        if os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises on a name that is too long
+            path /= "config.json"
+        elif path.name.startswith(DESCRIPTION):
+            path = path.with_name("config.json")
+        if len(importers) > MAX_IMPORT_DEPTH or self._imports > MAX_IMPORTS:
+            raise InputError(f"imports are over the limit of {MAX_IMPORTS:,} files or {MAX_IMPORT_DEPTH} levels")
+        self._imports += 1
+
+        usable = False
+        with open_text(path) as file:
+            if any(map(path.samefile, importers)):
+                raise error_at(path, None, "the file imports itself, in a cycle")
+            read_import = partial(self._read_file, importers=(*importers, path))
+            try:
+                for shape in _read_by_content(file, defaults, read_import) if file.first_lines else ():
+                    usable = True
+                    yield shape
+            except InputError:
+                if not usable:
+                    _refuse_if_known(file)
+                raise
+        self.coverage += file.coverage
+
+        for reason, rows in file.skipped_rows.items():
+            which = f"{rows:,} rows (the first on" if rows > 1 else "1 row (on"
+            log.warning("%s: skipped %s line %d): %s", path, which, file.first_skipped_line[reason], reason)
+        if not usable:
+            _refuse_if_known(file)
+            why = f"; every matmul was skipped ({'; '.join(file.skipped_rows)})" if file.skipped_rows else ""
+            raise error_at(path, None, f"the file holds no usable shape{why}")
 
 
-def _read_file(path: Path, defaults: Defaults, importers: tuple[Path, ...], imports: Iterator[int]) -> Iterator[Shape]:
-    """One file's shapes, with its skipped rows reported by reason."""
-    if os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises on a name that is too long
-        path /= "config.json"
-    if len(importers) > MAX_IMPORT_DEPTH or next(imports) > MAX_IMPORTS:
-        raise InputError(f"imports are over the limit of {MAX_IMPORTS:,} files or {MAX_IMPORT_DEPTH} levels")
-
-    usable = False
-    with open_text(path) as file:
-        if any(map(path.samefile, importers)):
-            raise error_at(path, None, "the file imports itself, in a cycle")
-        read_import = partial(_read_file, importers=(*importers, path), imports=imports)
-        for shape in _read_by_content(file, defaults, read_import) if file.first_lines else ():
-            usable = True
-            yield shape
-
-    for reason, rows in file.skipped_rows.items():
-        which = f"{rows:,} rows (the first on" if rows > 1 else "1 row (on"
-        log.warning("%s: skipped %s line %d): %s", path, which, file.first_skipped_line[reason], reason)
-    if not usable:
-        why = f"; every matmul was skipped ({'; '.join(file.skipped_rows)})" if file.skipped_rows else ""
-        raise error_at(path, None, f"the file holds no usable shape{why}")
+def _refuse_if_known(file: TextFile) -> None:
+    top = "\n".join(line[:500] for line in list(file.first_lines.values())[:10])
+    for sign, what, advice in _NOT_READ:
+        if re.search(sign, top, re.IGNORECASE):
+            raise error_at(file.path, None, f"this is {what}. {advice}") from None
 
 
 def _read_by_content(file: TextFile, defaults: Defaults, read_file: Callable[..., Iterator[Shape]]) -> Iterable[Shape]:

@@ -1,5 +1,6 @@
 """shapes.yaml: shapes typed by hand, with defaults, models and imports of other files."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -8,19 +9,30 @@ from pathlib import Path
 from typing import Any
 
 from ascmm.records import Shape
+from ascmm.shapes.plain_csv import COLUMNS
+from ascmm.shapes.table import column_name
 from ascmm.shapes.text_file import TextFile, located
-from ascmm.shapes.values import FIELDS, Defaults, parse_sizes_in_file, split_shape
+from ascmm.shapes.values import (
+    DEFAULT_PARSERS,
+    DEFAULTS,
+    PARSERS,
+    Defaults,
+    parse_sizes_in_file,
+    split_shape,
+    why_unused,
+)
 from ascmm.shapes.yaml_file import Node, parse_yaml
 
-DEFAULT_KEYS = ("dtype", "layout", "m", "tp")
+log = logging.getLogger(__name__)
+
 ReadFile = Callable[[Path, Defaults], Iterator[Shape]]  # reads a file that this one names
 
 
 def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
     root = parse_yaml(file)
     is_mapping = isinstance(root.value, dict)
-    sections = root.given(["shapes", "models", "import", *DEFAULT_KEYS]) if is_mapping else {"shapes": root}
-    defaults = _with_defaults(defaults, sections)
+    sections = root.given(["shapes", "models", "import", *DEFAULTS]) if is_mapping else {"shapes": root}
+    defaults = Defaults(_default_values(sections), defaults)
     for section, node in sections.items():
         for entry in node.items():
             if section == "shapes":
@@ -29,18 +41,31 @@ def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Sh
                 yield from _read_model(entry, defaults, read_file)
             elif section == "import":
                 yield from _follow(entry, defaults, read_file)
+    _warn_of_unused(defaults, sections)
 
 
 def _read_shape(entry: Node, defaults: Defaults) -> list[Shape]:
-    nodes = entry.given([*FIELDS, "shape"]) if isinstance(entry.value, dict) else {"shape": entry}
+    nodes = _respelt(entry).given([*PARSERS, "shape"]) if isinstance(entry.value, dict) else {"shape": entry}
     if "shape" in nodes:
         if nodes.keys() & set("mnk"):
             raise entry.error("give either shape, or m, n and k")
         nodes |= _split(nodes.pop("shape"))
-    defaults = _with_defaults(defaults, nodes)
-    fields = {key: node.parse(FIELDS[key]) for key, node in nodes.items() if key not in DEFAULT_KEYS}
+    if "m" in nodes:  # which may be a list here
+        defaults = Defaults({"m": _sizes(nodes.pop("m"), "m")}, defaults)
+    fields = {key: node.parse(PARSERS[key]) for key, node in nodes.items()}
     with located(entry.path, entry.line):
         return defaults.expand(**fields)
+
+
+def _respelt(entry: Node) -> Node:
+    """A key may be spelt in any way that a column may."""
+    assert isinstance(entry.value, dict)
+    nodes = {}
+    for key, node in entry.value.items():
+        if (field := COLUMNS.get(column_name(key), key)) in nodes:
+            raise node.error(f"{field} is given twice")
+        nodes[field] = node
+    return replace(entry, value=nodes)
 
 
 def _split(shape: Node) -> dict[str, Node]:
@@ -53,14 +78,15 @@ def _split(shape: Node) -> dict[str, Node]:
 
 
 def _read_model(entry: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
-    nodes = {"config": entry} if isinstance(entry.value, str) else entry.given(["config", *DEFAULT_KEYS])
+    nodes = {"config": entry} if isinstance(entry.value, str) else entry.given(["config", *DEFAULTS])
     if "config" not in nodes:
         raise entry.error("a model needs `config`, the path of its config.json")
-    defaults = _with_defaults(defaults, nodes)
-    for shape in _follow(nodes["config"], defaults, read_file):
-        # A model is often served in another dtype than its config names, so the entry's own comes first.
-        dtype = defaults.dtype if "dtype" in nodes else shape.problem.dtype
-        yield replace(shape, problem=replace(shape.problem, dtype=dtype, out_dtype=""))
+    values = _default_values(nodes)
+    if "dtype" in values:  # a model is often served in another dtype than its config names
+        values["served_dtype"] = values["dtype"]
+    defaults = Defaults(values, defaults)
+    yield from _follow(nodes["config"], defaults, read_file)
+    _warn_of_unused(defaults, {key: node for key, node in nodes.items() if key != "dtype"})
 
 
 def _follow(link: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
@@ -72,10 +98,18 @@ def _follow(link: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Sha
         yield from read_file(link.path.parent / path, defaults)
 
 
-def _with_defaults(defaults: Defaults, nodes: dict[str, Node]) -> Defaults:
-    changes: dict[str, Any] = {key: nodes[key].parse(FIELDS[key]) for key in ("dtype", "layout") if key in nodes}
-    changes |= {key: _sizes(nodes[key], key) for key in ("m", "tp") if key in nodes}
-    return replace(defaults, **changes)
+def _default_values(nodes: dict[str, Node]) -> dict[str, Any]:
+    return {
+        key: _sizes(nodes[key], key) if key in ("m", "tp") else nodes[key].parse(DEFAULT_PARSERS[key])
+        for key in DEFAULTS
+        if key in nodes
+    }
+
+
+def _warn_of_unused(defaults: Defaults, nodes: dict[str, Node]) -> None:
+    for key, node in nodes.items():
+        if key in defaults.unused:
+            log.warning("%s, line %d: %s has no effect: %s", node.path, node.line, key, why_unused(key))
 
 
 def _sizes(node: Node, what: str) -> tuple[int, ...]:

@@ -37,17 +37,20 @@ def column_name(cell: str) -> str:
 
 def find_header(lines: dict[int, str], known: Collection[str]) -> Header:
     """Of these numbered lines, the one that names the most known columns. Above it is only a title."""
-    candidates = (
+    candidates = [
         Header(number, delimiter, _columns(line, delimiter))
         for number, line in lines.items()
         if not YAML_LINE.match(line)
         for delimiter in DELIMITERS
-    )
+    ]
 
     def score(header: Header) -> tuple[int, int]:
         return len(set(header.columns).intersection(known)), -len(set(header.columns).difference(known))
 
-    return max(candidates, key=score, default=Header(0, ",", []))
+    best = max(candidates, key=score, default=Header(0, ",", []))
+    # Rows with more columns may have been appended to a shorter table, which is no title.
+    shorter = (each for each in candidates if len(set(each.columns)) >= 3 and set(each.columns) <= set(best.columns))
+    return next((each for each in shorter if each.line < best.line), best)
 
 
 def _columns(line: str, delimiter: str) -> list[str]:
@@ -70,19 +73,25 @@ def split_rows(file: TextFile, header: Header, lines: Iterable[str]) -> Iterator
 
 def read_records(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row's line and cells, without blank rows, Markdown's rules and fences, comments or repeated headers."""
-    width = len(header.columns)
+    columns = header.columns
     for line, row in split_rows(file, header, file.lines(after=header.line)):
         cells = [cell.strip() for cell in row]
-        repeats_header = all(column_name(cell) == column for cell, column in zip(cells, header.columns, strict=False))
-        if not "".join(cells).strip("-=:`") or repeats_header:
+        if not "".join(cells).strip("-=:`"):
             continue
-        if COMMENT.match(cells[0]):
-            if len(cells) == width > 1 and any(cells[1:]):  # it may be meant as data, with the name `#1`
+        if all(column_name(cell) == column for cell, column in zip(cells, columns, strict=False)):
+            # A header again. It has more columns where a newer ascmm has appended to an older one's file.
+            columns = columns + [column_name(cell) for cell in cells[len(columns) :]]
+            continue
+        record = defaultdict(str, zip(columns, cells, strict=False))
+        # Our exports start each row with its name, which may be anything.
+        is_exported = columns[0] == "name" and record["outdtype"] and record["layout"]
+        if COMMENT.match(cells[0]) and not is_exported:
+            if len(cells) == len(columns) > 1 and any(cells[1:]):  # it may be meant as data, with the name `#1`
                 file.skip("commented out with #", line)
-        elif _TOTAL.fullmatch(cells[0]):
+        elif _TOTAL.fullmatch(cells[0]) and not (columns[0] == "name" and record["dtype"]):
             file.skip("a row of totals", line)
-        elif any(cells[width:]):
-            message = f"the row has {len(cells)} cells, but the header has {width}"
+        elif any(cells[len(columns) :]):
+            message = f"the row has {len(cells)} cells, but the header has {len(columns)}"
             raise error_at(file.path, line, f"{message}; quote a cell that holds {header.delimiter!r}")
         else:
-            yield line, defaultdict(str, zip(header.columns, cells, strict=False))
+            yield line, record

@@ -1,15 +1,17 @@
 """Opens an input file once, so that a pipe works too, and reads no more of it than the limits allow."""
 
 import io
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from ascmm.errors import InputError
+from ascmm.shapes.coverage import Coverage
 
 MAX_ROWS = 1_000_000  # before equal ones merge; a profile's repeated calls are one row
 MAX_TABLE_BYTES = 256 * 2**20
@@ -26,7 +28,7 @@ class SkipRow(Exception):
 
 
 class TextFile:
-    """A file whose `head` tells its format. Then read it by `text`, `lines` or `stream_lines`, once."""
+    """A file whose `head` tells its format. Then read it by `text`, `json`, `lines` or `stream_lines`, once."""
 
     def __init__(self, path: Path, stream: TextIO) -> None:
         self.path = path
@@ -39,6 +41,7 @@ class TextFile:
         self.first_lines = dict(islice(content, 100))  # by number, without blank lines and comments
         self.skipped_rows: Counter[str] = Counter()  # by reason
         self.first_skipped_line: dict[str, int] = {}
+        self.coverage: list[Coverage] = []
 
     def skip(self, reason: str, line: int, rows: int = 1) -> None:
         self.skipped_rows[reason] += rows
@@ -53,12 +56,23 @@ class TextFile:
         except SkipRow as reason:
             self.skip(str(reason), line, rows)
 
-    def text(self) -> str:
-        text = self.head + self._stream.read(MAX_DOCUMENT_CHARACTERS)
-        if len(text) > MAX_DOCUMENT_CHARACTERS:
-            limit = f"{MAX_DOCUMENT_CHARACTERS >> 20} MiB"
-            raise error_at(self.path, None, f"the file is over the limit of {limit} for YAML and JSON")
+    def text(self, limit_characters: int = MAX_DOCUMENT_CHARACTERS) -> str:
+        text = self.head + self._stream.read(limit_characters)
+        if len(text) > limit_characters:
+            raise error_at(self.path, None, f"the file is over the limit of {limit_characters >> 20} MiB for its kind")
         return text
+
+    def json(self, limit_characters: int = MAX_DOCUMENT_CHARACTERS) -> dict[str, Any]:
+        text = self.text(limit_characters)
+        try:
+            document = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise error_at(self.path, error.lineno, f"not valid JSON: {error.msg}") from None
+        except (RecursionError, ValueError):
+            raise error_at(self.path, None, "the JSON is nested too deeply, or a number is too long") from None
+        if not isinstance(document, dict):
+            raise error_at(self.path, None, "expected a JSON object")
+        return document
 
     def lines(self, *, after: int = 0) -> list[str]:
         """Those below line `after`, all at once, so that too many are refused before any is parsed."""

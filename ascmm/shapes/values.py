@@ -1,19 +1,21 @@
 """A shape's fields, as people type them. An error names the value; the caller adds file and line."""
 
+import dataclasses
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from reprlib import repr as brief
 from typing import Any
 
 from ascmm.dtypes import QUOTES, parse_dtype
 from ascmm.errors import InputError
-from ascmm.records import LAYOUTS, Problem, Shape
+from ascmm.records import LAYOUTS, X_LAYOUTS, Problem, Shape
 from ascmm.shapes.text_file import SkipRow
 
 MAX_DIMENSION = 2**24
 MAX_COUNT = 10**15
 MAX_SHAPES = 100_000  # different ones, over all files
+ENGINES = ("vllm", "transformers")
 M_SETS = {
     "decode": (1, 2, 4, *range(8, 257, 8)),  # the graphs that vLLM captures for 256 sequences
     "prefill": (512, 1024, 2048, 4096, 8192, 16384),
@@ -89,16 +91,23 @@ def recorded_dtype(text: str) -> str:
 
 
 def parse_layout(text: str) -> str:
-    return _one_of(text, "layout", LAYOUTS)
+    return _one_of(text.replace("-", "_"), "layout", LAYOUTS)
 
 
-def _parse_bias(text: str) -> bool:
+def _parse_flag(text: str, what: str) -> bool:
     if (flag := _FLAGS.get(text.strip(QUOTES).lower())) is None:
-        raise InputError(f"bias must be true or false, not {brief(text)}")
+        raise InputError(f"{what} must be true or false, not {brief(text)}")
     return flag
 
 
-def _parse_name(text: str) -> str:
+def _parse_transpose(text: str, what: str) -> bool:
+    """As a flag, or as BLAS writes it: N or T."""
+    if (flag := (_FLAGS | {"t": True}).get(text.strip(QUOTES).lower())) is None:
+        raise InputError(f"{what} must be 0 or 1, true or false, or N or T, not {brief(text)}")
+    return flag
+
+
+def parse_name(text: str) -> str:
     """One line with no control characters, since names are printed to terminals."""
     return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())
 
@@ -111,33 +120,111 @@ def _one_of(text: str, what: str, choices: tuple[str, ...]) -> str:
 
 # The fields of a shape, which YAML keys and CSV columns share, in the order in which they are written.
 FIELDS: dict[str, Callable[[str], Any]] = {
-    "m": lambda text: parse_size(text, "m"),
-    "n": lambda text: parse_size(text, "n"),
-    "k": lambda text: parse_size(text, "k"),
+    "m": partial(parse_size, what="m"),
+    "n": partial(parse_size, what="n"),
+    "k": partial(parse_size, what="k"),
     "dtype": parse_dtype,
-    "count": lambda text: parse_size(text, "count", MAX_COUNT),
+    "count": partial(parse_size, what="count", limit=MAX_COUNT),
     "out_dtype": parse_dtype,
-    "bias": _parse_bias,
+    "bias": partial(_parse_flag, what="bias"),
     "layout": parse_layout,
-    "name": _parse_name,
+    "name": parse_name,
+    # A new field goes last, so that a shorter row still fits when it is appended to a newer file.
+    "x_layout": partial(_one_of, what="x_layout", choices=X_LAYOUTS),
+    "weight_dtype": parse_dtype,
+    "token_scale": partial(_parse_flag, what="token_scale"),
+    "groups": partial(parse_size, what="groups"),
+    "batch": partial(parse_size, what="batch"),
+}
+# Another way to give the layouts, of a row-major C = op(A) @ op(B), in which A is x and B is the weight.
+TRANSPOSES = {key: partial(_parse_transpose, what=key) for key in ("trans_a", "trans_b")}
+PARSERS: dict[str, Callable[[str], Any]] = FIELDS | TRANSPOSES
+
+# Other names of keys and columns, in lower case with no separators. Of two for one field, the earlier counts.
+SPELLINGS = {
+    "dtype": "qdtypea indtype inputdtype xdtype adtype datatype precision",
+    "out_dtype": "outputdtype cdtype",
+    "bias": "hasbias",
+    "layout": "weightlayout wlayout",
+    "count": "calls",
+    "x_layout": "inputlayout",
+    "weight_dtype": "wdtype bdtype qdtypew",
+    "token_scale": "pertokenscale pertoken",
+    "groups": "numgroups groupcount groupnum experts numexperts",
+    "batch": "b batchcount batches",
+    "trans_a": "transposea atrans ta opa transx transposex transposex1 adjx1",
+    "trans_b": "transposeb btrans tb opb transw transposew transweight transposeweight transposex2 adjx2",
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Defaults:
-    """What applies to an entry that does not say."""
+class _Unsaid(str):
+    """A default that can be told from the same word given on purpose."""
 
-    dtype: str
-    layout: str
-    m: tuple[int, ...]
-    tp: tuple[int, ...]
+
+DEFAULT_DTYPE: str = _Unsaid("fp16")
+# What an option, or a key at the top of a YAML file, can give to the entries below it.
+FIELD_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Problem) if field.name not in "mnk"}
+DEFAULTS = FIELD_DEFAULTS | {"dtype": DEFAULT_DTYPE, "m": (), "tp": (1,), "ep": 1, "engine": "vllm"}
+DEFAULT_PARSERS = {key: FIELDS[key] for key in FIELD_DEFAULTS}
+DEFAULT_PARSERS |= {"ep": partial(parse_size, what="ep"), "engine": partial(_one_of, what="engine", choices=ENGINES)}
+
+
+def why_unused(key: str) -> str:
+    if key in ("tp", "ep", "engine"):
+        return f"it is for the config of a model{' with experts' * (key == 'ep')}, whose entry names none"
+    why = f"every entry has its own {key}"
+    return f"{why}. To serve a model in another, give that in a `models` entry" if key == "dtype" else why
+
+
+class Defaults:
+    """What applies to an entry that does not say: the values given here, or else those of `outer`."""
+
+    def __init__(self, given: Mapping[str, Any], outer: "Defaults | None" = None) -> None:
+        self._given, self._outer = given, outer
+        self.unused = list(given)  # the keys that nothing has asked for yet
+
+    @classmethod
+    def of_options(cls, options: Mapping[str, Any]) -> "Defaults":
+        """From keywords. One that is None or repeats the default counts as not given, but for a dtype."""
+        given = {}
+        for key, value in options.items():
+            if key not in DEFAULTS:
+                raise TypeError(f"unexpected keyword argument {key!r}")
+            if value is not None and value is not DEFAULTS[key]:
+                parsed = as_sizes(value, key) if key in ("m", "tp") else DEFAULT_PARSERS[key](str(value))
+                if key == "dtype" or parsed not in ((), DEFAULTS[key]):
+                    given[key] = parsed
+        return cls(given)
+
+    def __contains__(self, key: str) -> bool:
+        """Whether the user gave it."""
+        return key in self._given or (self._outer is not None and key in self._outer)
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._given:
+            return (self._outer or DEFAULTS)[key]
+        if key in self.unused:
+            self.unused.remove(key)
+        return self._given[key]
 
     def expand(self, *, name: str = "", count: int = 1, **fields: Any) -> list[Shape]:
         """An entry's shapes: one if it has an M, and otherwise one for each default M."""
-        sizes = [fields.pop("m")] if "m" in fields else self.m
+        sizes = [fields.pop("m")] if "m" in fields else self["m"]
         if missing := [size for size in "nk" if size not in fields]:
             raise InputError(f"{missing[0]} is missing")
         if not sizes:
             raise InputError("m is missing; give it here, or for all such entries with --m")
-        fields = {"dtype": self.dtype, "layout": self.layout, **fields}
+        for key, field, layouts in ("trans_a", "x_layout", X_LAYOUTS), ("trans_b", "layout", ("kn", "nk")):
+            if key in fields:
+                fields[field] = _transposed_layout(key, layouts[fields.pop(key)], fields.get(field))
+        fields |= {key: self[key] for key in FIELD_DEFAULTS if key not in fields}
         return [Shape(Problem(m, **fields), name, count) for m in sizes]
+
+
+def _transposed_layout(key: str, implied: str, named: str | None) -> str:
+    """The layout of an entry with a transpose. Beside one, `nz` says only that the weight is packed."""
+    if named == "nz" or (named, implied) == ("kn_nz", "kn"):
+        return "nz" if implied == "nk" else "kn_nz"
+    if named not in (None, implied):
+        raise InputError(f"{key} says that the layout is {implied}, but it is given as {named}")
+    return implied

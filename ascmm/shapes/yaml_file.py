@@ -4,6 +4,8 @@ Scalars stay text, for the caller to parse: YAML's own guesses would read `0512`
 """
 
 import difflib
+import json
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +23,8 @@ MAX_YAML_DEPTH = 20
 MAX_YAML_VALUES = 500_000  # an alias counts as all that it stands for
 _LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 _NULLS = ("", "~", "null", "Null", "NULL")
+# JSON escapes a character past U+FFFF, such as an emoji, as two halves, which YAML refuses.
+_JSON_ESCAPE = re.compile(r"(\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2})|\\.", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +73,8 @@ def load_yaml(path: Path) -> Node:
 
 def parse_yaml(file: TextFile) -> Node:
     path, text = file.path, file.text().replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
+    if text.lstrip().startswith(("{", "[")):
+        text = _JSON_ESCAPE.sub(lambda escape: json.loads(f'"{escape[1].lower()}"') if escape[1] else escape[0], text)
     try:
         return _TreeBuilder(path, yaml.parse(text, _LOADER)).document()
     except yaml.MarkedYAMLError as error:

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+import ascmm
 from ascmm import read_shapes
 
 torch = pytest.importorskip("torch")
@@ -20,6 +21,7 @@ SIZES = {
 GQA = {"num_key_value_heads": 2}
 EXPERTS = {"num_experts_per_tok": 3, "moe_intermediate_size": 80}
 DEEPSEEK = EXPERTS | {"n_routed_experts": 8, "first_k_dense_replace": 1, "num_key_value_heads": 6}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 80}
 
 MODELS = [
     ("LlamaForCausalLM", GQA),
@@ -38,6 +40,14 @@ MODELS = [
     ("Glm4MoeForCausalLM", GQA | EXPERTS | {"attention_bias": True}),
     ("DeepseekV2ForCausalLM", DEEPSEEK | {"q_lora_rank": None}),
     ("DeepseekV3ForCausalLM", DEEPSEEK),
+    ("DeepseekV32ForCausalLM", DEEPSEEK),
+    ("DeepseekV4ForCausalLM", EXPERTS | {"n_routed_experts": 8, "o_groups": 2}),
+    ("GptOssForCausalLM", GQA),
+    ("Qwen3NextForCausalLM", GQA | EXPERTS),
+    ("Qwen3_5ForCausalLM", GQA),
+    ("Qwen3_5MoeForCausalLM", GQA | EXPERTS),
+    ("Gemma4ForCausalLM", GQA | {"num_kv_shared_layers": 2, "num_hidden_layers": 12, "use_double_wide_mlp": True}),
+    ("Gemma4ForCausalLM", GQA | GEMMA4_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     ("GPT2LMHeadModel", {}),
     ("BertModel", {}),
     ("BertForMaskedLM", {}),
@@ -47,31 +57,50 @@ MODELS = [
 ]
 
 
-def built_outputs(model):
-    """Output features summed by K and bias, which fusing layers does not change."""
-    outputs = Counter()
+def built_weights(model):
+    """The N, K, layout, bias and number of stacked matrices of each weight that is multiplied."""
     for module in model.modules():
-        weights = dict(module.named_parameters(recurse=False))
+        kind, weights = type(module).__name__, dict(module.named_parameters(recurse=False))
         for name, weight in weights.items():
-            if weight.ndim == 3 and "Experts" in type(module).__name__:
-                outputs[weight.shape[2], False] += weight.shape[1] * model.config.num_experts_per_tok
-            elif weight.ndim == 2 and name == "weight" and not isinstance(module, torch.nn.Embedding):
-                n, k = weight.T.shape if type(module).__name__ == "Conv1D" else weight.shape
-                outputs[k, "bias" in weights] += n
-    return outputs
+            if weight.ndim == 3 and "Experts" in kind:
+                is_kn = getattr(module, "is_transposed", False) or "Llama4" in kind
+                yield *(weight.mT if is_kn else weight).shape[1:], "kn" if is_kn else "nk", False, len(weight)
+            elif groups := getattr(module, "n_groups", 0) if "Linear" in kind else 0:
+                yield len(weight) // groups, weight.shape[1], "nk", False, groups
+            elif weight.ndim == 2 and name in ("weight", "fn", "hc_fn") and not isinstance(module, torch.nn.Embedding):
+                is_kn = kind == "Conv1D"
+                yield *(weight.T if is_kn else weight).shape, "kn" if is_kn else "nk", "bias" in weights, 1
+
+
+def listed_weights(folder):
+    for shape in read_shapes(folder, m=[1], engine="transformers"):
+        problem = shape.problem
+        yield from shape.count * [(problem.n, problem.k, problem.layout, problem.bias, problem.groups * problem.batch)]
 
 
 @pytest.mark.parametrize(("class_name", "options"), MODELS)
 def test_layers_are_those_of_the_real_model(tmp_path, class_name, options):
     model_class = getattr(transformers, class_name)
-    config = model_class.config_class(**SIZES, **options, architectures=[class_name])
+    config = model_class.config_class(**SIZES | options, architectures=[class_name])
     if class_name.startswith("GPT2"):
         del config.intermediate_size  # not one of its keys
     config.save_pretrained(tmp_path)
     with torch.device("meta"):
         model = model_class(config)
+    assert Counter(listed_weights(tmp_path)) == Counter(built_weights(model))
 
-    listed = Counter()
-    for shape in read_shapes([tmp_path], m=[1]):
-        listed[shape.problem.k, shape.problem.bias] += shape.problem.n * shape.count
-    assert listed == built_outputs(model)
+
+def test_tuning_a_config_and_patching_serves_every_layer_exactly(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=50, dtype="float16")
+    config.save_pretrained(tmp_path)
+    db = tmp_path / "tuned.db"
+    ascmm.tune(tmp_path, db, backend="sim", engine="transformers", m=[3], families="direct", trials=1, jobs=1)
+
+    model = transformers.LlamaForCausalLM(config).half()
+    ascmm.patch(model, db)
+    ascmm.reset_stats()
+    with torch.no_grad():
+        model(torch.tensor([[1, 2, 3]]))
+    stats = ascmm.stats()
+    assert (stats.exact, stats.nearest, stats.default, stats.fallbacks) == (7 + 1, 0, 0, {})

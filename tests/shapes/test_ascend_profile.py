@@ -23,23 +23,50 @@ PLAIN = row("MatMulV2", "8,64;96,64", "8,96")
     [
         (PLAIN, "8x96x64 fp16 nk"),
         (row("MatMulV3", "8,64;64,96", "8,96"), "8x96x64 fp16 kn"),
-        (row("MatMul", "64,8;64,96", "8,96"), "8x96x64 fp16 kn"),
+        (row("MatMul", "64,8;64,96", "8,96"), "8x96x64 fp16 kn x_layout=km"),
         (row("MatMulV2", "8,64;64,64", "8,64"), "8x64x64 fp16 nk"),
         (row("MatMulV2", "8,64;96,64;96", "8,96"), "8x96x64 fp16 nk bias"),
         (
             row("MatMulV2", "8,64;96,64;", "8,96", "DT_BF16;DT_BF16;DT_UNDEFINED", out_dtype="FLOAT"),
             "8x96x64 bf16>fp32 nk",
         ),
-        (row("MatMul", "8,64;6,4,16,16", "8,96", formats=NZ), "8x96x64 fp16 nz"),
+        (row("MatMul", "8,64;6,4,16,16", "8,96", formats=NZ), "8x96x64 fp16 kn_nz"),
         (row("MatMul", "8,60;4,6,16,16", "8,90", formats=NZ), "8x90x60 fp16 nz"),
-        (quantised("8,64;3,4,16,32;96", "8,96", "UINT64"), "8x96x64 int8>fp16 nz"),
-        (quantised("2,4,64;3,4,16,32;96;;96", "2,4,96", "UINT64;FLOAT;INT32"), "8x96x64 int8>fp16 nz bias"),
-        (quantised("96,64;3,4,16,32;96;96", "96,96", "FLOAT;FLOAT"), "96x96x64 int8>fp16 nz"),
-        (quantised("96,64;3,4,16,32;96;96;96", "96,96", "FLOAT;FLOAT;FLOAT"), "96x96x64 int8>fp16 nz bias"),
+        (quantised("8,64;2,6,16,32;96", "8,96", "UINT64"), "8x96x64 int8>fp16 nz"),
+        (quantised("8,64;2,4,16,32;64", "8,64", "UINT64"), "8x64x64 int8>fp16 kn_nz"),
+        (quantised("2,4,64;3,4,16,32;96;;96", "2,4,96", "UINT64;FLOAT;INT32"), "8x96x64 int8>fp16 kn_nz bias"),
+        (quantised("96,64;3,4,16,32;96", "96,96", "FLOAT"), "96x96x64 int8>fp16 kn_nz"),
+        (quantised("96,64;3,4,16,32;96;96", "96,96", "FLOAT;FLOAT"), "96x96x64 int8>fp16 kn_nz token_scale"),
+        (quantised("96,64;3,4,16,32;96;96;96", "96,96", "FLOAT;" * 3), "96x96x64 int8>fp16 kn_nz bias token_scale"),
+        (
+            row("QuantBatchMatmulV3", "8,64;64,12;96;8", "8,96", "INT8;INT32;FLOAT;FLOAT", "ND;ND;ND;ND"),
+            "8x96x64 int8>fp16 kn weight_dtype=int4 token_scale",
+        ),
+        (
+            row("WeightQuantBatchMatmulV2", "8,64;64,96;96", "8,96", "HALF;INT8;HALF"),
+            "8x96x64 fp16 kn weight_dtype=int8",
+        ),
+        (row("MatMulV2_ND_ND_FP16_FP16_true_false_all", "8,8;8,8", "8,8"), "8x8x8 fp16 kn x_layout=km"),
+        (row("BatchMatMulV2", "2,3,8,64;2,3,64,96", "2,3,8,96"), "8x96x64 fp16 kn batch=6"),
+        (row("BatchMatMulV2", "2,8,64;96,64", "2,8,96"), "16x96x64 fp16 nk"),
+        (row("TransposeBatchMatMul", "2,8,64;2,64,96", "8,2,96"), "8x96x64 fp16 kn batch=2"),
+        (row("GroupedMatmul", "8,64;4,64,96", "8,96"), "8x96x64 fp16 kn groups=4"),
+        (
+            row("GroupedMatmul", "8,64;4,3,4,16,32;;4,96;4;8", "8,96", "INT8;INT8;INT32;FLOAT;INT64;FLOAT", NZ + ";ND"),
+            "8x96x64 int8>fp16 kn_nz token_scale groups=4",
+        ),
     ],
 )
 def test_each_call_is_worked_out_from_its_tensors_and_counted(listed, text, problem):
     assert listed(HEADER + text + row("Add", "8,64;8,64", "8,64") + text) == {problem: 2}
+
+
+@pytest.mark.parametrize(
+    "op",
+    ["MatMulCommon", "matmul_v3", "Gemm", "aclnnMm_MatMulCommon_MatMulV2", "MatMulV2_ND_ND_FP16_FP16_false_true_all"],
+)
+def test_an_operators_type_has_many_spellings(listed, op):
+    assert listed(HEADER + row(op, "8,64;96,64", "8,96")) == {"8x96x64 fp16 nk": 1}
 
 
 def test_op_summary_spells_its_header_differently(listed):
@@ -49,9 +76,9 @@ def test_op_summary_spells_its_header_differently(listed):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        (row("BatchMatMulV2", "2,8,64;2,64,96", "2,8,96"), "batched"),
-        (row("QuantBatchMatmulV3", "2,8,64;2,64,96", "2,8,96"), "batched"),
-        (row("GroupedMatmul", "8,64;4,64,96", "8,96"), "grouped"),
+        (row("BatchMatMulV2", "8,64;2,64,96", "2,8,96"), "batched, with an operand that is broadcast"),
+        (row("GroupedMatmul", "64,8;8,96", "4,64,96"), "grouped, but not"),
+        (row("MatmulAllReduce", "8,64;64,96", "8,96"), "a custom or fused kernel"),
         (row("my_matmul_kernel", "8,64;64,96", "8,96"), "a custom or fused kernel"),
         (row("MatMulV2", "8,640;96,64", "8,96"), "inconsistent"),
         (row("MatMulV2", "-1,64;96,64", "-1,96"), "a size is zero, or was not recorded"),
@@ -70,4 +97,19 @@ def test_other_matmuls_are_skipped_and_counted_by_reason(listed, caplog, text, r
 )
 def test_level_0_says_how_to_profile_again(read, text):
     with pytest.raises(InputError, match=r"Profile again .*ProfilerLevel\.Level1"):
+        read(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Name,Input Shapes,Call Stack,Host Self Duration(us)\naten::mm,,,1\n", "operator_details.*kernel_details.csv"),
+        ("OP Type,Core Type,Count,Total Time(us)\nMatMul,AI_CORE,1,2\n", "statistics.*kernel_details.csv"),
+        ('[{"ph": "X", "name": "MatMul", "dur": 1}]', "timeline.*kernel_details.csv"),
+        ("hipblaslt-bench --api_method c -m 4 -n 8 -k 2 --transA T --transB N\n", "hipBLASLt"),
+        ("./rocblas-bench -f gemm -m 4 -n 8 -k 2\n", "rocBLAS"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(read, text, message):
+    with pytest.raises(InputError, match=message):
         read(text)

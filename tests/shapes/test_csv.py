@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from ascmm import InputError, Problem, Shape, read_shapes
 from ascmm.dtypes import parse_dtype
+from ascmm.records import LAYOUTS, X_LAYOUTS
 from ascmm.shapes import write_shapes
+from ascmm.shapes.plain_csv import text_to_append
 from ascmm.shapes.table import as_text, from_text
 
 CLEAN = "m,n,k,dtype\n16,4096,512,bf16\n128,512,1024,fp16\n"
@@ -64,6 +66,8 @@ def test_every_way_of_saving_gives_the_same_list(listed, text):
         (CLEAN.replace("k,", "kk,"), "line 1: the header has no column 'k'"),
         (CLEAN.replace("dtype", "M"), "line 1: the header has the column 'm' twice"),
         ("A title\n\nm,n,k,bias\n1,2,3,maybe\n", "line 4: bias must be true or false"),
+        ("m,n,k,layout,trans_b\n1,2,3,kn,T\n", "line 2: trans_b says that the layout is nk"),
+        ("transA,transB,m,n,k,lda,a_type\nT,N,1,2,3,3,f16_r\n", "line 1: .* column-major"),
         ("16,4096,512\n", "line 1: .* needs a header row"),
         ("m,n,k\n", "no usable shape"),
         ("", "no usable shape"),
@@ -89,6 +93,39 @@ def test_options_apply_only_where_a_row_names_none(listed):
     }
 
 
+def test_any_field_may_be_an_option(listed):
+    options = {"dtype": "int8", "out_dtype": "bfloat16", "token_scale": True, "groups": 4}
+    assert listed("m,n,k,groups\n1,2,3,\n1,2,3,1\n", **options) == {
+        "1x2x3 int8>bf16 nk token_scale groups=4": 1,
+        "1x2x3 int8>bf16 nk token_scale": 1,
+    }
+
+
+@pytest.mark.parametrize("option", [{"dtype": "fp16"}, {"m": 4}, {"tp": 2}, {"ep": 2}, {"engine": "transformers"}])
+def test_an_option_that_has_no_effect_says_so(listed, caplog, option):
+    assert listed(CLEAN, **option) == listed(CLEAN)
+    [message] = caplog.messages
+    assert message.startswith(f"--{min(option)} has no effect")
+
+
+@pytest.mark.parametrize("header", ["trans_a,trans_b", "TransA,TransB", "transpose_x1,transpose_x2"])
+@pytest.mark.parametrize(("no", "yes"), ["01", "NT", "nt", ("FALSE", "true")])
+def test_transposes_are_row_major(listed, header, no, yes):
+    text = f"m,n,k,{header}\n1,2,3,{no},{no}\n1,2,3,{no},{yes}\n1,2,3,{yes},{no}\n"
+    assert list(listed(text)) == ["1x2x3 fp16 kn", "1x2x3 fp16 nk", "1x2x3 fp16 kn x_layout=km"]
+
+
+def test_rows_appended_to_a_released_file_keep_their_fields(listed):
+    old = "m,n,k,dtype,count,out_dtype,bias,layout,name\n1,2,3,fp16,1,fp16,false,nk,\n"
+    new = text_to_append([Shape(Problem(1, 2, 3, groups=4))], first_line=old.split()[0])
+    assert listed(old + new) == {"1x2x3 fp16 nk": 1, "1x2x3 fp16 nk groups=4": 1}
+
+
+@pytest.mark.parametrize("name", ["Total", "#1"])
+def test_an_export_may_name_a_shape_anything(read, name):
+    assert read(f"name,m,n,k,dtype,out_dtype,layout\n{name},1,2,3,fp16,fp16,nk\n") == [Shape(Problem(1, 2, 3), name)]
+
+
 def test_a_column_that_is_not_read_is_named(listed, caplog):
     caplog.set_level("INFO")
     assert listed("m,n,k,type,\n1,2,3,bf16,\n") == {"1x2x3 fp16 nk": 1}
@@ -107,7 +144,10 @@ def test_a_row_that_may_be_a_comment_is_not_lost_in_silence(listed, caplog):
 
 sizes = st.integers(1, 2**24)
 dtypes = st.sampled_from(["fp16", "bf16", "int8", "fp8"])
-problems = st.builds(Problem, sizes, sizes, sizes, dtypes, dtypes, st.booleans(), st.sampled_from(["nk", "nz"]))
+flags, layouts, x_layouts = st.booleans(), st.sampled_from(LAYOUTS), st.sampled_from(X_LAYOUTS)
+problems = st.builds(
+    Problem, sizes, sizes, sizes, dtypes, dtypes, flags, layouts, x_layouts, dtypes, flags, sizes, sizes
+)
 names = st.text("=+-@'\",;# aé名").map(lambda name: " ".join(name.split()))
 shape_lists = st.lists(st.builds(Shape, problems, names, sizes), min_size=1, unique_by=lambda s: s.problem)
 
@@ -124,7 +164,7 @@ def test_a_written_list_reads_back_even_when_appended_to_itself(tmp_path_factory
 def test_a_formula_is_written_as_text():
     stream = io.StringIO()
     write_shapes([Shape(Problem(1, 2, 3), "=cmd()")], stream)
-    assert stream.getvalue().endswith(",'=cmd()\n")
+    assert stream.getvalue().count(",'=cmd(),") == 1
 
 
 @given(st.text("=+-@' \t\ra"))

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from ascmm import InputError, Problem, Shape, read_shapes
@@ -77,6 +79,27 @@ def test_an_entry_outranks_the_file_and_the_file_the_options(read):
         Shape(Problem(1, 96, 32, "int8", "fp16", True, "nz"), "qkv", 32),
         Shape(Problem(16, 96, 32, "int8", "fp16", True, "nz"), "qkv", 32),
     ]
+
+
+def test_every_field_is_a_key_of_an_entry_and_of_the_file(listed):
+    text = """
+        dtype: int8
+        out_dtype: bf16
+        shapes:
+          - {shape: 1x2x3, layout: kn_nz, token_scale: true, groups: 4}
+          - {shape: 1x2x3, weight-dtype: int4}
+          - {shape: 1x2x3, dtype: bf16, x_layout: km, batch: 2}
+    """
+    assert list(listed(text)) == [
+        "1x2x3 int8>bf16 kn_nz token_scale groups=4",
+        "1x2x3 int8>bf16 nk weight_dtype=int4",
+        "1x2x3 bf16 nk x_layout=km batch=2",
+    ]
+
+
+@pytest.mark.parametrize("name", ["\N{ROCKET} q", r"\ud83d\ude80"])
+def test_a_name_from_json_dump_reads_as_written(read, name):
+    assert read(json.dumps([{"name": name, "shape": [1, 2, 3]}])) == [Shape(Problem(1, 2, 3), name)]
 
 
 def test_an_import_may_start_at_the_home_folder(listed, tmp_path, monkeypatch):

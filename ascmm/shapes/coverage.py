@@ -1,0 +1,69 @@
+"""What share of a model's or a profile's work can be tuned, and what is left."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ascmm.operations import operation_of
+from ascmm.records import Problem
+
+MOST_LINES = 10
+NOT_A_MATMUL = "not a matmul"
+
+
+class Work(NamedTuple):
+    name: str
+    amount: float
+    problem: Problem | None = None
+    why_not: str = ""  # if the reader already knows that it cannot be tuned
+
+
+class Untunable(NamedTuple):
+    name: str
+    share: float
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Coverage:
+    source: str
+    measure: str  # what the amounts are, as in "the kernel time"
+    work: list[Work]
+
+    def untunable(self) -> list[Untunable]:
+        """Largest first."""
+        total = sum(each.amount for each in self.work)
+        shares: dict[tuple[str, str], float] = defaultdict(float)
+        for name, amount, problem, why_not in self.work:
+            if amount and (reason := why_not or operation_of(problem).why_untunable(problem)):
+                shares[name, reason] += amount / total
+        return sorted((Untunable(name, share, why) for (name, why), share in shares.items()), key=lambda x: -x.share)
+
+    def to_dict(self) -> dict[str, Any]:
+        left = self.untunable()
+        return {
+            "source": self.source,
+            "measure": self.measure,
+            "tunable_share": _remainder(left),
+            "untunable": [each._asdict() for each in left],
+        }
+
+    def __str__(self) -> str:
+        left = self.untunable()
+        tunable = _remainder(left)
+        summary = f"{self.source}: {tunable:.1%} of {self.measure} can be tuned"
+        other_operators = sum(each.share for each in left if each.reason == NOT_A_MATMUL)
+        if tunable and other_operators:
+            summary += f" ({tunable / (tunable + _sum_of_matmuls(left)):.1%} of that of the matmuls)"
+        lines = [f"{each.share:8.1%}  {each.name}: {each.reason}" for each in left[:MOST_LINES]]
+        if rest := left[MOST_LINES:]:
+            lines.append(f"{sum(each.share for each in rest):8.1%}  in {len(rest)} smaller parts")
+        return "\n".join([summary + (". Not tunable:" if left else "."), *lines])
+
+
+def _remainder(left: list[Untunable]) -> float:
+    return max(round(1 - sum(each.share for each in left), 12), 0.0)
+
+
+def _sum_of_matmuls(left: list[Untunable]) -> float:
+    return sum(each.share for each in left if each.reason != NOT_A_MATMUL)

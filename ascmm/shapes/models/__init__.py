@@ -1,0 +1,1 @@
+"""The matmuls that a server runs for a Hugging Face model, worked out from its config."""

@@ -1,0 +1,160 @@
+"""Which scheme each module of a checkpoint is quantised with: by ModelSlim, compressed-tensors or MindIE."""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from reprlib import repr as brief
+from typing import Any, NamedTuple
+
+from ascmm.errors import InputError
+from ascmm.shapes.models.families import Model
+from ascmm.shapes.text_file import open_text
+
+DESCRIPTION = "quant_model_description"
+MAX_DESCRIPTION_CHARACTERS = 128 * 2**20  # it names three tensors for each projection of each expert
+
+
+class Scheme(NamedTuple):
+    """How a weight is stored, and what that makes of its matmul."""
+
+    name: str
+    weight_dtype: str = ""  # int8 or int4, with int8 x. Without one, the layer is listed in the model's dtype
+    token_scale: bool = False
+    offset_bias: bool = False  # the zero point of x is folded into an int32 bias
+    exact: bool = False  # the listed problem is the one that runs
+    assumed: bool = False  # the files do not say that this module has it
+
+    @property
+    def bits(self) -> int:
+        """Of a stored weight, as in W4A16, fp8 or mxfp4; or 0 where the name does not say."""
+        bits = re.search(r"(?:^w|fp|int)([1-8])(?!\d)", self.name, re.IGNORECASE)
+        return int(bits[1]) if bits else 0
+
+
+FLOAT = Scheme("FLOAT", exact=True)
+STATIC = Scheme("W8A8", "int8", offset_bias=True, exact=True)
+DYNAMIC = Scheme("W8A8_DYNAMIC", "int8", token_scale=True, exact=True)
+INT4 = Scheme("W4A8_DYNAMIC", "int4", token_scale=True)  # it has a correction term, and may have scales along K
+# W8A8S has sparse weights, stored densely. A mixed checkpoint runs dynamically, except on a node that only decodes.
+_SCHEMES = {scheme.name: scheme for scheme in (FLOAT, STATIC, DYNAMIC, INT4)}
+_SCHEMES |= {"W8A8S": STATIC, "W8A8_MIX": DYNAMIC, "W8A8_PDMIX": DYNAMIC}
+
+SchemeOf = Callable[[int | None, str], Scheme]  # from a layer's index, and a module's name as `Linear` has it
+
+_WEIGHT = re.compile(
+    r"(?:.*?\b(?:layers?|h)\.(?P<index>\d{1,6})\.(?P<module>.+?)|(?:.*\.)?(?:lm_)?head)(?:\.weight(?:_packed)?)?"
+)
+_OTHER_TOWER = re.compile(r"visual|vision|audio|talker|mtp")
+# Where checkpoints keep a language model's layers, alone and beside other towers.
+_LAYERS = ("model.layers", "transformer.h", "transformer.encoder.layers", "gpt_neox.layers", "layers")
+_NESTED_LAYERS = ("model.language_model.layers", "language_model.model.layers", "model.layers", "thinker.model.layers")
+
+
+def find_quantisation(model: Model, folder: Path, engine: str) -> SchemeOf:
+    config = model.get("quantization_config", "compression_config")
+    config = config if isinstance(config, dict) else {}
+    named = str(model.get("quantize") or "")[:40].lower()
+    for path in folder / f"{DESCRIPTION}_{named}.json", folder / f"{DESCRIPTION}.json":
+        if os.path.isfile(path):  # noqa: PTH113, since Path's raises on a folder that may not be searched
+            with open_text(path) as file:
+                return _described(model, file.json(MAX_DESCRIPTION_CHARACTERS))
+    if any(key.endswith(".weight") for key in config):  # older ModelSlim checkpoints hold the description here
+        return _described(model, config)
+    if named:
+        return _assumed(model)
+    if "config_groups" in config and engine == "vllm":  # transformers turns the weights back to floats
+        return _compressed_tensors(model, config)
+    if not config:
+        return lambda _index, _module: FLOAT
+    bits = f" int{config['bits']}" if "bits" in config else ""
+    method = Scheme(f"{config.get('quant_method') or 'an unnamed method'}{bits}"[:40])
+    kept = config.get("modules_to_not_convert")
+    kept = [str(name).rpartition("*")[2] for name in kept] if isinstance(kept, list) else []
+    return lambda _, module: FLOAT if any(name and name in f".{module}" for name in [*kept, "lm_head"]) else method
+
+
+def _scheme(name: str, module: str) -> Scheme:
+    """As vllm-ascend runs it. Only experts multiply int8 by int4, and they always have a scale per token."""
+    name = name[:40].upper()
+    scheme = _SCHEMES.get(name, Scheme(name))
+    if ".experts." not in module:
+        return Scheme(name) if scheme is INT4 else scheme
+    return DYNAMIC if scheme is STATIC else scheme
+
+
+def _described(model: Model, description: dict[str, Any]) -> SchemeOf:
+    """ModelSlim's file maps each `<module>.weight` to its scheme."""
+    names = {}
+    for key, name in description.items():
+        if (weight := _WEIGHT.fullmatch(key)) and not _OTHER_TOWER.search(key):
+            names[weight["index"] and int(weight["index"]), weight["module"] or "lm_head"] = str(name)
+
+    def scheme_of(index: int | None, module: str) -> Scheme:
+        stacked = re.sub(r"experts\.0\.(gate|up)_", "experts.gate_up_", module).replace("experts.0.", "experts.")
+        for spelling in model.stored_name(module), module, stacked:
+            if name := names.get((index, spelling)):
+                return _scheme(name, module)
+        return FLOAT if index is None else Scheme(f"a scheme that {DESCRIPTION}.json does not name")
+
+    return scheme_of
+
+
+def _assumed(model: Model) -> SchemeOf:
+    """MindIE's config names the scheme, but only the description says which layers were left as floats."""
+
+    def scheme_of(index: int | None, module: str) -> Scheme:
+        part = "moe_quantize" if ".experts." in module else "mla_quantize" if "self_attn" in module else "quantize"
+        scheme = _scheme(str(model.get(part, "quantize")), module)
+        if index is None or scheme is FLOAT:
+            return FLOAT
+        return scheme._replace(name=f"{scheme.name}, assumed since {DESCRIPTION}.json is missing", assumed=True)
+
+    return scheme_of
+
+
+def _compressed_tensors(model: Model, config: dict[str, Any]) -> SchemeOf:
+    """Each group gives a scheme to its `targets`: classes, names or `re:` patterns. `ignore` takes modules back out."""
+    try:
+        is_ignored = _matcher(config.get("ignore") or [])
+        groups = [(group, _matcher(group["targets"])) for group in config["config_groups"].values()]
+        schemes = [(_group_scheme(group), matches) for group, matches in groups]
+    except (AttributeError, KeyError, TypeError):
+        raise InputError("the config_groups of quantization_config are not as compressed-tensors writes them") from None
+    prefixes = _NESTED_LAYERS if model.nested else _LAYERS
+
+    def scheme_of(index: int | None, module: str) -> Scheme:
+        names = [f"{prefix}.{index}.{model.stored_name(module)}" for prefix in prefixes]
+        if index is None or is_ignored(names):  # vllm-ascend never quantises the head by this config
+            return FLOAT
+        for candidates in names, ["Linear", "FusedMoE"] if ".experts." in module else ["Linear"]:
+            for name, matches in schemes:
+                if matches(candidates):
+                    return _scheme(name, module)._replace(offset_bias=False)
+        return FLOAT
+
+    return scheme_of
+
+
+def _group_scheme(group: dict[str, Any]) -> str:
+    """The scheme under ModelSlim's name."""
+    weights, inputs = group["weights"], group.get("input_activations") or {}
+    name = f"W{weights['num_bits']}A{inputs.get('num_bits', 16)}"
+    if weights.get("type", "int") != "int":
+        name += f"_FP{weights['num_bits']}"
+    elif inputs.get("symmetric") is False:
+        name += "_ASYMMETRIC"
+    elif weights.get("strategy") not in (None, "channel", "tensor") and name == "W8A8":
+        name += "_PER_GROUP"
+    return name + "_DYNAMIC" * bool(inputs.get("dynamic"))
+
+
+def _matcher(targets: list[str]) -> Callable[[list[str]], bool]:
+    """Tells whether any of a module's names is among these."""
+    targets = [targets] if isinstance(targets, str) else targets
+    try:
+        patterns = [re.compile(target.removeprefix("re:")) for target in targets if target.startswith("re:")]
+    except re.error as error:
+        raise InputError(f"quantization_config has the bad pattern {brief(error.pattern)}: {error.msg}") from None
+    literals = set(targets)
+    return lambda names: any(name in literals or any(each.match(name) for each in patterns) for name in names)
