@@ -125,6 +125,10 @@ class Problem:
         return "uint64" if self.out_dtype == "fp16" and not self.token_scale else "fp32"
 
     @property
+    def scaled_by_vectors(self) -> bool:
+        return self.scaled and self.scale_dtype == "fp32"
+
+    @property
     def depth_unit(self) -> int:
         """The multiple to which a depth along K is held."""
         transposes = self.layout in ("kn", "kn_nz") or self.x_layout == "km"

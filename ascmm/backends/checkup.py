@@ -23,6 +23,12 @@ ROUND = sorted(
     product((100, 256, 1, 16, 1024), (512, 768, 128, 4096), (1024, 768, 128, 4096)),
     key=lambda sizes: sizes[0] * sizes[1] * sizes[2] > 2**28,
 )
+# Each family that takes one of these gets it too.
+VARIANTS = (
+    Problem(70, 272, 600, "int8", "fp16", layout="kn_nz", token_scale=True, groups=4),
+    Problem(70, 272, 601, "int8", "fp16", weight_dtype="int4"),
+    Problem(70, 273, 600, "int8", "bf16", layout="kn", x_layout="km", weight_dtype="int4", token_scale=True),
+)
 MOST_CONFIGS = 256  # of a family's space, in which to look for a legal one
 
 
@@ -32,6 +38,9 @@ def examine(backend: Backend, target: Target) -> Iterator[tuple[Problem, Config,
     for dtypes, name in product(PAIRS, families()):
         for problem, config in _cases(name, dtypes, target):
             cases.setdefault(problem, []).append(config)
+    for problem, name in product(VARIANTS, families()):
+        if found := _some_config(name, problem, target):
+            cases.setdefault(problem, []).append(found)
     for problem, configs in cases.items():
         for config, result in zip(configs, backend.measure(problem, target, configs, samples=3), strict=True):
             done = result.checked or result.status != "ok"

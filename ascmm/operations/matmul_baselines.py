@@ -11,7 +11,8 @@ from ascmm.records import Problem, Target
 def hand_rule(problem: Problem, target: Target) -> Baseline:
     """The fixed dispatch rule of PyAsc's linear example. For a variant, CATLASS's tiling stands in."""
     if problem.variants:
-        return problem, {"family": "direct", **catlass_knobs(problem)}
+        family = "w4a8" if problem.weight_dtype == "int4" else "w8a8" if problem.scaled_by_vectors else "direct"
+        return problem, {"family": family, **catlass_knobs(problem)}
     m, n, k, cores = problem.m, problem.n, problem.k, target.cores
 
     def tiles(rows: int, columns: int) -> int:

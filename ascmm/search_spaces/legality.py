@@ -96,7 +96,8 @@ def default_configs(problem: AnyProblem, target: Target, names: Iterable[str]) -
 def default_config(problem: AnyProblem, target: Target) -> Config | None:
     """The defaults of the first kernel that can run the problem."""
     # Ours first: listing all families imports every installed plugin.
-    found = default_configs(problem, target, ["direct", "mdl"]) or default_configs(problem, target, families())
+    found = default_configs(problem, target, ["direct", "mdl", "w8a8", "w4a8"])
+    found = found or default_configs(problem, target, families())
     return next((config for config in found if config.knobs), None)
 
 

@@ -15,6 +15,7 @@ from ascmm.kernels import frontend
 from ascmm.provenance import pyasc_is_dev
 from ascmm.search_spaces import resolve
 from tests.kernels.strategies import TARGET
+from tests.kernels.test_mixed import MIXED_FORMS, family_of
 from tests.kernels.test_numbers import DIRECT_FORMS, MATMUL_API_FORMS
 from tests.kernels.test_variants import FORMS
 
@@ -52,6 +53,12 @@ def test_the_emitted_code_is_valid_cpp(form, config):
 @pytest.mark.parametrize("fields", [FORMS[index] for index in (0, 4, 7, 10)], ids=str)
 def test_the_emitted_code_of_a_variant_is_valid_cpp(fields):
     assert syntax_errors(source(Problem(64, 256, 1024, **fields), family="direct")) == ""
+
+
+@pytest.mark.parametrize("fields", [MIXED_FORMS[index] for index in (3, 4, 5)], ids=str)
+def test_the_emitted_code_of_a_mixed_kernel_is_valid_cpp(fields):
+    problem = Problem(64, 256, 1024, "int8", **fields)
+    assert syntax_errors(source(problem, family=family_of(problem), unit_flag=0)) == ""
 
 
 def test_the_syntax_check_sees_into_inline_fragments():

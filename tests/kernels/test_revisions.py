@@ -17,6 +17,8 @@ PINNED = {
     "direct": ("ed413f05a34c", "0ebc45944e69"),
     "norm": ("2cab9cf8fec5", "4f558c7b24d8"),
     "mdl": ("2cab9cf8fec5", "b63ecb129e13"),
+    "w8a8": ("640e4463cf38", "640e4463cf38"),
+    "w4a8": ("f520306935e9", "f520306935e9"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),
@@ -24,6 +26,9 @@ PROBLEMS = [
     Problem(16, 512, 2048, "bf16", "bf16", True, "nz"),
     Problem(300, 80, 520, "fp32", "fp32", False, "nk"),
     Problem(48, 768, 1024, "int8", "fp16", True, "nz"),
+    Problem(300, 1000, 520, "int8", "bf16", layout="kn_nz", token_scale=True),
+    Problem(300, 1000, 520, "int8", "bf16", True, token_scale=True, groups=5),
+    Problem(300, 1000, 520, "int8", "bf16", False, "kn", "km", "int4", token_scale=True),
 ]
 KNOBS = [{}, {"unit_flag": 1, "l0c_stages": 1}, {"unit_flag": 0, "split_k": 2}, {"unit_flag": 0, "k_reorder": 0}]
 

@@ -31,11 +31,12 @@ STACKS = {"groups": st.integers(2, 7), "batch": st.integers(2, 4)}
 GROUPED = Problem(40, 40, 70, groups=4)
 
 
-def run_with(problem, inputs, **arguments):
+def run_with(problem, inputs, family="direct", **arguments):
     """With some of the launch's arguments replaced, as a torch op does."""
-    launch = kernels.plan(problem, TARGET, resolve(problem, TARGET, {"family": "direct", "tile_m": 16, "blocks": 3}))
+    launch = kernels.plan(problem, TARGET, resolve(problem, TARGET, {"family": family, "tile_m": 16, "blocks": 3}))
     y = np.zeros((problem.batch * problem.m, problem.n), NUMPY_DTYPES[problem.out_dtype])
     buffers = {name: Buffer(np.ascontiguousarray(array)) for name, array in (inputs | {"y": y}).items()}
+    buffers |= {spec.name: simulator.workspace(spec.size_bytes) for spec in launch.workspaces}
     simulator.execute(sim.make_call(replace(launch, arguments=launch.arguments | arguments), TARGET, buffers))
     return y
 

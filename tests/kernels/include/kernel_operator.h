@@ -11,13 +11,19 @@
 
 struct half { explicit half(double); };
 struct bfloat16_t {};
-enum pipe_t { PIPE_M, PIPE_MTE1, PIPE_ALL };
+enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX, PIPE_ALL };
 enum QuantMode_t { NoQuant = 0, F322F16 = 1, VDEQF16 = 10, F322BF16 = 16 };
+extern const int32_t g_coreType;
 void set_ffts_base_addr(uint64_t);
 
 namespace AscendC {
-enum class TPosition { GM, A1, A2, B1, B2, C1, C2, CO1 };
-enum class HardEvent { MTE2_MTE1, MTE1_MTE2, MTE1_M, M_MTE1, M_FIX, FIX_M, MTE2_FIX, FIX_MTE2 };
+enum class TPosition { GM, A1, A2, B1, B2, C1, C2, CO1, VECCALC };
+enum class HardEvent {
+  MTE2_MTE1, MTE1_MTE2, MTE1_M, M_MTE1, M_FIX, FIX_M, MTE2_FIX, FIX_MTE2, MTE2_V, V_MTE2, V_MTE3, MTE3_V
+};
+enum class RoundMode { CAST_NONE, CAST_RINT };
+constexpr int32_t AIC = 1;
+struct int4b_t {};
 enum class CO2Layout { NZ, ROW_MAJOR };
 struct TPipe {};
 
@@ -75,4 +81,22 @@ template <class T, class U, const FixpipeConfig& = CFG_ROW_MAJOR>
 void Fixpipe(const GlobalTensor<T>&, const LocalTensor<U>&, const FixpipeParamsV220&);
 template <class T, class U, const FixpipeConfig& = CFG_ROW_MAJOR>
 void Fixpipe(const GlobalTensor<T>&, const LocalTensor<U>&, const LocalTensor<uint64_t>&, const FixpipeParamsV220&);
+
+template <uint8_t mode, pipe_t> void CrossCoreSetFlag(uint16_t);
+template <uint8_t mode, pipe_t> void CrossCoreWaitFlag(uint16_t);
+
+struct DataCopyExtParams { DataCopyExtParams(uint16_t, uint32_t, uint32_t, uint32_t, uint32_t); };
+template <class T> struct DataCopyPadExtParams { DataCopyPadExtParams(bool, uint8_t, uint8_t, T); };
+struct BinaryRepeatParams { BinaryRepeatParams(uint8_t, uint8_t, uint8_t, uint8_t, uint8_t, uint8_t); };
+struct BrcbRepeatParams { BrcbRepeatParams(uint16_t, uint16_t); };
+
+template <class T> void DataCopy(const GlobalTensor<T>&, const LocalTensor<T>&, uint32_t count);
+template <class T>
+void DataCopyPad(const LocalTensor<T>&, const GlobalTensor<T>&, const DataCopyExtParams&, const DataCopyPadExtParams<T>&);
+template <class T> void DataCopyPad(const GlobalTensor<T>&, const LocalTensor<T>&, const DataCopyExtParams&);
+template <class T, class U> void Cast(const LocalTensor<T>&, const LocalTensor<U>&, const RoundMode&, uint32_t count);
+template <class T> void Brcb(const LocalTensor<T>&, const LocalTensor<T>&, uint8_t repeats, const BrcbRepeatParams&);
+template <class T, bool isSetMask = true>
+void Mul(const LocalTensor<T>&, const LocalTensor<T>&, const LocalTensor<T>&, uint64_t mask, uint8_t repeats,
+         const BinaryRepeatParams&);
 }  // namespace AscendC

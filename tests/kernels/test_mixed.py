@@ -1,0 +1,77 @@
+"""`w8a8` and `w4a8`: the kernels whose vector cores scale the sums, or widen the weights."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ascmm import Problem
+from ascmm.backends import sim
+from ascmm.search_spaces import IllegalConfig, default_config, hand_rule, resolve
+from tests.kernels.oracle import assert_close, assert_right, example
+from tests.kernels.strategies import TARGET, legal_configs, problems, routings
+from tests.kernels.test_variants import run_with
+
+MIXED_FORMS = [
+    {"out_dtype": "bf16", "layout": "kn_nz", "token_scale": True},
+    {"out_dtype": "fp16", "bias": True, "layout": "kn", "x_layout": "km", "token_scale": True},
+    {"out_dtype": "bf16", "bias": True, "layout": "nz"},
+    {"out_dtype": "bf16", "bias": True, "token_scale": True, "groups": 5},
+    {"out_dtype": "fp16", "bias": True, "weight_dtype": "int4"},
+    {"out_dtype": "bf16", "layout": "kn", "x_layout": "km", "weight_dtype": "int4", "token_scale": True},
+]
+
+
+def family_of(problem):
+    return "w4a8" if problem.weight_dtype == "int4" else "w8a8"
+
+
+@pytest.mark.parametrize("fields", MIXED_FORMS, ids=str)
+@settings(max_examples=8)
+@given(data=st.data())
+def test_a_mixed_kernel_is_right_for_any_shape_routing_and_legal_config(fields, data):
+    groups = {"groups": st.integers(2, 7)} if "groups" in fields else {}
+    problem = data.draw(problems("int8", **fields | groups))
+    assert_right(problem, data.draw(legal_configs(problem, family_of(problem))), data.draw(routings(problem)))
+
+
+@pytest.mark.parametrize("fields", MIXED_FORMS, ids=str)
+def test_the_tuners_check_passes_the_baseline_on_odd_sizes(fields):
+    problem = Problem(41, 71, 87, "int8", **fields)
+    result = sim.SimBackend().check(problem, TARGET, hand_rule(problem, TARGET)[1])
+    assert (result.status, result.reason, result.checked) == ("ok", "", True)
+
+
+@pytest.mark.parametrize("stages", [1, 8])
+def test_both_rings_come_round_while_a_vector_core_and_a_block_have_no_work(stages):
+    knobs = {"tile_n": 32, "tile_k": 32, "sum_stages": stages, "weight_stages": stages, "unit_flag": 0}
+    assert_right(Problem(33, 161, 65, "int8", **MIXED_FORMS[5]), {"family": "w4a8", "tile_m": 32, "blocks": 1, **knobs})
+    assert_right(Problem(2, 9, 1, "int8", **MIXED_FORMS[5]), {"family": "w4a8", "blocks": 3, **knobs})
+
+
+def test_running_totals_reach_the_vector_cores_too():
+    problem = Problem(40, 40, 70, "int8", **MIXED_FORMS[3])
+    inputs, expected = example(problem, [17, 0, 3, 11, 0])
+    totals = inputs | {"counts": inputs["counts"].cumsum()}
+    assert_close(problem, run_with(problem, totals, "w8a8", cumulative=1), expected)
+
+
+def test_the_fixpipe_keeps_the_scaling_that_it_can_do():
+    static = Problem(8, 64, 64, "int8", "fp16", layout="kn_nz")
+    others = [replace(static, out_dtype="bf16"), replace(static, token_scale=True)]
+    assert [default_config(each, TARGET).family for each in (static, *others)] == ["direct", "w8a8", "w8a8"]
+
+
+@pytest.mark.parametrize(
+    ("knobs", "reason"),
+    [
+        ({"sum_piece": 64, "tile_n": 256}, "overflow UB"),
+        ({"weight_piece": 512}, "overflow UB"),
+        ({"sum_stages": 9}, "at most 8 stages"),
+        ({"sum_piece": 256}, "at most 255 rows"),
+    ],
+)
+def test_rules(knobs, reason):
+    with pytest.raises(IllegalConfig, match=reason):
+        resolve(Problem(128, 4096, 512, "int8", **MIXED_FORMS[5]), TARGET, {"family": "w4a8", **knobs})
