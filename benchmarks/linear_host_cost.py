@@ -1,76 +1,96 @@
-"""What does a warm `ascmm.linear` cost the host, beside PyAsc's own `kernel[...]()`?
+"""What does a warm eager call cost the host, beside the vendor's op?
 
-    python benchmarks/linear_host_cost.py
+    python -m tests.standin.acl --idle python benchmarks/linear_host_cost.py
 
-Both run over the tests' stand-in for CANN, whose launch does nothing, so the figures are Python and ctypes
-time alone. `linear` runs `direct` at 16x4096x4096. PyAsc launches an empty kernel with as many pointers and
-integers, and is handed its output. `linear` allocates its own; the stand-in's allocator is slow Python where
-torch_npu's is C++, so the figure is given with it, and with torch's CPU allocator in its place.
-The calls take turns, and the best of 15 rounds counts.
+It needs the real torch_npu wheel. The libraries under that are the tests' stand-ins, in which device work costs
+nothing, so the figures are the time of Python, torch and torch_npu on the calling thread. Each call is timed alone, and
+after another operator as in a model: our launch then waits until torch_npu's queue has sent that operator on.
+The calls take turns, and the best of 200 rounds counts.
 """
 
 import sys
 import tempfile
 import timeit
+from functools import partial
 from pathlib import Path
-from unittest import mock
 
-import asc
 import torch
-from asc.runtime import config
+import torch_npu
+from torch.nn import functional
 
 import ascmm
-from ascmm import kernels
+from ascmm.records import VENDOR, Problem
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from tests.dispatch.samples import winner, write
-from tests.standin import Host, build_toolkit
 
-M, N, K = 16, 4096, 4096
-
-
-@asc.jit
-def idle(
-    x: asc.GlobalAddress, weight: asc.GlobalAddress, bias: asc.GlobalAddress, scale: asc.GlobalAddress,
-    y: asc.GlobalAddress, m: int, n: int, k: int, tile_m: int, tile_n: int, tile_k: int, base_k: int,
-    l1_stages: int, l0_stages: int, l0c_stages: int, swizzle: int, split_k: int, stagger: int, keep_x: int,
-):  # fmt: skip
-    pass
+N, K, STACK = 4096, 4096, 4
+SERVED, VENDOR_WINS, SMALL_GAIN, UNTUNED = 16, 32, 64, 1000  # values of M
+ROUNDS, CALLS = 200, 50
 
 
-def best_times_us(folder):
-    import torch_npu  # noqa: F401
+def empty(*shape, dtype=torch.float16):
+    return torch.empty(shape, dtype=dtype, device="npu")
 
-    tuned = winner((M, N, K), {"family": "direct"}, backend="npu", vendor_us=20.0)
-    path = write(folder / "tuned.db", [tuned])
-    x, weight, y = (torch.zeros(shape, dtype=torch.float16).to("npu") for shape in ((M, K), (N, K), (M, N)))
 
-    as_it_is, native, empty, cpu = ascmm.load(path), ascmm.load(path), torch.empty, torch.device("cpu")
-    ascmm.warm_up(as_it_is)
-    with mock.patch("torch.empty", lambda shape, dtype, device: empty(shape, dtype=dtype, device=cpu)):
-        ascmm.linear(x, weight, table=native)
-    assert ascmm.linear(x, weight, table=native).is_cpu  # the launcher keeps the allocator that it first saw
+def table_in(folder):
+    measured = partial(winner, config={"family": "direct", "split_k": 1}, backend="npu", vendor_us=500.0)
+    variants = [{}, {"dtype": "int8", "out_dtype": "fp16"}, {"groups": STACK}, {"batch": STACK, "layout": "kn"}]
+    winners = [measured(Problem(SERVED, N, K, **variant)) for variant in variants]
+    winners += [measured((VENDOR_WINS, N, K), config=VENDOR), measured((SMALL_GAIN, N, K), vendor_us=11.0)]
+    return ascmm.load(write(Path(folder, "tuned.db"), winners))
 
-    config.set_platform(config.Backend.NPU)
-    stream, launch = asc.lib.runtime.current_stream(), kernels.plan(tuned.problem, tuned.target, tuned.config)
-    arguments = x, weight, x, x, y, *(each for each in launch.arguments.values() if isinstance(each, int))
-    calls = {
-        "kernel[...]()": lambda: idle[launch.blocks, stream](*arguments),
-        "linear, with a C++ allocator": lambda: ascmm.linear(x, weight, table=native),
-        "linear, with the stand-in's allocator": lambda: ascmm.linear(x, weight, table=as_it_is),
+
+def calls_by_name():
+    """The vendor's calls, each followed by ours with what `ascmm.stats()` must say of them, and the target."""
+    x, weight, stack = empty(SERVED, K), empty(N, K), empty(STACK, N, K)
+    x8, weight8, scale = empty(SERVED, K, dtype=torch.int8), empty(K, N, dtype=torch.int8), empty(N, dtype=torch.int64)
+    counts, a, b = empty(STACK, dtype=torch.int64), empty(STACK, SERVED, K), empty(STACK, K, N)
+    grouped = partial(torch_npu.npu_grouped_matmul, group_list=counts, group_list_type=1, group_type=0, split_item=2)
+    return {
+        "F.linear": (partial(functional.linear, x, weight), None, None),
+        "linear": (partial(ascmm.linear, x, weight), "exact", 2),
+        "linear, vendor wins": (partial(ascmm.linear, empty(VENDOR_WINS, K), weight), "vendor wins", 1.3),
+        "linear, small gain": (partial(ascmm.linear, empty(SMALL_GAIN, K), weight), "host time", 1.3),
+        "linear, not tuned": (partial(ascmm.linear, empty(UNTUNED, K), weight), "no evidence", 1.3),
+        "linear, as an op": (partial(torch.ops.ascmm.linear, x, weight), "exact", None),
+        "npu_quant_matmul": (partial(torch_npu.npu_quant_matmul, x8, weight8, scale, output_dtype=x.dtype), None, None),
+        "quant_linear": (partial(ascmm.quant_linear, x8, weight8.view(N, K), scale), "exact", None),
+        "npu_grouped_matmul": (partial(grouped, [x], [b]), None, None),
+        "grouped_linear": (partial(ascmm.grouped_linear, x, stack, counts), "exact", None),
+        "torch.bmm": (partial(torch.bmm, a, b), None, None),
+        "bmm": (partial(ascmm.bmm, a, b), "exact", None),
     }
-    rounds = [{name: timeit.timeit(call, number=100) / 100 for name, call in calls.items()} for _ in range(15)]
-    assert not ascmm.stats().fallbacks
-    return {name: 1e6 * min(each[name] for each in rounds) for name in calls}
+
+
+def time_us(call):
+    torch.npu.synchronize()
+    return timeit.timeit(call, number=CALLS) / CALLS * 1e6
+
+
+@torch.inference_mode()
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        ascmm.use(table_in(folder))
+    calls, other_operator = calls_by_name(), partial(functional.linear, empty(16, 16), empty(16, 16))
+    for name, (call, outcome, _) in calls.items():
+        ascmm.reset_stats()
+        call()
+        assert ("exact" if ascmm.stats().exact else next(iter(ascmm.stats().fallbacks), None)) == outcome, name
+    alone, after = {name: [] for name in calls}, {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        for name, (call, _, _) in calls.items():
+            alone[name].append(time_us(call))
+            after[name].append(time_us(lambda: (other_operator(), call())))  # noqa: B023
+    print(f"{'':22}{'alone':>9}{'ratio':>7}{'target':>8}   extra after another operator")
+    for name, (_, outcome, target) in calls.items():
+        if outcome is None:
+            vendors = name
+        ratio, extra_us = min(alone[name]) / min(alone[vendors]), min(after[name]) - min(after[vendors])
+        against = f"{ratio:7.2f}{target or '':>8}{extra_us:8.1f} us" if outcome else ""
+        print(f"{name:22}{min(alone[name]):6.1f} us{against}")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        with Host(build_toolkit(folder / "toolkit"), folder, idle=True).process() as host:
-            times_us = host.submit(best_times_us, folder).result()
-    pyasc_us = times_us.pop("kernel[...]()")
-    print(f"kernel[...](): {pyasc_us:.1f} us")
-    for label, time_us in times_us.items():
-        print(f"{label}: {time_us:.1f} us, {time_us / pyasc_us:.3f} of that (target 0.2)")
+    main()

@@ -19,6 +19,8 @@ Run = Callable[..., Tensor]
 # torch_npu submits its operators from a background queue. Asking for the stream drains that queue, which puts
 # our launch behind them; so ask before every launch. Its own compiled graphs use the same call.
 current_stream: Callable[[int], int] = torch_npu._C._npu_getCurrentRawStream
+current_device: Callable[[], int] = torch_npu._C._npu_getDeviceWithoutSet  # -1 on a thread that has none yet
+npu_format: Callable[[Tensor], int] = torch.ops.npu.get_npu_format.default._op  # its wrappers take as long again
 
 _preparing = threading.RLock()  # while PyAsc compiles, no other thread can even build one of its structs
 
@@ -39,21 +41,28 @@ def prepare(problem: AnyProblem, target: Target, config: Config, device_index: i
         if not isinstance(launch, kernels.Launch):
             return partial(_call_torch, launch, output.name)
         enqueue = bind(launch, target.soc, device_index)
-    device, wanted = torch.device("npu", device_index), torch_dtype(output.dtype)
-    written = [(spec.name, spec.shape, torch_dtype(spec.dtype)) for spec in launch.tensors(problem) if spec.is_written]
+    device, output_name, wanted = torch.device("npu", device_index), output.name, torch_dtype(output.dtype)
+    allocate = torch.zeros if launch.accumulates else torch.empty
+    written = [
+        (spec.name, partial(allocate, *spec.shape or [()], dtype=torch_dtype(spec.dtype), device=device))
+        for spec in launch.tensors(problem)
+        if spec.is_written
+    ]
+
+    def run_here(tensors: dict[str, Tensor], arguments: Mapping[str, int] | None = None) -> Tensor:
+        for name, new in written:
+            if launch.accumulates or name not in tensors:
+                tensors[name] = new()
+        enqueue(current_stream(device_index), tensors, arguments, Tensor.data_ptr)
+        if launch.accumulates:
+            tensors[output_name] = tensors[output_name].to(wanted)
+        return tensors[output_name]
 
     def run(tensors: dict[str, Tensor], arguments: Mapping[str, int] | None = None) -> Tensor:
+        if current_device() == device_index:
+            return run_here(tensors, arguments)
         with torch_npu.npu.device(device_index):
-            for name, shape, dtype in written:
-                if launch.accumulates or name not in tensors:
-                    tensors[name] = (torch.zeros if launch.accumulates else torch.empty)(
-                        shape, dtype=dtype, device=device
-                    )
-            addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
-            enqueue(current_stream(device_index), addresses, arguments)
-            if launch.accumulates:
-                tensors[output.name] = tensors[output.name].to(wanted)
-            return tensors[output.name]
+            return run_here(tensors, arguments)
 
     return run
 
@@ -65,7 +74,7 @@ def in_place(launch: kernels.Launch, soc: str, device_index: int) -> Callable[[M
     def run(tensors: Mapping[str, Tensor]) -> None:
         with torch_npu.npu.device(device_index):
             held = {name: tensor.contiguous() for name, tensor in tensors.items()}
-            enqueue(current_stream(device_index), {name: tensor.data_ptr() for name, tensor in held.items()})
+            enqueue(current_stream(device_index), held, None, Tensor.data_ptr)
 
     return run
 

@@ -1,5 +1,7 @@
 """Between torch's tensors and numpy's arrays. Both go through bytes, since torch knows no bf16 of numpy's."""
 
+import sys
+
 import ml_dtypes  # noqa: F401  (teaches numpy bfloat16)
 import numpy as np
 import torch
@@ -13,6 +15,11 @@ def torch_dtype(name: str) -> torch.dtype:
 
 MATMUL_DTYPES = {torch_dtype(name): name for name, dtype in DTYPES.items() if dtype.outputs}
 DTYPE_NAMES = MATMUL_DTYPES | {torch.int32: "int32"}  # with those of outputs
+
+
+def npu_format(tensor: torch.Tensor) -> int:
+    """torch_npu's number for the order of a tensor's memory. Any other device's is row-major, which is 0."""
+    return sys.modules["torch_npu"].get_npu_format(tensor) if getattr(tensor, "is_npu", False) else 0
 
 
 def span(tensor: torch.Tensor) -> int:

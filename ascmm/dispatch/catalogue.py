@@ -32,6 +32,7 @@ class Choice:
     winner: Winner | None = field(default=None, repr=False)  # the problem's own, or the neighbour's
     stale: bool = False  # that winner was timed with another CANN, PyAsc, simulator or kernel
     beats_vendor: bool = False  # device times say so, at this M or on both sides of it
+    gain_us: float = 0  # by how much, at the least
 
     @property
     def backend(self) -> str:
@@ -64,11 +65,11 @@ class Catalogue:
         _, m = _layer(problem, target)
         own = tuned.get(m)
         if own and self._is_usable(own) and (config := legal_or_none(problem, target, own.config)):
-            return choice(config, "exact", own, _is_stale(own), _beats_vendor(own))
+            return choice(config, "exact", own, _is_stale(own), _gain_us(own) > 0, _gain_us(own))
         if guesses := borrow(self._winners_near(problem, target), problem, target, NEIGHBOURS):
             config, neighbour = guesses[0]
-            beats_vendor = config != VENDOR and _beats_vendor_around(tuned, m)
-            return choice(config, "nearest", neighbour, _is_stale(neighbour), beats_vendor)
+            gain_us = 0 if config == VENDOR else _gain_around_us(tuned, m)
+            return choice(config, "nearest", neighbour, _is_stale(neighbour), gain_us > 0, gain_us)
         if config := default_config(problem, target):
             return choice(config, "default")
         raise InputError(f"{problem}: no kernel family runs this on {target.soc}")
@@ -99,14 +100,15 @@ def _is_stale(winner: Winner) -> bool:
     return is_stale(winner.provenance, winner.target.backend, fingerprint(winner.config.family))
 
 
-def _beats_vendor(winner: Winner) -> bool:
-    return winner.config != VENDOR and winner.vendor_us is not None and winner.latency_us < winner.vendor_us
+def _gain_us(winner: Winner) -> float:
+    """The time that a winner saves over the vendor's op, as far as that is known."""
+    return 0 if winner.config == VENDOR or winner.vendor_us is None else max(0, winner.vendor_us - winner.latency_us)
 
 
-def _beats_vendor_around(tuned: dict[int, Winner], m: int) -> bool:
-    """Whether our kernels beat the vendor's op at the tuned M on each side of this one."""
+def _gain_around_us(tuned: dict[int, Winner], m: int) -> float:
+    """The smaller of the gains at the tuned M on each side of this one."""
     if not tuned or not min(tuned) / EVIDENCE_RATIO <= m <= max(tuned) * EVIDENCE_RATIO:
-        return False
+        return 0
     below = max((each for each in tuned if each <= m), default=min(tuned))
     above = min((each for each in tuned if each >= m), default=max(tuned))
-    return _beats_vendor(tuned[below]) and _beats_vendor(tuned[above])
+    return min(_gain_us(tuned[below]), _gain_us(tuned[above]))

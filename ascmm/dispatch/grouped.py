@@ -1,12 +1,13 @@
 """`ascmm.grouped_linear`: the experts of a mixture-of-experts layer, in one launch."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ascmm.backends.tensors import MATMUL_DTYPES
-from ascmm.dispatch import fallback
+from ascmm.dispatch import fallback, warm
 from ascmm.dispatch.active import TableLike
 from ascmm.dispatch.arguments import (
     check_beside,
@@ -18,7 +19,7 @@ from ascmm.dispatch.arguments import (
     scale_per_output,
 )
 from ascmm.dispatch.linear import graph_key, is_watched, needs_gradient
-from ascmm.dispatch.operands import Weight, run_linear
+from ascmm.dispatch.operands import NO_BLOCKS, Blocks, Weight, linear_route, present
 from ascmm.dispatch.packing import PackedWeight
 from ascmm.errors import InputError
 
@@ -50,7 +51,7 @@ def grouped_linear(
     if is_traced or isinstance(x, PackedWeight):
         _check(x, Weight(weight, weight.shape), *inputs, out_dtype)
         return torch.ops.ascmm.grouped_linear(x, weight, *inputs, graph_key(table), bool(cumulative), out_dtype)
-    return _grouped_linear(x, Weight.of(weight), *inputs, table, cumulative, out_dtype)
+    return _grouped_linear(x, weight, *inputs, table, cumulative, out_dtype, NO_BLOCKS)
 
 
 def _check(
@@ -83,27 +84,34 @@ def _check(
     return output_dtype(x, scale, out_dtype)
 
 
-def _grouped_linear(
-    x: Tensor,
-    weight: Weight,
-    counts: Tensor,
-    bias: Tensor | None,
-    scale: Tensor | None,
-    token_scale: Tensor | None,
-    table: TableLike,
-    cumulative: bool,
-    out_dtype: torch.dtype | None,
-) -> Tensor:
-    out_dtype = _check(x, weight, counts, bias, scale, token_scale, out_dtype)
+def try_grouped_linear(
+    x: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None = None, table: TableLike = None,
+    cumulative: bool = False, scale: Tensor | None = None, token_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None, blocks: Blocks = NO_BLOCKS,
+) -> Tensor | None:  # fmt: skip
+    """As `try_linear`. The scale is [E, N]."""
+    tensors = present(x=x, weight=weight, counts=counts, bias=bias, scale=scale, token_scale=token_scale)
+    if not (route := warm.recall(table, tensors, options := ("grouped_linear", cumulative, out_dtype, blocks))):
+        held = Weight.of_op(weight, blocks, x)
+        out_dtype = _check(x, held, counts, bias, scale, token_scale, out_dtype)
+        # One expert is a plain matmul, which may as well compute the unspecified rows.
+        arguments = {"cumulative": int(cumulative)} if len(counts) > 1 else {}
+        route = warm.remember(
+            table, tensors, options, partial(linear_route, held, tensors, out_dtype, arguments=arguments)
+        )
     check_packed(scale)
-    others = {"bias": bias, "scale": scale, "token_scale": (token_scale := one_per_row(token_scale))}
-    if weight.shape[0] == 1:  # a plain matmul, which may as well compute the unspecified rows
-        if (y := run_linear(table, x, weight, out_dtype, others)) is not None:
-            return y
-        bias, scale = (None if each is None else each[0] for each in (bias, scale))
-        return fallback.linear(x, weight.plain()[0], out_dtype, bias, scale, token_scale)
-    y = run_linear(table, x, weight, out_dtype, others | {"counts": counts}, {"cumulative": int(cumulative)})
-    return fallback.grouped_linear(x, weight.plain(), out_dtype, counts, cumulative, **others) if y is None else y
+    return route.serve(tensors)
+
+
+def _grouped_linear(
+    x: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None, scale: Tensor | None, token_scale: Tensor | None,
+    table: TableLike, cumulative: bool, out_dtype: torch.dtype | None, blocks: Blocks,
+) -> Tensor:  # fmt: skip
+    y = try_grouped_linear(x, weight, counts, bias, table, cumulative, scale, token_scale, out_dtype, blocks)
+    if y is not None:
+        return y
+    plain, out_dtype = Weight.of_op(weight, blocks, x).plain(), output_dtype(x, scale, out_dtype)
+    return fallback.grouped_linear(x, plain, out_dtype, counts, cumulative, bias, scale, one_per_row(token_scale))
 
 
 @torch.library.custom_op("ascmm::grouped_linear", mutates_args=())
@@ -121,8 +129,8 @@ def _op(
     packed_n: int = 0,
     packing: str = "nz",
 ) -> Tensor:
-    held = Weight.of_op(weight, packed_n, packing, x)
-    return _grouped_linear(x, held, counts, bias, scale, token_scale, table, cumulative, out_dtype)
+    blocks = packed_n, packing
+    return _grouped_linear(x, weight, counts, bias, scale, token_scale, table, cumulative, out_dtype, blocks)
 
 
 @_op.register_fake

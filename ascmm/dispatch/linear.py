@@ -1,18 +1,23 @@
 """`ascmm.linear`, and the torch op behind it."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_torch_function_mode_enabled
 from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from ascmm.backends.matmul.storage import from_blocks, to_blocks
+from ascmm.dispatch import warm
 from ascmm.dispatch.active import TableLike, find, key_of
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.operands import Weight, run_linear
+from ascmm.dispatch.operands import NO_BLOCKS, Blocks, Weight, linear_route
 from ascmm.dispatch.packing import Loan, PackedWeight
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32}
@@ -26,15 +31,41 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: TableLi
     `weight` may come from `ascmm.pack`. Without `table`, it is the one of `ascmm.use` or ASCMM_DB.
     `ascmm.stats()` says where the calls went.
     """
-    compiling = torch.compiler.is_compiling()
-    if reason := _why_not_ours(x, weight, bias, compiling):
-        if not compiling and not is_redirected():  # a redirected call comes back here, and is counted then
+    tensors = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
+    is_unseen = not (is_dynamo_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0)
+    if not (route := is_unseen and warm.recall(table, tensors, "linear")):
+        compiling = torch.compiler.is_compiling()
+        if reason := _why_not_ours(x, weight, bias, compiling):
+            if not compiling and not is_redirected():  # a redirected call comes back here, and is counted then
+                count_fallback(reason)
+            return functional.linear(x, weight, bias)
+        if compiling or is_watched(x, weight, bias) or needs_gradient(x, weight, bias):
+            return torch.ops.ascmm.linear(x, weight, bias, graph_key(table))
+        # Going through the op would cost more host time than all the rest of the call.
+        route = warm.remember(table, tensors, "linear", partial(linear_route, Weight.of(weight), tensors, x.dtype))
+    y = route.serve(tensors)
+    return functional.linear(x, weight, bias) if y is None else with_rows_of(x, y)
+
+
+def try_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, table: TableLike = None, blocks: Blocks = NO_BLOCKS
+) -> Tensor | None:
+    """`linear` for a torch op's kernel, which has its own fallback: None where none of our kernels ran."""
+    tensors = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
+    if not (route := warm.recall(table, tensors, options := ("linear", blocks))):
+        # Anyone may call an op, and an exported graph may be given other inputs than it was traced with.
+        held = Weight.of_op(weight, blocks, x)
+        if reason := _why_unfit(x, weight, bias, held.shape):
             count_fallback(reason)
-        return functional.linear(x, weight, bias)
-    if compiling or is_watched(x, weight, bias) or needs_gradient(x, weight, bias):
-        return torch.ops.ascmm.linear(x, weight, bias, graph_key(table))
-    # Going through the op would cost more host time than all the rest of the call.
-    return _linear(x, Weight.of(weight), bias, table)
+            return None
+        route = warm.remember(table, tensors, options, partial(linear_route, held, tensors, x.dtype))
+    y = route.serve(tensors)
+    return None if y is None else with_rows_of(x, y)
+
+
+def with_rows_of(x: Tensor, y: Tensor) -> Tensor:
+    """y [M, N] as [..., N], for x [..., K]."""
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
 def graph_key(table: TableLike) -> str:
@@ -96,11 +127,7 @@ def autocast_changes(dtype: torch.dtype, device_type: str) -> bool:
 
 def is_transformed() -> bool:
     """Under torch.func, forward-mode gradients or jit.trace, for which the op has no rules."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-        or torch._C._is_tracing()
-    )
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing()
 
 
 def needs_gradient(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
@@ -109,23 +136,12 @@ def needs_gradient(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> boo
     )
 
 
-def _linear(x: Tensor, weight: Weight, bias: Tensor | None, table: TableLike) -> Tensor:
-    if (y := run_linear(table, x, weight, x.dtype, {"bias": bias})) is None:
-        return functional.linear(x, weight.plain(), bias)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
-
-
 @torch.library.custom_op("ascmm::linear", mutates_args=())
 def _op(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *, packed_n: int = 0, packing: str = "nz"
 ) -> Tensor:
-    # Anyone may call the op, and an exported graph may be given other inputs than it was traced with.
-    held = Weight.of_op(weight, packed_n, packing, x)
-    if reason := _why_unfit(x, weight, bias, held.shape):
-        count_fallback(reason)
-        y = functional.linear(x, held.plain(), bias)
-    else:
-        y = _linear(x, held, bias, table)
+    if (y := try_linear(x, weight, bias, table, (packed_n, packing))) is None:
+        y = functional.linear(x, Weight.of_op(weight, (packed_n, packing), x).plain(), bias)
     # Autograd refuses in-place changes to an op's result if that is a view; `data` is not one.
     return y.contiguous().data
 

@@ -1,6 +1,8 @@
 """From a call's tensors to a kernel's: in which layout each can be read where it lies."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from math import prod
 from typing import NamedTuple
 
 import torch
@@ -13,13 +15,18 @@ from ascmm.backends.matmul.storage import (
     ROW_MAJOR_FORMATS,
     blocks_shape,
     from_blocks,
+    scale_as,
 )
-from ascmm.backends.tensors import DTYPE_NAMES
-from ascmm.dispatch.active import TableLike, find
-from ascmm.dispatch.counting import count_fallback
+from ascmm.backends.tensors import DTYPE_NAMES, npu_format
 from ascmm.dispatch.packing import PackedWeight
-from ascmm.dispatch.routing import AS_TUNED, run_kernel
+from ascmm.dispatch.routing import Conversion, Route, Tensors, route_for
+from ascmm.dispatch.table import Table
 from ascmm.errors import InputError
+from ascmm.records import Problem
+
+Blocks = tuple[int, str]  # the `packed_n` and `packing` of an op
+NO_BLOCKS = 0, ""
+PACKING_OPS = 6  # that pack a scale; unpacking one takes fewer
 
 
 class Weight(NamedTuple):
@@ -38,10 +45,11 @@ class Weight(NamedTuple):
         return Weight(weight.unpack(), weight.shape)
 
     @staticmethod
-    def of_op(weight: Tensor, packed_n: int, packing: str, x: Tensor) -> "Weight":
+    def of_op(weight: Tensor, blocks: Blocks, x: Tensor) -> "Weight":
         """With `packed_n`, an op's weight is the blocks of so many rows. A kernel would read past any other tensor."""
+        packed_n, packing = blocks
         if not packed_n:
-            return Weight(weight, weight.shape)
+            return Weight.of(weight)
         if packing not in LAYOUT_OF_PACKING:
             raise InputError(f"packing is one of {', '.join(LAYOUT_OF_PACKING)}, not {packing!r}")
         shape = *weight.shape[:-3], packed_n, x.shape[-1] if x.dim() else 0
@@ -60,18 +68,20 @@ class Weight(NamedTuple):
         if packing:
             return LAYOUT_OF_PACKING[packing]
         layout = "nk" if tensor.is_contiguous() else "kn" if tensor.mT.is_contiguous() else None
-        if layout is None or (stored_as := npu_format(tensor)) in ROW_MAJOR_FORMATS:
+        if layout is None or (stored_as := weight_format(tensor)) in ROW_MAJOR_FORMATS:
             return layout
         layout = "nz" if layout == "nk" else "kn_nz"
         return layout if stored_as == FRACTAL_NZ and _is_whole_nz(tensor, shape, layout) else None
 
 
-def npu_format(tensor: Tensor) -> int:
-    if tensor.is_cpu or tensor.device.type != "npu":
+def weight_format(weight: Tensor) -> int:
+    """`npu_format`, which is slow to ask, noted on the storage. torch_npu casts to a new one, even "in place"."""
+    if weight.is_cpu:
         return 0
-    import torch_npu
-
-    return torch_npu.get_npu_format(tensor)
+    notes = vars(weight.untyped_storage())
+    if "ascmm_format" not in notes:
+        notes["ascmm_format"] = npu_format(weight)
+    return notes["ascmm_format"]
 
 
 def _is_whole_nz(tensor: Tensor, shape: Sequence[int], layout: str) -> bool:
@@ -88,34 +98,51 @@ def _as_stored(tensor: Tensor, layout: str) -> tuple[int, ...]:
     return tensor.shape[-2:] if layout == "nz" else tensor.shape[:-3:-1]
 
 
-def x_layout(x: Tensor) -> str:
-    """`km` for the transpose of a contiguous matrix. Any other x is `mk`, after a copy if need be."""
-    return "km" if not x.is_contiguous() and x.dim() == 2 and x.t().is_contiguous() else "mk"
+def present(**tensors: Tensor | None) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
-def run_linear(
-    table: TableLike,
-    x: Tensor,
+def linear_problem(weight: Weight, tensors: Tensors, dtype: str, out_dtype: str) -> Problem:
+    """Of x [..., K] and a weight that fit each other. Only the transpose of a contiguous matrix is `km`."""
+    x, (*stack, n, k) = tensors["x"], weight.shape
+    groups = prod(stack)
+    is_transposed = groups == 1 and x.dim() == 2 and not x.is_contiguous() and x.t().is_contiguous()
+    return Problem(
+        prod(x.shape[:-1]), n, k, dtype, out_dtype,
+        bias="bias" in tensors,
+        layout=weight.layout() or "nk",
+        x_layout="km" if is_transposed else "mk",
+        weight_dtype="int4" if weight.packing in INT4 else "",
+        token_scale="token_scale" in tensors,
+        groups=groups,
+    )  # fmt: skip
+
+
+def linear_route(
     weight: Weight,
+    tensors: Tensors,
     out_dtype: torch.dtype,
-    others: Mapping[str, Tensor | None],
-    arguments: Mapping[str, int] = AS_TUNED,
-) -> Tensor | None:
-    """x [..., K] times the weight, as [M, N], from one of our kernels; or None. Counts either.
+    table: Table | None,
+    arguments: Mapping[str, int] | None = None,
+) -> Route:
+    """The route of x [..., K] times the weight, as [M, N]. The caller has checked the tensors."""
+    x = tensors["x"]
+    if not x.numel() or not weight.tensor.numel():
+        return Route("empty")
+    if not weight.layout():
+        return Route("strided weight" if weight_format(weight.tensor) in ROW_MAJOR_FORMATS else "private format")
+    problem = linear_problem(weight, tensors, DTYPE_NAMES[x.dtype], DTYPE_NAMES[out_dtype])
+    conversions = list(filter(None, (_conversion(problem, name, tensor) for name, tensor in tensors.items())))
+    return route_for(table, problem, tensors, conversions, arguments or {}, packed=bool(weight.packing))
 
-    `others` are the problem's further inputs by name, which the caller has checked.
-    """
-    stored, shape, packing = weight
-    if not x.numel() or not stored.numel():
-        count_fallback("empty")
-        return None
-    if not (layout := weight.layout()):
-        count_fallback("strided weight" if npu_format(stored) in ROW_MAJOR_FORMATS else "private format")
-        return None
-    n, k, groups = shape[-2], shape[-1], shape[0] if len(shape) == 3 else 1
-    order = x_layout(x) if groups == 1 else "mk"
-    tensors = {"x": x if order == "km" else x.contiguous(), "weight": stored}
-    tensors |= {name: tensor.contiguous() for name, tensor in others.items() if tensor is not None}
-    plain = x.numel() // k, n, k, DTYPE_NAMES[x.dtype], DTYPE_NAMES[out_dtype], "bias" in tensors, layout
-    key = *plain, order, "int4" if packing in INT4 else "", "token_scale" in tensors, groups
-    return run_kernel(find(table), key, tensors, arguments, packed=bool(packing))
+
+def _conversion(problem: Problem, name: str, tensor: Tensor) -> Conversion | None:
+    if name == "weight":
+        return Conversion(name, lambda weight: Weight.of(weight).tensor, 0) if type(tensor) is PackedWeight else None
+    if name in ("scale", "token_scale"):
+        dtype = torch.int64 if name == "scale" and problem.scale_dtype == "uint64" else torch.float32
+        if tensor.dtype is not dtype:
+            ops = PACKING_OPS if torch.int64 in (dtype, tensor.dtype) else 1
+            return Conversion(name, partial(scale_as, dtype=dtype), ops)
+    is_readable = tensor.is_contiguous() or (name == "x" and problem.x_layout == "km")
+    return None if is_readable else Conversion(name, Tensor.contiguous)

@@ -1,12 +1,13 @@
 """`ascmm.quant_linear`: an int8 x, and int8 (W8A8) or int4 (W4A8) weights."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ascmm.backends.matmul.storage import INT4
-from ascmm.dispatch import fallback
+from ascmm.dispatch import fallback, warm
 from ascmm.dispatch.active import TableLike
 from ascmm.dispatch.arguments import (
     check_beside,
@@ -17,8 +18,8 @@ from ascmm.dispatch.arguments import (
     output_dtype,
     scale_per_output,
 )
-from ascmm.dispatch.linear import graph_key, is_watched
-from ascmm.dispatch.operands import Weight, run_linear
+from ascmm.dispatch.linear import graph_key, is_watched, with_rows_of
+from ascmm.dispatch.operands import NO_BLOCKS, Blocks, Weight, linear_route, present
 from ascmm.dispatch.packing import PackedWeight
 from ascmm.errors import InputError
 
@@ -49,7 +50,7 @@ def quant_linear(
         _check(x, Weight(weight, weight.shape), scale, bias, token_scale, out_dtype)
         key = graph_key(table)
         return torch.ops.ascmm.quant_linear(x, weight, scale, bias, key, token_scale=token_scale, out_dtype=out_dtype)
-    return _quant_linear(x, Weight.of(weight), scale, bias, table, token_scale, out_dtype)
+    return _quant_linear(x, weight, scale, bias, table, token_scale, out_dtype, NO_BLOCKS)
 
 
 def _check(
@@ -71,22 +72,30 @@ def _check(
     return output_dtype(x, scale, out_dtype)
 
 
-def _quant_linear(
-    x: Tensor,
-    weight: Weight,
-    scale: Tensor | None,
-    bias: Tensor | None,
-    table: TableLike,
-    token_scale: Tensor | None,
-    out_dtype: torch.dtype | None,
-) -> Tensor:
-    out_dtype = _check(x, weight, scale, bias, token_scale, out_dtype)
+def try_quant_linear(
+    x: Tensor, weight: Tensor, scale: Tensor | None = None, bias: Tensor | None = None, table: TableLike = None,
+    token_scale: Tensor | None = None, out_dtype: torch.dtype | None = None, blocks: Blocks = NO_BLOCKS,
+) -> Tensor | None:  # fmt: skip
+    """As `try_linear`. The scale is [N], and the bias int32."""
+    tensors = present(x=x, weight=weight, bias=bias, scale=scale, token_scale=token_scale)
+    if not (route := warm.recall(table, tensors, options := ("quant_linear", out_dtype, blocks))):
+        held = Weight.of_op(weight, blocks, x)
+        out_dtype = _check(x, held, scale, bias, token_scale, out_dtype)
+        route = warm.remember(table, tensors, options, partial(linear_route, held, tensors, out_dtype))
     check_packed(scale)
-    token_scale = one_per_row(token_scale)
-    y = run_linear(table, x, weight, out_dtype, {"bias": bias, "scale": scale, "token_scale": token_scale})
-    if y is None:
-        y = fallback.linear(torch.atleast_2d(x).flatten(0, -2), weight.plain(), out_dtype, bias, scale, token_scale)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+    y = route.serve(tensors)
+    return None if y is None else with_rows_of(x, y)
+
+
+def _quant_linear(
+    x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, table: TableLike,
+    token_scale: Tensor | None, out_dtype: torch.dtype | None, blocks: Blocks,
+) -> Tensor:  # fmt: skip
+    if (y := try_quant_linear(x, weight, scale, bias, table, token_scale, out_dtype, blocks)) is not None:
+        return y
+    rows, plain = x if x.dim() == 2 else torch.atleast_2d(x).flatten(0, -2), Weight.of_op(weight, blocks, x).plain()
+    y = fallback.linear(rows, plain, output_dtype(x, scale, out_dtype), bias, scale, one_per_row(token_scale))
+    return with_rows_of(x, y)
 
 
 # Not `custom_op`, which takes no tensor by keyword. New arguments go last, so that saved graphs keep working.
@@ -103,7 +112,7 @@ def _op(
     x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None, table: str,
     packed_n: int = 0, packing: str = "nz", token_scale: Tensor | None = None, out_dtype: torch.dtype | None = None,
 ) -> Tensor:  # fmt: skip
-    return _quant_linear(x, Weight.of_op(weight, packed_n, packing, x), scale, bias, table, token_scale, out_dtype).data
+    return _quant_linear(x, weight, scale, bias, table, token_scale, out_dtype, (packed_n, packing)).data
 
 
 @torch.library.register_fake("ascmm::quant_linear")

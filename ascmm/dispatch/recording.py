@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascmm.backends.matmul.storage import INT4
 from ascmm.backends.tensors import DTYPE_NAMES
 from ascmm.db.files import refuse_to_replace
 from ascmm.dispatch import batched, grouped, quantised  # noqa: F401  (they define the ops)
 from ascmm.dispatch.linear import FLOATS
-from ascmm.dispatch.operands import Weight, x_layout
+from ascmm.dispatch.operands import Weight, linear_problem, present
 from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
 from ascmm.shapes import write_shapes
@@ -60,22 +59,13 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _problem(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, **further: Any) -> Problem | None:
-    """The dtype is the output's, since autocast may have changed the operands'."""
-    dtype = torch.int8 if weight.dtype is torch.int8 else y.dtype
+def _problem(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, token_scale: Any = None) -> Problem | None:
+    """A linear layer's dtype is the output's, since autocast may have changed the operands'."""
+    dtype = x.dtype if weight.dtype is torch.int8 or weight.dim() == 3 else y.dtype
     if weight.dim() < 2 or not y.numel() or not weight.numel() or dtype not in NAMES:
         return None
-    n, k = weight.shape[-2:]
-    held = Weight.of(weight)
-    found: dict[str, Any] = {
-        "dtype": NAMES[dtype],
-        "out_dtype": NAMES[y.dtype],
-        "bias": bias is not None,
-        "layout": held.layout() or "nk",
-        "x_layout": x_layout(x) if further.get("groups", 1) == 1 else "mk",
-        "weight_dtype": "int4" if held.packing in INT4 else "",
-    }
-    return Problem(y.numel() // n, n, k, **found | further)
+    tensors = present(x=x, bias=bias, token_scale=token_scale)
+    return linear_problem(Weight.of(weight), tensors, NAMES[dtype], NAMES[y.dtype])
 
 
 Found = Iterator[Problem | None]
@@ -88,21 +78,18 @@ def _linear(y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = Non
 def _quant_linear(
     y: Tensor, x: Tensor, weight: Tensor, scale: Any, bias: Any, *_: Any, token_scale: Any = None, **__: Any
 ) -> Found:
-    yield _problem(y, x, weight, bias, token_scale=token_scale is not None)
+    yield _problem(y, x, weight, bias, token_scale)
 
 
 def _grouped_linear(
     y: Tensor, x: Tensor, weight: Tensor, counts: Any, bias: Any, scale: Any, token_scale: Any, *_: Any, **__: Any
 ) -> Found:
-    if x.dtype in NAMES:
-        yield _problem(
-            y, x, weight, bias, dtype=NAMES[x.dtype], token_scale=token_scale is not None, groups=len(weight)
-        )
+    yield _problem(y, x, weight, bias, token_scale)
 
 
 def _bmm(y: Tensor, a: Tensor, b: Tensor, *_: Any, **__: Any) -> Found:
     if a.numel() and b.numel() and y.dtype in FLOATS:
-        yield Problem(*batched.key_for(a, b))
+        yield batched.problem_of(a, b)
 
 
 def is_linear_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> bool:
@@ -128,7 +115,7 @@ def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *
         if x.numel() and y.dtype in NAMES:
             k = x.shape[-1]
             yield Problem(x.numel() // k, fused * width, k, NAMES[y.dtype], bias=in_bias is not None)
-    yield _problem(y, y, out_weight, out_bias, x_layout="mk")
+    yield _problem(y, y.contiguous(), out_weight, out_bias)
 
 
 _READERS: dict[Any, Any] = {

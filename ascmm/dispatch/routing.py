@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
-from types import MappingProxyType
-from typing import Any
+from math import inf
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ascmm.backends.matmul.storage import ROW_MAJOR_FORMATS, scale_as
-from ascmm.backends.tensors import memory_of, to_numpy, to_torch
+from ascmm.backends.matmul.storage import ROW_MAJOR_FORMATS
+from ascmm.backends.tensors import memory_of, npu_format, to_numpy, to_torch
 from ascmm.dispatch import misses
 from ascmm.dispatch.active import TableLike, find
 from ascmm.dispatch.catalogue import Catalogue, Choice
@@ -25,58 +25,97 @@ from ascmm.traits import EMBEDDED
 
 log = logging.getLogger(__name__)
 
-REMEMBERED_ROUTES = 4096
-AS_TUNED: Mapping[str, int] = MappingProxyType({})  # no launch argument is replaced
+REMEMBERED_PLANS = 16384
+FIRST_CALL_IN_CAPTURE = "first call in a capture"
 
-Run = Callable[[dict[str, Tensor], Mapping[str, int]], Tensor]
+Tensors = dict[str, Tensor]  # a problem's inputs by name
+
+
+class Conversion(NamedTuple):
+    """What makes an input readable for a kernel, and how many torch ops that takes."""
+
+    name: str
+    convert: Callable[[Tensor], Tensor]
+    ops: int = 1
+
+
+COPY_OF_X = Conversion("x", Tensor.contiguous)
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
-    """Either a choice and how to run it, or the reason not to."""
+    """How a kind of call runs one of our kernels, or the reason why it does not."""
 
-    missed: Problem | None  # set where the table has no current winner for it
-    reason: str = ""
+    reason: str = ""  # beside `run`, it holds only outside a graph capture
+    missed: Problem | None = None  # set where the table has no current winner for it
     choice: Choice | None = None
-    run: Run | None = None
-    npu_format: Callable[[Tensor], int] | None = None
+    run: Callable[[Tensors, Mapping[str, int]], Tensor] | None = None
+    gain_us: float = inf  # on the device, over the fallback
+    added_ops: int = 0  # that `run` calls beside the kernel
+    conversions: tuple[Conversion, ...] = ()
+    arguments: Mapping[str, int] = field(default_factory=dict)  # which replace those of the launch
+    may_be_private: tuple[str, ...] = ()  # inputs whose format torch_npu has to be asked on each call
+    npu_format: Callable[[Tensor], int] = npu_format
+    is_capturing: Callable[[], bool] = bool
 
-
-def run_kernel(
-    table: Table | None,
-    key: tuple,
-    tensors: dict[str, Tensor],
-    arguments: Mapping[str, int] = AS_TUNED,
-    *,
-    packed: bool = False,
-) -> Tensor | None:
-    """The output from one of our kernels; or None, and the caller turns to torch. Counts either.
-
-    `key` holds the fields of a `Problem`, which is too slow to make and hash on every call. `tensors` are its
-    inputs by name; they fit each other, are not empty, and lie in memory as the key says. `arguments` replace
-    those of the launch by name. A `packed` weight is in a form that the vendor's op cannot read.
-    """
-    way = _route(table, key, tensors["x"].device, packed)
-    if way.missed:
-        misses.note(way.missed)
-    if way.run is None or way.choice is None:
-        count_fallback(way.reason)
-        return None
-    if way.npu_format:
-        for name, tensor in tensors.items():  # the key says how the weight lies, and a vector has only one format
-            if name != "weight" and tensor.dim() > 1 and way.npu_format(tensor) not in ROW_MAJOR_FORMATS:
+    def serve(self, tensors: Tensors) -> Tensor | None:
+        """The kernel's output; or None, and the caller falls back. Counts either."""
+        if self.missed:
+            misses.note(self.missed)
+        if self.run is None or self.choice is None or (self.reason and not self.is_capturing()):
+            count_fallback(self.reason)
+            return None
+        for name in self.may_be_private:
+            if self.npu_format(tensors[name]) not in ROW_MAJOR_FORMATS:
                 count_fallback("private format")
                 return None
-    output = way.run(tensors, arguments)
-    count_launch(way.choice)
-    return output
+        for name, convert, _ in self.conversions:
+            tensors[name] = convert(tensors[name])
+        output = self.run(tensors, self.arguments)
+        count_launch(self.choice)
+        return output
+
+
+def route_for(
+    table: Table | None,
+    problem: Problem,
+    tensors: Tensors,
+    conversions: list[Conversion],
+    arguments: Mapping[str, int],
+    *,
+    packed: bool = False,
+) -> Route:
+    """The route of calls with tensors like these, which fit each other, and once converted lie as the problem says.
+
+    A `packed` weight is in a form that the vendor's op cannot read.
+    """
+    if table is None:
+        return Route("no table", problem)
+    device = tensors["x"].device
+    try:
+        route, copies_x = _plan_for_either_x(table, problem, device, packed)
+    except _Capturing:
+        return Route(FIRST_CALL_IN_CAPTURE)
+    if copies_x:
+        conversions = [COPY_OF_X, *(each for each in conversions if each.name != "x")]
+        arguments = {name: value for name, value in arguments.items() if name not in ("x_batch_stride", "x_pitch")}
+    host_us = table.host_us * (1 + route.added_ops + sum(each.ops for each in conversions))
+    # The problem says how the weight lies, and a vector has only one format.
+    matrices = tuple(name for name, tensor in tensors.items() if name != "weight" and tensor.dim() > 1)
+    return replace(
+        route,
+        reason=route.reason or ("" if route.gain_us > host_us else "host time"),
+        conversions=tuple(conversions),
+        arguments=arguments,
+        may_be_private=() if device.type == "cpu" else matrices,
+    )
 
 
 def warm_up(table: TableLike = None, *, m: Sizes = (), device: torch.device | str | None = None) -> int:
     """Compile and upload what the table's shapes need on an NPU, and each of its layers at these `m`.
 
     `m` may name `decode` and `prefill`. `device` defaults to the current NPU, if any. Returns how many shapes will
-    run one of our kernels.
+    run one of our kernels in a captured graph.
     """
     if (found := find(table)) is None:
         return 0
@@ -85,7 +124,7 @@ def warm_up(table: TableLike = None, *, m: Sizes = (), device: torch.device | st
     tuned, sizes = [each.problem for each in winners if isinstance(each.problem, Problem)], as_sizes(m, "m")
     problems = {*tuned, *(replace(problem, m=size) for problem in tuned for size in sizes)}
     ways = [(problem, packed) for problem in problems for packed in _ways_held(problem)]
-    return len({problem for problem, packed in ways if _route(found, astuple(problem), place, packed).run})
+    return len({problem for problem, packed in ways if _plan_for_either_x(found, problem, place, packed)[0].run})
 
 
 def _ways_held(problem: Problem) -> tuple[bool, ...]:
@@ -106,79 +145,68 @@ def why_withheld(table: Table, choice: Choice, device: torch.device, packed: boo
         return "stale"
     if choice.config == VENDOR:
         return "vendor wins"
+    return None if _gain_us(choice, packed) > 0 else "no evidence"
+
+
+def _gain_us(choice: Choice, packed: bool) -> float:
+    """Infinite where a winner has nothing to be weighed against.
+
+    The fallback would unpack a packed weight on every call. Estimates have no vendor time, nor have the first
+    release's int8 winners.
+    """
     if choice.winner is None:
-        return "no evidence"
-    # Torch would first have to unpack a packed weight, on every call. Estimates have no vendor time, nor have the
-    # first release's int8 winners.
+        return 0
     is_untimed_int8 = choice.problem.dtype == "int8" and choice.winner.vendor_us is None
-    return None if choice.beats_vendor or packed or choice.target.simulated or is_untimed_int8 else "no evidence"
+    return inf if packed or choice.target.simulated or is_untimed_int8 else choice.gain_us
 
 
-def _route(table: Table | None, key: tuple, device: torch.device, packed: bool) -> Route:
+class _Capturing(InputError):
+    """Raised so that the plan is not remembered."""
+
+
+def _plan_for_either_x(table: Table, problem: Problem, device: torch.device, packed: bool) -> tuple[Route, bool]:
+    """Also says whether x is copied: a transposed one is, unless its layer was tuned so."""
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return _plan_for_key(table, table and table.catalogue, key, device, packed, deterministic)
-
-
-@lru_cache(REMEMBERED_ROUTES)
-def _plan_for_key(table: Table | None, catalogue: Catalogue | None, key: tuple, *rest: Any) -> Route:
-    """Several keys can spell one problem, whose kernel must be prepared once."""
-    problem = Problem(*key)
-    if table is None:
-        return Route(problem, "no table")
-    if problem.x_layout == "km" and table.catalogue.tuned(problem, table.target):
-        in_place = _plan(table, catalogue, problem, *rest)
-        if in_place.run or in_place.reason == "vendor wins":
-            return in_place
-    route = _plan(table, catalogue, replace(problem, x_layout="mk"), *rest)
+    plan = partial(_plan, table, table.catalogue, device, packed, deterministic)
     if problem.x_layout == "mk":
-        return route
-    missed = None if why_untunable(problem) else problem
-    return replace(route, missed=missed, run=route.run and partial(_with_x_copied, route.run))
+        return plan(problem), False
+    if table.catalogue.tuned(problem, table.target) and ((route := plan(problem)).run or route.reason == "vendor wins"):
+        return route, False
+    return replace(plan(replace(problem, x_layout="mk")), missed=None if why_untunable(problem) else problem), True
 
 
-@lru_cache(REMEMBERED_ROUTES)
+@lru_cache(REMEMBERED_PLANS)
 def _plan(
-    table: Table, _catalogue: Catalogue, problem: Problem, device: torch.device, packed: bool, deterministic: bool
+    table: Table, _catalogue: Catalogue, device: torch.device, packed: bool, deterministic: bool, problem: Problem
 ) -> Route:
-    """The catalogue is in the key so that a reload leaves the old routes behind."""
+    """The catalogue is in the key so that a reload leaves the old plans behind."""
     try:
         choice = table.choose(problem)
     except InputError:
-        return Route(problem if why_untunable(problem) is None else None, "unsupported shape")
-    route = partial(Route, None if choice.source == "exact" and not choice.stale else problem)
+        return Route("unsupported shape", None if why_untunable(problem) else problem)
+    missed = None if choice.source == "exact" and not choice.stale else problem
     if packed and choice.config == VENDOR and (default := default_config(problem, choice.target)):
         choice = replace(choice, config=default, source="default")  # unpacking would cost more than the vendor gains
     if reason := why_withheld(table, choice, device, packed):
-        return route(reason)
+        return Route(reason, missed)
     if deterministic and not family(choice.config.family).is_deterministic(problem, choice.config.knobs):
-        return route("not deterministic")
+        return Route("not deterministic", missed)
     if device.type != "npu":
-        return route("", choice, _taking_any_scale(problem, partial(_simulate, choice)))
+        return Route("", missed, choice, partial(_simulate, choice))
+    is_capturing = torch.npu.is_current_stream_capturing  # type: ignore[attr-defined]
+    if is_capturing():
+        raise _Capturing("a kernel cannot be uploaded during a graph capture; call warm_up before it")
     try:
-        import torch_npu
-
+        from ascmm import kernels
         from ascmm.backends import launcher
 
         run = launcher.prepare(problem, choice.target, choice.config, device.index)
+        added_ops = 2 * kernels.plan(problem, choice.target, choice.config).accumulates  # a clear and a cast
     except Exception as error:  # a broken toolchain must not take a server down
         warn_once(f"Cannot build the {choice.config.family} kernel: {error}. Falling back to torch.")
-        return route("build failed")
-    return route("", choice, _taking_any_scale(problem, run), torch_npu.get_npu_format)
-
-
-# These two convert only where a kernel runs: the fallback takes the caller's tensors as they are.
-
-
-def _with_x_copied(run: Run, tensors: dict[str, Tensor], arguments: Mapping[str, int]) -> Tensor:
-    others = {name: value for name, value in arguments.items() if name not in ("x_batch_stride", "x_pitch")}
-    return run(tensors | {"x": tensors["x"].contiguous()}, others)
-
-
-def _taking_any_scale(problem: Problem, run: Run) -> Run:
-    if not problem.scaled:
-        return run
-    dtype = torch.float32 if problem.scale_dtype == "fp32" else torch.int64
-    return lambda tensors, arguments: run(tensors | {"scale": scale_as(tensors["scale"], dtype)}, arguments)
+        return Route("build failed", missed)
+    route = Route("", missed, choice, run, _gain_us(choice, packed), added_ops)
+    return replace(route, npu_format=launcher.npu_format, is_capturing=is_capturing)
 
 
 @cache
@@ -186,7 +214,7 @@ def warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def _simulate(choice: Choice, tensors: dict[str, Tensor], arguments: Mapping[str, int]) -> Tensor:
+def _simulate(choice: Choice, tensors: Tensors, arguments: Mapping[str, int]) -> Tensor:
     from ascmm.backends import sim
 
     arrays = {name: to_numpy(memory_of(tensor)) for name, tensor in tensors.items()}

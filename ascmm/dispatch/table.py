@@ -25,6 +25,7 @@ from ascmm.records import BACKENDS, CACHE_STATES, DTYPE_BYTES, Problem, Target, 
 log = logging.getLogger(__name__)
 
 REMEMBERED_LOOKUPS = 4096
+HOST_US = 8  # what a launch of ours costs the host beyond the vendor's op: benchmarks/linear_host_cost.py
 
 LOADED: "WeakValueDictionary[str, Table]" = WeakValueDictionary()  # a torch op takes a key, not an object
 _naming = threading.Lock()
@@ -55,11 +56,14 @@ class Table:
     cores: int  # of a lookup that names none
     catalogue: Catalogue
 
-    def __init__(self, path: Path, wanted: dict[str, Any], allow_estimates: bool, allow_stale: bool) -> None:
+    def __init__(
+        self, path: Path, wanted: dict[str, Any], allow_estimates: bool, allow_stale: bool, host_us: int = HOST_US
+    ) -> None:
         self.path, self._wanted = path, wanted
-        self.allow_estimates, self.allow_stale = allow_estimates, allow_stale
+        self.allow_estimates, self.allow_stale, self.host_us = allow_estimates, allow_stale, host_us
         self._read()
         given = wanted | {"allow_estimates": int(allow_estimates) or None, "allow_stale": int(allow_stale) or None}
+        given["host_us"] = None if host_us == HOST_US else host_us
         self.options = {name: value for name, value in given.items() if value not in (None, "")}
         with _naming:
             keys = (f"{path}#{urlencode(self.options | {'serial': serial})}" for serial in itertools.count())
@@ -144,7 +148,7 @@ class Table:
         return self  # copies of a patched model share their table
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self.path, self._wanted, self.allow_estimates, self.allow_stale)
+        return Table, (self.path, self._wanted, self.allow_estimates, self.allow_stale, self.host_us)
 
 
 def load(
@@ -156,18 +160,22 @@ def load(
     cores: int | None = None,
     allow_estimates: bool = False,
     allow_stale: bool = False,
+    host_us: int = HOST_US,
 ) -> Table:
     """Read the winners of a database or a snapshot. Raises `InputError` if it is missing or damaged.
 
     Where the file holds several, `soc` must choose the chip; `backend` defaults to the one closest to a
     device, `cache` to cold, and `cores` to the most. An NPU launches simulated winners only with
-    `allow_estimates`, and stale ones only with `allow_stale`.
+    `allow_estimates`, and stale ones only with `allow_stale`. Outside a graph capture it launches only the winners
+    that save more than `host_us` over the vendor's op.
     """
+    if (host_us := _integer("host_us", host_us)) < 0:
+        raise InputError(f"host_us is 0 or more, not {host_us}")
     cores = None if cores is None else _integer("cores", cores)
     allow_estimates, allow_stale = _flag("allow_estimates", allow_estimates), _flag("allow_stale", allow_stale)
     wanted = {"soc": soc and chip(soc).soc, "backend": backend, "cache": cache, "cores": cores}
     path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111, since Path's raises on an unknown user
-    return Table(path, wanted, allow_estimates, allow_stale)
+    return Table(path, wanted, allow_estimates, allow_stale, host_us)
 
 
 def parse_key(key: str) -> tuple[Path, dict[str, Any] | None] | None:

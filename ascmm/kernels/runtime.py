@@ -31,8 +31,14 @@ STRUCT_PADDING = bytes(32)  # CANN's TCubeTiling has one more field than PyAsc's
 
 
 class Enqueue(Protocol):
-    def __call__(self, stream: int, addresses: Mapping[str, int], replaced: Mapping[str, int] | None = None) -> None:
-        """Launch, with each tensor's address by its name, and other values for some of the kernel's integers."""
+    def __call__(
+        self,
+        stream: int,
+        tensors: Mapping[str, Any],
+        replaced: Mapping[str, int] | None = None,
+        address_of: Callable[[Any], int] = int,
+    ) -> None:
+        """Launch on these tensors or addresses, by name, and with other values for some of the kernel's integers."""
 
 
 class CompileError(AscmmError):
@@ -95,21 +101,28 @@ def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
     template = [value for _, value in fields]
     slots = [(at, each.operand) for at, each in enumerate(arguments) if isinstance(each, Pointer)]
 
-    call = state.lib.lib["KernelLaunchWrapper"]
-    call.argtypes = [ctypes.c_char_p, ctypes.c_uint32] * 2 + [ctypes.c_void_p] * 2
+    call = state.lib.lib["KernelLaunchWrapper"]  # without `argtypes`, which double the cost of a call
+    symbol, blocks, size, pack = function.name, int(launch.blocks), layout.size, layout.pack
     profiler_clock = int if state.model else state.npu_utils.msprof_sys_cycle_time  # 0 outside a profile
 
-    def enqueue(stream: int, addresses: Mapping[str, int], replaced: Mapping[str, int] | None = None) -> None:
+    def enqueue(
+        stream: int,
+        tensors: Mapping[str, Any],
+        replaced: Mapping[str, int] | None = None,
+        address_of: Callable[[Any], int] = int,
+    ) -> None:
         values = template.copy()
         for at, operand in slots:
-            values[at] = addresses.get(operand, 0)
-        for name, value in replaced.items() if replaced else ():
-            values[positions[name]] = value
+            if operand in tensors:
+                values[at] = address_of(tensors[operand])
+        if replaced:
+            for name, value in replaced.items():
+                values[positions[name]] = value
         began = profiler_clock()
-        if error := call(function.name, launch.blocks, layout.pack(*values), layout.size, None, stream):
-            raise RuntimeError(f"launching {function.name.decode()} returned {error}")
+        if error := call(symbol, blocks, pack(*values), size, None, ctypes.c_void_p(stream)):
+            raise RuntimeError(f"launching {symbol.decode()} returned {error}")
         if began:
-            _tell_profiler(function, launch.blocks, began)
+            _tell_profiler(function, blocks, began)
 
     return enqueue
 

@@ -56,7 +56,7 @@ def runtime_calls(action):
 
 
 def measured(m, config=ODD, **options):
-    return winner((m, N, K), config, **{"backend": "npu", "vendor_us": 20.0} | options)
+    return winner((m, N, K), config, **{"backend": "npu", "vendor_us": 500.0} | options)
 
 
 def table_of(*winners, **options):
@@ -97,6 +97,40 @@ def a_warm_call_is_one_launch_of_the_tuned_config_on_the_callers_stream():
         assert outcome(table) == "exact"
 
 
+def captured(table, m=16):
+    """The outcome of a call inside a graph capture, whose replay must see a new x."""
+    (x, weight), graph = operands(m), torch.npu.NPUGraph()
+    ascmm.reset_stats()
+    with torch.npu.graph(graph):
+        y = ascmm.linear(x, weight, table=table)
+    if ascmm.stats().fallbacks:
+        return next(iter(ascmm.stats().fallbacks))
+    x.mul_(2)
+    graph.replay()
+    assert_right(y, x, weight)
+    return ascmm.stats().last.source
+
+
+@scenario
+def a_first_call_in_a_capture_falls_back_for_that_call_only():
+    table = table_of(measured(16, MDL))
+    assert [captured(table), outcome(table), captured(table)] == ["first call in a capture", "exact", "exact"]
+    ascmm.warm_up(table, m=[19])
+    assert captured(table, 19) == "nearest"
+    with TestCase().assertRaisesRegex(ascmm.InputError, "before"), torch.npu.graph(torch.npu.NPUGraph()):
+        ascmm.warm_up(table, m=[20])
+
+
+@scenario
+def outside_a_capture_the_gain_must_exceed_the_host_time():
+    table = table_of(measured(16, vendor_us=14.0), measured(32, vendor_us=16.0), measured(64), host_us=5)
+    assert [outcome(table, m) for m in (16, 20, 32, 40)] == ["host time", "host time", "exact", "nearest"]
+    assert [captured(table), outcome(table)] == ["exact", "host time"]
+    assert outcome(table_of(measured(16, vendor_us=11.0))) == "host time"
+    split = measured(16, SPLIT, vendor_us=24.0)  # three ops
+    assert [outcome(table_of(split, host_us=host_us)) for host_us in (4, 5)] == ["exact", "host time"]
+
+
 @scenario
 def warm_up_uploads_for_other_m_too():
     table, (x, weight) = table_of(measured(16, MDL)), operands(21)
@@ -132,7 +166,7 @@ def a_whole_fractal_nz_weight_is_read_and_other_private_formats_go_to_torch():
     import torch_npu
 
     x, weight = operands(16)
-    table = table_of(measured(16), winner(Problem(16, N, K, layout="nz"), backend="npu", vendor_us=99.0))
+    table = table_of(measured(16), winner(Problem(16, N, K, layout="nz"), backend="npu", vendor_us=500.0))
     part_of_nz = torch_npu.npu_format_cast(torch.cat([weight * 0, weight]), 29)[N:]
     calls = [(x, torch_npu.npu_format_cast(weight, 3)), (x, part_of_nz), (torch_npu.npu_format_cast(x, 29), weight)]
     for arguments in [(x, weight), (x, torch_npu.npu_format_cast(weight, 29)), *calls]:
@@ -171,6 +205,7 @@ def what_a_launch_points_to_outlives_its_route():
     assert (uploaded := set(board().allocations) - before)
     del table
     ascmm.dispatch.routing._plan.cache_clear()
+    ascmm.dispatch.warm._seen.clear()
     gc.collect()
     assert uploaded <= set(board().allocations)
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import ascmm
 from tests.dispatch.calls import VARIANTS, Call, counts_for
@@ -83,6 +85,31 @@ def test_bmm_takes_any_view(empty_table, views, batch, m):
     torch.manual_seed(0)
     a, b = VIEWS[views[0]](torch.randn(batch, m, 24).half()), VIEWS[views[1]](torch.randn(batch, 24, 20).half())
     torch.testing.assert_close(ascmm.bmm(a, b, empty_table), (a.double() @ b.double()).half())
+
+
+def test_a_warm_call_notices_what_has_changed_around_it(empty_table):
+    x, weight = torch.randn(4, 32), torch.nn.Parameter(torch.randn(16, 32))
+
+    def call():
+        with torch.no_grad():
+            ascmm.linear(x, weight, table=empty_table)
+        return ascmm.linear(x, weight, table=empty_table)
+
+    assert call().requires_grad
+    weight.requires_grad_(False)
+    assert not call().requires_grad
+    with torch.autocast("cpu"):
+        assert call().dtype is torch.bfloat16
+    with FlopCounterMode(display=False, custom_mapping={torch.ops.ascmm.linear: lambda *_, **__: 1}) as counter:
+        call()
+    assert counter.get_total_flops() == 2
+    with forward_ad.dual_level():
+        y = ascmm.linear(forward_ad.make_dual(x, x), weight, table=empty_table)
+        torch.testing.assert_close(*forward_ad.unpack_dual(y))
+    weight.data = weight.data.t().contiguous().t()
+    torch.testing.assert_close(call(), x @ weight.T)
+    weight.requires_grad_()
+    assert call().requires_grad
 
 
 def test_bmm_has_gradients(device_table):

@@ -27,6 +27,10 @@ def current_device():
     return board.thread.device or 0
 
 
+def device_if_set():
+    return -1 if board.thread.device is None else board.thread.device
+
+
 def set_device(index):
     index = getattr(index, "index", index)
     if not 0 <= index < device_count():

@@ -118,3 +118,5 @@ _every_namespace, _aten = torch.library.Library("_", "IMPL"), torch.library.Libr
 _every_namespace.fallback(_any_operator, "PrivateUse1")
 _aten.impl("copy_", _copy, "PrivateUse1")
 _aten.impl("sum", _sum, "PrivateUse1")
+torch.library.define("npu::get_npu_format", "(Tensor self) -> int")
+torch.library.impl("npu::get_npu_format", "PrivateUse1", get_npu_format)
