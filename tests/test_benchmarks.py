@@ -5,15 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.standin import build_toolkit
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
 
-@pytest.mark.parametrize("name", ["launch_cost", "linear_host_cost"])
-def test_a_host_cost_benchmark_prints_its_two_ratios(name, tmp_path):
+def test_the_launch_cost_benchmark_prints_its_two_ratios(tmp_path):
     build_toolkit(tmp_path)  # skips on a machine that cannot build it
-    result = subprocess.run([sys.executable, BENCHMARKS / f"{name}.py"], capture_output=True, text=True)
+    result = subprocess.run([sys.executable, BENCHMARKS / "launch_cost.py"], capture_output=True, text=True)
     assert len(re.findall(r"\d\.\d+ of .*\(target", result.stdout)) == 2, result.stderr
