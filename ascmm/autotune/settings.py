@@ -40,7 +40,7 @@ class Settings:
 
     def may_try(self, problem: AnyProblem, config: Config) -> bool:
         chosen = self.knob_values.get(config.family, {})
-        return self.may_win(problem, config) and all(config[knob] in chosen[knob] for knob in chosen)
+        return self.may_win(problem, config) and all(config.get(knob, 0) in chosen[knob] for knob in chosen)
 
     def may_stay(self, winner: Winner) -> bool:
         """Whether a stored winner is current. If its plugin is not loaded, only its toolchain is compared."""

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import asc
 from asc import HardEvent, LocalTensor, TPosition
 
 from ascmm.kernels.cube import Form
-from ascmm.kernels.frontend import record
+from ascmm.kernels.frontend import extension, record
 
 
 @record
@@ -27,6 +27,9 @@ class Tiling(NamedTuple):
     split_k: int
     stagger: int
     keep_x: int
+
+
+DeepTiling = extension(Tiling, "DeepTiling", "x_tile_k")
 
 
 def make_tiling(*values: int) -> Tiling:
@@ -117,7 +120,7 @@ def bias_vector(tiling: Tiling, form: Form) -> LocalTensor:
 
 def x_panel(tiling: Tiling, slot: int, form: Form) -> LocalTensor:
     address = _bias_address(tiling, form) + tiling.tile_n * _bias_bytes(form)
-    return _slot(form.element, TPosition.A1, address, slot, tiling.tile_m * tiling.tile_k)
+    return _slot(form.element, TPosition.A1, address, slot, tiling.tile_m * _x_depth(tiling, form))
 
 
 def x_block(tiling: Tiling, stage: int, form: Form) -> LocalTensor:
@@ -134,6 +137,10 @@ def sum_block(tiling: Tiling, stage: int, form: Form) -> LocalTensor:
 
 def bias_table(form: Form) -> LocalTensor:
     return _slot(form.sum, TPosition.C2, 0, 0, 256)
+
+
+def _x_depth(tiling: Any, form: Form) -> int:
+    return tiling.x_tile_k if form.deep_x else tiling.tile_k
 
 
 def _scale_address(tiling: Tiling, form: Form) -> int:

@@ -39,6 +39,7 @@ class Form:
     atomic: bool = False
     unit_flag: bool = False
     x_layout: str = "mk"
+    deep_x: bool = False  # a panel of x spans several of the weight, and the tiling has `x_tile_k`
 
     @property
     def element(self) -> asc.DataType:

@@ -8,7 +8,7 @@ from asc import ConstExpr
 from asc.runtime.config import KernelType
 
 from ascmm.kernels import pipeline
-from ascmm.kernels.buffers import make_tiling
+from ascmm.kernels.buffers import DeepTiling, make_tiling
 from ascmm.kernels.cube import ceil_div, global_tensor, least
 from ascmm.kernels.frontend import derive
 from ascmm.kernels.launch import Launch, Pointer
@@ -20,8 +20,9 @@ from ascmm.records import Config, Problem, Target
 
 def plan(problem: Problem, target: Target, config: Config) -> Launch:
     knobs, atomic = config.knobs, config["split_k"] > 1
+    deep_x = "x_tile_k" in knobs
     out_dtype = problem.sum_dtype if atomic else problem.out_dtype
-    kernel, walk, walk_arguments = _choose_kernel(problem)
+    kernel, walk, walk_arguments = _choose_kernel(problem, deep_x)
     # A single row lies the same way in both layouts, unless it has a pitch.
     x_layout = "mk" if problem.m == problem.batch == 1 else problem.x_layout
     unit_flag = bool(knobs.pop("unit_flag"))
@@ -34,13 +35,15 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
         "m": problem.m,
         "n": problem.n,
         "k": problem.k,
-        "form": Pipeline(problem.dtype, out_dtype, problem.layout, problem.bias, atomic, unit_flag, x_layout, walk),
+        "form": Pipeline(
+            problem.dtype, out_dtype, problem.layout, problem.bias, atomic, unit_flag, x_layout, deep_x, walk
+        ),
     }
     blocks = knobs.pop("blocks")
     return Launch(kernel, blocks, arguments | knobs | walk_arguments, accumulates=atomic)
 
 
-def _choose_kernel(problem: Problem) -> tuple[Any, PlainWalk, dict[str, Any]]:
+def _choose_kernel(problem: Problem, deep_x: bool) -> tuple[Any, PlainWalk, dict[str, Any]]:
     """The kernel, its walk, and the arguments of that. A caller may replace `cumulative`, the strides and pitches."""
     if problem.groups > 1:
         arguments = {"counts_pointer": Pointer("counts", "int64"), "groups": problem.groups, "cumulative": 0}
@@ -50,7 +53,7 @@ def _choose_kernel(problem: Problem) -> tuple[Any, PlainWalk, dict[str, Any]]:
         for name, shape, *_ in MATMUL.tensors(problem)[:2]:
             arguments |= {f"{name}_batch_stride": prod(shape[1:]), f"{name}_pitch": shape[-1]}
         return ascmm_batched, BatchWalk(), arguments
-    return ascmm_direct, PlainWalk(), {}
+    return ascmm_deep_x if deep_x else ascmm_direct, PlainWalk(), {}
 
 
 @asc.jit(kernel_type=KernelType.AIC_ONLY, insert_sync=False)
@@ -64,6 +67,23 @@ def ascmm_direct(
     tiling = make_tiling(
         m, n, k, tile_m, tile_n, tile_k, base_k, l1_stages, l0_stages, l0c_stages, band, split_k, stagger, keep_x
     )
+    x, weight, y = global_tensor(x_pointer), global_tensor(weight_pointer), global_tensor(y_pointer)
+    bias, scale = global_tensor(bias_pointer), global_tensor(scale_pointer)
+    pipeline.start(tiling, form)
+    pipeline.run_tiles(tiling, x, weight, bias, scale, y, form)
+    pipeline.finish(tiling, form)
+
+
+@asc.jit(kernel_type=KernelType.AIC_ONLY, insert_sync=False)
+def ascmm_deep_x(
+    x_pointer: asc.GlobalAddress, weight_pointer: asc.GlobalAddress, bias_pointer: asc.GlobalAddress,
+    scale_pointer: asc.GlobalAddress, y_pointer: asc.GlobalAddress, m: int, n: int, k: int,
+    tile_m: int, tile_n: int, tile_k: int, x_tile_k: int, base_k: int, l1_stages: int, l0_stages: int, l0c_stages: int,
+    swizzle: int, stagger: int, form: ConstExpr,
+) -> None:  # fmt: skip
+    band = least(swizzle, ceil_div(m, tile_m))
+    plain = make_tiling(m, n, k, tile_m, tile_n, tile_k, base_k, l1_stages, l0_stages, l0c_stages, band, 1, stagger, 0)
+    tiling = derive(DeepTiling, plain, x_tile_k=x_tile_k)
     x, weight, y = global_tensor(x_pointer), global_tensor(weight_pointer), global_tensor(y_pointer)
     bias, scale = global_tensor(bias_pointer), global_tensor(scale_pointer)
     pipeline.start(tiling, form)

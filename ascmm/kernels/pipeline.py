@@ -17,6 +17,7 @@ from asc import ConstExpr, GlobalTensor, LocalTensor
 from ascmm.kernels import buffers, cube, panels, walks
 from ascmm.kernels.buffers import BIAS, BIAS_TABLE, BLOCKS, PANELS, SCALE, SUMS, Tiling, next_stage
 from ascmm.kernels.cube import Form, ceil_div, least, padded
+from ascmm.kernels.frontend import derive
 from ascmm.kernels.walks import PlainWalk, Tile
 
 
@@ -137,7 +138,7 @@ def run_tile(
             fetch(tiling, x, weight, tile, chunk + ahead, stage, with_x, fetched, form)
         elif more:
             fetch(tiling, x, weight, upcoming, 0, stage, tiling.keep_x == 0, fetched, form)
-        l0_stage = multiply(tiling, tile, sums, chunk, l1_stage, l0_stage, form)
+        l0_stage = multiply(tiling, tile, sums, chunk, fetched - ahead, l1_stage, l0_stage, form)
         l1_stage = next_stage(l1_stage, tiling.l1_stages)
     store(tiling, tile, y, scale, l0c_stage, turn, form)
     return l0_stage, l1_stage, next_stage(l0c_stage, tiling.l0c_stages)
@@ -163,23 +164,45 @@ def fetch(
     form: ConstExpr,
 ) -> None:  # fmt: skip
     """Bring one chunk of a tile's panels into L1."""
-    k, depth = find_chunk(tiling, tile, chunk)
-    PANELS.claim(stage)
-    if with_x:
-        x_panel = buffers.x_panel(tiling, chunk if tiling.keep_x == 1 else stage, form)
-        panels.copy_x(tiling, tile, x_panel, x, k, depth, form)
+    if form.deep_x:
+        span = tiling.x_tile_k // tiling.tile_k
+        x_k, x_depth = find_chunk(derive(Tiling, tiling, tile_k=tiling.x_tile_k), tile, chunk // span)
+        k, depth = x_k + chunk % span * tiling.tile_k, least(tiling.tile_k, tile.depth - chunk * tiling.tile_k)
+        PANELS.claim(stage)
+        if chunk % span == 0:
+            panels.copy_x(tiling, tile, deep_x_panel(tiling, tile, turn, form), x, x_k, x_depth, form)
+    else:
+        k, depth = find_chunk(tiling, tile, chunk)
+        PANELS.claim(stage)
+        if with_x:
+            x_panel = buffers.x_panel(tiling, chunk if tiling.keep_x == 1 else stage, form)
+            panels.copy_x(tiling, tile, x_panel, x, k, depth, form)
     form.copy_weight(tiling, tile, buffers.weight_panel(tiling, stage, form), weight, k, depth, turn, form)
     PANELS.publish(stage)
 
 
+def deep_x_panel(tiling: Any, tile: Tile, turn: int, form: Form) -> LocalTensor:
+    """The part of a deep panel that goes with a core's chunk number `turn`.
+
+    The panels take their slots in turn. Each lasts a chunk at least, so the flags of the weight's stages guard them.
+    """
+    chunks, span = ceil_div(tiling.k, tiling.tile_k), tiling.x_tile_k // tiling.tile_k
+    number = turn // chunks * ceil_div(chunks, span) + turn % chunks // span
+    panel = buffers.x_panel(tiling, number % tiling.l1_stages, form)
+    return panel[turn % chunks % span * tiling.tile_k * padded(tile.rows)]
+
+
 @asc.jit
 def multiply(
-    tiling: Tiling, tile: Tile, sums: LocalTensor, chunk: int, l1_stage: int, l0_stage: int, form: ConstExpr
+    tiling: Tiling, tile: Tile, sums: LocalTensor, chunk: int, turn: int, l1_stage: int, l0_stage: int, form: ConstExpr
 ) -> int:
     """Add one chunk's product to the sums, and return the next L0 stage."""
     done = chunk * tiling.tile_k
     depth = least(tiling.tile_k, tile.depth - done)
-    x_panel = buffers.x_panel(tiling, chunk if tiling.keep_x == 1 else l1_stage, form)
+    if form.deep_x:
+        x_panel = deep_x_panel(tiling, tile, turn, form)
+    else:
+        x_panel = buffers.x_panel(tiling, chunk if tiling.keep_x == 1 else l1_stage, form)
     panel = buffers.weight_panel(tiling, l1_stage, form)
     empty = chunk == 0 and (tile.k_start != 0 or form.sums_start_empty)
     last = done + depth == tile.depth

@@ -79,7 +79,8 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     """MTE2's time for one tile."""
     facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
     depth = share.depth / chunks
-    x, weight = _x_panel(problem, share.rows, depth), _weight_panel(problem, share.columns, depth)
+    x_chunks = ceil_div(share.depth, most(plan.tile_k, plan.x_tile_k))
+    x, weight = _x_panel(problem, share.rows, share.depth / x_chunks), _weight_panel(problem, share.columns, depth)
 
     tile_rows = share.rows / plan.x_reuse + share.columns / plan.weight_reuse
     read_bytes = share.cores * share.tiles * tile_rows * share.depth * size
@@ -99,7 +100,7 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
         x_cycles, weight_cycles = (
             rates.load_cycles(facts, profile, run, cores, miss_share, crowding) for run in (x, weight)
         )
-        return chunks * (x_cycles / plan.x_reuse + weight_cycles / plan.weight_reuse)
+        return chunks * (x_cycles * (x_chunks / chunks) / plan.x_reuse + weight_cycles / plan.weight_reuse)
 
     # All cores work until the last wave, which has those that are left.
     last_wave = most(1, share.cores * share.regions - plan.blocks * (share.regions - 1))

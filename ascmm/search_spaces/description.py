@@ -37,6 +37,7 @@ class Schedule:
     band_tiles: Number = 0  # the tiles along M that the cores finish before they move along N; 0 is all
     staggered: Number = 0
     api_round: str = ""  # for the Matmul API, the profile's constant for the scalar time of one round
+    x_tile_k: Number = 0  # the depth of one copy of x, if it is not `tile_k`
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,16 @@ class Family:
     needs_device: bool = False
     variants: frozenset[str] = frozenset()  # those of `Problem.variants` that it can run
     plain: bool = True  # whether it also runs problems that have no variant
+    optional: frozenset[str] = frozenset()  # knobs that a config omits while they are 0: adding one changes no config
 
     @cached_property
     def fingerprint(self) -> str:
         """The kernel's part of a provenance."""
         return self.revision + (provenance.fingerprint(*self.sources) if self.sources else "")
+
+    def config(self, knobs: Knobs) -> Config:
+        kept = (name for name in self.knobs if knobs[name] or name not in self.optional)
+        return Config(family=self.name, **{name: int(knobs[name]) for name in kept})
 
     def computes(self, problem: AnyProblem) -> bool:
         return self.operation is None or self.operation.name == problem.operation

@@ -9,6 +9,23 @@ from ascmm.search_spaces import sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 
 MOST_L1_STAGES = 4
+DEEP_ROW_BYTES = 1024
+# Of every kernel on the cube pipeline, with their least values. `space`, `complete` and `rules` are for these.
+PIPELINE_KNOBS = {
+    "tile_m": 1,
+    "tile_n": 1,
+    "tile_k": 1,
+    "base_k": 1,
+    "l1_stages": 1,
+    "l0_stages": 1,
+    "l0c_stages": 1,
+    "unit_flag": 0,
+    "swizzle": 1,
+    "split_k": 1,
+    "stagger": 0,
+    "keep_x": 0,
+    "blocks": 1,
+}
 
 
 def unsupported(problem: Problem, target: Target) -> str | None:
@@ -99,8 +116,10 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     yield tile_k % problem.depth_unit == 0, f"tile_k must be a multiple of {problem.depth_unit}"
     yield (base_k <= tile_k) & (base_k <= 4095), "base_k must not pass tile_k or 4095"
     yield stages <= MOST_L1_STAGES, f"L1 has at most {MOST_L1_STAGES} stages"
-    panel_rows = rows * where(knobs["keep_x"], chunks, stages) + columns * stages
-    l1_bytes = panel_rows * tile_k * problem.element_bytes + columns * sizes.column_vector_bytes(problem)
+    x_depth = where(knobs["keep_x"], chunks * tile_k, stages * most(tile_k, knobs.get("x_tile_k", 0)))
+    l1_bytes = (
+        rows * x_depth + columns * stages * tile_k
+    ) * problem.element_bytes + columns * sizes.column_vector_bytes(problem)
     yield l1_bytes <= facts.l1_bytes, "the panels overflow L1"
 
     for switch in ("unit_flag", "stagger", "keep_x"):
@@ -123,6 +142,7 @@ def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
         split_k=knobs["split_k"],
         x_reuse=where(knobs["keep_x"], ceil_div(_tiles(problem, knobs), knobs["blocks"]), 1),
         band_tiles=knobs["swizzle"],
+        x_tile_k=knobs.get("x_tile_k", 0),
         staggered=knobs["stagger"],
     )
 
@@ -131,26 +151,37 @@ def _tiles(problem: Problem, knobs: Knobs) -> Number:
     return sizes.row_tiles(problem, knobs["tile_m"]) * ceil_div(problem.n, knobs["tile_n"])
 
 
+def _space_with_deep_x(problem: Problem, target: Target) -> dict[str, list[int]]:
+    """A short x is cheap to copy at any depth."""
+    depth = DEEP_ROW_BYTES // problem.element_bytes
+    gains = _takes_deep_x(problem) and problem.m > 32 and problem.k >= depth
+    return space(problem, target) | {"x_tile_k": [0, depth] if gains else [0]}
+
+
+def _complete_with_deep_x(problem: Problem, target: Target, given: Knobs) -> Knobs:
+    knobs, depth = complete(problem, target, given), given.get("x_tile_k", 0)
+    return {**knobs, "x_tile_k": where(depth == knobs["tile_k"], 0, depth)}
+
+
+def _rules_with_deep_x(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
+    yield from rules(problem, target, knobs)
+    depth = knobs.get("x_tile_k", 0)
+    yield depth % knobs["tile_k"] == 0, "x_tile_k must be a multiple of tile_k"
+    whole = (knobs["keep_x"] == 0) & (knobs["split_k"] == 1) & _takes_deep_x(problem)
+    yield (depth == 0) | whole, "x_tile_k is not for keep_x, split_k, a transposed x, groups or a batch"
+
+
+def _takes_deep_x(problem: Problem) -> bool:
+    return problem.x_layout == "mk" and not problem.is_stack
+
+
 DIRECT = Family(
     name="direct",
-    knobs={
-        "tile_m": 1,
-        "tile_n": 1,
-        "tile_k": 1,
-        "base_k": 1,
-        "l1_stages": 1,
-        "l0_stages": 1,
-        "l0c_stages": 1,
-        "unit_flag": 0,
-        "swizzle": 1,
-        "split_k": 1,
-        "stagger": 0,
-        "keep_x": 0,
-        "blocks": 1,
-    },
-    space=space,
-    complete=complete,
-    rules=rules,
+    knobs=PIPELINE_KNOBS | {"x_tile_k": 0},
+    optional=frozenset({"x_tile_k"}),
+    space=_space_with_deep_x,
+    complete=_complete_with_deep_x,
+    rules=_rules_with_deep_x,
     plan="ascmm.kernels.direct:plan",
     revision="ed413f05a34c",
     unsupported=unsupported,

@@ -78,7 +78,7 @@ def resolve(problem: AnyProblem, target: Target, config: Mapping[str, Any]) -> C
         for holds, reason in kind.rules(problem, target, knobs):
             if not holds:
                 raise IllegalConfig(reason)
-        return Config(family=kind.name, **{name: int(knobs[name]) for name in kind.knobs})
+        return kind.config(knobs)
 
 
 def legal_or_none(problem: AnyProblem, target: Target, config: Mapping[str, Any]) -> Config | None:

@@ -70,7 +70,7 @@ def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
 
 W8A8 = Family(
     name="w8a8",
-    knobs={name: least for name, least in direct.DIRECT.knobs.items() if name not in WHOLE_K}
+    knobs={name: least for name, least in direct.PIPELINE_KNOBS.items() if name not in WHOLE_K}
     | {"sum_stages": 1, "sum_piece": 1},
     space=space,
     complete=complete,

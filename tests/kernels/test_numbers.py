@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ascmm import Config, Problem
 from ascmm.backends import sim
-from ascmm.search_spaces import default_config, hand_rule
+from ascmm.search_spaces import default_config, hand_rule, resolve
 from tests.kernels.oracle import assert_right
 from tests.kernels.strategies import TARGET, legal_configs, problems
 
@@ -49,6 +49,22 @@ def test_split_k_is_right_and_adds_the_bias_once(form, data, parts):
         data.draw(st.integers(1, 40)), data.draw(st.integers(1, 90)), data.draw(st.integers(330, 700)), *form
     )
     assert_right(problem, data.draw(legal_configs(problem, "direct", split_k=parts, tile_k=64)))
+
+
+@pytest.mark.parametrize("form", [DIRECT_FORMS[1], DIRECT_FORMS[9]], ids=str)
+@settings(max_examples=10)
+@given(data=st.data(), x_tile_k=st.sampled_from([64, 96, 256]))
+def test_panels_of_x_may_be_deeper_than_the_weights(form, data, x_tile_k):
+    problem = data.draw(problems(*form))
+    config = data.draw(legal_configs(problem, "direct", tile_k=32, x_tile_k=x_tile_k, blocks=2))
+    assert config["x_tile_k"] == x_tile_k
+    assert_right(problem, config)
+
+
+def test_a_config_names_x_tile_k_only_where_it_is_not_tile_k():
+    problem, config = Problem(128, 512, 1024), {"family": "direct", "tile_k": 128}
+    assert resolve(problem, TARGET, config | {"x_tile_k": 128}) == resolve(problem, TARGET, config)
+    assert "x_tile_k" not in resolve(problem, TARGET, config)
 
 
 @pytest.mark.parametrize("family", ["norm", "mdl"])

@@ -46,7 +46,7 @@ def test_rules_judge_a_column_as_they_judge_each_config(problem, name, random):
             problem, TARGET, {"family": name} | {knob: int(column[row]) for knob, column in given_knobs.items()}
         )
         assert bool(config) == legal[row]
-        assert not config or config.knobs == {knob: np.broadcast_to(knobs[knob], 20)[row] for knob in kind.knobs}
+        assert not config or config == kind.config({knob: np.broadcast_to(knobs[knob], 20)[row] for knob in kind.knobs})
 
 
 @pytest.mark.parametrize("name", NAMES)

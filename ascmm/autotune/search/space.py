@@ -44,7 +44,7 @@ class Space:
     def config(self, row: int) -> Config:
         index = bisect_right(self._starts, row) - 1
         kind, values = self._kinds[index], self._tables[index][row - self._starts[index]]
-        return Config(family=kind.name, **dict(zip(kind.knobs, values.tolist(), strict=True)))
+        return kind.config(dict(zip(kind.knobs, values.tolist(), strict=True)))
 
     def row(self, config: Config) -> int:
         index = [kind.name for kind in self._kinds].index(config.family)
@@ -125,7 +125,7 @@ class Space:
 
 
 def _knob_row(kind: Family, config: Config) -> list[int]:
-    return [config[name] for name in kind.knobs]
+    return [config.get(name, 0) for name in kind.knobs]
 
 
 def _distinct(table: np.ndarray) -> np.ndarray:
