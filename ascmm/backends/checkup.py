@@ -25,6 +25,10 @@ ROUND = sorted(
 )
 # Each family that takes one of these gets it too.
 VARIANTS = (
+    Problem(70, 272, 600, "bf16", layout="kn_nz", x_layout="km"),
+    Problem(70, 272, 600, "int8", layout="kn_nz", x_layout="km"),
+    Problem(70, 72, 200, "fp32", layout="kn", x_layout="km", batch=3),
+    Problem(70, 272, 600, "bf16", layout="kn", groups=4),
     Problem(70, 272, 600, "int8", "fp16", layout="kn_nz", token_scale=True, groups=4),
     Problem(70, 272, 601, "int8", "fp16", weight_dtype="int4"),
     Problem(70, 273, 600, "int8", "bf16", layout="kn", x_layout="km", weight_dtype="int4", token_scale=True),

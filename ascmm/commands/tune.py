@@ -96,7 +96,7 @@ def interruptible(message: str) -> Iterator[None]:
     "--families",
     metavar="LIST",
     default="",
-    help="The kernel families to search, of direct, norm, mdl, vendor and plugins.  [default: all]",
+    help="The kernel families to search, such as direct, mdl, vendor or a plugin's.  [default: all]",
 )
 @click.option("--space", type=options.FILE, help="A YAML file of knob values to search: family, knob, values.")
 @click.option("--deterministic", is_flag=True, help="Search only configs that give equal results for equal rows.")

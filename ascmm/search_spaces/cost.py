@@ -6,6 +6,7 @@ It charges the simulator's rates, but takes every tile to be of average size and
 from typing import NamedTuple
 
 from ascmm import rates
+from ascmm.architectures import SUB_BLOCKS
 from ascmm.arithmetic import Number, ceil_div, least, most, round_up, where
 from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, Profile, chip
 from ascmm.rates import TransferShape
@@ -45,6 +46,7 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     edges = (plan.l1_stages > 1) * (latency + least(fetch, multiply) / chunks)
     edges = edges + most(0, store - (tile - most(fetch, multiply)))
     api = profile.api_start_cycles + share.regions * profile.api_region_cycles if plan.api_round else 0
+    edges = edges + (_packing_cycles(problem, target, plan, profile) if plan.packs_x else 0)
     kernel_us = rates.launch_us(profile, plan.blocks) + (share.tiles * tile + edges + api) / facts.clock_mhz
     return kernel_us + (plan.split_k > 1) * accumulation_us(problem, target, profile)
 
@@ -55,6 +57,16 @@ def accumulation_us(problem: Problem, target: Target, profile: Profile) -> float
     passes = [4] if problem.out_dtype == problem.sum_dtype else [4, 4 + DTYPE_BYTES[problem.out_dtype]]
     bytes_per_us = profile.l2_write_bytes_per_cycle * rates.l2_share(facts) * facts.clock_mhz
     return sum(rates.launch_us(profile, target.cores) + size * elements / bytes_per_us for size in passes)
+
+
+def _packing_cycles(problem: Problem, target: Target, plan: Schedule, profile: Profile) -> Number:
+    """A vector core's part of x, in and out again, and the two flags that follow."""
+    facts, cores, row_bytes = chip(target.soc), SUB_BLOCKS * plan.blocks, problem.m * problem.element_bytes
+    rows, groups = ceil_div(problem.k, cores), ceil_div(row_bytes, BLOCK_BYTES)
+    read, written = (TransferShape(1, rows * size, rates.LINE_BYTES, False) for size in (row_bytes, BLOCK_BYTES))
+    load = rates.ub_load_cycles(facts, profile, read, cores, 1)
+    store = rates.ub_store_cycles(facts, profile, written, cores)
+    return load + groups * store + profile.ub_miss_cycles + 2 * (profile.ub_latency_cycles + profile.cross_core_cycles)
 
 
 def _share(problem: Problem, plan: Schedule) -> Share:
@@ -80,7 +92,10 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
     depth = share.depth / chunks
     x_chunks = ceil_div(share.depth, most(plan.tile_k, plan.x_tile_k))
-    x, weight = _x_panel(problem, share.rows, share.depth / x_chunks), _weight_panel(problem, share.columns, depth)
+    x, weight = (
+        _x_panel(problem, plan, share.rows, share.depth / x_chunks),
+        _weight_panel(problem, share.columns, depth),
+    )
 
     tile_rows = share.rows / plan.x_reuse + share.columns / plan.weight_reuse
     read_bytes = share.cores * share.tiles * tile_rows * share.depth * size
@@ -107,8 +122,10 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     return (cycles(plan.blocks) * (share.regions - 1) + cycles(last_wave)) / share.regions
 
 
-def _x_panel(problem: Problem, rows: Number, depth: Number) -> TransferShape:
+def _x_panel(problem: Problem, plan: Schedule, rows: Number, depth: Number) -> TransferShape:
     size = problem.element_bytes
+    if plan.packs_x:
+        return TransferShape(ceil_div(rows * size, BLOCK_BYTES), depth * BLOCK_BYTES, problem.k * BLOCK_BYTES, False)
     if problem.x_layout == "mk" or problem.m == 1:
         return TransferShape(rows, depth * size, problem.k * size, True)
     if problem.m * size == BLOCK_BYTES and size < 4:  # it is in NZ form already

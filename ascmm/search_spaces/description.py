@@ -38,6 +38,7 @@ class Schedule:
     staggered: Number = 0
     api_round: str = ""  # for the Matmul API, the profile's constant for the scalar time of one round
     x_tile_k: Number = 0  # the depth of one copy of x, if it is not `tile_k`
+    packs_x: bool = False  # vector cores first put a transposed x into NZ form
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.direct import DIRECT
 from ascmm.search_spaces.matmul_api import MDL, NORM
 from ascmm.search_spaces.mixed import W4A8, W8A8
+from ascmm.search_spaces.pack_x import PACK_X
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ VENDOR_OP = Family(
     needs_device=True,
 )
 
-_families = {built_in.name: built_in for built_in in (DIRECT, NORM, MDL, W8A8, W4A8, VENDOR_OP)}
+_families = {built_in.name: built_in for built_in in (DIRECT, NORM, MDL, W8A8, W4A8, PACK_X, VENDOR_OP)}
 _plugins: dict[Path, list[Family]] = {}
 _pickled: dict[str, bytes] = {}
 

@@ -1,5 +1,6 @@
 """Every element of a large output is checked: by proof on the simulator, and by projections on a device."""
 
+import re
 import sys
 from importlib import util
 from pathlib import Path
@@ -19,6 +20,7 @@ from tests.kernels.strategies import TARGET
 DIRECT = Config(family="direct", tile_n=128, unit_flag=0)
 DECODE, PREFILL = Problem(16, 6144, 4096, bias=True), Problem(1024, 4096, 1024, bias=True)
 MEDIUM = Problem(16, 6144, 512, bias=True)
+EXPERTS = Problem(24, 1280, 512, groups=4)
 NEXT_TILES_PANELS = "weight, tile, chunk + ahead", "weight, upcoming, chunk + ahead"
 NEXT_TILES_BIAS = "load_bias(tiling, tile, bias", "load_bias(tiling, upcoming, bias"
 FIRST_CORES_PANELS = "locate(tiling, core, core)", "locate(tiling, 0, core)"
@@ -80,6 +82,10 @@ def test_a_kernel_may_rely_on_its_block_count(change_direct):
         (Problem(300, 3000, 1000, "bf16", bias=True), {"family": "direct", "tile_n": 64}),
         (Problem(7, 3000, 2000, "int8", "fp16", True, "nz"), {"family": "direct", "tile_n": 48, "keep_x": 1}),
         (Problem(40, 1000, 3000, "fp16", "fp16", True, "kn"), {"family": "direct", "tile_n": 96, "split_k": 3}),
+        (Problem(40, 3000, 2000, "int8", "fp16", True, "kn_nz", "km"), {"family": "direct", "tile_n": 64}),
+        (Problem(40, 1000, 500, "bf16", layout="kn", x_layout="km", batch=5), {"family": "direct", "tile_m": 32}),
+        (Problem(60, 1500, 500, "bf16", "", True, "kn_nz", groups=4), {"family": "direct", "tile_m": 16}),
+        (Problem(100, 3000, 1100), {"family": "direct", "tile_n": 64, "tile_k": 128, "x_tile_k": 512}),
         (Problem(300, 3000, 1000, "fp32"), {"family": "norm"}),
         (Problem(300, 3008, 2016, "int8", "fp16", True, "nz"), {"family": "mdl"}),
     ],
@@ -109,6 +115,53 @@ def test_what_is_too_much_work_is_reported_as_not_checked(monkeypatch):
     assert (result.status, result.checked) == ("ok", False)
     assert result.reason.startswith("not checked for hazards or numbers on")
     assert checks.require_safe(MEDIUM, TARGET, DIRECT).startswith("not checked for hazards on")
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (("held_group, held_top, held_rows, held_unit, core)", "0, held_top, held_rows, held_unit, core)"), EXPERTS),
+        (NEXT_TILES_PANELS, Problem(16, 512, 1024, layout="kn", batch=30)),
+    ],
+)
+def test_a_kernel_that_reads_another_products_weight_is_wrong(change_direct, no_whole_run, change, problem):
+    change_direct(*change)
+    assert "values checked are wrong" in check(problem).reason
+
+
+def test_a_kernel_that_is_right_only_without_empty_experts_is_wrong(change_direct):
+    problem = Problem(64, 32, 32, groups=4)
+    change_direct("group + 0, top + 0", "least(group, held_group + 1), top + 0")
+    config = Config(DIRECT | {"blocks": 1, "tile_k": 16})
+    assert not reference.MatmulReference(problem).mismatch(sim.Simulation(problem, TARGET, config).outputs(), config)
+    assert check(problem, config).status == "wrong"
+
+
+def test_of_too_many_experts_some_blocks_still_run(monkeypatch, change_direct):
+    monkeypatch.setattr(reference, "FEW_EXPERTS", 0)
+    monkeypatch.setattr(reference, "MOST_INSTRUCTIONS_RUN", 500)
+    assert re.match(r"not checked for hazards or numbers on 1\d of 20 cores", check(EXPERTS).reason)
+    change_direct("group + 0, top + 0", "group // 2, top + 0")
+    assert check(EXPERTS).status == "wrong"
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(600, 600, 40, "int8", "bf16", True, "kn_nz", token_scale=True, groups=9),
+        Problem(600, 601, 41, "int8", "bf16", layout="kn", x_layout="km", weight_dtype="int4"),
+        Problem(100, 600, 40, "fp16", x_layout="km", batch=6),
+    ],
+    ids=str,
+)
+def test_one_wrong_element_of_a_variant_from_a_device_is_found(problem):
+    expected = Operands(problem).expected(np.arange(problem.batch * problem.m), np.arange(problem.n))
+    y = expected.astype(NUMPY_DTYPES[problem.out_dtype])
+    checks.require_right(problem, {"y": y}, DIRECT)
+    y[401, 302] += expected.std()
+    with pytest.raises(checks.Rejected) as caught:
+        checks.require_right(problem, {"y": y}, DIRECT)
+    assert caught.value.measurement.reason.startswith("y[401, 302] is")
 
 
 @pytest.mark.parametrize(

@@ -31,12 +31,19 @@ PROBLEMS = [
     Problem(300, 1000, 520, "int8", "bf16", False, "kn", "km", "int4", token_scale=True),
 ]
 KNOBS = [{}, {"unit_flag": 1, "l0c_stages": 1}, {"unit_flag": 0, "split_k": 2}, {"unit_flag": 0, "k_reorder": 0}]
+PINNED_VARIANTS = {"direct": ("ed413f05a34c", "f5fe9cecd999"), "pack_x": ("1", "18b695b8f820")}
+VARIANTS = [
+    Problem(100, 272, 1056, "int8", "fp16", True, "kn_nz", "km"),
+    Problem(100, 272, 1056, "bf16", layout="kn_nz", groups=4),
+    Problem(100, 272, 1056, "fp32", layout="kn", x_layout="km", batch=4),
+    Problem(100, 272, 1056, "bf16", layout="kn_nz"),
+]
 
 
-def emitted(name):
+def emitted(name, problems=PROBLEMS, knob_sets=KNOBS):
     """A digest of the Ascend C and the launch arguments of a spread of configs."""
     digest = hashlib.sha256()
-    for problem, knobs in product(PROBLEMS, KNOBS):
+    for problem, knobs in product(problems, knob_sets):
         if config := legal_or_none(problem, TARGET, {"family": name, **knobs}):
             launch = kernels.plan(problem, TARGET, config)
             values = [spelt(value) for value in frontend.runtime_arguments(launch).values()]
@@ -64,3 +71,10 @@ def spelt(argument):
 @pytest.mark.parametrize("name", PINNED)
 def test_a_family_that_emits_something_else_needs_a_new_revision(name):
     assert (family(name).fingerprint, emitted(name)) == PINNED[name], "give it a new revision, and pin both here"
+
+
+@pytest.mark.skipif(pyasc_is_dev(), reason="pinned for PyAsc 1.1.1")
+@pytest.mark.parametrize("name", PINNED_VARIANTS)
+def test_so_does_one_that_emits_something_else_for_a_variant(name):
+    digest = emitted(name, VARIANTS, [{}, {"tile_k": 128, "x_tile_k": 256}])
+    assert (family(name).fingerprint, digest) == PINNED_VARIANTS[name], "give it a new revision, and pin both here"

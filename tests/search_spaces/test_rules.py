@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +11,7 @@ from ascmm.operations.matmul import OUT_DTYPES
 from ascmm.provenance import fingerprint
 from ascmm.records import LAYOUTS
 from ascmm.search_spaces import IllegalConfig, cann_default, default_config, family, hand_rule, legal_or_none, resolve
-from ascmm.search_spaces.legality import why_unsupported
+from ascmm.search_spaces.legality import why_unsupported, why_untunable
 
 TARGET = make_target()
 SIZES = st.integers(1, 300) | st.integers(1, 40000)
@@ -31,6 +33,12 @@ def test_every_problem_has_a_legal_default(problem, cores):
     assert default_config(problem, target)["blocks"] <= cores
     for name in NAMES:
         assert why_unsupported(family(name), problem, target) or resolve(problem, target, {"family": name})
+
+
+@given(PROBLEMS, st.sampled_from([{"x_layout": "km"}, {"groups": 3}, {"groups": 1024}, {"batch": 2, "x_layout": "km"}]))
+def test_every_variant_has_a_legal_default_and_baseline(plain, fields):
+    if not why_untunable(problem := replace(plain, **fields)):
+        assert default_config(problem, TARGET) and hand_rule(problem, TARGET)
 
 
 @given(PROBLEMS, st.sampled_from(list(NAMES)), st.randoms(use_true_random=True))

@@ -9,7 +9,7 @@
 #define __aicore__
 #define __gm__
 
-struct half { explicit half(double); };
+struct half { constexpr half(double) {} };
 struct bfloat16_t {};
 enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_FIX, PIPE_ALL };
 enum QuantMode_t { NoQuant = 0, F322F16 = 1, VDEQF16 = 10, F322BF16 = 16 };
@@ -91,6 +91,7 @@ struct BinaryRepeatParams { BinaryRepeatParams(uint8_t, uint8_t, uint8_t, uint8_
 struct BrcbRepeatParams { BrcbRepeatParams(uint16_t, uint16_t); };
 
 template <class T> void DataCopy(const GlobalTensor<T>&, const LocalTensor<T>&, uint32_t count);
+template <class T> void DataCopy(const GlobalTensor<T>&, const LocalTensor<T>&, const DataCopyParams&);
 template <class T>
 void DataCopyPad(const LocalTensor<T>&, const GlobalTensor<T>&, const DataCopyExtParams&, const DataCopyPadExtParams<T>&);
 template <class T> void DataCopyPad(const GlobalTensor<T>&, const LocalTensor<T>&, const DataCopyExtParams&);
