@@ -29,7 +29,7 @@ class Tiling(NamedTuple):
     keep_x: int
 
 
-DeepTiling = extension(Tiling, "DeepTiling", "x_tile_k")
+DeepTiling: Any = extension(Tiling, "DeepTiling", "x_tile_k")
 
 
 def make_tiling(*values: int) -> Tiling:

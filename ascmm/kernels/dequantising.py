@@ -4,15 +4,13 @@ The cube core puts each tile into a ring. Each vector core takes half of its row
 time, while the cube works on the next tile.
 """
 
-from typing import Any
-
 import asc
 from asc import ConstExpr, GlobalTensor, HardEvent, LocalTensor, PipeID
 
 from ascmm.kernels import cube, rings
 from ascmm.kernels.buffers import Handover
 from ascmm.kernels.cube import ceil_div, least, padded
-from ascmm.kernels.rings import SUM_RING
+from ascmm.kernels.rings import SUM_RING, RingTiling
 from ascmm.kernels.walks import Tile
 from ascmm.search_spaces.pieces import SUM_BUFFERS, sum_buffer, sum_pitch
 
@@ -25,7 +23,13 @@ RESULTS = Handover(HardEvent.V_MTE3, HardEvent.MTE3_V)
 
 @asc.jit
 def write_to_ring(
-    tiling: Any, tile: Tile, ring: GlobalTensor, sums: LocalTensor, scales: LocalTensor, turn: int, form: ConstExpr
+    tiling: RingTiling,
+    tile: Tile,
+    ring: GlobalTensor,
+    sums: LocalTensor,
+    scales: LocalTensor,
+    turn: int,
+    form: ConstExpr,
 ) -> None:
     """The cube core's part, as a pipeline's `write_tile`."""
     pitch = sum_pitch(tiling.tile_n)
@@ -51,7 +55,7 @@ def claim_sum_buffers() -> None:
 
 @asc.jit
 def dequantise(
-    tiling: Any, tile: Tile, ring: GlobalTensor, scale: GlobalTensor, token_scale: GlobalTensor, y: GlobalTensor,
+    tiling: RingTiling, tile: Tile, ring: GlobalTensor, scale: GlobalTensor, token_scale: GlobalTensor, y: GlobalTensor,
     turn: int, form: ConstExpr,
 ) -> None:  # fmt: skip
     """A vector core's half of the block's tile number `turn`."""
@@ -73,7 +77,7 @@ def dequantise(
 
 @asc.jit
 def load_piece(
-    tiling: Any, sums: GlobalTensor, scales: GlobalTensor, token_scales: GlobalTensor, rows: int, columns: int,
+    tiling: RingTiling, sums: GlobalTensor, scales: GlobalTensor, token_scales: GlobalTensor, rows: int, columns: int,
     buffer: int, form: ConstExpr,
 ) -> None:  # fmt: skip
     """In UB a row is padded to 16 values, so that the results' rows start on data blocks too."""
@@ -87,7 +91,7 @@ def load_piece(
 
 
 @asc.jit
-def scale_piece(tiling: Any, rows: int, columns: int, buffer: int, form: ConstExpr) -> None:
+def scale_piece(tiling: RingTiling, rows: int, columns: int, buffer: int, form: ConstExpr) -> None:
     """In place. Each multiplication takes 64 columns, with one repeat for each row."""
     values, scales = _part(tiling, buffer, "sums"), _part(tiling, buffer, "scales")
     spread, stride = _part(tiling, buffer, "spread"), padded(columns) // BLOCK_LANES
@@ -108,7 +112,7 @@ def scale_piece(tiling: Any, rows: int, columns: int, buffer: int, form: ConstEx
 
 
 @asc.jit
-def store_piece(tiling: Any, y: GlobalTensor, rows: int, columns: int, buffer: int, form: ConstExpr) -> None:
+def store_piece(tiling: RingTiling, y: GlobalTensor, rows: int, columns: int, buffer: int, form: ConstExpr) -> None:
     values, results = _part(tiling, buffer, "sums"), _part(tiling, buffer, "results", asc.float16)
     RESULTS.claim(buffer)
     if form.result_dtype == "bf16":
@@ -122,6 +126,6 @@ def store_piece(tiling: Any, y: GlobalTensor, rows: int, columns: int, buffer: i
     RESULTS.open(buffer)
 
 
-def _part(tiling: Any, buffer: int, name: str, dtype: asc.DataType = asc.float32) -> LocalTensor:
+def _part(tiling: RingTiling, buffer: int, name: str, dtype: asc.DataType = asc.float32) -> LocalTensor:
     layout = sum_buffer(tiling.sum_piece, tiling.tile_n)
     return rings.in_ub(dtype, buffer * layout.size_bytes + getattr(layout, name))

@@ -18,7 +18,7 @@ from ascmm.operations import TensorSpec
 from ascmm.records import Config, Problem, Target
 from ascmm.search_spaces import pieces
 
-GroupRingTiling = extension(RingTiling, "GroupRingTiling", "groups", "cumulative")
+GroupRingTiling: Any = extension(RingTiling, "GroupRingTiling", "groups", "cumulative")
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ def ascmm_mixed_grouped(
 
 @asc.jit
 def serve_tiles(
-    tiling: Any, weight: GlobalTensor, scale: GlobalTensor, token_scale: GlobalTensor, y: GlobalTensor,
+    tiling: RingTiling, weight: GlobalTensor, scale: GlobalTensor, token_scale: GlobalTensor, y: GlobalTensor,
     sum_ring: GlobalTensor, weight_ring: GlobalTensor, form: ConstExpr,
 ) -> None:  # fmt: skip
     """A vector core's side of `pipeline.run_tiles`.
@@ -171,7 +171,7 @@ def serve_tiles(
 
 @asc.jit
 def serve_groups(
-    tiling: Any, scale: GlobalTensor, token_scale: GlobalTensor, y: GlobalTensor, sum_ring: GlobalTensor,
+    tiling: GroupRingTiling, scale: GlobalTensor, token_scale: GlobalTensor, y: GlobalTensor, sum_ring: GlobalTensor,
     counts: GlobalTensor, form: ConstExpr,
 ) -> None:  # fmt: skip
     """A vector core's side of `pipeline.run_groups`."""
@@ -190,21 +190,21 @@ def serve_groups(
 
 # Whoever drains a ring first marks all its stages as empty, and whoever fills it takes them all at the end.
 @asc.jit
-def start_cube(tiling: Any, form: ConstExpr) -> None:
+def start_cube(tiling: RingTiling, form: ConstExpr) -> None:
     pipeline.start(tiling, form)
     for _stage in range(tiling.weight_stages):
         WEIGHT_RING.open()
 
 
 @asc.jit
-def finish_cube(tiling: Any, form: ConstExpr) -> None:
+def finish_cube(tiling: RingTiling, form: ConstExpr) -> None:
     for _stage in range(tiling.sum_stages * form.dequantises):
         SUM_RING.claim()
     pipeline.finish(tiling, form)
 
 
 @asc.jit
-def start_vector(tiling: Any, form: ConstExpr) -> None:
+def start_vector(tiling: RingTiling, form: ConstExpr) -> None:
     asc.init_soc_state()
     if form.widens:
         widening.open_weight_buffers()
@@ -215,7 +215,7 @@ def start_vector(tiling: Any, form: ConstExpr) -> None:
 
 
 @asc.jit
-def finish_vector(tiling: Any, form: ConstExpr) -> None:
+def finish_vector(tiling: RingTiling, form: ConstExpr) -> None:
     if form.dequantises:
         dequantising.claim_sum_buffers()
     if form.widens:

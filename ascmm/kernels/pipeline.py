@@ -9,16 +9,15 @@ Its first call of a jit helper must be of one that calls no other, or PyAsc lose
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import asc
 from asc import ConstExpr, GlobalTensor, LocalTensor
 
 from ascmm.kernels import buffers, cube, panels, walks
-from ascmm.kernels.buffers import BIAS, BIAS_TABLE, BLOCKS, PANELS, SCALE, SUMS, Tiling, next_stage
+from ascmm.kernels.buffers import BIAS, BIAS_TABLE, BLOCKS, PANELS, SCALE, SUMS, DeepTiling, Tiling, next_stage
 from ascmm.kernels.cube import Form, ceil_div, least, padded
 from ascmm.kernels.frontend import derive
-from ascmm.kernels.walks import PlainWalk, Tile
+from ascmm.kernels.walks import GroupTiling, PlainWalk, Tile
 
 
 def write_to_y(
@@ -83,8 +82,8 @@ def run_tiles(
 
 @asc.jit
 def run_groups(
-    tiling: Any, x: GlobalTensor, weight: GlobalTensor, bias: GlobalTensor, scale: GlobalTensor, y: GlobalTensor,
-    counts: GlobalTensor, form: ConstExpr,
+    tiling: GroupTiling, x: GlobalTensor, weight: GlobalTensor, bias: GlobalTensor, scale: GlobalTensor,
+    y: GlobalTensor, counts: GlobalTensor, form: ConstExpr,
 ) -> None:  # fmt: skip
     """This core's units of a grouped matmul. Every core reads all counts, and deals the units out for itself.
 
@@ -160,8 +159,8 @@ def find_chunk(tiling: Tiling, tile: Tile, chunk: int) -> tuple[int, int]:
 
 @asc.jit
 def fetch(
-    tiling: Tiling, x: GlobalTensor, weight: GlobalTensor, tile: Tile, chunk: int, stage: int, with_x: bool, turn: int,
-    form: ConstExpr,
+    tiling: DeepTiling, x: GlobalTensor, weight: GlobalTensor, tile: Tile, chunk: int, stage: int, with_x: bool,
+    turn: int, form: ConstExpr,
 ) -> None:  # fmt: skip
     """Bring one chunk of a tile's panels into L1."""
     if form.deep_x:
@@ -181,7 +180,7 @@ def fetch(
     PANELS.publish(stage)
 
 
-def deep_x_panel(tiling: Any, tile: Tile, turn: int, form: Form) -> LocalTensor:
+def deep_x_panel(tiling: DeepTiling, tile: Tile, turn: int, form: Form) -> LocalTensor:
     """The part of a deep panel that goes with a core's chunk number `turn`.
 
     The panels take their slots in turn. Each lasts a chunk at least, so the flags of the weight's stages guard them.

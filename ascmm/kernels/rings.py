@@ -4,6 +4,7 @@ Each block has its own stages of a ring, and uses them in turn. They are rewritt
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import asc
 from asc import GlobalTensor, LocalTensor, PipeID, TPosition
@@ -14,7 +15,7 @@ from ascmm.kernels.cube import ceil_div, least
 from ascmm.kernels.frontend import extension
 from ascmm.search_spaces.pieces import UB_BYTES
 
-RingTiling = extension(Tiling, "RingTiling", "sum_stages", "sum_piece", "weight_stages", "weight_piece")
+RingTiling: Any = extension(Tiling, "RingTiling", "sum_stages", "sum_piece", "weight_stages", "weight_piece")
 CUBE_AND_VECTORS = 2  # the mode of a cross-core flag: it comes from the cube core, or from both vector cores
 
 

@@ -28,9 +28,9 @@ class Tile(NamedTuple):
     shift: int  # the chunk at which the core enters that part
 
 
-StackTile = extension(Tile, "StackTile", "product")
-GroupTiling = extension(Tiling, "GroupTiling", "groups", "cumulative")
-BatchTiling = extension(
+StackTile: Any = extension(Tile, "StackTile", "product")
+GroupTiling: Any = extension(Tiling, "GroupTiling", "groups", "cumulative")
+BatchTiling: Any = extension(
     Tiling, "BatchTiling", "batch", "x_batch_stride", "x_pitch", "weight_batch_stride", "weight_pitch"
 )
 
@@ -66,20 +66,20 @@ def locate(tiling: Tiling, unit: int, core: int) -> Tile:
 
 
 @asc.jit
-def locate_in_group(tiling: Any, group: int, top: int, rows: int, unit: int, core: int) -> Any:
+def locate_in_group(tiling: GroupTiling, group: int, top: int, rows: int, unit: int, core: int) -> Any:
     """A unit of the group that has `rows` rows, from row `top` of x on."""
     tile = locate(derive(Tiling, tiling, m=rows), unit, core)
     return derive(StackTile, tile, row=top + tile.row, product=group)
 
 
 @asc.jit
-def locate_in_batch(tiling: Any, unit: int, core: int) -> Any:
+def locate_in_batch(tiling: BatchTiling, unit: int, core: int) -> Any:
     each = count_units(tiling, tiling.m)
     return derive(StackTile, locate(tiling, unit % each, core), product=unit // each)
 
 
 @asc.jit
-def group_rows(tiling: Any, counts: GlobalTensor, group: int, top: int) -> int:
+def group_rows(tiling: GroupTiling, counts: GlobalTensor, group: int, top: int) -> int:
     """The rows of the group that starts at row `top`. Whatever the counts hold, they end within x."""
     value, m = counts.get_value(group), wide(tiling.m)
     capped = value if value < m else m

@@ -12,7 +12,7 @@ from asc import ConstExpr, GlobalTensor, HardEvent, LocalTensor, PipeID
 from ascmm.kernels import cube, pipeline, rings
 from ascmm.kernels.buffers import Handover
 from ascmm.kernels.cube import ceil_div, least
-from ascmm.kernels.rings import WEIGHT_RING
+from ascmm.kernels.rings import WEIGHT_RING, RingTiling
 from ascmm.kernels.walks import Tile
 from ascmm.search_spaces.pieces import SUM_BUFFERS, WEIGHT_BUFFERS, sum_buffer, weight_buffers, weight_pitch
 
@@ -24,7 +24,14 @@ WIDENED = Handover(HardEvent.V_MTE3, HardEvent.MTE3_V, first_id=SUM_BUFFERS)
 
 @asc.jit
 def read_from_ring(
-    tiling: Any, tile: Tile, panel: LocalTensor, ring: GlobalTensor, k: int, depth: int, turn: int, form: ConstExpr
+    tiling: RingTiling,
+    tile: Tile,
+    panel: LocalTensor,
+    ring: GlobalTensor,
+    k: int,
+    depth: int,
+    turn: int,
+    form: ConstExpr,
 ) -> None:
     """The cube core's part, as a pipeline's `copy_weight`."""
     stage = _stage(tiling, ring, asc.get_block_idx(), turn, form)
@@ -50,7 +57,7 @@ def claim_weight_buffers() -> None:
 
 
 @asc.jit
-def widen(tiling: Any, tile: Tile, weight: GlobalTensor, ring: GlobalTensor, turn: int, form: ConstExpr) -> None:
+def widen(tiling: RingTiling, tile: Tile, weight: GlobalTensor, ring: GlobalTensor, turn: int, form: ConstExpr) -> None:
     """A vector core's half of the panels of the block's tile number `turn`, in the cube's order."""
     chunks, pitch_bytes = ceil_div(tile.depth, tiling.tile_k), ceil_div(_as_stored(tiling.n, tiling.k, form)[1], 2)
     for chunk in range(chunks):
@@ -73,8 +80,8 @@ def widen(tiling: Any, tile: Tile, weight: GlobalTensor, ring: GlobalTensor, tur
 
 @asc.jit
 def widen_piece(
-    tiling: Any, source: GlobalTensor, pitch_bytes: int, target: GlobalTensor, rows: int, length: int, buffer: int,
-    form: ConstExpr,
+    tiling: RingTiling, source: GlobalTensor, pitch_bytes: int, target: GlobalTensor, rows: int, length: int,
+    buffer: int, form: ConstExpr,
 ) -> None:  # fmt: skip
     """No cast goes from int4 to int8, so this goes through fp16."""
     start = sum_buffer(tiling.sum_piece, tiling.tile_n).size_bytes * (SUM_BUFFERS * form.dequantises)
@@ -108,6 +115,6 @@ def _as_stored(along_n: int, along_k: int, form: Any) -> tuple[int, int]:
     return (along_n, along_k) if form.weight_along_k else (along_k, along_n)
 
 
-def _stage(tiling: Any, ring: GlobalTensor, block: int, turn: int, form: Any) -> GlobalTensor:
+def _stage(tiling: RingTiling, ring: GlobalTensor, block: int, turn: int, form: Any) -> GlobalTensor:
     lines, length = _as_stored(tiling.tile_n, tiling.tile_k, form)
     return rings.stage_of(ring, block, turn, tiling.weight_stages, lines * weight_pitch(length))

@@ -1,5 +1,6 @@
 """The Ascend C that PyAsc emits for our kernels."""
 
+import ast
 import os
 import re
 import shutil
@@ -99,3 +100,11 @@ def test_a_static_tiling_is_baked_in_where_pyasc_can(family):
     assert "GetMatmulApiTiling" in source(problem, family=family, static=1)
     assert "GetMatmulApiTiling" not in source(problem, family=family)
     assert syntax_errors(source(problem, family=family, static=1)) == ""
+
+
+def test_no_jit_function_has_an_argument_that_python_3_10_cannot_compile():
+    """PyAsc passes each annotation to `issubclass`, and `Any` is a class only from 3.11 on."""
+    trees = [ast.parse(path.read_text()) for path in Path(kernels.__file__).parent.glob("*.py")]
+    functions = [node for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)]
+    jitted = [each for each in functions if any("asc.jit" in ast.unparse(line) for line in each.decorator_list)]
+    assert jitted and not [each.name for each in jitted if re.search(r"\bAny\b", ast.unparse(each.args))]
