@@ -16,13 +16,17 @@ NO_SHAPES = (
 )
 
 # torch_npu names a kernel after its call, its launcher and its operator: aclnnMm_MatMulCommon_MatMulV2.
-_CALLERS = re.compile(r"^aclnn[a-z\d]+_[a-z\d]+_(?=[a-z\d]{5,}$)")
-# Operators that compute x @ weight and no more, with those two as their first inputs. A compiled kernel's name
-# goes on with its formats, dtypes and flags: MatMulV2_ND_ND_FP16_FP16_false_true_all.
+_CALLERS = re.compile(r"^aclnn[a-z\d]+_([a-z\d]+_)?(?=[a-z]*(matmul|gemm))")
+# A compiled kernel's name goes on with its formats, dtypes and flags: MatMulV2_ND_ND_FP16_FP16_false_true_all.
+_DETAIL = (
+    r"nd|nz|fractal|format|dt|b?f(p|loat)?\d+|float|half|u?int\d+"
+    r"|true|false|trans|high|all(?!_?[a-z])|[\da-f]{8}|\d"  # flags, a hash or a tiling key
+)
+# Operators that compute x @ weight and no more, with those two as their first inputs.
 _MATMUL = re.compile(
     r"(aclnn_?)?(?P<kind>((fused|weight|quant|grouped|transpose|batch)_?)*)(mat_?mul|gemm|b?mm)"
-    r"(_?(common|v\d+|weight_?nz))*"
-    r"(?P<suffix>_(nd|nz|fractal|format|dt|b?f(p|loat)?\d+|float|half|u?int\d+|true|false|high|all(?!_?[a-z])|[\da-f]{8}|\d).*)?"
+    r"(_?(common|v\d+|weight_?nz)|nd)*"
+    rf"(?P<suffix>((?<=\d)_[a-z]+)?_({_DETAIL}).*)?"
 )
 _TRANSPOSES = re.compile(r"_(true|false)_(true|false)")
 
@@ -151,12 +155,12 @@ def _bias_and_token_scale(kind: str, inputs: list[_Tensor], m: int, n: int) -> t
     if "weight" in kind:
         return any(tensor.shape[-1:] == (n,) for tensor in inputs[6:7]), False
     if inputs[0].dtype not in ("INT8", "INT4") and "quant" not in kind:
-        return any(tensor.shape[-1:] == (n,) for tensor in inputs[2:3]), False
+        return any(tensor.shape[-1:] == (n,) and tensor.dtype != "INT64" for tensor in inputs[2:3]), False
 
     extras = [tensor for tensor in inputs[2:] if tensor.shape and (tensor.dtype != "INT64" or "grouped" not in kind)]
     scales = [tensor for tensor in extras if tensor.dtype != "INT32"]
     # There is no scale per token without one for the weight, so a lone scale is the weight's, even when M = N.
-    per_token = [tensor for tensor in scales if tensor.dtype == "FLOAT" and prod(tensor.shape) == tensor.shape[0] == m]
+    per_token = [each for each in scales if each.dtype == "FLOAT" and prod(each.shape) == m and each.shape[1:] != (n,)]
     token_scale = len(scales) > 1 and bool(per_token)
     if token_scale:
         scales.remove(per_token[-1])

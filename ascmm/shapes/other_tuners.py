@@ -8,11 +8,11 @@ from ascmm.shapes.table import find_header, read_records
 from ascmm.shapes.text_file import SkipRow, TextFile
 from ascmm.shapes.values import Defaults, parse_size, recorded_dtype
 
-_TUNABLEOP_CELL = re.compile(r'^[ \t"]*(Validator\b|[a-z]+TunableOp_)', re.MULTILINE | re.IGNORECASE)
-# As in GemmAndBiasTunableOp_Half_TN,tn_4096_16_1024_ld_1024_1024_4096
+_TUNABLEOP_CELL = re.compile(r'(^[ "]*|[,;\t]"?)(Validator\b|[a-z]+TunableOp_)', re.MULTILINE | re.IGNORECASE)
+# Two cells in either order, as in GemmAndBiasTunableOp_Half_TN,tn_4096_16_1024_ld_1024_1024_4096
 _TUNABLEOP_ROW = re.compile(
-    r"(?P<op>[a-z]+)TunableOp_(?P<dtypes>[\w:<>]+)_[nt]{2}\W+"
-    r"(?P<weight>[nt])(?P<x>[nt])_(?P<n>[-\d.]+)_(?P<m>[-\d.]+)_(?P<k>[-\d.]+)(?P<options>\w*)",
+    r"(?=[^#]*?\b(?P<op>[a-z]+)TunableOp_(?P<dtypes>[\w:<>]+)_[nt]{2}\b)"
+    r".*?\b(?P<weight>[nt])(?P<x>[nt])_(?P<n>[-\d.]+)_(?P<m>[-\d.]+)_(?P<k>[-\d.]+)(?P<options>\w*)",
     re.IGNORECASE,
 )
 _BETWEEN_DTYPES = re.compile(r"_(?!e\d|x2)")  # Float8_e4m3fn_Float8_e4m3fn_BFloat16 is three

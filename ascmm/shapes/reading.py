@@ -34,7 +34,7 @@ READERS = (
 _KERNEL_DETAILS = "Give kernel_details.csv, from the same folder"
 # Files that are easily taken for one that we read: a pattern that shows each, what it is, and what to do.
 _NOT_READ = [
-    (r"host.?(self|total).?duration", "the profiler's operator_details.csv, with no dtypes", _KERNEL_DETAILS),
+    (r"host.?self.?duration|call.?stack", "the profiler's operator_details.csv, with no dtypes", _KERNEL_DETAILS),
     (r"op.?type.*total.?time|api.?name.*count", "the profiler's statistics, with no shapes", _KERNEL_DETAILS),
     (r'"traceEvents"|"ph"\s*:\s*"[XMC]"', "a profiler's timeline, such as trace_view.json", _KERNEL_DETAILS),
     (r"hipblaslt-bench|\[hipblaslt\]|function: matmul,", "a log of hipBLASLt's calls", plain_csv.COLUMN_MAJOR),

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -32,7 +33,7 @@ def from_text(cell: str) -> str:
 
 def column_name(cell: str) -> str:
     """One spelling for `OP Type`, `op_type` and ` "Op-Type"`."""
-    return re.sub(r"""[\s_"'\ufeff-]""", "", cell.lower())
+    return re.sub(r"""[\s_"'\ufeff-]""", "", unicodedata.normalize("NFKC", cell).lower())
 
 
 def find_header(lines: dict[int, str], known: Collection[str]) -> Header:

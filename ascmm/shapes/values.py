@@ -152,9 +152,10 @@ SPELLINGS = {
     "token_scale": "pertokenscale pertoken",
     "groups": "numgroups groupcount groupnum experts numexperts",
     "batch": "b batchcount batches",
-    "trans_a": "transposea atrans ta opa transx transposex transposex1 adjx1",
-    "trans_b": "transposeb btrans tb opb transw transposew transweight transposeweight transposex2 adjx2",
 }
+_TRANSPOSED = "trans{0} transpose{0} transposed{0} istrans{0} istranspose{0} {0}trans {0}transpose {0}transposed adj{0}"
+SPELLINGS["trans_a"] = " ".join(["ta opa", *map(_TRANSPOSED.format, ["a", "x", "x1", "lhs", "input"])])
+SPELLINGS["trans_b"] = " ".join(["tb opb", *map(_TRANSPOSED.format, ["b", "w", "x2", "rhs", "weight"])])
 
 
 class _Unsaid(str):

@@ -51,6 +51,8 @@ PLAIN = row("MatMulV2", "8,64;96,64", "8,96")
         (row("BatchMatMulV2", "2,8,64;96,64", "2,8,96"), "16x96x64 fp16 nk"),
         (row("TransposeBatchMatMul", "2,8,64;2,64,96", "8,2,96"), "8x96x64 fp16 kn batch=2"),
         (row("GroupedMatmul", "8,64;4,64,96", "8,96"), "8x96x64 fp16 kn groups=4"),
+        (row("GroupedMatmul", "8,64;4,64,4;4", "8,4", "HALF;HALF;INT64"), "8x4x64 fp16 kn groups=4"),
+        (quantised("2,4,64;3,4,16,32;96;2,4", "2,4,96", "FLOAT;FLOAT"), "8x96x64 int8>fp16 kn_nz token_scale"),
         (
             row("GroupedMatmul", "8,64;4,3,4,16,32;;4,96;4;8", "8,96", "INT8;INT8;INT32;FLOAT;INT64;FLOAT", NZ + ";ND"),
             "8x96x64 int8>fp16 kn_nz token_scale groups=4",
@@ -63,10 +65,18 @@ def test_each_call_is_worked_out_from_its_tensors_and_counted(listed, text, prob
 
 @pytest.mark.parametrize(
     "op",
-    ["MatMulCommon", "matmul_v3", "Gemm", "aclnnMm_MatMulCommon_MatMulV2", "MatMulV2_ND_ND_FP16_FP16_false_true_all"],
+    [
+        *("MatMulCommon", "matmul_v3", "BatchMatMulNd", "aclnnMm_MatMulCommon_MatMulV2", "aclnnMatmul_MatMulCommon"),
+        *("MatMulV2_ND_ND_FP16_FP16_false_true_all", "MatMulV3_aligned_fp16"),
+    ],
 )
 def test_an_operators_type_has_many_spellings(listed, op):
     assert listed(HEADER + row(op, "8,64;96,64", "8,96")) == {"8x96x64 fp16 nk": 1}
+
+
+def test_a_header_may_be_typed_with_wide_characters(read):
+    with pytest.raises(InputError, match="Profile again"):
+        read("Name,Type,Duration\N{FULLWIDTH LEFT PARENTHESIS}us\N{FULLWIDTH RIGHT PARENTHESIS}\nmm,MatMul,1\n")
 
 
 def test_op_summary_spells_its_header_differently(listed):

@@ -108,7 +108,7 @@ def test_an_option_that_has_no_effect_says_so(listed, caplog, option):
     assert message.startswith(f"--{min(option)} has no effect")
 
 
-@pytest.mark.parametrize("header", ["trans_a,trans_b", "TransA,TransB", "transpose_x1,transpose_x2"])
+@pytest.mark.parametrize("header", ["trans_a,trans_b", "TransA,TransB", "transpose_x1,w_transposed"])
 @pytest.mark.parametrize(("no", "yes"), ["01", "NT", "nt", ("FALSE", "true")])
 def test_transposes_are_row_major(listed, header, no, yes):
     text = f"m,n,k,{header}\n1,2,3,{no},{no}\n1,2,3,{no},{yes}\n1,2,3,{yes},{no}\n"

@@ -88,6 +88,17 @@ def test_experts_are_grouped(read, options, problem):
     assert [str(shape.problem) for shape in shapes if "expert_down" in shape.name] == [problem]
 
 
+def test_vllm_packs_neither_the_head_nor_the_absorbed_values(read):
+    shapes = read(json.dumps(DEEPSEEK), m=1, layout="nz")
+    assert {shape.name[4:]: shape.problem.layout for shape in shapes if shape.problem.layout != "nz"} == {
+        "absorbed_k": "kn_nz",
+        "absorbed_v": "kn",
+        "expert_gate_up": "kn_nz",
+        "expert_down": "kn_nz",
+        "lm_head": "nk",
+    }
+
+
 def test_linear_attention_is_fused_and_split(layers):
     sizes = {"num_key_heads": 4, "num_value_heads": 8, "key_head_dim": 16, "value_head_dim": 24}
     hybrid = LLAMA | {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "head_dim": 32}

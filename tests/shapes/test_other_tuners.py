@@ -38,6 +38,10 @@ def test_tunableop_swaps_m_and_n(listed, caplog, delimiter):
     assert message.endswith("skipped 1 row (on line 10): an unknown operator")
 
 
+def test_tunableop_columns_may_be_reordered(listed):
+    assert listed("0.1,Default,tn_96_8_64,GemmTunableOp_Half_TN\n") == {"8x96x64 fp16 nk": 1}
+
+
 def test_tunableop_names_the_line_of_a_bad_size(read):
     with pytest.raises(InputError, match="line 4: m must be a positive"):
         read(TUNABLEOP.replace("nn_96_8", "nn_96_0"))

@@ -27,7 +27,7 @@ Calls = Counter[tuple[Linear, Scheme]]  # in a forward pass
 
 
 def read(file: TextFile, defaults: Defaults) -> Iterator[Shape] | None:
-    if not (file.head.lstrip().startswith(("{", "//", "/*")) and _CONFIG_KEY.search(file.head)):
+    if not (file.head.lstrip().startswith(("{", "//", "/*", "```")) and _CONFIG_KEY.search(file.head)):
         return None
     config, engine = file.json(), defaults["engine"]
     with located(file.path):
@@ -122,7 +122,7 @@ def _problem(linear: Linear, scheme: Scheme, tokens: int, dtype: str, defaults: 
 def _layout(linear: Linear, scheme: Scheme, defaults: Defaults) -> str:
     """vllm-ascend packs quantised weights. Under its `weight_nz_mode` 2, which `nz` stands for, 16-bit ones too."""
     if defaults["engine"] == "vllm":
-        if scheme.weight_dtype or (linear.groups > 1 and defaults["layout"] == "nz"):
+        if scheme.weight_dtype or (linear.packable and defaults["layout"] == "nz"):
             return "kn_nz"
         if linear.dtype == "fp32" or linear.n == 1:
             return "nk"

@@ -24,6 +24,7 @@ class Linear(NamedTuple):
     bias: bool = False
     dtype: str = ""  # if it is not the model's
     layout: str = ""  # if the engine fixes it
+    packable: bool = False  # as kn_nz, in spite of that
     groups: int = 1
     batch: int = 1
     rows_per_token: Fraction = Fraction(1)
@@ -174,7 +175,7 @@ def _latent_attention(rank: Rank) -> Iterator[Linear]:
         if not model.get("index_n_heads"):
             absorbed = absorbed._replace(phase="decode")
             yield kv_b._replace(modules=(), phase="prefill")
-        yield absorbed
+        yield absorbed._replace(packable=True)
         yield absorbed._replace(name="absorbed_v", n=value, k=kv_rank)
     else:
         yield kv_b
@@ -264,7 +265,7 @@ def _routed_experts(rank: Rank, experts: int, width: int) -> Iterator[Linear]:
     modules = "mlp.experts.0.gate_proj", "mlp.experts.0.up_proj"
     first = Linear("expert_gate_up", 2 * width, hidden, modules, groups=experts // rank.ep, rows_per_token=rows)
     if rank.is_vllm:
-        first = first._replace(layout="kn", bias=model.flag("expert_bias"))
+        first = first._replace(layout="kn", packable=True, bias=model.flag("expert_bias"))
     else:  # which adds a bias after the product
         first = first._replace(layout="kn" if model.get("expert_layout") == "kn" else "nk")
         if model.flag("experts_see_all_tokens"):

@@ -67,16 +67,12 @@ def find_quantisation(model: Model, folder: Path, engine: str) -> SchemeOf:
         return _compressed_tensors(model, config)
     if not config:
         return lambda _index, _module: FLOAT
-    bits = f" int{config['bits']}" if "bits" in config else ""
-    method = Scheme(f"{config.get('quant_method') or 'an unnamed method'}{bits}"[:40])
-    kept = config.get("modules_to_not_convert")
-    kept = [str(name).rpartition("*")[2] for name in kept] if isinstance(kept, list) else []
-    return lambda _, module: FLOAT if any(name and name in f".{module}" for name in [*kept, "lm_head"]) else method
+    return _other_method(model, config)
 
 
 def _scheme(name: str, module: str) -> Scheme:
     """As vllm-ascend runs it. Only experts multiply int8 by int4, and they always have a scale per token."""
-    name = name[:40].upper()
+    name = name.strip()[:40].upper()
     scheme = _SCHEMES.get(name, Scheme(name))
     if ".experts." not in module:
         return Scheme(name) if scheme is INT4 else scheme
@@ -109,6 +105,22 @@ def _assumed(model: Model) -> SchemeOf:
         if index is None or scheme is FLOAT:
             return FLOAT
         return scheme._replace(name=f"{scheme.name}, assumed since {DESCRIPTION}.json is missing", assumed=True)
+
+    return scheme_of
+
+
+def _other_method(model: Model, config: dict[str, Any]) -> SchemeOf:
+    """Such as fp8 or AWQ. We run none of them, so only the name and the modules that it spares matter."""
+    method = str(config.get("quant_method") or "an unnamed method") + (
+        f" int{config['bits']}" if "bits" in config else ""
+    )
+    spared = config.get("modules_to_not_convert")
+    spared = [str(name).rpartition("*")[2] for name in spared] if isinstance(spared, list) else []
+
+    def scheme_of(index: int | None, module: str) -> Scheme:
+        if index is None or any(name and name in f".{module}" for name in spared):
+            return FLOAT
+        return Scheme(str((".experts." in module and model.get("expert_dtype")) or method)[:40])
 
     return scheme_of
 
