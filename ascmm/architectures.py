@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 KIB = 1024
 FRACTAL_ROWS = 16  # a fractal is 16 rows of one 32-byte data block each
@@ -27,16 +28,19 @@ class CoreKind:
     pipes: Mapping[str, str]  # each with its name in the IR
     memories: Mapping[str, Memory]
     small_mmad_fractals: int = 0  # an Mmad with fewer output fractals needs a barrier before the next one
+    l0a_by_columns: bool = False  # L0A holds its fractals as L0B does, and not row by row
+    features: tuple[str, ...] = ()  # what some instructions need, and not every architecture has
 
 
 @dataclass(frozen=True)
 class Architecture:
     core_kinds: Mapping[str, CoreKind]
-    simulated: bool  # the embedded simulator models it
-    needs_pyasc_dev: bool  # PyAsc's release does not know it
+    profile: str  # its file of fitted timing constants, in `data/`
+    needs_pyasc_dev: bool = False  # PyAsc's release does not know it
+    caveat: str = ""  # what to know of its simulated times
 
 
-def _cube_core(*, l0c_kib: int, bias_table_kib: int, small_mmad_fractals: int) -> CoreKind:
+def _cube_core(*, l0c_kib: int, bias_table_kib: int, **traits: Any) -> CoreKind:
     pipes = {MTE2: "mte2", MTE1: "mte1", CUBE: "m", FIXPIPE: "fix", SCALAR: "s"}
     memories = {
         "L1": Memory(512 * KIB, BLOCK_BYTES, ("a1", "b1", "c1")),
@@ -45,24 +49,35 @@ def _cube_core(*, l0c_kib: int, bias_table_kib: int, small_mmad_fractals: int) -
         "L0C": Memory(l0c_kib * KIB, SUM_FRACTAL_BYTES, ("co1",)),
         "BT": Memory(bias_table_kib * KIB, 64, ("c2",)),
     }
-    return CoreKind(pipes, memories, small_mmad_fractals)
+    return CoreKind(pipes, memories, **traits)
 
 
-def _vector_core(*, ub_kib: int) -> CoreKind:
+def _vector_core(*, ub_kib: int, **traits: Any) -> CoreKind:
     pipes = {MTE2: "mte2", VECTOR: "v", MTE3: "mte3", SCALAR: "s"}
-    return CoreKind(pipes, {"UB": Memory(ub_kib * KIB, BLOCK_BYTES, ("vecin", "vecout", "veccalc"))})
+    return CoreKind(pipes, {"UB": Memory(ub_kib * KIB, BLOCK_BYTES, ("vecin", "vecout", "veccalc"))}, **traits)
 
 
 ARCHITECTURES = {
     "c220": Architecture(  # Ascend 910B and 910_93
-        {"cube": _cube_core(l0c_kib=128, bias_table_kib=1, small_mmad_fractals=10), "vector": _vector_core(ub_kib=192)},
-        simulated=True,
-        needs_pyasc_dev=False,
+        {
+            "cube": _cube_core(l0c_kib=128, bias_table_kib=1, small_mmad_fractals=10, features=("fills of L0",)),
+            "vector": _vector_core(ub_kib=192),
+        },
+        profile="profile.json",
     ),
     "c310": Architecture(  # Ascend 950
-        {"cube": _cube_core(l0c_kib=256, bias_table_kib=4, small_mmad_fractals=0), "vector": _vector_core(ub_kib=248)},
-        simulated=False,
+        {
+            "cube": _cube_core(
+                l0c_kib=256,
+                bias_table_kib=4,
+                l0a_by_columns=True,
+                features=("buffer locks", "32-bit row pitches", "two-dimensional loads"),
+            ),
+            "vector": _vector_core(ub_kib=248, features=("buffer locks", "counts without masks")),
+        },
+        profile="profile_950.json",
         needs_pyasc_dev=True,
+        caveat="The 950's few published times fix its rates and launch cost, but cannot validate a ranking of tilings.",
     ),
 }
 CORE_KINDS = [kind for architecture in ARCHITECTURES.values() for kind in architecture.core_kinds.values()]

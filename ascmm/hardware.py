@@ -165,3 +165,9 @@ def load_profile(path: Path | str) -> Profile:
 
 
 SHIPPED_PROFILE = Profile(**json.loads((DATA / "profile.json").read_bytes()))
+SHIPPED_PROFILES = {name: load_profile(DATA / each.profile) for name, each in ARCHITECTURES.items()}
+
+
+def profile_for(soc: str, profile: Profile = SHIPPED_PROFILE) -> Profile:
+    """`SHIPPED_PROFILE`, the default everywhere, stands for the one that is shipped for the chip's architecture."""
+    return SHIPPED_PROFILES[chip(soc).architecture] if profile == SHIPPED_PROFILE else profile

@@ -16,6 +16,7 @@ from ascmm.records import Provenance
 from ascmm.traits import BACKEND_TRAITS
 
 SIMULATOR_VERSION = 1  # raise it with any change to the simulator that moves its times, a vector constant included
+INSTALL_PYASC_DEV = "pip uninstall pyasc && pip install --pre pyasc-dev"
 OUR_PACKAGE = Path(__file__).resolve().parent
 
 

@@ -84,7 +84,7 @@ SUBJECTS = {
     "plain": Subject("examples/plain_matmul.py", PLAIN, form("fp16"), PREFILL, (150, 768, 192), mutants=40),
 }
 # Kernels under `@ascmm.tunable`. Their configs name no family, and their sizes go to the example's `arguments`.
-PIECES = {"blocks": 3, "piece_rows": 16, "piece_bytes": 1024, "stages": 2}
+PIECES = {"blocks": 8, "piece_rows": 16, "piece_bytes": 1024, "stages": 2}
 RING = {"tile_m": 128, "tile_n": 64, "tile_k": 128, "stages": 2}
 SUBJECTS |= {
     "row-product": Subject("examples/row_product.py", PIECES, {"dtype": "int32"}, (1024, 4096), (133, 701)),

@@ -1,6 +1,6 @@
 """A matmul in PyAsc's tile API for the Ascend 950PR, as a kernel family. It needs pyasc-dev.
 
-ascmm-tune --plugin examples/tile_matmul.py --families tile,vendor --shapes shapes.yaml
+ascmm-tune --shapes shapes.yaml --backend sim --soc Ascend950PR_9599 --plugin examples/tile_matmul.py
 """
 
 from pathlib import Path
@@ -12,10 +12,13 @@ from ascmm import Family, Launch, Pointer, Schedule
 from ascmm.hardware import chip
 from ascmm.search_spaces.arithmetic import ceil_div, least, most, round_up, where
 
+BAND = 4  # cores finish so many rows of tiles before the next, so that what they read stays in L2
+EDGES = (32, 64, 128, 256)
 DEPTHS = (16, 32, 64, 128, 256, 512)
 
 
 # A loop that is unrolled twice gets two buffers, so that one fills while the other is read.
+# Copies clip a ragged M or N. The compiler fills L1 past a ragged K with zeros, though the API's interpreter does not.
 @asctile.jit(reuse_alloc=2)
 def tile_matmul(
     x_pointer: GlobalAddress,
@@ -37,7 +40,9 @@ def tile_matmul(
     down, across = (m + single_core_m - 1) // single_core_m, (n + single_core_n - 1) // single_core_n
 
     for tile in asctile.range(asctile.block_idx(), down * across, asctile.block_num()):
-        row, column = tile % down * single_core_m, tile // down * single_core_n
+        top, place = tile // (BAND * across) * BAND, tile % (BAND * across)
+        height = min(BAND, down - top)
+        row, column = (top + place % height) * single_core_m, place // height * single_core_n
         sums = asctile.zeros_acc([single_core_m, single_core_n], dtype=asctile.float32)
         for outer in asctile.range(0, k, step_kb, unroll_factor=2):
             if layout == "kn":
@@ -54,25 +59,28 @@ def tile_matmul(
                     else:
                         b = asctile.copy(panel, [0, at], [single_core_n, base_k], TensorLocation.L0B).T
                     asctile.matmul_acc(sums, a, b)
-        asctile.copy_out(sums.to(asctile.float16), y, [row, column])
+        asctile.copy_out(sums.to(y_pointer.dtype), y, [row, column])
 
 
 def unsupported(problem, target):
-    if (problem.dtype, problem.out_dtype) != ("fp16", "fp16") or problem.bias or problem.layout == "nz":
-        return "tile takes fp16, a plain weight and no bias"
-    return "tile needs K to be a multiple of 16" if problem.k % 16 else None
+    if problem.dtype == "int8" or problem.bias or problem.layout == "nz":
+        return "tile takes fp16, bf16 or fp32, a plain weight and no bias"
+    if problem.dtype == "fp32" and max(problem.k, problem.n if problem.layout == "kn" else 0) > 65535:
+        return "the tile API misplaces rows of over 65,535 fp32 values"
+    return None
 
 
 def space(problem, target):
-    def edges(extent):
-        return sorted({min(edge, round_up(extent, 16)) for edge in (32, 64, 128, 256)})
+    def up_to(extent, sizes):
+        return sorted({min(size, round_up(extent, 16)) for size in sizes})
 
+    depths = [depth for depth in DEPTHS if depth < 2 * max(problem.k, 16)]
     return {
-        "single_core_m": edges(problem.m),
-        "single_core_n": edges(problem.n),
-        "step_ka": DEPTHS,
-        "step_kb": DEPTHS,
-        "base_k": DEPTHS[:4],
+        "single_core_m": up_to(problem.m, EDGES),
+        "single_core_n": up_to(problem.n, EDGES),
+        "step_ka": depths,
+        "step_kb": depths,
+        "base_k": depths[:4],
     }
 
 
@@ -82,11 +90,12 @@ def complete(problem, target, given):
         "single_core_n": min(128, round_up(problem.n, 16)),
         **given,
     }
-    # Each depth defaults to the deepest usual one that divides the depth around it.
-    finest = most(16, given.get("base_k", 0), given.get("step_ka", 0))
-    knobs.setdefault("step_kb", most(finest, deepest_dividing(problem.k, 256)))
-    knobs.setdefault("step_ka", deepest_dividing(knobs["step_kb"], 128))
-    knobs.setdefault("base_k", deepest_dividing(knobs["step_ka"], 64))
+    # Each depth defaults to the deepest usual one, in bytes, that divides the depth around it.
+    size, finest = problem.element_bytes, most(16, given.get("base_k", 0), given.get("step_ka", 0))
+    depth = round_up(problem.k, 64) if problem.k % 16 else problem.k
+    knobs.setdefault("step_kb", most(finest, deepest_dividing(depth, 512 // size)))
+    knobs.setdefault("step_ka", most(given.get("base_k", 0), deepest_dividing(knobs["step_kb"], 256 // size)))
+    knobs.setdefault("base_k", deepest_dividing(knobs["step_ka"], 128 // size))
     return knobs
 
 
@@ -101,9 +110,7 @@ def rules(problem, target, knobs):
     facts, rows, columns = chip(target.soc), knobs["single_core_m"], knobs["single_core_n"]
     step_ka, step_kb, base_k = knobs["step_ka"], knobs["step_kb"], knobs["base_k"]
     yield (rows % 16 == 0) & (columns % 16 == 0) & (base_k % 16 == 0), "tile sizes must be multiples of 16"
-    # The tile API clips a ragged M or N, but promises nothing of what it reads past K.
-    nested = (problem.k % step_kb == 0) & (step_kb % step_ka == 0) & (step_ka % base_k == 0)
-    yield nested, "each of base_k, step_ka, step_kb and K must divide the next"
+    yield (step_kb % step_ka == 0) & (step_ka % base_k == 0), "each of base_k, step_ka and step_kb must divide the next"
 
     size = problem.element_bytes
     yield 2 * rows * base_k * size <= facts.l0a_bytes, "the x blocks overflow L0A"
@@ -128,11 +135,13 @@ def schedule(problem, target, knobs):
         blocks=blocks(problem, target, knobs),
         l1_stages=2,
         l0_stages=2,
+        band_tiles=BAND,
     )
 
 
 def plan(problem, target, config):
-    pointers = {f"{operand}_pointer": Pointer(operand, "fp16") for operand in ("x", "weight", "y")}
+    dtypes = {"x": problem.dtype, "weight": problem.dtype, "y": problem.out_dtype}
+    pointers = {f"{operand}_pointer": Pointer(operand, dtype, native=True) for operand, dtype in dtypes.items()}
     sizes = {"m": problem.m, "n": problem.n, "k": problem.k}
     arguments = {**pointers, **sizes, **config.knobs, "layout": problem.layout}
     return Launch(tile_matmul, blocks(problem, target, config), arguments)

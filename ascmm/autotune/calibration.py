@@ -12,7 +12,7 @@ from scipy.optimize import approx_fprime, least_squares
 from ascmm.backends.sim import Simulation
 from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.hardware import SHIPPED_PROFILE, Profile
+from ascmm.hardware import SHIPPED_PROFILE, Profile, profile_for
 from ascmm.records import AnyProblem, Problem, Trial
 from ascmm.search_spaces import IllegalConfig, families
 from ascmm.simulator import Unsupported
@@ -123,7 +123,7 @@ def calibrate(db: Path | str, *, start: Profile = SHIPPED_PROFILE) -> Calibratio
         fold = [index % FOLDS for index in range(len(observations))]
     held_out = [each for each, number in zip(observations, fold, strict=True) if number == 0]
     fitted = [each for each, number in zip(observations, fold, strict=True) if number != 0]
-    before = Model(start)
+    before = Model(profile_for(observations[0].simulations[0].target.soc, start))
     after = fit(fitted, before)
     errors = (float(np.median(np.abs(model.errors(held_out)))) for model in (before, after))
     return Calibration(after.profile, len(fitted), len(held_out), *errors)

@@ -1,5 +1,6 @@
 """`ascmm.tune`: checks its arguments, finds the devices, and starts the run."""
 
+import logging
 import math
 import os
 import time
@@ -25,6 +26,8 @@ from ascmm.hardware import SHIPPED_PROFILE, Profile, load_profile, make_target
 from ascmm.records import KernelProblem, Problem, Shape, Target
 from ascmm.shapes.reading import Workload
 from ascmm.shapes.values import DEFAULT_DTYPE, parse_size, parse_sizes
+
+log = logging.getLogger(__name__)
 
 File = str | os.PathLike[str]
 Entry = File | Shape | Problem | KernelProblem | Sequence[int]
@@ -134,7 +137,11 @@ def _usable_families(wanted: set[str], host: Host) -> tuple[str, ...]:
     absent = {name for name in host.provenances if search_spaces.family(name).needs_device and host.traits.simulated}
     if refused := wanted & absent:
         raise InputError(f"{min(refused)} runs on the npu back end only, not on {host.backend}")
-    return tuple(sorted(wanted or host.provenances.keys() - absent))
+    names = tuple(sorted(wanted or host.provenances.keys() - absent))
+    for name in names:
+        if reason := search_spaces.family(name).why_not_on(make_target(host.backend, host.soc)):
+            log.warning("Skipping a family: %s", reason)
+    return names
 
 
 def _targets(host: Host, cores: int | str | Sequence[int], cache: str) -> list[Target]:

@@ -43,7 +43,7 @@ def needs(backend: str, soc: str) -> Iterator[Need]:
     yield Need("PyAsc", provenance.pyasc_version(), "pip install pyasc==1.1.1")
     if chip(soc).design.needs_pyasc_dev:
         dev = provenance.pyasc_version() if provenance.pyasc_is_dev() else None
-        yield Need("pyasc-dev", dev, f"{soc} needs it: pip uninstall pyasc && pip install --pre pyasc-dev")
+        yield Need("pyasc-dev", dev, f"{soc} needs it: {provenance.INSTALL_PYASC_DEV}")
     if backend != "sim":
         yield from _toolchain_needs()
     if backend == "npu":

@@ -9,12 +9,12 @@ import numpy as np
 
 from ascmm import kernels, simulator
 from ascmm.backends.reference import Arrays, Reference, Traced, reference_for
-from ascmm.hardware import SHIPPED_PROFILE, Profile, chip
+from ascmm.hardware import SHIPPED_PROFILE, Profile, chip, profile_for
 from ascmm.kernels import Launch, Pointer, frontend
 from ascmm.records import AnyProblem, Config, Measurement, Target
 from ascmm.search_spaces import IllegalConfig, resolve
 from ascmm.search_spaces.cost import accumulation_us
-from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Timing, Unsupported
+from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Timing
 
 
 class SimBackend:
@@ -143,7 +143,8 @@ def _simulate(
         return Measurement("illegal", reason=str(error))
     except Fault as fault:
         return Measurement("wrong", reason=str(fault))
-    return replace(simulation.measurement(profile), checked=compares and not unchecked, reason=unchecked)
+    measurement = simulation.measurement(profile_for(target.soc, profile))
+    return replace(measurement, checked=compares and not unchecked, reason=unchecked)
 
 
 def _zeros(launch: Launch, problem: AnyProblem) -> dict[str, np.ndarray]:
@@ -157,8 +158,6 @@ def make_call(launch: Launch, target: Target, buffers: Mapping[str, Buffer]) -> 
             return buffers.get(value.operand)
         return value if isinstance(value, int | float) else value.pack()
 
-    if not chip(target.soc).design.simulated:
-        raise Unsupported(f"kernels for {target.soc}")
     lowered = frontend.lower(launch, target.soc)
     program = _program(lowered.ir, lowered.kernel_type, lowered.auto_sync)
     return Call(

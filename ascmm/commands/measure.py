@@ -12,7 +12,7 @@ import click
 from ascmm.commands import options, tune
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.errors import InputError
-from ascmm.hardware import Profile, make_target
+from ascmm.hardware import Profile, make_target, profile_for
 from ascmm.operations import roofline_us
 from ascmm.records import Config, Measurement, Problem, Target
 from ascmm.search_spaces import IllegalConfig, resolve
@@ -79,7 +79,7 @@ def _write_trace(path: Path, problem: Problem, target: Target, config: dict[str,
     from ascmm.backends.sim import Simulation
     from ascmm.report.timeline import trace_document
 
-    timing = Simulation(problem, target, config).timing(profile)
+    timing = Simulation(problem, target, config).timing(profile_for(target.soc, profile))
     publish(path, json.dumps(trace_document(timing, f"{problem} on {target.soc}")))
 
 

@@ -78,7 +78,10 @@ def _restore(kernel: Any, state: dict[str, Any]) -> None:
     vars(kernel).update(state, __globals__=state["fn"].__globals__)
 
 
-copyreg.pickle(JITFunction, _reduce)
+def make_picklable() -> None:
+    """The tile API has its own class of jit function, which exists only once a script has imported that API."""
+    for kind in (JITFunction, *JITFunction.__subclasses__()):
+        copyreg.pickle(kind, _reduce)
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,12 @@ def stand_ins(launch: Launch) -> dict[str, Any]:
     """All arguments, with a typed mock for each pointer: enough to compile with."""
     arguments = {name: launch.arguments[name] for name in _parameters(launch.kernel)}
     pointers = {name: value for name, value in arguments.items() if isinstance(value, Pointer)}
-    return arguments | {name: MockTensor(ASC_DTYPES[pointer.dtype]) for name, pointer in pointers.items()}
+    return arguments | {name: MockTensor(_declared(pointer)) for name, pointer in pointers.items()}
+
+
+def _declared(pointer: Pointer) -> Any:
+    usual = ASC_DTYPES[pointer.dtype]
+    return getattr(asc, DTYPES[pointer.dtype].numpy, usual) if pointer.native else usual
 
 
 @cache

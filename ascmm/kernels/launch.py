@@ -18,6 +18,7 @@ class Pointer:
 
     operand: str
     dtype: str
+    native: bool = False  # bf16 is declared as itself where PyAsc has it, and not as fp16
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from ascmm.hardware import chip
 from ascmm.records import AnyProblem, Config, Problem, Target
 
 
 def source_of_times(target: Target) -> str:
-    return f"Times are {target.traits.source_of_times}."
+    caveat = chip(target.soc).design.caveat if target.traits.embedded else ""
+    return f"Times are {target.traits.source_of_times}. {caveat}".strip()
 
 
 def brief(config: Config) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ascmm import rates
 from ascmm.architectures import SUB_BLOCKS
 from ascmm.arithmetic import Number, ceil_div, least, most, round_up, where
-from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, Profile, chip
+from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, Profile, chip, profile_for
 from ascmm.rates import TransferShape
 from ascmm.records import DTYPE_BYTES, Problem, Target
 from ascmm.search_spaces.description import Schedule
@@ -27,6 +27,7 @@ class Share(NamedTuple):
 
 
 def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profile = SHIPPED_PROFILE) -> Number:
+    profile = profile_for(target.soc, profile)
     facts, share = chip(target.soc), _share(problem, plan)
     chunks = ceil_div(share.depth, plan.tile_k)
     fetch = _fetch_cycles(problem, target, plan, share, profile)

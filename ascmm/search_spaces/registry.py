@@ -15,6 +15,7 @@ from pathlib import Path
 from ascmm.architectures import ARCHITECTURES
 from ascmm.errors import InputError
 from ascmm.operations import OPERATIONS, operation_of
+from ascmm.provenance import INSTALL_PYASC_DEV
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.direct import DIRECT
 from ascmm.search_spaces.matmul_api import MDL, NORM
@@ -71,7 +72,8 @@ def load_plugin(path: Path | str) -> list[Family]:
         try:
             spec.loader.exec_module(module)
         except Exception as error:
-            raise InputError(f"{path}: cannot load this plugin: {type(error).__name__}: {error}") from error
+            hint = f"; the tile API needs pyasc-dev: {INSTALL_PYASC_DEV}" * ("asc.experimental" in str(error))
+            raise InputError(f"{path}: cannot load this plugin: {type(error).__name__}: {error}{hint}") from error
         found = [value for value in vars(module).values() if isinstance(value, Family)]
         if not found:
             raise InputError(f"{path}: this plugin defines no ascmm.Family")

@@ -9,6 +9,7 @@ import numpy as np
 from ascmm.architectures import ARCHITECTURES
 from ascmm.autotune.tuning import tune
 from ascmm.errors import AscmmError
+from ascmm.kernels import frontend
 from ascmm.operations import Operation, TensorSpec
 from ascmm.records import Winner
 from ascmm.search_spaces import Family, registered
@@ -75,6 +76,7 @@ def family_of(call: Call) -> Family:
     space, configs = call.definition.space, list(filter(call.is_legal, call.definition.configs()))
     if not configs:
         raise call.no_legal_config()
+    frontend.make_picklable()
     operation = CallOperation(call)
     operation.reference(call.problem, operation.arrays | configs[0])  # so that a mistake in it is named at once
     launches = {tuple(knobs.values()): call.launch(knobs) for knobs in configs}

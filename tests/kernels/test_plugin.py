@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+import ascmm
+from ascmm import provenance
+
 EXAMPLE = Path(__file__).parents[2] / "examples/plain_matmul.py"
 TUNE = "tune", "--shapes", "shapes.yaml", "--families", "plain", "--trials", "6", "--jobs", "1", "--json"
 
@@ -96,3 +99,9 @@ def test_a_change_to_a_module_that_a_plugin_imports_makes_its_winners_stale(cli,
     assert not stale()
     (tmp_path / "sizes.py").write_text("EDGE = 32\n")
     assert stale()
+
+
+@pytest.mark.skipif(provenance.pyasc_is_dev(), reason="this build has the tile API")
+def test_a_plugin_in_the_tile_api_names_the_build_to_install():
+    with pytest.raises(ascmm.InputError, match="pip install --pre pyasc-dev"):
+        ascmm.load_plugin(EXAMPLE.with_name("tile_matmul.py"))

@@ -59,7 +59,7 @@ def test_a_warm_l2_helps_only_a_weight_that_it_can_hold():
     assert gain(Problem(16, 32768, 16384)) == 1
 
 
-@pytest.mark.parametrize("soc", [soc for soc, chip in CHIPS.items() if chip.design.simulated])
+@pytest.mark.parametrize("soc", [soc for soc, chip in CHIPS.items() if not chip.design.needs_pyasc_dev])
 def test_no_chip_beats_its_roofline(soc):
     target = make_target(soc=soc)
     for problem in (LAYER, Problem(1, 14336, 4096)):

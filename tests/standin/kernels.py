@@ -1,10 +1,8 @@
-"""How the stand-in runs a binary: on the embedded simulator or, for the tile API, on that API's interpreter."""
+"""How the stand-in runs a binary: on the embedded simulator."""
 
 import ctypes
 import re
 from functools import cache
-
-import numpy as np
 
 from ascmm import simulator
 from ascmm.kernels import Pointer, frontend
@@ -14,7 +12,7 @@ TILING_BYTES = 200  # CANN copies its own TCubeTiling, which is longer than PyAs
 
 
 def load(launch, lowered, chip):
-    kind = Kernel if not launch.arguments else Simulated if chip.design.simulated else Interpreted
+    kind = Simulated if launch.arguments else Kernel
     return kind(launch, lowered, chip)
 
 
@@ -77,27 +75,3 @@ class Simulated(Kernel):
 
         readers = {"int32": int, "pointer": buffer_at, "tiling": tiling_at}
         return tuple(readers[kind](values[name]) for name, kind in self._kinds.items())
-
-
-class Interpreted(Kernel):
-    def execute(self, values, blocks, memory_at):
-        arguments = {name: values.get(name, first) for name, first in self.launch.arguments.items()}
-        for name, first in self.launch.arguments.items():
-            if isinstance(first, Pointer):
-                memory, dtype = memory_at(values[name]), np.dtype(simulator.NUMPY_DTYPES[first.dtype])
-                arguments[name] = memory[: memory.size // dtype.itemsize * dtype.itemsize].view(dtype)
-        interpret(self.launch.kernel, blocks, arguments)
-
-    def time(self, values, blocks, memory_at, warm):
-        """Made up, since the interpreter has no clock: deeper multiplications are faster."""
-        return 10 + 1000 / self.launch.arguments["base_k"], {"cube": 0.5}
-
-
-def interpret(kernel, blocks, arguments):
-    """Run a tile-API kernel in numpy. Its interpreter lacks the transpose, which is added here."""
-    from asc.experimental.asctile.interpreter.function import InterpretedFunction
-    from asc.experimental.asctile.interpreter.types import LocalTensor
-
-    LocalTensor.T = property(lambda tile: LocalTensor(tile.data.T))
-    with np.errstate(all="ignore"):  # the part of a ragged tile that is never stored holds anything
-        InterpretedFunction(kernel.fn, **kernel.default_options)[blocks](**arguments)

@@ -6,22 +6,11 @@ from ascmm.simulator.instructions import (
     copies,
     cross_core,
     dataflow,
+    dataflow_950,
     elementwise,
+    locks,
     queues,
     rearranging,
     reductions,
     scalar_access,
 )
-
-__all__ = [
-    "casts",
-    "control",
-    "copies",
-    "cross_core",
-    "dataflow",
-    "elementwise",
-    "queues",
-    "rearranging",
-    "reductions",
-    "scalar_access",
-]

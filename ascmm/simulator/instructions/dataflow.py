@@ -177,6 +177,7 @@ class Fill(Instruction):
 
     ir_names = (FILL,)
     routes: ClassVar = {("L0A",), ("L0B",)}
+    needs = "fills of L0"
     value: float
     block_num: int = within(1, 32767)
 
@@ -227,6 +228,8 @@ class Mmad(Instruction):
         down, across = ceil_div(self.m, 16), ceil_div(self.n, 16)
         groups = ceil_div(self.k * self.places[1].element_bytes, BLOCK_BYTES)
         a = core.values(self, 1, addresses, down * groups * 16).reshape(down, groups, 16, -1)
+        if core.kind.l0a_by_columns:
+            a = a.reshape(groups, down, 16, -1).swapaxes(0, 1)
         b = core.values(self, 2, addresses, groups * across * 16).reshape(groups, across * 16, -1)
         bias = core.values(self, 3, addresses, across * 2) if len(self.places) == 4 else None
         data = core.write(self, addresses, (across * down * 32,), (1,), {FIXPIPE} if self.unit_flag else ())
@@ -257,7 +260,7 @@ class Fixpipe(Instruction):
     m_size: int = within(1, 8192)
     src_stride: int = within(0, UINT16)
     dst_stride: int = within(1, 2**32 - 1)
-    relu_en: int = only(0)
+    relu_en: int = within(0, 1)
     quant_pre: int = within(0, 31)
     deq_scalar: int = only(0)
     nd_num: int = only(1)
@@ -298,6 +301,8 @@ class Fixpipe(Instruction):
             fractals = [start + band for start in starts for band in range(ceil_div(self.m_size, 16))]
             core.hazards.use_units(FIXPIPE, fractals, self.unit_flag, self.location)
         values = np.ascontiguousarray(data).reshape(self.m_size, -1).view(NUMPY_DTYPES[sums.dtype])[:, : self.n_size]
+        if self.relu_en:
+            values = np.maximum(values, 0)
         if scaled:
             values = dequantise(values, core.values(self, 2, addresses, ceil_div(self.n_size, 4))[: self.n_size])
         core.store(self.location, out, addresses[0], self.dst_stride, values)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ascmm.simulator.faults import Unsupported
 from ascmm.simulator.instructions.lanes import (
     FLOATS,
     MOVABLE,
@@ -20,6 +21,7 @@ from ascmm.simulator.instructions.lanes import (
 from ascmm.simulator.memory import NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import Arguments
 from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Compute
 
 NUMBERS = (*FLOATS, "int16", "int32")
@@ -79,14 +81,16 @@ class Arithmetic(Elementwise):
     ir_names = forms(*FORMULAS)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
         name, form = name_and_form(op)
         takes = FORMULAS[name].takes
         tensors = 1 + takes.count("t")
         given = tensors + takes.count("s")
         walk = operands[given:]
-        if form != "count" or takes == "ts":  # the other count forms have no such switch
+        if form != "count":
             require_own_mask(op)
+        elif takes == "ts" and "isSetMask" not in op.text and cls is Arithmetic:  # no other count form has that switch
+            return None
         if name == "duplicate" and form != "count":  # its strides come without a struct
             walk = [*walk[:-2], [walk[-2], unsigned(walk[-1])]]
         return Arguments(operands[:tensors], lane_fields(form, walk), [name, form], operands[tensors:given])
@@ -114,3 +118,15 @@ class Arithmetic(Elementwise):
         if "s" in formula.takes:
             operands = *operands[:-1], np.array(operands[-1]).astype(NUMPY_DTYPES[self.places[-1].dtype])
         return formula.function(*operands)
+
+
+@dataclass(frozen=True)
+class UnmaskedArithmetic(Arithmetic):
+    """A count form with is_set_mask=False, as the tile API emits it. Only the 950 then still goes by the count."""
+
+    ir_names = tuple(f"ascendc.{name}_l2" for name, formula in FORMULAS.items() if formula.takes == "ts")
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        if "counts without masks" not in core.kind.features:
+            raise Unsupported(f"{self.name} with is_set_mask=False ({self.location})")
+        super().execute(core, *addresses)

@@ -48,6 +48,7 @@ class Instruction:
     location: str
     places: tuple[Place, ...]  # the destination, then the sources
     routes: ClassVar[set[tuple[str, ...]]] = {()}  # the memories that `places` may lie in
+    needs: ClassVar[str] = ""  # one of a `CoreKind`'s features
     crosses_cores: ClassVar[bool] = False  # it needs the other cores, so the kernel yields it to its caller
 
     # Operations and `asc.inline` fragments. A fragment is spelt out again here, not imported from the kernel, so

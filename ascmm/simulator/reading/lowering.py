@@ -4,7 +4,8 @@ Control flow is lowered here. Instructions declare their names, and anything els
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any
@@ -19,20 +20,20 @@ WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "return
 
 Handler = Callable[["Lowering", Operation, list[Any]], Any]
 HANDLERS: dict[str, list[Handler]] = {}
-UPDATES: set[str] = set()  # the operations that change their first operand
+UPDATES: dict[str, int] = {}  # the operations that change an operand, and its place
 
 
-def lowers(*names: str, updates: bool = False) -> Callable[[Handler], Handler]:
+def lowers(*names: str, updates: bool = False, operand: int = 0) -> Callable[[Handler], Handler]:
     """Register a function for these operations or `asc.inline` fragments.
 
     It gets the operation's operands, and returns its result, or `NotImplemented` for a form that is not its own.
-    With `updates`, the result replaces the first operand.
+    With `updates`, the result replaces that `operand`.
     """
 
     def register(handler: Handler) -> Handler:
         for name in names:
             HANDLERS.setdefault(name, []).insert(0, handler)  # a later, more special one is asked first
-        UPDATES.update(names if updates else ())
+        UPDATES.update(dict.fromkeys(names if updates else (), operand))
         return handler
 
     return register
@@ -41,7 +42,8 @@ def lowers(*names: str, updates: bool = False) -> Callable[[Handler], Handler]:
 class Lowering:
     """Values of the IR map to Python text, a `Tensor`, a struct's fields, or what a handler gave."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: Operation) -> None:
+        self.function = function
         self.statements: list[Statement] = []
         self.values: dict[str, Any] = {}
         self.makers: dict[str, Operation] = {}  # the operation that gave each value
@@ -51,15 +53,23 @@ class Lowering:
         self._names = (f"v{number}" for number in count())
         self._computed: ChainMap[str, str] = ChainMap()
 
-    def lower(self, function: Operation) -> list[Statement]:
-        """The statements of a kernel whose arguments are in `values`."""
-        self._operations(function.regions[0])
+    def lower(self) -> list[Statement]:
+        """The kernel's statements, once its arguments are in `values`."""
+        self._operations(self.function.regions[0])
         for ending in self.endings.values():
-            ending(self, function)
+            ending(self, self.function)
         return self.statements
 
     def add(self, statement: Statement) -> None:
         self.statements.append(statement)
+
+    @contextmanager
+    def only_if(self, condition: str) -> Iterator[None]:
+        """Instructions that are issued within run only if the condition holds."""
+        outer, self.statements = self.statements, []
+        yield
+        outer.append(Branch(condition, [], Body(self.statements, []), Body([], [])))
+        self.statements = outer
 
     def assign(self, expression: str) -> str:
         """A new variable that holds what the expression gives at this point."""
@@ -113,7 +123,7 @@ class Lowering:
                 # PyAsc has more overloads than any handler expects. Operands of other kinds end up here.
                 raise Unsupported(f"this use of {op.spelling} ({op.location})") from error
             if op.spelling in UPDATES:
-                self.values[op.values[0]] = result
+                self.values[op.values[UPDATES[op.spelling]]] = result
             self.values.update(zip(op.results, result if op.regions else [result], strict=False))
             self.makers.update(dict.fromkeys(op.results, op))
         return []
@@ -146,7 +156,7 @@ class Lowering:
 
     def _updated(self, op: Operation) -> list[str]:
         """The values from outside that a loop or branch changes. They leave it as its results do."""
-        targets = (inner.values[0] for inner in op.walk() if inner.spelling in UPDATES)
+        targets = (inner.values[UPDATES[inner.spelling]] for inner in op.walk() if inner.spelling in UPDATES)
         return [value for value in dict.fromkeys(targets) if value in self.values]
 
     def _branch(self, op: Operation, condition: str) -> list[Any]:

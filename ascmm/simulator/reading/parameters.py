@@ -22,6 +22,14 @@ TILING_FIELDS = (
     "transLength iterateOrder shareMode shareL1Size shareL0CSize shareUbSize batchM batchN singleBatchM singleBatchN "
     "stepKa stepKb depthAL1CacheUB depthBL1CacheUB dbL0A dbL0B dbL0C"
 )
+# The fields of the structs that the tile API fills by name, in the order that the instructions take them.
+NAMED_FIELDS = {
+    "load_data_2d_params_v2": "mStartPosition kStartPosition mStep kStep srcStride dstStride ifTranspose sid",
+    "mmad_params": "m n k unitFlag cmatrixSource cmatrixInitVal",
+    "fixpipe_params_v220": "nSize mSize srcStride dstStride reluEn quantPre deqScalar ndNum srcNdStride dstNdStride "
+    "unitFlag isChannelSplit",
+}
+DEFAULTS = {"cmatrixInitVal": "1", "ndNum": "1"}  # CANN's, where they are not 0
 
 
 def unpack_tiling(data: bytes) -> dict[str, int]:
@@ -78,8 +86,18 @@ def _fields(lowering: Lowering, data: str, layout: np.dtype, offset: int) -> Any
 
 
 @lowers("ascendc.construct")
-def _construct(lowering: Lowering, op: Operation, operands: list[Any]) -> list[Any]:
-    return operands
+def _construct(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
+    is_enumerator = re.match(r"\s*!ascendc\.(quant_mode_t|co2_layout)\(", op.text)
+    return operands[0] if is_enumerator else operands
+
+
+@lowers("emitasc.init_struct")
+def _init_struct(lowering: Lowering, op: Operation, operands: list[Any]) -> list[Any]:
+    names = NAMED_FIELDS[re.findall(r"!ascendc\.(\w+)", op.text)[0]].split()
+    given = dict(zip(re.findall(r'"(\w+)" =', op.text), operands, strict=True))
+    if given.keys() - names:
+        raise op.unsupported()
+    return [given.get(name, DEFAULTS.get(name, "0")) for name in names]
 
 
 @lowers("emitasc.copy_struct")

@@ -24,10 +24,10 @@ class Program:
     def __init__(self, ir_text: str, kernel_type: str = "cube", auto_sync: bool = False) -> None:
         self.kernel_type, self.auto_sync = kernel_type, auto_sync
         function = ir.parse(ir_text)
-        lowering = Lowering()
+        lowering = Lowering(function)
         kinds = parameters.declare(lowering, function)
         self.location, self.names, self.signature = function.location, list(kinds), list(kinds.values())
-        statements, functions = lowering.lower(function), scalars.FUNCTIONS | parameters.FUNCTIONS | lowering.functions
+        statements, functions = lowering.lower(), scalars.FUNCTIONS | parameters.FUNCTIONS | lowering.functions
         self._compiled = cache(lambda translation: translation(functions).compile(statements))
 
     def start(self, machine: Any) -> Iterator[Instruction]:

@@ -84,6 +84,20 @@ def _constant(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
     return lowering.compute(f"{name}(float({text!r}))")
 
 
+@lowers("emitasc.variable")
+def _variable(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+    """A mutable flag. It is lowered to its value, which loops and branches carry as they do their own results."""
+    return {"true": "1", "false": "0"}[op.words[0]]
+
+
+@lowers("memref.load")
+@lowers("memref.store", updates=True, operand=1)
+def _load_or_store(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+    if not op.text.endswith("memref<1xi1>"):
+        raise op.unsupported()
+    return operands[0]
+
+
 @lowers(*EXPRESSIONS, "arith.cmpi", "arith.cmpf")
 def _arithmetic(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
     if not all(isinstance(operand, str) for operand in operands):

@@ -23,6 +23,11 @@ def _local_tensor(lowering: Lowering, op: Operation, operands: list[Any]) -> Ten
     return Tensor(Place(MEMORIES[op.words[0]], element_type(op)), lowering.whole(operands[0]))
 
 
+@lowers("ascendc.local_tensor_v3")
+def _placed_tensor(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
+    return Tensor(Place(MEMORIES[op.words[0]], element_type(op)), op.words[1])
+
+
 @lowers("ascendc.global_tensor.set_global_buffer", updates=True)
 def _set_global_buffer(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
     return operands[1]

@@ -35,6 +35,8 @@ class Core(Machine):
         self.tiles: list[Tile] = []
 
     def run(self, instruction: Instruction, *addresses: int) -> None:
+        if instruction.needs and instruction.needs not in self.kind.features:
+            raise Fault(instruction.location, f"{self.call.chip.soc} has no {instruction.needs}")
         if addresses:
             self.require(instruction)
             self.hazards.begin(instruction.work.pipe, instruction.location)

@@ -39,16 +39,16 @@ class Hazards:
         # `_finished[a][b]` is the latest instruction of pipe b that pipe a has waited for.
         self._finished = {pipe: self._last.copy() for pipe in kind.pipes}
         self._raised: dict[Flag, tuple[dict[str, int], str]] = {}
-        self._full_units: dict[
-            int, str
-        ] = {}  # fractals of L0C that wait for the fixpipe, and the line that filled each
+        self._full_units: dict[int, str] = {}  # fractals of L0C that wait for the fixpipe, each with its line
+        self._locked: dict[int, tuple[str, str]] = {}  # each lock that is held: the pipe, and its line
+        self._unlocked: dict[int, tuple[str, dict[str, int]]] = {}  # the pipe that held each last, and its clock then
         self._touched: dict[str, dict[tuple[str, bool], np.ndarray]] = {memory: {} for memory in kind.memories}
         self.accesses: list[tuple[Span, bool]] = []  # of the latest instruction, and whether each one writes
 
     @property
     def raised(self) -> frozenset[Flag | int]:
-        """The flags and the unit flags that wait to be taken."""
-        return frozenset([*self._raised, *self._full_units])
+        """The flags and the unit flags that wait to be taken, and the locks that are held."""
+        return frozenset([*self._raised, *self._full_units, *(Flag("lock", lock) for lock in self._locked)])
 
     @property
     def latest(self) -> tuple[str, int]:
@@ -89,6 +89,19 @@ class Hazards:
         clock, _ = self._raised.pop(flag)
         self.learn(pipe, clock)
 
+    def lock(self, pipe: str, lock: int, location: str) -> None:
+        if lock in self._locked:
+            raise Fault(location, f"deadlock: {pipe} waits for lock {lock}, still held from {self._locked[lock][1]}")
+        self._locked[lock] = pipe, location
+        last_pipe, clock = self._unlocked.get(lock, (pipe, {}))
+        if last_pipe != pipe:  # a lock does not order a pipe against itself
+            self.learn(pipe, clock)
+
+    def unlock(self, pipe: str, lock: int, location: str) -> None:
+        if self._locked.pop(lock, ("", ""))[0] != pipe:
+            raise Fault(location, f"{pipe} releases lock {lock}, which it does not hold")
+        self._unlocked[lock] = pipe, self.clock(pipe)
+
     def clock(self, pipe: str) -> dict[str, int]:
         """The latest instruction of each pipe that has finished once this pipe has finished all that it was given."""
         return self._finished[pipe] | {pipe: self._last[pipe]}
@@ -125,6 +138,8 @@ class Hazards:
     def finish(self) -> None:
         for flag, (_, location) in self._raised.items():
             raise Fault(location, f"flag {flag} is left raised for the next kernel")
+        for lock, (_, location) in self._locked.items():
+            raise Fault(location, f"lock {lock} is left held for the next kernel")
         for location in self._full_units.values():
             raise Fault(location, "a unit flag is left raised for the next kernel")
         for pipe, last in self._last.items():
