@@ -60,8 +60,8 @@ class Call:
             blocks = definition.ask("blocks", {**self.arguments, **knobs})
         if not isinstance(blocks, Integral) or int(blocks) < 1:
             raise definition.error(f"blocks must be a whole number above 0, not {blocks!r}, for {dict(knobs)}")
-        values = {spec.name: Pointer(spec.name, spec.dtype, native=True) for spec in self.specs}
-        values |= self._values | dict(knobs)
+        pointers = {spec.name: Pointer(spec.name, spec.dtype, native=True) for spec in self.specs}
+        values = {**pointers, **self._values, **knobs}
         return Launch(definition.kernel, int(blocks), {name: values[name] for name in definition.parameters})
 
     def _spec(self, name: str, array: Any) -> TensorSpec:
