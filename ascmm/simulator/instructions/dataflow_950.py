@@ -1,6 +1,6 @@
 """The loads that the tile API emits for the Ascend 950's cube core."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -41,7 +41,7 @@ class FillL1(Instruction):
     repeat_times: int = within(1, 32767)
     block_num: int = within(1, 32767)
     dst_gap: int = within(0, 32767)
-    value: float = field()
+    value: float = within(-(2**31), 2**31)
 
     def describe(self) -> Move:
         return Move(MTE2, self.repeat_times * self.block_num * BLOCK_BYTES, "L1")
