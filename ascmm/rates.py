@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ascmm.arithmetic import Number, least, round_up
+from ascmm.arithmetic import Number, least, round_up, where
 from ascmm.hardware import Chip, Profile
 
 # Published by CANN's performance tests and case studies, and so not fitted.
@@ -112,9 +112,10 @@ def _shared_store_cycles(chip: Chip, profile: Profile, shape: TransferShape, cor
 
 def _joined(shape: TransferShape) -> TransferShape:
     """Rows without gaps are one long row, which is taken to start on a line."""
-    if shape.rows > 1 and shape.pitch_bytes != shape.row_bytes:
-        return shape
-    return TransferShape(1, shape.rows * shape.row_bytes, LINE_BYTES, shape.converts)
+    rows, row_bytes, pitch_bytes, converts = shape
+    apart = (rows > 1) & (pitch_bytes != row_bytes)
+    joined = where(apart, rows, 1), where(apart, row_bytes, rows * row_bytes), where(apart, pitch_bytes, LINE_BYTES)
+    return TransferShape(*joined, converts)
 
 
 def _alignment(shape: TransferShape) -> Number:

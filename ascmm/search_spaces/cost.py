@@ -3,6 +3,7 @@
 It charges the simulator's rates, but takes every tile to be of average size and every pipeline to be steady.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ascmm import rates
@@ -11,6 +12,7 @@ from ascmm.arithmetic import Number, ceil_div, least, most, round_up, where
 from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, Profile, chip, profile_for
 from ascmm.rates import TransferShape
 from ascmm.records import DTYPE_BYTES, Problem, Target
+from ascmm.search_spaces import pieces, vector_cost
 from ascmm.search_spaces.description import Schedule
 from ascmm.search_spaces.sizes import product_heights, row_tiles, tallest
 
@@ -34,6 +36,8 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     multiply = _multiply_cycles(problem, target, plan, share, profile)
     out_bytes = where(plan.split_k > 1, 4, DTYPE_BYTES[problem.out_dtype])
     output = TransferShape(share.rows, share.columns * out_bytes, problem.n * out_bytes, True)
+    if problem.scaled_by_vectors:
+        output = TransferShape(share.rows, share.columns * 4, pieces.sum_pitch(plan.tile_n) * 4, True)
     store = rates.store_cycles(facts, profile, output, share.cores) + profile.memory_latency_cycles
 
     # A second stage hides the shorter of two steps. One L0C stage stops the cube, but not the fetching ahead.
@@ -46,6 +50,8 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     # The first fetch, the last multiplication and the last store have nothing to hide behind.
     edges = (plan.l1_stages > 1) * (latency + least(fetch, multiply) / chunks)
     edges = edges + most(0, store - (tile - most(fetch, multiply)))
+    for vectors in _vector_cycles(problem, target, plan, share, profile):
+        tile, edges = most(tile, vectors.steady), edges + vectors.exposed
     api = profile.api_start_cycles + share.regions * profile.api_region_cycles if plan.api_round else 0
     edges = edges + (_packing_cycles(problem, target, plan, profile) if plan.packs_x else 0)
     kernel_us = rates.launch_us(profile, plan.blocks) + (share.tiles * tile + edges + api) / facts.clock_mhz
@@ -68,6 +74,17 @@ def _packing_cycles(problem: Problem, target: Target, plan: Schedule, profile: P
     load = rates.ub_load_cycles(facts, profile, read, cores, 1)
     store = rates.ub_store_cycles(facts, profile, written, cores)
     return load + groups * store + profile.ub_miss_cycles + 2 * (profile.ub_latency_cycles + profile.cross_core_cycles)
+
+
+def _vector_cycles(
+    problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile
+) -> Iterator[vector_cost.Cycles]:
+    facts, chunks = chip(target.soc), ceil_div(share.depth, plan.tile_k)
+    if problem.scaled_by_vectors:
+        yield vector_cost.dequantising(problem, facts, profile, plan, (share.rows, share.columns), share.cores)
+    if problem.weight_dtype == "int4":
+        panel = vector_cost.widening(problem, facts, profile, plan, (share.columns, share.depth / chunks), share.cores)
+        yield panel._replace(steady=chunks * panel.steady)
 
 
 def _share(problem: Problem, plan: Schedule) -> Share:
@@ -168,6 +185,8 @@ def _hbm_bytes(problem: Problem, target: Target, plan: Schedule) -> Number:
     l2_bytes, x_bytes, weight_bytes = (facts.l2_mib * 2**20, problem.m * problem.k * size, problem.n * problem.k * size)
     if problem.is_stack:
         x_bytes, weight_bytes = x_bytes * problem.batch, weight_bytes * product_heights(problem).total()
+    if problem.weight_dtype == "int4":  # vector cores read those, and the cube core finds them widened in L2
+        return x_bytes
     y_bytes = problem.least_traffic_bytes - x_bytes - weight_bytes
     band_rows = least(problem.m, where(plan.band_tiles > 0, plan.band_tiles * plan.tile_m, problem.m))
     band_bytes = (x_bytes + y_bytes) * band_rows / problem.m

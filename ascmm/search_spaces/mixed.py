@@ -6,7 +6,7 @@ from dataclasses import replace
 from ascmm.architectures import SUB_BLOCKS
 from ascmm.arithmetic import Number, ceil_div, least, most
 from ascmm.records import Problem, Target
-from ascmm.search_spaces import direct, pieces
+from ascmm.search_spaces import direct, pieces, sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 
 MOST_RING_STAGES = 8
@@ -26,7 +26,8 @@ def space(problem: Problem, target: Target) -> dict[str, Sequence[int]]:
     del values["split_k"]
     if problem.weight_dtype == "int4":
         return values | {"weight_stages": [2, 4], "weight_piece": [8, 16, 32, 64]}
-    return values | {"sum_stages": [2, 4], "sum_piece": [8, 16, 32]}
+    half = ceil_div(sizes.tallest(problem), SUB_BLOCKS)
+    return values | {"sum_stages": [2, 4], "sum_piece": sizes.covering(half, [8, 16, 32], 1)}
 
 
 def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
@@ -65,7 +66,8 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
 
 
 def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
-    return direct.schedule(problem, target, {**knobs, **WHOLE_K})
+    own = {name: values for name, values in knobs.items() if name not in direct.DIRECT.knobs}
+    return replace(direct.schedule(problem, target, {**knobs, **WHOLE_K}), **own)
 
 
 W8A8 = Family(
