@@ -63,6 +63,11 @@ GROUPED, BATCHED = form("bf16", "", True, "kn", groups=24), form("bf16", "", Fal
 STACKED, SMALL_STACK = DIRECT | {"tile_m": 32, "tile_k": 96}, (70, 176, 112)
 DEEP_X, SHORT = ("fetch", "deep_x_panel"), (24, 2048, 2048)
 GROUP_WALK = ("group_rows", "first_unit_after", "locate_in_group", "count_units", "weight_line", "vector_start")
+DEQUANTISING, WIDENING, MIXED = (f"ascmm/kernels/{name}.py" for name in ("dequantising", "widening", "mixed"))
+W8A8 = DIRECT | {"family": "w8a8", "tile_m": 64, "sum_piece": 12}
+W4A8 = W8A8 | {"family": "w4a8", "weight_stages": 2, "weight_piece": 40}
+DYNAMIC, INT4 = form("int8", "bf16", True, "kn_nz", token_scale=True), {"weight_dtype": "int4"}
+LAYER = 500, 2048, 512  # past the size of a whole run, so that the proof must find the fault
 SUBJECTS = {
     "direct": Subject(PIPELINE, DIRECT, form("fp16", "fp16", True), PREFILL, mutants=50),
     "direct-decode": Subject(PIPELINE, NARROW, form("int8", "fp16", True, "nz"), DECODE),
@@ -79,6 +84,13 @@ SUBJECTS = {
     "grouped": Subject(PIPELINE, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=("run_groups",)),
     "group-walk": Subject(WALKS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=GROUP_WALK),
     "batched": Subject(WALKS, STACKED, BATCHED, HEADS, SMALL_STACK),
+    "w8a8": Subject(DEQUANTISING, W8A8, DYNAMIC, LAYER),
+    "w8a8-grouped": Subject(
+        MIXED, STACKED | W8A8, DYNAMIC | {"groups": 12}, EXPERTS, SMALL_STACK, 15, ("serve_groups",)
+    ),
+    "w4a8": Subject(WIDENING, W4A8, form("int8", "fp16", **INT4), LAYER),
+    "w4a8-kn": Subject(MIXED, W4A8, DYNAMIC | INT4 | {"layout": "kn", "x_layout": "km"}, LAYER),
+    "rings": Subject("ascmm/kernels/rings.py", W4A8, DYNAMIC | INT4 | {"layout": "nk"}, LAYER, mutants=15),
     "mdl": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "mdl"}, form("int8", "fp16", True), PREFILL),
     "norm": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "norm"}, form("fp16", "fp16", True), PREFILL),
     "plain": Subject("examples/plain_matmul.py", PLAIN, form("fp16"), PREFILL, (150, 768, 192), mutants=40),
@@ -94,6 +106,7 @@ SUBJECTS |= {
 ROOT, TARGET = Path(__file__).parents[1], make_target()
 HOST_FUNCTIONS = {
     "plan",
+    "_rings",
     "fill_tiling",
     "rules",
     "unsupported",

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from dataclasses import replace
 from importlib import util
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from ascmm import Config, Problem
 from ascmm.backends import checks, sim
 from ascmm.backends.matmul import patterns, reference
 from ascmm.backends.matmul.operands import Operands
-from ascmm.kernels import direct, pipeline
+from ascmm.kernels import dequantising, direct, mixed, pipeline, widening
 from ascmm.simulator import NUMPY_DTYPES
 from ascmm.simulator.instructions.dataflow import Mmad
 from tests.kernels.strategies import TARGET
@@ -24,10 +25,14 @@ EXPERTS = Problem(24, 1280, 512, groups=4)
 NEXT_TILES_PANELS = "weight, tile, chunk + ahead", "weight, upcoming, chunk + ahead"
 NEXT_TILES_BIAS = "load_bias(tiling, tile, bias", "load_bias(tiling, upcoming, bias"
 FIRST_CORES_PANELS = "locate(tiling, core, core)", "locate(tiling, 0, core)"
+DYNAMIC = Problem(600, 1500, 600, "int8", "bf16", layout="kn_nz", token_scale=True)
+W4A8 = Problem(70, 1501, 601, "int8", "bf16", False, "kn", "km", "int4", token_scale=True)
+FIXPIPE = "cube.fixpipe(stage, sums, scales, tile.rows, tile.columns, pitch, form)"
+RINGS = {"tile_m": 64, "tile_n": 96, "tile_k": 256, "unit_flag": 0, "sum_piece": 16, "blocks": 4}
 
 
 @pytest.fixture
-def change_direct(monkeypatch, tmp_path):
+def load(monkeypatch, tmp_path):
     def load(module, source):
         (path := tmp_path / Path(module.__file__).name).write_text(source)
         spec = util.spec_from_file_location(f"changed_{path.stem}", path)
@@ -35,6 +40,25 @@ def change_direct(monkeypatch, tmp_path):
         spec.loader.exec_module(changed)
         return changed
 
+    return load
+
+
+@pytest.fixture
+def change_mixed(monkeypatch, load):
+    monkeypatch.setattr(reference, "WHOLE_RUN_INSTRUCTIONS", 0)
+
+    def change(module, old, new):
+        source = Path(module.__file__).read_text()
+        assert old in source
+        changed = load(mixed, Path(mixed.__file__).read_text())
+        setattr(changed, Path(module.__file__).stem, load(module, source.replace(old, new)))
+        monkeypatch.setattr(mixed, "plan", changed.plan)
+
+    return change
+
+
+@pytest.fixture
+def change_direct(monkeypatch, load):
     def change(old, new):
         source = Path(pipeline.__file__).read_text()
         assert old in source
@@ -71,6 +95,23 @@ def test_one_wrong_tile_of_one_core_is_found(change_direct, no_whole_run):
     assert f"y[0, {27 * 128}] is" in check(MEDIUM).reason
 
 
+@pytest.mark.parametrize(
+    ("module", "old", "new", "reason"),
+    [
+        (dequantising, "[tile.row + row]", "[row if turn == 5 else tile.row + row]", "values checked are wrong"),
+        (widening, "first_line * pitch_bytes", "(first_line if turn != 3 else 0) * pitch_bytes", "are wrong"),
+        (dequantising, f"SUM_RING.claim()\n    {FIXPIPE}", f"{FIXPIPE}\n    SUM_RING.claim()", "race in sum_ring"),
+        (widening, "(ring, block, turn,", "(ring, block % 3, turn,", "race in weight_ring"),
+    ],
+    ids=["one token scale", "one panel", "a late wait", "a shared ring"],
+)
+def test_the_proof_finds_a_mixed_kernels_fault(change_mixed, no_whole_run, module, old, new, reason):
+    change_mixed(module, old, new)
+    problem, family = (W4A8, "w4a8") if module is widening else (DYNAMIC, "w8a8")
+    result = check(problem, Config(family=family, **RINGS))
+    assert result.status == "wrong" and reason in result.reason
+
+
 def test_a_kernel_may_rely_on_its_block_count(change_direct):
     change_direct("asc.get_block_num()", "20")
     assert passed(check(PREFILL, Config(DIRECT | {"blocks": 20})))
@@ -88,6 +129,8 @@ def test_a_kernel_may_rely_on_its_block_count(change_direct):
         (Problem(100, 3000, 1100), {"family": "direct", "tile_n": 64, "tile_k": 128, "x_tile_k": 512}),
         (Problem(300, 3000, 1000, "fp32"), {"family": "norm"}),
         (Problem(300, 3008, 2016, "int8", "fp16", True, "nz"), {"family": "mdl"}),
+        (DYNAMIC, {"family": "w8a8", **RINGS}),
+        (replace(W4A8, m=200), {"family": "w4a8", **RINGS}),
     ],
     ids=str,
 )

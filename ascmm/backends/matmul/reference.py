@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from ascmm.architectures import MTE3
 from ascmm.arithmetic import ceil_div
 from ascmm.backends.matmul import patterns, projections
 from ascmm.backends.matmul.operands import Operands, pieces
@@ -20,6 +21,7 @@ WHOLE_RUN_INSTRUCTIONS = 20_000
 # Each of these is 10 to 20 s of work, well within a trial's timeout. What lies beyond is reported as not checked.
 MOST_COPIES_FOLLOWED = 4_000_000
 MOST_INSTRUCTIONS_RUN = 500_000
+PIECE_COPIES = 10  # following what a vector core stores costs as much as so many copies
 FEW_EXPERTS = 16
 
 EDGE = 32  # rows or columns at each end of the output, where ragged tiles are, that a sample always holds
@@ -63,7 +65,8 @@ class MatmulReference(Reference):
         if self.problem.least_traffic_bytes <= WHOLE_RUN_BYTES and counts.total() <= WHOLE_RUN_INSTRUCTIONS:
             return None
         self.check_stores(launch)
-        copies, cores = sum(count for work, count in counts.items() if isinstance(work, Transfer)), launch.call.blocks
+        transfers, cores = [work for work in counts if isinstance(work, Transfer)], launch.call.blocks
+        copies = sum(counts[work] * (PIECE_COPIES if work.pipe == MTE3 else 1) for work in transfers)
         blocks = min(cores, cores * MOST_COPIES_FOLLOWED // copies)
         # Many experts make each tile unlike the last, and leave the proof nothing to save.
         alike = self.problem.groups == 1 or len(self._operands.products) <= FEW_EXPERTS
@@ -86,16 +89,16 @@ class MatmulReference(Reference):
         check_coverage(location, _stores(launch), rows, self.problem.n, accumulates=launch.accumulates)
 
     def _clears(self, launch: Traced, blocks: range, compares: bool) -> bool:
-        if launch.call.program.kernel_type != "cube" or not patterns.applies(self._operands, launch.tensors):
+        if not patterns.applies(launch.call, launch.tensors):
             return False
         with suppress(proof.Inconclusive):
             if compares:
                 y = launch.written["y"].reshape(-1, self.problem.n)[: sum(self._operands.sizes)]
-                stores_each = sum(tile.rows * tile.columns for tile in launch.trace.all_tiles) // y.size
+                stores_each = sum(tile.rows * tile.columns for tile in _stores(launch)) // y.size
                 prover = patterns.Prover(self._operands, launch.call, launch.tensors, y, stores_each)
                 prover.prove(blocks, MOST_INSTRUCTIONS_RUN)
             else:
-                proof.find_hazards(launch.call, blocks)
+                proof.find_hazards(launch.call, blocks, patterns.workspaces(launch.tensors))
             return True
         return False
 

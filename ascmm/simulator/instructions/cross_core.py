@@ -16,7 +16,7 @@ class CrossCoreFlag(Instruction):
     crosses_cores: ClassVar = True
 
     def execute(self, core: Any, *addresses: int) -> None:
-        raise Unsupported(f"a cross-core flag in the proof of a large matmul ({self.location})")
+        raise Unsupported(f"a cross-core flag on a core that runs alone ({self.location})")
 
 
 @dataclass(frozen=True)

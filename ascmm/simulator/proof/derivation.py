@@ -1,23 +1,25 @@
 """Follows each stored tile back to the steps that made it, and to the copies from GM that fed them.
 
 Two tiles with one `Formula` are the same function of what those copies read. So a caller who knows what a tile should
-read can run one tile for its numbers, and prove the others from their addresses.
+read can run one tile for its numbers, and prove the others from their addresses. In a mixed kernel, the trail
+goes on through a workspace to the steps of the core that filled it.
 """
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
-from itertools import accumulate
-from typing import NamedTuple
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.simulator.call import Call
-from ascmm.simulator.memory import Tile
+from ascmm.simulator.call import Call, Seat
+from ascmm.simulator.memory import Buffer, Tile
+from ascmm.simulator.proof.exchange import Store
 from ascmm.simulator.proof.outline import IterateAll, Path, Step, Stretch
-from ascmm.simulator.proof.survey import State, Survey
-from ascmm.simulator.running.core import Core
+from ascmm.simulator.proof.survey import Inconclusive, Survey, Walked
+from ascmm.simulator.running.core import POISON, Core
 from ascmm.simulator.running.hazards import Hazards, Span, view
 from ascmm.simulator.work import Transfer
 
@@ -32,16 +34,25 @@ class Access(NamedTuple):
     writes: bool
 
 
+class Source(NamedTuple):
+    """A store that a read of a workspace finds, so many bytes from its own start."""
+
+    formula: "Formula"
+    offset: int
+
+
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """The steps that a tile's values depend on. The last one stores it."""
+    """The steps of one core that a tile's values depend on. The last one stores it."""
 
     steps: tuple[Step, ...]
     atomic_dtype: str | None
+    kind: str  # of that core
+    sources: tuple[tuple[int, tuple[Source, ...]], ...] = ()  # of each read of a workspace, by its place among `own`
 
     @cached_property
-    def accesses(self) -> list[Access]:
-        """One for each address in GM."""
+    def own(self) -> list[Access]:
+        """One for each address in GM that the steps have."""
         found = []
         for step in self.steps:
             work = None if isinstance(step.instruction, IterateAll) else step.instruction.work
@@ -50,14 +61,15 @@ class Formula:
                     found.append(Access(place.argument, work if isinstance(work, Transfer) else None, index == 0))
         return found
 
-    def run(self, call: Call, addresses: Iterable[int]) -> list[Tile]:
-        """Compute and store the tile, on a core that holds nothing but poison. Returns what was stored."""
-        core, global_addresses = Core(call, call.seats(0)[0], None), iter(addresses)
-        core.hazards, core.atomic_dtype = _Unwatched(core.kind), self.atomic_dtype
-        with np.errstate(all="ignore"):
-            for step in self.steps:
-                step.instruction.execute(core, *step.bind(global_addresses))
-        return core.tiles
+    @cached_property
+    def accesses(self) -> list[Access]:
+        """As `own`, but in place of a read of a workspace stands what its sources read."""
+        found, sources = [], dict(self.sources)
+        for place, access in enumerate(self.own):
+            found += (
+                [a for each in sources[place] for a in each.formula.accesses[:-1]] if place in sources else [access]
+            )
+        return found
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +82,55 @@ class Derivation:
     addresses: Sequence[int]  # of the formula's accesses
 
 
-def derive(call: Call, blocks: Iterable[int]) -> Iterator[Derivation]:
-    """How each tile of these blocks comes about. Looks for hazards on the way, as a `Survey` does."""
-    survey = Survey(call)
+def derive(call: Call, blocks: Iterable[int], workspaces: Collection[int] = ()) -> Iterator[Derivation]:
+    """How each tile of these blocks comes about, but for those in workspaces. Looks for hazards, as a `Survey` does."""
+    survey = Survey(call, workspaces)
     slicer = _Slicer(survey)
-    for block, walked in survey.walk(blocks):
-        yield from slicer.derivations(block, walked)
+    for walked in survey.walk(blocks):
+        yield from (each for each in slicer.derivations(walked) if each.formula.own[-1].argument not in workspaces)
+
+
+class Runner:
+    """Computes and stores the tiles of formulas, each on a core that holds nothing but poison."""
+
+    def __init__(self, call: Call) -> None:
+        self._call, self.steps_run = call, 0
+        self._stored = lru_cache(maxsize=16)(self._store)  # the pieces of one tile share their source
+
+    def run(self, formula: Formula, addresses: Iterable[int]) -> list[Tile]:
+        seat = next(seat for seat in self._call.seats(0) if seat.kind == formula.kind)
+        core, global_addresses = Core(self._call, seat, None), self._deliver(formula, iter(addresses))
+        core.hazards, core.atomic_dtype = _Unwatched(core.kind), formula.atomic_dtype
+        self.steps_run += len(formula.steps)
+        with np.errstate(all="ignore"):
+            for step in formula.steps:
+                step.instruction.execute(core, *step.bind(global_addresses))
+        return core.tiles
+
+    def _deliver(self, formula: Formula, addresses: Iterator[int]) -> Iterator[int]:
+        """The steps' addresses. Just before a read of a workspace, its sources are put at the start of that."""
+        deliveries = dict(formula.sources)
+        for place, access in enumerate(formula.own):
+            if (sources := deliveries.get(place)) is None:
+                yield next(addresses)
+                continue
+            start = max([0, *(-offset for _, offset in sources)])
+            stored = [self._stored(each, tuple(islice(addresses, len(each.accesses) - 1))) for each, _ in sources]
+            self._rows(access, start)[...] = POISON
+            for (each, offset), rows in zip(sources, stored, strict=True):
+                self._rows(each.own[-1], start + offset)[...] = rows
+            yield start
+
+    def _store(self, formula: Formula, addresses: tuple[int, ...]) -> np.ndarray:
+        if formula.atomic_dtype:
+            raise Inconclusive("it adds into a workspace")
+        self.run(formula, [*addresses, 0])
+        return self._rows(formula.own[-1], 0).copy()
+
+    def _rows(self, access: Access, address: int) -> np.ndarray:
+        buffer, transfer = self._call.arguments[access.argument], access.transfer
+        assert isinstance(buffer, Buffer) and transfer
+        return buffer.rows(address, transfer.rows, transfer.pitch_bytes, transfer.row_bytes)
 
 
 class _Unwatched(Hazards):
@@ -97,9 +152,16 @@ class _Slice:
     needs: Needs
 
 
+class _Read(NamedTuple):
+    """Stands for the address of a read of a workspace, with the stores that it finds there."""
+
+    address: int
+    stores: list[Store]
+
+
 class _Origin(NamedTuple):
     slices: tuple[_Slice, ...] = ()
-    addresses: tuple[int, ...] = ()
+    addresses: tuple[Any, ...] = ()  # each a number, or a `_Read`
 
     def then(self, piece: _Slice, stretch: Stretch) -> "_Origin":
         if not piece.steps:
@@ -110,21 +172,35 @@ class _Origin(NamedTuple):
 class _Slicer:
     def __init__(self, survey: Survey) -> None:
         self._footprints = survey.footprints
-        self._sizes = {name: each.size_bytes // BLOCK_BYTES for name, each in survey.call.chip.cube.memories.items()}
+        memories = (each for kind in survey.call.chip.design.core_kinds.values() for each in kind.memories.items())
+        self._sizes = {name: each.size_bytes // BLOCK_BYTES for name, each in memories}
         self._slice = cache(self._cut)
         shared = cache(Formula)
         self._formula = cache(
-            lambda slices, atomic_dtype: shared(tuple(step for each in slices for step in each.steps), atomic_dtype)
+            lambda slices, *rest: shared(tuple(step for each in slices for step in each.steps), *rest)
         )
 
-    def derivations(self, block: int, walked: Sequence[tuple[Stretch, State]]) -> Iterator[Derivation]:
-        stretches = [stretch for stretch, _ in walked]
-        known: dict[tuple[int, Needs], _Origin] = {}
-        for index, (stretch, state) in enumerate(walked):
-            if stretch.tile:
-                own = self._slice(stretch.path, None)
-                slices, addresses = self._origin(stretches, index, own.needs, known).then(own, stretch)
-                yield Derivation(block, stretch.tile, self._formula(slices, state.atomic_dtype), addresses)
+    def derivations(self, walked: Walked) -> Iterator[Derivation]:
+        for (seat, index), reads in walked.deliveries.items():
+            addresses: list[Any] = walked.stretches[seat][index].addresses
+            for position, stores in reads.items():
+                addresses[position] = _Read(addresses[position], stores)
+        known: dict[Seat, dict[tuple[int, Needs], _Origin]] = {seat: {} for seat in walked.stretches}
+
+        @cache
+        def derivation(seat: Seat, index: int) -> Derivation:
+            stretches = walked.stretches[seat]
+            stretch, atomic_dtype = stretches[index], walked.states[seat][index].atomic_dtype
+            assert stretch.tile
+            own = self._slice(stretch.path, None)
+            slices, addresses = self._origin(stretches, index, own.needs, known[seat]).then(own, stretch)
+            sources, addresses = _substitute(addresses, derivation) if walked.deliveries else ((), addresses)
+            formula = self._formula(slices, atomic_dtype, seat.kind, sources)
+            return Derivation(walked.block, stretch.tile, formula, addresses)
+
+        for seat, stretches in walked.stretches.items():
+            yield from (derivation(seat, index) for index, stretch in enumerate(stretches) if stretch.tile)
+        derivation.cache_clear()
 
     def _origin(
         self, stretches: list[Stretch], index: int, needs: Needs, known: dict[tuple[int, Needs], _Origin]
@@ -162,3 +238,16 @@ class _Slicer:
             [position for index in kept for position in range(starts[index], starts[index + 1])],
             frozenset((memory, mask.tobytes()) for memory, mask in live.items() if mask.any()),
         )
+
+
+def _substitute(addresses: Iterable[Any], derivation: Callable[[Seat, int], Derivation]) -> tuple[Any, tuple[int, ...]]:
+    """A formula's `sources`, and the addresses of its `accesses`."""
+    sources, outside = [], list[int]()
+    for place, read in enumerate(addresses):
+        if isinstance(read, _Read):
+            found = [derivation(*store) for store in read.stores]
+            sources.append((place, tuple(Source(each.formula, each.addresses[-1] - read.address) for each in found)))
+            outside += [address for each in found for address in each.addresses[:-1]]
+        else:
+            outside.append(read)
+    return tuple(sources), tuple(outside)

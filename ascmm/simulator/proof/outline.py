@@ -71,14 +71,15 @@ class Stretch(NamedTuple):
     tile: Tile | None
 
 
-def outline(call: Call, blocks: Iterable[int]) -> Iterator[tuple[int, list[Stretch]]]:
-    """Each of these blocks, with its stretches."""
+def outline(call: Call, blocks: Iterable[int]) -> Iterator[tuple[int, dict[Seat, list[Stretch]]]]:
+    """Each of these blocks, with the stretches of each of its cores."""
     paths = _Paths()
     for block in blocks:
-        outliner = _Outliner(call, call.seats(block)[0], paths)
-        call.program.outline(outliner)
-        outliner.cut(None)
-        yield block, outliner.stretches
+        outliners = [_Outliner(call, seat, paths) for seat in call.seats(block)]
+        for outliner in outliners:
+            call.program.outline(outliner)
+            outliner.cut(None)
+        yield block, {outliner.seat: outliner.stretches for outliner in outliners}
 
 
 class _Paths:

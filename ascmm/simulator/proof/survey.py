@@ -4,23 +4,26 @@ A path is run once for each state in which a core enters it. The state is the pa
 raised and the modes. Addresses in GM play no part in hazards, so only their bounds are checked, for every copy.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import pairwise
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from ascmm.simulator.call import Call
+from ascmm.simulator.call import Call, Seat
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.dataflow import Mmad
 from ascmm.simulator.matmul_api import model
+from ascmm.simulator.proof.exchange import Doubt, Exchange, Store
 from ascmm.simulator.proof.outline import IterateAll, Path, Step, Stretch, outline
 from ascmm.simulator.running.blocks import execute
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Hazards, Span
 
-HISTORY = 2  # with two buffers for the sums, a tile can race with the one before the last
+# With two buffers for the sums, a tile can race with the one before the last. A vector core's pieces often have three.
+HISTORY = {"cube": 2, "vector": 3}
 
 
 class Inconclusive(Exception):
@@ -45,40 +48,73 @@ class State:
     successors: dict[Path, "State"] = field(default_factory=dict)
 
 
-def find_hazards(call: Call, blocks: Iterable[int]) -> None:
-    """Raise `Fault` for anything but wrong numbers that running these blocks would find."""
-    for _ in Survey(call).walk(blocks):
+class Walked(NamedTuple):
+    """A block."""
+
+    block: int
+    stretches: dict[Seat, list[Stretch]]
+    states: dict[Seat, list[State]]  # after each stretch
+    deliveries: Mapping[Store, Mapping[int, list[Store]]]  # as `Exchange` has them
+
+
+def find_hazards(call: Call, blocks: Iterable[int], workspaces: Collection[int] = ()) -> None:
+    """Raise `Fault` for anything but wrong numbers that running these blocks would find.
+
+    `workspaces` are the pointer arguments through which cores pass data.
+    """
+    for _ in Survey(call, workspaces).walk(blocks):
         pass
 
 
 class Survey:
-    def __init__(self, call: Call) -> None:
-        self.call = call
+    def __init__(self, call: Call, workspaces: Collection[int]) -> None:
+        self.call, self._workspaces = call, workspaces
         self.footprints: dict[Step, Footprint] = {}
-        core = Core(call, call.seats(0)[0], ())
-        self._start = State((), core.hazards, core.atomic_dtype, core.row_major)
+        cores = {seat.kind: Core(call, seat, ()) for seat in call.seats(0)}
+        self._starts = {
+            kind: State((), core.hazards, core.atomic_dtype, core.row_major) for kind, core in cores.items()
+        }
         self._states: dict[Hashable, State] = {}
         self._extremes: dict[Path, np.ndarray] = {}  # the least and the greatest of each GM address
+        self._extents: list[tuple[int, int, int, int]] = []  # of each block's part of each workspace, and that block
 
-    def walk(self, blocks: Iterable[int]) -> Iterator[tuple[int, list[tuple[Stretch, State]]]]:
-        """Each block's stretches, with the state after each. Raises `Fault`, for bounds only at the end."""
+    def walk(self, blocks: Iterable[int]) -> Iterator[Walked]:
+        """Raises `Fault`, for bounds only at the end."""
         for block, stretches in outline(self.call, blocks):
-            state, walked = self._start, []
-            for stretch in stretches:
-                if stretch.path not in state.successors:
-                    try:
-                        state.successors[stretch.path] = self._run(state, stretch)
-                    except Fault as fault:  # states are merged, so only a real run of the block can confirm it
-                        execute(self.call, [block], ())
-                        raise Inconclusive(str(fault)) from fault
-                state = state.successors[stretch.path]
-                walked.append((stretch, state))
-            self._note_extremes(stretches)
-            yield block, walked
+            try:
+                states = {seat: list(self._states_of(seat, each)) for seat, each in stretches.items()}
+                exchange = Exchange(stretches, self._workspaces)
+            except (Fault, Doubt) as suspicion:
+                self._confirm([block], str(suspicion))
+            self._extents += [(*extent, block) for extent in exchange.extents()]
+            self._note_extremes([stretch for each in stretches.values() for stretch in each])
+            yield Walked(block, stretches, states, exchange.deliveries)
         self._check_bounds()
+        if self.call.program.kernel_type == "mixed" and self._read_and_stored().difference(self._workspaces):
+            raise Inconclusive("its cores pass data outside their workspaces")
+        for (argument, _, end, block), (other, start, _, next_block) in pairwise(sorted(self._extents)):
+            if argument == other and start < end:
+                self._confirm([block, next_block], "two blocks may share a part of a workspace")
 
-    def _run(self, state: State, stretch: Stretch) -> State:
-        core = Core(self.call, self.call.seats(0)[0], ())
+    def _read_and_stored(self) -> set[int]:
+        operands = [step.instruction.places for step in self.footprints if step.global_places]
+        read = {place.argument for _, *sources in operands for place in sources if place.memory == "GM"}
+        return read.intersection(target.argument for target, *_ in operands if target.memory == "GM")
+
+    def _confirm(self, blocks: list[int], suspicion: str) -> NoReturn:
+        """States are merged, and flags are followed in part, so only a real run can show a fault."""
+        execute(self.call, blocks, ())
+        raise Inconclusive(suspicion)
+
+    def _states_of(self, seat: Seat, stretches: list[Stretch]) -> Iterator[State]:
+        state = self._starts[seat.kind]
+        for stretch in stretches:
+            if stretch.path not in state.successors:
+                state.successors[stretch.path] = self._run(seat, state, stretch)
+            yield (state := state.successors[stretch.path])
+
+    def _run(self, seat: Seat, state: State, stretch: Stretch) -> State:
+        core = Core(self.call, seat, ())
         core.hazards, core.atomic_dtype, core.row_major = deepcopy(state.hazards), state.atomic_dtype, state.row_major
         global_addresses = iter(stretch.addresses)
         with np.errstate(all="ignore"):
@@ -86,13 +122,15 @@ class Survey:
                 self._run_step(core, step, step.bind(global_addresses))
         if stretch.tile is None:
             core.finish()
-        history, modes = (*state.history, stretch.path)[-HISTORY:], (core.atomic_dtype, core.row_major)
+        history, modes = (*state.history, stretch.path)[-HISTORY[seat.kind] :], (core.atomic_dtype, core.row_major)
         return self._states.setdefault((history, core.hazards.raised, modes), State(history, core.hazards, *modes))
 
     def _run_step(self, core: Core, step: Step, addresses: Sequence[int]) -> None:
         instruction = step.instruction
         if isinstance(instruction, IterateAll):
             model.compute(core, instruction.region(addresses))
+        elif instruction.crosses_cores:  # the exchange follows those
+            core.require(instruction)
         else:
             core.run(instruction, *addresses)
         if step not in self.footprints:
