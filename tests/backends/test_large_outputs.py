@@ -130,7 +130,7 @@ def test_a_kernel_may_rely_on_its_block_count(change_direct):
         (Problem(300, 3000, 1000, "fp32"), {"family": "norm"}),
         (Problem(300, 3008, 2016, "int8", "fp16", True, "nz"), {"family": "mdl"}),
         (DYNAMIC, {"family": "w8a8", **RINGS}),
-        (replace(W4A8, m=200), {"family": "w4a8", **RINGS}),
+        (replace(W4A8, m=330), {"family": "w4a8", **RINGS}),
     ],
     ids=str,
 )
