@@ -10,8 +10,9 @@ from torch.nn import functional
 
 from ascmm.dispatch.active import TableLike
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.linear import Redirecting, is_redirected, linear
-from ascmm.dispatch.recording import attention_problems, is_linear_addmm
+from ascmm.dispatch.grouped import try_grouped_linear
+from ascmm.dispatch.linear import Redirecting, is_redirected, linear, needs_gradient
+from ascmm.dispatch.recording import attention_problems, is_experts_mm, is_linear_addmm
 
 FUSED_MATMULS = {nn.MultiheadAttention: 2, nn.TransformerEncoderLayer: 4}  # in torch's one op for the whole layer
 
@@ -115,6 +116,9 @@ class _Redirect(Redirecting):
             return self._linear(*args, **kwargs)
         if func is torch.addmm and is_linear_addmm(*args, **kwargs):
             return self._addmm(*args, **kwargs)
+        is_experts = func is torch._grouped_mm and is_experts_mm(*args, **kwargs)
+        if is_experts and (y := self._try_experts(args[0], args[1], kwargs["offs"])) is not None:
+            return y
         self.saw_linear |= getattr(func, "__module__", None) == "torch._ops.ascmm"
         result = func(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
@@ -125,6 +129,12 @@ class _Redirect(Redirecting):
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         self.saw_linear = True
         return linear(input, weight, bias, self.table)
+
+    def _try_experts(self, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor | None:
+        if needs_gradient(x, weight):
+            count_fallback("own forward")
+            return None
+        return try_grouped_linear(x, weight.mT, offsets.long(), table=self.table, cumulative=True)
 
     def _addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **_: Any) -> Tensor:
         return self._linear(mat1, mat2.t(), input)

@@ -78,7 +78,7 @@ def _forward_for(layer: nn.Module) -> type[TunedForward] | None:
 
 def _may_call_linear(layer: nn.Module) -> bool:
     """Redirecting slows each op of a `forward`, so it is kept to the layers that show a sign of needing it."""
-    if isinstance(layer, (nn.Linear, *FUSED_MATMULS)):
+    if isinstance(layer, (nn.Linear, *FUSED_MATMULS)) or type(layer).__name__.endswith("Experts"):
         return True
     code = getattr(inspect.unwrap(type(layer).forward), "__code__", None)
     if code and any(name in LINEAR_FUNCTIONS and not hasattr(layer, name) for name in code.co_names):

@@ -103,6 +103,17 @@ def _addmm(y: Tensor, /, input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, 
         yield _problem(y, mat1, mat2.t(), input)
 
 
+def is_experts_mm(x: Any = None, weight: Any = None, *more: Any, offs: Any = None, **options: Any) -> bool:
+    """Whether `torch._grouped_mm` applies an [E, K, N] weight, as in transformers' experts, and does nothing else."""
+    is_plain = not more and offs is not None and all(value is None for value in options.values())
+    return is_plain and x.dim() == 2 and weight.dim() == 3 and x.dtype in FLOATS and x.dtype is weight.dtype
+
+
+def _grouped_mm(y: Tensor, /, *args: Any, **options: Any) -> Found:
+    if is_experts_mm(*args, **options):
+        yield _problem(y, args[0], args[1].mT, None)
+
+
 def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Found:
     """The projections inside `nn.MultiheadAttention`, whose own calls a mode does not see."""
     y, in_bias, out_weight, out_bias = result[0], args[3], args[8], args[9]
@@ -126,5 +137,6 @@ _READERS: dict[Any, Any] = {
     torch.ops.ascmm.grouped_linear: _grouped_linear,
     torch.ops.ascmm.bmm: _bmm,
     torch.addmm: _addmm,
+    torch._grouped_mm: _grouped_mm,
     functional.multi_head_attention_forward: attention_problems,
 }

@@ -91,16 +91,23 @@ def test_layers_are_those_of_the_real_model(tmp_path, class_name, options):
 
 
 def test_tuning_a_config_and_patching_serves_every_layer_exactly(tmp_path):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=50, dtype="float16")
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "vocab_size": 50}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    config = transformers.Qwen3MoeConfig(
+        **sizes, **experts, num_hidden_layers=1, dtype="float16", initializer_range=0.2
+    )
     config.save_pretrained(tmp_path)
     db = tmp_path / "tuned.db"
     ascmm.tune(tmp_path, db, backend="sim", engine="transformers", m=[3], families="direct", trials=1, jobs=1)
 
-    model = transformers.LlamaForCausalLM(config).half()
+    torch.manual_seed(0)
+    model, tokens = transformers.Qwen3MoeForCausalLM(config).half().requires_grad_(False), torch.tensor([[1, 2, 3]])
+    with ascmm.record(tmp_path / "run.csv") as recorded:
+        expected = model(tokens).logits
+    assert recorded == {shape.problem: shape.count for shape in read_shapes(tmp_path, m=3, engine="transformers")}
+
     ascmm.patch(model, db)
     ascmm.reset_stats()
-    with torch.no_grad():
-        model(torch.tensor([[1, 2, 3]]))
+    torch.testing.assert_close(model(tokens).logits, expected, atol=0.02, rtol=0.02)
     stats = ascmm.stats()
-    assert (stats.exact, stats.nearest, stats.default, stats.fallbacks) == (7 + 1, 0, 0, {})
+    assert (stats.exact, stats.nearest, stats.default, stats.fallbacks) == (recorded.total(), 0, 0, {})
