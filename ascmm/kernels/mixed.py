@@ -13,7 +13,7 @@ from ascmm.kernels.cube import ceil_div, global_tensor, least
 from ascmm.kernels.frontend import derive, extension
 from ascmm.kernels.launch import Launch, Pointer
 from ascmm.kernels.pipeline import Pipeline
-from ascmm.kernels.rings import SUM_RING, WEIGHT_RING, RingTiling
+from ascmm.kernels.rings import SUM_RING, RingTiling
 from ascmm.operations import TensorSpec
 from ascmm.records import Config, Problem, Target
 from ascmm.search_spaces import pieces
@@ -99,7 +99,7 @@ def ascmm_mixed(
     )
     sum_ring, weight_ring = global_tensor(sum_ring_pointer), global_tensor(weight_ring_pointer)
     if asc.ascend_is_aic():
-        start_cube(tiling, form)
+        pipeline.start(tiling, form)
         pipeline.run_tiles(
             tiling,
             x,
@@ -139,7 +139,7 @@ def ascmm_mixed_grouped(
     )
     sum_ring, counts = global_tensor(sum_ring_pointer), global_tensor(counts_pointer)
     if asc.ascend_is_aic():
-        start_cube(tiling, form)
+        pipeline.start(tiling, form)
         pipeline.run_groups(tiling, x, weight, bias, scale, sum_ring, counts, form)
         finish_cube(tiling, form)
     else:
@@ -167,6 +167,8 @@ def serve_tiles(
             if unit >= lag:
                 tile = walks.locate(tiling, unit - lag, block)
                 dequantising.dequantise(tiling, tile, sum_ring, scale, token_scale, y, (unit - lag) // blocks, form)
+    if form.widens:
+        widening.claim_ring(tiling, ceil_div(units - block, blocks))
 
 
 @asc.jit
@@ -188,16 +190,9 @@ def serve_groups(
             top, first_unit = top + rows, walks.first_unit_after(first_unit, units, blocks)
 
 
-# Whoever drains a ring first marks all its stages as empty, and whoever fills it takes them all at the end.
-@asc.jit
-def start_cube(tiling: RingTiling, form: ConstExpr) -> None:
-    pipeline.start(tiling, form)
-    for _stage in range(tiling.weight_stages):
-        WEIGHT_RING.open()
-
-
 @asc.jit
 def finish_cube(tiling: RingTiling, form: ConstExpr) -> None:
+    """Takes back the stages that `start_vector` marked as empty, so that no flag stays set."""
     for _stage in range(tiling.sum_stages * form.dequantises):
         SUM_RING.claim()
     pipeline.finish(tiling, form)
@@ -220,8 +215,6 @@ def finish_vector(tiling: RingTiling, form: ConstExpr) -> None:
         dequantising.claim_sum_buffers()
     if form.widens:
         widening.claim_weight_buffers()
-        for _stage in range(tiling.weight_stages):
-            WEIGHT_RING.claim()
     asc.pipe_barrier(asc.PipeID.PIPE_ALL)
 
 

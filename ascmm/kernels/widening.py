@@ -57,6 +57,13 @@ def claim_weight_buffers() -> None:
 
 
 @asc.jit
+def claim_ring(tiling: RingTiling, tiles: int) -> None:
+    """After so many tiles, wait for the stages that are still in use, so that no flag stays set."""
+    for _stage in range(least(tiling.weight_stages, tiles * ceil_div(tiling.k, tiling.tile_k))):
+        WEIGHT_RING.claim()
+
+
+@asc.jit
 def widen(tiling: RingTiling, tile: Tile, weight: GlobalTensor, ring: GlobalTensor, turn: int, form: ConstExpr) -> None:
     """A vector core's half of the panels of the block's tile number `turn`, in the cube's order."""
     chunks, pitch_bytes = ceil_div(tile.depth, tiling.tile_k), ceil_div(_as_stored(tiling.n, tiling.k, form)[1], 2)
@@ -69,7 +76,8 @@ def widen(tiling: RingTiling, tile: Tile, weight: GlobalTensor, ring: GlobalTens
         top, height = rings.own_half(lines)
         pieces = ceil_div(height, tiling.weight_piece)
         first_buffer = (turn * chunks + chunk) * pieces % WEIGHT_BUFFERS
-        WEIGHT_RING.claim()
+        if turn * chunks + chunk >= tiling.weight_stages:  # the first round need not wait for the cube core to start
+            WEIGHT_RING.claim()
         for piece in range(pieces):
             line, buffer = top + piece * tiling.weight_piece, (first_buffer + piece) % WEIGHT_BUFFERS
             rows = least(tiling.weight_piece, top + height - line)

@@ -25,7 +25,12 @@ def space(problem: Problem, target: Target) -> dict[str, Sequence[int]]:
     values: dict[str, Sequence[int]] = {**direct.space(cube_part(problem), target)}
     del values["split_k"]
     if problem.weight_dtype == "int4":
-        return values | {"weight_stages": [2, 4], "weight_piece": [8, 16, 32, 64]}
+        values["weight_stages"] = [2, 4]
+        if problem.layout == "nk":
+            return values | {"weight_piece": [8, 16, 32, 64]}
+        # A line of such a panel is only tile_n / 2 bytes, and memory is slow to give short ones.
+        widths = sorted({*values["tile_n"], *sizes.covering(problem.n, [384, 512, 1024], problem.column_unit)})
+        return values | {"tile_n": widths, "weight_piece": [16, 32, 64, 128]}
     half = ceil_div(sizes.tallest(problem), SUB_BLOCKS)
     return values | {"sum_stages": [2, 4], "sum_piece": sizes.covering(half, [8, 16, 32], 1)}
 
@@ -78,7 +83,7 @@ W8A8 = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.mixed:plan",
-    revision="640e4463cf38",
+    revision="f252fb887afc",
     unsupported=lambda problem, target: (
         None if problem.scaled_by_vectors else "w8a8 is for int8 with a token scale, or to bf16"
     ),
@@ -89,7 +94,7 @@ W8A8 = Family(
 W4A8 = replace(
     W8A8,
     name="w4a8",
-    revision="f520306935e9",
+    revision="300957359940",
     knobs={**W8A8.knobs, "weight_stages": 1, "weight_piece": 1},
     unsupported=lambda problem, target: None if problem.weight_dtype == "int4" else "w4a8 is for int4 weights",
     variants=frozenset({"weight_dtype", "token_scale", "int8_to_bf16", "x_layout"}),

@@ -17,8 +17,8 @@ PINNED = {
     "direct": ("ed413f05a34c", "0ebc45944e69"),
     "norm": ("2cab9cf8fec5", "4f558c7b24d8"),
     "mdl": ("2cab9cf8fec5", "b63ecb129e13"),
-    "w8a8": ("640e4463cf38", "640e4463cf38"),
-    "w4a8": ("f520306935e9", "f520306935e9"),
+    "w8a8": ("f252fb887afc", "f252fb887afc"),
+    "w4a8": ("300957359940", "300957359940"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),
