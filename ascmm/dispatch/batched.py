@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascmm.backends.matmul.storage import ROW_MAJOR_FORMATS
+from ascmm.backends.matmul.storage import FRACTAL_NZ, ROW_MAJOR_FORMATS
 from ascmm.backends.tensors import DTYPE_NAMES, span
 from ascmm.dispatch import warm
 from ascmm.dispatch.active import TableLike
@@ -22,7 +22,7 @@ from ascmm.dispatch.linear import (
     is_watched,
     needs_gradient,
 )
-from ascmm.dispatch.operands import weight_format
+from ascmm.dispatch.operands import Weight, weight_format
 from ascmm.dispatch.routing import Conversion, Route, Tensors, route_for
 from ascmm.dispatch.table import Table
 from ascmm.errors import InputError
@@ -83,10 +83,10 @@ def _route(tensors: Tensors, table: Table | None) -> Route:
     a, b = tensors.values()
     if a.dtype not in FLOATS or 0 in (a.numel(), b.numel()):
         return Route("empty" if a.dtype in FLOATS else "dtype or device")
-    if weight_format(b) not in ROW_MAJOR_FORMATS:
+    problem, conversions, arguments = problem_of(a, b), [], {}
+    if problem.layout != "kn_nz" and weight_format(b) not in ROW_MAJOR_FORMATS:
         return Route("private format")
-    conversions, arguments = [], {}
-    for name, matrices in tensors.items():
+    for name, matrices in {"x": a}.items() if problem.layout == "kn_nz" else tensors.items():
         by_columns = _is_by_columns(matrices)
         stored = matrices.mT if by_columns else matrices
         if not (strides := _strides_in_place(stored)):
@@ -95,12 +95,14 @@ def _route(tensors: Tensors, table: Table | None) -> Route:
             )
         elif len(stored) > 1:
             arguments[f"{name}_batch_stride"], arguments[f"{name}_pitch"] = strides
-    return route_for(table, problem_of(a, b), tensors, conversions, arguments)
+    return route_for(table, problem, tensors, conversions, arguments)
 
 
 def problem_of(a: Tensor, b: Tensor) -> Problem:
     batch, m, k = a.shape
     layout, x_layout = "nk" if _is_by_columns(b) else "kn", "km" if _is_by_columns(a) else "mk"
+    if weight_format(b) == FRACTAL_NZ and Weight.of(b.mT).layout() == "kn_nz":
+        layout = "kn_nz"
     return Problem(m, b.shape[2], k, DTYPE_NAMES[a.dtype], layout=layout, x_layout=x_layout, batch=batch)
 
 

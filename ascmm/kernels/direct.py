@@ -51,7 +51,7 @@ def _choose_kernel(problem: Problem, deep_x: bool) -> tuple[Any, PlainWalk, dict
     if problem.batch > 1:
         arguments = {"batch": problem.batch}
         for name, shape, *_ in MATMUL.tensors(problem)[:2]:
-            arguments |= {f"{name}_batch_stride": prod(shape[1:]), f"{name}_pitch": shape[-1]}
+            arguments |= {f"{name}_batch_stride": prod(shape[1:]), f"{name}_pitch": shape[2]}
         return ascmm_batched, BatchWalk(), arguments
     return ascmm_deep_x if deep_x else ascmm_direct, PlainWalk(), {}
 

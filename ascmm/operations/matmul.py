@@ -127,7 +127,7 @@ def _variant_rules(problem: Problem) -> Iterator[tuple[bool, str]]:
         yield problem.dtype != "fp32" and problem.layout != "nz", "experts are int8 or 16-bit, as nk, kn or kn_nz"
     if problem.batch > 1:
         yield problem.dtype != "int8" and not problem.bias, "a batched matmul is floating-point, and has no bias"
-        yield problem.layout in ("nk", "kn"), "a batched matmul's weight is nk or kn"
+        yield problem.layout != "nz", "a batched matmul's weight is nk, kn or kn_nz"
 
 
 def compute_us(problem: Problem, target: Target) -> float:

@@ -4,6 +4,7 @@ import pytest
 
 import ascmm
 from tests.dispatch.samples import write
+from tests.standin import Host, build_toolkit
 
 
 @pytest.fixture(autouse=True)
@@ -23,3 +24,15 @@ def table_of(tmp_path_factory):
 def empty_table(table_of):
     """Every CPU call runs a default config on the simulator."""
     return table_of()
+
+
+@pytest.fixture(scope="session")
+def npu_host(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("host")
+    return Host(build_toolkit(folder / "toolkit"), folder)
+
+
+@pytest.fixture(scope="session")
+def npu_process(npu_host):
+    with npu_host.process() as executor:
+        yield executor

@@ -15,7 +15,6 @@ import ascmm
 from ascmm.records import VENDOR, Problem
 from tests.dispatch.calls import VARIANTS, Call
 from tests.dispatch.samples import ODD, aged, winner, write
-from tests.standin import Host, build_toolkit
 
 N, K = 48, 256
 MDL = {"family": "mdl"}
@@ -26,13 +25,6 @@ SCENARIOS = {}
 def scenario(function):
     SCENARIOS[function.__name__] = function
     return function
-
-
-@pytest.fixture(scope="module")
-def process(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("host")
-    with Host(build_toolkit(folder / "toolkit"), folder).process() as executor:
-        yield executor
 
 
 def play(name):
@@ -175,6 +167,13 @@ def a_whole_fractal_nz_weight_is_read_and_other_private_formats_go_to_torch():
 
 
 @scenario
+def bmm_reads_a_fractal_nz_weight():
+    call = Call(problem := Problem(9, 40, 70, "bf16", layout="kn_nz", batch=3), "npu", vendors_nz=True)
+    call.assert_right(call(table_of(winner(problem, backend="npu", vendor_us=500.0))))
+    assert ascmm.stats().last.problem == problem
+
+
+@scenario
 def without_a_winner_the_vendors_op_runs_and_the_host_never_waits():
     others = (
         Problem(9, 40, 70, "int8"),
@@ -253,5 +252,5 @@ def int8_needs_no_vendor_time():
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_on_the_npu(process, name):
-    process.submit(play, name).result()
+def test_on_the_npu(npu_process, name):
+    npu_process.submit(play, name).result()

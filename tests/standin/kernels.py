@@ -4,6 +4,8 @@ import ctypes
 import re
 from functools import cache
 
+import numpy as np
+
 from ascmm import simulator
 from ascmm.kernels import Pointer, frontend
 from tests.standin import device as board

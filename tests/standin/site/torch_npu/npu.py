@@ -129,6 +129,7 @@ def graph(captured):
     first = len(board.calls)
     with stream(capturing := Stream()):
         capturing.is_capturing = True
+        captured.pool = capturing.pool = []  # a graph keeps what was allocated in it
         yield
     captured.launches = [each for each in board.calls[first:] if each["call"] != "torch.matmul"]
     assert {each["call"] for each in captured.launches} <= {"rtKernelLaunch"}, "a graph cannot hold this"

@@ -1,0 +1,107 @@
+"""Each variant is tuned from a shapes file by one process, and served as an exact winner by another."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ascmm
+from tests.dispatch.calls import VARIANTS, Call
+
+SHAPES = """\
+name,m,n,k,dtype,out_dtype,bias,layout,x_layout,weight_dtype,token_scale,groups,batch
+w8a8 dynamic,9,40,70,int8,bf16,,kn_nz,,,true,,
+w8a8 static,9,40,70,int8,bf16,true,nk,,,,,
+kn_nz,9,40,70,bf16,,,kn_nz,,,,,
+w4a8,9,40,70,int8,fp16,,kn,,int4,,,
+transposed x,9,40,70,fp16,,,nk,km,,,,
+grouped,9,40,70,bf16,,true,kn,,,,3,
+grouped w8a8,9,40,70,int8,bf16,,kn_nz,,,true,3,
+batched,9,40,70,fp16,,,kn,,,,,3
+"""
+
+
+def run(folder, *arguments, env=None):
+    command = [Path(sys.executable).with_name("ascmm"), *arguments]
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def tune(folder, *options, env=None):
+    (folder / "shapes.csv").write_text(SHAPES)
+    run(folder, "tune", "--shapes", "shapes.csv", "--trials", "1", *options, env=env)
+    return folder / "tuned.db"
+
+
+@pytest.fixture(scope="module")
+def simulated(tmp_path_factory):
+    return tune(tmp_path_factory.mktemp("tuned"), "--backend", "sim", "--jobs", "1")
+
+
+def assert_served(call, table, source):
+    ascmm.reset_stats()
+    call.assert_right(call(table))
+    stats = ascmm.stats()
+    assert (stats.fallbacks, stats.last.source, stats.last.problem) == ({}, source, call.problem)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_on_the_simulator(simulated, variant):
+    assert_served(Call.of(variant), simulated, "exact")
+    assert_served(Call.of(variant, (17, 40, 70)), simulated, "nearest")
+
+
+def test_the_commands_take_them(simulated, monkeypatch):
+    from click.testing import CliRunner
+
+    from ascmm.cli import group
+
+    def command(line):
+        result = CliRunner().invoke(group, line.split(), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    monkeypatch.chdir(simulated.parent)
+    checked = json.loads(command("check --jobs 1 --json"))["results"]
+    assert [each["status"] for each in checked] == ["ok"] * len(VARIANTS)
+    command("export winners.csv")
+    assert {shape.problem for shape in ascmm.read_shapes("winners.csv")} == set(VARIANTS.values())
+    command("report --html report.html")
+    for problem in VARIANTS.values():
+        options = [
+            f"--{name.replace('_', '-')}" + f"={value}" * (value is not True)
+            for name, value in list(problem.to_dict().items())[3:]
+            if value
+        ]
+        found = json.loads(command(f"lookup 9 40 70 --json {' '.join(options)}"))
+        assert found["source"] == "exact" and found.items() >= problem.to_dict().items()
+
+
+def serve_on_the_npu(db):
+    import torch_npu  # noqa: F401
+
+
+    table = ascmm.load(db)
+    assert ascmm.warm_up(table) == len(VARIANTS)
+    # The vendor's op competed, and was right, wherever there is one.
+    assert [each.problem for each in table.winners if each.vendor_us is None] == [VARIANTS["w4a8"]]
+    for variant in VARIANTS:
+        call, graph = Call.of(variant, device="npu", vendors_nz=True), torch.npu.NPUGraph()
+        assert_served(call, table, "exact")
+        with torch.npu.graph(graph):
+            y = call(table)
+        assert len(graph.launches) == 1
+        if "counts" in call.arguments:
+            call.plain["counts"] = torch.tensor([0, 2, 6])
+            call.arguments["counts"].copy_(call.plain["counts"])
+        y.zero_()
+        graph.replay()
+        call.assert_right(y)
+
+
+def test_on_the_stand_in_npu(npu_host, npu_process, tmp_path):
+    npu_process.submit(serve_on_the_npu, tune(tmp_path, "--backend", "npu", env=npu_host.environment)).result()
