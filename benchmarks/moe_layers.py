@@ -1,7 +1,8 @@
 """What tuning gains on grouped and batched matmuls. Every kernel time is simulated, on a 910B3 with a cold L2.
 
 Tunes the expert layers of two models and DeepSeek-V3's two batched MLA products, in decode (up to 256 tokens) and in
-prefill. It prints the geometric mean and the worst case of:
+prefill, with the default sampler and budget. It leaves out the winners' checks, which would take most of its time.
+It prints the geometric mean and the worst case of:
 
 \b
 - the share of the roofline, among shapes whose roofline time is over 20 us;
@@ -16,18 +17,16 @@ Targets: 70% of the roofline in bf16 and 65% in W8A8; with 256 experts, a trial 
 """
 
 import resource
-import tempfile
 import time
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
+from itertools import product
 from statistics import median
 
 import click
 import pandas as pd
 from workloads import summary
 
-import ascmm
 from ascmm import Problem
 from ascmm.autotune.search.samplers import Search
 from ascmm.autotune.search.space import Space
@@ -37,7 +36,7 @@ from ascmm.backends.sim import SimBackend, Simulation
 from ascmm.experts import even_counts
 from ascmm.hardware import SHIPPED_PROFILE, make_target
 from ascmm.operations import roofline_us
-from ascmm.search_spaces import default_config
+from ascmm.search_spaces import default_config, hand_rule
 from ascmm.search_spaces.sizes import product_heights
 
 TOKENS, EXPERTS_PER_TOKEN = (1, 16, 64, 256, 1024, 4096), 8
@@ -57,20 +56,13 @@ TARGET, TRIALS, TRIALS_PER_EXPERT = make_target(), 16, 3
 
 @click.command(help=__doc__)
 @click.option("--only", multiple=True, type=click.Choice([*LAYERS, "host"]), help="A part to run; may be repeated.")
-@click.option("--jobs", type=click.IntRange(1), help="Worker processes.")
-def main(only, jobs):
-    rows = []
-    for model in (name for name in LAYERS if name in only or not only):
-        phases = {
-            replace(layer, m=layer.m * tokens): "decode" if tokens <= 256 else "prefill"
-            for layer in LAYERS[model]
-            for tokens in TOKENS
-        }
-        with tempfile.TemporaryDirectory() as folder:
-            outcome = ascmm.tune(list(phases), Path(folder, "tuned.db"), backend="sim", jobs=jobs)
-        print(f"{model}: {len(outcome.results)} tuned, {len(outcome.skipped)} skipped", flush=True)
-        winners = [result.winner for result in outcome.results]
-        rows += [{"model": model, "phase": phases[each.problem], **ratios(each)} for each in winners]
+def main(only):
+    rows = [
+        {"model": model, "phase": "decode" if tokens <= 256 else "prefill"} | ratios(replace(layer, m=layer.m * tokens))
+        for model in LAYERS
+        if model in only or not only
+        for layer, tokens in product(LAYERS[model], TOKENS)
+    ]
     if rows:
         groups = pd.DataFrame(rows).groupby(["model", "phase"], sort=False)
         print("\nSimulated: geometric mean (worst case)")
@@ -79,12 +71,16 @@ def main(only, jobs):
         print_host_costs()
 
 
-def ratios(winner):
-    problem, bound_us = winner.problem, roofline_us(winner.problem, TARGET)
+def ratios(problem):
+    baseline = hand_rule(problem, TARGET)[1]
+    times_us = search(problem, TRIALS - 1) | {baseline: latency_us(problem, baseline)}
+    winner, bound_us = min(times_us, key=times_us.get), roofline_us(problem, TARGET)
     heights = product_heights(problem).items()
     apart_us = sum(count * alone_us(replace(problem, m=rows, groups=1, batch=1)) for rows, count in heights)
-    times_us = [bound_us if bound_us > 20 else float("nan"), winner.baseline_us, apart_us]
-    return dict(zip(RATIOS, [*(us / winner.latency_us for us in times_us), on_even_routing(winner)], strict=True))
+    rivals_us = [bound_us if bound_us > 20 else float("nan"), times_us[baseline], apart_us]
+    found = [*(us / times_us[winner] for us in rivals_us), on_even_routing(problem, winner)]
+    print(f"{problem}: {times_us[winner]:.1f} us;", *(f"{ratio:.2f}" for ratio in found), flush=True)
+    return dict(zip(RATIOS, found, strict=True))
 
 
 @cache
@@ -92,12 +88,11 @@ def alone_us(problem):
     return min(search(problem, TRIALS_PER_EXPERT).values())
 
 
-def on_even_routing(winner):
-    problem = winner.problem
+def on_even_routing(problem, winner):
     if problem.groups == 1:
         return float("nan")
     even = MatmulReference(problem, even_counts(problem.m, problem.groups))
-    winner_us = latency_us(problem, winner.config, even)
+    winner_us = latency_us(problem, winner, even)
     return min(winner_us, *search(problem, TRIALS, even).values()) / winner_us
 
 
@@ -129,7 +124,7 @@ def search(problem, trials, reference=None):
     return times_us
 
 
-def latency_us(problem, config, reference):
+def latency_us(problem, config, reference=None):
     return Simulation(problem, TARGET, config, reference=reference).latency_us(SHIPPED_PROFILE)
 
 
