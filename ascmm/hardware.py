@@ -114,9 +114,9 @@ class Profile:
     # One core's loads
     memory_latency_cycles: float
     load_cycles: float  # for each copy
-    load_line_cycles: float  # for each 512-byte line that it touches
+    load_line_cycles: float  # for each request, of a 512-byte line or less
     load_bytes_per_cycle: float
-    crowding_slowdown: float  # when other cores read the same addresses
+    crowding_slowdown: float  # when 24 cores read the same lines
     miss_slowdown: float  # when the data comes from HBM
     # One core's stores
     store_row_cycles: float
@@ -127,7 +127,11 @@ class Profile:
     unaligned_write_bytes_per_cycle: float  # for rows that start inside a line
     hbm_efficiency: float  # of the published bandwidth
     hbm_row_bytes: float  # what each row of a copy costs beyond its own bytes
-    # Vector cores, and kernels that use them. A profile without these takes the shipped values.
+    # A profile without the constants below takes the shipped values.
+    conflict_pitch_bytes: float = _SHIPPED["conflict_pitch_bytes"]  # rows this far apart are copied at half the rate
+    l1_write_bytes_per_cycle: float = _SHIPPED["l1_write_bytes_per_cycle"]  # MTE1 waits while L1 is written
+    # Vector cores, and kernels that use them
+    mixed_launch_us: float = _SHIPPED["mixed_launch_us"]  # more, to start both kinds of core
     ub_latency_cycles: float = _SHIPPED["ub_latency_cycles"]  # of a copy that finds its data in L2
     ub_miss_cycles: float = _SHIPPED["ub_miss_cycles"]  # more, if the data comes from HBM
     ub_copy_cycles: float = _SHIPPED["ub_copy_cycles"]  # for each copy

@@ -15,7 +15,7 @@ from ascmm.hardware import SHIPPED_PROFILE, Profile
 from ascmm.records import Provenance
 from ascmm.traits import BACKEND_TRAITS
 
-SIMULATOR_VERSION = 1  # raise it with any change to the simulator that moves its times, a vector constant included
+SIMULATOR_VERSION = 2  # raise it with any change to the simulator that moves its times, a vector constant included
 INSTALL_PYASC_DEV = "pip uninstall pyasc && pip install --pre pyasc-dev"
 OUR_PACKAGE = Path(__file__).resolve().parent
 

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from ascmm.arithmetic import Number, least, round_up, where
+from ascmm.architectures import BLOCK_BYTES
+from ascmm.arithmetic import Number, least, most, round_up, where
 from ascmm.hardware import Chip, Profile
 
 # Published by CANN's performance tests and case studies, and so not fitted.
@@ -19,7 +20,10 @@ SCALAR_UB_CYCLES = 10  # of one value: a scalar add in the case studies takes 34
 RETENTION_RANGE = 0.4, 1.7
 FULL_L2_MIB = 192
 LINE_BYTES = 512
-PIECE_BYTES = 128  # the least that a transfer moves
+PIECE_BYTES = 128  # the least that a transfer to or from UB moves
+LEAST_REQUEST_BYTES = 64  # however badly a row starts: asc-devkit's copies at an odd pitch take eight requests a line
+LONGEST_JOINED_ROW_BYTES = 384  # CANN's own matmul leaves rows up to this length to the copy, if they have no gaps
+FULL_CROWD = 24  # the most cube cores of any 910B
 
 
 class TransferShape(NamedTuple):
@@ -29,23 +33,30 @@ class TransferShape(NamedTuple):
     row_bytes: Number
     pitch_bytes: Number
     converts: bool
+    start_bytes: Number = LINE_BYTES  # its start, or any number of which that is a multiple
 
 
-def launch_us(profile: Profile, blocks: Number) -> Number:
-    return profile.launch_us + profile.launch_per_block_us * blocks
+def launch_us(profile: Profile, blocks: Number, mixed: bool = False) -> Number:
+    return profile.launch_us + profile.launch_per_block_us * blocks + profile.mixed_launch_us * mixed
 
 
 def load_cycles(
-    chip: Chip, profile: Profile, shape: TransferShape, cores: Number, miss_share: Number, crowding: Number
+    chip: Chip, profile: Profile, shape: TransferShape, cores: Number, miss_share: Number, readers: Number
 ) -> Number:
-    """GM to L1, while `cores` do the same: bound by the core's own engine, by L2 or by HBM."""
-    lines, size_bytes = _touched(shape, LINE_BYTES), _touched(shape, PIECE_BYTES) * PIECE_BYTES
-    rate = profile.load_bytes_per_cycle * (1 if shape.converts else PLAIN_COPY_SPEEDUP)
-    own = _bottleneck(lines * profile.load_line_cycles, size_bytes / rate)
-    own = own * (1 + crowding * profile.crowding_slowdown + least(miss_share, 1) * profile.miss_slowdown)
-    return profile.load_cycles + _bottleneck(
-        own, *_shared_load_cycles(chip, profile, shape, size_bytes, cores, miss_share)
-    )
+    """GM to L1, while `cores` do the same and `readers` of them want the same lines.
+
+    It is bound by the core's own engine, by L2 or by HBM.
+    """
+    size_bytes = shape.rows * shape.row_bytes
+    streaming = size_bytes / profile.load_bytes_per_cycle
+    # Rows that lie a large power of two apart fall into few of L2's slices.
+    conflicts = (shape.rows > 1) * _lowest_bit(shape.pitch_bytes) / profile.conflict_pitch_bytes
+    own = streaming * (1 + conflicts if shape.converts else 1 / PLAIN_COPY_SPEEDUP)
+    own = _bottleneck(own, _requests(shape) * profile.load_line_cycles)
+    own = own * (1 + (readers - 1) / (FULL_CROWD - 1) * profile.crowding_slowdown)
+    own = own + streaming * least(miss_share, 1) * profile.miss_slowdown
+    shared = _shared_load_cycles(chip, profile, shape, size_bytes, cores, miss_share)
+    return profile.load_cycles + _bottleneck(own, *shared)
 
 
 def store_cycles(chip: Chip, profile: Profile, shape: TransferShape, cores: Number) -> Number:
@@ -73,9 +84,10 @@ def hbm_bytes_per_cycle(chip: Chip, profile: Profile) -> float:
     return chip.hbm_gb_s * 1e3 / chip.clock_mhz * profile.hbm_efficiency
 
 
-def move_cycles(chip: Chip, profile: Profile, size_bytes: Number, to_l0a: bool) -> Number:
-    rate = chip.l0a_bytes_per_cycle if to_l0a else chip.l0b_bytes_per_cycle
-    return MOVE_CYCLES + size_bytes / (rate * profile.mte1_efficiency)
+def move_cycles(chip: Chip, profile: Profile, size_bytes: Number, to_l0a: bool, refill_share: Number) -> Number:
+    """L1 to L0. For each byte that it reads, `refill_share` bytes come into L1 and hold it up."""
+    rate = (chip.l0a_bytes_per_cycle if to_l0a else chip.l0b_bytes_per_cycle) * profile.mte1_efficiency
+    return MOVE_CYCLES + size_bytes / rate + size_bytes * refill_share / profile.l1_write_bytes_per_cycle
 
 
 def multiply_cycles(chip: Chip, profile: Profile, macs: Number, element_bytes: int) -> Number:
@@ -112,15 +124,36 @@ def _shared_store_cycles(chip: Chip, profile: Profile, shape: TransferShape, cor
 
 def _joined(shape: TransferShape) -> TransferShape:
     """Rows without gaps are one long row, which is taken to start on a line."""
-    rows, row_bytes, pitch_bytes, converts = shape
+    rows, row_bytes, pitch_bytes, converts, _ = shape
     apart = (rows > 1) & (pitch_bytes != row_bytes)
     joined = where(apart, rows, 1), where(apart, row_bytes, rows * row_bytes), where(apart, pitch_bytes, LINE_BYTES)
     return TransferShape(*joined, converts)
 
 
+def _requests(shape: TransferShape) -> Number:
+    """A plain copy asks for each line that it touches. One that converts cuts its rows into equal, aligned requests.
+
+    So a row of 512 bytes takes one request if it starts on a line, and eight if it starts 64 bytes later. One of 96
+    bytes takes three.
+    """
+    if not shape.converts:
+        return _touched(shape, LINE_BYTES)
+    starts = where(shape.rows > 1, shape.pitch_bytes, 0) | shape.start_bytes | LINE_BYTES
+    request_bytes = least(
+        most(_lowest_bit(starts), LEAST_REQUEST_BYTES), most(_lowest_bit(shape.row_bytes), BLOCK_BYTES)
+    )
+    gapless = (shape.row_bytes == shape.pitch_bytes) & (shape.row_bytes % BLOCK_BYTES == 0)
+    joined = gapless & (shape.row_bytes <= LONGEST_JOINED_ROW_BYTES)
+    return shape.rows * where(joined, shape.row_bytes / LINE_BYTES, most(1, shape.row_bytes / request_bytes))
+
+
+def _lowest_bit(value: Number) -> Number:
+    return value & -value
+
+
 def _alignment(shape: TransferShape) -> Number:
     """The power of two, up to a line, on which every row starts."""
-    return least(shape.pitch_bytes & -shape.pitch_bytes, LINE_BYTES)
+    return _lowest_bit(shape.pitch_bytes | shape.start_bytes | LINE_BYTES)
 
 
 def _touched(shape: TransferShape, unit_bytes: int) -> Number:

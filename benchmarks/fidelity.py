@@ -6,6 +6,7 @@ The file holds matmuls; or vector operators, if it has a column `op`; or grouped
 """
 
 import json
+import random
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -18,15 +19,19 @@ import published
 import vector_fidelity
 from matplotlib.figure import Figure
 
-from ascmm.autotune.calibration import Model, Observation, fit, folds
+from ascmm.autotune.calibration import Fitter, Model, Observation, fit, folds
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
 
 HERE = Path(__file__).parent
 OFFSETS = HERE / "timing_offsets.json"
-START = Model(load_profile(HERE / "starting_profile.json"), {"back-to-back events": 0.5, "framework events": 2.0})
+METHODS_US = {"back-to-back events": 0.5, "framework events": 2.0, "inside a model": 3.0}
+PASSES_US = {"repacking": 8.0, "vector pass, each MB": 1.4}  # a megabyte in and out again, at HBM's rate
+QUANTISING_US = {"DynamicQuant": 3.0, "DynamicQuant, each row of a core": 0.2, "dequantising, each row of a tile": 0.05}
+START = load_profile(HERE / "starting_profile.json")
 PIPE_COLUMNS = {"cube": "mac_us", "scalar": "scalar_us", "mte1": "mte1_us", "mte2": "mte2_us"}
 FITTED_ROWS_PER_GROUP = 150
-SHAPE = ["group", "m", "n", "k", "dtype", "layout_b"]
+MOST_WEIGHT = 3  # of a row of a small source
+SHAPE = ["group", "m", "n", "k", "dtype", "layout_a", "layout_b"]
 
 
 @click.command(help=__doc__)
@@ -34,8 +39,9 @@ SHAPE = ["group", "m", "n", "k", "dtype", "layout_b"]
 @click.option("--predictions", type=Path, help="Write the rows here, with a predicted_us column.")
 @click.option("--plot", type=Path, help="Draw predicted against measured.")
 @click.option("--cross-validate", "fold_count", type=click.IntRange(2), help="The number of folds.")
+@click.option("--leave-sources-out", is_flag=True, help="Predict each source by a fit to the others.")
 @click.option("--fit", "profile_path", type=Path, help="Fit to all rows, and write the profile here.")
-def main(measurements, predictions, plot, fold_count, profile_path):
+def main(measurements, predictions, plot, fold_count, leave_sources_out, profile_path):
     table = pd.read_csv(measurements, dtype=str, keep_default_na=False)
     if "op" in table or "groups" in table:
         grouped = "groups" in table
@@ -47,19 +53,29 @@ def main(measurements, predictions, plot, fold_count, profile_path):
         return
     rows = table.to_dict("records")
     simulations = {index: found for index, row in enumerate(rows) if (found := published.simulations(row))}
-    model = Model(SHIPPED_PROFILE, json.loads(OFFSETS.read_text()))
+    model, (start, names) = Model(SHIPPED_PROFILE, json.loads(OFFSETS.read_text())), starting_point("includes" in table)
     if profile_path:
-        model = fit(observations(rows, simulations), START)
+        model = fit(observations(rows, simulations), start, names=names)
         profile_path.write_text(model.profile.to_json() + "\n")
-        OFFSETS.write_text(json.dumps({name: round(us, 2) for name, us in model.offsets_us.items()}) + "\n")
-    models = cross_validated(rows, simulations, fold_count) if fold_count else dict.fromkeys(simulations, model)
+        offsets_us = json.loads(OFFSETS.read_text()) | {name: round(us, 3) for name, us in model.offsets_us.items()}
+        OFFSETS.write_text(json.dumps(offsets_us, indent=2) + "\n")
+    models = dict.fromkeys(simulations, model)
+    if leave_sources_out:
+        models = left_out(
+            rows, simulations, [rows[index]["source_repo"] for index in simulations], Fitter(start, names)
+        )
+    elif fold_count:
+        parts = folds([found[0].problem for found in simulations.values()], fold_count)
+        models = left_out(rows, simulations, parts, Fitter(start, names))
 
     predicted = {
-        index: models[index].predict_us(found, published.method(rows[index])) for index, found in simulations.items()
+        index: models[index].predict_us(found, published.method(rows[index]), published.extras(rows[index], found))
+        for index, found in simulations.items()
     }
     table["predicted_us"] = pd.Series(predicted, dtype=float).round(3)
     if predictions:
         table.to_csv(predictions, index=False)
+    table["kind"] = [published.kind(row) for row in rows]
     table = table[table.kind.isin(["tiling", "vendor"])].assign(
         measured_us=pd.to_numeric(table.get("latency_us"), errors="coerce")
     )
@@ -70,32 +86,46 @@ def main(measurements, predictions, plot, fold_count, profile_path):
         draw(table, plot)
 
 
+def starting_point(quantised):
+    """The model that a fit starts from, and the constants that it moves. Quantised rows leave the others as shipped."""
+    if quantised:
+        profile = replace(SHIPPED_PROFILE, mixed_launch_us=START.mixed_launch_us)
+        return Model(profile, json.loads(OFFSETS.read_text()) | QUANTISING_US), ["mixed_launch_us", *QUANTISING_US]
+    names = json.loads((HERE / "starting_profile.json").read_text()).keys() - {"mixed_launch_us"}
+    profile = replace(SHIPPED_PROFILE, **{name: getattr(START, name) for name in names})
+    return Model(profile, METHODS_US | PASSES_US), [*sorted(names), *METHODS_US, *PASSES_US]
+
+
 def observations(rows, simulations):
-    """A bounded sample of each group, weighted so that large groups and repeated tilings do not drown the rest."""
-    groups = {}
+    """A bounded sample of each group, weighted so that large groups and repeated tilings do not drown the rest.
+
+    CANN's own tiling is a guess, so those rows count half.
+    """
+    groups, sample = {}, []
     for index in simulations:
-        groups.setdefault((rows[index]["kind"], rows[index]["group"]), []).append(index)
-    sample = []
-    for members in groups.values():
-        chosen = np.random.default_rng(0).permutation(members)[:FITTED_ROWS_PER_GROUP]
-        tilings = {index: (simulations[index][0].problem, simulations[index][0].config) for index in chosen}
+        groups.setdefault((published.kind(rows[index]), rows[index]["group"]), []).append(index)
+    for (kind, _), members in groups.items():
+        chosen = sorted(members, key=lambda index: random.Random(index).random())[:FITTED_ROWS_PER_GROUP]
+        tilings = {index: (simulations[index][0].problem, str(simulations[index][0].config)) for index in chosen}
         repeats = Counter(tilings.values())
+        weight = min(MOST_WEIGHT, (FITTED_ROWS_PER_GROUP / len(repeats)) ** 0.5) / (1 if kind == "tiling" else 2)
         for index in chosen:
-            row, weight = rows[index], (FITTED_ROWS_PER_GROUP / len(repeats)) ** 0.5 / repeats[tilings[index]]
-            observation = Observation(simulations[index], float(row["latency_us"]), published.method(row), weight)
-            sample.append(replace(observation, busy_us=pipe_times(row)))
+            row, found = rows[index], simulations[index]
+            timed = Observation(
+                found, float(row["latency_us"]), published.method(row), weight / repeats[tilings[index]]
+            )
+            busy_us = pipe_times(row) if kind == "tiling" else {}
+            sample.append(replace(timed, busy_us=busy_us, extras=published.extras(row, found)))
     return sample
 
 
-def cross_validated(rows, simulations, fold_count):
-    fold_of = dict(
-        zip(simulations, folds([found[0].problem for found in simulations.values()], fold_count), strict=True)
-    )
-    models = [
-        fit(observations(rows, {index: found for index, found in simulations.items() if fold_of[index] != fold}), START)
-        for fold in range(fold_count)
-    ]
-    return {index: models[fold] for index, fold in fold_of.items()}
+def left_out(rows, simulations, parts, fitter):
+    """For each row, a model that was fitted without its part. No measured time enters the slopes that all share."""
+    part_of, models = dict(zip(simulations, parts, strict=True)), {}
+    for part in set(parts):
+        others = observations(rows, {index: found for index, found in simulations.items() if part_of[index] != part})
+        models[part] = fitter.model_at(fitter.solve(others, fitter.origin))
+    return {index: models[part] for index, part in part_of.items()}
 
 
 def pipe_times(row):
@@ -116,7 +146,7 @@ def print_errors(table):
             bias=("error", "median"),
         )
     )
-    print("Absolute error of simulated against published times, % (targets: 15 for tiling, 12 for vendor)")
+    print("Absolute error of simulated against published times, % (targets for tiling: median 7, p90 30)")
     print(summary.round(1).to_string())
 
 
@@ -132,18 +162,18 @@ def print_picks(table):
         dtype=float,
     )
     print(
-        f"\nLoss of the simulator's pick over {len(losses)} shapes: median {losses.median():.1f}% (target 3), ", end=""
+        f"\nLoss of the simulator's pick over {len(losses)} shapes: median {losses.median():.1f}% (target 1), ", end=""
     )
-    print(f"90th percentile {losses.quantile(0.9):.1f}% (target 20)")
+    print(f"90th percentile {losses.quantile(0.9):.1f}% (target 15)")
 
 
 def print_pipes(rows, simulations, models):
     print("\nRows with pipe times, as simulated / published: time in us, then each pipe's share in %")
     for index, (simulation, *_) in simulations.items():
-        if (busy_us := pipe_times(row := rows[index])) and row.get("latency_us"):
-            ours, measured_us = simulation.measurement(models[index].profile), float(row["latency_us"])
+        if (busy_us := pipe_times(row := rows[index])) and row.get("latency_us") and row["kind"] == "tiling":
+            ours, measured_us = simulation.timing(models[index].profile), float(row["latency_us"])
             shares = (
-                f"{pipe} {100 * ours.pipe_shares[pipe]:.0f}/{100 * us / measured_us:.0f}"
+                f"{pipe} {100 * ours.mean_busy_us[pipe] / ours.latency_us:.0f}/{100 * us / measured_us:.0f}"
                 for pipe, us in busy_us.items()
             )
             print(f"{row['run']:10} {row['schedule']:17} {ours.latency_us:7.0f}/{measured_us:<7.0f}", *shares, sep="  ")

@@ -1,54 +1,96 @@
 """Turns a row of published timings into simulations of our own kernels. It reads no measured column."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
+from vendor_matmul import VendorMatmul, Walk
+
+from ascmm.architectures import SUB_BLOCKS
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import CHIPS, chip, make_target
-from ascmm.records import CACHE_STATES, DTYPE_BYTES, Problem, Target
-from ascmm.search_spaces import cann_default, default_config, hand_rule, legal_or_none
+from ascmm.records import CACHE_STATES, DTYPE_BYTES, Config, Problem, Target
+from ascmm.search_spaces import cann_default, default_config, family, hand_rule, legal_or_none
 from ascmm.search_spaces.sizes import even_edge
+from ascmm.simulator import Fault
 
 Row = Mapping[str, str]
 Knobs = dict[str, int | str]
 
 
-def simulations(row: Row) -> list[Simulation]:
+def simulations(row: Row) -> list[Simulation | VendorMatmul]:
     """The nearest config for a `tiling` row, a few sensible ones for a `vendor` row, and none for others."""
     try:
         problem, target = problem_of(row), target_of(row)
-        if not problem or not target or row["kind"] not in ("tiling", "vendor"):
+        if not problem or not target or kind(row) not in ("tiling", "vendor"):
             return []
-        candidates = list(
-            vendor_tilings(problem, target) if row["kind"] == "vendor" else stated_tilings(row, problem, target)
-        )
+        rotating = re.search(r"(\d+) rotating weights", row["timing_method"])
+        between_bytes = (int(rotating[1]) - 1) * problem.n * problem.k * problem.element_bytes if rotating else 0
+        if problem.dtype == "int8":
+            return [Simulation(problem, target, each, between_bytes) for each in int8_tilings(row, problem, target)]
+        if kind(row) == "vendor":
+            return [VendorMatmul(problem, target, *each, between_bytes) for each in vendor_tilings(problem, target)]
+        plain = replace(problem, x_layout="mk")
+        if "MatMulV3" in row["impl"] and "mdl" in row["schedule"].lower() and number(row, "split_k") <= 1:
+            with suppress(Fault):  # CANN's own rules are looser than those of our family
+                knobs = family("mdl").complete(plain, target, next(stated_tilings(row, plain, target)))
+                return [VendorMatmul(problem, target, knobs, stated_walk(row), between_bytes)]
+        configs = (legal_or_none(plain, target, knobs) for knobs in stated_tilings(row, plain, target))
+        config = next(filter(None, configs), None) or default_config(plain, target)
     except ValueError:  # a cell that is no number
         return []
-    configs = list(dict.fromkeys(filter(None, (legal_or_none(problem, target, knobs) for knobs in candidates))))
-    configs = configs or list(filter(None, [default_config(problem, target)]))
-    rotating = re.search(r"(\d+) rotating weights", row["timing_method"])
-    between_bytes = (int(rotating[1]) - 1) * problem.n * problem.k * problem.element_bytes if rotating else 0
-    chosen = configs if row["kind"] == "vendor" else configs[:1]
-    return [Simulation(problem, target, config, between_bytes) for config in chosen]
+    if not config:
+        return []
+    if config.family == "mdl" and problem != plain:
+        return [VendorMatmul(problem, target, config, stated_walk(row), between_bytes)]
+    return [Simulation(problem if config.family == "direct" else plain, target, config, between_bytes)]
+
+
+def kind(row: Row) -> str:
+    """A row that is a `reference` for its transposed x alone counts as what it would be otherwise."""
+    if (row["kind"], row["layout_a"]) != ("reference", "KM"):
+        return row["kind"]
+    if not number(row, "base_m") or "own tiling" in row["impl"]:
+        return "vendor"
+    return "tiling" if row.get("template") == "BASE" else "reference"
 
 
 def method(row: Row) -> str:
-    """Events around a launch see more than the profiler's task duration."""
+    """Events around a launch see more than the profiler's task duration, and so does a launch among other kernels."""
     stated = row["timing_method"].lower()
+    if "inside a model" in stated:
+        return "inside a model"
     if "events" in stated:
         return "back-to-back events" if "back-to-back" in stated else "framework events"
     return "framework events" if "tflops" in stated else ""
 
 
+def extras(row: Row, simulations: Sequence[Simulation | VendorMatmul]) -> dict[str, float]:
+    """What a row's time includes beyond the simulated launch, in multiples of the fitted offsets."""
+    problem, target, found = simulations[0].problem, simulations[0].target, dict[str, float]()
+    if repacked_bytes := getattr(simulations[0], "repacked_bytes", 0):
+        found |= {"repacking": 1, "vector pass, each MB": repacked_bytes / 1e6}
+    if "dynamicquant" in row.get("includes", "").lower():
+        found |= {"DynamicQuant": 1, "vector pass, each MB": 2 * problem.m * problem.k / 1e6}
+        found["DynamicQuant, each row of a core"] = ceil_div(problem.m, SUB_BLOCKS * target.cores)
+    if problem.scaled_by_vectors:  # the published kernels take longer than ours over their last tile
+        found["dequantising, each row of a tile"] = min(problem.m, 128)
+    return found
+
+
 def problem_of(row: Row) -> Problem | None:
     # PyAsc cannot compile the Matmul API for bf16; fp16 moves and multiplies as many bytes.
     dtype, out_dtype = (row[column].replace("bf16", "fp16") for column in ("dtype", "out_dtype"))
-    if row["layout_a"] == "KM" or dtype not in DTYPE_BYTES:
+    if dtype not in DTYPE_BYTES:
         return None
-    return Problem(
-        number(row, "m"), number(row, "n"), number(row, "k"), dtype, out_dtype, layout=row["layout_b"].lower() or "kn"
-    )
+    layouts = {"layout": row["layout_b"].lower() or "kn", "x_layout": row["layout_a"].lower() or "mk"}
+    sizes = (number(row, side) for side in "mnk")
+    if dtype == "int8" and "dequantis" in row.get("includes", ""):
+        layouts["layout"] = layouts["layout"].replace("nz", "kn_nz")  # as torch_npu packs it
+        return Problem(*sizes, dtype, "bf16", token_scale="token" in row.get("scales", ""), **layouts)
+    return Problem(*sizes, dtype, out_dtype, **layouts)
 
 
 def target_of(row: Row) -> Target | None:
@@ -60,40 +102,74 @@ def target_of(row: Row) -> Target | None:
     named = [soc for soc in CHIPS if soc.removeprefix("Ascend") in row["soc"]]
     facts = chip(max(named, key=len, default=guess))
     # Where the source is silent: a loop timed by events leaves L2 warm, and CANN's tools clear it for each run.
-    cache = row["cache"] if row["cache"] in CACHE_STATES else "warm" if method(row) else "cold"
+    cache = row["cache"] if row["cache"] in CACHE_STATES else "warm" if "events" in method(row) else "cold"
     return make_target("sim", facts.soc, min(cores or facts.cores, facts.cores), cache)
 
 
-def vendor_tilings(problem: Problem, target: Target) -> Iterator[Knobs]:
-    """CANN's default, tiles that load all cores evenly, an order that spares L2, and split-K for few tiles."""
-    if default := cann_default(problem, target):
-        yield default[1]
+def vendor_tilings(problem: Problem, target: Target) -> Iterator[tuple[Config, Walk]]:
+    """CANN's default, tiles that load all cores evenly, and split-K for few tiles."""
+    plain = replace(problem, x_layout="mk", layout=problem.layout.replace("nz", "nk"))
+    if not (default := cann_default(plain, target)):
+        return
+    tilings = [{"family": "mdl", **{f"base_{side}": default[1][f"base_{side}"] for side in "mnk"}}]
+    tilings += [{"family": "mdl", "base_m": rows, "base_n": columns} for rows, columns in even_tiles(plain, target)]
+    configs = list(dict.fromkeys(legal_or_none(plain, target, knobs | {"k_reorder": 0}) for knobs in tilings))
+    for config in filter(None, configs):
+        yield config, fitting_walk(problem, target, config)
+    parts = target.cores // (ceil_div(problem.m, 128) * ceil_div(problem.n, 256))
+    if parts > 1 and problem.m >= 64 and problem.k >= 8192 and configs[0]:
+        yield configs[0], Walk(problem.m, problem.n, split_k=parts)
+
+
+def int8_tilings(row: Row, problem: Problem, target: Target) -> list[Config]:
+    """Our own kernel, with the stated tile or, for CANN's, with CATLASS's default and the even ones."""
+    outline = {"family": "w8a8" if problem.scaled_by_vectors else "direct", "stagger": 0}
+    if kind(row) == "tiling":
+        knobs = next(direct_tilings(row)) | outline
+        knobs.pop("split_k", None)
+        tilings = [knobs | {"keep_x": 1}] * ("held in L1" in row["impl"]) + [knobs, outline]
+    else:
+        tiles = [(min(128, round_up(problem.m, 16)), 256), *even_tiles(problem, target)]
+        tilings = [outline | {"tile_m": rows, "tile_n": columns, "swizzle": 16} for rows, columns in tiles]
+    configs = list(dict.fromkeys(filter(None, (legal_or_none(problem, target, knobs) for knobs in tilings))))
+    return configs[:1] if kind(row) == "tiling" else configs
+
+
+def even_tiles(problem: Problem, target: Target) -> Iterator[tuple[int, int]]:
+    """Rows and columns that load all cores evenly, where there are few waves of tiles."""
     for rows in (128, 64):
         down = ceil_div(problem.m, rows)
         waves = ceil_div(down * ceil_div(problem.n, 256), target.cores)
         if waves <= 4:
-            columns = min(256, even_edge(problem.n, max(1, waves * target.cores // down)))
-            tile = {"base_m": even_edge(problem.m, down), "base_n": columns}
-            yield {"family": "mdl", **tile, "step_k_a": 2, "step_k_b": 2, "k_reorder": 0}
-    if problem.least_traffic_bytes > chip(target.soc).l2_mib * 2**19:
-        yield {"family": "direct", "swizzle": 16, "stagger": 0}
-    parts = target.cores // (ceil_div(problem.m, 128) * ceil_div(problem.n, 256))
-    if parts > 1 and problem.m >= 64 and problem.k >= 8192:
-        yield {"family": "direct", "split_k": parts, "stagger": 0}
+            columns = even_edge(problem.n, max(1, waves * target.cores // down))
+            yield even_edge(problem.m, down), min(256, round_up(columns, problem.column_unit))
+
+
+def fitting_walk(problem: Problem, target: Target, config: Config) -> Walk:
+    """Blocks that, with their panels, take about half of L2."""
+    m, n, room = problem.m, problem.n, chip(target.soc).l2_mib * 2**19 / problem.element_bytes
+    while (m + n) * problem.k + m * n > room and max(m, n) > 1024:
+        m, n = (ceil_div(m, 2), n) if m > n else (m, ceil_div(n, 2))
+    return Walk(ceil_div(m, config["region_m"]), ceil_div(n, config["region_n"]))
+
+
+def stated_walk(row: Row) -> Walk:
+    found = re.search(r"l2blk=([1-9]\d*)x([1-9]\d*);order=(\d)", row.get("swizzle", ""))
+    return Walk(*map(int, found.groups())) if found else Walk(number(row, "m"), number(row, "n"))
 
 
 def stated_tilings(row: Row, problem: Problem, target: Target) -> Iterator[Knobs]:
     """Nearest first."""
-    family = next((name for name in ("norm", "mdl") if name in row["schedule"].lower()), "direct")
-    family = "direct" if number(row, "split_k") > 1 else family
+    name = next((name for name in ("norm", "mdl") if name in row["schedule"].lower()), "direct")
+    name = "direct" if number(row, "split_k") > 1 else name
     if "pyasc" in (row["impl"] + row["source_repo"]).lower() and (rule := hand_rule(problem, target)):
         # PyAsc's linear example is the hand rule, which knows the knobs that a row leaves out.
         rows = number(row, "base_m") or number(row, "l1_m")
-        same_family = rule[1].family == family or not row["schedule"]
+        same_family = rule[1].family == name or not row["schedule"]
         if same_family and rows in (0, rule[1].get("base_m"), rule[1].get("tile_m")):
             yield rule[1]
     blocks = stated(blocks=min(number(row, "blocks"), target.cores))
-    yield from (knobs | blocks for knobs in (direct_tilings if family == "direct" else matmul_api_tilings)(row))
+    yield from (knobs | blocks for knobs in (direct_tilings if name == "direct" else matmul_api_tilings)(row))
 
 
 def matmul_api_tilings(row: Row) -> Iterator[Knobs]:
@@ -131,7 +207,7 @@ def direct_tilings(row: Row) -> Iterator[Knobs]:
     tile = {f"tile_{side}": number(row, f"l1_{side}") or number(row, f"base_{side}") for side in "mn"}
     knobs = {"family": "direct", "l0c_stages": number(row, "db_l0c") or 1, "stagger": 0}
     knobs |= stated(**tile, tile_k=l1_k, base_k=number(row, "base_k"))
-    knobs |= stated(split_k=number(row, "split_k"))
+    knobs |= stated(split_k=number(row, "split_k"), swizzle=int(re.match(r"\d*", row.get("swizzle", ""))[0] or 0))
     if l0_stages(row) == 2:
         yield knobs | {"l0_stages": 2, "l1_stages": 2}
     yield knobs | {"l0_stages": 1, "l1_stages": 1, "unit_flag": 0}

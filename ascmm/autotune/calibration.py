@@ -1,13 +1,15 @@
 """Fits the simulator's timing constants to measured times, such as the `npu` trials of a database."""
 
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from math import log
 from pathlib import Path
 
 import numpy as np
-from scipy.optimize import approx_fprime, least_squares
+from scipy.optimize import least_squares
 
 from ascmm.backends.sim import Simulation
 from ascmm.db.store import Store
@@ -21,10 +23,13 @@ from ascmm.traits import DEVICE
 TYPICAL_ERROR = 0.15  # in log time; a row that is further off counts for less
 PULL = 0.3  # towards the starting value, which holds a constant that the data says nothing about
 STEP = 0.03  # of the finite differences; times move in whole ticks
+SETTLED = 0.1  # once no constant moves by more, the slopes need not be found again
 
 FEWEST_TRIALS = 8
 MOST_TRIALS = 400  # more would slow the fit and hardly move it
 FOLDS = 4  # one is left out
+
+Point = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -36,44 +41,97 @@ class Observation:
     method: str = ""  # how it was timed
     weight: float = 1
     busy_us: Mapping[str, float] = field(default_factory=dict)  # by pipe, where the source gives it
+    extras: Mapping[str, float] = field(default_factory=dict)  # what else was timed, in multiples of the offsets
 
 
 @dataclass(frozen=True)
 class Model:
     profile: Profile
-    offsets_us: Mapping[str, float] = field(default_factory=dict)  # what a timing method adds to the profiler's time
+    offsets_us: Mapping[str, float] = field(default_factory=dict)  # what a timing method, or an extra, adds
 
-    def predict_us(self, simulations: Sequence[Simulation], method: str = "") -> float:
-        return min(each.latency_us(self.profile) for each in simulations) + self.offsets_us.get(method, 0)
+    def predict_us(
+        self, simulations: Sequence[Simulation], method: str = "", extras: Mapping[str, float] | None = None
+    ) -> float:
+        return min(each.latency_us(self.profile) for each in simulations) + self.added_us(method, extras or {})
+
+    def added_us(self, method: str, extras: Mapping[str, float]) -> float:
+        return sum(self.offsets_us.get(name, 0) * amount for name, amount in {method: 1, **extras}.items())
 
     def errors(self, observations: Sequence[Observation]) -> np.ndarray:
         """Relative, with their signs."""
-        return np.array(
-            [self.predict_us(each.simulations, each.method) / each.measured_us - 1 for each in observations]
-        )
+        predicted_us = [self.predict_us(each.simulations, each.method, each.extras) for each in observations]
+        return np.array(predicted_us) / [each.measured_us for each in observations] - 1
 
 
 def fit(observations: Sequence[Observation], start: Model, *, steps: int = 8, names: Iterable[str] = ()) -> Model:
     """Least squares on log times and log constants, with a loss that forgives outliers. With `names`, those alone."""
-    constants = {name: getattr(start.profile, name) for name in names} or asdict(start.profile)
+    fitter = Fitter(start, names)
+    point = fitter.origin
+    for _ in range(steps):
+        point, earlier = fitter.solve(observations, point), point
+        if np.allclose(point, earlier, rtol=0, atol=SETTLED):
+            break
+    return fitter.model_at(point)
 
-    def model_at(point: np.ndarray) -> Model:
-        values = (np.exp(point) * [*constants.values(), *start.offsets_us.values()]).tolist()
-        profile = replace(start.profile, **dict(zip(constants, values, strict=False)))
-        return Model(profile, dict(zip(start.offsets_us, values[len(constants) :], strict=True)))
 
-    def residuals(point: np.ndarray) -> np.ndarray:
-        model = model_at(point)
-        misfits = [misfit for observation in chosen for misfit in _misfits(model, observation)]
-        return np.r_[misfits, PULL * point]
+class Fitter:
+    """A point holds the log of each constant over its starting value.
 
-    point = np.zeros(len(constants) + len(start.offsets_us))
-    for _ in range(2):  # which of an observation's configs is the fastest changes slowly
-        chosen = [_fastest_only(observation, model_at(point).profile) for observation in observations]
-        point = least_squares(
-            residuals, point, lambda point: approx_fprime(point, residuals, STEP), ftol=0.01, max_nfev=1 + steps // 2
-        ).x
-    return model_at(point)
+    Nearly all the work is in the slopes, which need a simulation for each constant. They depend on no measured time,
+    so several fits from one point share them.
+    """
+
+    def __init__(self, start: Model, names: Iterable[str] = ()) -> None:
+        self._start = start
+        values = asdict(start.profile) | dict(start.offsets_us)
+        self._values = {name: values[name] for name in names} or values
+        self.origin = (0.0,) * len(self._values)
+        self.model_at = cache(self._model_at)
+        self._latency_us = cache(lambda simulation, profile: simulation.latency_us(profile))
+        self._busy_us = cache(lambda simulation, profile: simulation.timing(profile).mean_busy_us)
+
+    def solve(self, observations: Sequence[Observation], point: Point) -> Point:
+        """A better point, found with the slopes at this one."""
+        profile = self.model_at(point).profile
+        chosen = [min(each.simulations, key=lambda config: self._latency_us(config, profile)) for each in observations]
+        weights = np.sqrt([each.weight for each in observations for _ in range(1 + len(each.busy_us))])
+
+        def errors(point: Point) -> np.ndarray:
+            model = self.model_at(tuple(point))
+            return np.concatenate([self._errors(model, *each) for each in zip(observations, chosen, strict=True)])
+
+        def residuals(point: np.ndarray) -> np.ndarray:
+            return np.r_[weights * _forgiving(errors(tuple(point))), PULL * point]
+
+        def jacobian(point: np.ndarray) -> np.ndarray:
+            now, small = errors(tuple(point)), 1e-6
+            gains = weights * (_forgiving(now + small) - _forgiving(now)) / small
+            return np.r_[gains[:, None] * slopes, PULL * np.eye(len(point))]
+
+        here = errors(point)
+        slopes = np.array([errors(point + step) - here for step in STEP * np.eye(len(point))]).T / STEP
+        return tuple(least_squares(residuals, point, jacobian, ftol=0.01, max_nfev=6).x)
+
+    def _model_at(self, point: Point) -> Model:
+        values = dict(zip(self._values, (np.exp(point) * list(self._values.values())).tolist(), strict=True))
+        offsets_us = {name: values.pop(name, us) for name, us in self._start.offsets_us.items()}
+        return Model(replace(self._start.profile, **values), offsets_us)
+
+    def _errors(self, model: Model, observation: Observation, simulation: Simulation) -> list[float]:
+        """Of its time, and then of each pipe's."""
+        predicted_us = self._latency_us(simulation, model.profile) + model.added_us(
+            observation.method, observation.extras
+        )
+        errors = [log(predicted_us / observation.measured_us)]
+        if observation.busy_us:
+            busy_us = self._busy_us(simulation, model.profile)
+            errors += [(busy_us[pipe] - each) / observation.measured_us for pipe, each in observation.busy_us.items()]
+        return errors
+
+
+def _forgiving(errors: np.ndarray) -> np.ndarray:
+    """Squared, this is the Cauchy loss."""
+    return np.sign(errors) * TYPICAL_ERROR * np.sqrt(np.log1p((errors / TYPICAL_ERROR) ** 2))
 
 
 def folds(problems: Sequence[AnyProblem], count: int) -> list[int]:
@@ -83,20 +141,6 @@ def folds(problems: Sequence[AnyProblem], count: int) -> list[int]:
     random.Random(0).shuffle(order)
     fold_of = {shape: index % count for index, shape in enumerate(order)}
     return [fold_of[shape] for shape in shapes]
-
-
-def _fastest_only(observation: Observation, profile: Profile) -> Observation:
-    return replace(observation, simulations=[min(observation.simulations, key=lambda each: each.latency_us(profile))])
-
-
-def _misfits(model: Model, observation: Observation) -> Iterator[float]:
-    predicted_us = model.predict_us(observation.simulations, observation.method)
-    errors = [np.log(predicted_us / observation.measured_us)]
-    if observation.busy_us:
-        busy_us = observation.simulations[0].timing(model.profile).busy_us
-        errors += [(busy_us[pipe] - each) / observation.measured_us for pipe, each in observation.busy_us.items()]
-    for error in errors:  # squared, this is the Cauchy loss
-        yield (np.sign(error) * TYPICAL_ERROR * np.sqrt(observation.weight * np.log1p((error / TYPICAL_ERROR) ** 2)))
 
 
 @dataclass(frozen=True)

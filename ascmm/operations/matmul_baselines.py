@@ -38,9 +38,12 @@ def hand_rule(problem: Problem, target: Target) -> Baseline:
 
 
 def cann_default(problem: Problem, target: Target) -> Baseline:
-    """The tiling from which CANN's MatMulV3 starts: one base block a region, half of L1 an operand."""
+    """The tiling from which CANN's MatMulV3 starts: one base block a region, half of L1 an operand.
+
+    Its K reordering is on, so that its cores start at different panels, as ours may.
+    """
     base = 128, 256, 128 // problem.element_bytes
-    return _matmul_api(problem, "mdl", base, unit_flag=1, k_reorder=0)
+    return _matmul_api(problem, "mdl", base, unit_flag=1, k_reorder=1)
 
 
 def catlass_knobs(problem: Problem) -> dict[str, int]:

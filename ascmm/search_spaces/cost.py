@@ -54,7 +54,8 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
         tile, edges = most(tile, vectors.steady), edges + vectors.exposed
     api = profile.api_start_cycles + share.regions * profile.api_region_cycles if plan.api_round else 0
     edges = edges + (_packing_cycles(problem, target, plan, profile) if plan.packs_x else 0)
-    kernel_us = rates.launch_us(profile, plan.blocks) + (share.tiles * tile + edges + api) / facts.clock_mhz
+    mixed = problem.scaled_by_vectors or problem.weight_dtype == "int4" or plan.packs_x
+    kernel_us = rates.launch_us(profile, plan.blocks, mixed) + (share.tiles * tile + edges + api) / facts.clock_mhz
     return kernel_us + (plan.split_k > 1) * accumulation_us(problem, target, profile)
 
 
@@ -108,12 +109,12 @@ def _share(problem: Problem, plan: Schedule) -> Share:
 def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Number:
     """MTE2's time for one tile."""
     facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
-    depth = share.depth / chunks
-    x_chunks = ceil_div(share.depth, most(plan.tile_k, plan.x_tile_k))
-    x, weight = (
-        _x_panel(problem, plan, share.rows, share.depth / x_chunks),
-        _weight_panel(problem, share.columns, depth),
-    )
+    x_tile_k = most(plan.tile_k, plan.x_tile_k)
+    x_chunks = ceil_div(share.depth, x_tile_k)
+    x = _x_panel(problem, plan, share.rows, share.depth / x_chunks)
+    x = _with_rows_of(x, (x_tile_k if problem.x_layout == "mk" or problem.m == 1 else plan.tile_m) * size)
+    weight = _weight_panel(problem, share.columns, share.depth / chunks)
+    weight = _with_rows_of(weight, (plan.tile_k if problem.layout == "nk" else plan.tile_n) * size)
 
     tile_rows = share.rows / plan.x_reuse + share.columns / plan.weight_reuse
     read_bytes = share.cores * share.tiles * tile_rows * share.depth * size
@@ -123,21 +124,24 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     down = least(down, where(plan.band_tiles > 0, plan.band_tiles, 99))
     distinct_x = most(down, problem.is_stack * plan.blocks / ceil_div(problem.n, plan.tile_n))
     starts = where(plan.staggered, least(chunks, plan.blocks), 1) * plan.split_k
-    panels = (
-        least(1, starts * distinct_x / plan.blocks) * share.rows
-        + least(1, starts / least(down, plan.blocks)) * share.columns
-    )
-    crowding = 1 - panels / (share.rows + share.columns)
+    x_readers, weight_readers = most(1, plan.blocks / (starts * distinct_x)), most(1, least(down, plan.blocks) / starts)
 
     def cycles(cores: Number) -> Number:
-        x_cycles, weight_cycles = (
-            rates.load_cycles(facts, profile, run, cores, miss_share, crowding) for run in (x, weight)
-        )
-        return chunks * (x_cycles * (x_chunks / chunks) / plan.x_reuse + weight_cycles / plan.weight_reuse)
+        x_cycles = rates.load_cycles(facts, profile, x, cores, miss_share, x_readers)
+        weight_cycles = rates.load_cycles(facts, profile, weight, cores, miss_share, weight_readers)
+        return x_chunks * x_cycles / plan.x_reuse + chunks * weight_cycles / plan.weight_reuse
 
     # All cores work until the last wave, which has those that are left.
     last_wave = most(1, share.cores * share.regions - plan.blocks * (share.regions - 1))
     return (cycles(plan.blocks) * (share.regions - 1) + cycles(last_wave)) / share.regions
+
+
+def _with_rows_of(average: TransferShape, row_bytes: Number) -> TransferShape:
+    """As many bytes in the rows of a whole panel, since it is their exact length that decides a copy's rate."""
+    if not average.converts:
+        return average
+    row_bytes = least(row_bytes, average.pitch_bytes)
+    return average._replace(rows=average.rows * average.row_bytes / row_bytes, row_bytes=row_bytes)
 
 
 def _x_panel(problem: Problem, plan: Schedule, rows: Number, depth: Number) -> TransferShape:
@@ -169,10 +173,11 @@ def _multiply_cycles(problem: Problem, target: Target, plan: Schedule, share: Sh
     if problem.groups > 1:  # an expert's last fractal is half full, on average
         rows = least(plan.tile_m, most(16, share.rows + 8))
     x_loads = 1 if plan.api_round else rows / 16
-    move = x_loads * rates.move_cycles(facts, profile, rows * depth * size / x_loads, True)
-    move = move + rates.move_cycles(facts, profile, columns * depth * size, False)
+    refill_share = (rows / plan.x_reuse + columns / plan.weight_reuse) / (rows + columns)
+    move = x_loads * rates.move_cycles(facts, profile, rows * depth * size / x_loads, True, refill_share)
+    move = move + rates.move_cycles(facts, profile, columns * depth * size, False, refill_share)
     cube = rates.multiply_cycles(facts, profile, rows * columns * depth, size)
-    cube = cube + (rows * columns < 2560) * rates.MMAD_LATENCY_CYCLES
+    cube = cube + (rows * columns < facts.cube.small_mmad_fractals * 16 * 16) * rates.MMAD_LATENCY_CYCLES
     handover = rates.MOVE_LATENCY_CYCLES + rates.MMAD_LATENCY_CYCLES + 2 * profile.flag_cycles
     scalar = (x_loads + 6) * profile.issue_cycles + (getattr(profile, plan.api_round) if plan.api_round else 0)
     per_round = most(move, cube, (move + cube + handover) / plan.l0_stages)

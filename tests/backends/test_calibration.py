@@ -8,9 +8,7 @@ import pytest
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
 from tests.standin import Host
 
-PLANTED = replace(
-    SHIPPED_PROFILE, launch_us=2.5 * SHIPPED_PROFILE.launch_us, mdl_round_cycles=3 * SHIPPED_PROFILE.mdl_round_cycles
-)
+PLANTED = replace(SHIPPED_PROFILE, launch_us=2.5 * SHIPPED_PROFILE.launch_us, conflict_pitch_bytes=16384)
 SHAPES = "[[16, 64, 256], [32, 32, 4096], [64, 128, 2048], [16, 16, 8192], [100, 64, 1024], [16, 256, 512]]"
 
 
@@ -20,7 +18,7 @@ def test_calibration_recovers_planted_constants(cli, tmp_path, toolkit):
         toolkit,
         tmp_path,
         noise=0.03,
-        profile={"launch_us": PLANTED.launch_us, "mdl_round_cycles": PLANTED.mdl_round_cycles},
+        profile={"launch_us": PLANTED.launch_us, "conflict_pitch_bytes": PLANTED.conflict_pitch_bytes},
     )
     tune = "tune", "--shapes", "shapes.yaml", "--families", "mdl", "--trials", "6", "--sampler", "random"
     cli(*tune, "--backend", "npu", env=host.environment, check=True)
@@ -29,7 +27,7 @@ def test_calibration_recovers_planted_constants(cli, tmp_path, toolkit):
     profile = load_profile(tmp_path / "mine.json")
     assert result["error_after"] < 0.05 < 0.2 < result["error_before"]
     assert profile.launch_us == pytest.approx(PLANTED.launch_us, rel=0.2)
-    assert profile.mdl_round_cycles == pytest.approx(PLANTED.mdl_round_cycles, rel=0.2)
+    assert profile.conflict_pitch_bytes == pytest.approx(PLANTED.conflict_pitch_bytes, rel=0.2)
 
     # A profile is part of the provenance, so results from another one are measured again.
     def new_trials(*options):

@@ -14,7 +14,7 @@ import pytest
 from click.testing import CliRunner
 
 import ascmm
-from ascmm import cli, provenance
+from ascmm import cli
 from ascmm.hardware import load_profile
 from tests.db.samples import contents
 from tests.released.interface import HERE
@@ -71,9 +71,9 @@ def test_built_in_winners_are_exact(db):
         assert winner["config"].items() <= choice.config.items()
 
 
-@pytest.mark.skipif(provenance.pyasc_is_dev(), reason="they were timed with PyAsc 1.1.1")
-def test_built_in_simulated_winners_are_not_stale():
-    assert not any(look_up("tuned.db", each).stale for each in BUILT_IN if each["backend"] == "sim")
+def test_winners_of_the_earlier_timing_model_are_stale_but_still_served():
+    choices = [look_up("tuned.db", each) for each in BUILT_IN if each["backend"] == "sim"]
+    assert {(choice.source, choice.stale) for choice in choices} == {("exact", True)}
 
 
 @pytest.mark.parametrize("db", DATABASES)

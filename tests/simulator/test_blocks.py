@@ -169,7 +169,8 @@ def test_blocks_may_add_to_the_same_bytes_but_not_write_or_read_them():
 
 
 def test_the_busiest_block_follows_from_the_data():
-    first, last, light = (timing(squares(counts)[0]).latency_us for counts in ((20, 1), (1, 20), (2, 1)))
+    timings = (timing(squares(counts)[0]) for counts in ((20, 1), (1, 20), (2, 1)))
+    first, last, light = (each.latency_us - each.launch_us for each in timings)
     assert first == last > 2 * light
 
 

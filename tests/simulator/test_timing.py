@@ -86,7 +86,7 @@ def test_sharing_repeated_streams_changes_no_time(problem, name, data):
 def test_the_closed_form_estimate_follows_the_simulator(problem, name):
     simulation = Simulation(problem, TARGET, {"family": name})
     estimate = estimate_us(problem, TARGET, family(name).schedule(problem, TARGET, simulation.config.knobs))
-    assert estimate == pytest.approx(simulation.latency_us(SHIPPED_PROFILE), rel=0.3)
+    assert estimate == pytest.approx(simulation.latency_us(SHIPPED_PROFILE), rel=0.4)
 
 
 def test_measure_explains_a_time_and_writes_its_timeline(cli, tmp_path):

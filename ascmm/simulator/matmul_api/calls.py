@@ -64,12 +64,12 @@ def _invocation(op: Operation, operands: list[Any]) -> Invoke:
         case name, [Tensor(place, address, _), *_] if name in MATMUL_OPERANDS:
             function = partial(model.set_operand, MATMUL_OPERANDS[name], place)
         case "iterate_all", [Tensor(place, address, _), "0", *_]:
-            function = partial(_iterate_all, op.location, place)
+            function = partial(iterate_all, op.location, place)
         case _:
             raise Unsupported(f"this use of {op.name} ({op.location})")
     return Invoke(function, [address])
 
 
-def _iterate_all(location: str, place: Place, machine: Machine, address: int) -> None:
+def iterate_all(location: str, place: Place, machine: Machine, address: int) -> None:
     region = model.next_region(location, machine.matmul, model.Operand(place, address))
     EXPANSIONS[type(machine)](machine, region)

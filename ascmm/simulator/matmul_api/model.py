@@ -14,6 +14,7 @@ from ascmm.hardware import BLOCK_BYTES, Chip
 from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.dataflow import UINT16, dequantise, exact_product
+from ascmm.simulator.matmul_api import static
 from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
 from ascmm.simulator.running.core import Core
 
@@ -32,6 +33,7 @@ class Template:
     k_reorder: bool
     long_rows: bool
     static_sizes: tuple[int, ...]  # base M, N and K, then the region's; zeros for a run-time tiling
+    x_layout: str = "mk"  # only the timing knows others
 
 
 class Operand(NamedTuple):
@@ -167,17 +169,25 @@ def _refuse_what_cann_gets_wrong(location: str, matmul: MatmulState) -> None:
 
 
 def _static_tiling(template: Template, chip: Chip) -> Tiling:
-    """Stands in for CANN's own choice: half of L1 for each operand, and two buffers wherever they fit."""
-    names = ("baseM", "baseN", "baseK", "singleCoreM", "singleCoreN", "singleCoreK")
-    tiling = dict(zip(names, template.static_sizes, strict=True))
-    tiling |= {"M": tiling["singleCoreM"], "N": tiling["singleCoreN"], "stepM": 1, "stepN": 1, "iterateOrder": 0}
-    tiling |= {"Ka": tiling["singleCoreK"], "Kb": tiling["singleCoreK"], "isBias": 1, "dbL0C": 1}
-    for side, edge in (("a", tiling["baseM"]), ("b", tiling["baseN"])):
-        base_bytes = edge * tiling["baseK"] * template.element_bytes
-        step = 1 << (chip.l1_bytes // (4 * base_bytes)).bit_length() >> 1
-        tiling |= {f"stepK{side}": step, f"depth{side.upper()}1": 2 * step}
-        tiling[f"dbL0{side.upper()}"] = 1 + (2 * base_bytes <= chip.l0a_bytes)
-    return tiling
+    base_m, base_n, base_k, m, n, k = template.static_sizes
+    x, weight = (
+        static.Side(edge, ceil_div(extent, edge), edge * base_k * template.element_bytes)
+        for edge, extent in ((base_m, m), (base_n, n))
+    )
+    rounds, room_bytes = ceil_div(k, base_k), chip.l1_bytes - base_n * static.COLUMN_BYTES
+    a, b = static.choose_panels(x, weight, rounds, room_bytes, template.weight_layout == "kn" or base_m > base_n)
+    tiling = {"baseM": base_m, "baseN": base_n, "baseK": base_k, "singleCoreM": m, "singleCoreN": n, "singleCoreK": k}
+    tiling |= {"M": m, "N": n, "Ka": k, "Kb": k, "isBias": 1, "dbL0C": 1}
+    tiling |= {"stepM": a.step, "stepKa": a.step_k, "depthA1": a.step * a.step_k * a.buffers}
+    tiling |= {"stepN": b.step, "stepKb": b.step_k, "depthB1": b.step * b.step_k * b.buffers}
+    tiling |= {
+        "dbL0A": 1 + (2 * x.block_bytes <= chip.l0a_bytes),
+        "dbL0B": 1 + (2 * weight.block_bytes <= chip.l0b_bytes),
+    }
+    # The walk goes along N if that reloads less: only an operand whose panel spans K can stay.
+    x_reloads, weight_reloads = m * ceil_div(weight.blocks, b.step), n * ceil_div(x.blocks, a.step)
+    along_n = a.step_k == rounds and (b.step_k < rounds or m + weight_reloads < n + x_reloads)
+    return tiling | {"iterateOrder": int(along_n)}
 
 
 def _check_tiling(location: str, template: Template, tiling: Tiling, chip: Chip) -> None:

@@ -23,7 +23,8 @@ class Feed(NamedTuple):
     """How one operand reaches L1 for one output tile."""
 
     name: str
-    layout: str
+    argument: int
+    layout: str  # as a weight's: "nk" has rows along K
     pitch: int  # of a row in GM, in elements
     panel_rows: int
     panel_rounds: int
@@ -46,7 +47,8 @@ class TilePlan(NamedTuple):
     out_bytes: int
     out_pitch: int
     small_mmad_fractals: int
-    vectors: int  # bias and scale
+    bias: bool
+    scale: bool
     feeds: tuple[Feed, Feed]
 
 
@@ -69,7 +71,8 @@ def record_region(recorder: Recorder, region: Region) -> None:
             region.output.place.element_bytes,
             tile.pitch,
             recorder.kind.small_mmad_fractals,
-            len(matmul.operands.keys() & {"bias", "scale"}),
+            "bias" in matmul.operands,
+            "scale" in matmul.operands,
             (_feed(region, "x", tile, row, column), _feed(region, "weight", tile, column, row)),
         )
         recorder.turns = recorder.section(_record_tile, plan, recorder.turns)
@@ -78,11 +81,14 @@ def record_region(recorder: Recorder, region: Region) -> None:
 
 def probe_region(probe: Probe, region: Region) -> None:
     """Note the panels that a core reads first."""
-    template, tiling = region.matmul.template, region.matmul.tiling
-    panels = ceil_div(tiling["singleCoreK"], tiling["baseK"] * max(tiling["stepKa"], tiling["stepKb"]))
-    start = probe.seat.block % panels if template.mdl and template.k_reorder else 0
-    for name, edge in (("x", "baseM"), ("weight", "baseN")):
-        probe.readers[(region.matmul.operands.get(name), start), tiling[edge]] += 1
+    template, tiling, tile = region.matmul.template, region.matmul.tiling, region.tile(0, 0)
+    panel_depth = tiling["baseK"] * max(tiling["stepKa"], tiling["stepKb"])
+    panels = ceil_div(tiling["singleCoreK"], panel_depth)
+    k = probe.seat.block % panels * panel_depth if template.mdl and template.k_reorder else 0
+    for name in ("x", "weight"):
+        feed = _feed(region, name, tile, 0, 0)
+        offset = k if feed.layout == "nk" else k * feed.pitch
+        probe.note(feed.argument, region.matmul.operands[name].address + offset * template.element_bytes)
     raise ProbeDone
 
 
@@ -90,8 +96,8 @@ def _feed(region: Region, name: str, tile: Tile, index: int, other_index: int) -
     """`index` counts tiles along the operand's own side of the output, and `other_index` along the other."""
     template, tiling = region.matmul.template, region.matmul.tiling
     side, other, letter = ("M", "N", "a") if name == "x" else ("N", "M", "b")
-    layout = "nk" if name == "x" else template.weight_layout
-    pitch = tiling["Ka"] if layout == "nk" else tiling["N"]
+    layout = template.x_layout.replace("m", "n") if name == "x" else template.weight_layout
+    source = name, region.matmul.operands[name].place.argument, layout, tiling["Ka" if layout == "nk" else side]
     step, depth = tiling[f"step{side}"], tiling[f"depth{letter.upper()}1"]
     rounds = ceil_div(tiling["singleCoreK"], tiling["baseK"])
     # Tiles are visited in groups of `step` along one side, and each group walks the whole other side. So the grouped
@@ -103,12 +109,12 @@ def _feed(region: Region, name: str, tile: Tile, index: int, other_index: int) -
         cached = depth if depth >= need and (rounds, depth) != (1, 2) else max(0, depth - 2)
         buffers = max(1, depth - cached)
         cached = min(rounds, max(0, cached - rounds * (index % step) * grouped))
-        return Feed(name, layout, pitch, tile.rows if name == "x" else tile.columns, 1, buffers, cached, cached * seen)
+        return Feed(*source, tile.rows if name == "x" else tile.columns, 1, buffers, cached, cached * seen)
 
     step_k, extent, base = tiling[f"stepK{letter}"], tiling[f"singleCore{side}"], tiling[f"base{side}"]
     stays = step_k >= rounds and (seen or index % step > 0 or (other_index > 0 and step * base >= extent))
     panel_rows = min(step * base, extent - index // step * step * base)
-    return Feed(name, layout, pitch, panel_rows, step_k, max(1, depth // (step * step_k)), 0, rounds * stays)
+    return Feed(*source, panel_rows, step_k, max(1, depth // (step * step_k)), 0, rounds * stays)
 
 
 def _record_tile(recorder: Recorder, plan: TilePlan, turns: tuple[int, ...]) -> tuple[int, ...]:
@@ -117,7 +123,7 @@ def _record_tile(recorder: Recorder, plan: TilePlan, turns: tuple[int, ...]) -> 
     add, template = recorder.add, plan.template
     rounds, sums = ceil_div(plan.depth, plan.base_k), f"sums {l0c_turn}"
     add(_work(Overhead, SCALAR, "api_block_cycles", plan.static))
-    for _ in range(plan.vectors):
+    if plan.bias:
         add(_work(Transfer, MTE2, 1, plan.columns * 4, plan.columns * 4, False))
     for index in range(rounds):
         add(_work(Overhead, SCALAR, "mdl_round_cycles" if template.mdl else "norm_round_cycles", plan.static))
@@ -134,9 +140,13 @@ def _record_tile(recorder: Recorder, plan: TilePlan, turns: tuple[int, ...]) -> 
         recorder.extend(finished)
         if finished:
             recorder.cut()
+    if plan.scale:  # it has one buffer, so MTE2 and the next tile's panels wait for the previous store
+        add(_work(Await, MTE2, "scale used"))
+        add(_work(Transfer, MTE2, 1, plan.columns * 8, plan.columns * 8, False))
+        recorder.extend([_work(Signal, MTE2, "scale ready"), _work(Await, FIXPIPE, "scale ready")])
     add(_work(Await, FIXPIPE, "sums ready"))
     add(_work(Transfer, FIXPIPE, plan.rows, plan.columns * plan.out_bytes, plan.out_pitch * plan.out_bytes, True))
-    add(_work(Signal, FIXPIPE, sums))
+    recorder.extend([_work(Signal, FIXPIPE, flag) for flag in (sums, *["scale used"] * plan.scale)])
     return *l1_turns, l0_turn, (l0c_turn + 1) % plan.l0c_stages
 
 
@@ -151,11 +161,13 @@ def _fetch(plan: TilePlan, feed: Feed, index: int, turn: int) -> Iterator[Work]:
         yield _work(Await, MTE2, _buffer(feed, index, turn))
     if feed.layout == "nz":
         shape = ceil_div(depth * size, BLOCK_BYTES), feed.panel_rows * BLOCK_BYTES, feed.pitch * BLOCK_BYTES
-        yield _work(Transfer, MTE2, *shape, False)
+        yield _work(Transfer, MTE2, *shape, False, feed.argument)
     else:
         rows, length = (feed.panel_rows, depth) if feed.layout == "nk" else (depth, feed.panel_rows)
         copies = rows if feed.pitch > UINT16 else 1
-        yield from [_work(Transfer, MTE2, rows // copies, length * size, feed.pitch * size, True)] * copies
+        yield from [
+            _work(Transfer, MTE2, rows // copies, length * size, feed.pitch * size, True, feed.argument)
+        ] * copies
     yield _work(Signal, MTE2, f"{feed.name} ready")
     yield _work(Await, MTE1, f"{feed.name} ready")
 
@@ -175,7 +187,7 @@ def _round(plan: TilePlan, depth: int, stage: int, first: bool, last: bool, sums
         _work(Await, CUBE, "operands ready"),
         *before,
         _work(Multiply, CUBE, rows, columns, depth, size),
-        *[_work(Barrier, CUBE)] * (rows // 16 * (columns // 16) < plan.small_mmad_fractals),
+        *[_work(Barrier, CUBE)] * (plan.rows // 16 * (plan.columns // 16) < plan.small_mmad_fractals),
         _work(Signal, CUBE, f"operands {stage}"),
         *after,
     ]

@@ -11,9 +11,9 @@ from ascmm.simulator.call import Call, Seat
 from ascmm.simulator.memory import Buffer
 from ascmm.simulator.timing import l2
 from ascmm.simulator.timing.block import Piece, cut_at_flags
-from ascmm.simulator.timing.crowding import crowding
+from ascmm.simulator.timing.crowding import Access, accesses
 from ascmm.simulator.timing.trace import Stream, Trace
-from ascmm.simulator.work import ALL_CORES, CrossSignal, ScalarAccess, Work, transferred_bytes
+from ascmm.simulator.work import ALL_CORES, CrossSignal, Move, ScalarAccess, Work, transferred_bytes
 
 
 class Traffic(NamedTuple):
@@ -34,7 +34,9 @@ class Activity:
     pieces: Mapping[Seat, list[Piece]]  # of that block, and of all that it waits for
     traffic: Mapping[str, Traffic]  # by kind of core
     written_back_bytes: float
-    crowding: float
+    accesses: Mapping[int, Access]  # of the cube cores, by argument
+    refill_share: float  # the bytes that come into L1, for each that leaves it
+    mean_share: float  # the average block's work, of the busiest one's
     auto_sync: bool
 
     @classmethod
@@ -75,9 +77,22 @@ class Activity:
         if any(isinstance(work, CrossSignal) and work.mode == ALL_CORES for work in works):
             for block in ({tuple(each.values()): each for each in (*blocks.values(), busiest)}).values():
                 timed |= block  # of blocks that do the same, one stands for all
-        crowded = crowding(call) if "cube" in kinds else 0
-        pieces = cut_at_flags(timed)
-        return cls(call.chip, call.blocks, busiest, pieces, traffic, written_back, crowded, call.program.auto_sync)
+        reads = accesses(call) if "cube" in kinds else {}
+        weights = [sum(stream.weight for stream in block.values()) for block in blocks.values()]
+        mean_share = sum(weights) / len(weights) / (max(weights) or 1)
+        pieces, refills = cut_at_flags(timed), _refill_share(counts.get("cube", Counter()))
+        return cls(
+            call.chip,
+            call.blocks,
+            busiest,
+            pieces,
+            traffic,
+            written_back,
+            reads,
+            refills,
+            mean_share,
+            call.program.auto_sync,
+        )
 
 
 def _counts(streams: Sequence[Stream]) -> Counter[Work]:
@@ -85,6 +100,11 @@ def _counts(streams: Sequence[Stream]) -> Counter[Work]:
     for stream, cores in Counter(streams).items():
         counts.update({work: count * cores for work, count in stream.counts.items()})
     return counts
+
+
+def _refill_share(counts: Counter[Work]) -> float:
+    moved_bytes = sum(work.size_bytes * count for work, count in counts.items() if isinstance(work, Move))
+    return moved_bytes and transferred_bytes(counts, MTE2) / moved_bytes
 
 
 def _phases(streams: Sequence[Stream]) -> tuple[tuple[float, int], ...]:

@@ -1,23 +1,38 @@
-"""How much the cores get in each other's way: reads of one address at one time are served in turn."""
+"""Where the cores of a launch start to read. Reads of one line at one time are served in turn."""
 
 from collections import Counter
-from collections.abc import Hashable
 from contextlib import suppress
+from math import gcd
+from typing import NamedTuple
 
 from ascmm.architectures import MTE2
+from ascmm.rates import LINE_BYTES
 from ascmm.simulator.call import Call, Machine, Seat
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.work import Multiply, Transfer
 
 
-def crowding(call: Call) -> float:
-    """The share of the cores' first reads that another core makes at the same address, and so at the same time."""
-    readers: Counter[tuple[Hashable, int]] = Counter()
+class Access(NamedTuple):
+    """How the cube cores read one operand, judged by the first copy that each makes of it."""
+
+    readers: float = 1  # the cores that read one line together, on average
+    start_bytes: int = LINE_BYTES  # the power of two, up to a line, on which all those copies start
+
+
+def accesses(call: Call) -> dict[int, Access]:
+    """By the operand's place among the kernel's arguments."""
+    starts: dict[int, list[int]] = {}
     for block in range(call.blocks):
+        probe = Probe(call, call.seats(block)[0])
         with suppress(ProbeDone):
-            call.program.run(Probe(call, call.seats(block)[0], readers))
-    total = sum(size * count for (_, size), count in readers.items())
-    return 1 - sum(size for _, size in readers) / total if total else 0
+            call.program.run(probe)
+        for argument, address in probe.starts.items():
+            starts.setdefault(argument, []).append(address)
+    return {argument: Access(_readers(each), gcd(LINE_BYTES, *each)) for argument, each in starts.items()}
+
+
+def _readers(addresses: list[int]) -> float:
+    return sum(count**2 for count in Counter(each // LINE_BYTES for each in addresses).values()) / len(addresses)
 
 
 class ProbeDone(Exception):
@@ -25,18 +40,18 @@ class ProbeDone(Exception):
 
 
 class Probe(Machine):
-    """Runs a kernel as far as its first copy from each of two operands."""
+    """Runs a kernel as far as its first multiplication."""
 
-    def __init__(self, call: Call, seat: Seat, readers: Counter[tuple[Hashable, int]]) -> None:
+    def __init__(self, call: Call, seat: Seat) -> None:
         super().__init__(call, seat)
-        self.readers, self._operands = readers, set[int]()
+        self.starts: dict[int, int] = {}
+
+    def note(self, argument: int, address: int) -> None:
+        self.starts.setdefault(argument, address)
 
     def run(self, instruction: Instruction, *addresses: int) -> None:
         work = instruction.work
         if isinstance(work, Transfer) and work.pipe == MTE2:
-            operand = instruction.places[1].argument
-            if operand not in self._operands:
-                self._operands.add(operand)
-                self.readers[(operand, addresses[1]), work.size_bytes] += 1
-        if len(self._operands) == 2 or isinstance(work, Multiply):
+            self.note(work.argument, addresses[1])
+        if isinstance(work, Multiply) and len(self.starts) > 1:  # a bias may be multiplied before any panel is read
             raise ProbeDone

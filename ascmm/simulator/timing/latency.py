@@ -9,6 +9,7 @@ from ascmm.hardware import Profile
 from ascmm.simulator.call import Seat
 from ascmm.simulator.timing.activity import Activity
 from ascmm.simulator.timing.block import Schedule
+from ascmm.simulator.timing.crowding import Access
 from ascmm.simulator.timing.pipeline import Cost, Pipeline
 from ascmm.simulator.timing.trace import Stream
 from ascmm.simulator.work import Compute, CrossSignal, Move, Multiply, Overhead, ScalarAccess, Signal, Transfer, Work
@@ -23,7 +24,7 @@ class Timing:
         self._pipelines = {kind: self._pipeline(kind) for kind in activity.traffic}
         self._schedule = Schedule(activity.pieces, self._pipelines)
         self.seats = list(activity.streams)  # the cores of the busiest block
-        self.launch_us = rates.launch_us(profile, activity.blocks)
+        self.launch_us = rates.launch_us(profile, activity.blocks, mixed=len(activity.traffic) > 1)
         self.latency_us = self.launch_us + max(self._schedule.ticks, self._hbm_ticks()) / self._ticks_per_us
 
     @property
@@ -46,6 +47,11 @@ class Timing:
                 name = f"v.{pipe}" if seat.kind != first.kind and pipe in self.pipes_of(first) else pipe
                 busy_us[name] = max(busy_us.get(name, 0), ticks / self._ticks_per_us)
         return busy_us
+
+    @property
+    def mean_busy_us(self) -> dict[str, float]:
+        """The same on average over the blocks, as CANN's profiler gives it."""
+        return {pipe: busy_us * self._activity.mean_share for pipe, busy_us in self.busy_us.items()}
 
     def timeline(self, seat: Seat | None = None) -> Iterator[tuple[Work, float, float]]:
         """Each instruction of one of `seats` that takes time, with its start and duration in microseconds."""
@@ -100,7 +106,7 @@ class Timing:
             case Transfer():
                 busy, latency = self._transfer_cycles(kind, work)
             case Move(_, size_bytes, memory):
-                busy = rates.move_cycles(chip, profile, size_bytes, memory == "L0A")
+                busy = rates.move_cycles(chip, profile, size_bytes, memory == "L0A", self._activity.refill_share)
                 latency = rates.MOVE_LATENCY_CYCLES
             case Multiply(_, rows, columns, depth, element_bytes):
                 busy = rates.multiply_cycles(chip, profile, rows * columns * depth, element_bytes)
@@ -123,11 +129,12 @@ class Timing:
     def _transfer_cycles(self, kind: str, work: Transfer) -> tuple[float, float]:
         """How long it occupies its pipe, and how much later its data arrives."""
         chip, profile, miss_share = self._activity.chip, self._profile, self._miss_share(kind)
-        shape = rates.TransferShape(work.rows, work.row_bytes, work.pitch_bytes, work.converts)
+        readers, start_bytes = self._activity.accesses.get(work.argument, Access()) if kind == "cube" else Access()
+        shape = rates.TransferShape(work.rows, work.row_bytes, work.pitch_bytes, work.converts, start_bytes)
         latency = profile.memory_latency_cycles if kind == "cube" else profile.ub_latency_cycles
         match kind, work.pipe == MTE2:
             case "cube", True:
-                cycles = partial(rates.load_cycles, miss_share=miss_share, crowding=self._activity.crowding)
+                cycles = partial(rates.load_cycles, miss_share=miss_share, readers=readers)
             case "cube", False:
                 cycles = partial(rates.store_cycles)
             case _, True:
