@@ -32,6 +32,7 @@ class Chip:
     l0a_bytes_per_cycle: int = 256
     l0b_bytes_per_cycle: int = 128
     queue_depth: int = 32
+    compiled_as: str = ""  # for a chip that PyAsc does not know, one that it does with the same cores
 
     @property
     def design(self) -> Architecture:

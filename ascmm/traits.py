@@ -25,6 +25,7 @@ BACKEND_TRAITS = {
         timeout_s=1800,
         shortlist_on=EMBEDDED,
     ),
-    # Exporting a profile takes far longer than the kernels in it.
-    DEVICE: Traits("measured on the device", simulated=False, batch_size=4),
+    # Exporting a profile takes far longer than the kernels in it. A hung kernel has a limit of its own, so the timeout
+    # is for a batch's compiles and for each try at its export.
+    DEVICE: Traits("measured on the device", simulated=False, batch_size=4, timeout_s=600),
 }

@@ -16,7 +16,7 @@ FAULTS: dict[str, tuple[Status, str]] = {
     "507015": ("crashed", "the cube core raised an exception"),
     "507035": ("crashed", "the vector core raised an exception"),
 }
-OUT_OF_MEMORY = re.compile(r"out of memory|\b207001\b")
+OUT_OF_MEMORY = re.compile(r"out of memory|(?<!PID:)\b207001\b")
 
 
 class Backend(Protocol):
@@ -55,10 +55,11 @@ def blaming(config: Config | None) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        message = str(error).strip().partition("\n")[0]
-        if OUT_OF_MEMORY.search(message):
+        # An error from torch_npu's task queue has its code below the first line.
+        text, message = str(error), str(error).strip().partition("\n")[0]
+        if OUT_OF_MEMORY.search(text):
             raise CannotRun(f"the device has no memory left; is a server using it? {message}") from error
         for code, (status, reason) in FAULTS.items():
-            if code in message:
+            if re.search(rf"(?<!PID:)\b{code}\b", text):
                 raise DeviceFault(status, f"{reason} (CANN error {code})", config) from error
         raise DeviceFault("crashed", message, config) from error

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import sysconfig
@@ -96,8 +97,18 @@ def _npu_needs() -> Iterator[Need]:
     yield Need("NPU driver", _driver(), "install it; in a container, pass in /dev/davinci* and the driver")
     spec = util.find_spec("torch_npu")
     yield Need("torch_npu", spec.origin if spec else None, "pip install the release that matches your CANN and torch")
+    yield _profiler_need()
     if _model_library() or MODEL_LIBRARY in os.environ.get("LD_PRELOAD", ""):
         yield Need("NPU runtime", None, "take CANN's simulator off LD_LIBRARY_PATH and LD_PRELOAD")
+
+
+def _profiler_need() -> Need:
+    """torch_npu exports a profile by running msprof. Some releases refuse one that others could have changed."""
+    if not (path := shutil.which("msprof")):
+        return Need("msprof", None, "it comes with CANN, and exports the times; source its set_env.sh")
+    status = Path(path).stat()
+    is_trusted = status.st_uid in (0, os.getuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return Need("msprof", path if is_trusted else None, f"{path} must be yours or root's, and writable by nobody else")
 
 
 def _model_need(soc: str) -> Need:

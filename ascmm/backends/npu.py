@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -44,12 +45,13 @@ class NpuBackend:
         try:
             with blaming(None):
                 torch_npu.npu.set_device(device)
-                with suppress(AttributeError, RuntimeError):  # older releases let a hang run for nine minutes
-                    torch_npu.npu.set_op_timeout_ms(KERNEL_TIMEOUT_S * 1000)
                 self._ballast = torch.empty((2 * chip(soc).l2_mib << 20) // 4, device=self._device)
                 self._empty_kernel = launcher.bind(EMPTY, soc, device)
                 self._mark()
                 self._wait()
+                # Last, since torch_npu opens the device on its first use, and then sets a timeout of its own.
+                with suppress(AttributeError, RuntimeError):  # older releases let a hang run for nine minutes
+                    torch_npu.npu.set_op_timeout_ms(KERNEL_TIMEOUT_S * 1000)
         except (DeviceFault, runtime.CompileError) as error:
             raise BackendError(f"NPU {device} cannot run an empty kernel: {error}") from error
 
@@ -80,7 +82,8 @@ class NpuBackend:
             # In rounds, so that a drifting clock or a noisy neighbour weighs on all alike.
             order = [config for _, config in sorted(schedule, key=lambda turn: turn[0])]
             self._load(problem)
-            timed = list(zip(order, self._profile(order, runs, cold=target.cache == "cold"), strict=True))
+            profile = partial(self._profile, order, runs, cold=target.cache == "cold")
+            timed = list(zip(order, profiler.retrying(profile), strict=True))
             for config in runs:
                 own = [tasks for owner, tasks in timed if owner == config]
                 results[config] = replace(_summary(problem, target, config, own), reason=unchecked[config])

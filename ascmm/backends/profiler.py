@@ -5,18 +5,25 @@ kernel or a split sum, so a launch of the empty kernel marks where each begins a
 """
 
 import csv
+import logging
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
+from typing import TypeVar
 
 from torch_npu import profiler
 
 from ascmm.errors import BackendError
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+EXPORT_TRIES = 3
 PIPE_COLUMNS = {
     "mte2": "aic_mte2_ratio",
     "mte1": "aic_mte1_ratio",
@@ -24,6 +31,10 @@ PIPE_COLUMNS = {
     "fixpipe": "aic_fixpipe_ratio",
     "scalar": "aic_scalar_ratio",
 }
+
+
+class ExportFailed(BackendError):
+    """torch_npu only logs such a failure, and writes no table."""
 
 
 @dataclass(frozen=True)
@@ -48,15 +59,26 @@ def recording() -> Iterator[list[Task]]:
             experimental_config=settings,
         ):
             yield tasks
-        tasks += read_tasks(Path(folder))
+        paths = list(Path(folder).rglob("kernel_details.csv"))
+        if len(paths) != 1:
+            kept = Path(folder).rename(f"{folder}-failed")
+            raise ExportFailed(f"the profiler exported no kernel_details.csv. Its logs are in {kept}")
+        tasks += read_tasks(paths[0])
 
 
-def read_tasks(folder: Path) -> list[Task]:
-    """The tasks of the one profile in `folder`, in the order in which they ran."""
-    paths = list(folder.rglob("kernel_details.csv"))
-    if len(paths) != 1:
-        raise BackendError("the profiler exported no kernel_details.csv; its log says why. Is msprof on PATH?")
-    with paths[0].open(newline="") as file:
+def retrying(profile: Callable[[], T]) -> T:
+    """Profile again if the export fails: it is a race between several processes, and one loss is not the device's."""
+    for _ in range(EXPORT_TRIES - 1):
+        try:
+            return profile()
+        except ExportFailed as error:
+            log.warning("Profiling again, since %s", error)
+    return profile()
+
+
+def read_tasks(path: Path) -> list[Task]:
+    """The tasks of a kernel_details.csv, in the order in which they ran."""
+    with path.open(newline="") as file:
         try:
             # A start time has more digits than a float holds.
             rows = sorted(csv.DictReader(file), key=lambda row: Decimal(row["Start Time(us)"]))

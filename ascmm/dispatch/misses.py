@@ -98,6 +98,10 @@ def log_misses(path: Path | str) -> MissLog:
     return _log
 
 
+def is_logging() -> bool:
+    return _log is not None
+
+
 def note(problem: Problem) -> None:
     if current := _log:
         current.note(problem)

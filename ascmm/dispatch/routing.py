@@ -127,6 +127,11 @@ def warm_up(table: TableLike = None, *, m: Sizes = (), device: torch.device | st
     return len({problem for problem, packed in ways if _plan_for_either_x(found, problem, place, packed)[0].run})
 
 
+def is_served(table: Table, device: torch.device, problem: Problem) -> bool:
+    """Whether a captured graph runs one of our kernels for it, given a weight that the vendor's op could read too."""
+    return _plan_for_either_x(table, problem, device, packed=False)[0].run is not None
+
+
 def _ways_held(problem: Problem) -> tuple[bool, ...]:
     """Whether its weight is packed: an NZ one may as well be torch_npu's own."""
     return (False, True) if problem.layout in ("nz", "kn_nz") else (problem.weight_dtype == "int4",)

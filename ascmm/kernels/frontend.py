@@ -25,6 +25,7 @@ from asc.runtime.jit import CodegenOptions, JITFunction, MockTensor
 
 from ascmm.dtypes import DTYPES
 from ascmm.errors import BackendError
+from ascmm.hardware import chip
 from ascmm.kernels.launch import Launch, Pointer
 
 ASC_DTYPES = {name: getattr(asc, dtype.pyasc) for name, dtype in DTYPES.items()}
@@ -162,6 +163,14 @@ class _OrderedSet(dict[str, None]):
     add = dict.setdefault
 
 
+def platform_of(soc: str) -> config.Platform:
+    """The chip as PyAsc's compiler knows it."""
+    try:
+        return config.Platform(chip(soc).compiled_as or soc)
+    except ValueError:
+        raise BackendError(f"this build of PyAsc does not know {soc}; pyasc-dev knows more chips") from None
+
+
 def _run_front_end(launch: Launch, soc: str) -> Lowered:
     kernel, options = launch.kernel, dict(launch.kernel.default_options)
     codegen_options = kernel.extract_kwargs(getattr(kernel.codegen, "options_cls", CodegenOptions), options)
@@ -171,12 +180,9 @@ def _run_front_end(launch: Launch, soc: str) -> Lowered:
         name: PointerArgType(value.dtype) if isinstance(value, MockTensor) else kernel.get_arg_type(value)
         for name, value in values.items()
     }
-    if soc not in {platform.value for platform in config.Platform}:
-        raise BackendError(f"this build of PyAsc does not know {soc}; pyasc-dev knows more chips")
-
     # The compiler object insists on finding two executables, though nothing below runs them.
     tools = dict.fromkeys(("PYASC_COMPILER", "PYASC_LINKER"), sys.executable)
-    with mock.patch.dict(os.environ, tools), mock.patch.object(state, "soc_verison", config.Platform(soc)):
+    with mock.patch.dict(os.environ, tools), mock.patch.object(state, "soc_verison", platform_of(soc)):
         compiler = kernel.compiler(compile_options)
         with mock.patch.object(name_scope, "set", _OrderedSet, create=True):
             module = kernel._run_codegen(Specialization(types, constants), codegen_options)

@@ -20,7 +20,6 @@ from asc._C import ir
 from asc.lib import runtime as rt
 from asc.lib.runtime import state, support
 from asc.runtime.cache import get_cache_manager
-from asc.runtime.config import Platform
 
 from ascmm import provenance
 from ascmm.errors import AscmmError, BackendError
@@ -60,11 +59,10 @@ _functions: dict[Hashable, Function] = {}
 
 def start(soc: str, *, model: bool = False) -> None:
     """Load CANN's runtime, or its simulator, and aim the compiler at `soc`. Any thread may call this."""
-    if soc not in {platform.value for platform in Platform}:
-        raise BackendError(f"this build of PyAsc does not know {soc}; pyasc-dev knows more chips")
+    platform = frontend.platform_of(soc)
     if state.lib is not None and state.model != model:
         raise BackendError("a process can use an NPU or CANN's simulator, and this one has loaded the other")
-    state.model, state.soc_verison = model, Platform(soc)
+    state.model, state.soc_verison = model, platform
     if state.lib is None:
         try:
             state.load_lib()

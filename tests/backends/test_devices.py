@@ -10,6 +10,7 @@ import pytest
 
 from ascmm import BackendError, Config, Problem, kernels
 from ascmm.backends import DeviceFault, checks, open_backend, reference, sim
+from ascmm.backends.base import blaming
 from ascmm.backends.matmul.operands import Operands
 from ascmm.records import VENDOR
 from ascmm.simulator import Unsupported
@@ -162,12 +163,31 @@ def test_a_hopeless_config_gets_few_samples(bench):
         ({"faults": [{"kind": "unprofiled", "kernel": "vendor"}]}, "lost rows of vendor"),
     ],
 )
-def test_a_profile_with_something_missing_is_an_error_and_never_a_time(bench, options, message):
+def test_a_profile_with_something_missing_is_an_error_and_never_a_time(bench, options, message, tmp_path):
     bench.board.configure(**options)
     split = Config(family="direct", tile_k=64, split_k=2)  # its other two tasks are still there
 
-    with pytest.raises(BackendError, match=message):
+    with pytest.raises(BackendError, match=message), mock.patch("tempfile.tempdir", str(tmp_path)):
         bench.backend.measure(PROBLEM, bench.target, [split, VENDOR], samples=2)
+
+
+def test_a_failed_export_is_tried_again_and_its_logs_are_kept(bench, tmp_path):
+    bench.board.configure(failed_exports=2)
+
+    with mock.patch("tempfile.tempdir", str(tmp_path)):
+        result = bench.backend.check(PROBLEM, bench.target, GOOD)
+
+    assert result.status == "ok"
+    assert len(list(tmp_path.glob("ascmm-profile-*-failed"))) == 2
+
+
+def test_an_error_from_the_task_queue_is_read_past_its_first_line():
+    queued = "The Inner error is reported as above.\n[ERROR] (PID:507015, Device:0)\nerror code is 507014"
+
+    with pytest.raises(DeviceFault, match="cube core timed out") as raised, blaming(GOOD):
+        raise RuntimeError(queued)
+
+    assert raised.value.status == "timeout"
 
 
 def test_a_full_device_is_not_the_fault_of_a_config(bench):

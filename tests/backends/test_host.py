@@ -55,6 +55,15 @@ def test_a_broken_npu_host_is_an_error_and_never_a_switch_to_sim(choose, options
         choose("auto", **options)
 
 
+def test_an_msprof_that_others_may_write_to_is_named(choose, tmp_path):
+    (msprof := tmp_path / "msprof").touch()
+    msprof.chmod(0o775)
+    everywhere = mock.patch("shutil.which", return_value=str(msprof))
+
+    with pytest.raises(BackendError, match=r"msprof: \S+ must be yours or root's"), everywhere:
+        choose("auto")
+
+
 def test_a_toolkit_that_is_installed_but_not_sourced_is_pointed_out(choose, tmp_path):
     script = tmp_path / "Ascend/cann/set_env.sh"
     script.parent.mkdir(parents=True)

@@ -66,7 +66,7 @@ def test_a_warm_launch_is_one_runtime_call_on_torchs_stream_and_device(bench):
     assert torch.npu.current_device() == 0
 
 
-@anywhere
+@on("hardware")  # and in tests/stack
 def test_a_captured_launch_outlives_its_run(bench):
     import torch
 

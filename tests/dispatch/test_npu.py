@@ -89,35 +89,10 @@ def a_warm_call_is_one_launch_of_the_tuned_config_on_the_callers_stream():
         assert outcome(table) == "exact"
 
 
-def captured(table, m=16):
-    """The outcome of a call inside a graph capture, whose replay must see a new x."""
-    (x, weight), graph = operands(m), torch.npu.NPUGraph()
-    ascmm.reset_stats()
-    with torch.npu.graph(graph):
-        y = ascmm.linear(x, weight, table=table)
-    if ascmm.stats().fallbacks:
-        return next(iter(ascmm.stats().fallbacks))
-    x.mul_(2)
-    graph.replay()
-    assert_right(y, x, weight)
-    return ascmm.stats().last.source
-
-
-@scenario
-def a_first_call_in_a_capture_falls_back_for_that_call_only():
-    table = table_of(measured(16, MDL))
-    assert [captured(table), outcome(table), captured(table)] == ["first call in a capture", "exact", "exact"]
-    ascmm.warm_up(table, m=[19])
-    assert captured(table, 19) == "nearest"
-    with TestCase().assertRaisesRegex(ascmm.InputError, "before"), torch.npu.graph(torch.npu.NPUGraph()):
-        ascmm.warm_up(table, m=[20])
-
-
 @scenario
 def outside_a_capture_the_gain_must_exceed_the_host_time():
     table = table_of(measured(16, vendor_us=14.0), measured(32, vendor_us=16.0), measured(64), host_us=5)
     assert [outcome(table, m) for m in (16, 20, 32, 40)] == ["host time", "host time", "exact", "nearest"]
-    assert [captured(table), outcome(table)] == ["exact", "host time"]
     assert outcome(table_of(measured(16, vendor_us=11.0))) == "host time"
     split = measured(16, SPLIT, vendor_us=24.0)  # three ops
     assert [outcome(table_of(split, host_us=host_us)) for host_us in (4, 5)] == ["exact", "host time"]

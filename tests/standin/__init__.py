@@ -79,7 +79,8 @@ def build_toolkit(folder, source=HERE / "cann.c", version=CANN_VERSION):
     for tool in ("bisheng", "ld.lld"):
         shutil.copyfile(HERE / "bisheng", folder / "bin" / tool)
         (folder / "bin" / tool).chmod(0o755)
-    (folder / "bin/npu-smi").symlink_to(shutil.which("true"))
+    for tool in ("npu-smi", "msprof"):
+        (folder / "bin" / tool).symlink_to(shutil.which("true"))
     library = folder / "lib64/libruntime.so"
     include = f"-I{sysconfig.get_path('include')}"
     subprocess.run(["gcc", "-shared", "-fPIC", include, f"-I{HERE}", source, "-o", library], check=True)

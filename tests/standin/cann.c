@@ -4,7 +4,10 @@
 
 #include "cann.h"
 
+static void (*before_asking)(void); /* for acl/acl.c */
+
 static int32_t ask(const char *name, const uint64_t words[5]) {
+    if (before_asking) before_asking();
     PyGILState_STATE lock = PyGILState_Ensure();
     PyObject *module = PyImport_ImportModule("tests.standin.runtime");
     PyObject *result = module == NULL ? NULL : PyObject_CallMethod(

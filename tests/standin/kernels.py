@@ -62,10 +62,17 @@ class Simulated(Kernel):
         simulator.execute(simulator.Call(self._program, arguments, blocks, self.chip))
 
     def time(self, values, blocks, memory_at, warm):
-        return self._time(self._arguments(values, memory_at, lambda at: None), blocks, warm, board.profile())
+        """Of all its tensors, only the experts' counts decide how long a kernel takes."""
+        address = values.get(self.pointer_to("counts"))
+        counts = address and memory_at(address)[: 8 * values["groups"]].tobytes()
+        arguments = self._arguments(values, memory_at, lambda at: counts if at == address else None)
+        return self._time(arguments, counts, blocks, warm, board.profile())
 
     @cache  # noqa: B019
-    def _time(self, arguments, blocks, warm, profile):
+    def _time(self, arguments, counts, blocks, warm, profile):
+        if counts:
+            buffer = simulator.Buffer(np.frombuffer(counts, np.int64).copy())
+            arguments = tuple(buffer if each == counts else each for each in arguments)
         call = simulator.Call(self._program, arguments, blocks, self.chip)
         timing = simulator.Timing(simulator.Activity.of(call, simulator.record_trace(call), warm=warm), profile)
         return timing.latency_us, {pipe: busy / timing.latency_us for pipe, busy in timing.busy_us.items()}

@@ -31,6 +31,7 @@ def build_toolkit(folder):
     (folder / MSPROF_SCRIPT).touch()
     shutil.copyfile(HERE / "msprof", msprof := folder / "tools/profiler/msprof")
     msprof.chmod(0o755)
+    (folder / "bin/msprof").unlink()
     (folder / "bin/msprof").symlink_to(msprof)
     return folder
 
@@ -50,5 +51,5 @@ def _forwarders():
         re.findall(r"^(?:def )?(acl\w+)(?:\(| =)", (HERE / file).read_text(), re.MULTILINE)
         for file in ("runtime.py", "operators.py")
     )
-    lines = [f"FORWARD({name})" for name in calls if not re.search(rf"\b{name}\(", own)]
+    lines = [f"FORWARD({name})" for name in calls if not re.search(rf"\b{name}\b", own)]
     return "\n".join([*lines, *(f"OPERATOR({name})" for name in operators), ""])

@@ -2,8 +2,11 @@
  * something. The rest goes on to the function of the same name in runtime.py or operators.py. */
 #include "cann.c"
 
+#include <pthread.h>
+
 typedef uint64_t word;
-enum { MOST_WORDS = 24, MOST_AXES = 8, NO_CONTEXT = 107002 };
+enum { MOST_WORDS = 24, MOST_AXES = 8, INVALID_DEVICE = 107001, NO_CONTEXT = 107002 };
+static int32_t devices;
 static __thread int32_t current_device = -1;
 
 static int32_t forward(const char *name, const word words[MOST_WORDS]) {
@@ -26,17 +29,43 @@ static int32_t forward(const char *name, const word words[MOST_WORDS]) {
 #define PASS(...) forward(__func__, (word[MOST_WORDS]){__VA_ARGS__})
 #define PASS_ALL PASS(EIGHT(, a), EIGHT(, b), EIGHT(, c))
 #define FORWARD(name) ANY_CALL(name) { return PASS_ALL; }
-#define WORK(name) ANY_CALL(name) { return idle ? 0 : PASS_ALL; }
-#define OPERATOR(name) WORK(name##GetWorkspaceSize) WORK(name)
+#define WORK(name) ANY_CALL(name) { return idle ? 0 : put_off((Work){#name, {EIGHT(, a)}}); }
+#define OPERATOR(name) ANY_CALL(name##GetWorkspaceSize) { return idle ? 0 : PASS_ALL; } WORK(name)
 #define SUCCEED(name) int32_t name(void) { return 0; }
 #define REFUSE(name) int32_t name(void) { return 207000; /* feature not supported */ }
 
+/* torch_npu holds Python's lock while it waits for the thread of its task queue, so that thread must not enter Python.
+ * Its work is put off until Python next hears of any call. */
+typedef struct { const char *name; word words[8]; } Work;
+enum { MOST_WORK = 1 << 16 };
+static Work backlog[MOST_WORK];
+static word added, taken;
+static pthread_mutex_t backlog_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static int32_t put_off(Work work) {
+    pthread_mutex_lock(&backlog_lock);
+    if (added - taken == MOST_WORK) abort();
+    backlog[added++ % MOST_WORK] = work;
+    return pthread_mutex_unlock(&backlog_lock);
+}
+int take_work(Work *work) {
+    pthread_mutex_lock(&backlog_lock);
+    int found = taken < added;
+    if (found) *work = backlog[taken++ % MOST_WORK];
+    pthread_mutex_unlock(&backlog_lock);
+    return found;
+}
+static void catch_up(void) { PASS(0); }
+__attribute__((constructor)) static void watch_launches(void) { before_asking = catch_up; }
+WORK(aclrtMemcpyAsync) WORK(aclrtRecordEvent)
+
 /* Devices. A context is its device's number plus one. */
 int32_t aclrtGetDevice(int32_t *device) { *device = current_device; return current_device < 0 ? NO_CONTEXT : 0; }
+int32_t aclrtGetDeviceCount(int32_t *count) { int32_t code = PASS(WORD count); devices = *count; return code; }
 int32_t aclrtSetDevice(int32_t device) {
-    int32_t code = PASS(device);
-    if (code == 0) current_device = device;
-    return code;
+    if (device >= devices) return INVALID_DEVICE;
+    current_device = device;
+    return 0;
 }
 int32_t aclrtGetCurrentContext(word *context) { *context = current_device + 1; return *context ? 0 : NO_CONTEXT; }
 int32_t aclrtSetCurrentContext(word context) { return aclrtSetDevice(context - 1); }

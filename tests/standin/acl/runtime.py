@@ -1,12 +1,15 @@
-"""CANN's ACL runtime and profiler, on the board of `tests.standin.device`. A stream runs its work at once."""
+"""CANN's ACL runtime and profiler, on the board of `tests.standin.device`."""
 
 import csv
 import ctypes
 import inspect
+import threading
 from ctypes import c_float, c_int32, c_uint64
 from functools import partial
 from itertools import count
 from pathlib import Path
+
+import torch
 
 from ascmm.hardware import chip
 from tests.standin import device as board
@@ -14,11 +17,13 @@ from tests.standin import runtime
 from tests.standin.acl import CANN_VERSION, operators
 
 MOST_WORDS = 24
-INVALID_DEVICE, WAIT_IN_CAPTURE, COPY_IN_CAPTURE = 107001, 107027, 107030
+WAIT_IN_CAPTURE, COPY_IN_CAPTURE = 107027, 107030
 HBM_BYTES = 64 << 30
 EPOCH_US = 1_779_440_805_000_000
 UNITS = {"mac": "cube", "scalar": "scalar", "mte1": "mte1", "mte2": "mte2", "fixpipe": "fixpipe"}
 
+_library = ctypes.PyDLL("libruntime.so")
+_working = threading.RLock()
 _handles = count(0x7F34_0000_0000, 64)
 _executors = {}  # an operator with its arguments, between the two halves of its call
 _graphs = {}  # the tasks of each; while it is captured, they are in board.captures too
@@ -26,19 +31,37 @@ _event_times_us = {}
 _profile_folder = None
 
 
+class Work(ctypes.Structure):
+    _fields_ = [("name", ctypes.c_char_p), ("words", c_uint64 * 8)]
+
+
 def answer(name, device, address):
-    words = list((c_uint64 * MOST_WORDS).from_address(address))
     board.thread.device = None if device < 0 else device
-    if name in globals():
-        function = globals()[name]
-        return function(*words[: len(inspect.signature(function).parameters)]) or 0
+    if not name.endswith("GetWorkspaceSize"):  # that half of an operator's call does not reach the device
+        _finish_backlog()
+    return _call(name, list((c_uint64 * MOST_WORDS).from_address(address))) or 0
+
+
+def _finish_backlog():
+    # This runs inside any of torch's calls, whose modes are not meant for the device's own arithmetic.
+    with _working, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        while _library.take_work(ctypes.byref(work := Work())):
+            _call(work.name.decode(), list(work.words))
+
+
+def _call(name, words):
+    if function := globals().get(name):
+        return function(*words[: len(inspect.signature(function).parameters)])
     if name.endswith("GetWorkspaceSize"):
         task, (size, executor, *_) = operators.bind(name.removesuffix("GetWorkspaceSize"), words)
         _word(size).value, _executors[_new_handle(executor)] = 0, task
-    else:
-        _, _, executor, stream = words[:4]
-        board.submit(stream, _executors.pop(executor))
-    return 0
+        return None
+    _, _, executor, stream = words[:4]
+    return board.submit(stream, _executors.pop(executor))
+
+
+def catch_up():
+    """Comes before each call of PyAsc's."""
 
 
 def aclsysGetCANNVersion(package, version):
@@ -54,12 +77,6 @@ aclrtGetDeviceCount = runtime.rtGetDeviceCount
 aclrtMalloc = runtime.rtMalloc
 aclrtFree = runtime.rtFree
 aclnnNpuFormatCastCalculateSizeAndFormat = operators.describe_format_cast
-
-
-def aclrtSetDevice(device):
-    if device >= board.options.devices:
-        return INVALID_DEVICE
-    return runtime.rtSetDevice(device)
 
 
 def aclGetDeviceCapability(device, kind, value):

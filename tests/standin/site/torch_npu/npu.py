@@ -68,8 +68,6 @@ def set_op_timeout_ms(timeout):
 
 
 class Stream:
-    is_capturing = False
-
     def __init__(self, device=None):
         self.device_index = current_device() if device is None else device
         self.npu_stream = board.new_stream(self.device_index)
@@ -113,30 +111,8 @@ class Event:
         return (end.time_us - self.time_us) / 1000
 
 
-class NPUGraph:
-    """Replays PyAsc launches only, from their very argument blocks."""
-
-    def replay(self):
-        from tests.standin import runtime
-
-        for launch in self.launches:
-            block = bytes.fromhex(launch["block"])
-            runtime.rtKernelLaunch(launch["stub"], launch["blocks"], block, len(block), raw_stream(None))
-
-
-@contextmanager
-def graph(captured):
-    first = len(board.calls)
-    with stream(capturing := Stream()):
-        capturing.is_capturing = True
-        captured.pool = capturing.pool = []  # a graph keeps what was allocated in it
-        yield
-    captured.launches = [each for each in board.calls[first:] if each["call"] != "torch.matmul"]
-    assert {each["call"] for each in captured.launches} <= {"rtKernelLaunch"}, "a graph cannot hold this"
-
-
 def is_current_stream_capturing():
-    return current_stream().is_capturing
+    return False  # graphs are tested over the real torch_npu
 
 
 def manual_seed_all(seed):

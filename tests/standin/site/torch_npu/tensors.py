@@ -23,8 +23,6 @@ def on_device(host):
     memory = host.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), NPU, memory.nbytes())
     storage.host = memory
-    if npu.is_current_stream_capturing():
-        npu.current_stream().pool.append(storage)
     board.allocations[memory.data_ptr()] = memory.nbytes()
     weakref.finalize(storage, board.allocations.pop, memory.data_ptr(), None)
     tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)

@@ -1,0 +1,154 @@
+"""Tuning, profiling, serving and graph capture over the real torch_npu."""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch_npu
+
+import ascmm
+from ascmm.dispatch import routing, warm
+from ascmm.hardware import make_target
+from ascmm.search_spaces import default_config
+from tests.dispatch.calls import VARIANTS, Call
+from tests.dispatch.samples import winner, write
+from tests.standin import acl
+
+SHAPES = (16, 96, 128), (32, 64, 256)
+UPLOADS = {"family": "mdl"}  # it has a tiling to put on the device
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch_npu.npu.config.allow_internal_format = True
+    ascmm.reset_stats()
+
+
+@pytest.fixture
+def table_of(tmp_path):
+    def make(problem, config=UPLOADS, vendor_us=500.0):
+        path = tmp_path / f"{config['family']}.db"
+        return ascmm.load(write(path, [winner(problem, config, backend="npu", vendor_us=vendor_us)]))
+
+    return make
+
+
+def outcome():
+    stats = ascmm.stats()
+    ascmm.reset_stats()
+    return next(iter(stats.fallbacks), None) or stats.last.source
+
+
+def captured(call, table):
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        y = call(table)
+    y.zero_()
+    graph.replay()
+    call.assert_right(y)
+    return outcome()
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """A run on two devices whose first export fails on each."""
+    folder = tmp_path_factory.mktemp("tuned")
+    host = acl.Host(Path(os.environ["ASCEND_HOME_PATH"]), folder, failed_exports=1, vendor_us=80)
+    (folder / "shapes.yaml").write_text(json.dumps(SHAPES))
+    command = "from ascmm.cli import tune_main; tune_main()"
+    options = "--shapes shapes.yaml --backend npu --devices 0,1 --trials 2 --families direct"
+    environment = host.environment | {"TMPDIR": str(folder)}
+    result = subprocess.run(
+        [sys.executable, "-c", command, *options.split()], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return folder, host.calls()
+
+
+def test_two_devices_tune_and_their_winners_are_served(tuned):
+    folder, calls = tuned
+    table = ascmm.load(folder / "tuned.db")
+
+    assert {call["device"] for call in calls if call.get("kernel") == "ascmm_direct"} == {0, 1}
+    for each in table.winners:
+        assert each.vendor_us == pytest.approx(80) and 1 < each.latency_us < 10
+        (call := Call(each.problem, "npu:1")).assert_right(call(table))
+    assert ascmm.stats().exact == len(SHAPES)
+
+
+def test_a_failed_export_keeps_the_profilers_logs(tuned):
+    assert len({log.parents[2] for log in tuned[0].glob("ascmm-profile-*-failed/*/logs/*.log")}) >= 2
+
+
+def test_the_operator_timeout_outlasts_the_lazy_start(tuned):
+    last_by_worker = {call["pid"]: call["seconds"] for call in tuned[1] if call["call"] == "operator timeout"}
+    assert list(last_by_worker.values()) == [30, 30]
+
+
+@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "w4a8"])
+def test_a_kernel_and_the_vendors_op_agree_on_torch_npus_own_tensors(variant, table_of):
+    call = Call.of(variant, (9, 64, 96), device="npu", vendors_nz=True)
+    table = table_of(call.problem, default_config(call.problem, make_target()))
+
+    call.assert_right(call(table))
+    assert outcome() == "exact"
+    call.assert_right(call(table_of(call.problem, {"family": "vendor"})))
+    assert outcome() == "vendor wins"
+
+
+def test_a_launch_keeps_its_place_in_the_task_queue(table_of):
+    call = Call(ascmm.Problem(*SHAPES[0]), "npu")
+    table, x = table_of(call.problem), call.arguments["x"]
+    ascmm.warm_up(table)
+
+    with torch.npu.stream(torch.npu.Stream()):
+        for _ in range(200):
+            x = x * -1
+        call.assert_right(call(table, x=x) * 1)
+    assert outcome() == "exact"
+
+
+def test_a_graph_keeps_its_kernel_after_the_table_is_gone(table_of):
+    call, graph = Call(ascmm.Problem(*SHAPES[0]), "npu"), torch.npu.NPUGraph()
+    table, x = table_of(call.problem), torch.zeros_like(call.arguments["x"])
+    ascmm.warm_up(table)
+    with torch.npu.graph(graph):
+        y = call(table, x=x)
+    assert outcome() == "exact"
+    del table
+    warm._seen.clear()
+    routing._plan.cache_clear()
+    gc.collect()
+    torch.npu.empty_cache()
+
+    x.copy_(call.arguments["x"])
+    graph.replay()
+
+    call.assert_right(y)
+
+
+def test_a_first_call_in_a_capture_falls_back_for_that_call_only(table_of):
+    call = Call(ascmm.Problem(17, 96, 128), "npu")
+    table = table_of(call.problem)
+
+    assert captured(call, table) == "first call in a capture"
+    call(table)
+    assert [outcome(), captured(call, table)] == ["exact", "exact"]
+    ascmm.warm_up(table, m=[19])
+    assert captured(Call(ascmm.Problem(19, 96, 128), "npu"), table) == "nearest"
+    with torch.npu.graph(torch.npu.NPUGraph()), pytest.raises(ascmm.InputError, match="before"):
+        ascmm.warm_up(table, m=[20])
+
+
+def test_a_gain_below_the_host_time_is_taken_in_a_graph_only(table_of):
+    call = Call(ascmm.Problem(*SHAPES[0]), "npu")
+    table = table_of(call.problem, vendor_us=10.5)
+
+    call(table)
+
+    assert [outcome(), captured(call, table)] == ["host time", "exact"]
