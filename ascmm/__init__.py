@@ -29,6 +29,7 @@ _PUBLIC_NAMES = {
     "ascmm.records": ["Config", "KernelProblem", "Problem", "Shape", "Target"],
     "ascmm.search_spaces": ["Family", "Schedule", "load_plugin"],
     "ascmm.report.frames": ["trials"],
+    "ascmm.report.studies": ["study"],
     "ascmm.shapes": ["read_shapes"],
     "ascmm.user_kernels.decorator": ["tunable"],
 }

@@ -12,7 +12,8 @@ import click
 
 from ascmm.errors import AscmmError
 
-COMMANDS = ["tune", "shapes", "measure", "lookup", "report", "check", "export", "merge", "prune", "calibrate", "doctor"]
+COMMANDS = ["tune", "shapes", "measure", "lookup", "report", "explain", "check", "export", "merge", "prune"]
+COMMANDS += ["calibrate", "doctor"]
 
 
 class Commands(click.Group):

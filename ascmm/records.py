@@ -1,9 +1,9 @@
 """The frozen records that pass between the parts."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Hashable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, total_ordering
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Any, ClassVar, Literal, NamedTuple, NoReturn
 
 from ascmm.architectures import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.dtypes import DTYPES
@@ -193,6 +193,14 @@ def problem_from(values: Mapping[str, Any]) -> AnyProblem:
     return KernelProblem(**values) if "operation" in values else Problem(**values)
 
 
+class Origin(NamedTuple):
+    """Where a shape was listed, which tells a report whose counts it may add up."""
+
+    source: str = ""  # the file's path
+    workload: str = ""  # tells apart the models of one path: words for a reader, `#`, and a digest
+    tokens: int = 0  # of the step that calls it, if the file says. An expert's M is not that
+
+
 @dataclass(frozen=True, slots=True)
 class Shape:
     """A problem as a workload lists it. `count` is its calls per forward pass."""
@@ -200,9 +208,24 @@ class Shape:
     problem: AnyProblem
     name: str = ""
     count: int = 1
+    origin: Origin = field(default=Origin(), compare=False, repr=False)
 
     def __post_init__(self) -> None:
         _normalise(self, int, "count")
+
+    @property
+    def layer(self) -> Hashable:
+        """All but its M and its count."""
+        return self.name, replace(self.problem, m=1) if isinstance(self.problem, Problem) else self.problem
+
+
+UNREAD = "unread"  # the operation of a file's rows that name no problem which we know. Its size is their first line
+
+
+class Listing(NamedTuple):
+    shape: Shape
+    skipped: str = ""  # why it is not tuned
+    at_ns: int = 0
 
 
 @dataclass(frozen=True, order=True, slots=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ascmm.operations import roofline_us
-from ascmm.records import AnyProblem, Shape, Target, Winner
+from ascmm.records import AnyProblem, Listing, Shape, Target, Winner
 from ascmm.shapes.coverage import Coverage
 from ascmm.traits import BACKEND_TRAITS
 
@@ -53,6 +53,7 @@ class Outcome:
     skipped: list[Untuned] = field(default_factory=list)
     to_tune: list[Untuned] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)  # of each model and profile
+    listings: list[Listing] = field(default_factory=list)  # the names and counts of each model, unmerged
 
     @property
     def new_trials(self) -> int:

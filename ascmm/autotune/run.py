@@ -3,13 +3,11 @@
 import logging
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
-from operator import attrgetter
 from pathlib import Path
 
 from ascmm.autotune.outcome import OUT_OF_TIME, Case, Outcome, Tuned, Untuned
@@ -22,7 +20,7 @@ from ascmm.db.failures import RETRY, has_failures
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.operations import roofline_us
-from ascmm.records import Winner
+from ascmm.records import Listing, Target, Winner
 from ascmm.search_spaces import family, why_unsupported, why_untunable
 
 log = logging.getLogger(__name__)
@@ -40,7 +38,16 @@ def log_progress(ended: int, total: int, line: str) -> None:
 class Run:
     """Making one reads the database, if there is one, and changes nothing."""
 
-    def __init__(self, cases: Sequence[Case], db: Path, pool: DevicePool, settings: Settings, trials: int) -> None:
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        listings: Sequence[Listing],
+        db: Path,
+        pool: DevicePool,
+        settings: Settings,
+        trials: int,
+    ) -> None:
+        self._listings = listings
         self._cases, self._db, self._pool, self._settings, self._trials = cases, db, pool, settings, trials
         self._winners = {(each.problem, each.target): each for each in (read_winners(db) if db.exists() else [])}
         self._untuned = {case: Untuned(case, why) for case in cases if (why := self._why_skipped(case))}
@@ -68,16 +75,21 @@ class Run:
         with suppress(Halted), self._pool.started(len(self._open_cases(self._trials))), Store(self._db) as store:
             store.begin_run(RETRY if self._settings.retry_failed else "tune")
             for target in dict.fromkeys(case.target for case in self._cases):
-                tunable = (case for case in self._cases if case.target == target and case not in self._untuned)
-                store.add_shapes([case.shape for case in tunable], target)
-            for (target, reason), alike in groupby(self._untuned.values(), attrgetter("case.target", "reason")):
-                store.add_shapes([each.case.shape for each in alike], target, skipped=reason)
+                self._store_listings(store, target)
             try:
                 for trials in _rounds(self._trials, timed=deadline < math.inf):
                     self._run_round(store, trials, deadline, progress)
             finally:
                 self._pool.halt()  # its threads write to the store
         return self._outcome([])
+
+    def _store_listings(self, store: Store, target: Target) -> None:
+        reasons = {case.shape.problem: each.reason for case, each in self._untuned.items() if case.target == target}
+        by_reason = defaultdict(list)
+        for shape, skipped, _ in self._listings:
+            by_reason[skipped or reasons.get(shape.problem, "")].append(shape)
+        for reason, shapes in by_reason.items():
+            store.add_shapes(shapes, target, skipped=reason)
 
     def _run_round(self, store: Store, trials: int, deadline: float, progress: Progress) -> None:
         cases, ended, backend = self._open_cases(trials), 0, self._pool.host.backend

@@ -20,10 +20,10 @@ from ascmm.autotune.search.samplers import SAMPLERS
 from ascmm.autotune.settings import MOST_TRIALS, Settings, read_space_file
 from ascmm.autotune.workers import open_pool
 from ascmm.autotune.workers.host import Host, WorkerOptions
-from ascmm.db.store import combined
+from ascmm.db.listings import combined
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile, load_profile, make_target
-from ascmm.records import KernelProblem, Problem, Shape, Target
+from ascmm.records import KernelProblem, Listing, Problem, Shape, Target
 from ascmm.shapes.reading import Workload
 from ascmm.shapes.values import DEFAULT_DTYPE, parse_size, parse_sizes
 
@@ -77,7 +77,7 @@ def tune(
     if sampler not in SAMPLERS:
         raise InputError(f"unknown sampler {sampler!r}; use one of {', '.join(SAMPLERS)}")
     workload = Workload(dtype=dtype, layout=layout, m=m, tp=tp, ep=ep, engine=engine, **fields)
-    listed = _gather(_listed(shapes), workload)
+    listed, listings = _gather(_listed(shapes), workload)
     for path in _listed(plugins):
         search_spaces.load_plugin(Path(path))
     spelt = families.replace(",", " ").split() if isinstance(families, str) else families
@@ -94,9 +94,9 @@ def tune(
         )
         cases = [Case(shape, target) for target in targets for shape in listed]
         trials = trials or (MOST_TRIALS if sampler == "exhaustive" else host.traits.default_trials)
-        run = Run(cases, Path(db), pool, settings, min(int(trials), MOST_TRIALS))
+        run = Run(cases, listings, Path(db), pool, settings, min(int(trials), MOST_TRIALS))
         outcome = run.dry_run() if dry_run else run.run(deadline, progress)
-    return replace(outcome, coverage=workload.coverage)
+    return replace(outcome, coverage=workload.coverage, listings=listings)
 
 
 def _require_positive(**amounts: float | None) -> None:
@@ -109,8 +109,8 @@ def _listed(items: Any) -> Iterable[Any]:
     return [items] if isinstance(items, str | os.PathLike | Shape | Problem | KernelProblem | Integral) else items
 
 
-def _gather(entries: Iterable[Entry], workload: Workload) -> list[Shape]:
-    """The shapes of all entries, one per problem."""
+def _gather(entries: Iterable[Entry], workload: Workload) -> tuple[list[Shape], list[Listing]]:
+    """The shapes of all entries: one per problem, and as each model lists them."""
     shapes = []
     for entry in entries:
         entry = entry.tolist() if isinstance(entry, np.ndarray) else entry
@@ -129,7 +129,7 @@ def _gather(entries: Iterable[Entry], workload: Workload) -> list[Shape]:
     merged = combined(workload.finish() + shapes)
     if not merged:
         raise InputError("there is no shape to tune")
-    return list(merged.values())
+    return list(merged.values()), [*map(Listing, shapes), *workload.listings()]
 
 
 def _usable_families(wanted: set[str], host: Host) -> tuple[str, ...]:

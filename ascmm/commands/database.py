@@ -8,7 +8,7 @@ from ascmm.commands import options
 from ascmm.db import merging, pruning
 from ascmm.db.store import Store
 from ascmm.report import exporting, tables
-from ascmm.report.results import stored_results
+from ascmm.report.results import stored_sections
 
 
 @click.command()
@@ -16,7 +16,7 @@ from ascmm.report.results import stored_results
 @click.option("--html", type=options.FILE, help="Write one self-contained page instead of printing a table.")
 @options.as_json
 def report(db: Path, html: Path | None, as_json: bool) -> None:
-    """Show the winners, as a table or an HTML page."""
+    """Show what tuning gains and where the time goes, as tables or as an HTML page."""
     if html:
         from ascmm.report.page import write_page  # pandas and matplotlib take a second to load
 
@@ -25,12 +25,12 @@ def report(db: Path, html: Path | None, as_json: bool) -> None:
         if not as_json:
             return
     with Store(db, read_only=True) as store:
-        results = stored_results(store)
+        sections = stored_sections(store)
     if as_json:
-        click.echo(exporting.to_json(results), nl=False)
-    elif results:
-        tables.show(tables.results_table(results))
-    else:
+        click.echo(exporting.to_json(sections), nl=False)
+        return
+    tables.show(tables.report_table([section for section in sections if section.steps]))
+    if not any(section.results for section in sections):
         click.echo(f"{db} holds no winners yet.")
 
 

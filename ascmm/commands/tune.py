@@ -184,7 +184,7 @@ def _print_results(outcome: "Outcome") -> None:
     from ascmm.report.tables import show, winners_table
 
     results = outcome.results
-    show(winners_table([each.winner for each in results], {each.shape for each in results}))
+    show(winners_table([each.winner for each in results], [each.shape for each in outcome.listings]))
     for coverage in outcome.coverage:
         click.echo(coverage)
     click.echo(f"{len(results)} tuned, {len(outcome.skipped)} skipped; {outcome.new_trials} new trials.")

@@ -16,8 +16,11 @@ from typing import Any
 from ascmm.records import RELEASED_FIELDS, AnyProblem, Config, KernelProblem, Problem, Provenance, Target, Winner
 
 FORMAT = "0002"  # the newest migration
-# By migration and table, the text columns that it added. A reader of an older file takes them as empty.
-ADDED_COLUMNS = {("0002", "problems"): ["extra"], ("0002", "shapes"): ["source", "workload", "skipped"]}
+# By migration and table, the columns that it added, as a reader of an older file fills them in.
+ADDED_COLUMNS = {
+    ("0002", "problems"): "'' AS extra",
+    ("0002", "shapes"): "'' AS source, '' AS workload, '' AS skipped, 0 AS tokens",
+}
 
 WINNER_FIGURES = Winner.__slots__[4:]  # the fields after the provenance, which have a column each
 A_TIME = "BETWEEN 1e-6 AND 1e12"  # in microseconds. Text and blobs sort after every number
@@ -64,9 +67,8 @@ def format_of(connection: sqlite3.Connection) -> str:
 def as_newest(connection: sqlite3.Connection, table: str) -> str:
     """SQL for a stored table with the columns of the newest format, whichever format the file has."""
     found = format_of(connection)
-    added = (name for (since, of), names in ADDED_COLUMNS.items() if of == table and since > found for name in names)
-    blanks = "".join(f", '' AS {name}" for name in added)
-    return f"(SELECT *{blanks} FROM main.{table})"
+    added = (columns for (since, of), columns in ADDED_COLUMNS.items() if of == table and since > found)
+    return f"(SELECT {', '.join(['*', *added])} FROM main.{table})"
 
 
 def sound_winners(connection: sqlite3.Connection) -> list[Winner]:

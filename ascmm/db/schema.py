@@ -100,6 +100,7 @@ shapes = Table(
     metadata,
     *_key(),
     *(Column(name, Text, primary_key=True) for name in ("source", "workload", "name", "skipped")),
+    Column("tokens", Integer, primary_key=True),
     *_stamp(primary_key=False),
     *_required(Integer, "count"),
     sqlite_with_rowid=False,

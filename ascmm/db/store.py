@@ -13,34 +13,35 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
-from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from sqlalchemy import Connection, QueuePool, Row, Table, and_, create_engine, func, select, true, union
 from sqlalchemy.dialects.sqlite import insert
 
 from ascmm.db import files, migrations, reader, rows, schema, views
+from ascmm.db.listings import combined, standing
 from ascmm.db.rows import parse_config, row_id
 from ascmm.errors import AscmmError, InputError
-from ascmm.records import AnyProblem, Config, Measurement, Problem, Provenance, Shape, Target, Trial, Winner
+from ascmm.records import (
+    AnyProblem,
+    Config,
+    Listing,
+    Measurement,
+    Origin,
+    Problem,
+    Provenance,
+    Shape,
+    Target,
+    Trial,
+    Winner,
+)
 
 NEEDS_SALVAGE = "the database is damaged; `ascmm merge` can copy its sound rows into a new file"
 
 _TABLES = {Problem: schema.problems, Target: schema.targets, Provenance: schema.provenances, Config: schema.configs}
 _PAST_VIEWS = {"schema_translate_map": {None: "main"}}
 _THROUGH_VIEWS: dict[str, Any] = {"schema_translate_map": {}}
-_LISTED = itemgetter("source", "workload", "skipped", "at_ns")
-
-
-class Listing(NamedTuple):
-    """A shape, as one call of `Store.add_shapes` listed it."""
-
-    shape: Shape
-    source: str
-    workload: str
-    skipped: str
-    at_ns: int
 
 
 class Store:
@@ -98,27 +99,24 @@ class Store:
             connection.execute(insert(schema.runs), run)
         self._run_id = run_id
 
-    def add_shapes(
-        self, shapes: Iterable[Shape], target: Target, *, source: str = "", workload: str = "", skipped: str = ""
-    ) -> None:
-        """Note names and counts. They replace those that the same source and workload gave a problem before.
+    def add_shapes(self, shapes: Iterable[Shape], target: Target, *, skipped: str = "") -> None:
+        """Note names and counts. They replace those that the same origin gave a problem before.
 
-        `source` is a file's name, and `workload` tells the models of one name apart. `skipped` says why the
-        shapes will not be tuned.
+        `skipped` says why the shapes will not be tuned.
         """
-        counts: dict[AnyProblem, Counter[str]] = defaultdict(Counter)
+        counts: dict[AnyProblem, Counter[tuple[Origin, str]]] = defaultdict(Counter)
         for shape in shapes:
             if all(abs(rows.columns_of(shape.problem)[size]) < 2**63 for size in "mnk"):  # SQLite's largest integer
-                counts[shape.problem][shape.name] += shape.count
+                counts[shape.problem][shape.origin, shape.name] += shape.count
         if not counts:
             return
         with self._recording() as connection:
             self._add_records(connection, [target, *counts])
-            listing = {"source": source, "workload": workload, "skipped": skipped}
             batch = []
             for at_ns, problem in enumerate(counts, _next_ns(connection, schema.shapes, true())):
-                row = self._stamp(problem, target, at_ns) | listing
-                batch += [row | {"name": name, "count": count} for name, count in counts[problem].items()]
+                row = self._stamp(problem, target, at_ns) | {"skipped": skipped}
+                for (origin, name), count in counts[problem].items():
+                    batch.append(row | origin._asdict() | {"name": name, "count": count})
             connection.execute(insert(schema.shapes).prefix_with("OR REPLACE"), batch)
 
     def add_trials(self, trials: Iterable[Trial]) -> None:
@@ -193,25 +191,23 @@ class Store:
         return sorted(winners, key=lambda winner: (winner.target, winner.problem))
 
     def listings(self, target: Target | None = None) -> list[Listing]:
-        """Every name and count that a workload last gave a problem, oldest first."""
+        """Every name and count that a model last gave a problem, oldest first."""
         column = schema.shapes.c
-        listing = column["target_id", "problem_id", "source", "workload"]
-        age = func.rank().over(partition_by=[*listing, column.skipped == ""], order_by=column.at_ns.desc())
-        query = select(schema.shapes, age.label("age")).order_by(column.at_ns, column.uuid, column.name)
+        query = select(*column["problem_id", "name", "count", "skipped", "at_ns"], *column[Origin._fields])
+        query = query.order_by(column.at_ns, column.uuid, column.source, column.name)
         with self.reading() as connection:
             problems = records_by_id(connection, Problem)
-            found = connection.execute(query.filter_by(target_id=row_id(target)) if target else query).mappings()
-            return [
-                Listing(Shape(problems[row["problem_id"]], row["name"], row["count"]), *_LISTED(row))
-                for row in found
-                if row["age"] == 1
+            found = connection.execute(query.filter_by(target_id=row_id(target)) if target else query).all()
+        return standing(
+            [
+                Listing(Shape(problems[key], name, count, Origin(*origin)), skipped, at_ns)
+                for key, name, count, skipped, at_ns, *origin in found
             ]
+        )
 
     def shapes(self, target: Target | None = None) -> list[Shape]:
-        """The workload to tune: each problem once, as it was last listed."""
-        listings = [each for each in self.listings(target) if not each.skipped]
-        latest_ns = {each.shape.problem: each.at_ns for each in listings}
-        return list(combined(each.shape for each in listings if each.at_ns == latest_ns[each.shape.problem]).values())
+        """Each problem that was to be tuned, once, with the names and counts of all models."""
+        return list(combined(each.shape for each in self.listings(target) if not each.skipped).values())
 
     def targets(self) -> list[Target]:
         with self.reading() as connection:
@@ -300,21 +296,6 @@ class Store:
         connection.execute(insert(schema.winner_history), row)
         connection.execute(schema.winners.delete().where(_of(schema.winners, *key)))
         return row
-
-
-def combined(shapes: Iterable[Shape]) -> dict[AnyProblem, Shape]:
-    """One shape a problem, with all of its names and the sum of its counts."""
-    entries: dict[AnyProblem, list[Shape]] = {}
-    for shape in shapes:
-        entries.setdefault(shape.problem, []).append(shape)
-    return {
-        problem: Shape(
-            problem,
-            ", ".join(dict.fromkeys(shape.name for shape in alike if shape.name)),
-            sum(shape.count for shape in alike),
-        )
-        for problem, alike in entries.items()
-    }
 
 
 def records_by_id(connection: Connection, kind: type[Problem | Target | Provenance]) -> dict[int, Any]:

@@ -2,12 +2,11 @@
 
 import io
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import matplotlib
 import numpy as np
 import pandas as pd
-from markupsafe import Markup
 from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -18,15 +17,21 @@ from ascmm.records import Problem, Target
 from ascmm.report.results import Result
 from ascmm.report.words import form
 
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # Okabe and Ito's
+_COLOURS = ("#1f86c9", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # after Okabe and Ito
 _GREY = "#b4bac4"
-_INK = "#5b6472"
 
 
-@dataclass(frozen=True)
-class Chart:
-    svg: Markup
-    legend: list[tuple[str, str]] = field(default_factory=list)  # colour, label
+class Chart(NamedTuple):
+    title: str
+    note: str
+    svg: str
+    legend: list[tuple[str, str]]  # colour, label
+
+
+def charts_of(results: Sequence[Result], progress: pd.DataFrame, target: Target) -> list[Chart]:
+    matmuls = [result for result in results if isinstance(result.winner.problem, Problem)]
+    charts = [latency_against_m(matmuls, target), roofline(matmuls, target)] if matmuls else []
+    return [*charts, search_progress(progress, target)] if len(progress) else charts
 
 
 def latency_against_m(results: Sequence[Result], target: Target) -> Chart:
@@ -49,7 +54,7 @@ def latency_against_m(results: Sequence[Result], target: Target) -> Chart:
         axes.plot(*np.transpose(points), ".", color=_GREY, markersize=3, zorder=1.8)
         legend.append((_GREY, "other layers"))
     _log_scales(axes, x_base=2)
-    return Chart(_svg(axes), legend)
+    return Chart("Latency against M", "The costliest layers. Dotted: the hand rule.", _svg(axes), legend)
 
 
 def roofline(results: Sequence[Result], target: Target) -> Chart:
@@ -73,7 +78,7 @@ def roofline(results: Sequence[Result], target: Target) -> Chart:
         dtypes = ", ".join(sorted({problem.dtype for problem in problems}))
         legend.append((colour, f"{dtypes}: peak {peak:.0f} TOP/s, memory {memory_tb_s:g} TB/s"))
     _log_scales(axes, x_base=10)
-    return Chart(_svg(axes), legend)
+    return Chart("Roofline", "A dot is a winner; the line is what the chip allows.", _svg(axes), legend)
 
 
 def search_progress(progress: pd.DataFrame, target: Target) -> Chart:
@@ -85,7 +90,8 @@ def search_progress(progress: pd.DataFrame, target: Target) -> Chart:
     axes.set_yscale("symlog", linthresh=0.01, linscale=0.4)  # the last few per cent matter most
     axes.set_ylim(-0.002, max(0.1, 1.3 * high.max()))
     axes.yaxis.set_major_formatter("{x:,.0%}")
-    return Chart(_svg(axes), [(_COLOURS[0], "the median shape"), (_COLOURS[5], "the middle 80% of shapes")])
+    legend = [(_COLOURS[0], "the median shape"), (_COLOURS[5], "the middle 80% of shapes")]
+    return Chart("Search progress", "Where the curve still falls at its end, more trials will pay.", _svg(axes), legend)
 
 
 def _kind(target: Target) -> str:
@@ -93,12 +99,12 @@ def _kind(target: Target) -> str:
 
 
 def _axes(x_label: str, y_label: str) -> Axes:
-    axes = Figure(figsize=(6, 3.7), layout="constrained").subplots()
-    axes.set_xlabel(x_label, color=_INK)
-    axes.set_ylabel(y_label, color=_INK)
+    axes = Figure(figsize=(4.6, 3.2), layout="constrained").subplots()
+    axes.set_xlabel(x_label)
+    axes.set_ylabel(y_label)
     axes.spines[:].set_visible(False)
-    axes.tick_params(which="both", length=0, labelcolor=_INK, labelsize=9)
-    axes.grid(color="#e7e9ed")
+    axes.tick_params(which="both", length=0, labelsize=9)
+    axes.grid(color=_GREY, alpha=0.3)  # on either theme; the page colours the text
     axes.set_axisbelow(True)
     return axes
 
@@ -114,9 +120,10 @@ def _log_scales(axes: Axes, *, x_base: int) -> None:
         axis.set_major_formatter("{x:,.10g}")
 
 
-def _svg(axes: Axes) -> Markup:
+def _svg(axes: Axes) -> str:
     text = io.StringIO()
     assert isinstance(axes.figure, Figure)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ascmm"}):
-        axes.figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        axes.figure.savefig(text, format="svg", transparent=True, metadata=metadata)
+    return text.getvalue()[text.getvalue().index("<svg") :]

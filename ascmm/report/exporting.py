@@ -11,7 +11,8 @@ from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
 from ascmm.hardware import make_target
 from ascmm.records import RELEASED_FIELDS, Config, Problem, Provenance, Winner
-from ascmm.report.results import Result, stored_results
+from ascmm.report.results import Result, Section, stored_sections
+from ascmm.report.steps import Step
 from ascmm.shapes.table import as_text
 
 _FIGURES = ("config", "latency_us", "spread_us", "baseline_us", "vendor_us", "bounding_pipe", "tied")
@@ -29,17 +30,33 @@ def export(db: Path | str, output: Path | str) -> int:
     to_text = {".csv": _to_csv, ".json": to_json}.get(output.suffix.lower())
     with Store(db, read_only=True) as store:
         refuse_to_replace(output, [store.path], snapshot=not to_text)
-        results = stored_results(store)
-        publish(output, to_text(results) if to_text else store.snapshot())
-    return len(results)
+        sections = stored_sections(store)
+        publish(output, to_text(sections) if to_text else store.snapshot())
+    return sum(len(section.results) for section in sections)
 
 
-def to_json(results: list[Result]) -> str:
-    return json.dumps({"results": [_record(result) for result in results]}, indent=2) + "\n"
+def to_json(sections: list[Section]) -> str:
+    steps = [_step(section, step) for section in sections for step in section.steps]
+    return json.dumps({"results": _records(sections), "steps": steps}, indent=2) + "\n"
 
 
-def _to_csv(results: list[Result]) -> str:
-    records, text = list(map(_record, results)), io.StringIO()
+def _step(section: Section, step: Step) -> dict[str, Any]:
+    shapes = [
+        {"name": shape.name, "count": shape.count, **shape.problem.to_dict()}
+        | {"latency_us": winner and winner.latency_us, "skipped": skipped or None}
+        for shape, winner, skipped in step.rows
+    ]
+    target = asdict(section.target) | {"simulated": section.target.simulated}
+    return {"model": step.model, "m": step.m or None, **target, **step.gain(section.target)._asdict(), "shapes": shapes}
+
+
+def _records(sections: list[Section]) -> list[dict[str, Any]]:
+    by_target = sorted(sections, key=lambda section: section.target)
+    return [_record(result) for section in by_target for result in section.results.values()]
+
+
+def _to_csv(sections: list[Section]) -> str:
+    records, text = _records(sections), io.StringIO()
     columns = dict.fromkeys(name for record in records or [_record(_ANY_RESULT)] for name in record)
     csv.writer(text).writerows([columns, *([_cell(record.get(name)) for name in columns] for record in records)])
     return text.getvalue()

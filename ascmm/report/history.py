@@ -1,6 +1,5 @@
 """What a target's history tells: what the last run changed, and how the search went."""
 
-import re
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
@@ -13,8 +12,9 @@ from ascmm.db.merging import winners_from_history
 from ascmm.db.rows import parse_config, row_id
 from ascmm.db.store import Store, records_by_id
 from ascmm.records import AnyProblem, Config, Problem, Provenance, Target, Winner
+from ascmm.report.explaining import kind_of_failure
 
-_NUMBER = re.compile(r"(?<![A-Za-z])\d+(\.\d+)?(e[-+]?\d+)?")  # but not the 0 of L0B
+LEAST_CHANGE = 0.02  # of a winner that was timed again. A rival must lead by as much to replace it
 KINDS = ("dropped", "replaced", "timed again", "new")  # in the order that they deserve attention
 
 
@@ -37,6 +37,14 @@ class Change:
     def growth(self) -> float:
         """The change of latency as a share of the old one."""
         return self.winner.latency_us / self.old_us - 1 if self.winner and self.old_us else 0.0
+
+    @property
+    def is_real(self) -> bool:
+        """Another config, or a time that moved by more than noise does."""
+        if self.kind != "timed again":
+            return True
+        assert self.winner and self.old_us
+        return abs(self.growth) > max(LEAST_CHANGE, self.winner.spread_us / self.old_us)
 
 
 @dataclass(frozen=True)
@@ -62,11 +70,8 @@ def last_run(store: Store, target: Target, winners: list[Winner]) -> LastRun | N
             if row.target_id == target_id
         }
     now = {winner.problem: winner for winner in winners}
-    changes = [
-        Change(problem, now.get(problem), *before.get(problem, ()))
-        for problem in now | before
-        if problem not in now or before.get(problem) != (now[problem].config, now[problem].latency_us)
-    ]
+    pairs = (Change(problem, now.get(problem), *before.get(problem, ())) for problem in now | before)
+    changes = [change for change in pairs if change.is_real]
     changes.sort(key=lambda change: (KINDS.index(change.kind), -abs(change.growth)))
     return LastRun(started_ns, all(run.ended_ns for run in runs), not before, changes)
 
@@ -115,7 +120,7 @@ def search_of(store: Store, target: Target, winners: list[Winner]) -> Search:
 
 
 def _failures(failed: pd.DataFrame, problems: dict[int, AnyProblem]) -> list[Failure]:
-    kinds = failed.reason.map(lambda reason: _NUMBER.sub("#", reason))
+    kinds = failed.reason.map(kind_of_failure)
     groups = failed.groupby(["status", kinds.rename("kind")]).agg(
         trials=("reason", "size"),
         shapes=("problem_id", "nunique"),

@@ -1,10 +1,12 @@
-"""The report as one HTML page that needs no other file."""
+"""The report as one HTML page that needs no other file.
 
-import inspect
+Every figure is worked out here, and goes into the page as JSON. Its script draws only the rows that are in view,
+which keeps it quick however many shapes there are.
+"""
+
 import time
 from collections import Counter
 from dataclasses import asdict, replace
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,57 +14,102 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
-from ascmm.records import Problem, Provenance, Target
+from ascmm.records import AnyProblem, Config, Problem, Provenance
 from ascmm.report import charts, words
-from ascmm.report.history import last_run, search_of
-from ascmm.report.results import Result, Saving, saving, stored_results, typical
+from ascmm.report.explaining import Explainer, Explanation, Timing
+from ascmm.report.history import Change, last_run, search_of
+from ascmm.report.results import Result, Section, stored_sections
+from ascmm.report.steps import where_unread
+
+
+class _Numbering(dict[Any, int]):
+    """Numbers each key as it is first asked for, so that the page holds it once."""
+
+    def __missing__(self, key: Any) -> int:
+        return self.setdefault(key, len(self))
 
 
 def write_page(db: Path | str, output: Path | str) -> None:
+    configs = _Numbering({None: 0})
     with Store(db, read_only=True) as store:
         refuse_to_replace(output, [store.path])
-        results = stored_results(store)
-        targets = sorted(store.targets(), key=lambda target: (target.simulated, target.soc, -target.cores))
-        sections = [
-            _section(store, target, [result for result in results if result.winner.target == target])
-            for target in targets
-        ]
-    template = _environment().get_template("page.html")
-    publish(Path(output), template.render(database=store.path.name, written_ns=time.time_ns(), sections=sections))
+        targets = [_target(store, section, configs) for section in stored_sections(store)]
+    report = {"targets": targets, "configs": list(configs), "pipes": words.PIPES, "baselines": words.BASELINES}
+    environment = Environment(loader=PackageLoader("ascmm.report"), autoescape=True, undefined=StrictUndefined)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    template = environment.get_template("page.html")
+    publish(Path(output), template.render(database=store.path.name, written=_moment(time.time_ns()), report=report))
 
 
-def _section(store: Store, target: Target, results: list[Result]) -> dict[str, Any]:
-    """All that the page says of one target. Nothing is summed or ranked across targets."""
-    winners = [result.winner for result in results]
-    matmuls = [result for result in results if isinstance(result.winner.problem, Problem)]
-    won = {winner.problem for winner in winners}
-    shapes = store.shapes(target)
-    search = search_of(store, target, winners)
+def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, Any]:
+    target, results, places = section.target, section.results, _Numbering()
+    winners = [result.winner for result in results.values()]
+    steps = [
+        {"model": step.model, "m": step.m, "total_us": step.total_us, "unread_rows": step.unread_rows}
+        | step.gain(target)._asdict()
+        | {"rows": [(places[shape.problem], shape.name, shape.count, skipped) for shape, _, skipped in step.rows]}
+        for step in section.steps
+    ]
+    run, search = last_run(store, target, winners), search_of(store, target, winners)
+    history = run and {
+        "began": _moment(run.started_ns),
+        "finished": run.finished,
+        "first": run.first,
+        "changes": [_change(change, places, configs) for change in run.changes if not run.first],
+    }
+    failures = [vars(each) | {"problem": places[each.problem]} for each in search.failures]
+    explainer, shapes = Explainer(store, target), []
+    for problem in places:
+        why = explainer.explain(problem, results[problem].winner if problem in results else None)
+        shapes.append(_shape(problem) | _why(why, configs) | (_figures(results[problem]) if why.winner else {}))
     return {
-        "target": target,
-        "results": results,
-        "names": {shape.problem: shape.name for shape in shapes},
-        "unwon": [shape for shape in shapes if shape.problem not in won],
-        "saving": saving(results),
-        "vendor_saving": saving(results, "vendor_us"),
-        "passes": _savings_by_m(matmuls),
-        "over_hand_rule": typical(result.over_hand_rule for result in results),
-        "over_vendor": typical(result.over_vendor for result in results),
-        "roofline_share": typical(result.roofline_share for result in results),
+        "label": str(target),
+        "group": str(replace(target, cores=0)),  # equal where only the core count differs
+        "cores": target.cores,
+        "simulated": target.simulated,
+        "source": words.source_of_times(target),
+        "shapes": shapes,
+        "steps": steps,
+        "unread": [(where_unread(each.shape), each.skipped) for each in section.unread],
+        "history": history,
+        "trials": search.trials,
+        "failures": failures,
         "toolchains": Counter(_toolchain(winner.provenance) for winner in winners).most_common(),
-        "last_run": last_run(store, target, winners),
-        "search": search,
-        "latency_chart": matmuls and charts.latency_against_m(matmuls, target),
-        "roofline_chart": matmuls and charts.roofline(matmuls, target),
-        "progress_chart": len(search.progress) and charts.search_progress(search.progress, target),
+        "charts": charts.charts_of(list(results.values()), search.progress, target),
     }
 
 
-def _savings_by_m(results: list[Result]) -> dict[int, Saving]:
-    def m(result: Result) -> int:
-        return result.winner.problem.m
+def _shape(problem: AnyProblem) -> dict[str, Any]:
+    sizes = {axis: getattr(problem, axis) for axis in "mnk"} if isinstance(problem, Problem) else dict(problem.sizes)
+    return {"size": words.sizes(problem), "form": words.form(problem), "sizes": sizes}
 
-    return {rows: total for rows, alike in groupby(sorted(results, key=m), m) if (total := saving(alike))}
+
+def _figures(result: Result) -> dict[str, Any]:
+    winner = result.winner
+    baseline = words.VENDORS_OP if winner.vendor_us else words.baseline_name(winner.problem)
+    figures = {"us": winner.latency_us, "brief": words.brief(winner.config), "tied": winner.tied}
+    figures |= {"baseline": baseline, "baseline_us": winner.vendor_us or winner.baseline_us}
+    return figures | {"roofline": result.roofline_share, "stale": result.stale, "slower_us": result.slower_us}
+
+
+def _why(why: Explanation, configs: _Numbering) -> dict[str, Any]:
+    def row(role: str, timing: Timing) -> tuple[Any, ...]:
+        spread_us = timing.spread_us and round(timing.spread_us, 3)
+        return role, configs[timing.config], round(timing.latency_us, 4), spread_us, timing.samples
+
+    return {
+        "summary": why.summary if why.winner or why.tried else "",
+        "timings": [row(*each) for each in why.timings],
+        "pipe": why.bounding_pipe,
+        "pipes": {pipe: round(share, 3) for pipe, share in why.pipe_shares.items() if share},
+        "failures": [(each.status, each.configs, each.reason, configs[each.config]) for each in why.failures],
+    }
+
+
+def _change(change: Change, places: _Numbering, configs: _Numbering) -> dict[str, Any]:
+    new: Config | None = change.winner.config if change.winner else None
+    facts = {"shape": places[change.problem], "kind": change.kind, "old_us": change.old_us}
+    return facts | {"old": configs[change.old_config], "new": configs[new]}
 
 
 def _toolchain(provenance: Provenance) -> str:
@@ -70,19 +117,5 @@ def _toolchain(provenance: Provenance) -> str:
     return ", ".join(f"{part} {version}" for part, version in versions.items() if version)
 
 
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("ascmm.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= dict(inspect.getmembers(words, inspect.isfunction))
-    environment.filters |= {
-        "signed_percent": "{:+.1%}".format,
-        "number": "{:,}".format,
-        "tenths": "{:,.1f}".format,
-        "moment": lambda at_ns: time.strftime("%a %d %b %Y, %H:%M %Z", time.localtime(at_ns / 1e9)),
-    }
-    return environment
+def _moment(at_ns: int) -> str:
+    return time.strftime("%a %d %b %Y, %H:%M %Z", time.localtime(at_ns / 1e9))

@@ -1,20 +1,19 @@
 """A winner as a reader wants it: beside its name, its count and the ratios that say how good it is."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import groupby
-from statistics import geometric_mean
 
 from sqlalchemy import and_, select
 
 from ascmm import provenance
 from ascmm.db import schema
+from ascmm.db.listings import combined
 from ascmm.db.rows import row_id
-from ascmm.db.store import Store, combined, records_by_id
+from ascmm.db.store import Store, records_by_id
 from ascmm.errors import InputError
 from ascmm.operations import roofline_us
-from ascmm.records import AnyProblem, Problem, Provenance, Shape, Target, Winner
+from ascmm.records import AnyProblem, Listing, Problem, Provenance, Target, Winner
+from ascmm.report.steps import Step, steps_of, unread_rows
 from ascmm.search_spaces import fingerprint
 
 
@@ -27,14 +26,6 @@ class Result:
     slower_us: float | None = None  # its time when `check` last found it slower
 
     @property
-    def over_hand_rule(self) -> float | None:
-        return self.winner.baseline_us / self.winner.latency_us if self.winner.baseline_us else None
-
-    @property
-    def over_vendor(self) -> float | None:
-        return self.winner.vendor_us / self.winner.latency_us if self.winner.vendor_us else None
-
-    @property
     def roofline_us(self) -> float | None:
         """None for an operation that is not loaded."""
         return roofline_us(self.winner.problem, self.winner.target) or None
@@ -45,56 +36,36 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Saving:
-    """The time of some shapes, each as often as its count says, before tuning and after."""
+class Section:
+    """What a report says of one target. Nothing is summed or ranked across targets."""
 
-    shapes: int
-    before_us: float
-    tuned_us: float
-
-    @property
-    def saved_us(self) -> float:
-        return self.before_us - self.tuned_us
-
-    @property
-    def share(self) -> float:
-        return self.saved_us / self.before_us
+    target: Target
+    results: dict[AnyProblem, Result]  # in the order of the workload
+    steps: list[Step]
+    unread: list[Listing]
 
 
-def results_of(winners: Iterable[Winner], shapes: Iterable[Shape] = ()) -> list[Result]:
-    """The winners in the order given, named and counted by the shapes."""
-    listed = combined(shapes)
-    pairs = ((winner, listed.get(winner.problem, Shape(winner.problem))) for winner in winners)
-    return [Result(winner, shape.name, shape.count) for winner, shape in pairs]
+def section_of(target: Target, winners: list[Winner], listings: list[Listing]) -> Section:
+    shapes = combined(each.shape for each in listings if not each.skipped)
+    won = {winner.problem: winner for winner in winners}
+    results = {
+        problem: Result(won[problem], each.name, each.count) for problem, each in shapes.items() if problem in won
+    }
+    results |= {problem: Result(winner) for problem, winner in won.items() if problem not in results}
+    return Section(target, results, steps_of(listings, winners), unread_rows(listings))
 
 
-def stored_results(store: Store) -> list[Result]:
-    """Every winner, a target at a time, in the order of its workload."""
-    results, is_stale = [], cache(_is_stale)
-    for target, winners in groupby(store.winners(), lambda winner: winner.target):
-        shapes = store.shapes(target)
-        unplaced = {winner.problem: winner for winner in winners}
-        listed = [unplaced.pop(shape.problem) for shape in shapes if shape.problem in unplaced]
+def stored_sections(store: Store) -> list[Section]:
+    """Measured targets first, and of a chip's core counts the largest."""
+    winners, is_stale, sections = store.winners(), cache(_is_stale), []
+    for target in sorted(store.targets(), key=lambda each: (each.simulated, each.backend, each.soc, -each.cores)):
+        own = [winner for winner in winners if winner.target == target]
+        sections.append(section := section_of(target, own, store.listings(target)))
         slower_us = _slower_times_us(store, target)
-        for result in results_of([*listed, *unplaced.values()], shapes):
-            winner = result.winner
-            stale = is_stale(winner.provenance, target.backend, winner.config.family)
-            results.append(replace(result, stale=stale, slower_us=slower_us.get(winner.problem)))
-    return results
-
-
-def saving(results: Iterable[Result], against: str = "baseline_us") -> Saving | None:
-    """Against the hand rule, or `vendor_us`. Shapes without that time are left out of both sums."""
-    known = [result for result in results if getattr(result.winner, against)]
-    before_us = sum(result.count * getattr(result.winner, against) for result in known)
-    tuned_us = sum(result.count * result.winner.latency_us for result in known)
-    return Saving(len(known), before_us, tuned_us) if before_us else None
-
-
-def typical(ratios: Iterable[float | None]) -> float | None:
-    """The geometric mean of those that are known."""
-    known = [ratio for ratio in ratios if ratio]
-    return geometric_mean(known) if known else None
+        for problem, result in section.results.items():
+            stale = is_stale(result.winner.provenance, target.backend, result.winner.config.family)
+            section.results[problem] = replace(result, stale=stale, slower_us=slower_us.get(problem))
+    return sections
 
 
 def _is_stale(stored: Provenance, backend: str, family: str) -> bool:

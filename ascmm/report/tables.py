@@ -1,8 +1,10 @@
-"""Winners as tables for the terminal."""
+"""Winners, and why they won, for the terminal."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
 
 from rich import box
 from rich.cells import cell_len, set_cell_size
@@ -12,25 +14,63 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from ascmm.records import Problem, Shape, Winner
-from ascmm.report.results import Result, results_of, saving
-from ascmm.report.words import brief, duration, form, percent, ratio, sizes, source_of_times
+from ascmm.records import Listing, Shape, Winner
+from ascmm.report.explaining import Explanation, Timing
+from ascmm.report.results import Section, section_of
+from ascmm.report.steps import Row, Step, where_unread
+from ascmm.report.words import (
+    PIPES,
+    brief,
+    duration,
+    form,
+    percent,
+    printable,
+    ratio,
+    sizes,
+    source_of_times,
+)
 
 _PIPE_COLUMNS = 1000  # in a file or a pipe nothing wraps, so that a shape is one line for grep
+_SPARE_COLUMNS = ("roof-\nline", "count", "count x\ntime")  # left out, in this order, where a terminal is narrow
 
 
 def winners_table(winners: Iterable[Winner], shapes: Iterable[Shape] = ()) -> RenderableType:
-    """One table a target, in the order given. `shapes` gives the winners their names and counts."""
-    return results_table(results_of(winners, shapes))
+    """As a run ends. `shapes` gives the winners their names, counts and models."""
+    winners, listings = list(winners), list(map(Listing, shapes))
+    targets = dict.fromkeys(winner.target for winner in winners)
+    sections = [section_of(each, [w for w in winners if w.target == each], listings) for each in targets]
+    return report_table(sections, list_skipped=False)
 
 
-def results_table(results: Sequence[Result]) -> RenderableType:
+def report_table(sections: Sequence[Section], *, list_skipped: bool = True) -> RenderableType:
+    """For each target, a table a model, and below it the gain at each M."""
     parts: list[RenderableType] = []
-    for target in dict.fromkeys(result.winner.target for result in results):
-        own = [result for result in results if result.winner.target == target]
-        parts += [Text(), Text(str(target), "bold"), Text(source_of_times(target))]
-        parts += [_table(own), *map(Text, _notes(own))]
+    for section in sections:
+        parts += [Text(), Text(str(section.target), "bold"), Text(source_of_times(section.target))]
+        for model, alike in groupby(section.steps, attrgetter("model")):
+            steps = list(alike)
+            if rows := [_cells(section, step, row) for step in steps for row in step.rows if row.winner]:
+                grid = _grid(rows, words=("name", "MxNxK", "type", "winner", "state"))
+                parts += [Text(), Text(printable(model), "bold"), grid]
+                parts += [Text(_gain(section, step)) for step in steps if step.m]
+        notes = [*_notes(section), *(_skipped(section) if list_skipped else ())]
+        parts += _lines([""] * bool(notes) + notes)
     return Group(*parts[1:])
+
+
+def explanation_table(why: Explanation) -> RenderableType:
+    lines = [str(why.target), source_of_times(why.target), "", why.summary]
+    if why.winner:
+        lines += [f"Winner: {why.winner.config}"]
+    if pipe := why.bounding_pipe:
+        shares = sorted(why.pipe_shares.items(), key=lambda item: -item[1])
+        busy = ", ".join(f"{name} {percent(share)}" for name, share in shares if share)
+        lines += [f"Bound by {pipe}, which {PIPES.get(pipe, 'is busiest')}." + (busy and f" Busy: {busy}.")]
+    rows = [_timing_cells(why, role, timing) for role, timing in why.timings]
+    table = [Text(), _grid(rows, words=("", "differs in"))] if rows else []
+    failures = [f"{each.configs} {each.status}, such as {each.config}: {each.reason}" for each in why.failures]
+    heading = Text(printable(str(why.problem)), "bold")
+    return Group(heading, *_lines(lines), *table, *_lines([""] * bool(failures) + failures))
 
 
 def show(table: RenderableType) -> None:
@@ -38,23 +78,45 @@ def show(table: RenderableType) -> None:
     Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS).print(table)
 
 
-def _table(results: Sequence[Result]) -> RenderableType:
-    only_matmuls = all(isinstance(result.winner.problem, Problem) for result in results)
-    words: dict[str, Callable[[Result], str]] = {
-        "name": lambda result: "".join(c if c.isprintable() else " " for c in result.name),
-        "MxNxK" if only_matmuls else "shape": lambda result: sizes(result.winner.problem),
-        "type": lambda result: form(result.winner.problem),
-        "winner": lambda result: brief(result.winner.config) + " ~" * result.winner.tied,
-        "state": lambda result: ", ".join(["stale"] * result.stale + ["slower"] * bool(result.slower_us)),
+def _cells(section: Section, step: Step, row: Row) -> dict[str, str]:
+    result = section.results[row.shape.problem]
+    winner = result.winner
+    return {
+        "name": printable(row.shape.name),
+        "MxNxK": sizes(winner.problem) if step.m else "",
+        "type": form(winner.problem) if step.m else str(winner.problem),
+        "winner": brief(winner.config) + " ~" * winner.tied,
+        "state": ", ".join(["stale"] * result.stale + ["slower"] * bool(result.slower_us)),
+        "count": f"{row.shape.count:,}",
+        "time\n(us)": f"{winner.latency_us:.1f}",
+        "count x\ntime": f"{row.total_us:.1f}",
+        "of\nstep": percent(row.total_us and row.total_us / step.total_us),
+        "vs\nvendor": ratio(winner.vendor_us and winner.vendor_us / winner.latency_us),
+        "vs\nrule": ratio(winner.baseline_us and winner.baseline_us / winner.latency_us),
+        "roof-\nline": percent(result.roofline_share),
     }
-    figures: dict[str, Callable[[Result], str]] = {
-        "time\n(us)": lambda result: f"{result.winner.latency_us:.1f}",
-        "vs\nrule": lambda result: ratio(result.over_hand_rule),
-        "vs\nvendor": lambda result: ratio(result.over_vendor),
-        "roof-\nline": lambda result: percent(result.roofline_share),
+
+
+def _timing_cells(why: Explanation, role: str, timing: Timing) -> dict[str, str]:
+    knobs = why.differences(timing).items()
+    return {
+        "": role,
+        "time\n(us)": f"{timing.latency_us:.2f}",
+        "margin": "" if timing is why.winner else f"{why.margin(timing):+.1%}",
+        "spread\n(us)": "" if timing.spread_us is None else f"{timing.spread_us:.2f}",
+        "samples": str(timing.samples or ""),
+        "differs in": printable(" ".join(value if name == "family" else f"{name}={value}" for name, value in knobs)),
     }
-    columns = {heading: list(map(cell, results)) for heading, cell in (words | figures).items()}
-    return _Grid({heading: cells for heading, cells in columns.items() if any(cells)}, set(figures))
+
+
+def _lines(lines: Iterable[str]) -> list[Text]:
+    return [Text(printable(line)) for line in lines]
+
+
+def _grid(rows: Sequence[dict[str, str]], *, words: Sequence[str]) -> RenderableType:
+    """Without the columns that are empty. Those that are not `words` are figures."""
+    columns = {heading: [row[heading] for row in rows] for heading in rows[0]}
+    return _Grid({heading: cells for heading, cells in columns.items() if any(cells)}, columns.keys() - set(words))
 
 
 @dataclass(frozen=True)
@@ -65,10 +127,13 @@ class _Grid:
     figures: set[str]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        padded = [self._padded(heading) for heading in self.columns]
-        top, bottom, *lines = map("  ".join, zip(*padded, strict=True))
-        if len(bottom) > options.max_width:
-            yield self._wrapping()
+        padded = {heading: self._padded(heading) for heading in self.columns}
+        for spare in _SPARE_COLUMNS:
+            if sum(cell_len(cells[0]) + 2 for cells in padded.values()) - 2 > options.max_width:
+                padded.pop(spare, None)
+        top, bottom, *lines = ("  ".join(cells).rstrip() for cells in zip(*padded.values(), strict=True))
+        if max(map(cell_len, [bottom, *lines])) > options.max_width:
+            yield self._wrapping(list(padded))
         else:
             yield Segment(f"{top}\n{bottom}\n", Style(bold=True))
             yield Segment("\n".join(["─" * len(bottom), *lines, ""]))
@@ -79,28 +144,41 @@ class _Grid:
         width = max(map(cell_len, cells))
         return [cell.rjust(width) if heading in self.figures else set_cell_size(cell, width) for cell in cells]
 
-    def _wrapping(self) -> Table:
+    def _wrapping(self, headings: list[str]) -> Table:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-        for heading in self.columns:
+        for heading in headings:
             if heading in self.figures:
                 table.add_column(heading, justify="right", no_wrap=True)
             else:
                 table.add_column(heading, overflow="fold", no_wrap=heading == "MxNxK")
-        for row in zip(*self.columns.values(), strict=True):
+        for row in zip(*(self.columns[heading] for heading in headings), strict=True):
             table.add_row(*map(Text, row))  # Text is never read as markup
         return table
 
 
-def _notes(results: Sequence[Result]) -> Iterable[str]:
+def _gain(section: Section, step: Step) -> str:
+    gain = step.gain(section.target)
+    if not gain.tuned_us:
+        return f"M = {step.m:,}: nothing is tuned."
+    line = f"M = {step.m:,}: {duration(gain.tuned_us)} a step{' (simulated)' * section.target.simulated}"
+    if gain.baseline_us:
+        line += f", {ratio(gain.speed_up)} the speed of {gain.baseline} ({duration(gain.baseline_us)})"
+    return line + (f"; {percent(gain.uncovered)} of the step is not covered." if gain.uncovered else ".")
+
+
+def _notes(section: Section) -> Iterator[str]:
+    results = section.results.values()
     if any(result.winner.tied for result in results):
-        yield "~ tied with its closest rival"
+        yield "~ tied with its closest rival, which `ascmm explain M N K` names"
     if stale := sum(result.stale for result in results):
         yield f"{stale:,} stale: the toolchain or the kernel has changed since; tune again."
     if slower := sum(bool(result.slower_us) for result in results):
         yield f"{slower:,} slower than shown, as `ascmm check` found; tune again."
-    label = "Simulated total" if results[0].winner.target.simulated else "Total"
-    for rival, against in (("the hand rule", "baseline_us"), ("the vendor", "vendor_us")):
-        if total := saving(results, against):
-            before, tuned = duration(total.before_us), duration(total.tuned_us)
-            change = f"{total.share:.0%} saved" if total.share >= 0 else f"{-total.share:.0%} lost"
-            yield f"{label} by count: {tuned}; {rival} takes {before} ({change})."
+
+
+def _skipped(section: Section) -> Iterator[str]:
+    for step in section.steps:
+        for shape, _, reason in (row for row in step.rows if row.skipped):
+            yield f"Not tuned: {' '.join(filter(None, [shape.name, str(shape.problem)]))} ({step.model}): {reason}"
+    for each in section.unread:
+        yield f"Not read: {where_unread(each.shape)}: {each.skipped}"

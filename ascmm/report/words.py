@@ -1,9 +1,33 @@
 """How the table and the page spell things."""
 
 from dataclasses import replace
+from typing import Any
 
 from ascmm.hardware import chip
 from ascmm.records import AnyProblem, Config, Problem, Target
+
+VENDORS_OP, HAND_RULE, CATLASS = "the vendor's op", "the hand rule", "CATLASS's tiling"
+BASELINES = {
+    VENDORS_OP: "The vendor's op is what torch_npu runs without ascmm.",
+    HAND_RULE: "The hand rule is the fixed tiling of PyAsc's example, not what a server runs: tune on an NPU for that.",
+    CATLASS: "CATLASS's tiling, from the vendor's template library, runs on our kernel where the hand rule has none.",
+}
+PIPES = {
+    "mte2": "loads from global memory",
+    "mte1": "moves from L1 to the cube",
+    "cube": "multiplies",
+    "fixpipe": "stores the cube's results",
+    "scalar": "issues instructions",
+    "vector": "computes on vectors",
+    "mte3": "stores the vector core's results",
+}
+
+
+def baseline_name(problem: AnyProblem) -> str:
+    """Of the config whose time is a winner's `baseline_us`."""
+    if not isinstance(problem, Problem):
+        return "its operation's baseline"
+    return CATLASS if problem.variants else HAND_RULE
 
 
 def source_of_times(target: Target) -> str:
@@ -23,7 +47,17 @@ def contrast(config: Config, other: Config | None) -> str:
     """`brief`, and where that would read the same for both, the knobs that differ."""
     if other is None or brief(other) != brief(config):
         return brief(config)
-    return brief(config) + "".join(f" {name}={value}" for name, value in config.items() if other.get(name) != value)
+    return " ".join([brief(config), *(f"{name}={value}" for name, value in differences(config, other).items())])
+
+
+def differences(config: Config, other: Config) -> dict[str, Any]:
+    """What `config` sets otherwise: all of it, if the families differ."""
+    return {name: value for name, value in config.items() if config.family != other.family or other.get(name) != value}
+
+
+def printable(text: str) -> str:
+    """For a terminal, which would obey a control character."""
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def duration(time_us: float) -> str:
@@ -43,8 +77,12 @@ def form(problem: AnyProblem) -> str:
     return " ".join(word for word in str(problem).removeprefix(sizes(problem)).split() if word != "nk")
 
 
-def percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.0%}"
+def percent(share: float | None, digits: int = 0) -> str:
+    """A share that is not nothing never reads as 0%."""
+    if share is None:
+        return ""
+    least = 10 ** -(digits + 2)
+    return f"<{least:.{digits}%}" if 0 < share < least else f"{share:.{digits}%}"
 
 
 def ratio(speed_up: float | None) -> str:

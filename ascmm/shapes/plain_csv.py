@@ -12,7 +12,7 @@ from typing import IO
 from ascmm.errors import InputError
 from ascmm.records import Shape
 from ascmm.shapes.table import Header, as_text, column_name, find_header, from_text, read_records
-from ascmm.shapes.text_file import YAML_LINE, TextFile, error_at, located
+from ascmm.shapes.text_file import YAML_LINE, SkipRow, TextFile, error_at, located
 from ascmm.shapes.values import FIELDS, PARSERS, SPELLINGS, TIMES, Defaults, split_shape
 
 log = logging.getLogger(__name__)
@@ -79,6 +79,8 @@ def _read_rows(file: TextFile, header: Header, defaults: Defaults) -> Iterator[S
     for line, record in read_records(file, header):
         cells = {field: from_text(record[column]) for field, column in columns.items() if record[column]}
         with file.at(line):
+            if record["operation"] and cells.keys().isdisjoint(["n", "shape"]):  # a user's kernel, in an export
+                raise SkipRow("not a matmul")
             if "shape" in cells:
                 cells |= split_shape(cells.pop("shape"))
             yield from defaults.expand(**{field: PARSERS[field](cell) for field, cell in cells.items()})

@@ -3,19 +3,20 @@
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ascmm.errors import InputError
-from ascmm.records import Problem, Shape
+from ascmm.records import UNREAD, KernelProblem, Listing, Origin, Problem, Shape
 from ascmm.shapes import ascend_profile, other_tuners, plain_csv
 from ascmm.shapes.coverage import Coverage
 from ascmm.shapes.models import config as model_config
 from ascmm.shapes.models.quantisation import DESCRIPTION
 from ascmm.shapes.text_file import MAX_ROWS, YAML_LINE, TextFile, error_at, open_text
-from ascmm.shapes.values import DEFAULT_DTYPE, MAX_COUNT, MAX_SHAPES, Defaults, Sizes, why_unused
+from ascmm.shapes.values import DEFAULT_DTYPE, MAX_COUNT, MAX_SHAPES, Defaults, Sizes, digest, why_unused
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ _NOT_READ = [
 ]
 
 PathLike = str | os.PathLike[str]
+Counts = Counter[tuple[Problem, str, Origin]]  # by problem and name
 
 
 def read_shapes(
@@ -75,15 +77,17 @@ class Workload:
         self.defaults = Defaults.of_options(options)
         self.coverage: list[Coverage] = []
         self._shapes: dict[Problem, Shape] = {}
+        self._files: list[tuple[str, Counts]] = []
+        self._unread: dict[tuple[str, int], Listing] = {}
         self._rows = self._imports = 0
 
     def read(self, path: PathLike) -> None:
         path = Path(path)
         self._imports = 0
         for shape in self._read_file(path, self.defaults):
-            if first := self._shapes.get(shape.problem):
-                shape = Shape(shape.problem, first.name or shape.name, first.count + shape.count)
-            self._shapes[shape.problem] = shape
+            first = self._shapes.get(shape.problem)
+            name, count = (first.name or shape.name, first.count + shape.count) if first else (shape.name, shape.count)
+            self._shapes[shape.problem] = shape = Shape(shape.problem, name, count)
             self._rows += 1
             if shape.count > MAX_COUNT:
                 raise error_at(path, None, f"the count of {shape.problem} is over the limit of {MAX_COUNT:,}")
@@ -98,6 +102,16 @@ class Workload:
             log.warning("--%s has no effect: %s", key.replace("_", "-"), why_unused(key))
         return list(self._shapes.values())
 
+    def listings(self) -> list[Listing]:
+        """Each model's own names and counts, unmerged, and then the rows that were skipped."""
+        shapes = {}
+        for source, counts in self._files:
+            layers = f"#{digest({Shape(problem, name).layer for problem, name, _ in counts})}"
+            for (problem, name, origin), count in counts.items():
+                whose = Origin(source, origin.workload or layers, origin.tokens)
+                shapes[problem, name, whose] = Shape(problem, name, count, whose)
+        return [*map(Listing, shapes.values()), *self._unread.values()]
+
     def _read_file(self, path: Path, defaults: Defaults, importers: tuple[Path, ...] = ()) -> Iterator[Shape]:
         if os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises on a name that is too long
             path /= "config.json"
@@ -107,7 +121,8 @@ class Workload:
             raise InputError(f"imports are over the limit of {MAX_IMPORTS:,} files or {MAX_IMPORT_DEPTH} levels")
         self._imports += 1
 
-        usable = False
+        usable, here, own = False, Origin(os.path.abspath(path)), Counts()  # noqa: PTH100, since links must stay
+        self._files.append((here.source, own))
         with open_text(path) as file:
             if any(map(path.samefile, importers)):
                 raise error_at(path, None, "the file imports itself, in a cycle")
@@ -115,7 +130,9 @@ class Workload:
             try:
                 for shape in _read_by_content(file, defaults, read_import) if file.first_lines else ():
                     usable = True
-                    yield shape
+                    if not shape.origin.source:  # or else it is from a file that this one names
+                        own[shape.problem, shape.name, shape.origin] += shape.count
+                    yield Shape(shape.problem, shape.name, shape.count, here) if importers else shape
             except InputError:
                 if not usable:
                     _refuse_if_known(file)
@@ -124,7 +141,9 @@ class Workload:
 
         for reason, rows in file.skipped_rows.items():
             which = f"{rows:,} rows (the first on" if rows > 1 else "1 row (on"
-            log.warning("%s: skipped %s line %d): %s", path, which, file.first_skipped_line[reason], reason)
+            log.warning("%s: skipped %s line %d): %s", path, which, line := file.first_skipped_line[reason], reason)
+            unread = Shape(KernelProblem(UNREAD, {"line": line}), "", rows, here)
+            self._unread[here.source, line] = Listing(unread, reason)
         if not usable:
             _refuse_if_known(file)
             why = f"; every matmul was skipped ({'; '.join(file.skipped_rows)})" if file.skipped_rows else ""

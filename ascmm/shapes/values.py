@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from hashlib import sha256
 from reprlib import repr as brief
 from typing import Any
 
@@ -110,6 +111,11 @@ def _parse_transpose(text: str, what: str) -> bool:
 def parse_name(text: str) -> str:
     """One line with no control characters, since names are printed to terminals."""
     return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())
+
+
+def digest(items: Iterable[Any]) -> str:
+    """Equal for the same items in any order, on any host."""
+    return sha256(ascii(sorted(map(ascii, items))).encode()).hexdigest()[:12]
 
 
 def _one_of(text: str, what: str, choices: tuple[str, ...]) -> str:

@@ -13,7 +13,7 @@ from ascmm.db.merging import merge
 from ascmm.db.pruning import prune
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
-from ascmm.records import KernelProblem, Problem, Shape
+from ascmm.records import KernelProblem, Origin, Problem, Shape
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
 from tests.db.samples import PROBLEM, SIM, execute, run, stored_trials, trial, winner
@@ -57,11 +57,11 @@ def test_its_fields_follow_the_released_columns(db, tmp_path):
 
 @pytest.mark.parametrize("first", [0, 1], ids=["beside a matmul", "alone"])
 def test_it_is_reported(tmp_path, first):
-    assert "relu n=4096 x=fp16 direct" in " ".join(render(WINNERS[first:]).split())
+    assert "relu n=4096 x=fp16 direct" in " ".join(render(WINNERS[first:], width=200).split())
     db = run(tmp_path / "tuned.db", Shape(RELU, "<act>"), trial(32, status="wrong", problem=RELU), *WINNERS[first:])
     write_page(db, tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert "<td>relu n=8192 x=fp16</td>" in page and "&lt;act&gt;" in page
+    assert "relu n=8192" in page and "<act>" not in page
 
 
 def test_a_field_that_only_a_newer_ascmm_knows_is_kept_and_matches_no_lookup(tmp_path, monkeypatch, caplog):
@@ -77,14 +77,19 @@ def test_a_field_that_only_a_newer_ascmm_knows_is_kept_and_matches_no_lookup(tmp
 
 def listed(path):
     with Store(path, read_only=True) as store:
-        return [(each.workload, each.shape.name, each.shape.count, each.skipped) for each in store.listings(SIM)]
+        return [
+            (each.shape.origin.workload, each.shape.name, each.shape.count, each.skipped)
+            for each in store.listings(SIM)
+        ]
 
 
 def test_models_that_share_a_shape_each_keep_their_names_and_counts(tmp_path):
     def add(db, workload, **counts):
         with Store(tmp_path / db) as store:
-            shapes = [Shape(PROBLEM, name, count) for name, count in counts.items()]
-            store.add_shapes(shapes, SIM, source="config.json", workload=workload)
+            shapes = [
+                Shape(PROBLEM, name, count, Origin("config.json", workload, 16)) for name, count in counts.items()
+            ]
+            store.add_shapes(shapes, SIM)
         return store.path
 
     add("a.db", "llama", old=1)

@@ -1,19 +1,29 @@
+"""The page, in a real browser."""
+
 import os
 import shutil
 from dataclasses import replace
 
 import pytest
 from selenium import webdriver
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
 
+from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.records import Problem, Shape
+from ascmm.records import UNREAD, Config, KernelProblem, Measurement, Origin, Problem, Shape
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
-from tests.db.samples import NPU, PROBLEM, run, trial, winner
+from tests.db.samples import NPU, PROBLEM, SIM, config, run, trial, winner
 
-SCRIPT = "</td></svg><script>document.title = 'ran'</script>"
-QKV, HEAD, BF16, FAILED = (Problem(16, 96, 64), Problem(128, 64, 64), Problem(16, 32, 32, "bf16"), Problem(7, 7, 7))
+SCRIPT = "</script><img src=x onerror=\"document.title = 'ran'\">" + "_long" * 12
+UP, HEAD, ONE, ELEVEN = Problem(16, 96, 64), Problem(16, 999, 64), Problem(1, 6144, 4096), Problem(11, 6144, 4096)
+FAILED, FP8, RELU = Problem(160, 7, 7), Problem(16, 4096, 4096, "fp8"), KernelProblem("relu", {"n": 4096})
+LLAMA, QWEN = Origin("/llama/config.json", "tp 1#a", 16), Origin("/qwen/config.json", "tp 1#b", 16)
+LIST = Origin("/list.csv", "#c")
+SIXTEEN = replace(SIM, cores=16)
+TUNED = Config(config(16), swizzle=4)
 
 
 @pytest.fixture(scope="module")
@@ -35,110 +45,219 @@ def browser(tmp_path_factory):
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     db = tmp_path_factory.mktemp("report") / "tuned.db"
-    shapes = [Shape(QKV, SCRIPT, 10), Shape(HEAD, "=cmd()"), Shape(BF16, "$mlp^{$"), Shape(FAILED, "odd")]
-    run(db, Shape(QKV), winner(16, 30.0, problem=QKV, target=NPU, vendor_us=45.0, tied=True), target=NPU)
-    run(db, *shapes, winner(32, 12.0, problem=QKV), winner(16, 1200.0, problem=HEAD))
+    shapes = [Shape(UP, "up", 10, LLAMA), Shape(HEAD, "head", 1, LLAMA), Shape(UP, SCRIPT, 3, QWEN)]
+    shapes += [Shape(each, "qkv", 1, LIST) for each in (ONE, ELEVEN, FAILED)] + [Shape(RELU, "act", 2, LIST)]
+    shapes += [Shape(Problem(m, 32, 32), "filler", 1, LIST) for m in range(200, 220)]
+    old = replace(winner(16, 12.0, problem=UP), config=Config(TUNED, swizzle=1))
+    run(db, *shapes, old, winner(16, 30.0, problem=HEAD), winner(16, 1200.0, problem=ONE))
+    run(db, *shapes[:2], winner(16, 7.0, problem=UP, target=SIXTEEN), target=SIXTEEN)
+    measured = [winner(16, 30.0, problem=UP, target=NPU, vendor_us=24.0, baseline_us=90.0, tied=True, spread_us=0.5)]
+    for tile_m, samples_us in (16, (29.5, 30.0, 30.5)), (32, (29.0, 30.3, 32.0)):
+        timing = Measurement("ok", samples_us[1], samples_us=samples_us, pipe_shares={"mte2": 0.9, "cube": 0.2})
+        measured.append(replace(trial(tile_m, problem=UP, target=NPU), measurement=timing))
+    run(db, shapes[0], replace(measured[0], bounding_pipe="mte2"), *measured[1:], target=NPU)
     run(
         db,
         *shapes,
-        trial(32, 12.0, problem=QKV),
-        trial(16, 9.0, problem=QKV),
         trial(16, status="crashed", reason=SCRIPT, problem=FAILED),
-        trial(16, 100.0, problem=replace(BF16, dtype="fp16", out_dtype="fp16")),  # the hand rule's stand-in
-        winner(16, 9.0, problem=QKV, baseline_us=12.0, bounding_pipe="mte2", spread_us=0.25),
-        winner(16, 80.0, problem=BF16, baseline_us=100.0),
+        replace(winner(16, 9.0, problem=UP, baseline_us=12.0), config=TUNED),
+        winner(16, 30.001, problem=HEAD, baseline_us=60.0),
+        winner(16, 80.0, problem=ELEVEN, baseline_us=100.0),
+        winner(16, 2.0, problem=RELU),
     )
+    with Store(db) as store:
+        store.add_shapes([Shape(FP8, "gate", 1, QWEN)], SIM, skipped="fp8 is not supported")
+        store.add_shapes([Shape(KernelProblem(UNREAD, {"line": 7}), "", 2, LIST)], SIM, skipped="an unknown dtype")
     write_page(db, db.with_name("report.html"))
     return db.with_name("report.html")
 
 
+def visit(browser, path, target=SIM, width=1200, theme="light"):
+    screen = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    features = [{"name": "prefers-color-scheme", "value": theme}]
+    browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": features})
+    browser.get("about:blank")
+    browser.get(path.as_uri() + (f"#target={target}" if target else ""))
+
+
 @pytest.fixture
 def page(browser, report):
-    browser.set_window_size(1300, 1000)
-    browser.get(report.as_uri())
+    visit(browser, report)
     yield browser
     assert browser.get_log("browser") == []
 
 
 def texts(page, selector):
-    return [each.text for each in page.find_elements(By.CSS_SELECTOR, selector) if each.is_displayed()]
+    script = (
+        "return [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility()).map(e => e.innerText)"
+    )
+    return [" ".join(text.split()) for text in page.execute_script(script, selector)]
+
+
+def find(page, selector):
+    return page.find_element(By.CSS_SELECTOR, selector)
+
+
+def press(page, *keys):
+    ActionChains(page).send_keys(*keys).perform()
+    return page.switch_to.active_element
 
 
 def test_the_page_stands_alone_and_users_text_stays_text(page):
-    assert page.title == "ascmm report: tuned.db"
-    assert len(page.find_elements(By.TAG_NAME, "script")) == 1
-    links = page.execute_script("return [...document.querySelectorAll('[src], [href]')].map(e => e.src ?? e.href)")
-    assert [link for link in links if not link.startswith(("data:", f"{page.current_url}#"))] == []
-    assert texts(page, "#target-2 .shapes td:first-child") == [SCRIPT, "=cmd()", "$mlp^{$"]
-    assert texts(page, "#target-2 .failures .text") == [SCRIPT]
+    find(page, "summary").click()
+    WebDriverWait(page, 10, 0.05).until(lambda _: len(page.find_elements(By.CSS_SELECTOR, ".chart svg")) == 2)
+    find(page, "#search td button").click()
+    assert SCRIPT in texts(page, "dialog")[0] and SCRIPT in texts(page, "#why")[0]
+    assert page.title == "ascmm report: tuned.db" and len(page.find_elements(By.CSS_SELECTOR, "script, img")) == 1
+    assert page.execute_script("return performance.getEntriesByType('resource')") == []
 
 
-def test_targets_are_apart_and_simulated_figures_are_marked(page):
-    measured, simulated = texts(page, "article")
-    assert "measured on the device" in measured and "simulated" not in measured
-    assert "1.50x" in measured and "tie" in texts(page, "#target-1 .shapes summary")[0]
-    assert "simulated, not measured" in simulated and "1.50x" not in simulated
-    assert [title.removesuffix(" simulated") for title in texts(page, "#target-2 h3:has(.mark)")] == [
-        "What changed since the last run",
-        "Time saved per forward pass",
-        "Latency against M",
-        "Roofline",
-        "Search progress",
-        "Shapes",
-    ]
-    assert [chart.size["height"] > 200 for chart in page.find_elements(By.CSS_SELECTOR, "#target-2 svg")] == [True] * 3
+def test_the_gain_is_per_model_and_m_and_says_what_is_not_covered(page):
+    llama, qwen, listed = texts(page, "#gain .card")
+    assert "llama, tp 1simulated 1.50× the speed of the hand rule" in llama
+    assert llama.endswith("16 180.0 µs 120.0 µs 1.50× 0%")  # 10 x 12 + 60, and 10 x 9 + 30
+    assert qwen.endswith("16 36.0 µs 27.0 µs 1.33× 44%")  # the skipped shape takes 21 us at least
+    assert "11 100.0 µs 80.0 µs 1.25× 0%" in listed and "2 rows of its file" in listed
 
 
-def test_the_figures_are_those_of_the_database(page):
-    assert texts(page, "#target-2 .saved b") == ["50.0 us"]  # 10 x (12 - 9) + (100 - 80)
-    assert texts(page, "#target-2 .passes td") == ["16", "2", "220.0 us", "170.0 us", "50.0 us", "23%"]
-    row = texts(page, "#target-2 .shapes tbody tr:first-child :is(td:not(:has(summary)), summary)")
-    assert "|".join(row[1:]) == "16|96|64|fp16|10|direct 16x256x64 stale|9.0|0.25|1.33x||0%|mte2"
-    assert texts(page, "#target-2 .changes td:is(:first-child, :last-child)") == ["replaced", "-25.0%", "new", ""]
-    assert texts(page, "#target-2 .unwon td") == [str(FAILED), "odd"]
+def test_measured_times_come_first_and_are_set_against_the_vendor(page, report):
+    visit(page, report, target=None)
+    assert texts(page, "#gain .headline") == ["0.80× the speed of the vendor's op"]
+    assert texts(page, "#gain .headline .bad") and "simulated" not in texts(page, "main")[0]
+    find(page, "#target select").send_keys(Keys.DOWN)
+    assert texts(page, "nav .tag") == ["simulated"] and "0.80×" not in texts(page, "main")[0]
 
 
-def test_columns_sort_by_value_with_empty_cells_last(page):
-    def click(column):
-        page.find_element(By.CSS_SELECTOR, f"#target-2 .shapes th:nth-child({column}) button").click()
-        return texts(page, f"#target-2 .shapes td:nth-child({column})")
-
-    assert click(8) == ["9.0", "80.0", "1,200.0"]
-    assert click(8) == ["1,200.0", "80.0", "9.0"]
-    assert click(10) == ["1.25x", "1.33x", ""]
-    assert click(10) == ["1.33x", "1.25x", ""]
-    assert click(5) == ["bf16", "fp16", "fp16"]
+def test_the_time_goes_by_count_and_each_model_keeps_its_own(page):
+    up, head = texts(page, "#time .card:first-child tbody tr")
+    assert up.startswith("up 16x96x64 fp16 10 9.0 µs 90.0 µs 75%") and "30.0 µs 25%" in head
+    find(page, "#gain .card:nth-child(2) td button").click()
+    shared, skipped = texts(page, "#time .card:first-child tbody tr")
+    assert shared.startswith(f"{SCRIPT} 16x96x64 fp16 3 9.0 µs 27.0 µs 100%") and "fp8 is not supported" in skipped
+    assert texts(page, ".unread td") == ["list.csv, 2 rows from line 7", "an unknown dtype"]
 
 
-def test_the_filter_narrows_the_shapes(page):
-    page.find_element(By.CSS_SELECTOR, "#target-2 input").send_keys("BF16 mlp")
-    assert texts(page, "#target-2 .shapes td:first-child") == ["$mlp^{$"]
+def test_a_tie_names_its_rival_with_the_evidence(page, report):
+    visit(page, report, NPU)
+    find(page, "#why td button").click()
+    assert texts(page, ".verdict")[0].startswith("Tied with direct 32x256x64 (+1.0%)")
+    rows = texts(page, "dialog tbody tr")
+    assert rows[0].endswith("30.00 spread 0.50 3 samples")
+    assert rows[1] == "tied rival tile_m 16 → 32 30.30 spread 1.50 3 samples +1.0%"
+    assert rows[2].startswith("the vendor's op") and rows[2].endswith("24.00 −20.0%")
+    assert rows[4] == "mte2 loads from global memory 90%"
 
 
-def test_the_page_fits_a_phone(page):
-    page.set_window_size(500, 800)
-    assert page.execute_script("const e = document.documentElement; return e.scrollWidth <= e.clientWidth")
+def test_core_counts_are_side_by_side(page):
+    assert texts(page, "#cores th") == ["Shape", "20 cores", "16 cores"]  # no whole step is tuned on both
+    assert texts(page, "#cores td.n") == ["9.0 µs +28.6%", "7.0 µs fastest"]
+
+
+def test_only_real_changes_are_listed_with_their_knobs(page):
+    assert texts(page, "#changes h3") == ["Winners: 1 replaced, 2 newsimulated"]
+    assert texts(page, "#changes tbody tr")[0].endswith("replaced swizzle 1 → 4 12.0 µs 9.0 µs −25.0%")
+
+
+def test_the_filter_matches_whole_sizes_and_what_is_shown(page):
+    for query, sizes in {
+        "m=16": ["16x96x64", "16x999x64", "16x4096x4096"],
+        "M = 1": ["1x6144x4096"],
+        "1 × 6,144 × 4,096": ["1x6144x4096"],
+        "6144x4096 QKV": ["1x6144x4096", "11x6144x4096"],
+        "relu n=4096": ["relu"],
+        "swizzle": [],
+    }.items():
+        page.execute_script("arguments[0].select()", find(page, "#why input"))
+        page.execute_cdp_cmd("Input.insertText", {"text": query})  # as a paste does: a key at a time is slow
+        assert [text.split()[0] for text in texts(page, "#why td button + small")] == sizes
+    assert texts(page, "#why [role=status]") == ["No shape matches “swizzle”."]
+
+
+def test_back_finds_the_page_as_it_was_left(page):
+    find(page, "#why input").send_keys("1x6144x4096")
+    page.get("about:blank")
+    page.back()
+    assert find(page, "#why input").get_property("value") == "1x6144x4096"
+    assert len(texts(page, "#why tbody tr")) == 1
+
+
+def test_long_tables_come_in_parts_and_sort_whole_with_empty_cells_last(page):
+    assert len(texts(page, "#why tbody tr")) == 15
+    for expected in ["1.20 ms", "80.0 µs", "30.0 µs"], ["2.0 µs", "9.0 µs", "30.0 µs"]:
+        find(page, "#why th:nth-child(3) button").click()
+        assert texts(page, "#why td:nth-child(3)")[:3] == expected
+    find(page, "#why .link").click()
+    assert len(texts(page, "#why tbody tr")) == 27 and not texts(page, "#why .link")
+
+
+def test_the_keyboard_reaches_a_shape_and_focus_stays_in_view(page):
+    assert press(page, Keys.TAB * 4).text == "Why"
+    opener = press(page, Keys.ENTER, Keys.TAB, "head", Keys.TAB * 7)
+    assert opener.text == "head"
+    press(page, Keys.ENTER)
+    assert texts(page, "dialog h2")[0].startswith("16x999x64")
+    assert press(page, Keys.ESCAPE) == opener and not texts(page, "dialog")
+    in_view = """const box = document.activeElement.getBoundingClientRect();
+                 return document.activeElement.contains(document.elementFromPoint(box.left + 2, box.top + 2))"""
+    for _ in range(12):
+        page.switch_to.active_element.send_keys(Keys.SHIFT, Keys.TAB)
+        assert page.execute_script(in_view)
+
+
+def test_nothing_scrolls_sideways_on_a_phone(page, report):
+    visit(page, report, width=390)
+    find(page, "#gain .card:nth-child(2) td button").click()
+    assert texts(page, "#time tbody tr")[0].endswith("27.0 µs 3 × 9.0 µs 100%")
+    find(page, "#time td button").click()
+    boxes = "[...document.querySelectorAll('html, nav, dialog, .scroll')]"
+    assert page.execute_script(f"return {boxes}.filter(e => e.scrollWidth > e.clientWidth).length") == 0
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_text_is_legible_in_both_themes(page, report, theme):
+    visit(page, report, theme=theme)
+    darkest, contrast = page.execute_script("""
+        const linear = (value) => ((value / 255 + 0.055) / 1.055) ** 2.4;
+        const light = (colour) => {
+            const [red, green, blue] = colour.match(/[\\d.]+/g).map(linear);
+            return 0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05;
+        };
+        const back = (e) => { const colour = getComputedStyle(e).backgroundColor;
+                              return colour.startsWith("rgba") ? back(e.parentElement) : light(colour) };
+        const all = [...document.querySelectorAll("body *:not(i)")];
+        const ratios = all.map((e) => light(getComputedStyle(e).color) / back(e));
+        return [back(document.body), Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)))]""")
+    assert (darkest < 0.2) == (theme == "dark") and contrast >= 4.5
+
+
+def test_an_alert_leads_to_its_shapes(page):
+    find(page, "#alerts button").click()
+    assert texts(page, "#alerts button") == ["5 shapes stale"] and len(texts(page, "#why tbody tr")) == 5
 
 
 @pytest.mark.parametrize(
     "records, words",
     [
         ([], "no results yet"),
-        ([Shape(PROBLEM)], "1 shape without a winner"),
+        ([Shape(PROBLEM)], "no config has passed yet"),
         ([trial(16, status="timeout", reason="hung")], "hung"),
     ],
 )
-def test_a_database_without_winners_has_a_page(tmp_path, records, words):
+def test_a_database_without_winners_has_a_page(browser, tmp_path, records, words):
     write_page(run(tmp_path / "tuned.db", *records), tmp_path / "report.html")
-    assert words in (tmp_path / "report.html").read_text()
+    visit(browser, tmp_path / "report.html")
+    assert words in texts(browser, "body")[0] and browser.get_log("browser") == []
 
 
-def test_a_snapshot_has_a_page_that_claims_no_history(cli, tmp_path):
+def test_a_snapshot_has_a_page_that_claims_no_history(browser, cli, tmp_path):
     export(run(tmp_path / "tuned.db", Shape(PROBLEM), winner(16, 50.0)), tmp_path / "serve.db")
     result = cli("report", "--db", "serve.db", "--html", "report.html")
     assert (result.returncode, result.stdout) == (0, "Wrote report.html.\n")
-    text = (tmp_path / "report.html").read_text()
-    assert "direct 16x256x64" in text and "What changed" not in text
+    visit(browser, tmp_path / "report.html")
+    assert texts(browser, "#changes .card") == ["This file holds no history."]
+    find(browser, "#why td button").click()
+    assert texts(browser, ".verdict") == ["This file holds no trial of another config."]
 
 
 def test_the_page_never_replaces_its_database(tmp_path):

@@ -7,11 +7,10 @@ from ascmm import provenance
 from ascmm.db.store import Store
 from ascmm.operations import roofline_us
 from ascmm.records import Problem, Shape
-from ascmm.report.page import write_page
-from ascmm.report.results import stored_results
+from ascmm.report.results import stored_sections
 from ascmm.report.tables import winners_table
 from ascmm.search_spaces import fingerprint
-from tests.db.samples import NPU, PROBLEM, SIM, run, trial, winner
+from tests.db.samples import NPU, PROBLEM, SIM, run, winner
 
 
 def render(winners, shapes=(), width=80):
@@ -21,14 +20,18 @@ def render(winners, shapes=(), width=80):
     return capture.get()
 
 
-def test_a_row_gives_the_ratios_and_the_total_goes_by_count():
+def test_a_row_gives_count_times_latency_and_no_total_adds_different_m():
     latency_us = 2 * roofline_us(PROBLEM, SIM)
-    other = Problem(1, 16, 16)
-    winners = [winner(16, latency_us, baseline_us=latency_us * 1.5), winner(16, 1e3, problem=other)]
-    text = render(winners, [Shape(PROBLEM, "qkv", 10)])
-    assert f"qkv 16x4096x4096 fp16 direct 16x256x64 {latency_us:.1f} 1.50x 50%" in " ".join(text.split())
-    assert f"Simulated total by count: {10 * latency_us:.1f} us" in text
-    assert "33% saved" in text
+    head, other = Problem(16, 16, 16), Problem(1, 16, 16)
+    winners = [winner(16, latency_us, baseline_us=latency_us * 1.5), winner(16, 2.5 * latency_us, problem=head)]
+    text = render([*winners, winner(16, 1e3, problem=other)], [Shape(PROBLEM, "qkv", 10)], width=200)
+    row = f"qkv 16x4096x4096 fp16 direct 16x256x64 10 {latency_us:.1f} {10 * latency_us:.1f} 80% 1.50x 50%"
+    assert row in " ".join(text.split())
+    assert text.splitlines()[-2:] == [
+        "M = 1: 1.00 ms a step (simulated).",
+        f"M = 16: {10 * latency_us:.1f} us a step (simulated), 1.50x the speed of the hand rule "
+        f"({15 * latency_us:.1f} us); 20% of the step is not covered.",
+    ]
 
 
 @pytest.mark.parametrize("target", [SIM, NPU])
@@ -53,9 +56,10 @@ def test_a_name_is_neither_markup_nor_a_terminal_code(width):
 def test_piped_output_has_a_line_a_shape_under_its_own_target(cli, tmp_path):
     name = "long_" * 20
     run(tmp_path / "tuned.db", Shape(PROBLEM, name), winner(16, 5.0), winner(32, 9.0, target=NPU))
-    measured, simulated = cli("report").stdout.split("\n\n")
+    measured, simulated = cli("report").stdout.split(str(SIM))
     assert "npu" in measured and "direct 32x256x64" in measured and "simulated" not in measured
-    assert f"{name} 16x4096x4096 fp16 direct 16x256x64 stale 5.0" in " ".join(simulated.splitlines()[-2].split())
+    lines = [" ".join(line.split()) for line in simulated.splitlines()]
+    assert f"{name} 16x4096x4096 fp16 direct 16x256x64 stale 1 5.0 5.0 100% 423%" in lines
 
 
 @pytest.mark.parametrize(
@@ -74,16 +78,9 @@ def test_a_winner_is_stale_by_what_this_machine_can_tell(tmp_path, monkeypatch, 
     stored = replace(provenance.current("npu", fingerprint("direct")), cann="8.5", **changes)
     db = run(tmp_path / "tuned.db", winner(16, 5.0, target=NPU, provenance=stored, family=family), target=NPU)
     with Store(db, read_only=True) as store:
-        assert [result.stale for result in stored_results(store)] == [stale]
+        assert [result.stale for result in stored_sections(store)[0].results.values()] == [stale]
 
 
-def test_the_page_marks_stale_winners(tmp_path):
-    db = run(tmp_path / "tuned.db", trial(16, 5.0), winner(16, 5.0))
-    with Store(db) as store, store.writing() as connection:  # by hand, so the row no longer matches its id
-        connection.exec_driver_sql("UPDATE provenances SET pyasc = '0.9'")
-    write_page(db, tmp_path / "report.html")
-    assert all(text in (tmp_path / "report.html").read_text() for text in ("1 stale winner:", ">stale</span>"))
-
-
-def test_a_total_above_the_hand_rules_is_no_saving():
-    assert "(50% lost)" in render([winner(16, 6.0, baseline_us=4.0)])
+def test_the_headline_is_against_the_vendor_where_that_was_measured():
+    text = render([winner(16, 6.0, target=NPU, baseline_us=60.0, vendor_us=3.0)])
+    assert text.splitlines()[-1] == "M = 16: 6.0 us a step, 0.50x the speed of the vendor's op (3.0 us)."

@@ -10,13 +10,13 @@ from typing import Any
 from ascmm.arithmetic import ceil_div
 from ascmm.dtypes import DTYPES, parse_dtype
 from ascmm.errors import InputError
-from ascmm.records import Problem, Shape
+from ascmm.records import Origin, Problem, Shape
 from ascmm.shapes.coverage import Coverage, Work
 from ascmm.shapes.models.families import Model, find_model
 from ascmm.shapes.models.layers import Linear, Rank, linears
 from ascmm.shapes.models.quantisation import FLOAT, Scheme, SchemeOf, find_quantisation
 from ascmm.shapes.text_file import TextFile, located
-from ascmm.shapes.values import M_SETS, MAX_DIMENSION, Defaults
+from ascmm.shapes.values import M_SETS, MAX_DIMENSION, Defaults, digest
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +49,26 @@ def read(file: TextFile, defaults: Defaults) -> Iterator[Shape] | None:
             if (problem := _problem(linear, scheme, step_tokens, dtype, defaults))
         ]
         file.coverage.append(Coverage(f"{file.path}, tp {tp}", f"the weight bytes of a {step_tokens}-token step", work))
+    workloads = {tp: _workload(calls, tp, ep, dtype, defaults) for tp, calls in ranks.items()}
     return (
-        Shape(problem, f"tp{tp}.{linear.name}", count)
+        Shape(problem, f"tp{tp}.{linear.name}", count, Origin("", workloads[tp], m))
         for tp, calls in ranks.items()
         for (linear, scheme), count in calls.items()
         for m in sizes
         if (problem := _problem(linear, scheme, m, dtype, defaults))
     )
+
+
+def _workload(calls: Calls, tp: int, ep: int, dtype: str, defaults: Defaults) -> str:
+    """How the model is served, and a digest of its matmuls that is the same whichever M are listed."""
+    engine = defaults["engine"]
+    words = {f"tp {tp}": True, f"ep {ep}": ep > 1, engine: engine != "vllm", dtype: "served_dtype" in defaults}
+    words |= {f"a stand-in for {scheme.name}": True for _, scheme in calls if not scheme.exact}
+    steps = (1, MOST_DECODE_TOKENS + 1)
+    matmuls = (
+        (call[0].name, _problem(*call, m, dtype, defaults), count) for call, count in calls.items() for m in steps
+    )
+    return f"{', '.join(word for word in words if words[word])}#{digest(matmuls)}"
 
 
 def _choose_dtype(file: TextFile, model: Model, defaults: Defaults) -> str:

@@ -1,0 +1,64 @@
+"""`ascmm explain`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ascmm.commands import options
+from ascmm.db.store import Store
+from ascmm.records import BACKENDS, CACHE_STATES, Problem
+from ascmm.report import tables
+from ascmm.report.explaining import Explainer, Explanation, Timing, find_target
+
+
+@click.command()
+@options.db
+@options.problem
+@click.option("--cores", type=options.SIZE, help="The core count to explain.  [default: the most that it was tuned on]")
+@click.option("--soc", help="The chip, where the database holds several.")
+@click.option(
+    "--backend",
+    type=click.Choice(BACKENDS, case_sensitive=False),
+    help="Whose results to explain.  [default: the first held of npu, camodel, sim]",
+)
+@click.option(
+    "--cache", type=click.Choice(CACHE_STATES, case_sensitive=False), help="The state of L2.  [default: cold, if held]"
+)
+@options.plugin
+@options.as_json
+def explain(db: Path, problem: Problem, as_json: bool, **wanted: Any) -> None:
+    """Show why the winner of M x N x K won.
+
+    Prints its closest rivals and the baselines, the knobs in which they differ, the pipe that bounds it, and the
+    configs that failed.
+    """
+    with Store(db, read_only=True) as store:
+        target, winner = find_target(store, problem, **wanted)
+        why = Explainer(store, target).explain(problem, winner)
+    if as_json:
+        click.echo(json.dumps(_document(why), indent=2))
+    else:
+        tables.show(tables.explanation_table(why))
+
+
+def _document(why: Explanation) -> dict[str, Any]:
+    def compared(other: Timing) -> dict[str, Any]:
+        return vars(other) | {"margin": why.margin(other), "differs": why.differences(other)}
+
+    return {
+        **why.problem.to_dict(),
+        **asdict(why.target),
+        "simulated": why.target.simulated,
+        "summary": why.summary,
+        "winner": why.winner and vars(why.winner),
+        "rivals": list(map(compared, why.rivals)),
+        "baselines": list(map(compared, why.baselines)),
+        "tied_with": why.tied_with and why.tied_with.config,
+        "bounding_pipe": why.bounding_pipe,
+        "pipe_shares": why.pipe_shares,
+        "tried": why.tried,
+        "failures": list(map(vars, why.failures)),
+    }

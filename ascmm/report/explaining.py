@@ -1,0 +1,214 @@
+"""Why a config won: what it beat and by how much, what bounds it, and what failed."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from statistics import quantiles
+from typing import Any, NamedTuple
+
+from sqlalchemy import select, union
+
+from ascmm.db import schema
+from ascmm.db.failures import found_wrong
+from ascmm.db.rows import parse_config, problem_ids, row_id
+from ascmm.db.store import Store, records_by_id
+from ascmm.errors import InputError
+from ascmm.hardware import chip
+from ascmm.records import BACKENDS, VENDOR, AnyProblem, Config, Problem, Provenance, Target, Winner
+from ascmm.report import words
+from ascmm.search_spaces import cann_default, hand_rule
+
+RIVALS = 3
+_NUMBER = re.compile(r"(?<![A-Za-z])\d+(\.\d+)?(e[-+]?\d+)?")  # but not the 0 of L0B
+
+
+class StoredTrial(NamedTuple):
+    json: str  # its config
+    config_id: int
+    provenance_id: int
+    status: str
+    latency_us: float
+    reason: str
+    samples_us: str  # these two are JSON, parsed only for the few trials that are shown
+    pipe_shares: str
+
+
+_TRIALS = f"""SELECT {", ".join(StoredTrial._fields)} FROM trials JOIN configs ON configs.id = config_id
+              WHERE target_id = ? AND problem_id IN (?, ?) ORDER BY at_ns, uuid"""
+
+
+@dataclass(frozen=True)
+class Timing:
+    config: Config | None
+    latency_us: float
+    spread_us: float | None = None  # these two are unknown where its trial is gone, as in a snapshot
+    samples: int | None = None
+    name: str = ""  # of a baseline
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Configs whose reasons differ only in their numbers, and the last of them as an example."""
+
+    status: str
+    reason: str
+    config: Config
+    configs: int
+
+
+@dataclass(frozen=True)
+class Explanation:
+    problem: AnyProblem
+    target: Target
+    tried: int  # configs
+    failures: list[Failure]
+    winner: Timing | None = None
+    rivals: list[Timing] = field(default_factory=list)  # the fastest first
+    baselines: list[Timing] = field(default_factory=list)
+    tied_with: Timing | None = None
+    bounding_pipe: str = ""
+    pipe_shares: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def timings(self) -> list[tuple[str, Timing]]:
+        """The winner, its rivals and the baselines, each after what it is."""
+        rivals = (("tied rival" if each is self.tied_with else "rival", each) for each in self.rivals)
+        return (
+            [("winner", self.winner), *rivals, *((each.name, each) for each in self.baselines)] if self.winner else []
+        )
+
+    def differences(self, other: Timing) -> dict[str, Any]:
+        """The knobs that it sets otherwise than the winner."""
+        assert self.winner and self.winner.config
+        return words.differences(other.config, self.winner.config) if other.config else {}
+
+    def margin(self, other: Timing) -> float:
+        """How much longer than the winner it takes, as a share of the winner's time."""
+        assert self.winner
+        return other.latency_us / self.winner.latency_us - 1
+
+    @property
+    def summary(self) -> str:
+        if not self.winner:
+            return f"No winner: {sum(each.configs for each in self.failures)} of {self.tried} configs failed."
+        if not self.rivals:
+            return "No other config passed." if self.tried > 1 else "This file holds no trial of another config."
+        rival = self.tied_with or self.rivals[0]
+        named, margin = words.contrast(rival.config or VENDOR, self.winner.config), self.margin(rival)
+        if self.tied_with:
+            return f"Tied with {named} ({margin:+.1%}): the timings cannot tell them apart."
+        if margin < 0:
+            return f"{named} was faster ({margin:+.1%}), but the run's options ruled it out, or its lead did not hold."
+        return f"The fastest of {self.tried} configs. The next, {named}, takes {words.percent(margin, 1)} longer."
+
+
+class Explainer:
+    """Reads a shape's trials as SQLite holds them, since a page explains thousands of shapes."""
+
+    def __init__(self, store: Store, target: Target) -> None:
+        self._store, self._target = store, target
+        with store.reading() as connection:
+            self._provenances = records_by_id(connection, Provenance)
+            wrong = connection.execute(found_wrong().filter_by(target_id=row_id(target)))
+            self._wrong = {(row.problem_id, row.config_id, row.provenance_id) for row in wrong}
+        self._toolchains = {key: replace(each, kernel="") for key, each in self._provenances.items()}
+
+    def explain(self, problem: AnyProblem, winner: Winner | None) -> Explanation:
+        trials = self.trials(problem, winner)
+        failures = _failures((config, row) for config, row in trials.items() if row.status != "ok")
+        if not winner:
+            return Explanation(problem, self._target, len(trials), failures)
+        timed = {config: row for config, row in trials.items() if row.status == "ok"}
+        own = timed.pop(winner.config, None)
+        best = Timing(winner.config, winner.latency_us, winner.spread_us, own and _timing(None, own).samples)
+        rivals = [
+            _timing(config, timed[config]) for config in sorted(timed, key=lambda each: timed[each].latency_us)[:RIVALS]
+        ]
+        # On a device, the finalists are those with the most samples.
+        tied_with = max(rivals, key=lambda rival: rival.samples or 0, default=None) if winner.tied else None
+        baselines = list(self._baselines(winner, trials))
+        pipes = winner.bounding_pipe, json.loads(own.pipe_shares) if own else {}
+        return Explanation(problem, self._target, len(trials), failures, best, rivals, baselines, tied_with, *pipes)
+
+    def trials(self, problem: AnyProblem, winner: Winner | None) -> dict[Config, StoredTrial]:
+        """Each config's latest, unless it stands as wrong. Those of another toolchain or kernel do not compare."""
+        ids = problem_ids(problem)
+        with self._store.reading() as connection:  # a shape at a time, so that a run's commits need not wait
+            found = connection.exec_driver_sql(_TRIALS, (row_id(self._target), *ids)).all()
+        rows = [row for row in map(StoredTrial._make, found) if row.provenance_id in self._provenances]
+        if not rows:
+            return {}
+        toolchain = replace(winner.provenance, kernel="") if winner else self._toolchains[rows[-1].provenance_id]
+        alike = {key for key, each in self._toolchains.items() if each == toolchain}
+        rows = [row for row in rows if row.provenance_id in alike]
+        current = {parse_config(row.json).family: self._provenances[row.provenance_id] for row in rows}
+        current |= {winner.config.family: winner.provenance} if winner else {}
+        rows = [row for row in rows if self._provenances[row.provenance_id] in current.values()]
+        wrong = (row for row in rows if (ids[0], row.config_id, row.provenance_id) in self._wrong)
+        return {parse_config(row.json): row for row in [*rows, *(row for row in wrong if row.status == "wrong")]}
+
+    def _baselines(self, winner: Winner, trials: dict[Config, StoredTrial]) -> Iterable[Timing]:
+        problem = winner.problem
+        for name, baseline, latency_us in (
+            (words.VENDORS_OP, (problem, VENDOR), winner.vendor_us),
+            (words.baseline_name(problem), hand_rule(problem, self._target), winner.baseline_us),
+            ("CANN's default tiling", cann_default(problem, self._target), None),
+        ):
+            timed_on, config = baseline or (problem, None)
+            timed = trials if timed_on == problem else self.trials(timed_on, winner) if latency_us else {}
+            row = timed.get(config) if config else None
+            name += f", timed as {timed_on.dtype}" if timed_on != problem else ""
+            if row and row.status == "ok":
+                yield replace(_timing(config, row), name=name, latency_us=latency_us or row.latency_us)
+            elif latency_us:
+                yield Timing(config, latency_us, name=name)
+
+
+def _timing(config: Config | None, row: StoredTrial) -> Timing:
+    samples_us = json.loads(row.samples_us) or [row.latency_us]
+    low, _, high = quantiles(samples_us, method="inclusive") if len(samples_us) > 1 else (0, 0, 0)
+    return Timing(config, row.latency_us, high - low, len(samples_us))
+
+
+def kind_of_failure(reason: str) -> str:
+    return _NUMBER.sub("#", reason)
+
+
+def _failures(failed: Iterable[tuple[Config, StoredTrial]]) -> list[Failure]:
+    counts, examples = Counter[tuple[str, str]](), {}
+    for config, row in failed:
+        counts[kind := (row.status, kind_of_failure(row.reason))] += 1
+        examples[kind] = row.status, row.reason, config
+    return [Failure(*examples[kind], count) for kind, count in counts.most_common()]
+
+
+def find_target(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[Target, Winner | None]:
+    """Where the problem was tuned, and its winner there.
+
+    Of several targets, the one that a lookup would take: closest to a device, cold, and with the most cores.
+    """
+    wanted["soc"] = wanted.get("soc") and chip(wanted["soc"]).soc
+    with store.reading() as connection:
+        problems, targets = records_by_id(connection, Problem), records_by_id(connection, Target)
+        sizes = [getattr(problem, axis, None) for axis in "mnk"]
+        alike = [key for key, each in problems.items() if [getattr(each, axis, None) for axis in "mnk"] == sizes]
+        queries = (
+            select(*table.c["problem_id", "target_id"]).where(table.c.problem_id.in_(alike))
+            for table in (schema.winners, schema.trials)
+        )
+        held = sorted({(problems[key], targets[target]) for key, target in connection.execute(union(*queries))})
+    found = [
+        target
+        for each, target in held
+        if each == problem and all(value in (None, getattr(target, name)) for name, value in wanted.items())
+    ]
+    if not found:
+        asked = "".join(f", {name} {value}" for name, value in wanted.items() if value)
+        others = "".join(f"\n  {each} on {target}" for each, target in held[:20])
+        raise InputError(f"{store.path} holds no result for {problem}{asked}" + (others and f". It holds:{others}"))
+    if len(chips := sorted({target.soc for target in found})) > 1:
+        raise InputError(f"{store.path} holds {problem} for several chips; choose a soc of {', '.join(chips)}")
+    target = max(found, key=lambda each: (BACKENDS.index(each.backend), each.cache == "cold", each.cores))
+    return target, next((winner for winner in store.winners(target) if winner.problem == problem), None)

@@ -1,0 +1,107 @@
+"""`ascmm explain` and `ascmm.study`."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import optuna
+import pytest
+from click.testing import CliRunner
+
+import ascmm
+from ascmm.commands.explain import explain
+from ascmm.records import VENDOR, KernelProblem, Measurement, Problem
+from ascmm.search_spaces import hand_rule
+from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, run, trial, winner
+
+EXPERTS, RELU = Problem(16, 64, 64, "int8", "bf16", token_scale=True, groups=4), KernelProblem("relu", {"n": 8})
+
+
+def sampled(config, *samples_us, **figures):
+    timing = Measurement("ok", float(np.median(samples_us)), samples_us=samples_us, **figures)
+    return replace(trial(16, target=NPU), config=config, measurement=timing)
+
+
+@pytest.fixture(scope="module")
+def db(tmp_path_factory):
+    return run(
+        tmp_path_factory.mktemp("explain") / "tuned.db",
+        trial(2, 1.0, target=NPU, provenance=replace(TOOLCHAIN, cann="8.1")),
+        trial(4, 1.0, target=NPU, provenance=replace(TOOLCHAIN, kernel="older")),
+        trial(8, status="wrong", reason="3 outputs differ\x1b[2J", target=NPU),
+        trial(8, 1.0, target=NPU),  # a pass that is no retry clears nothing
+        trial(24, status="wrong", reason="70 outputs differ\x1b[2J", target=NPU),
+        trial(32, 2.0, target=NPU),  # lucky, and timed again below
+        sampled(config(16), 9.0, 10.0, 11.0, pipe_shares={"mte2": 0.9, "cube": 0.25}),
+        sampled(config(32), 10.0, 11.0, 14.0),
+        sampled(config(64), 12.0),
+        sampled(VENDOR, 15.0, 15.0),
+        sampled(hand_rule(PROBLEM, NPU)[1], 20.0),
+        winner(16, 10.0, target=NPU, spread_us=1.0, vendor_us=15.0, baseline_us=20.0, bounding_pipe="mte2"),
+        winner(64, 5.0),
+        winner(32, 6.0, target=replace(SIM, cores=16)),
+        trial(16, status="timeout", reason="hung", problem=EXPERTS),
+        trial(16, 3.0, problem=RELU),
+    )
+
+
+def ask(db, arguments):
+    return CliRunner().invoke(explain, [*arguments.split(), "--db", db], catch_exceptions=False).stdout
+
+
+def test_the_json_gives_rivals_baselines_and_failures(db):
+    why = json.loads(ask(db, "16 4096 4096 --json"))
+    assert why["winner"].items() >= {"config": config(16), "latency_us": 10.0, "spread_us": 1.0, "samples": 3}.items()
+    assert [rival["latency_us"] for rival in why["rivals"]] == [11.0, 12.0, 15.0]
+    closest = {"config": config(32), "spread_us": 2.0, "samples": 3, "differs": {"tile_m": 32}}
+    assert why["rivals"][0].items() >= closest.items() and why["rivals"][0]["margin"] == pytest.approx(0.1)
+    baselines = [(each["name"], each["margin"], each["samples"]) for each in why["baselines"]]
+    assert baselines == [("the vendor's op", 0.5, 2), ("the hand rule", 1.0, 1)]
+    assert [(each["status"], each["configs"]) for each in why["failures"]] == [("wrong", 2)]
+    assert (why["tried"], why["simulated"], why["bounding_pipe"]) == (7, False, "mte2")
+
+
+def test_the_text_says_the_same(db):
+    text = " ".join(ask(db, "16 4096 4096").split())
+    assert "The fastest of 7 configs. The next, direct 32x256x64, takes 10.0% longer." in text
+    assert "rival 11.00 +10.0% 2.00 3 tile_m=32" in text and "Busy: mte2 90%, cube 25%" in text
+    assert "70 outputs differ [2J" in text and "simulated" not in text
+
+
+@pytest.mark.parametrize("options, latency_us", [("--backend sim", 5.0), ("--cores 16", 6.0)])
+def test_options_choose_the_target(db, options, latency_us):
+    why = json.loads(ask(db, f"16 4096 4096 {options} --json"))
+    assert (why["winner"]["latency_us"], why["rivals"], why["simulated"]) == (latency_us, [], True)
+
+
+def test_a_shape_without_a_winner_has_its_failures(db):
+    options = "16 64 64 --dtype int8 --out-dtype bf16 --token-scale --groups 4"
+    assert "No winner: 1 of 1 configs failed" in ask(db, options) and "hung" in ask(db, options)
+    assert json.loads(ask(db, f"{options} --json"))["winner"] is None
+
+
+def test_a_shape_that_is_not_held_is_refused_with_those_of_its_sizes(db, cli):
+    result = cli("explain", 16, 64, 64, "--db", db)
+    assert result.returncode == 2 and f"It holds:\n  {EXPERTS} on {SIM}" in result.stderr
+
+
+def test_a_study_holds_a_trial_a_config(db):
+    study = ascmm.study(db, 16, 4096, 4096, dtype=np.float16)
+    assert (study.best_params, study.best_value, len(study.trials)) == (config(16), 10.0, 7)
+    failed = study.get_trials(states=[optuna.trial.TrialState.FAIL])
+    assert [each.params["tile_m"] for each in failed] == [8, 24]
+    assert ascmm.study(db, RELU).best_value == 3.0
+    with pytest.raises(ascmm.InputError, match="no trial"):
+        ascmm.study(db, 16, 4096, 4096, backend="sim")
+
+
+def test_optuna_finds_the_knob_that_matters(tmp_path):
+    grid = [(tile_m, tile_n) for tile_m in range(16, 129, 16) for tile_n in range(16, 129, 16)]
+    trials = [replace(trial(0, m + n / 1000), config=ascmm.Config(config(m), tile_n=n)) for m, n in grid]
+    study = ascmm.study(
+        run(tmp_path / "tuned.db", *trials, sampled(VENDOR, 1.0)), PROBLEM, backend="sim", family="direct"
+    )
+    importances = optuna.importance.get_param_importances(
+        study, evaluator=optuna.importance.PedAnovaImportanceEvaluator()
+    )
+    assert max(importances, key=importances.get) == "tile_m"
