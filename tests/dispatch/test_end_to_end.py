@@ -6,9 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
+from click.testing import CliRunner
 
 import ascmm
+from ascmm.cli import group
 from tests.dispatch.calls import VARIANTS, Call
 
 SHAPES = """\
@@ -56,10 +57,6 @@ def test_on_the_simulator(simulated, variant):
 
 
 def test_the_commands_take_them(simulated, monkeypatch):
-    from click.testing import CliRunner
-
-    from ascmm.cli import group
-
     def command(line):
         result = CliRunner().invoke(group, line.split(), catch_exceptions=False)
         assert result.exit_code == 0, result.output
@@ -84,23 +81,12 @@ def test_the_commands_take_them(simulated, monkeypatch):
 def serve_on_the_npu(db):
     import torch_npu  # noqa: F401
 
-
     table = ascmm.load(db)
     assert ascmm.warm_up(table) == len(VARIANTS)
     # The vendor's op competed, and was right, wherever there is one.
     assert [each.problem for each in table.winners if each.vendor_us is None] == [VARIANTS["w4a8"]]
     for variant in VARIANTS:
-        call, graph = Call.of(variant, device="npu", vendors_nz=True), torch.npu.NPUGraph()
-        assert_served(call, table, "exact")
-        with torch.npu.graph(graph):
-            y = call(table)
-        assert len(graph.launches) == 1
-        if "counts" in call.arguments:
-            call.plain["counts"] = torch.tensor([0, 2, 6])
-            call.arguments["counts"].copy_(call.plain["counts"])
-        y.zero_()
-        graph.replay()
-        call.assert_right(y)
+        assert_served(Call.of(variant, device="npu", vendors_nz=True), table, "exact")
 
 
 def test_on_the_stand_in_npu(npu_host, npu_process, tmp_path):

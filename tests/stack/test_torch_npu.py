@@ -101,6 +101,24 @@ def test_a_kernel_and_the_vendors_op_agree_on_torch_npus_own_tensors(variant, ta
     assert outcome() == "vendor wins"
 
 
+@pytest.mark.parametrize("variant", ["w8a8 dynamic", "w4a8", "grouped", "grouped w8a8", "batched"])
+def test_a_graph_replays_with_its_workspace_and_other_counts(variant, table_of):
+    call, graph = Call.of(variant, (9, 64, 96), device="npu", vendors_nz=True), torch.npu.NPUGraph()
+    table = table_of(call.problem, default_config(call.problem, make_target()))
+    ascmm.warm_up(table)
+    with torch.npu.graph(graph):
+        y = call(table)
+    assert outcome() == "exact"
+
+    if "counts" in call.arguments:
+        call.plain["counts"] = torch.tensor([0, 2, 6])
+        call.arguments["counts"].copy_(call.plain["counts"])
+    y.zero_()
+    graph.replay()
+
+    call.assert_right(y)
+
+
 def test_a_launch_keeps_its_place_in_the_task_queue(table_of):
     call = Call(ascmm.Problem(*SHAPES[0]), "npu")
     table, x = table_of(call.problem), call.arguments["x"]
