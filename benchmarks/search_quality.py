@@ -6,24 +6,28 @@ Shapes are drawn from the files in turn, by a fixed seed, each with an (N, K) of
 configs. A small one has at most 3,000 of them, 2^20 outputs and 2^32 multiply-adds, and takes about a minute to
 time. A large one has M of 1,024 or more, 2^21 to 2^23 outputs and at most 2^35 multiply-adds, and takes ten or more.
 
-Each config is timed on four chips: the shipped profile, which the prior shares, and three whose every rate is off
-by a random factor between 1/2 and 2. Those three add 3% noise to each time that the search sees. A search is the
-product's: the hand rule is its first trial, and it has no neighbours to borrow from. Its score is the exhaustive
-best over the true time of the config that looked best. TPE, which is slow, gets a fifth of the seeds.
+Each config is timed on four chips: the known one, whose rates the cost model shares, and the three of
+wrong_chips.py. Those add 3% noise to each time that the search sees. A search is the product's, with 16 trials: the
+hand rule is its first, and it has no neighbours to borrow from. Its score is the exhaustive best over the true time of
+the config that looked best. TPE, which is slow, gets a fifth of the seeds. The first pick is the cost model's best.
+
+Targets: 98% on the known chip; 97% on the wrong ones, where the first pick must reach at most 85%.
 """
 
 import hashlib
 import itertools
 import random
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
 import click
 import numpy as np
+import pandas as pd
+import wrong_chips
 from scipy.stats import gmean
 from threadpoolctl import threadpool_limits
+from wrong_chips import WRONG_CHIPS
 
 from ascmm import provenance
 from ascmm.autotune.search.samplers import Search
@@ -31,33 +35,21 @@ from ascmm.autotune.search.space import Space
 from ascmm.autotune.settings import Settings
 from ascmm.autotune.shape import first_guesses
 from ascmm.backends.sim import Simulation
-from ascmm.hardware import SHIPPED_PROFILE, Profile, make_target
+from ascmm.hardware import SHIPPED_PROFILE, make_target
 from ascmm.search_spaces import fingerprint, hand_rule, why_untunable
 from ascmm.shapes import read_shapes
 
 TARGET = make_target()
 FAMILIES = ("direct", "mdl", "norm")
 SAMPLERS = ("gap", "random", "tpe")
-NOISE = 0.03
-
-
-def wrong_chip(seed):
-    chance = random.Random(seed)
-    constants = asdict(SHIPPED_PROFILE)
-    for name in constants:
-        if name.endswith(("_cycles", "_us", "_per_cycle", "_efficiency")):
-            constants[name] *= 2 ** chance.uniform(-1, 1)
-    return Profile(**constants)
-
-
-CHIPS = [SHIPPED_PROFILE, *map(wrong_chip, range(3))]
+TRIALS, NOISE = 16, 0.03
 
 
 def space_of(problem, sampler):
     """The space, the configs that go first, and the trials that a stand-in for the hand rule takes."""
     settings = Settings(FAMILIES, sampler=sampler)
     rule_problem, config = hand_rule(problem, TARGET) or (None, None)
-    first = [config] * (rule_problem == problem) + first_guesses(problem, TARGET, settings, [], 16)
+    first = [config] * (rule_problem == problem) + first_guesses(problem, TARGET, settings, [], TRIALS)
     return Space(problem, TARGET, settings, first), first, rule_problem not in (problem, None)
 
 
@@ -96,18 +88,19 @@ def time_everything(problem, cache):
     space, *_ = space_of(problem, "exhaustive")
     configs = [space.config(row) for row in range(len(space))]
     versions = [provenance.current("sim", fingerprint(name)) for name in FAMILIES]
-    name = hashlib.sha256(repr((problem, configs, CHIPS, versions)).encode()).hexdigest()[:16]
+    versions.append(provenance.fingerprint(Path(wrong_chips.__file__)))
+    name = hashlib.sha256(repr((problem, configs, versions)).encode()).hexdigest()[:16]
     if cache and (cache / f"{name}.npy").exists():
         return dict(zip(configs, np.load(cache / f"{name}.npy"), strict=True))
     simulations = (Simulation(problem, TARGET, config) for config in configs)
-    times_us = np.array([[each.measurement(chip).latency_us for chip in CHIPS] for each in simulations])
+    times_us = np.array([[each.latency_us(SHIPPED_PROFILE), *wrong_chips.latencies_us(each)] for each in simulations])
     if cache:
         np.save(cache / f"{name}.npy", times_us)
     return dict(zip(configs, times_us, strict=True))
 
 
 def scores_of(problem, seeds, cache):
-    """By sampler: the scores on the known chip at 16 trials, and on the wrong chips at 32."""
+    """By sampler, the scores for each seed and chip. The known chip comes first."""
     threadpool_limits(1)
     table = time_everything(problem, cache)
     best_us = np.min(list(table.values()), axis=0)
@@ -115,21 +108,20 @@ def scores_of(problem, seeds, cache):
     candidates = space.candidates()
     times_us = np.array([table[space.config(row)] for row in range(len(space))])
 
-    def score(sampler, seed, chip, trials, noise):
-        seen_us = times_us[:, chip] * np.random.default_rng([seed, chip]).lognormal(0, noise, len(space))
+    def score(sampler, seed, chip):
+        noise = np.random.default_rng([seed, chip]).lognormal(0, NOISE if chip else 0, len(space))
+        seen_us = times_us[:, chip] * noise
         search, tried = Search(candidates, sampler, seed, map(space.row, first)), []
-        while len(tried) < trials - stand_in and (rows := search.ask()):
+        while len(tried) < TRIALS - stand_in and (rows := search.ask()):
             search.tell(rows[0], seen_us[rows[0]])
             tried += rows
         return best_us[chip] / times_us[min(tried, key=seen_us.__getitem__), chip]
 
-    scores = {}
+    scores = {"first pick": [best_us / times_us[candidates.prior_us.argmin()]]}
     for sampler in SAMPLERS:
         runs = range(max(1, seeds // 5) if sampler == "tpe" else seeds)
-        known = [score(sampler, seed, 0, 16, 0) for seed in runs]
-        scores[sampler] = (known, [score(sampler, seed, chip, 32, NOISE) for seed in runs for chip in (1, 2, 3)])
-    known, wrong = scores["gap"]
-    click.echo(f"{problem}: {len(table)} configs; {gmean(known):.3f} and {gmean(wrong):.3f}", err=True)
+        scores[sampler] = [[score(sampler, seed, chip) for chip in range(len(best_us))] for seed in runs]
+    click.echo(f"{problem}: {len(table)} configs; {gmean(scores['gap']).round(3)}", err=True)
     return scores
 
 
@@ -144,13 +136,15 @@ def main(paths, size, shapes, seeds, jobs, cache):
     problems = list(itertools.islice(draw_problems(paths, SIZES[size]), shapes))
     with ProcessPoolExecutor(jobs) as pool:
         results = list(pool.map(partial(scores_of, seeds=seeds, cache=cache), problems))
-    print(f"{len(problems)} {size} shapes, {seeds} seeds: share of the exhaustive best, simulated")
-    print(f"{'':8}{'known chip, 16 trials':>24}{'wrong chips, 32 trials':>26}")
-    print(f"{'':8}{'mean':>16}{'worst':>8}{'mean':>18}{'worst':>8}")
-    for sampler in SAMPLERS:
-        known, wrong = (np.ravel([each[sampler][part] for each in results]) for part in (0, 1))
-        print(f"{sampler:8}{gmean(known):16.3f}{known.min():8.3f}{gmean(wrong):18.3f}{wrong.min():8.3f}")
-    print(f"{'target':8}{0.98:16.3f}{0.90:8.3f}{0.95:18.3f}")
+    rows = {}
+    for name in results[0]:
+        scores = np.concatenate([each[name] for each in results])
+        columns = {"known chip": scores[:, 0], "wrong chips": scores[:, 1:].ravel()}
+        columns |= {timing.__name__: scores[:, 1 + index] for index, timing in enumerate(WRONG_CHIPS)}
+        rows[name] = {title: f"{gmean(each):.3f} ({each.min():.3f})" for title, each in columns.items()}
+    print(f"{len(problems)} {size} shapes, {seeds} seeds, {TRIALS} trials, simulated")
+    print("Share of the exhaustive best: geometric mean (worst case)")
+    print(pd.DataFrame(rows).T.to_string())
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ class Simulation:
         self._trace = simulator.record_trace(self._call)
         arguments = enumerate(frontend.runtime_arguments(self._launch).values())
         self._tensors = {index: value.operand for index, value in arguments if isinstance(value, Pointer)}
-        self._activity = Activity.of(
+        self.activity = Activity.of(
             self._call,
             self._trace,
             warm=target.cache == "warm",
@@ -80,7 +80,7 @@ class Simulation:
 
     def timing(self, profile: Profile) -> Timing:
         """Of the kernel alone."""
-        return Timing(self._activity, profile)
+        return Timing(self.activity, profile)
 
     def latency_us(self, profile: Profile) -> float:
         return self.timing(profile).latency_us + self._accumulation_us(profile)
