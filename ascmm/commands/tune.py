@@ -57,7 +57,7 @@ trial_timeout = click.option(
     "trial_timeout_s",
     metavar="DURATION",
     callback=_seconds,
-    help="When to give a trial up as hung.  [default: 2m; 30m on camodel]",
+    help="When to give a trial up as hung.  [default: 2m; 10m on npu; 30m on camodel]",
 )
 
 
@@ -78,7 +78,7 @@ def interruptible(message: str) -> Iterator[None]:
     metavar="FILE",
     multiple=True,
     required=True,
-    help="A shapes.yaml, a CSV, a profile or a model's config.json. May be repeated.",
+    help="A model's folder or config.json, a shapes.yaml, a CSV or a profile. May be repeated.",
 )
 @options.db
 @options.backend

@@ -12,6 +12,7 @@ from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 MOST_RING_STAGES = 8
 MOST_REPEATS = 255  # of a vector instruction; also its longest stride, in data blocks
 SUM_PIECE_VALUES, WEIGHT_PIECE_VALUES = 4096, 16384  # by default; both fit UB together
+SUM_KNOBS, WEIGHT_KNOBS = {"sum_stages": 1, "sum_piece": 1}, {"weight_stages": 1, "weight_piece": 1}  # least values
 WHOLE_K = {"split_k": 1}  # a scale applies to a whole sum
 
 
@@ -71,14 +72,13 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
 
 
 def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
-    own = {name: values for name, values in knobs.items() if name not in direct.DIRECT.knobs}
+    own = {name: knobs[name] for name in (*SUM_KNOBS, *WEIGHT_KNOBS) if name in knobs}
     return replace(direct.schedule(problem, target, {**knobs, **WHOLE_K}), **own)
 
 
 W8A8 = Family(
     name="w8a8",
-    knobs={name: least for name, least in direct.PIPELINE_KNOBS.items() if name not in WHOLE_K}
-    | {"sum_stages": 1, "sum_piece": 1},
+    knobs={name: least for name, least in direct.PIPELINE_KNOBS.items() if name not in WHOLE_K} | SUM_KNOBS,
     space=space,
     complete=complete,
     rules=rules,
@@ -95,7 +95,7 @@ W4A8 = replace(
     W8A8,
     name="w4a8",
     revision="300957359940",
-    knobs={**W8A8.knobs, "weight_stages": 1, "weight_piece": 1},
+    knobs={**W8A8.knobs, **WEIGHT_KNOBS},
     unsupported=lambda problem, target: None if problem.weight_dtype == "int4" else "w4a8 is for int4 weights",
     variants=frozenset({"weight_dtype", "token_scale", "int8_to_bf16", "x_layout"}),
 )

@@ -1,5 +1,6 @@
 """One worker's start: hook its matmuls, compile before its graphs are captured, and say what is served."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -15,7 +16,9 @@ from ascmm.dispatch.counting import stats
 from ascmm.dispatch.routing import is_served, warm_up
 from ascmm.dispatch.table import Table, load
 from ascmm.records import Problem
-from ascmm.vllm_plugin import hooks, log
+from ascmm.vllm_plugin import hooks
+
+log = logging.getLogger("vllm.ascmm.worker")
 
 
 def serve(worker: Any, path: str) -> None:

@@ -130,7 +130,7 @@ def test_the_report_shows_a_slower_winner_until_the_next_tune(fake, db, tmp_path
     assert "1 slower than shown" in reported()
     (result,) = json.loads(reported("--json", "--html", str(tmp_path / "report.html")))["results"]
     assert (result["latency_us"], result["slower_us"]) == pytest.approx((old.latency_us, 1.5 * old.latency_us))
-    assert all(text in (tmp_path / "report.html").read_text() for text in ("1 winner found slower", "+50.0%"))
+    assert f'"slower_us":{result["slower_us"]}' in (tmp_path / "report.html").read_text()
     tuned(db, backend=backend, trials=3)
     assert "slower" not in reported()
 

@@ -16,6 +16,7 @@ SIX_CONFIGS = """
 direct:
   tile_m: [32, 64]
   tile_n: [32, 64, 128]
+  x_tile_k: 0
   tile_k: 128
   base_k: 64
   l1_stages: 2

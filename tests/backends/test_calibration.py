@@ -5,10 +5,15 @@ from dataclasses import replace
 
 import pytest
 
-from ascmm.hardware import SHIPPED_PROFILE, load_profile
+from ascmm import Problem
+from ascmm.autotune.calibration import Model, Observation, fit
+from ascmm.backends.sim import Simulation
+from ascmm.hardware import SHIPPED_PROFILE, load_profile, make_target
 from tests.standin import Host
 
-PLANTED = replace(SHIPPED_PROFILE, launch_us=2.5 * SHIPPED_PROFILE.launch_us, conflict_pitch_bytes=16384)
+PLANTED = replace(
+    SHIPPED_PROFILE, launch_us=2.5 * SHIPPED_PROFILE.launch_us, load_line_cycles=3 * SHIPPED_PROFILE.load_line_cycles
+)
 SHAPES = "[[16, 64, 256], [32, 32, 4096], [64, 128, 2048], [16, 16, 8192], [100, 64, 1024], [16, 256, 512]]"
 
 
@@ -18,7 +23,7 @@ def test_calibration_recovers_planted_constants(cli, tmp_path, toolkit):
         toolkit,
         tmp_path,
         noise=0.03,
-        profile={"launch_us": PLANTED.launch_us, "conflict_pitch_bytes": PLANTED.conflict_pitch_bytes},
+        profile={"launch_us": PLANTED.launch_us, "load_line_cycles": PLANTED.load_line_cycles},
     )
     tune = "tune", "--shapes", "shapes.yaml", "--families", "mdl", "--trials", "6", "--sampler", "random"
     cli(*tune, "--backend", "npu", env=host.environment, check=True)
@@ -27,7 +32,7 @@ def test_calibration_recovers_planted_constants(cli, tmp_path, toolkit):
     profile = load_profile(tmp_path / "mine.json")
     assert result["error_after"] < 0.05 < 0.2 < result["error_before"]
     assert profile.launch_us == pytest.approx(PLANTED.launch_us, rel=0.2)
-    assert profile.conflict_pitch_bytes == pytest.approx(PLANTED.conflict_pitch_bytes, rel=0.2)
+    assert profile.load_line_cycles == pytest.approx(PLANTED.load_line_cycles, rel=0.2)
 
     # A profile is part of the provenance, so results from another one are measured again.
     def new_trials(*options):
@@ -39,6 +44,21 @@ def test_calibration_recovers_planted_constants(cli, tmp_path, toolkit):
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize(
+    ("constant", "sizes"),
+    [("conflict_pitch_bytes", (128, 256, 32768)), ("l1_write_bytes_per_cycle", (16, 256, 4096))],
+)
+def test_the_constants_that_a_released_profile_lacks_are_fitted_too(constant, sizes):
+    planted = replace(SHIPPED_PROFILE, **{constant: getattr(SHIPPED_PROFILE, constant) / 8})
+    configs = [{"family": "direct", "tile_m": 16, "tile_n": columns, "l0_stages": 1} for columns in (32, 64, 128, 256)]
+    simulations = [Simulation(Problem(*sizes), make_target(cache="warm"), config) for config in configs]
+    observations = [Observation([each], each.latency_us(planted), weight=25) for each in simulations]
+
+    fitted = fit(observations, Model(SHIPPED_PROFILE), names=[constant]).profile
+
+    assert getattr(fitted, constant) == pytest.approx(getattr(planted, constant), rel=0.2)
 
 
 def test_calibration_needs_measured_trials(cli, tmp_path):

@@ -5,6 +5,7 @@ The `npu` rows come from the stand-in host, so no time in them was measured on a
 
 import csv
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -115,8 +116,9 @@ def test_reports_and_exports_hold_every_winner(db, tmp_path):
 
 def test_the_page_holds_every_winner(tmp_path):
     command("report", "--html", tmp_path / "page.html")
-    page = (tmp_path / "page.html").read_text()
-    assert all(each["name"] in page for each in WINNERS)
+    report = json.loads(re.search("const report = (.*);", (tmp_path / "page.html").read_text())[1])
+    names = {name for target in report["targets"] for step in target["steps"] for _, name, _, _ in step["rows"]}
+    assert names >= {each["name"] for each in WINNERS}
 
 
 def test_every_trial_is_read():

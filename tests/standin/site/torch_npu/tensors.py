@@ -5,6 +5,7 @@ torch gives a device written in Python one index, so a tensor says "npu:0" which
 
 import math
 import weakref
+from functools import partial
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -117,6 +118,7 @@ def _any_operator(operator, *args, **kwargs):
 _every_namespace, _aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
 _every_namespace.fallback(_any_operator, "PrivateUse1")
 _aten.impl("copy_", _copy, "PrivateUse1")
+_aten.impl("abs", partial(_any_operator, aten.abs.default), "PrivateUse1")  # torch's own would resize an empty output
 _aten.impl("sum", _sum, "PrivateUse1")
 torch.library.define("npu::get_npu_format", "(Tensor self) -> int")
 torch.library.impl("npu::get_npu_format", "PrivateUse1", get_npu_format)
