@@ -5,8 +5,7 @@ from its first to its last. So what it clears is safe, and what it doubts takes 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ascmm.simulator.call import Seat
@@ -59,10 +58,10 @@ def events_of(path: Path, workspaces: Collection[int]) -> list[Event]:
 class Exchange:
     """Of one block. Raises `Doubt`, or `Fault` for a deadlock."""
 
-    def __init__(self, stretches: Mapping[Seat, Sequence[Stretch]], workspaces: Collection[int]) -> None:
+    def __init__(self, stretches: Mapping[Seat, Sequence[Stretch]], events: Callable[[Path], list[Event]]) -> None:
         # For a stretch, by the position of each read of a workspace: the stores that it finds there.
         self.deliveries: dict[Store, dict[int, list[Store]]] = defaultdict(dict)
-        self._events = cache(lambda path: events_of(path, workspaces))
+        self._events = events
         self._flags = CrossCoreFlags[Clock](list(stretches), _latest)
         self._sets = Counter[tuple[Seat, int]]()
         self._pipes: dict[tuple[Seat, int], str] = {}  # that set each flag

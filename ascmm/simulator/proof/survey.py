@@ -7,6 +7,7 @@ raised and the modes. Addresses in GM play no part in hazards, so only their bou
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import pairwise
 from typing import NamedTuple, NoReturn
 
@@ -16,11 +17,12 @@ from ascmm.simulator.call import Call, Seat
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.dataflow import Mmad
 from ascmm.simulator.matmul_api import model
-from ascmm.simulator.proof.exchange import Doubt, Exchange, Store
+from ascmm.simulator.proof.exchange import Doubt, Exchange, Store, events_of
 from ascmm.simulator.proof.outline import IterateAll, Path, Step, Stretch, outline
 from ascmm.simulator.running.blocks import execute
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Hazards, Span
+from ascmm.simulator.work import Move
 
 # With two buffers for the sums, a tile can race with the one before the last. A vector core's pieces often have three.
 HISTORY = {"cube": 2, "vector": 3}
@@ -70,6 +72,7 @@ class Survey:
     def __init__(self, call: Call, workspaces: Collection[int]) -> None:
         self.call, self._workspaces = call, workspaces
         self.footprints: dict[Step, Footprint] = {}
+        self._events = cache(partial(events_of, workspaces=workspaces))
         cores = {seat.kind: Core(call, seat, ()) for seat in call.seats(0)}
         self._starts = {
             kind: State((), core.hazards, core.atomic_dtype, core.row_major) for kind, core in cores.items()
@@ -83,7 +86,7 @@ class Survey:
         for block, stretches in outline(self.call, blocks):
             try:
                 states = {seat: list(self._states_of(seat, each)) for seat, each in stretches.items()}
-                exchange = Exchange(stretches, self._workspaces)
+                exchange = Exchange(stretches, self._events)
             except (Fault, Doubt) as suspicion:
                 self._confirm([block], str(suspicion))
             self._extents += [(*extent, block) for extent in exchange.extents()]
@@ -131,6 +134,8 @@ class Survey:
             model.compute(core, instruction.region(addresses))
         elif instruction.crosses_cores:  # the exchange follows those
             core.require(instruction)
+        elif isinstance(instruction.work, Move) and step in self.footprints:  # most steps: only their order is new
+            core.hazards.repeat(instruction.work.pipe, instruction.location, *self.footprints[step])
         else:
             core.run(instruction, *addresses)
         if step not in self.footprints:

@@ -78,6 +78,14 @@ class Hazards:
             touched[pipe, writes] = np.zeros(self._memories[span.memory].size_bytes // BLOCK_BYTES, np.int32)
         view(touched[pipe, writes], span)[...] = now
 
+    def repeat(self, pipe: str, location: str, reads: Iterable[Span], writes: Iterable[Span]) -> None:
+        """Note an instruction whose accesses are known already."""
+        self.begin(pipe, location)
+        for span in reads:
+            self.access(pipe, span, writes=False, ordered=())
+        for span in writes:
+            self.access(pipe, span, writes=True, ordered=())
+
     def set_flag(self, pipe: str, flag: Flag, location: str) -> None:
         if flag in self._raised:
             raise Fault(location, f"flag {flag} is set while it is still raised from {self._raised[flag][1]}")
