@@ -167,9 +167,14 @@ def fetch(
         span = tiling.x_tile_k // tiling.tile_k
         x_k, x_depth = find_chunk(derive(Tiling, tiling, tile_k=tiling.x_tile_k), tile, chunk // span)
         k, depth = x_k + chunk % span * tiling.tile_k, least(tiling.tile_k, tile.depth - chunk * tiling.tile_k)
-        PANELS.claim(stage)
+        # After a panel of two chunks or more, the previous claim has freed x's slot too, so that copy need not wait.
+        early = chunk > 0 and tiling.l1_stages > 1
+        if not early:
+            PANELS.claim(stage)
         if chunk % span == 0:
             panels.copy_x(tiling, tile, deep_x_panel(tiling, tile, turn, form), x, x_k, x_depth, form)
+        if early:
+            PANELS.claim(stage)
     else:
         k, depth = find_chunk(tiling, tile, chunk)
         PANELS.claim(stage)

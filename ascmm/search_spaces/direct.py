@@ -36,7 +36,7 @@ def unsupported(problem: Problem, target: Target) -> str | None:
 
 
 def space(problem: Problem, target: Target) -> dict[str, list[int]]:
-    unit = problem.depth_unit
+    unit, height = problem.depth_unit, sizes.tallest(problem)
     depths = [row_bytes // problem.element_bytes for row_bytes in (64, 128, 256, 512, 1024, 2048)]
     tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 256)
     splits = {2, 4, max(1, target.cores // tiles)} if tiles < target.cores and not problem.is_stack else set()
@@ -48,7 +48,7 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
         "l1_stages": [2, 3, 4],
         "l0c_stages": [1, 2],
         "unit_flag": [0, 1],
-        "swizzle": [1, 4, 16] if sizes.tallest(problem) > 512 else [16],
+        "swizzle": [1, 4, 16] + [64] * (height > 4096) if height > 512 else [16],
         "split_k": sorted({1, *(parts for parts in splits if parts * 256 <= problem.k)}),
         "keep_x": [0] if problem.is_stack else [0, 1],
     }
