@@ -18,6 +18,7 @@ import published
 from ascmm.autotune.calibration import Model, Observation, fit
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import DATA, SHIPPED_PROFILE, chip, make_target
+from ascmm.rates import LINE_BYTES
 from ascmm.search_spaces import legal_or_none, registry
 
 SOC = "Ascend950PR_9589"
@@ -25,6 +26,9 @@ GROUPS = ["950pr_devkit_ladder", "catlass_950"]
 # The rest keep the 910B's values: these rows say nothing of them.
 CONSTANTS = ["launch_us", "load_bytes_per_cycle", "l2_bytes_per_cycle", "l2_write_bytes_per_cycle", "hbm_efficiency"]
 CONSTANTS += ["store_bytes_per_cycle", "unaligned_write_bytes_per_cycle", "mmad_cycles"]
+CONSTANTS += ["load_line_cycles"]
+# By asc-devkit, an odd pitch slows its loads by only 1.08: eight requests take about as long as a line's bytes.
+START = replace(SHIPPED_PROFILE, load_line_cycles=LINE_BYTES / SHIPPED_PROFILE.load_bytes_per_cycle / 8)
 ASSUMED = {"dtype": "fp16", "out_dtype": "fp32", "layout_b": "KN"}
 
 
@@ -36,7 +40,7 @@ def observe(row):
 
 
 def fitted(observations):
-    return fit(list(observations), Model(SHIPPED_PROFILE), names=CONSTANTS)
+    return fit(list(observations), Model(START), names=CONSTANTS)
 
 
 @click.command(help=__doc__)
