@@ -68,7 +68,7 @@ class Problem:
     def __post_init__(self) -> None:
         _normalise(self, int, "m", "n", "k", "groups", "batch")
         _normalise(self, bool, "bias", "token_scale")
-        if self.weight_dtype in ("", self.dtype) or type(self.weight_dtype) is _SameAsDtype:
+        if self.weight_dtype in ("", None, self.dtype) or type(self.weight_dtype) is _SameAsDtype:
             object.__setattr__(self, "weight_dtype", _same_as(self.dtype))
         if not self.out_dtype:
             object.__setattr__(self, "out_dtype", "int32" if self.dtype == "int8" else self.dtype)

@@ -1,6 +1,7 @@
 """The docs' Python samples run, and their links lead somewhere."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,15 @@ def test_the_samples_run(page, tuned, tmp_path):
     (tmp_path / "samples.py").write_text("\n".join(samples(page)))  # PyAsc reads a kernel's source from its file
     result = subprocess.run([sys.executable, "samples.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def commands_that_need_no_file(page):
+    return re.findall(r"^    (?:\$ )?ascmm (measure .*?)(?: +#.*)?$", page.read_text(), re.MULTILINE)
+
+
+@pytest.mark.parametrize("command", [each for page in PAGES for each in commands_that_need_no_file(page)])
+def test_the_commands_run(command, cli):
+    cli(*shlex.split(command), check=True)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -131,7 +131,8 @@ def test_a_fast_config_that_leaves_part_of_the_output_alone_does_not_win(tmp_pat
 
 def test_if_no_config_passes_the_error_says_why(tmp_path):
     racy = define(tmp_path, "asc.pipe_barrier(asc.PipeID.PIPE_ALL)  # loaded", "")
-    with pytest.raises(ascmm.AscmmError, match=r"relu: no trial passed: wrong: .*kernel_0\.py:\d+"):
+    line = RELU.splitlines().index("        asc.maxs(values, values, FLOOR, count=tile)") + 1
+    with pytest.raises(ascmm.AscmmError, match=rf"relu: no trial passed: wrong: .*kernel_0\.py:{line}: race"):
         racy.tune(*arguments(), db=tmp_path / "tuned.db", trials=2, **SIM)
 
 
@@ -148,6 +149,9 @@ def test_if_no_config_passes_the_error_says_why(tmp_path):
         (("np.maximum(x, 0)", "(x, x)"), "reference gives 2 results"),
         (("np.maximum(x, 0)", "None"), "reference gives None"),
         (("np.maximum(x, 0)", "x.nothing"), "reference raised AttributeError"),
+        (("lambda x: np.maximum(x, 0)", "np.abs"), "reference must name its arguments"),
+        (('{"tile": [256, 1024, 4096], "blocks": [2, 8]}', '[{"tile": 256}]'), "space gives each knob its values"),
+        (('key=["n"]', "tolerance=(1e-3, 1e-3)"), "tolerance is one number"),
         (("n % tile == 0", "n < tile"), "no legal config.*n=32768"),
         (("@asc.jit(kernel_type=KernelType.AIV_ONLY, insert_sync=False)\n", ""), "goes above @asc.jit"),
     ],
@@ -170,6 +174,32 @@ def test_a_mistake_in_a_call_is_named(db, tmp_path):
     ]:
         with pytest.raises(ascmm.AscmmError, match=message):
             relu(*wrong, table=db)
+    with pytest.raises(ascmm.InputError, match=r"'trails'.*Options: .*trials"):
+        relu.tune(x, y, n, trails=3)
+    with pytest.raises(ascmm.InputError, match="its config gives the block count"):
+        relu[8](x, y, n)
+
+
+def test_a_line_that_does_not_compile_is_named(tmp_path):
+    line = RELU.splitlines().index("    result.set_global_buffer(y)") + 1
+    with pytest.raises(Exception, match=rf"kernel_0\.py:{line}: AttributeError"):
+        define(tmp_path, "result.set_global_buffer", "result.set_buffer")(*arguments())
+
+
+def test_failures_that_wrong_arguments_caused_do_not_block_the_right_ones(tmp_path):
+    relu, (x, y, n) = define(tmp_path), arguments()
+    with pytest.raises(ascmm.AscmmError, match="overflow"):
+        relu.tune(x[: n // 2], y[: n // 2], n, db=tmp_path / "tuned.db", trials=2, **SIM)
+    assert relu.tune(x, y, n, db=tmp_path / "tuned.db", trials=2, **SIM).latency_us > 0
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "equal"),
+    [("np.eye(99)", "np.diag(np.arange(99) != 50) * 1.0", False), ("{0, 8}", "{8, 0}", True)],
+)
+def test_a_constant_counts_by_its_contents_and_not_as_it_prints(tmp_path, one, other, equal):
+    first, second = (define(tmp_path, "FLOOR = 0.0", f"FLOOR = {each}").definition.revision for each in (one, other))
+    assert (first == second) == equal
 
 
 @ascmm.tunable(

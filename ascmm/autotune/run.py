@@ -120,6 +120,7 @@ class Run:
         """Why none of the families can run the case."""
         problem, target = case.key
         kinds = [kind for kind in map(family, self._settings.families) if kind.computes(problem)]
+        kinds = [kind for kind in kinds if not kind.why_not_on(target)] or kinds  # the run has named those already
         reasons = [why_unsupported(kind, problem, target) or "" for kind in kinds] or ["no family computes it"]
         return why_untunable(problem) or ("; ".join(dict.fromkeys(reasons)) if all(reasons) else None)
 

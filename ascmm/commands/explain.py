@@ -11,7 +11,7 @@ from ascmm.commands import options
 from ascmm.db.store import Store
 from ascmm.records import BACKENDS, CACHE_STATES, Problem
 from ascmm.report import tables
-from ascmm.report.explaining import Explainer, Explanation, Timing, find_target
+from ascmm.report.explaining import Explainer, Explanation, Timing, find_tuned
 
 
 @click.command()
@@ -33,11 +33,11 @@ def explain(db: Path, problem: Problem, as_json: bool, **wanted: Any) -> None:
     """Show why the winner of M x N x K won.
 
     Prints its closest rivals and the baselines, the knobs in which they differ, the pipe that bounds it, and the
-    configs that failed.
+    configs that failed. If only one tuned problem has these sizes, they are enough.
     """
     with Store(db, read_only=True) as store:
-        target, winner = find_target(store, problem, **wanted)
-        why = Explainer(store, target).explain(problem, winner)
+        tuned, target, winner = find_tuned(store, problem, **wanted)
+        why = Explainer(store, target).explain(tuned, winner)
     if as_json:
         click.echo(json.dumps(_document(why), indent=2))
     else:

@@ -15,10 +15,12 @@ from ascmm.errors import InputError
 from ascmm.hardware import Profile, make_target, profile_for
 from ascmm.operations import roofline_us
 from ascmm.records import Config, Measurement, Problem, Target
-from ascmm.search_spaces import IllegalConfig, resolve
+from ascmm.search_spaces import IllegalConfig, default_config, resolve
 
 
-def _config(_context: click.Context, _option: click.Parameter, text: str) -> dict[str, Any]:
+def _config(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
     try:
         config = json.loads(text, parse_constant=str)
     except (ValueError, RecursionError) as error:
@@ -33,9 +35,8 @@ def _config(_context: click.Context, _option: click.Parameter, text: str) -> dic
 @click.option(
     "--config",
     metavar="JSON",
-    default='{"family": "direct"}',
     callback=_config,
-    help="The family and its knobs. Those left out take their defaults.",
+    help="The family and its knobs. Those left out take their defaults.  [default: direct, or the family that runs it]",
 )
 @options.backend
 @options.soc
@@ -48,7 +49,7 @@ def _config(_context: click.Context, _option: click.Parameter, text: str) -> dic
 @click.option("--trace", type=options.FILE, help="Write the simulated timeline here, for ui.perfetto.dev.")
 @options.as_json
 def measure(
-    problem: Problem, config: dict[str, Any], cores: int | None, cache: str, trace: Path | None, as_json: bool,
+    problem: Problem, config: Any, cores: int | None, cache: str, trace: Path | None, as_json: bool,
     **where: Any,
 ) -> None:  # fmt: skip
     """Check and time one config, or say why it cannot run."""
@@ -60,6 +61,9 @@ def measure(
         target = make_target(pool.host.backend, pool.host.soc, cores or pool.host.cores, cache)
         if trace and not target.traits.embedded:
             raise InputError("--trace shows the embedded simulator's timeline; add --backend sim")
+        if config is None:
+            config = default_config(problem, target) if problem.variants else None
+            config = config or {"family": "direct"}
         try:
             config = resolve(problem, target, config)
         except IllegalConfig as error:

@@ -96,6 +96,7 @@ def interruptible(message: str) -> Iterator[None]:
     "--families",
     metavar="LIST",
     default="",
+    show_default=False,
     help="The kernel families to search, such as direct, mdl, vendor or a plugin's.  [default: all]",
 )
 @click.option("--space", type=options.FILE, help="A YAML file of knob values to search: family, knob, values.")

@@ -12,7 +12,7 @@ from ascmm.records import AnyProblem, Listing, Origin, Shape
 
 
 def standing(listings: Sequence[Listing]) -> list[Listing]:
-    """Those that no later listing of the same problem has replaced."""
+    """Those that no later listing of the same problem, and no later version of their file, has replaced."""
     counts: dict[Origin, dict[Hashable, int]] = defaultdict(dict)  # of each workload, by layer
     by_problem: dict[AnyProblem, list[Listing]] = defaultdict(list)
     for each in listings:
@@ -37,8 +37,16 @@ def standing(listings: Sequence[Listing]) -> list[Listing]:
             return not now.source or not old.shape.name or new.shape.name in old.shape.name.split(", ")
         return was.tokens == now.tokens and is_same_model(_workload(old), _workload(new))
 
+    @cache
+    def edited_ns(old: Origin) -> int:
+        """When a list was last read with lines added or removed."""
+        edits = (new for new in counts if new.source == old.source and new != old and is_list[new])
+        return max((read_ns[new] for new in edits if old in counts and is_same_model(old, new)), default=0)
+
     is_list = {_workload(each): not each.shape.origin.tokens for each in listings}
-    return [old for old in listings if not any(replaces(new, old) for new in by_problem[old.shape.problem])]
+    read_ns = {_workload(each): each.at_ns for each in sorted(listings, key=lambda each: each.at_ns)}
+    current = (old for old in listings if old.at_ns >= edited_ns(_workload(old)))
+    return [old for old in current if not any(replaces(new, old) for new in by_problem[old.shape.problem])]
 
 
 def _workload(listing: Listing) -> Origin:

@@ -5,7 +5,9 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Hashable
+import traceback
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,6 +16,8 @@ from unittest import mock
 import asc
 from asc._C import ir
 from asc.codegen import name_scope
+from asc.codegen.errors import CodegenError
+from asc.codegen.function_visitor import FunctionVisitor
 from asc.codegen.specialization import PointerArgType, Specialization
 from asc.language.core.ir_value import materialize_ir_value
 from asc.language.core.struct import Field, Struct
@@ -171,8 +175,24 @@ def platform_of(soc: str) -> config.Platform:
         raise BackendError(f"this build of PyAsc does not know {soc}; pyasc-dev knows more chips") from None
 
 
+@contextmanager
+def _naming_the_line() -> Iterator[None]:
+    """PyAsc's own message counts lines from the start of a function that it does not name."""
+    try:
+        yield
+    except CodegenError as error:
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+        where = [each.location for each in owners if isinstance(each, FunctionVisitor)][-1]
+        line = where.line_offset + getattr(error.node, "lineno", 1)
+        error.message = f"{where.filename}:{line}: {error.error_message}"
+        raise
+
+
 def _run_front_end(launch: Launch, soc: str) -> Lowered:
     kernel, options = launch.kernel, dict(launch.kernel.default_options)
+    # PyAsc 1.1.1 counts a kernel's lines as if its decorators took one.
+    def_line = kernel.starting_line_number + [line.split()[:1] for line in kernel.src].index(["def"])
+    kernel.location.line_offset = def_line - kernel.node.lineno
     codegen_options = kernel.extract_kwargs(getattr(kernel.codegen, "options_cls", CodegenOptions), options)
     compile_options = kernel.extract_kwargs(getattr(kernel.compiler, "options_cls", CompileOptions), options)
     values, constants = kernel.split_args(stand_ins(launch), inspect.get_annotations(kernel.fn, eval_str=True))
@@ -184,7 +204,7 @@ def _run_front_end(launch: Launch, soc: str) -> Lowered:
     tools = dict.fromkeys(("PYASC_COMPILER", "PYASC_LINKER"), sys.executable)
     with mock.patch.dict(os.environ, tools), mock.patch.object(state, "soc_verison", platform_of(soc)):
         compiler = kernel.compiler(compile_options)
-        with mock.patch.object(name_scope, "set", _OrderedSet, create=True):
+        with mock.patch.object(name_scope, "set", _OrderedSet, create=True), _naming_the_line():
             module = kernel._run_codegen(Specialization(types, constants), codegen_options)
         if hasattr(compiler, "preprocess_module"):  # only pyasc-dev has this step
             compiler.preprocess_module(module)

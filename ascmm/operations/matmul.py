@@ -120,8 +120,8 @@ def _variant_rules(problem: Problem) -> Iterator[tuple[bool, str]]:
             f"{pair} are not supported; only int4 with int8",
         )
         yield problem.scaled, "int4 weights give fp16 or bf16"
-        yield problem.layout in ("nk", "kn"), "int4 weights are nk or kn"
         yield problem.groups == 1, "experts cannot have int4 weights"
+        yield problem.layout in ("nk", "kn"), "int4 weights are nk or kn"
     if problem.groups > 1:
         yield problem.x_layout == "mk" and problem.batch == 1, "a grouped matmul has a plain x, and no batch"
         yield problem.dtype != "fp32" and problem.layout != "nz", "experts are int8 or 16-bit, as nk, kn or kn_nz"

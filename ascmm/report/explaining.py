@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from statistics import quantiles
 from typing import Any, NamedTuple
 
-from sqlalchemy import select, union
+from sqlalchemy import Table, select
 
 from ascmm.db import schema
 from ascmm.db.failures import found_wrong
@@ -184,21 +184,16 @@ def _failures(failed: Iterable[tuple[Config, StoredTrial]]) -> list[Failure]:
     return [Failure(*examples[kind], count) for kind, count in counts.most_common()]
 
 
-def find_target(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[Target, Winner | None]:
-    """Where the problem was tuned, and its winner there.
+def find_tuned(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[AnyProblem, Target, Winner | None]:
+    """The problem, where it was tuned, and its winner there. Bare sizes also find the only problem that has them.
 
     Of several targets, the one that a lookup would take: closest to a device, cold, and with the most cores.
     """
     wanted["soc"] = wanted.get("soc") and chip(wanted["soc"]).soc
-    with store.reading() as connection:
-        problems, targets = records_by_id(connection, Problem), records_by_id(connection, Target)
-        sizes = [getattr(problem, axis, None) for axis in "mnk"]
-        alike = [key for key, each in problems.items() if [getattr(each, axis, None) for axis in "mnk"] == sizes]
-        queries = (
-            select(*table.c["problem_id", "target_id"]).where(table.c.problem_id.in_(alike))
-            for table in (schema.winners, schema.trials)
-        )
-        held = sorted({(problems[key], targets[target]) for key, target in connection.execute(union(*queries))})
+    held = _tuned_with_sizes_of(store, problem)
+    bare = isinstance(problem, Problem) and problem == Problem(problem.m, problem.n, problem.k)
+    if bare and len({each for each, _ in held}) == 1:
+        problem = held[0][0]
     found = [
         target
         for each, target in held
@@ -211,4 +206,20 @@ def find_target(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[Targe
     if len(chips := sorted({target.soc for target in found})) > 1:
         raise InputError(f"{store.path} holds {problem} for several chips; choose a soc of {', '.join(chips)}")
     target = max(found, key=lambda each: (BACKENDS.index(each.backend), each.cache == "cold", each.cores))
-    return target, next((winner for winner in store.winners(target) if winner.problem == problem), None)
+    return problem, target, next((winner for winner in store.winners(target) if winner.problem == problem), None)
+
+
+def _tuned_with_sizes_of(store: Store, problem: AnyProblem) -> list[tuple[AnyProblem, Target]]:
+    """But for those that have trials only because another problem's hand rule was timed on them."""
+    with store.reading() as connection:
+        problems, targets = records_by_id(connection, Problem), records_by_id(connection, Target)
+        sizes = [getattr(problem, axis, None) for axis in "mnk"]
+        alike = [key for key, each in problems.items() if [getattr(each, axis, None) for axis in "mnk"] == sizes]
+
+        def pairs(table: Table) -> set[tuple[AnyProblem, Target]]:
+            query = select(*table.c["problem_id", "target_id"]).where(table.c.problem_id.in_(alike)).distinct()
+            return {(problems[key], targets[at]) for key, at in connection.execute(query) if at in targets}
+
+        won, tried, listed = map(pairs, (schema.winners, schema.trials, schema.shapes))
+    stand_ins = {(rule[0], target) for each, target in won if (rule := hand_rule(each, target))}
+    return sorted(won | (tried - (stand_ins - listed)))

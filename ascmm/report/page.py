@@ -35,6 +35,7 @@ def write_page(db: Path | str, output: Path | str) -> None:
         refuse_to_replace(output, [store.path])
         targets = [_target(store, section, configs) for section in stored_sections(store)]
     report = {"targets": targets, "configs": list(configs), "pipes": words.PIPES, "baselines": words.BASELINES}
+    report["mostly_idle"] = words.MOSTLY_IDLE
     environment = Environment(loader=PackageLoader("ascmm.report"), autoescape=True, undefined=StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     template = environment.get_template("page.html")

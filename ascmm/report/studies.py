@@ -11,7 +11,7 @@ from ascmm.db.store import Store
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.records import AnyProblem, KernelProblem, Problem
-from ascmm.report.explaining import Explainer, find_target
+from ascmm.report.explaining import Explainer, find_tuned
 
 
 def study(
@@ -37,7 +37,7 @@ def study(
             fields[name] = parse_dtype(getattr(dtype, "__name__", str(dtype)))
     problem = m if isinstance(m, Problem | KernelProblem) else Problem(m, n, k, **fields)
     with Store(db, read_only=True) as store:
-        target, winner = find_target(store, problem, cores=cores, soc=soc, backend=backend, cache=cache)
+        problem, target, winner = find_tuned(store, problem, cores=cores, soc=soc, backend=backend, cache=cache)
         trials = Explainer(store, target).trials(problem, winner)
     if not (trials := {config: trial for config, trial in trials.items() if family in (None, config.family)}):
         raise InputError(f"{db} holds no {f'{family} ' if family else ''}trial of {problem} on {target}")

@@ -19,6 +19,7 @@ from ascmm.report.explaining import Explanation, Timing
 from ascmm.report.results import Section, section_of
 from ascmm.report.steps import Row, Step, where_unread
 from ascmm.report.words import (
+    MOSTLY_IDLE,
     PIPES,
     brief,
     duration,
@@ -66,6 +67,7 @@ def explanation_table(why: Explanation) -> RenderableType:
         shares = sorted(why.pipe_shares.items(), key=lambda item: -item[1])
         busy = ", ".join(f"{name} {percent(share)}" for name, share in shares if share)
         lines += [f"Bound by {pipe}, which {PIPES.get(pipe, 'is busiest')}." + (busy and f" Busy: {busy}.")]
+        lines += [MOSTLY_IDLE] * (why.pipe_shares.get(pipe, 1) < 0.5)
     rows = [_timing_cells(why, role, timing) for role, timing in why.timings]
     table = [Text(), _grid(rows, words=("", "differs in"))] if rows else []
     failures = [f"{each.configs} {each.status}, such as {each.config}: {each.reason}" for each in why.failures]
@@ -163,7 +165,8 @@ def _gain(section: Section, step: Step) -> str:
     line = f"M = {step.m:,}: {duration(gain.tuned_us)} a step{' (simulated)' * section.target.simulated}"
     if gain.baseline_us:
         line += f", {ratio(gain.speed_up)} the speed of {gain.baseline} ({duration(gain.baseline_us)})"
-    return line + (f"; {percent(gain.uncovered)} of the step is not covered." if gain.uncovered else ".")
+    share = f"at least {percent(gain.uncovered)}" if gain.uncovered >= 0.01 else "some"
+    return line + (f"; {share} of the step is not covered." if gain.uncovered else ".")
 
 
 def _notes(section: Section) -> Iterator[str]:

@@ -21,6 +21,7 @@ PIPES = {
     "vector": "computes on vectors",
     "mte3": "stores the vector core's results",
 }
+MOSTLY_IDLE = "No pipe is busy half of the time: the launch and the waits for data take most of it."
 
 
 def baseline_name(problem: AnyProblem) -> str:

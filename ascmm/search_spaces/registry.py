@@ -25,6 +25,7 @@ from ascmm.search_spaces.pack_x import PACK_X
 log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "ascmm.families"
+USER_KERNEL = "jit:"  # starts the family name of a decorated kernel, which keeps it apart from ours
 
 # Having no knobs, it is never searched: it is timed once, as a rival. It changes with CANN alone.
 VENDOR_OP = Family(
@@ -47,6 +48,8 @@ _pickled: dict[str, bytes] = {}
 
 def family(name: str) -> Family:
     if name not in _families and name not in families():
+        if name.startswith(USER_KERNEL):
+            raise InputError(f"{name} is a kernel of @ascmm.tunable, which only its own script can run")
         known = ", ".join(families())
         raise InputError(f"unknown family {name!r}; known: {known}. One from a file needs --plugin FILE")
     return _families[name]

@@ -1,6 +1,5 @@
 """One call of a tunable kernel: its problem, and how to launch it with any config."""
 
-import sys
 from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -11,24 +10,11 @@ from ascmm.dtypes import DTYPES
 from ascmm.kernels import Launch, Pointer
 from ascmm.operations import TensorSpec
 from ascmm.records import KernelProblem
+from ascmm.user_kernels.arrays import is_array
 from ascmm.user_kernels.definition import Definition
 
 # numpy and torch agree on these names, but for torch's prefix.
 _DTYPE_NAMES = {dtype.numpy: name for name, dtype in DTYPES.items() if dtype.bits >= 8}
-
-
-def is_array(value: Any) -> bool:
-    """torch is not imported for a caller who has not imported it."""
-    return isinstance(value, (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", ())))
-
-
-def as_numpy(array: Any) -> np.ndarray:
-    """Shares the memory of a contiguous array on the host."""
-    if isinstance(array, np.ndarray):
-        return np.ascontiguousarray(array).reshape(array.shape)
-    from ascmm.backends.tensors import to_numpy
-
-    return to_numpy(array)
 
 
 class Call:

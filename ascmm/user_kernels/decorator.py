@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, update_wrapper
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -23,7 +23,8 @@ from ascmm.provenance import is_stale
 from ascmm.records import Config, Target, Winner
 from ascmm.simulator import Buffer, Fault, execute
 from ascmm.traits import DEVICE, EMBEDDED
-from ascmm.user_kernels.call import Call, as_numpy, is_array
+from ascmm.user_kernels.arrays import as_numpy, is_array
+from ascmm.user_kernels.call import Call
 from ascmm.user_kernels.definition import Definition, knob_values
 
 REMEMBERED_CALLS = 1024
@@ -55,6 +56,8 @@ def tunable(
         if not inspect.isfunction(getattr(kernel, "fn", None)):
             raise InputError(f"@ascmm.tunable goes above @asc.jit, and {getattr(kernel, '__name__', kernel)} has none")
         title = name or kernel.__name__
+        if not isinstance(space, Mapping):
+            raise InputError(f'{title}: space gives each knob its values, as in {{"tile": [128, 256]}}')
         values = {knob: knob_values(title, knob, listed) for knob, listed in space.items()}
         names = [[each] if isinstance(each, str) else list(each) for each in (key, outputs)]
         return Tunable(Definition(kernel, title, values, names[0], names[1], reference, legal, blocks, tolerance))
@@ -110,6 +113,9 @@ class Tunable:
         run({name: value for name, value in arguments.items() if is_array(value)})
         count_launch(choice)
 
+    def __getitem__(self, blocks: Any) -> NoReturn:
+        raise self.definition.error("call it without [...]: its config gives the block count. PyAsc's own is .kernel")
+
     def _bind(
         self, args: tuple, kwargs: dict[str, Any], option_names: set[str]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -120,6 +126,7 @@ class Tunable:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
             takes = f"it takes {', '.join(signature.parameters)}, and no knob"
+            takes += f". Options: {', '.join(sorted(option_names))}" * ("keyword" in str(error))
             raise self.definition.error(f"{error}; {takes}") from None
         bound.apply_defaults()
         return bound.arguments, options

@@ -6,11 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from ascmm.errors import InputError
 from ascmm.search_spaces.legality import LARGEST_KNOB
+from ascmm.search_spaces.registry import USER_KERNEL
 from ascmm.user_kernels.revision import revision
 
 MOST_CONFIGS = 100_000  # `legal` is called for each
@@ -44,15 +47,19 @@ class Definition:
             raise self.error("give the launch's block count once: as the knob 'blocks' in space, or as blocks=")
         if not callable(self.reference) or not (self.legal is None or callable(self.legal)):
             raise self.error("reference and legal are functions")
+        if not (self.tolerance is None or (isinstance(self.tolerance, Real) and self.tolerance >= 0)):
+            raise self.error(f"tolerance is one number, the relative error allowed, not {self.tolerance!r}")
         for role in ("reference", "legal", "blocks"):
             if callable(function := getattr(self, role)):
+                if inspect.isbuiltin(function) or isinstance(function, np.ufunc):
+                    raise self.error(f"{role} must name its arguments, as in lambda x: {function.__name__}(x)")
                 needed = [name for name, each in _named(function).items() if each.default is each.empty]
                 self._require_known(role, needed, dict.fromkeys([*self.parameters, *self.space]))
 
     @property
     def family(self) -> str:
-        """Its name in a database, where the prefix keeps a kernel called `matmul` apart from ours."""
-        return f"jit:{self.name}"
+        """Its name in a database."""
+        return USER_KERNEL + self.name
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:

@@ -1,6 +1,7 @@
 """A digest of a kernel's code, so that a change to it makes results stale and the rest of its script does not."""
 
 import ast
+import hashlib
 import inspect
 import linecache
 import re
@@ -12,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from ascmm import provenance
+from ascmm.user_kernels.arrays import as_numpy, is_array
 
 
 def revision(*roots: Any) -> str:
@@ -32,6 +34,10 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from value
     elif isinstance(value, dict):
         yield from value.items()
+    elif isinstance(value, set | frozenset):
+        yield from sorted(value, key=repr)
+    elif is_array(value):  # its repr leaves out the middle
+        yield from (tuple(value.shape), str(value.dtype), hashlib.sha256(as_numpy(value).tobytes()).digest())
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
     elif inspect.isfunction(getattr(value, "fn", None)):  # `@asc.jit`

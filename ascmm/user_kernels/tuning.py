@@ -13,13 +13,17 @@ from ascmm.kernels import frontend
 from ascmm.operations import Operation, TensorSpec
 from ascmm.records import Winner
 from ascmm.search_spaces import Family, registered
-from ascmm.user_kernels.call import Call, as_numpy
+from ascmm.user_kernels.arrays import as_numpy
+from ascmm.user_kernels.call import Call
 from ascmm.user_kernels.definition import Definition
 
 
 def tune_call(call: Call, **options: Any) -> Winner:
     with registered(family_of(call)):
         outcome = tune([call.problem], families=[call.definition.family], **options)
+        if outcome.skipped and not outcome.skipped[0].new_trials:  # an earlier call's arguments may have been at fault
+            options["retry_failed"] = True
+            outcome = tune([call.problem], families=[call.definition.family], **options)
     if outcome.skipped:
         raise AscmmError(f"{call.definition.name}: {outcome.skipped[0].reason}")
     return outcome.results[0].winner

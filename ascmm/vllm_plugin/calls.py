@@ -7,10 +7,10 @@ not passed at all, so any `others` ask for something that we do not have.
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
-from weakref import finalize
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ascmm.dispatch.batched import problem_of, try_bmm
 from ascmm.dispatch.counting import count_fallback
@@ -24,12 +24,21 @@ OUTPUT_DTYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}  # the op
 TOTALS, COUNTS = 0, 1  # what a group list holds
 GROUPS_DIVIDE_M, ONE_OUTPUT = 0, (2, 3)  # a grouped matmul's `group_type`, and its `split_item`
 
-_wide_scales: dict[int, Tensor] = {}  # by the id of the server's own
+_wide_scales = WeakTensorKeyDictionary()  # an fp32 copy of each of the server's own
 
 
 def widen(scale: Tensor) -> None:
-    _wide_scales[id(scale)] = scale.detach().float()
-    finalize(scale, _wide_scales.pop, id(scale), None)
+    """A scale that is widened again keeps its copy's address, which graphs hold."""
+    if scale in _wide_scales:
+        _wide_scales[scale].copy_(scale)
+    else:
+        _wide_scales[scale] = scale.detach().float()
+
+
+@torch.inference_mode()
+def widen_all_again() -> None:
+    for scale in list(_wide_scales):
+        widen(scale)
 
 
 def quant_matmul(
@@ -47,7 +56,7 @@ def quant_matmul(
         return _leave("unsupported call")
     if bias is not None and bias.is_floating_point():  # we would need a second kernel to add it
         return _leave("fused with a floating-point bias")
-    wide = None if out_dtype is torch.int32 else _wide_scales.get(id(scale), scale)  # int32 sums are not scaled
+    wide = None if out_dtype is torch.int32 else _wide_scales.get(scale, scale)  # int32 sums are not scaled
     return try_quant_linear(x, weight.mT, wide, bias, table, pertoken_scale, out_dtype)
 
 
@@ -74,7 +83,7 @@ def grouped_matmul(
         return _leave("unsupported call")
     if out_dtype is None and (output_dtype is not None or not x[0].is_floating_point()):
         return _leave("unsupported call")
-    wide = _wide_scales.get(id(scale[0]), scale[0]) if scale else None
+    wide = _wide_scales.get(scale[0], scale[0]) if scale else None
     cumulative, token_scale = group_list_type == TOTALS, _only(per_token_scale)
     y = try_grouped_linear(x[0], weight[0].mT, group_list, _only(bias), table, cumulative, wide, token_scale, out_dtype)
     return None if y is None else [y]

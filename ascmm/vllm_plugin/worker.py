@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,11 @@ from ascmm.dispatch.counting import stats
 from ascmm.dispatch.routing import is_served, warm_up
 from ascmm.dispatch.table import Table, load
 from ascmm.records import Problem
-from ascmm.vllm_plugin import hooks
+from ascmm.vllm_plugin import calls, hooks
 
 log = logging.getLogger("vllm.ascmm.worker")
+
+WEIGHT_UPDATES = ("update_weights", "finish_weight_update", "reload_weights", "wake_up")  # methods of a worker
 
 
 def serve(worker: Any, path: str) -> None:
@@ -49,6 +51,15 @@ def serve(worker: Any, path: str) -> None:
         return result
 
     worker.compile_or_warm_up_model = compile_or_warm_up_model
+    for name in WEIGHT_UPDATES:
+        if update := getattr(worker, name, None):
+            setattr(worker, name, partial(_update_scales_too, update))
+
+
+def _update_scales_too(update: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    result = update(*arguments, **options)
+    calls.widen_all_again()
+    return result
 
 
 def _captured_rows(vllm_config: Any) -> list[int]:

@@ -11,28 +11,20 @@ from ascmm.backends.sim import Simulation
 from ascmm.hardware import SHIPPED_PROFILE, load_profile, make_target
 from tests.standin import Host
 
-PLANTED = replace(
-    SHIPPED_PROFILE, launch_us=2.5 * SHIPPED_PROFILE.launch_us, load_line_cycles=3 * SHIPPED_PROFILE.load_line_cycles
-)
+PLANTED = {"launch_us": 2.5 * SHIPPED_PROFILE.launch_us, "api_block_cycles": 8 * SHIPPED_PROFILE.api_block_cycles}
 SHAPES = "[[16, 64, 256], [32, 32, 4096], [64, 128, 2048], [16, 16, 8192], [100, 64, 1024], [16, 256, 512]]"
 
 
 def test_calibration_recovers_planted_constants(cli, tmp_path, toolkit):
     (tmp_path / "shapes.yaml").write_text(SHAPES)
-    host = Host(
-        toolkit,
-        tmp_path,
-        noise=0.03,
-        profile={"launch_us": PLANTED.launch_us, "load_line_cycles": PLANTED.load_line_cycles},
-    )
+    host = Host(toolkit, tmp_path, noise=0.03, profile=PLANTED)
     tune = "tune", "--shapes", "shapes.yaml", "--families", "mdl", "--trials", "6", "--sampler", "random"
     cli(*tune, "--backend", "npu", env=host.environment, check=True)
 
     result = json.loads(cli("calibrate", "--out", "mine.json", "--json", check=True).stdout)
     profile = load_profile(tmp_path / "mine.json")
     assert result["error_after"] < 0.05 < 0.2 < result["error_before"]
-    assert profile.launch_us == pytest.approx(PLANTED.launch_us, rel=0.2)
-    assert profile.load_line_cycles == pytest.approx(PLANTED.load_line_cycles, rel=0.2)
+    assert {name: getattr(profile, name) for name in PLANTED} == pytest.approx(PLANTED, rel=0.2)
 
     # A profile is part of the provenance, so results from another one are measured again.
     def new_trials(*options):

@@ -81,8 +81,16 @@ def test_a_shape_without_a_winner_has_its_failures(db):
 
 
 def test_a_shape_that_is_not_held_is_refused_with_those_of_its_sizes(db, cli):
-    result = cli("explain", 16, 64, 64, "--db", db)
+    result = cli("explain", 16, 64, 64, "--dtype", "bf16", "--db", db)
     assert result.returncode == 2 and f"It holds:\n  {EXPERTS} on {SIM}" in result.stderr
+
+
+def test_bare_sizes_find_the_only_problem_and_not_its_hand_rules_stand_in(tmp_path):
+    db = tmp_path / "tuned.db"
+    (tuned,) = ascmm.tune([(16, 64, 64)], db, dtype="bf16", backend="sim", trials=3, jobs=1).results
+    found = json.loads(ask(db, "16 64 64 --json"))
+    assert (found["dtype"], found["winner"]["latency_us"]) == ("bf16", tuned.winner.latency_us)
+    assert ascmm.study(db, 16, 64, 64).best_value == tuned.winner.latency_us
 
 
 def test_a_study_holds_a_trial_a_config(db):

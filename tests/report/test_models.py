@@ -92,6 +92,12 @@ def test_a_list_replaces_only_an_earlier_version_of_itself(tmp_path, path, rows,
     assert document["results"][0]["count"] == sum(count for _, count in expected)
 
 
+def test_a_line_that_was_removed_leaves_no_second_model(tmp_path):
+    for rows in "up,16,64,64\no,16,32,32", "up,16,64,64":
+        list_shapes(write(tmp_path, "shapes.csv", f"name,m,n,k\n{rows}"))
+    assert [(step.model, [row.shape.name for row in step.rows]) for step in section().steps] == [("shapes.csv", ["up"])]
+
+
 def test_a_count_of_release_0_1_is_not_doubled(tmp_path):
     shutil.copy(run(tmp_path / "old.db", Shape(PROBLEM, "up", 2)), "tuned.db")
     list_shapes(write(tmp_path, "shapes.csv", "name,m,n,k,count\nup,16,4096,4096,2"))

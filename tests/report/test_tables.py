@@ -30,7 +30,7 @@ def test_a_row_gives_count_times_latency_and_no_total_adds_different_m():
     assert text.splitlines()[-2:] == [
         "M = 1: 1.00 ms a step (simulated).",
         f"M = 16: {10 * latency_us:.1f} us a step (simulated), 1.50x the speed of the hand rule "
-        f"({15 * latency_us:.1f} us); 20% of the step is not covered.",
+        f"({15 * latency_us:.1f} us); at least 20% of the step is not covered.",
     ]
 
 

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import ascmm
 from ascmm import InputError
 from ascmm.shapes.reading import Workload
 from tests.shapes.test_model_config import DEEPSEEK, LLAMA
@@ -93,6 +94,12 @@ def test_compressed_tensors_leaves_what_it_ignores(kinds, caplog):
 def test_a_scheme_that_is_not_run_or_not_known_is_named(kinds, caplog, config, description, listed, warning):
     assert kinds(config, description)["qkv", listed] == 3
     assert warning in caplog.text
+
+
+def test_a_description_with_a_suffix_is_found_though_the_config_names_no_scheme(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    (tmp_path / "quant_model_description_w8a8_dynamic.json").write_text(json.dumps(described("W8A8_DYNAMIC")))
+    assert {shape.problem.token_scale for shape in ascmm.read_shapes(tmp_path, m=1) if "qkv" in shape.name} == {True}
 
 
 def test_coverage_weighs_layers_by_their_stored_bytes(load):

@@ -92,6 +92,11 @@ class Worker:
             parameter.data = _weights(name, parameter).npu()
         process_weights_after_loading(self.model, config.model_config, torch.device("npu"))
 
+    def update_weights(self, gain):
+        for name, parameter in self.model.named_parameters():
+            if name.endswith("weight_scale"):
+                parameter.data.copy_(parameter.cpu() * gain)
+
     def compile_or_warm_up_model(self):
         """Capture the matmuls with no run before, as npugraph_ex does."""
         self.graph, calls = torch.npu.NPUGraph(), self.calls()

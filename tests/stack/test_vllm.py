@@ -126,6 +126,19 @@ def test_each_matmul_runs_its_own_winner_and_gives_the_servers_numbers(name, fol
     assert (in_graph.exact, ascmm.stats().exact, ascmm.stats().fallbacks) == (matmuls, 2 * matmuls, {})
 
 
+def test_scales_that_the_server_updates_are_served_in_its_graphs_too(folders, table, serving):
+    def updated():
+        with CASES["moe w8a8"].start(folders["moe w8a8"]) as worker:
+            worker.compile_or_warm_up_model()
+            worker.update_weights(2)
+            return worker.replay()
+
+    expected = updated()
+    serving(table)
+    assert_same(updated(), expected)
+    assert ascmm.stats().exact
+
+
 def test_a_fused_call_is_left_alone_and_counted_in_the_workers_one_line(folders, table, serving, log):
     def fused(x, weight, *, x_scale, **_):
         return x[:, : weight.shape[-1] // 2].clone(), x_scale.clone(), x.clone()

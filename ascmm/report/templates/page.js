@@ -67,7 +67,7 @@ function gainCard([model, steps]) {
       ["Tuned", "n", (each) => duration(each.tuned_us)],
       compared.length && ["", "plot.wide", (each) => each.baseline_us && bar(...[each.baseline_us, each.tuned_us].map((us) => us / Math.max(each.baseline_us, each.tuned_us)))],
       compared.length && ["Speed", "n", (each) => speed(each.baseline_us, each.tuned_us)],
-      ["Not covered", "n", (each) => h(`span.${each.uncovered ? "bad" : "note"}`, percent(each.uncovered))],
+      ["Not covered, at least", "n", (each) => h(`span.${each.uncovered ? "bad" : "note"}`, percent(each.uncovered))],
     ], steps, fewOf(steps.length > FEW_STEPS && tuned.length ? tuned : steps)),
     steps[0].unread_rows && h("p.note.bad", `Not covered either: ${some(steps[0].unread_rows, "row")} of its file that could not be read as a shape.`),
   );

@@ -53,6 +53,7 @@ function openShape(shape) {
     shape.us && timingsTable(shape),
     part(`Bound by ${shape.pipe}`, shape.pipe, () => [
       note(`That is its busiest pipe${report.pipes[shape.pipe] ? `, which ${report.pipes[shape.pipe]}` : ""}. `,
+        shape.pipes[shape.pipe] < 0.5 && `${report.mostly_idle} `,
         shape.roofline && `The kernel reaches ${percent(shape.roofline)} of the roofline, the most that the chip allows.`),
       pipes.length && table([
         ["Pipe", "", ([pipe]) => [pipe, h("span.note", ` ${report.pipes[pipe] ?? ""}`)]],

@@ -55,7 +55,8 @@ def find_quantisation(model: Model, folder: Path, engine: str) -> SchemeOf:
     config = model.get("quantization_config", "compression_config")
     config = config if isinstance(config, dict) else {}
     named = str(model.get("quantize") or "")[:40].lower()
-    for path in folder / f"{DESCRIPTION}_{named}.json", folder / f"{DESCRIPTION}.json":
+    suffixed = [] if named else sorted(folder.glob(f"{DESCRIPTION}_*.json"))
+    for path in folder / f"{DESCRIPTION}_{named}.json", folder / f"{DESCRIPTION}.json", *suffixed[:1]:
         if os.path.isfile(path):  # noqa: PTH113, since Path's raises on a folder that may not be searched
             with open_text(path) as file:
                 return _described(model, file.json(MAX_DESCRIPTION_CHARACTERS))
