@@ -11,7 +11,7 @@ from ascmm.backends.sim import Simulation
 from ascmm.hardware import SHIPPED_PROFILE, load_profile, make_target
 from tests.standin import Host
 
-PLANTED = {"launch_us": 2.5 * SHIPPED_PROFILE.launch_us, "api_block_cycles": 8 * SHIPPED_PROFILE.api_block_cycles}
+PLANTED = {"launch_us": 2.6, "load_bytes_per_cycle": 32}  # 2.5 times the shipped value, and a third
 SHAPES = "[[16, 64, 256], [32, 32, 4096], [64, 128, 2048], [16, 16, 8192], [100, 64, 1024], [16, 256, 512]]"
 
 
@@ -24,7 +24,9 @@ def test_calibration_recovers_planted_constants(cli, tmp_path, toolkit):
     result = json.loads(cli("calibrate", "--out", "mine.json", "--json", check=True).stdout)
     profile = load_profile(tmp_path / "mine.json")
     assert result["error_after"] < 0.05 < 0.2 < result["error_before"]
-    assert {name: getattr(profile, name) for name in PLANTED} == pytest.approx(PLANTED, rel=0.2)
+    assert profile.launch_us == pytest.approx(PLANTED["launch_us"], rel=0.2)
+    # With a cold L2 alone, `miss_slowdown` takes up a part of it.
+    assert profile.load_bytes_per_cycle == pytest.approx(PLANTED["load_bytes_per_cycle"], rel=0.4)
 
     # A profile is part of the provenance, so results from another one are measured again.
     def new_trials(*options):

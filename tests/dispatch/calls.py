@@ -35,7 +35,10 @@ class Call:
     def __init__(self, problem, device="cpu", counts=None, vendors_nz=False):
         self.problem, self.plain = problem, _inputs(problem, counts)
         held = {name: each.to(device) for name, each in self.plain.items()}
-        held["weight"] = _stored(problem, held["weight"], vendors_nz)
+        if problem.weight_dtype == "int4":  # on the host, since the stand-in lacks the operators that this takes
+            held["weight"] = ascmm.pack_int4(self.plain["weight"], problem.layout).to(device)
+        else:
+            held["weight"] = _stored(problem, held["weight"], vendors_nz)
         if problem.x_layout == "km":
             held["x"] = held["x"].mT.contiguous().mT
         if problem.batch > 1:
@@ -86,8 +89,6 @@ def _inputs(problem, counts):
 
 
 def _stored(problem, weight, vendors_nz):
-    if problem.weight_dtype == "int4":
-        return ascmm.pack_int4(weight, problem.layout)
     if problem.layout in ("nk", "kn"):
         return weight.mT.contiguous().mT if problem.layout == "kn" else weight
     if not vendors_nz:

@@ -90,9 +90,11 @@ def serving(monkeypatch):
 
     def set_table(path):
         monkeypatch.setenv("ASCMM_DB", str(path))
+        monkeypatch.setenv("VLLM_PLUGINS", "ascmm")  # those of vllm-ascend cannot be loaded twice
         monkeypatch.setattr(plugins, "plugins_loaded", False)
         ascmm.reset_stats()
 
+    plugins.load_general_plugins()
     monkeypatch.setattr(WorkerWrapperBase, "init_device", WorkerWrapperBase.init_device)
     return set_table
 

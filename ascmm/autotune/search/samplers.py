@@ -17,7 +17,10 @@ from scipy.special import ndtr
 from ascmm.autotune.search.surrogate import Surrogate
 
 RANDOM_STARTS = 4  # without a prior, the trials before there is anything to learn from
-LEAST_DOUBT = 0.05  # a prior that has been right so far may still be this far off elsewhere
+LEAST_DOUBT = 0.3  # a prior that has been right so far may still be this far off elsewhere
+# After the best guesses, and early enough to follow up what they find in a budget of 16, some trials look far afield.
+EXPLORING_TRIALS, EXPLORING_BOLDNESS = range(3, 11), 3
+STOPPING_DOUBT = 0.05
 LEAST_PATIENCE = 16  # trials without a gain before a search may stop early
 NEGLIGIBLE_GAIN = 1e-4
 
@@ -26,18 +29,28 @@ optuna.logging.set_verbosity(optuna.logging.WARNING)  # it would announce every 
 
 @dataclass(frozen=True)
 class Candidates:
-    """One row per legal config: its knobs, and its estimated time if there is a cost model."""
+    """One row per legal config: its knobs and, if there is a cost model, its estimated time and its `Schedule`."""
 
     knobs: np.ndarray
     prior_us: np.ndarray | None = None
+    schedules: np.ndarray | None = None  # these mean the same in all families, so one's trials tell of the others
 
     def __len__(self) -> int:
         return len(self.knobs)
 
     def ranks(self) -> np.ndarray:
-        """Each value's place among those of its knob, without the knobs that have only one."""
-        ranks = np.column_stack([np.unique(column, return_inverse=True)[1] for column in self.knobs.T])
-        return ranks[:, ranks.any(axis=0)]
+        return _ranks(self.knobs)
+
+    def features(self) -> np.ndarray:
+        """All that tells them apart, from 0 to 1."""
+        ranks = _ranks(self.knobs if self.schedules is None else np.hstack([self.knobs, self.schedules]))
+        return ranks / ranks.max(axis=0)
+
+
+def _ranks(table: np.ndarray) -> np.ndarray:
+    """Each value's place among those of its column, without the columns that have only one."""
+    varying = table[:, (table != table[:1]).any(axis=0)]
+    return np.array([np.unique(column, return_inverse=True)[1] for column in varying.T]).reshape(-1, len(table)).T
 
 
 @dataclass
@@ -126,15 +139,17 @@ class GapSampler(CandidateSampler):
 
     def __init__(self, candidates: Candidates, seed: int) -> None:
         super().__init__(candidates, seed)
-        ranks = candidates.ranks()
-        self._surrogate = Surrogate(ranks / ranks.max(axis=0))
+        self._surrogate = Surrogate(candidates.features())
         self._prior_us = np.ones(len(candidates)) if candidates.prior_us is None else candidates.prior_us
 
     def scores(self, history: History) -> np.ndarray:
-        needed = RANDOM_STARTS if self.candidates.prior_us is None else 1
-        if np.isfinite(history.latencies_us).sum() < needed:
+        timed = np.isfinite(history.latencies_us).sum()
+        if self.candidates.prior_us is None:
+            return -self._prior_us if timed < RANDOM_STARTS else self._expected_gain(history, LEAST_DOUBT)
+        if not timed or self._prior_us[history.rows].min() > self._prior_us[~self.excluded].min():
             return -self._prior_us
-        return self._expected_gain(history)
+        boldness = EXPLORING_BOLDNESS if len(history.rows) in EXPLORING_TRIALS else 1
+        return self._expected_gain(history, LEAST_DOUBT, boldness)
 
     def nothing_to_gain(self, history: History) -> bool:
         """Whether the last half of the trials found no gain, and the model expects none."""
@@ -143,9 +158,9 @@ class GapSampler(CandidateSampler):
         best_us = min(filter(np.isfinite, earlier), default=None)
         if best_us is None or any(latency_us < best_us * (1 - NEGLIGIBLE_GAIN) for latency_us in recent):
             return False
-        return np.delete(self._expected_gain(history), history.rows).max(initial=0) < NEGLIGIBLE_GAIN
+        return np.delete(self._expected_gain(history, STOPPING_DOUBT), history.rows).max(initial=0) < NEGLIGIBLE_GAIN
 
-    def _expected_gain(self, history: History) -> np.ndarray:
+    def _expected_gain(self, history: History, least_doubt: float, boldness: float = 1) -> np.ndarray:
         """By what part of the best time so far each candidate is expected to improve on it."""
         for row in history.rows[len(self._surrogate.observed) :]:
             self._surrogate.observe(row)
@@ -155,7 +170,8 @@ class GapSampler(CandidateSampler):
         prior_us = self._prior_us * np.nanmedian(latencies_us / self._prior_us[ended])
         expected = _merit(best_us / prior_us).astype(np.float32)
         measured = _merit(best_us / np.nan_to_num(latencies_us, nan=np.nanmax(latencies_us)))
-        gap, doubt = self._surrogate.predict(measured - expected[ended], LEAST_DOUBT)
+        gap, doubt = self._surrogate.predict(measured - expected[ended], least_doubt)
+        doubt *= boldness
         lead = (expected + gap) / doubt
         return doubt * (lead * ndtr(lead) + np.exp(-lead * lead / 2) / np.sqrt(2 * np.pi))
 

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import fields
 from itertools import accumulate
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from ascmm.autotune.search.samplers import Candidates
 from ascmm.autotune.settings import MOST_COMBINATIONS, Settings
 from ascmm.records import AnyProblem, Config, Target
-from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, why_unsupported
+from ascmm.search_spaces import Family, IllegalConfig, Schedule, estimate_us, family, guarded, why_unsupported
 
 HOPELESS = 4.0  # times the best estimate; such configs are also the costliest to try
 FEWEST_KEPT = 256
@@ -72,7 +73,23 @@ class Space:
         if np.isnan(prior_us).all():
             return Candidates(knobs)
         # A family with no cost model starts level with the best of the others.
-        return Candidates(knobs, np.nan_to_num(prior_us, nan=np.nanmin(prior_us)))
+        return Candidates(knobs, np.nan_to_num(prior_us, nan=np.nanmin(prior_us)), self._schedules())
+
+    def _schedules(self) -> np.ndarray:
+        """A column for each figure of a `Schedule`. They are -1 for a family that has none."""
+        names = [each.name for each in fields(Schedule) if each.type is not str]
+        figures = np.full((len(self), len(names)), -1.0)
+        for kind, table, start in zip(self._kinds, self._tables, self._starts, strict=False):
+            if plan := self._schedule(kind, table):
+                for column, name in enumerate(names):
+                    figures[start : start + len(table), column] = getattr(plan, name)
+        return figures
+
+    def _schedule(self, kind: Family, table: np.ndarray) -> Schedule | None:
+        if kind.schedule and len(table):
+            with suppress(IllegalConfig), guarded(kind):
+                return kind.schedule(self._problem, self._target, dict(zip(kind.knobs, table.T, strict=True)))
+        return None
 
     def _legal_grid(self, kind: Family) -> np.ndarray:
         try:
@@ -117,9 +134,8 @@ class Space:
         """NaN for a family that has no schedule."""
         estimates_us = [np.full(len(table), np.nan) for table in tables]
         for kind, table, part in zip(self._kinds, tables, estimates_us, strict=True):
-            if kind.schedule and len(table):
+            if plan := self._schedule(kind, table):
                 with suppress(IllegalConfig), guarded(kind):
-                    plan = kind.schedule(self._problem, self._target, dict(zip(kind.knobs, table.T, strict=True)))
                     part[:] = estimate_us(self._problem, self._target, plan, self._settings.profile)
         return estimates_us
 

@@ -6,19 +6,21 @@ The kernel is fixed, so a new observation costs one pass over the list and nothi
 import numpy as np
 from scipy.linalg import solve_triangular
 
-LENGTH_SCALE = 3.0  # against features that span 0 to 1: smooth, since a search has few points to learn from
-NOISE_VARIANCE = 0.01  # as a part of the signal's variance
+# The process is a sum of three parts. Lengths are against features that span 0 to 1.
+CONSTANT_VARIANCE = 1.0
+SINGLE_VARIANCE, SINGLE_LENGTH = 2.0, 0.1  # what each feature does alone, which may be a cliff
+JOINT_VARIANCE, JOINT_LENGTH = 0.3, 1.5  # what they do together, which is smooth
+NOISE_VARIANCE = 0.01
 MOST_OBSERVATIONS = 512  # bounds memory and time; later ones are not learnt from
 
 
 class Surrogate:
-    """A Matern-5/2 process plus an unknown constant, over the rows of `features`."""
+    """A constant, an exponential kernel for each column of `features`, and a Matern-5/2 one over all of them."""
 
     def __init__(self, features: np.ndarray) -> None:
         self.observed: list[int] = []
-        self._features = (features / LENGTH_SCALE).astype(np.float32)
-        self._squares = np.square(self._features).sum(axis=1)
-        self._variance = np.full(len(features), 2, np.float32)
+        self._columns = np.ascontiguousarray(features.T, np.float32)
+        self._variance = np.full(len(features), CONSTANT_VARIANCE + SINGLE_VARIANCE + JOINT_VARIANCE, np.float32)
         # With L the Cholesky factor of the observed points' covariance: L, and inverse(L) @ covariance.
         self._cholesky = np.zeros((MOST_OBSERVATIONS, MOST_OBSERVATIONS), np.float32)
         self._basis = np.empty((MOST_OBSERVATIONS, len(features)), np.float32)
@@ -45,6 +47,11 @@ class Surrogate:
         return mean, scale * np.sqrt(np.maximum(self._variance, 1e-9))
 
     def _covariance(self, row: int) -> np.ndarray:
-        squared = self._squares + self._squares[row] - 2 * (self._features @ self._features[row])
-        distance = np.sqrt(5 * np.maximum(squared, 0))
-        return 1 + (1 + distance + distance * distance / 3) * np.exp(-distance)
+        single, squared = np.zeros((2, len(self._variance)), np.float32)
+        for column in self._columns:
+            apart = np.abs(column - column[row])
+            single += np.exp(apart / -SINGLE_LENGTH) / len(self._columns)
+            squared += apart * apart
+        distance = np.sqrt(5 * squared) / JOINT_LENGTH
+        joint = (1 + distance + distance * distance / 3) * np.exp(-distance)
+        return CONSTANT_VARIANCE + SINGLE_VARIANCE * single + JOINT_VARIANCE * joint
