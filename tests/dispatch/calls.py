@@ -6,6 +6,7 @@ import torch
 
 import ascmm
 from ascmm.backends.tensors import torch_dtype
+from ascmm.dispatch.packing import Memory, PackedWeight
 from ascmm.records import Problem
 
 SIZES = 9, 40, 70
@@ -36,7 +37,10 @@ class Call:
         self.problem, self.plain = problem, _inputs(problem, counts)
         held = {name: each.to(device) for name, each in self.plain.items()}
         if problem.weight_dtype == "int4":  # on the host, since the stand-in lacks the operators that this takes
-            held["weight"] = ascmm.pack_int4(self.plain["weight"], problem.layout).to(device)
+            packed = ascmm.pack_int4(self.plain["weight"], problem.layout)
+            held["weight"] = PackedWeight(
+                Memory(packed.blocks.to(device), packed.packing), packed.extent, packed.geometry
+            )
         else:
             held["weight"] = _stored(problem, held["weight"], vendors_nz)
         if problem.x_layout == "km":
