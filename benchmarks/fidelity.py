@@ -81,6 +81,7 @@ def main(measurements, predictions, plot, fold_count, leave_sources_out, profile
     )
     print_errors(table)
     print_picks(table)
+    print_orders(table)
     print_pipes(rows, simulations, models)
     if plot:
         draw(table, plot)
@@ -165,6 +166,16 @@ def print_picks(table):
         f"\nLoss of the simulator's pick over {len(losses)} shapes: median {losses.median():.1f}% (target 1), ", end=""
     )
     print(f"90th percentile {losses.quantile(0.9):.1f}% (target 15)")
+
+
+def print_orders(table):
+    """Of two tilings of one shape: how often is the one that is faster in the simulator faster on the chip?"""
+    tilings = table[table.kind == "tiling"].dropna(subset=["predicted_us", "measured_us"])
+    pairs = tilings.merge(tilings, on=SHAPE, suffixes=("", "_slower")).query("predicted_us < predicted_us_slower")
+    gaps = pd.cut(100 * (pairs.predicted_us_slower / pairs.predicted_us - 1), [0, 5, 10, 20, np.inf])
+    is_right = (pairs.measured_us < pairs.measured_us_slower).groupby(gaps, observed=True)
+    for gap, (count, share) in is_right.agg(["size", "mean"]).iterrows():
+        print(f"A simulated difference in {gap}% has the right sign in {share:.0%} of {count:.0f} pairs")
 
 
 def print_pipes(rows, simulations, models):

@@ -78,6 +78,7 @@ def _count(reason: str, *_: Any, **__: Any) -> None:
 
 
 def _serve_linear(undo: ExitStack, table: Table) -> None:
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
     from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
     from vllm_ascend.ops.linear import unquantized_gemm
 
@@ -90,6 +91,14 @@ def _serve_linear(undo: ExitStack, table: Table) -> None:
         y = None if torch.compiler.is_compiling() else try_linear(x, layer.weight, bias, table)
         return servers_head(method, layer, x, bias) if y is None else y
 
+    # Nor do the few layers that vllm-ascend leaves to vLLM's own classes, such as DeepSeek's router.
+    def linear(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.dim() != 2:  # the op is traced as if x were a matrix
+            return servers_linear(method, layer, x, bias)
+        return torch.ops.vllm.unquantized_gemm(x, layer.weight, bias)
+
+    servers_linear = UnquantizedLinearMethod.apply
+    undo.enter_context(mock.patch.object(UnquantizedLinearMethod, "apply", linear))
     servers_head = UnquantizedEmbeddingMethod.apply
     undo.enter_context(mock.patch.object(UnquantizedEmbeddingMethod, "apply", head))
     _replace_kernel(undo, "vllm::unquantized_gemm", gemm)

@@ -96,6 +96,7 @@ def test_vllm_packs_neither_the_head_nor_the_absorbed_values(read):
         "expert_gate_up": "kn_nz",
         "expert_down": "kn_nz",
         "lm_head": "nk",
+        "qkv_a": "nk",
     }
 
 

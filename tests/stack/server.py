@@ -73,7 +73,8 @@ class Worker:
 
         self.vllm_config = vllm_config
         ops.register_dummy_fusion_op()
-        utils.register_ascend_customop(vllm_config)
+        # This happens once in a process, and only for a model with MLA would it bring the fp32 router.
+        utils.register_ascend_customop(SimpleNamespace(model_config=SimpleNamespace(is_deepseek_mla=True)))
         utils.set_weight_prefetch_method(init_ascend_config(vllm_config).weight_prefetch_config)
 
     def init_device(self):
@@ -165,4 +166,6 @@ def _experts(layer, x, counts):
         return moe_mlp.unquant_apply_mlp(x, layer.w13_weight, layer.w2_weight, counts, need_trans=False)[0]
     weights = layer.w13_weight, layer.w13_weight_scale_fp32, layer.w2_weight, layer.w2_weight_scale
     fusion = get_ascend_config().ascend_fusion_config.fusion_ops_gmmswigluquant
-    return moe_mlp.quant_apply_mlp(x, *([each] for each in weights), counts, fusion=fusion)[0]
+    return moe_mlp.quant_apply_mlp(x, *([each] for each in weights), counts, fusion=fusion, act_quant_type=torch.int8)[
+        0
+    ]

@@ -106,6 +106,8 @@ def test_a_graph_replays_with_its_workspace_and_other_counts(variant, table_of):
     call, graph = Call.of(variant, (9, 64, 96), device="npu", vendors_nz=True), torch.npu.NPUGraph()
     table = table_of(call.problem, default_config(call.problem, make_target()))
     ascmm.warm_up(table)
+    if variant == "w4a8":  # the stand-in lacks the operators that would pack it on the device
+        call.arguments["scale"] = ascmm.pack_scale(call.plain["scale"]).npu()
     with torch.npu.graph(graph):
         y = call(table)
     assert outcome() == "exact"

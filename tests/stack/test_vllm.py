@@ -4,7 +4,7 @@ import logging
 import os
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import pytest
@@ -75,12 +75,12 @@ def tune(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def table(folders, tune, tmp_path_factory):
-    """Tuned from the models' folders alone."""
+    """Tuned from the models' folders, and for DeepSeek's router, which is listed in 16 bits and run in 32."""
     shapes = [
         each for name, case in CASES.items() for each in ascmm.read_shapes(folders[name], **case.reading_options())
     ]
     with (path := tmp_path_factory.mktemp("table") / "shapes.csv").open("w") as file:
-        ascmm.shapes.write_shapes(shapes, file)
+        ascmm.shapes.write_shapes([*shapes, ascmm.Shape(ascmm.Problem(TOKENS, 4, 128, "fp32"))], file)
     return tune(path.with_name("tuned.db"), path)
 
 
@@ -101,8 +101,9 @@ def serving(monkeypatch):
 
 @pytest.fixture
 def log(caplog):
-    with mock.patch.object(logging.getLogger("vllm.ascmm"), "handlers", [caplog.handler]):
-        yield caplog
+    """Gives the plug-in's lines so far."""
+    with mock.patch.multiple(logging.getLogger("vllm.ascmm"), handlers=[caplog.handler], propagate=False):
+        yield lambda: [each.getMessage() for each in caplog.records if each.name.startswith("vllm.ascmm")]
 
 
 def assert_same(outputs, expected):
@@ -112,7 +113,9 @@ def assert_same(outputs, expected):
 
 @pytest.mark.parametrize("name", CASES)
 def test_each_matmul_runs_its_own_winner_and_gives_the_servers_numbers(name, folders, table, serving, tmp_path):
-    with CASES[name].start(folders[name]) as worker:
+    # torch_npu's own bmm with an NZ weight takes a legacy path, which the stand-in lacks.
+    reference = replace(CASES[name], nz_mode=1) if CASES[name].config is models.MOE else CASES[name]
+    with reference.start(folders[name]) as worker:
         expected = worker.run_eagerly()
 
     serving(table)
@@ -160,7 +163,7 @@ def test_a_fused_call_is_left_alone_and_counted_in_the_workers_one_line(folders,
         worker.run_eagerly()
 
     assert ascmm.stats().fallbacks == {f"fused in {name}": 1}
-    [line] = log.messages
+    [line] = log()
     assert all(words in line for words in (str(table), "W8A8 ", "experts ", "batched ", f"(fused in {name} 1)"))
 
 
@@ -210,7 +213,7 @@ def test_with_a_bad_table_the_server_runs_as_before(content, folders, serving, l
         worker.compile_or_warm_up_model()
         assert_same(worker.replay(), worker.run_eagerly())
 
-    [line] = log.messages
+    [line] = log()
     assert line.startswith("ascmm is off") and "bad.db" in line
     assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (0, {})
 

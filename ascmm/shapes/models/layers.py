@@ -161,7 +161,8 @@ def _latent_attention(rank: Rank) -> Iterator[Linear]:
 
     kv_a = Linear("kv_a", kv_rank + rotary, hidden, ("self_attn.kv_a_proj_with_mqa",), bias)
     if q_rank:
-        yield from rank.fuse("qkv_a", "", Linear("q_a", q_rank, hidden, ("self_attn.q_a_proj",), bias), kv_a)
+        q_a = Linear("q_a", q_rank, hidden, ("self_attn.q_a_proj",), bias, layout="nk" if rank.is_vllm else "")
+        yield from rank.fuse("qkv_a", "", q_a, kv_a)  # vllm-ascend leaves this layer to vLLM, which packs no weight
         yield Linear("q_b", heads * (plain + rotary), q_rank, ("self_attn.q_b_proj",))
     else:
         yield kv_a
