@@ -64,6 +64,7 @@ ARCHITECTURES = {
             "vector": _vector_core(ub_kib=192),
         },
         profile="profile.json",
+        caveat="Trust a difference of over 20% between tilings, and none under 5%.",
     ),
     "c310": Architecture(  # Ascend 950
         {

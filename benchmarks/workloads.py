@@ -1,10 +1,10 @@
 """What tuning gains on the layers of real models. Every time is simulated, on a 910B3 with a cold L2.
 
 Tunes each CSV of shapes with the default options, and prints the geometric mean and the worst case of the
-speed-up over the hand rule and over CANN's default tiling, and of the share of the roofline. That share counts
-the shapes whose roofline time is over 20 us. Decode is M <= 256.
+speed-up over the hand rule and over CANN's default tiling with its K reordering on, and of the share of the roofline.
+That share counts the shapes whose roofline time is over 20 us. Decode is M <= 256.
 
-Targets: never slower than either; 2x the hand rule in decode; 65% of the roofline; llama-3-8b in 15 minutes.
+Targets: never slower than either; 2x the hand rule in decode; 75% of the roofline in decode and 85% in prefill.
 """
 
 import tempfile

@@ -12,7 +12,7 @@ import click
 from ascmm.commands import options, tune
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.errors import InputError
-from ascmm.hardware import Profile, make_target, profile_for
+from ascmm.hardware import Profile, chip, make_target, profile_for
 from ascmm.operations import roofline_us
 from ascmm.records import Config, Measurement, Problem, Target
 from ascmm.search_spaces import IllegalConfig, default_config, resolve
@@ -114,4 +114,4 @@ def _text(problem: Problem, target: Target, config: dict[str, Any], result: Meas
     for pipe, busy in result.pipe_shares.items():
         note = "  bounds the time" if pipe == result.bounding_pipe else ""
         lines.append(f"{pipe:<{width}} {busy:>4.0%} {'#' * round(30 * busy)}{note}".rstrip())
-    return "\n".join(lines)
+    return "\n".join([*lines, chip(target.soc).design.caveat] if target.traits.embedded else lines)
