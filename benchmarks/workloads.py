@@ -26,12 +26,13 @@ RATIOS = {"hand_rule": "vs hand rule", "cann_default": "vs CANN default", "roofl
 
 @click.command(help=__doc__)
 @click.argument("files", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
-def main(files):
+@click.option("--every", default=1, type=click.IntRange(1), help="Take every Nth shape of each file.")
+def main(files, every):
     frames = []
     for path in files:
         with tempfile.TemporaryDirectory() as folder:
             start_s = time.perf_counter()
-            outcome = ascmm.tune(path, Path(folder) / "tuned.db", backend="sim")
+            outcome = ascmm.tune(ascmm.read_shapes(path)[::every], Path(folder) / "tuned.db", backend="sim")
             elapsed_s = time.perf_counter() - start_s
         print(
             f"{path.stem}: {len(outcome.results)} tuned, {len(outcome.skipped)} skipped, in {elapsed_s:.0f} s",
