@@ -80,8 +80,7 @@ def tune(
     listed, listings = _gather(_listed(shapes), workload)
     for path in _listed(plugins):
         search_spaces.load_plugin(Path(path))
-    spelt = families.replace(",", " ").split() if isinstance(families, str) else families
-    wanted = {search_spaces.family(name).name for name in spelt}
+    wanted = search_spaces.families_named(families)
     knob_values = read_space_file(Path(space)) if space else {}
     profile = profile if isinstance(profile, Profile) else load_profile(Path(profile))
 

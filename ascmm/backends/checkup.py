@@ -1,13 +1,13 @@
 """A short proof that a back end works: every family and dtype, on shapes that it accepts, against the reference."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice, product
 
 from ascmm.backends.base import Backend
 from ascmm.dtypes import DTYPES
 from ascmm.records import Config, Measurement, Problem, Target
-from ascmm.search_spaces import IllegalConfig, families, family, guarded, legal_or_none, why_unsupported
+from ascmm.search_spaces import IllegalConfig, family, guarded, legal_or_none, why_unsupported
 
 # Each input type with its default output, and with those that take a conversion of the sums.
 PAIRS = [
@@ -36,13 +36,13 @@ VARIANTS = (
 MOST_CONFIGS = 256  # of a family's space, in which to look for a legal one
 
 
-def examine(backend: Backend, target: Target) -> Iterator[tuple[Problem, Config, Measurement]]:
-    """Check each family on a few problems of each dtype that it supports."""
+def examine(backend: Backend, target: Target, names: Sequence[str]) -> Iterator[tuple[Problem, Config, Measurement]]:
+    """Check each of these families on a few problems of each dtype that it supports."""
     cases: dict[Problem, list[Config]] = {}
-    for dtypes, name in product(PAIRS, families()):
+    for dtypes, name in product(PAIRS, names):
         for problem, config in _cases(name, dtypes, target):
             cases.setdefault(problem, []).append(config)
-    for problem, name in product(VARIANTS, families()):
+    for problem, name in product(VARIANTS, names):
         if found := _some_config(name, problem, target):
             cases.setdefault(problem, []).append(found)
     for problem, configs in cases.items():

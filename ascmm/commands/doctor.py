@@ -11,7 +11,7 @@ from ascmm.commands import options, tune
 from ascmm.errors import AscmmError, BackendError
 from ascmm.hardware import DEFAULT_SOC, chip
 from ascmm.records import BACKENDS, Target
-from ascmm.search_spaces import broken_plugins, families
+from ascmm.search_spaces import broken_plugins, families, families_named
 
 if TYPE_CHECKING:  # the workers take a while to import, which --help should not
     from ascmm.autotune.workers.pool import Device
@@ -21,9 +21,10 @@ if TYPE_CHECKING:  # the workers take a while to import, which --help should not
 @options.backend
 @options.soc
 @options.plugin
+@click.option("--families", "named", metavar="LIST", default="", show_default=False, help="Check only these families.")
 @tune.devices
 @tune.trial_timeout
-def doctor(**arguments: Any) -> None:
+def doctor(named: str, **arguments: Any) -> None:
     """Say what this host has and lacks, and check every kernel on it.
 
     Each family and dtype runs on a few shapes that it accepts, and is compared with the reference. The exit code
@@ -31,11 +32,12 @@ def doctor(**arguments: Any) -> None:
     """
     from ascmm.autotune.workers import WorkerOptions, open_pool
 
-    wanted = WorkerOptions(**arguments)
+    wanted, only = WorkerOptions(**arguments), families_named(named)
+    names = [name for name in families() if name in only or not only]
     _print_needs(chip(wanted.soc or DEFAULT_SOC).soc)
     with tune.interruptible("interrupted"), open_pool(wanted) as pool:
         target = Target(pool.host.backend, pool.host.soc, pool.host.cores)
-        broken = [device.name for device in pool.devices_for(1) if not _is_sound(device, target)]
+        broken = [device.name for device in pool.devices_for(1) if not _is_sound(device, target, names)]
     if broken:
         raise AscmmError(f"checks failed on {', '.join(broken)}, or did not run")
     click.echo(f"\nAll checks passed on the {target.backend} back end.")
@@ -51,16 +53,16 @@ def _print_needs(soc: str) -> None:
     click.echo(f"\nBack ends that have all they need: {', '.join(ready) or 'none'}.")
 
 
-def _is_sound(device: "Device", target: Target) -> bool:
+def _is_sound(device: "Device", target: Target, names: list[str]) -> bool:
     where = f"the {target.backend} back end" if target.simulated else device.name
     click.echo(f"\nChecking {target.soc} with {target.cores} cube cores, on {where}.")
-    unseen = {name for name, kind in families().items() if not kind.why_not_on(target)}
-    for name in sorted(families().keys() - unseen):
+    unseen = {name for name in names if not families()[name].why_not_on(target)}
+    for name in sorted(set(names) - unseen):
         click.echo(f"skipped  {families()[name].why_not_on(target)}")
     statuses = set()
     try:
         with closing(device.worker):
-            for problem, config, result in examine(device, target):
+            for problem, config, result in examine(device, target, names):
                 status = "not run" if result.status == "ok" and result.reason else result.status
                 statuses.add(status)
                 unseen.discard(config.family)

@@ -17,6 +17,7 @@ from ascmm.search_spaces.legality import (
 from ascmm.search_spaces.registry import (
     broken_plugins,
     families,
+    families_named,
     family,
     fingerprint,
     load_plugin,

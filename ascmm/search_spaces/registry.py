@@ -60,6 +60,11 @@ def families() -> dict[str, Family]:
     return dict(_families)
 
 
+def families_named(names: str | Iterable[str]) -> set[str]:
+    """The known families of a list, or of a text such as "direct, mdl"."""
+    return {family(name).name for name in (names.replace(",", " ").split() if isinstance(names, str) else names)}
+
+
 def fingerprint(name: str) -> str:
     return family(name).fingerprint
 

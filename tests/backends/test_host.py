@@ -122,7 +122,7 @@ def test_doctor_says_what_is_missing_and_checks_the_simulator(cli):
 def test_doctor_finds_the_kernel_that_is_wrong_on_a_device(cli, host):
     faulty = host(faults=[{"kind": "wrong", "kernel": "ascmm_direct", "k": 1040}])
 
-    result = cli("doctor", "--devices", "1", env=faulty.environment)
+    result = cli("doctor", "--devices", "1", "--families", "direct,vendor", env=faulty.environment)
 
     assert result.returncode == 1 and "checks failed on device 1" in result.stderr
     lines = [line.split()[:3] for line in result.stdout.splitlines()]

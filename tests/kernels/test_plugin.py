@@ -73,8 +73,8 @@ def test_a_bad_plugin_is_named_with_its_cause(cli, tmp_path, code, cause):
 )
 def test_doctor_passes_a_plugin_only_if_it_was_checked_and_right(cli, tmp_path, old, new, line):
     (tmp_path / "mine.py").write_text(EXAMPLE.read_text().replace(old, new))
-    result = cli("doctor", "--backend", "sim", "--plugin", "mine.py")
-    assert line in result.stdout
+    result = cli("doctor", "--backend", "sim", "--plugin", "mine.py", "--families", "plain")
+    assert line in result.stdout and " direct " not in result.stdout
     assert (result.returncode, "All checks passed" in result.stdout) == ((0, True) if "ok" in line else (1, False))
 
 
