@@ -7,7 +7,7 @@ from ascmm.search_spaces import direct
 from ascmm.search_spaces.description import Family
 
 WHOLE_K = {"split_k": 1}
-# Past these, converting x is a small part of `direct`'s time.
+# The simulator has to run this kernel in full to check it, which past these is too slow.
 MOST_ROWS, MOST_COLUMNS = 1024, 32768
 
 
