@@ -29,7 +29,7 @@ VENDOR_WINS, SERVED = 32, 16  # values of M
 ROUNDS, CALLS = 200, 20
 FIELDS = {
     "linear": {},
-    "W8A8": {"dtype": "int8", "out_dtype": "fp16", "layout": "kn"},
+    "W8A8": {"dtype": "int8", "out_dtype": "fp16", "layout": "kn_nz"},
     "experts": {"groups": STACK, "layout": "kn"},
     "batched": {"batch": STACK, "layout": "kn"},
 }
@@ -43,7 +43,8 @@ def call_of(kind, m):
     if kind == "linear":
         return partial(torch.ops.vllm.unquantized_gemm, empty(m, K), empty(N, K))
     if kind == "W8A8":
-        tensors = empty(m, K, dtype=torch.int8), empty(K, N, dtype=torch.int8), empty(N, dtype=torch.int64)
+        weight = torch_npu.npu_format_cast(empty(K, N, dtype=torch.int8), torch_npu.Format.FRACTAL_NZ)
+        tensors = empty(m, K, dtype=torch.int8), weight, empty(N, dtype=torch.int64)
         return partial(torch_npu.npu_quant_matmul, *tensors, output_dtype=torch.float16)
     if kind == "experts":
         groups = {"group_list": empty(STACK, dtype=torch.int64), "group_list_type": 1, "group_type": 0, "split_item": 2}
@@ -57,6 +58,7 @@ def time_us(call):
 
 @torch.inference_mode()
 def main():
+    torch.npu.config.allow_internal_format = True  # as vllm-ascend sets it
     configs = {SERVED: {"family": "direct", "split_k": 1}, VENDOR_WINS: VENDOR}
     winners = [
         winner(Problem(m, N, K, **fields), config, backend="npu", vendor_us=500.0)
