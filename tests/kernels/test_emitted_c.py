@@ -96,7 +96,9 @@ def test_a_static_tiling_is_baked_in_where_pyasc_can(family):
     if not pyasc_is_dev():
         assert (static.status, static.reason) == ("illegal", "a static tiling needs the pyasc-dev build")
         return
-    assert static.latency_us < plain.latency_us
+    # CANN picks a static tiling's panels, which may load more slowly. What it saves is scalar time.
+    static_us, plain_us = (each.pipe_shares["scalar"] * each.latency_us for each in (static, plain))
+    assert static.status == "ok" and static_us < plain_us
     assert "GetMatmulApiTiling" in source(problem, family=family, static=1)
     assert "GetMatmulApiTiling" not in source(problem, family=family)
     assert syntax_errors(source(problem, family=family, static=1)) == ""
