@@ -1,9 +1,12 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and idle BLAS threads spin
 
 collect_ignore = ["stack"]  # it needs the wheels of torch_npu and vLLM; .ci/run says how to run it
 
