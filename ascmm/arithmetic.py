@@ -6,7 +6,7 @@ A family's rules are written once with it. They then check one config in a serve
 from collections.abc import Iterable
 from typing import Any
 
-from ascmm.architectures import FRACTAL_ROWS
+from ascmm.hardware import FRACTAL_ROWS
 
 Number = Any  # a number, or a numpy array of them
 

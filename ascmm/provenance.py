@@ -11,9 +11,8 @@ from importlib import metadata
 from itertools import takewhile
 from pathlib import Path
 
-from ascmm.hardware import SHIPPED_PROFILE, Profile
+from ascmm.hardware import BACKEND_TRAITS, SHIPPED_PROFILE, SHIPPED_PROFILES, Profile
 from ascmm.records import Provenance
-from ascmm.traits import BACKEND_TRAITS
 
 SIMULATOR_VERSION = 2  # raise it with any change to the simulator that moves its times, a vector constant included
 INSTALL_PYASC_DEV = "pip uninstall pyasc && pip install --pre pyasc-dev"
@@ -26,8 +25,8 @@ def current(backend: str, kernel: str, profile: Profile = SHIPPED_PROFILE) -> Pr
         return Provenance(cann=cann_version(), pyasc=pyasc_version(), kernel=kernel)
     return Provenance(
         pyasc=pyasc_version(),
-        simulator=f"{SIMULATOR_VERSION}+{digest(SHIPPED_PROFILE.to_json(defaults=False))}",
-        profile="" if profile == SHIPPED_PROFILE else digest(profile.to_json(defaults=False)),
+        simulator=f"{SIMULATOR_VERSION}+{digest(''.join(map(Profile.to_json, SHIPPED_PROFILES.values())))}",
+        profile="" if profile == SHIPPED_PROFILE else digest(profile.to_json()),
         kernel=kernel,
     )
 

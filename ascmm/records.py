@@ -5,15 +5,12 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, total_ordering
 from typing import Any, ClassVar, Literal, NamedTuple, NoReturn
 
-from ascmm.architectures import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.dtypes import DTYPES
 from ascmm.errors import InputError
 from ascmm.experts import busy_experts
-from ascmm.traits import BACKEND_TRAITS, Traits
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target
 
-BACKENDS = tuple(BACKEND_TRAITS)
 RELEASED_FIELDS = ("m", "n", "k", "dtype", "out_dtype", "bias", "layout")  # of `Problem`, each a column in a database
-CACHE_STATES = ("cold", "warm")
 LAYOUTS = ("nk", "kn", "nz", "kn_nz")
 X_LAYOUTS = ("mk", "km")
 CUBE_VARIANTS = frozenset({"kn_nz", "x_layout", "groups", "batch"})  # of `Problem.variants`: they need no vector core
@@ -226,30 +223,6 @@ class Listing(NamedTuple):
     shape: Shape
     skipped: str = ""  # why it is not tuned
     at_ns: int = 0
-
-
-@dataclass(frozen=True, order=True, slots=True)
-class Target:
-    """Where a time was taken. Times of different targets are never ranked together."""
-
-    backend: str
-    soc: str
-    cores: int
-    cache: str = "cold"
-
-    def __post_init__(self) -> None:
-        _normalise(self, int, "cores")
-
-    def __str__(self) -> str:
-        return f"{self.soc}, {self.cores} cores, {self.cache} L2, {self.backend}"
-
-    @property
-    def traits(self) -> Traits:
-        return BACKEND_TRAITS[self.backend]
-
-    @property
-    def simulated(self) -> bool:
-        return self.traits.simulated
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from asc import HardEvent, PipeID
 from asc.runtime.config import KernelType
 
 from ascmm.dtypes import DTYPES
-from ascmm.kernels import Launch, Pointer, frontend
+from ascmm.runtime import Launch, Pointer, frontend
 
 TO_BF16 = "AscendC::Cast($0.ReinterpretCast<bfloat16_t>(), $1, AscendC::RoundMode::CAST_RINT, $2)"
 FROM_BF16 = "AscendC::Cast($0, $1.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, $2)"

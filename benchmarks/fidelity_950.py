@@ -17,8 +17,9 @@ import published
 
 from ascmm.autotune.calibration import Model, Observation, fit
 from ascmm.backends.sim import Simulation
-from ascmm.hardware import DATA, SHIPPED_PROFILE, chip, make_target
-from ascmm.rates import LINE_BYTES
+from ascmm.hardware import SHIPPED_PROFILE, chip, make_target
+from ascmm.hardware.chips import DATA
+from ascmm.hardware.rates import LINE_BYTES
 from ascmm.search_spaces import legal_or_none, registry
 
 SOC = "Ascend950PR_9589"

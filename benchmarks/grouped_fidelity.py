@@ -7,8 +7,8 @@ CANN's tiling is not published either; CATLASS's default stands in. The chip is 
 import pandas as pd
 import published
 
-from ascmm.backends.matmul.reference import MatmulReference
 from ascmm.backends.sim import Simulation
+from ascmm.checks.matmul import MatmulReference
 from ascmm.experts import even_counts, skewed_counts
 from ascmm.hardware import SHIPPED_PROFILE
 from ascmm.records import Problem

@@ -13,7 +13,7 @@ import tempfile
 import timeit
 from pathlib import Path
 
-from ascmm import Pointer, Problem, kernels, provenance
+from ascmm import Pointer, Problem, provenance
 from ascmm.hardware import make_target
 from ascmm.search_spaces import resolve
 
@@ -29,12 +29,12 @@ def best_times_us(family):
     import torch
     from asc.lib import runtime
 
-    from ascmm.backends import launcher
+    from ascmm.runtime import launcher
 
     m, n, k = PROBLEM.m, PROBLEM.n, PROBLEM.k
     x, weight, y = (torch.zeros(shape).half().to("npu") for shape in ((m, k), (n, k), (m, n)))
     config = resolve(PROBLEM, TARGET, {"family": family})
-    run, launch = launcher.prepare(PROBLEM, TARGET, config, 0), kernels.plan(PROBLEM, TARGET, config)
+    run, launch = launcher.prepare(PROBLEM, TARGET, config, 0), runtime.plan(PROBLEM, TARGET, config)
 
     def tensor(pointer):
         unused = torch.zeros(1, dtype=getattr(torch, pointer.dtype.replace("fp", "float"))).to("npu")

@@ -31,8 +31,8 @@ from ascmm import Problem
 from ascmm.autotune.search.samplers import Search
 from ascmm.autotune.search.space import Space
 from ascmm.autotune.settings import Settings
-from ascmm.backends.matmul.reference import MatmulReference
 from ascmm.backends.sim import SimBackend, Simulation
+from ascmm.checks.matmul import MatmulReference
 from ascmm.experts import even_counts
 from ascmm.hardware import SHIPPED_PROFILE, make_target
 from ascmm.operations import roofline_us

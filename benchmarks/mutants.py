@@ -26,13 +26,13 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import ascmm
-from ascmm import Config, Problem, kernels
-from ascmm.backends.matmul.operands import Operands
-from ascmm.backends.matmul.reference import MatmulReference
+from ascmm import Config, Problem, runtime
 from ascmm.backends.sim import SimBackend, Simulation
+from ascmm.checks.matmul import MatmulReference
+from ascmm.checks.operands import Operands
 from ascmm.experts import even_counts
 from ascmm.hardware import make_target
-from ascmm.kernels import frontend
+from ascmm.runtime import frontend
 from ascmm.search_spaces import registered, resolve
 from ascmm.user_kernels.call import Call
 from ascmm.user_kernels.tuning import family_of
@@ -199,7 +199,7 @@ def judge(subject, source, seen):
             else:
                 ascmm.load_plugin(path)
             small = problems(subject)[0]
-            launch = kernels.plan(small, TARGET, resolve(small, TARGET, subject.config))
+            launch = runtime.plan(small, TARGET, resolve(small, TARGET, subject.config))
             emitted = frontend.lower(launch, TARGET.soc).source
         except Exception as error:
             return str(error), []

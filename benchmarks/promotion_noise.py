@@ -10,8 +10,8 @@ whose stored times are as noisy as the new ones. No device is involved: this tes
 import click
 import numpy as np
 
-from ascmm.autotune.checking import SlowdownTest
 from ascmm.autotune.promotion import FINAL_SAMPLES, pick_winner, spread_us
+from ascmm.autotune.regressions import SlowdownTest
 from ascmm.hardware import make_target
 from ascmm.records import Config, Measurement, Problem, Provenance, Winner
 from ascmm.search_spaces import default_config

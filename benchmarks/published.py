@@ -7,11 +7,10 @@ from dataclasses import replace
 
 from vendor_matmul import VendorMatmul, Walk
 
-from ascmm.architectures import SUB_BLOCKS
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.backends.sim import Simulation
-from ascmm.hardware import CHIPS, chip, make_target
-from ascmm.records import CACHE_STATES, DTYPE_BYTES, Config, Problem, Target
+from ascmm.hardware import CACHE_STATES, CHIPS, SUB_BLOCKS, Target, chip, make_target
+from ascmm.records import DTYPE_BYTES, Config, Problem
 from ascmm.search_spaces import cann_default, default_config, family, hand_rule, legal_or_none
 from ascmm.search_spaces.sizes import even_edge
 from ascmm.simulator import Fault

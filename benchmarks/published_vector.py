@@ -7,7 +7,7 @@ from elementwise import OPERATORS, Operator, element_bytes
 
 from ascmm.arithmetic import round_up
 from ascmm.hardware import chip
-from ascmm.kernels import Pointer, frontend
+from ascmm.runtime import Pointer, frontend
 from ascmm.simulator import Activity, Call, Program, Timing, record_trace
 
 DTYPE_NAMES = {"FLOAT": "fp32", "FLOAT16": "fp16", "DT_BF16": "bf16", "INT32": "int32", "INT64": "int64"}

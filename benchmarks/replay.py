@@ -21,8 +21,8 @@ DTYPES = [("fp16", ""), ("bf16", ""), ("bf16", "fp32"), ("fp32", ""), ("int8", "
 def describe(db, count):
     """Runs with either checkout on the path, so it uses only what both have."""
     import ascmm
-    from ascmm import kernels
-    from ascmm.kernels import frontend
+    from ascmm import runtime
+    from ascmm.runtime import frontend
 
     def problem():
         sizes = (draw.choice([16 * draw.randint(1, most // 16), draw.randint(1, most)]) for most in (300, 2000, 2000))
@@ -33,7 +33,7 @@ def describe(db, count):
     winners, table = [each.winner for each in outcome.results], ascmm.load(db)
     trials = ascmm.trials(db)[["m", "n", "k", "dtype", "layout", "config", "status", "latency_us"]]
     untuned = [each for each in (problem() for _ in range(4 * count)) if each.layout == "nk"]
-    launches = [kernels.plan(each.problem, each.target, each.config) for each in winners]
+    launches = [runtime.plan(each.problem, each.target, each.config) for each in winners]
     return {
         "trials": sorted(map(repr, trials.to_numpy().tolist())),
         "winners": [repr((str(each.problem), each.config, each.latency_us, each.search)) for each in winners],

@@ -18,7 +18,7 @@ import vllm_ascend.ops  # noqa: F401
 
 import ascmm
 from ascmm.records import VENDOR, Problem
-from ascmm.vllm_plugin import hooks
+from ascmm.servers import hooks
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 

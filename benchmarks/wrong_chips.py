@@ -7,9 +7,9 @@ Each has one effect that neither the simulator nor the cost model knows, and eve
 import random
 from dataclasses import asdict
 
-from ascmm.architectures import MTE2
 from ascmm.hardware import SHIPPED_PROFILE, Profile
-from ascmm.rates import LINE_BYTES
+from ascmm.hardware.architectures import MTE2
+from ascmm.hardware.rates import LINE_BYTES
 from ascmm.search_spaces.cost import accumulation_us
 from ascmm.simulator import Timing
 

@@ -6,13 +6,13 @@ from importlib import metadata
 
 import pytest
 
-from ascmm.vllm_plugin import register
+from ascmm.servers.vllm import register
 
 KNOWN = {"vllm": "0.23.0+empty", "vllm-ascend": "0.23.0rc1"}
 
 
 def test_without_a_table_it_says_nothing_and_loads_nothing():
-    script = "import sys; from ascmm.vllm_plugin import register; register(); assert 'torch' not in sys.modules"
+    script = "import sys; from ascmm.servers.vllm import register; register(); assert 'torch' not in sys.modules"
     result = subprocess.run([sys.executable, "-c", script], env={"PYTHONPATH": ":".join(sys.path)}, capture_output=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, b"", b"")
 

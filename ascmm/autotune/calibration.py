@@ -14,11 +14,10 @@ from scipy.optimize import least_squares
 from ascmm.backends.sim import Simulation
 from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.hardware import SHIPPED_PROFILE, Profile, profile_for
+from ascmm.hardware import DEVICE, SHIPPED_PROFILE, Profile, profile_for
 from ascmm.records import AnyProblem, Problem, Trial
 from ascmm.search_spaces import IllegalConfig, families
 from ascmm.simulator import Unsupported
-from ascmm.traits import DEVICE
 
 TYPICAL_ERROR = 0.15  # in log time; a row that is further off counts for less
 PULL = 0.3  # towards the starting value, which holds a constant that the data says nothing about

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from ascmm.hardware import BACKEND_TRAITS, Target
 from ascmm.operations import roofline_us
-from ascmm.records import AnyProblem, Listing, Shape, Target, Winner
+from ascmm.records import AnyProblem, Listing, Shape, Winner
 from ascmm.shapes.coverage import Coverage
-from ascmm.traits import BACKEND_TRAITS
 
 OUT_OF_TIME = "the time budget ran out"
 

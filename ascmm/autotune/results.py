@@ -8,7 +8,8 @@ from ascmm.autotune.promotion import latency_us
 from ascmm.autotune.workers.pool import blame
 from ascmm.db.failures import wrong_trials
 from ascmm.db.store import Store
-from ascmm.records import AnyProblem, Config, Measurement, Provenance, Target, Trial
+from ascmm.hardware import Target
+from ascmm.records import AnyProblem, Config, Measurement, Provenance, Trial
 from ascmm.search_spaces import legal_or_none
 
 log = logging.getLogger(__name__)

@@ -19,8 +19,9 @@ from ascmm.autotune.workers.process import Halted
 from ascmm.db.failures import RETRY, has_failures
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
+from ascmm.hardware import Target
 from ascmm.operations import roofline_us
-from ascmm.records import Listing, Target, Winner
+from ascmm.records import Listing, Winner
 from ascmm.search_spaces import family, why_unsupported, why_untunable
 
 log = logging.getLogger(__name__)

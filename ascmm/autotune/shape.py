@@ -14,8 +14,9 @@ from ascmm.autotune.search.space import Space
 from ascmm.autotune.settings import MOST_TRIALS, Settings
 from ascmm.backends import Backend
 from ascmm.db.store import Store
-from ascmm.dispatch.neighbours import borrow
-from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Target, Winner
+from ascmm.hardware import Target
+from ascmm.lookup.neighbours import borrow
+from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Winner
 from ascmm.search_spaces import cann_default, default_configs, family, hand_rule, legal_or_none
 
 SEARCH_SAMPLES = 10

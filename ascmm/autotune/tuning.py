@@ -22,8 +22,8 @@ from ascmm.autotune.workers import open_pool
 from ascmm.autotune.workers.host import Host, WorkerOptions
 from ascmm.db.listings import combined
 from ascmm.errors import InputError
-from ascmm.hardware import SHIPPED_PROFILE, Profile, load_profile, make_target
-from ascmm.records import KernelProblem, Listing, Problem, Shape, Target
+from ascmm.hardware import SHIPPED_PROFILE, Profile, Target, load_profile, make_target
+from ascmm.records import KernelProblem, Listing, Problem, Shape
 from ascmm.shapes.reading import Workload
 from ascmm.shapes.values import DEFAULT_DTYPE, parse_size, parse_sizes
 

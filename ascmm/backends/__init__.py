@@ -5,8 +5,7 @@ import logging
 from ascmm.backends import host
 from ascmm.backends.base import Backend, DeviceFault
 from ascmm.errors import BackendError, InputError
-from ascmm.hardware import CHIPS, DEFAULT_SOC, SHIPPED_PROFILE, Profile, chip
-from ascmm.records import BACKENDS
+from ascmm.hardware import BACKENDS, CHIPS, DEFAULT_SOC, SHIPPED_PROFILE, Profile, chip
 
 log = logging.getLogger(__name__)
 

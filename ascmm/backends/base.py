@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import Protocol
 
 from ascmm.errors import CannotRun
-from ascmm.records import AnyProblem, Config, Measurement, Status, Target
+from ascmm.hardware import Target
+from ascmm.records import AnyProblem, Config, Measurement, Status
 
 # CANN's error codes, from torch_npu's NPUErrorCodes.h.
 FAULTS: dict[str, tuple[Status, str]] = {

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ascmm import kernels
-from ascmm.backends import checks
+from ascmm import runtime
+from ascmm.backends import screening
 from ascmm.backends.base import DeviceFault, blaming
-from ascmm.backends.reference import reference_for
+from ascmm.checks.reference import reference_for
 from ascmm.errors import BackendError
-from ascmm.hardware import SHIPPED_PROFILE, chip
-from ascmm.kernels import runtime
+from ascmm.hardware import SHIPPED_PROFILE, Target, chip
 from ascmm.kernels.empty import EMPTY
-from ascmm.records import AnyProblem, Config, Measurement, Target
+from ascmm.records import AnyProblem, Config, Measurement
+from ascmm.runtime import binaries
 from ascmm.search_spaces import resolve
 from ascmm.search_spaces.cost import accumulation_us
 from ascmm.simulator import NUMPY_DTYPES
@@ -22,11 +22,11 @@ KERNEL_TIMEOUT_S = 1800  # the model runs a few thousand cycles a second
 class CamodelBackend:
     def __init__(self, soc: str) -> None:
         try:
-            with blaming(None), runtime.ModelMemory() as memory:
-                runtime.start(soc, model=True)
-                empty_kernel = runtime.bind(EMPTY, soc, memory.place)
-                self._idle_ticks = min(runtime.model_ticks(empty_kernel, {}, KERNEL_TIMEOUT_S) for _ in range(2))
-        except (DeviceFault, runtime.CompileError) as error:
+            with blaming(None), binaries.ModelMemory() as memory:
+                binaries.start(soc, model=True)
+                empty_kernel = binaries.bind(EMPTY, soc, memory.place)
+                self._idle_ticks = min(binaries.model_ticks(empty_kernel, {}, KERNEL_TIMEOUT_S) for _ in range(2))
+        except (DeviceFault, binaries.CompileError) as error:
             raise BackendError(f"CANN's simulator cannot run an empty kernel: {error}") from error
 
     def measure(self, problem: AnyProblem, target: Target, configs: Sequence[Config], **_: Any) -> list[Measurement]:
@@ -37,26 +37,26 @@ class CamodelBackend:
         try:
             with blaming(config):
                 return self._run(problem, target, config)
-        except checks.Rejected as rejection:
+        except screening.Rejected as rejection:
             return rejection.measurement
 
     def _run(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
-        with runtime.ModelMemory() as memory:
-            with checks.compiling():
-                launch = kernels.plan(problem, target, resolve(problem, target, config))
-                enqueue = runtime.bind(launch, target.soc, memory.place)
-            unchecked = checks.require_safe(problem, target, config)
+        with binaries.ModelMemory() as memory:
+            with screening.compiling():
+                launch = runtime.plan(problem, target, resolve(problem, target, config))
+                enqueue = binaries.bind(launch, target.soc, memory.place)
+            unchecked = screening.require_safe(problem, target, config)
 
             reference, specs = reference_for(problem), launch.tensors(problem)
             addresses = {each.name: memory.place(reference.array(each.name).tobytes()) for each in reference.inputs}
             written = {spec.name: reference.blank(spec, launch.accumulates) for spec in specs if spec.is_written}
             for _ in range(1 if target.cache == "cold" else 2):  # a first run leaves the inputs in L2
                 addresses |= {name: memory.place(array.tobytes()) for name, array in written.items()}
-                ticks = runtime.model_ticks(enqueue, addresses, KERNEL_TIMEOUT_S)
+                ticks = binaries.model_ticks(enqueue, addresses, KERNEL_TIMEOUT_S)
             for name, array in written.items():
                 memory.read(addresses[name], array)
         outputs = {spec.name: written[spec.name].astype(NUMPY_DTYPES[spec.dtype]) for spec in reference.outputs}
-        checks.require_right(problem, outputs, config)
+        screening.require_right(problem, outputs, config)
         if ticks <= self._idle_ticks:
             raise BackendError("the clock of CANN's simulator gave a kernel no more time than an empty one")
         # Here the host clears and casts a split sum, so an estimate stands in for those two kernels.

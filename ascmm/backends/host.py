@@ -19,7 +19,7 @@ from ascmm.hardware import chip
 INSTALL_ROOTS = (Path("/usr/local/Ascend"), Path("~/Ascend"))
 MODEL_LIBRARY = "libruntime_camodel.so"
 SURVEY_TIMEOUT_S = 120  # the first survey builds PyAsc's two C++ shims
-SURVEY = "import json; from ascmm.kernels import runtime; print(json.dumps(runtime.survey()))"
+SURVEY = "import json; from ascmm.runtime import binaries; print(json.dumps(binaries.survey()))"
 
 
 @dataclass(frozen=True)

@@ -12,18 +12,18 @@ import torch
 import torch_npu
 from filelock import BaseFileLock, FileLock, Timeout
 
-from ascmm import kernels
-from ascmm.backends import checks, launcher, profiler
+from ascmm import runtime
+from ascmm.backends import profiler, screening
 from ascmm.backends.base import DeviceFault, blaming
-from ascmm.backends.launcher import Run
 from ascmm.backends.profiler import Task
-from ascmm.backends.reference import Reference, reference_for
-from ascmm.backends.tensors import to_numpy, to_torch
+from ascmm.checks.reference import Reference, reference_for
 from ascmm.errors import BackendError
-from ascmm.hardware import chip
-from ascmm.kernels import runtime
+from ascmm.hardware import Target, chip
 from ascmm.kernels.empty import EMPTY
-from ascmm.records import AnyProblem, Config, Measurement, Target
+from ascmm.records import AnyProblem, Config, Measurement
+from ascmm.runtime import binaries, launcher
+from ascmm.runtime.launcher import Run
+from ascmm.runtime.tensors import to_numpy, to_torch
 from ascmm.search_spaces import resolve
 
 KERNEL_TIMEOUT_S = 30
@@ -52,7 +52,7 @@ class NpuBackend:
                 # Last, since torch_npu opens the device on its first use, and then sets a timeout of its own.
                 with suppress(AttributeError, RuntimeError):  # older releases let a hang run for nine minutes
                     torch_npu.npu.set_op_timeout_ms(KERNEL_TIMEOUT_S * 1000)
-        except (DeviceFault, runtime.CompileError) as error:
+        except (DeviceFault, binaries.CompileError) as error:
             raise BackendError(f"NPU {device} cannot run an empty kernel: {error}") from error
 
     def measure(
@@ -73,7 +73,7 @@ class NpuBackend:
                 with blaming(config):
                     runs[config], unchecked[config] = self._admit(problem, target, config)
                     rough_us = min(self._rough_time_us(runs[config]) for _ in range(WARM_UPS))
-            except checks.Rejected as rejection:
+            except screening.Rejected as rejection:
                 results[config] = rejection.measurement
                 continue
             hopeless = leader_us is not None and rough_us > HOPELESS * leader_us + HOST_DELAY_US
@@ -94,9 +94,9 @@ class NpuBackend:
 
     def _admit(self, problem: AnyProblem, target: Target, config: Config) -> tuple[Run, str]:
         """Compile a config, and prove it safe and right. Also says which check did not run, if any."""
-        with checks.compiling():
+        with screening.compiling():
             run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
-        unchecked = checks.require_safe(problem, target, config)
+        unchecked = screening.require_safe(problem, target, config)
         self._load(problem)
         for reference in (usual := reference_for(problem), *usual.others()):
             self._check(problem, config, run, reference)
@@ -110,8 +110,8 @@ class NpuBackend:
         self._wait()
         try:
             outputs = {spec.name: to_numpy(tensors[spec.name]) for spec in reference.outputs}
-            checks.require_right(problem, outputs, config, reference)
-        except checks.Rejected:
+            screening.require_right(problem, outputs, config, reference)
+        except screening.Rejected:
             self._problem = None  # it may have written over its inputs, which the next config would pay for
             raise
 
@@ -149,7 +149,7 @@ class NpuBackend:
         self._empty_kernel(launcher.current_stream(self._index), {})
 
     def _wait(self) -> None:
-        runtime.wait(launcher.current_stream(self._index), KERNEL_TIMEOUT_S)
+        binaries.wait(launcher.current_stream(self._index), KERNEL_TIMEOUT_S)
 
 
 def _summary(problem: AnyProblem, target: Target, config: Config, samples: list[list[Task]]) -> Measurement:
@@ -165,8 +165,8 @@ def _summary(problem: AnyProblem, target: Target, config: Config, samples: list[
 
 def _has_kernel(problem: AnyProblem, target: Target, config: Config, names: tuple[str, ...]) -> bool:
     """The vendor's kernels go by many names, so any will do for its op."""
-    launch = kernels.plan(problem, target, resolve(problem, target, config))
-    return not isinstance(launch, kernels.Launch) or names.count(launch.kernel.__name__) == 1
+    launch = runtime.plan(problem, target, resolve(problem, target, config))
+    return not isinstance(launch, runtime.Launch) or names.count(launch.kernel.__name__) == 1
 
 
 def _lock(device: int) -> BaseFileLock:

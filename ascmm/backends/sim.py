@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ascmm import kernels, simulator
-from ascmm.backends.reference import Arrays, Reference, Traced, reference_for
-from ascmm.hardware import SHIPPED_PROFILE, Profile, chip, profile_for
-from ascmm.kernels import Launch, Pointer, frontend
-from ascmm.records import AnyProblem, Config, Measurement, Target
+from ascmm import runtime, simulator
+from ascmm.checks.reference import Arrays, Reference, Traced, reference_for
+from ascmm.hardware import SHIPPED_PROFILE, Profile, Target, chip, profile_for
+from ascmm.records import AnyProblem, Config, Measurement
+from ascmm.runtime import Launch, Pointer, frontend
 from ascmm.search_spaces import IllegalConfig, resolve
 from ascmm.search_spaces.cost import accumulation_us
 from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Timing
@@ -41,7 +41,7 @@ def run(
     arguments: Mapping[str, int] | None = None,
 ) -> np.ndarray:
     """The first output, for these inputs. `arguments` replace those of the launch by name."""
-    launch = kernels.plan(problem, target, resolve(problem, target, config))
+    launch = runtime.plan(problem, target, resolve(problem, target, config))
     launch = replace(launch, arguments={**launch.arguments, **(arguments or {})})
     arrays = {name: np.ascontiguousarray(array) for name, array in inputs.items() if array is not None}
     arrays |= _zeros(launch, problem)
@@ -64,7 +64,7 @@ class Simulation:
         """`reference` gives the inputs, if they are not the problem's usual ones."""
         self.problem, self.target, self._reference = problem, target, reference or reference_for(problem)
         self.config = resolve(problem, replace(target, backend="sim"), config)
-        self._launch = kernels.plan(problem, target, self.config)
+        self._launch = runtime.plan(problem, target, self.config)
         indices = (spec.name for spec in self._launch.tensors(problem) if spec.role == "index")
         self._call = make_call(self._launch, target, {name: self._reference.buffer(name) for name in indices})
         self._trace = simulator.record_trace(self._call)

@@ -13,7 +13,7 @@ from ascmm.commands import options, tune
 from ascmm.errors import AscmmError
 
 if TYPE_CHECKING:
-    from ascmm.autotune.checking import Finding
+    from ascmm.autotune.regressions import Finding
 
 REGRESSION_EXIT_CODE = 3
 
@@ -44,7 +44,7 @@ REGRESSION_EXIT_CODE = 3
 @options.as_json
 def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_json: bool, **where: Any) -> None:
     """Time the winners again; exit 3 if one is wrong or slower."""
-    from ascmm.autotune.checking import check_winners, compare_databases
+    from ascmm.autotune.regressions import check_winners, compare_databases
     from ascmm.autotune.workers.host import WorkerOptions
 
     if not math.isfinite(tolerance):

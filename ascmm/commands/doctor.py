@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ascmm.backends import host
-from ascmm.backends.checkup import examine
+from ascmm.backends.doctor import examine
 from ascmm.commands import options, tune
 from ascmm.errors import AscmmError, BackendError
-from ascmm.hardware import DEFAULT_SOC, chip
-from ascmm.records import BACKENDS, Target
+from ascmm.hardware import BACKENDS, DEFAULT_SOC, Target, chip
 from ascmm.search_spaces import broken_plugins, families, families_named
 
 if TYPE_CHECKING:  # the workers take a while to import, which --help should not

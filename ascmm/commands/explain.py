@@ -9,7 +9,8 @@ import click
 
 from ascmm.commands import options
 from ascmm.db.store import Store
-from ascmm.records import BACKENDS, CACHE_STATES, Problem
+from ascmm.hardware import BACKENDS, CACHE_STATES
+from ascmm.records import Problem
 from ascmm.report import tables
 from ascmm.report.explaining import Explainer, Explanation, Timing, find_tuned
 

@@ -8,9 +8,10 @@ from typing import Any
 import click
 
 from ascmm.commands import options
-from ascmm.dispatch.catalogue import Choice
-from ascmm.dispatch.table import load
-from ascmm.records import BACKENDS, CACHE_STATES, Problem
+from ascmm.hardware import BACKENDS, CACHE_STATES
+from ascmm.lookup.catalogue import Choice
+from ascmm.lookup.table import load
+from ascmm.records import Problem
 
 
 @click.command()

@@ -12,9 +12,9 @@ import click
 from ascmm.commands import options, tune
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.errors import InputError
-from ascmm.hardware import Profile, chip, make_target, profile_for
+from ascmm.hardware import Profile, Target, chip, make_target, profile_for
 from ascmm.operations import roofline_us
-from ascmm.records import Config, Measurement, Problem, Target
+from ascmm.records import Config, Measurement, Problem
 from ascmm.search_spaces import IllegalConfig, default_config, resolve
 
 

@@ -10,8 +10,8 @@ import click
 
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
-from ascmm.hardware import SHIPPED_PROFILE, load_profile
-from ascmm.records import BACKENDS, CACHE_STATES, LAYOUTS, X_LAYOUTS, Problem
+from ascmm.hardware import BACKENDS, CACHE_STATES, SHIPPED_PROFILE, load_profile
+from ascmm.records import LAYOUTS, X_LAYOUTS, Problem
 from ascmm.search_spaces import load_plugin
 
 

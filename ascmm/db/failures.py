@@ -7,7 +7,8 @@ from sqlalchemy import Select, exists, select
 from ascmm.db import schema
 from ascmm.db.rows import row_id
 from ascmm.db.store import Store
-from ascmm.records import Problem, Target, Trial
+from ascmm.hardware import Target
+from ascmm.records import Problem, Trial
 
 RETRY = "tune --retry-failed"  # the command of a run that tries failures again
 SUBJECT = ("target_id", "problem_id", "config_id", "provenance_id")

@@ -13,7 +13,8 @@ from hashlib import sha256
 from operator import attrgetter
 from typing import Any
 
-from ascmm.records import RELEASED_FIELDS, AnyProblem, Config, KernelProblem, Problem, Provenance, Target, Winner
+from ascmm.hardware import Target
+from ascmm.records import RELEASED_FIELDS, AnyProblem, Config, KernelProblem, Problem, Provenance, Winner
 
 FORMAT = "0002"  # the newest migration
 # By migration and table, the columns that it added, as a reader of an older file fills them in.

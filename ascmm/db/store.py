@@ -23,19 +23,8 @@ from ascmm.db import files, migrations, reader, rows, schema, views
 from ascmm.db.listings import combined, standing
 from ascmm.db.rows import parse_config, row_id
 from ascmm.errors import AscmmError, InputError
-from ascmm.records import (
-    AnyProblem,
-    Config,
-    Listing,
-    Measurement,
-    Origin,
-    Problem,
-    Provenance,
-    Shape,
-    Target,
-    Trial,
-    Winner,
-)
+from ascmm.hardware import Target
+from ascmm.records import AnyProblem, Config, Listing, Measurement, Origin, Problem, Provenance, Shape, Trial, Winner
 
 NEEDS_SALVAGE = "the database is damaged; `ascmm merge` can copy its sound rows into a new file"
 

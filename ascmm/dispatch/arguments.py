@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascmm.backends.matmul.storage import DROPPED_BITS, SMALLEST_SCALE, to_packed_scale
 from ascmm.errors import InputError
+from ascmm.runtime.layouts import DROPPED_BITS, SMALLEST_SCALE, to_packed_scale
 
 LOW_HALF = 2**32 - 1
 VENDOR_BITS = 0x3FF << 37  # npu_trans_quant_param sets bit 46, and keeps an offset for int8 outputs in the 9 below

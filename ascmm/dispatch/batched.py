@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascmm.backends.matmul.storage import FRACTAL_NZ, ROW_MAJOR_FORMATS
-from ascmm.backends.tensors import DTYPE_NAMES, span
 from ascmm.dispatch import warm
-from ascmm.dispatch.active import TableLike
 from ascmm.dispatch.arguments import check_tensors
 from ascmm.dispatch.counting import count_fallback
 from ascmm.dispatch.linear import (
@@ -24,10 +21,13 @@ from ascmm.dispatch.linear import (
 )
 from ascmm.dispatch.operands import Weight, weight_format
 from ascmm.dispatch.routing import Conversion, Route, Tensors, route_for
-from ascmm.dispatch.table import Table
 from ascmm.errors import InputError
+from ascmm.lookup.active import TableLike
+from ascmm.lookup.table import Table
 from ascmm.operations.matmul import MOST_ELEMENTS
 from ascmm.records import Problem
+from ascmm.runtime.layouts import FRACTAL_NZ, ROW_MAJOR_FORMATS
+from ascmm.runtime.tensors import DTYPE_NAMES, span
 
 LONGEST_PITCH = 65535  # a copy into L1 takes the distance between rows as uint16
 

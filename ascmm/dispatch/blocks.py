@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ascmm.backends.matmul.storage import from_blocks, to_blocks
 from ascmm.dispatch.routing import warn_once
+from ascmm.runtime.layouts import from_blocks, to_blocks
 
 _lending = threading.RLock()
 

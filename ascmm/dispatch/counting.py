@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from ascmm.dispatch.catalogue import Choice
+from ascmm.lookup.catalogue import Choice
 
 SOURCES = ("exact", "nearest", "default")
 

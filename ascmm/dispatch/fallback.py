@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascmm.backends.matmul import vendor
-from ascmm.backends.matmul.storage import scale_as
 from ascmm.experts import MOST_GROUPS
 from ascmm.operations.matmul import VENDOR_LONGEST_AXIS
+from ascmm.runtime import vendor
+from ascmm.runtime.layouts import scale_as
 
 EXACT_DEPTH = 1024  # so many int8 products add up to at most 2^24, which fp32 holds exactly
 

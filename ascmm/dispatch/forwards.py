@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ascmm.dispatch.active import TableLike
 from ascmm.dispatch.counting import count_fallback
 from ascmm.dispatch.grouped import try_grouped_linear
 from ascmm.dispatch.linear import Redirecting, is_redirected, linear, needs_gradient
 from ascmm.dispatch.recording import attention_problems, is_experts_mm, is_linear_addmm
+from ascmm.lookup.active import TableLike
 
 FUSED_MATMULS = {nn.MultiheadAttention: 2, nn.TransformerEncoderLayer: 4}  # in torch's one op for the whole layer
 

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascmm.backends.tensors import MATMUL_DTYPES
 from ascmm.dispatch import fallback, warm
-from ascmm.dispatch.active import TableLike
 from ascmm.dispatch.arguments import (
     check_beside,
     check_packed,
@@ -22,6 +20,8 @@ from ascmm.dispatch.linear import graph_key, is_watched, needs_gradient
 from ascmm.dispatch.operands import NO_BLOCKS, Blocks, Weight, linear_route, present
 from ascmm.dispatch.packing import PackedWeight
 from ascmm.errors import InputError
+from ascmm.lookup.active import TableLike
+from ascmm.runtime.tensors import MATMUL_DTYPES
 
 
 def grouped_linear(

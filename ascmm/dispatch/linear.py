@@ -13,12 +13,12 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
-from ascmm.backends.matmul.storage import from_blocks, to_blocks
 from ascmm.dispatch import warm
-from ascmm.dispatch.active import TableLike, find, key_of
 from ascmm.dispatch.counting import count_fallback
 from ascmm.dispatch.operands import NO_BLOCKS, Blocks, Weight, linear_route
 from ascmm.dispatch.packing import Loan, PackedWeight
+from ascmm.lookup.active import TableLike, find, key_of
+from ascmm.runtime.layouts import from_blocks, to_blocks
 
 FLOATS = {torch.float16, torch.bfloat16, torch.float32}
 PLAIN = {Tensor, torch.nn.Parameter, Loan, type(None)}

@@ -8,7 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ascmm.backends.matmul.storage import (
+from ascmm.dispatch.packing import PackedWeight
+from ascmm.dispatch.routing import Conversion, Route, Tensors, route_for
+from ascmm.errors import InputError
+from ascmm.lookup.table import Table
+from ascmm.records import Problem
+from ascmm.runtime.layouts import (
     FRACTAL_NZ,
     INT4,
     LAYOUT_OF_PACKING,
@@ -17,12 +22,7 @@ from ascmm.backends.matmul.storage import (
     from_blocks,
     scale_as,
 )
-from ascmm.backends.tensors import DTYPE_NAMES, npu_format
-from ascmm.dispatch.packing import PackedWeight
-from ascmm.dispatch.routing import Conversion, Route, Tensors, route_for
-from ascmm.dispatch.table import Table
-from ascmm.errors import InputError
-from ascmm.records import Problem
+from ascmm.runtime.tensors import DTYPE_NAMES, npu_format
 
 Blocks = tuple[int, str]  # the `packed_n` and `packing` of an op
 NO_BLOCKS = 0, ""

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ascmm.backends.matmul.storage import from_blocks, to_blocks
-from ascmm.backends.tensors import MATMUL_DTYPES
 from ascmm.dispatch.blocks import Memory
 from ascmm.errors import InputError
+from ascmm.runtime.layouts import from_blocks, to_blocks
+from ascmm.runtime.tensors import MATMUL_DTYPES
 
 Geometry = tuple[tuple[int, ...], tuple[int, ...], int]  # size, stride and offset in the plain [N, K] weight
 

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ascmm.backends.tensors import MATMUL_DTYPES
-from ascmm.dispatch.active import TableLike, find
 from ascmm.dispatch.blocks import is_aliased
 from ascmm.dispatch.forwards import FUSED_MATMULS, Conv1DForward, RedirectedForward, TunedForward
 from ascmm.dispatch.packing import PackedWeight, fills_its_memory, pack, replace_in_place
 from ascmm.dispatch.routing import why_withheld
-from ascmm.dispatch.table import Table
 from ascmm.errors import InputError
+from ascmm.lookup.active import TableLike, find
+from ascmm.lookup.table import Table
 from ascmm.records import Problem
+from ascmm.runtime.tensors import MATMUL_DTYPES
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascmm.backends.matmul.storage import INT4
 from ascmm.dispatch import fallback, warm
-from ascmm.dispatch.active import TableLike
 from ascmm.dispatch.arguments import (
     check_beside,
     check_packed,
@@ -22,6 +20,8 @@ from ascmm.dispatch.linear import graph_key, is_watched, with_rows_of
 from ascmm.dispatch.operands import NO_BLOCKS, Blocks, Weight, linear_route, present
 from ascmm.dispatch.packing import PackedWeight
 from ascmm.errors import InputError
+from ascmm.lookup.active import TableLike
+from ascmm.runtime.layouts import INT4
 
 
 def quant_linear(

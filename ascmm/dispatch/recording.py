@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascmm.backends.tensors import DTYPE_NAMES
 from ascmm.db.files import refuse_to_replace
 from ascmm.dispatch import batched, grouped, quantised  # noqa: F401  (they define the ops)
 from ascmm.dispatch.linear import FLOATS
 from ascmm.dispatch.operands import Weight, linear_problem, present
 from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
+from ascmm.runtime.tensors import DTYPE_NAMES
 from ascmm.shapes import write_shapes
 
 log = logging.getLogger(__name__)

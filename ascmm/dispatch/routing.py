@@ -10,18 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ascmm.backends.matmul.storage import ROW_MAJOR_FORMATS
-from ascmm.backends.tensors import memory_of, npu_format, to_numpy, to_torch
 from ascmm.dispatch import misses
-from ascmm.dispatch.active import TableLike, find
-from ascmm.dispatch.catalogue import Catalogue, Choice
 from ascmm.dispatch.counting import count_fallback, count_launch
-from ascmm.dispatch.table import Table
 from ascmm.errors import InputError
+from ascmm.hardware import EMBEDDED
+from ascmm.lookup.active import TableLike, find
+from ascmm.lookup.catalogue import Catalogue, Choice
+from ascmm.lookup.table import Table
 from ascmm.records import VENDOR, Problem
+from ascmm.runtime.layouts import ROW_MAJOR_FORMATS
+from ascmm.runtime.tensors import memory_of, npu_format, to_numpy, to_torch
 from ascmm.search_spaces import default_config, family, why_untunable
 from ascmm.shapes.values import Sizes, as_sizes
-from ascmm.traits import EMBEDDED
 
 log = logging.getLogger(__name__)
 
@@ -202,11 +202,11 @@ def _plan(
     if is_capturing():
         raise _Capturing("a kernel cannot be uploaded during a graph capture; call warm_up before it")
     try:
-        from ascmm import kernels
-        from ascmm.backends import launcher
+        from ascmm import runtime
+        from ascmm.runtime import launcher
 
         run = launcher.prepare(problem, choice.target, choice.config, device.index)
-        added_ops = 2 * kernels.plan(problem, choice.target, choice.config).accumulates  # a clear and a cast
+        added_ops = 2 * runtime.plan(problem, choice.target, choice.config).accumulates  # a clear and a cast
     except Exception as error:  # a broken toolchain must not take a server down
         warn_once(f"Cannot build the {choice.config.family} kernel: {error}. Falling back to torch.")
         return Route("build failed", missed)

@@ -12,13 +12,13 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _get_deterministic_algorithms as is_deterministic
 from torch._C._dynamo.guards import TensorGuards
 
-from ascmm.backends.matmul.storage import ROW_MAJOR_FORMATS
-from ascmm.dispatch.active import TableLike, find
-from ascmm.dispatch.catalogue import Catalogue
 from ascmm.dispatch.operands import Weight, weight_format
 from ascmm.dispatch.packing import PackedWeight
 from ascmm.dispatch.routing import FIRST_CALL_IN_CAPTURE, Route, Tensors
-from ascmm.dispatch.table import Table
+from ascmm.lookup.active import TableLike, find
+from ascmm.lookup.catalogue import Catalogue
+from ascmm.lookup.table import Table
+from ascmm.runtime.layouts import ROW_MAJOR_FORMATS
 
 REMEMBERED_SHAPES = 4096
 ROUTES_PER_SHAPE = 8  # they differ in types, strides, devices and the like

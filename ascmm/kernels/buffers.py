@@ -8,7 +8,7 @@ import asc
 from asc import HardEvent, LocalTensor, TPosition
 
 from ascmm.kernels.cube import Form
-from ascmm.kernels.frontend import extension, record
+from ascmm.runtime.frontend import extension, record
 
 
 @record

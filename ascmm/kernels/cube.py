@@ -9,8 +9,8 @@ import asc
 from asc import ConstExpr, GlobalTensor, LocalTensor
 
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES
-from ascmm.kernels.frontend import ASC_DTYPES
 from ascmm.records import DTYPE_BYTES
+from ascmm.runtime.frontend import ASC_DTYPES
 
 LARGEST_STRIDE = 65535  # copy strides are uint16, and PyAsc wraps a larger one without a word
 

@@ -7,15 +7,16 @@ import asc
 from asc import ConstExpr
 from asc.runtime.config import KernelType
 
+from ascmm.hardware import Target
 from ascmm.kernels import pipeline
 from ascmm.kernels.buffers import DeepTiling, make_tiling
 from ascmm.kernels.cube import ceil_div, global_tensor, least
-from ascmm.kernels.frontend import derive
-from ascmm.kernels.launch import Launch, Pointer
 from ascmm.kernels.pipeline import Pipeline
 from ascmm.kernels.walks import BatchTiling, BatchWalk, GroupTiling, GroupWalk, PlainWalk
 from ascmm.operations import MATMUL
-from ascmm.records import Config, Problem, Target
+from ascmm.records import Config, Problem
+from ascmm.runtime import Launch, Pointer
+from ascmm.runtime.frontend import derive
 
 
 def plan(problem: Problem, target: Target, config: Config) -> Launch:

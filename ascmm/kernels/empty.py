@@ -3,7 +3,7 @@
 import asc
 from asc.runtime.config import KernelType
 
-from ascmm.kernels.launch import Launch
+from ascmm.runtime import Launch
 
 
 @asc.jit(kernel_type=KernelType.AIC_ONLY, insert_sync=False)

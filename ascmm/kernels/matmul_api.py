@@ -6,10 +6,11 @@ from typing import Any
 import asc
 from asc.runtime.config import KernelType
 
+from ascmm.hardware import Target
 from ascmm.kernels.cube import LARGEST_STRIDE, Form, ceil_div, global_tensor, least
-from ascmm.kernels.frontend import ASC_DTYPES
-from ascmm.kernels.launch import Launch, Pointer
-from ascmm.records import Config, Problem, Target
+from ascmm.records import Config, Problem
+from ascmm.runtime import Launch, Pointer
+from ascmm.runtime.frontend import ASC_DTYPES
 from ascmm.search_spaces.sizes import SUM_BYTES, column_vector_bytes
 
 

@@ -7,15 +7,16 @@ import asc
 from asc import ConstExpr, GlobalTensor
 from asc.runtime.config import KernelType
 
+from ascmm.hardware import Target
 from ascmm.kernels import dequantising, panels, pipeline, rings, walks, widening
 from ascmm.kernels.buffers import make_tiling
 from ascmm.kernels.cube import ceil_div, global_tensor, least
-from ascmm.kernels.frontend import derive, extension
-from ascmm.kernels.launch import Launch, Pointer
 from ascmm.kernels.pipeline import Pipeline
 from ascmm.kernels.rings import SUM_RING, RingTiling
 from ascmm.operations import TensorSpec
-from ascmm.records import Config, Problem, Target
+from ascmm.records import Config, Problem
+from ascmm.runtime import Launch, Pointer
+from ascmm.runtime.frontend import derive, extension
 from ascmm.search_spaces import pieces
 
 GroupRingTiling: Any = extension(RingTiling, "GroupRingTiling", "groups", "cumulative")

@@ -10,13 +10,13 @@ import asc
 from asc import ConstExpr, GlobalTensor, PipeID
 from asc.runtime.config import KernelType
 
-from ascmm.architectures import BLOCK_BYTES, SUB_BLOCKS
+from ascmm.hardware import BLOCK_BYTES, SUB_BLOCKS, Target
 from ascmm.kernels import direct, pipeline, rings
 from ascmm.kernels.buffers import Tiling, make_tiling
 from ascmm.kernels.cube import ceil_div, global_tensor, least
-from ascmm.kernels.launch import Launch, Pointer
 from ascmm.operations import TensorSpec
-from ascmm.records import Config, Problem, Target
+from ascmm.records import Config, Problem
+from ascmm.runtime import Launch, Pointer
 from ascmm.search_spaces.pieces import UB_BYTES
 
 ALL_PACKED, X_READY = 0, 1  # cross-core flags

@@ -16,8 +16,8 @@ from asc import ConstExpr, GlobalTensor, LocalTensor
 from ascmm.kernels import buffers, cube, panels, walks
 from ascmm.kernels.buffers import BIAS, BIAS_TABLE, BLOCKS, PANELS, SCALE, SUMS, DeepTiling, Tiling, next_stage
 from ascmm.kernels.cube import Form, ceil_div, least, padded
-from ascmm.kernels.frontend import derive
 from ascmm.kernels.walks import GroupTiling, PlainWalk, Tile
+from ascmm.runtime.frontend import derive
 
 
 def write_to_y(

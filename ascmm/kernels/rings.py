@@ -9,10 +9,10 @@ from typing import Any
 import asc
 from asc import GlobalTensor, LocalTensor, PipeID, TPosition
 
-from ascmm.architectures import SUB_BLOCKS
+from ascmm.hardware import SUB_BLOCKS
 from ascmm.kernels.buffers import Tiling
 from ascmm.kernels.cube import ceil_div, least
-from ascmm.kernels.frontend import extension
+from ascmm.runtime.frontend import extension
 from ascmm.search_spaces.pieces import UB_BYTES
 
 RingTiling: Any = extension(Tiling, "RingTiling", "sum_stages", "sum_piece", "weight_stages", "weight_piece")

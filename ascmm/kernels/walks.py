@@ -12,7 +12,7 @@ from asc import GlobalTensor
 
 from ascmm.kernels.buffers import Tiling
 from ascmm.kernels.cube import Form, ceil_div, least, padded
-from ascmm.kernels.frontend import derive, extension, record
+from ascmm.runtime.frontend import derive, extension, record
 
 
 @record

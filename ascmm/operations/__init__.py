@@ -1,8 +1,9 @@
 """What kernels compute: the matmul, and the operations that users define. Needs only the standard library."""
 
+from ascmm.hardware import Target
 from ascmm.operations.base import Baseline, Operation, TensorSpec
 from ascmm.operations.matmul import MATMUL
-from ascmm.records import AnyProblem, Target
+from ascmm.records import AnyProblem
 
 OPERATIONS: dict[str, Operation] = {MATMUL.name: MATMUL}  # registering a family adds its operation
 

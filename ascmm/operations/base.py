@@ -5,8 +5,7 @@ from math import log2, prod
 from typing import Any, Literal, NamedTuple
 
 from ascmm.dtypes import DTYPES
-from ascmm.hardware import chip
-from ascmm.records import Target
+from ascmm.hardware import Target, chip
 
 TOLERANCES = {"float16": 2**-7, "bfloat16": 2**-5, "float32": 2**-13}  # room for a chain of a few dozen roundings
 

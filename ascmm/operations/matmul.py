@@ -7,14 +7,13 @@ from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any
 
-from ascmm.architectures import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.dtypes import DTYPES
 from ascmm.experts import MOST_GROUPS
-from ascmm.hardware import chip
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target, chip
 from ascmm.operations import matmul_baselines
 from ascmm.operations.base import Operation, TensorSpec
-from ascmm.records import LAYOUTS, X_LAYOUTS, Problem, Target
+from ascmm.records import LAYOUTS, X_LAYOUTS, Problem
 
 OUT_DTYPES = {name: dtype.outputs for name, dtype in DTYPES.items() if dtype.outputs}
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
@@ -25,7 +24,7 @@ _all_but_m = attrgetter(*(field.name for field in fields(Problem) if field.name 
 
 class Matmul(Operation):
     name = Problem.operation
-    checked_by = "ascmm.backends.matmul.reference:MatmulReference"
+    checked_by = "ascmm.checks.matmul:MatmulReference"
     baseline = staticmethod(matmul_baselines.hand_rule)
     vendor_tiling = staticmethod(matmul_baselines.cann_default)
 
@@ -95,7 +94,7 @@ class Matmul(Operation):
         return None
 
     def vendor_op(self, problem: Problem) -> Callable[..., Any]:
-        return resolve_name("ascmm.backends.matmul.vendor:Rival")(problem)
+        return resolve_name("ascmm.runtime.vendor:Rival")(problem)
 
 
 def _weight_shape(problem: Problem) -> tuple[int, ...]:

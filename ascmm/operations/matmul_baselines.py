@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ascmm.architectures import FRACTAL_ROWS
 from ascmm.arithmetic import ceil_div, even_edge, round_up
+from ascmm.hardware import FRACTAL_ROWS, Target
 from ascmm.operations.base import Baseline
-from ascmm.records import Problem, Target
+from ascmm.records import Problem
 
 
 def hand_rule(problem: Problem, target: Target) -> Baseline:

@@ -12,8 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ascmm import hardware
+from ascmm.hardware import Target
 from ascmm.operations.matmul import MATMUL, compute_us
-from ascmm.records import Problem, Target
+from ascmm.records import Problem
 from ascmm.report.results import Result
 from ascmm.report.words import form
 

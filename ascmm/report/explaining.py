@@ -15,8 +15,8 @@ from ascmm.db.failures import found_wrong
 from ascmm.db.rows import parse_config, problem_ids, row_id
 from ascmm.db.store import Store, records_by_id
 from ascmm.errors import InputError
-from ascmm.hardware import chip
-from ascmm.records import BACKENDS, VENDOR, AnyProblem, Config, Problem, Provenance, Target, Winner
+from ascmm.hardware import BACKENDS, Target, chip
+from ascmm.records import VENDOR, AnyProblem, Config, Problem, Provenance, Winner
 from ascmm.report import words
 from ascmm.search_spaces import cann_default, hand_rule
 

@@ -9,7 +9,8 @@ from sqlalchemy import select
 from ascmm.db import schema
 from ascmm.db.rows import parse_config
 from ascmm.db.store import Store, records_by_id
-from ascmm.records import RELEASED_FIELDS, Measurement, Problem, Provenance, Target
+from ascmm.hardware import Target
+from ascmm.records import RELEASED_FIELDS, Measurement, Problem, Provenance
 
 _COLUMNS = [
     *RELEASED_FIELDS,

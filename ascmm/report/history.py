@@ -11,7 +11,8 @@ from ascmm.db import schema
 from ascmm.db.merging import winners_from_history
 from ascmm.db.rows import parse_config, row_id
 from ascmm.db.store import Store, records_by_id
-from ascmm.records import AnyProblem, Config, Problem, Provenance, Target, Winner
+from ascmm.hardware import Target
+from ascmm.records import AnyProblem, Config, Problem, Provenance, Winner
 from ascmm.report.explaining import kind_of_failure
 
 LEAST_CHANGE = 0.02  # of a winner that was timed again. A rival must lead by as much to replace it

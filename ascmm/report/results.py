@@ -11,8 +11,9 @@ from ascmm.db.listings import combined
 from ascmm.db.rows import row_id
 from ascmm.db.store import Store, records_by_id
 from ascmm.errors import InputError
+from ascmm.hardware import Target
 from ascmm.operations import roofline_us
-from ascmm.records import AnyProblem, Listing, Problem, Provenance, Target, Winner
+from ascmm.records import AnyProblem, Listing, Problem, Provenance, Winner
 from ascmm.report.steps import Step, steps_of, unread_rows
 from ascmm.search_spaces import fingerprint
 

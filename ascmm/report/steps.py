@@ -8,9 +8,10 @@ from pathlib import PurePath
 from typing import NamedTuple
 
 from ascmm.db.listings import title
+from ascmm.hardware import Target
 from ascmm.operations import roofline_us
 from ascmm.operations.matmul import MATMUL, OUT_DTYPES
-from ascmm.records import UNREAD, AnyProblem, Listing, Problem, Shape, Target, Winner
+from ascmm.records import UNREAD, AnyProblem, Listing, Problem, Shape, Winner
 from ascmm.report.words import VENDORS_OP, baseline_name
 
 NO_WINNER = "no config has passed yet, the run ended first, or the winner was dropped"

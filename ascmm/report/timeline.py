@@ -4,7 +4,7 @@ from dataclasses import asdict
 from itertools import islice
 from typing import Any
 
-from ascmm.architectures import SCALAR
+from ascmm.hardware.architectures import SCALAR
 from ascmm.simulator import Timing
 
 MOST_EVENTS = 100_000

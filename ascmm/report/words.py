@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from ascmm.hardware import chip
-from ascmm.records import AnyProblem, Config, Problem, Target
+from ascmm.hardware import Target, chip
+from ascmm.records import AnyProblem, Config, Problem
 
 VENDORS_OP, HAND_RULE, CATLASS = "the vendor's op", "the hand rule", "CATLASS's tiling"
 BASELINES = {

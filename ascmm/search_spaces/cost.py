@@ -6,12 +6,10 @@ It charges the simulator's rates, but takes every tile to be of average size and
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ascmm import rates
-from ascmm.architectures import SUB_BLOCKS
 from ascmm.arithmetic import Number, ceil_div, least, most, round_up, where
-from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, Profile, chip, profile_for
-from ascmm.rates import TransferShape
-from ascmm.records import DTYPE_BYTES, Problem, Target
+from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, SUB_BLOCKS, Profile, Target, chip, profile_for, rates
+from ascmm.hardware.rates import TransferShape
+from ascmm.records import DTYPE_BYTES, Problem
 from ascmm.search_spaces import pieces, vector_cost
 from ascmm.search_spaces.description import Schedule
 from ascmm.search_spaces.sizes import product_heights, row_tiles, tallest

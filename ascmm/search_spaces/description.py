@@ -8,9 +8,9 @@ from typing import Any
 
 from ascmm import provenance
 from ascmm.arithmetic import Number
-from ascmm.hardware import chip
+from ascmm.hardware import Target, chip
 from ascmm.operations import MATMUL, Operation
-from ascmm.records import AnyProblem, Config, Target
+from ascmm.records import AnyProblem, Config
 
 Knobs = Mapping[str, Number]
 Rule = tuple[Number, str]  # whether it holds, and the reason to give where it does not

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up, where
-from ascmm.hardware import chip
-from ascmm.records import CUBE_VARIANTS, Problem, Target
+from ascmm.hardware import Target, chip
+from ascmm.records import CUBE_VARIANTS, Problem
 from ascmm.search_spaces import sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ascmm.errors import InputError
+from ascmm.hardware import Target
 from ascmm.operations import Baseline, operation_of
-from ascmm.records import AnyProblem, Config, Target
+from ascmm.records import AnyProblem, Config
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.registry import families, family
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from ascmm.arithmetic import Number, ceil_div, even_edge, largest_within, least, most, round_down, round_up, where
-from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, chip
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target, chip
 from ascmm.provenance import pyasc_is_dev
-from ascmm.records import Problem, Target
+from ascmm.records import Problem
 from ascmm.search_spaces import sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 

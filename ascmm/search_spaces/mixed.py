@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ascmm.architectures import SUB_BLOCKS
 from ascmm.arithmetic import Number, ceil_div, least, most
-from ascmm.records import Problem, Target
+from ascmm.hardware import SUB_BLOCKS, Target
+from ascmm.records import Problem
 from ascmm.search_spaces import direct, pieces, sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ascmm.records import Problem, Target
+from ascmm.hardware import Target
+from ascmm.records import Problem
 from ascmm.search_spaces import direct
 from ascmm.search_spaces.description import Family
 

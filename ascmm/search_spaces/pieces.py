@@ -5,9 +5,9 @@ A piece is what a vector core works on at a time. Sizes may be a kernel's run-ti
 
 from typing import NamedTuple
 
-from ascmm.architectures import BLOCK_BYTES
 from ascmm.arithmetic import Number
-from ascmm.rates import LINE_BYTES
+from ascmm.hardware import BLOCK_BYTES
+from ascmm.hardware.rates import LINE_BYTES
 
 UB_BYTES = 184 * 1024  # CANN keeps the rest of its 192 KiB
 # Together they take the six event ids from MTE2 to the vector pipe. The weights need more, since they come from HBM.

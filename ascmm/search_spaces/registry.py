@@ -12,8 +12,8 @@ from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 
-from ascmm.architectures import ARCHITECTURES
 from ascmm.errors import InputError
+from ascmm.hardware.architectures import ARCHITECTURES
 from ascmm.operations import OPERATIONS, operation_of
 from ascmm.provenance import INSTALL_PYASC_DEV
 from ascmm.search_spaces.description import Family

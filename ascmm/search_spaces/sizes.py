@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from ascmm.arithmetic import Number, ceil_div, even_edge, largest_within, least, most, round_up, where
 from ascmm.experts import skewed_counts
-from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip
-from ascmm.records import Problem, Target
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip, Target
+from ascmm.records import Problem
 from ascmm.search_spaces.description import Rule
 
 EDGES = (16, 32, 64, 96, 128, 192, 256)

@@ -2,11 +2,9 @@
 
 from typing import NamedTuple
 
-from ascmm import rates
-from ascmm.architectures import SUB_BLOCKS
 from ascmm.arithmetic import Number, ceil_div, least, most
-from ascmm.hardware import Chip, Profile
-from ascmm.rates import TransferShape
+from ascmm.hardware import SUB_BLOCKS, Chip, Profile, rates
+from ascmm.hardware.rates import TransferShape
 from ascmm.records import Problem
 from ascmm.search_spaces import pieces
 from ascmm.search_spaces.description import Schedule

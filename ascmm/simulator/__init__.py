@@ -11,24 +11,3 @@ from ascmm.simulator.running.coverage import check_coverage
 from ascmm.simulator.timing.activity import Activity
 from ascmm.simulator.timing.latency import Timing
 from ascmm.simulator.timing.trace import Trace, record_trace
-
-record = record_trace  # its name in the first release
-
-__all__ = [
-    "NUMPY_DTYPES",
-    "Activity",
-    "Buffer",
-    "Call",
-    "Fault",
-    "Program",
-    "RepeatingBuffer",
-    "Tile",
-    "Timing",
-    "Trace",
-    "Unsupported",
-    "check_coverage",
-    "execute",
-    "record",
-    "record_trace",
-    "workspace",
-]

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ascmm.architectures import SUB_BLOCKS
-from ascmm.hardware import Chip
+from ascmm.hardware import SUB_BLOCKS, Chip
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import Buffer
 from ascmm.simulator.reading.program import Program

@@ -6,7 +6,7 @@ They compare by identity, which keeps hashing a long stream cheap. Whoever creat
 from collections import Counter
 from dataclasses import dataclass
 
-from ascmm.architectures import CUBE, FIXPIPE
+from ascmm.hardware.architectures import CUBE, FIXPIPE
 
 # The cycles of one repeat, for each class of vector operation. "unary" has at most one source tensor, as casts,
 # broadcasts and arithmetic with a scalar do; "exp" also stands for logarithms and square roots.

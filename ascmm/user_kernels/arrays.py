@@ -15,6 +15,6 @@ def as_numpy(array: Any) -> np.ndarray:
     """Shares the memory of a contiguous array on the host."""
     if isinstance(array, np.ndarray):
         return np.ascontiguousarray(array).reshape(array.shape)
-    from ascmm.backends.tensors import to_numpy
+    from ascmm.runtime.tensors import to_numpy
 
     return to_numpy(array)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ascmm.dtypes import DTYPES
-from ascmm.kernels import Launch, Pointer
 from ascmm.operations import TensorSpec
 from ascmm.records import KernelProblem
+from ascmm.runtime import Launch, Pointer
 from ascmm.user_kernels.arrays import is_array
 from ascmm.user_kernels.definition import Definition
 

@@ -11,18 +11,17 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ascmm.backends import sim
-from ascmm.dispatch import active
-from ascmm.dispatch.catalogue import Choice
 from ascmm.dispatch.counting import count_launch
-from ascmm.dispatch.table import Table
 from ascmm.errors import AscmmError, InputError
-from ascmm.hardware import DEFAULT_SOC, chip, make_target
-from ascmm.kernels import Launch
+from ascmm.hardware import DEFAULT_SOC, DEVICE, EMBEDDED, Target, chip, make_target
+from ascmm.lookup import active
+from ascmm.lookup.catalogue import Choice
+from ascmm.lookup.table import Table
 from ascmm.operations import Operation
 from ascmm.provenance import is_stale
-from ascmm.records import Config, Target, Winner
+from ascmm.records import Config, Winner
+from ascmm.runtime import Launch
 from ascmm.simulator import Buffer, Fault, execute
-from ascmm.traits import DEVICE, EMBEDDED
 from ascmm.user_kernels.arrays import as_numpy, is_array
 from ascmm.user_kernels.call import Call
 from ascmm.user_kernels.definition import Definition, knob_values
@@ -187,7 +186,7 @@ def _prepare(call: Call, table: Table | None) -> tuple[Choice, Run]:
     launch = call.launch(choice.config.knobs)
     if npu is None:
         return choice, partial(_simulate, launch, replace(choice.target, backend=EMBEDDED))
-    from ascmm.backends import launcher
+    from ascmm.runtime import launcher
 
     return choice, launcher.in_place(launch, choice.target.soc, npu)
 

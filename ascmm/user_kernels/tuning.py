@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ascmm.architectures import ARCHITECTURES
 from ascmm.autotune.tuning import tune
 from ascmm.errors import AscmmError
-from ascmm.kernels import frontend
+from ascmm.hardware.architectures import ARCHITECTURES
 from ascmm.operations import Operation, TensorSpec
 from ascmm.records import Winner
+from ascmm.runtime import frontend
 from ascmm.search_spaces import Family, registered
 from ascmm.user_kernels.arrays import as_numpy
 from ascmm.user_kernels.call import Call

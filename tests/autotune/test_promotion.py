@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
-from ascmm.autotune.checking import SlowdownTest, check_winners
 from ascmm.autotune.promotion import FINAL_SAMPLES, is_tied, pick_winner, spread_us
+from ascmm.autotune.regressions import SlowdownTest, check_winners
 from ascmm.autotune.workers import WorkerOptions
 from ascmm.commands.check import check
 from ascmm.commands.database import report

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from ascmm import Config, Problem, kernels
+from ascmm import Config, Problem, runtime
 from ascmm.search_spaces import resolve
 from tests.backends.conftest import on
 
@@ -68,11 +68,11 @@ def test_vendor_runs_on_an_npu_only(bench):
 
 @pytest.mark.parametrize("shortened", ["m", "k"])
 def test_a_kernel_that_computes_something_else_is_wrong(bench, shortened):
-    def plan(*arguments, plan=kernels.plan):
+    def plan(*arguments, plan=runtime.plan):
         launch = plan(*arguments)
         return replace(launch, arguments={**launch.arguments, shortened: launch.arguments[shortened] - 1})
 
-    with mock.patch.object(kernels, "plan", plan):
+    with mock.patch.object(runtime, "plan", plan):
         result = bench.backend.check(RAGGED, bench.target, DIRECT)
 
     assert result.status == "wrong" and result.reason and result.latency_us is None

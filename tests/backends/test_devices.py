@@ -8,10 +8,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from ascmm import BackendError, Config, Problem, kernels
-from ascmm.backends import DeviceFault, checks, open_backend, reference, sim
+from ascmm import BackendError, Config, Problem, runtime
+from ascmm.backends import DeviceFault, open_backend, reference, screening, sim
 from ascmm.backends.base import blaming
-from ascmm.backends.matmul.operands import Operands
+from ascmm.checks.operands import Operands
 from ascmm.records import VENDOR
 from ascmm.simulator import Unsupported
 from tests.backends.conftest import on
@@ -67,11 +67,11 @@ def test_a_wrong_vendor_kernel_is_the_one_rejected(bench):
 
 @both
 def test_a_kernel_with_a_hazard_never_reaches_the_device(bench):
-    def plan(*arguments, plan=kernels.plan):
+    def plan(*arguments, plan=runtime.plan):
         launch = plan(*arguments)
         return replace(launch, arguments={**launch.arguments, "m": 1000})  # it would read past x
 
-    with mock.patch.object(kernels, "plan", plan):
+    with mock.patch.object(runtime, "plan", plan):
         result = bench.backend.check(PROBLEM, bench.target, GOOD)
 
     assert result.status == "wrong" and ".py:" in result.reason
@@ -217,9 +217,9 @@ def test_a_device_that_is_not_there_is_named(bench):
 def test_the_sampled_check_of_a_large_output_finds_a_gap_a_bad_corner_and_a_bad_tile(place, value):
     problem = Problem(1100, 3000, 16, "fp32")
     y = Operands(problem).array("x") @ Operands(problem).array("weight").T
-    checks.require_right(problem, {"y": y}, GOOD)
+    screening.require_right(problem, {"y": y}, GOOD)
 
     y[place] = np.frombuffer(bytes([reference.POISON] * 4), np.float32)[0] if np.isnan(value) else value
 
-    with pytest.raises(checks.Rejected):
-        checks.require_right(problem, {"y": y}, GOOD)
+    with pytest.raises(screening.Rejected):
+        screening.require_right(problem, {"y": y}, GOOD)

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from ascmm import Config, Problem
-from ascmm.backends import checks, sim
-from ascmm.backends.matmul import patterns, reference
-from ascmm.backends.matmul.operands import Operands
+from ascmm.backends import screening, sim
+from ascmm.checks import patterns, reference
+from ascmm.checks.operands import Operands
 from ascmm.kernels import dequantising, direct, mixed, pipeline, widening
 from ascmm.simulator import NUMPY_DTYPES
 from ascmm.simulator.instructions.dataflow import Mmad
@@ -157,7 +157,7 @@ def test_what_is_too_much_work_is_reported_as_not_checked(monkeypatch):
     result = check(MEDIUM)
     assert (result.status, result.checked) == ("ok", False)
     assert result.reason.startswith("not checked for hazards or numbers on")
-    assert checks.require_safe(MEDIUM, TARGET, DIRECT).startswith("not checked for hazards on")
+    assert screening.require_safe(MEDIUM, TARGET, DIRECT).startswith("not checked for hazards on")
 
 
 @pytest.mark.parametrize(
@@ -200,10 +200,10 @@ def test_of_too_many_experts_some_blocks_still_run(monkeypatch, change_direct):
 def test_one_wrong_element_of_a_variant_from_a_device_is_found(problem):
     expected = Operands(problem).expected(np.arange(problem.batch * problem.m), np.arange(problem.n))
     y = expected.astype(NUMPY_DTYPES[problem.out_dtype])
-    checks.require_right(problem, {"y": y}, DIRECT)
+    screening.require_right(problem, {"y": y}, DIRECT)
     y[401, 302] += expected.std()
-    with pytest.raises(checks.Rejected) as caught:
-        checks.require_right(problem, {"y": y}, DIRECT)
+    with pytest.raises(screening.Rejected) as caught:
+        screening.require_right(problem, {"y": y}, DIRECT)
     assert caught.value.measurement.reason.startswith("y[401, 302] is")
 
 
@@ -222,10 +222,10 @@ def test_any_one_wrong_element_from_a_device_is_found(dtype, out_dtype, layout, 
     problem = Problem(700, 1500, 80, dtype, out_dtype, True, layout)
     expected = Operands(problem).expected(np.arange(problem.m), np.arange(problem.n))
     right = expected.astype(NUMPY_DTYPES[out_dtype])
-    checks.require_right(problem, {"y": right}, Config(family="direct"))
+    screening.require_right(problem, {"y": right}, Config(family="direct"))
     for row, column in np.random.default_rng(0).integers(right.shape, size=(4, 2)):
         y = right.copy()
         y[row, column] = expected[row, column] + error * (1 if out_dtype == "int32" else expected.std())
-        with pytest.raises(checks.Rejected) as caught:
-            checks.require_right(problem, {"y": y}, Config(family="direct"))
+        with pytest.raises(screening.Rejected) as caught:
+            screening.require_right(problem, {"y": y}, Config(family="direct"))
         assert caught.value.measurement.reason.startswith(f"y[{row}, {column}] is")

@@ -16,7 +16,7 @@ anywhere = on("npu", "hardware")
 
 
 def prepare(bench, config, problem=PROBLEM, device=0):
-    from ascmm.backends import launcher
+    from ascmm.runtime import launcher
 
     run = launcher.prepare(problem, bench.target, resolve(problem, bench.target, config), device)
     return lambda x, weight, bias: run({"x": x, "weight": weight, "bias": bias})
@@ -120,7 +120,7 @@ def test_pyascs_own_launcher_does_not_take_our_binaries_with_it(bench):
 
 FIRST_USE = """
 import signal, sys, threading
-from ascmm.kernels import plan, runtime
+from ascmm.runtime import binaries, plan
 from ascmm import Problem
 from ascmm.hardware import make_target
 from ascmm.search_spaces import resolve
@@ -129,8 +129,8 @@ from tests.standin import device
 def first_use():
     device.thread.device = 1
     problem, target = Problem(64, 64, 64, bias=True), make_target("npu", sys.argv[1])
-    runtime.start(target.soc)
-    runtime.bind(plan(problem, target, resolve(problem, target, {"family": "direct"})), target.soc, id)
+    binaries.start(target.soc)
+    binaries.bind(plan(problem, target, resolve(problem, target, {"family": "direct"})), target.soc, id)
     print("bound")
 
 handler, thread = signal.getsignal(signal.SIGINT), threading.Thread(target=first_use)

@@ -16,10 +16,10 @@ import pytest
 
 import ascmm
 from ascmm import Pointer, Problem, provenance
-from ascmm.backends.reference import reference_for
 from ascmm.backends.sim import SimBackend, Simulation, make_call
+from ascmm.checks.reference import reference_for
 from ascmm.hardware import chip, make_target, profile_for
-from ascmm.kernels import frontend
+from ascmm.runtime import frontend
 from ascmm.search_spaces import legal_or_none, registry, resolve
 from ascmm.simulator import Buffer, Fault, Program, execute
 

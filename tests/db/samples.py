@@ -5,7 +5,8 @@ import sqlite3
 from contextlib import closing
 
 from ascmm.db.store import Store
-from ascmm.records import Config, Measurement, Problem, Provenance, Shape, Target, Trial, Winner
+from ascmm.hardware import Target
+from ascmm.records import Config, Measurement, Problem, Provenance, Shape, Trial, Winner
 
 PROBLEM = Problem(16, 4096, 4096)
 SIM = Target("sim", "Ascend910B3", 20)

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 
 import ascmm
-from ascmm.backends.tensors import torch_dtype
 from ascmm.dispatch.packing import Memory, PackedWeight
 from ascmm.records import Problem
+from ascmm.runtime.tensors import torch_dtype
 
 SIZES = 9, 40, 70
 VARIANTS = {

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from ascmm import provenance
 from ascmm.db.store import Store
-from ascmm.records import Problem, Target, Winner
+from ascmm.hardware import Target
+from ascmm.records import Problem, Winner
 from ascmm.search_spaces import fingerprint, resolve
 
 SOC = "Ascend910B3"

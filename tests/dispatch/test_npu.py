@@ -165,7 +165,7 @@ def without_a_winner_the_vendors_op_runs_and_the_host_never_waits():
 @scenario
 def a_broken_toolchain_warns_once_and_falls_back():
     table = table_of(measured(16))
-    broken = mock.patch("ascmm.backends.launcher.prepare", side_effect=ascmm.BackendError("no bisheng"))
+    broken = mock.patch("ascmm.runtime.launcher.prepare", side_effect=ascmm.BackendError("no bisheng"))
     with broken, TestCase().assertLogs("ascmm", logging.WARNING) as logs:
         assert [outcome(table, m) for m in (16, 17)] == ["build failed"] * 2
     assert len(logs.output) == 1 and "no bisheng" in logs.output[0]

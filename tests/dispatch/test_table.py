@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ascmm
-from ascmm.dispatch.neighbours import borrow
-from ascmm.dispatch.table import REMEMBERED_LOOKUPS
+from ascmm.lookup.neighbours import borrow
+from ascmm.lookup.table import REMEMBERED_LOOKUPS
 from ascmm.records import VENDOR, Config, Problem
 from ascmm.search_spaces import family, resolve
 from tests.dispatch.samples import ODD, aged, winner, write

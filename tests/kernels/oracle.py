@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 
 from ascmm.backends import sim
-from ascmm.backends.matmul.operands import pack_nz
+from ascmm.checks.operands import pack_nz
 from ascmm.simulator import NUMPY_DTYPES
 from tests.kernels.strategies import TARGET
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from ascmm import Config, Problem, kernels
+from ascmm import Config, Problem, runtime
 from ascmm.backends.sim import SimBackend
-from ascmm.kernels import frontend
 from ascmm.provenance import pyasc_is_dev
+from ascmm.runtime import frontend
 from ascmm.search_spaces import resolve
 from tests.kernels.strategies import TARGET
 from tests.kernels.test_mixed import MIXED_FORMS, family_of
@@ -24,7 +24,7 @@ INCLUDE = Path(__file__).with_name("include")
 
 
 def source(problem, **config):
-    launch = kernels.plan(problem, TARGET, resolve(problem, TARGET, config))
+    launch = runtime.plan(problem, TARGET, resolve(problem, TARGET, config))
     return frontend.lower(launch, TARGET.soc).source
 
 

@@ -6,9 +6,9 @@ from itertools import product
 
 import pytest
 
-from ascmm import Pointer, Problem, kernels
-from ascmm.kernels import frontend
+from ascmm import Pointer, Problem, runtime
 from ascmm.provenance import pyasc_is_dev
+from ascmm.runtime import frontend
 from ascmm.search_spaces import family, legal_or_none
 from tests.kernels.strategies import TARGET
 
@@ -45,7 +45,7 @@ def emitted(name, problems=PROBLEMS, knob_sets=KNOBS):
     digest = hashlib.sha256()
     for problem, knobs in product(problems, knob_sets):
         if config := legal_or_none(problem, TARGET, {"family": name, **knobs}):
-            launch = kernels.plan(problem, TARGET, config)
+            launch = runtime.plan(problem, TARGET, config)
             values = [spelt(value) for value in frontend.runtime_arguments(launch).values()]
             digest.update(repr((canonical(frontend.lower(launch, TARGET.soc).source), launch.blocks, values)).encode())
     return digest.hexdigest()[:12]

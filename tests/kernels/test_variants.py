@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ascmm import Problem, kernels, simulator
+from ascmm import Problem, runtime, simulator
 from ascmm.backends import sim
 from ascmm.search_spaces import default_config, hand_rule, resolve
 from ascmm.simulator import NUMPY_DTYPES, Buffer
@@ -33,7 +33,7 @@ GROUPED = Problem(40, 40, 70, groups=4)
 
 def run_with(problem, inputs, family="direct", **arguments):
     """With some of the launch's arguments replaced, as a torch op does."""
-    launch = kernels.plan(problem, TARGET, resolve(problem, TARGET, {"family": family, "tile_m": 16, "blocks": 3}))
+    launch = runtime.plan(problem, TARGET, resolve(problem, TARGET, {"family": family, "tile_m": 16, "blocks": 3}))
     y = np.zeros((problem.batch * problem.m, problem.n), NUMPY_DTYPES[problem.out_dtype])
     buffers = {name: Buffer(np.ascontiguousarray(array)) for name, array in (inputs | {"y": y}).items()}
     buffers |= {spec.name: simulator.workspace(spec.size_bytes) for spec in launch.workspaces}

@@ -7,7 +7,7 @@ from asc.runtime.config import KernelType
 
 from ascmm import simulator
 from ascmm.hardware import chip
-from ascmm.kernels import Launch, Pointer, frontend
+from ascmm.runtime import Launch, Pointer, frontend
 
 SOC = "Ascend910B3"
 MIXED = {"kernel_type": KernelType.MIX_AIC_1_2, "insert_sync": False, "auto_sync": False}

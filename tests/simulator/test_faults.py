@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from ascmm import Config, Problem, kernels
+from ascmm import Config, Problem, runtime
 from ascmm.backends import sim
-from ascmm.backends.matmul.operands import Operands
-from ascmm.kernels import frontend
+from ascmm.checks.operands import Operands
+from ascmm.runtime import frontend
 from ascmm.search_spaces import resolve
 from ascmm.simulator import Fault, Tile, Unsupported, check_coverage
 from tests.kernels.strategies import TARGET
@@ -36,7 +36,7 @@ def verdict_past_the_rules(monkeypatch, problem, legal, **knobs):
 
 
 def ir_lines(problem, config):
-    launch = kernels.plan(problem, TARGET, resolve(problem, TARGET, config))
+    launch = runtime.plan(problem, TARGET, resolve(problem, TARGET, config))
     return frontend.lower(launch, TARGET.soc).ir.splitlines()
 
 

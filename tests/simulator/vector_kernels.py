@@ -7,8 +7,7 @@ from asc.runtime.config import KernelType
 
 from ascmm import simulator
 from ascmm.hardware import chip
-from ascmm.kernels import frontend
-from ascmm.kernels.launch import Launch, Pointer
+from ascmm.runtime import Launch, Pointer, frontend
 from ascmm.simulator import NUMPY_DTYPES
 
 SOC = "Ascend910B3"

@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from ascmm import rates
-from ascmm.hardware import SHIPPED_PROFILE, chip
+from ascmm.hardware import SHIPPED_PROFILE, chip, rates
 from tests.standin import Options
 
 CORE_EXCEPTION, WAIT_TIMED_OUT = 507015, 507046

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from ascmm import simulator
-from ascmm.kernels import Pointer, frontend
+from ascmm.runtime import Pointer, frontend
 from tests.standin import device as board
 
 TILING_BYTES = 200  # CANN copies its own TCubeTiling, which is longer than PyAsc's

@@ -8,7 +8,7 @@ import numpy as np
 
 from ascmm import simulator
 from ascmm.hardware import chip
-from ascmm.kernels import frontend
+from ascmm.runtime import frontend
 from tests.standin import device as board
 from tests.standin import kernels
 

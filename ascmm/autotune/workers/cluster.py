@@ -18,9 +18,9 @@ from ascmm.autotune.workers.host import Host, WorkerOptions
 from ascmm.autotune.workers.pool import Device, DevicePool
 from ascmm.autotune.workers.process import POLL_S, Halted, LocalWorker, StopSignal
 from ascmm.errors import AscmmError, BackendError, InputError
-from ascmm.records import AnyProblem, Target
+from ascmm.hardware import BACKEND_TRAITS, DEVICE, EMBEDDED, Target
+from ascmm.records import AnyProblem
 from ascmm.search_spaces import load_plugins, loaded_plugins
-from ascmm.traits import BACKEND_TRAITS, DEVICE, EMBEDDED
 
 log = logging.getLogger(__name__)
 

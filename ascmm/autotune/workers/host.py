@@ -8,10 +8,9 @@ from pathlib import Path
 from ascmm import provenance
 from ascmm.backends import Backend, choose_backend, open_backend
 from ascmm.errors import BackendError
-from ascmm.hardware import DEFAULT_SOC, SHIPPED_PROFILE, Profile, chip
+from ascmm.hardware import BACKEND_TRAITS, DEFAULT_SOC, DEVICE, SHIPPED_PROFILE, Profile, Traits, chip
 from ascmm.records import Provenance
 from ascmm.search_spaces import families, loaded_plugins
-from ascmm.traits import BACKEND_TRAITS, DEVICE, Traits
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from ascmm.autotune.workers.host import Host
 from ascmm.autotune.workers.process import StopSignal
 from ascmm.backends import DeviceFault
 from ascmm.errors import BackendError
-from ascmm.records import AnyProblem, Config, Measurement, Problem, Target
+from ascmm.hardware import Target
+from ascmm.records import AnyProblem, Config, Measurement, Problem
 from ascmm.search_spaces import default_configs, families
 
 log = logging.getLogger(__name__)

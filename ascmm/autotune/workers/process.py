@@ -22,7 +22,8 @@ from threadpoolctl import threadpool_limits
 from ascmm.autotune.workers.host import Host
 from ascmm.backends import Backend, DeviceFault
 from ascmm.errors import AscmmError, BackendError, CannotRun
-from ascmm.records import AnyProblem, Target
+from ascmm.hardware import Target
+from ascmm.records import AnyProblem
 from ascmm.search_spaces import load_plugins
 
 START_TIMEOUT_S = 300  # torch_npu and a device take a while to come up

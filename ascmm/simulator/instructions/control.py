@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ascmm.architectures import CORE_KINDS, SCALAR
+from ascmm.hardware.architectures import CORE_KINDS, SCALAR
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.reading.instruction import Arguments, Instruction, within
 from ascmm.simulator.reading.ir import Operation, dtype_name

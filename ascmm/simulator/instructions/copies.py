@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ascmm.architectures import BLOCK_BYTES, MTE2, MTE3, SCALAR, VECTOR
 from ascmm.arithmetic import ceil_div
+from ascmm.hardware import BLOCK_BYTES
+from ascmm.hardware.architectures import MTE2, MTE3, SCALAR, VECTOR
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.lanes import REPEAT_BLOCKS, UINT16
 from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ascmm.architectures import SCALAR
+from ascmm.hardware.architectures import SCALAR
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.control import PIPE_NAMES
 from ascmm.simulator.reading.instruction import Arguments, Instruction, within

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ascmm.architectures import BLOCK_BYTES, CUBE, FIXPIPE, FRACTAL_BYTES, FRACTAL_ROWS, MTE1, MTE2, SUM_FRACTAL_BYTES
 from ascmm.arithmetic import ceil_div, round_up
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS
+from ascmm.hardware.architectures import CUBE, FIXPIPE, MTE1, MTE2, SUM_FRACTAL_BYTES
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Tile
 from ascmm.simulator.reading.instruction import Arguments, Instruction, only, transfer, within

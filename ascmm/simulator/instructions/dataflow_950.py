@@ -5,7 +5,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ascmm.architectures import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS, MTE1, MTE2
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS
+from ascmm.hardware.architectures import MTE1, MTE2
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.dataflow import UINT16, Nd2Nz
 from ascmm.simulator.memory import NUMPY_DTYPES

@@ -11,8 +11,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ascmm.architectures import BLOCK_BYTES, VECTOR
 from ascmm.arithmetic import ceil_div
+from ascmm.hardware import BLOCK_BYTES
+from ascmm.hardware.architectures import VECTOR
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Place
 from ascmm.simulator.reading.instruction import Instruction, within

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from ascmm.architectures import BLOCK_BYTES
 from ascmm.arithmetic import round_up
+from ascmm.hardware import BLOCK_BYTES
 from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.control import SetFlag, WaitFlag

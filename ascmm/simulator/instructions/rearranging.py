@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ascmm.architectures import BLOCK_BYTES, FRACTAL_ROWS, VECTOR
 from ascmm.arithmetic import ceil_div
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
+from ascmm.hardware.architectures import VECTOR
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.lanes import (
     MOVABLE,

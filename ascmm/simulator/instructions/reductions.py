@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ascmm.architectures import BLOCK_BYTES, VECTOR
 from ascmm.arithmetic import ceil_div, round_up
+from ascmm.hardware import BLOCK_BYTES
+from ascmm.hardware.architectures import VECTOR
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.lanes import (
     FLOATS,

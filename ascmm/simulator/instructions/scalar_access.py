@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ascmm.architectures import BLOCK_BYTES, SCALAR
+from ascmm.hardware import BLOCK_BYTES
+from ascmm.hardware.architectures import SCALAR
 from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile

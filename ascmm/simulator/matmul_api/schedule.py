@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ascmm.architectures import BLOCK_BYTES, CUBE, FIXPIPE, MTE1, MTE2, SCALAR
 from ascmm.arithmetic import ceil_div, round_up
+from ascmm.hardware import BLOCK_BYTES
+from ascmm.hardware.architectures import CUBE, FIXPIPE, MTE1, MTE2, SCALAR
 from ascmm.simulator.instructions.dataflow import UINT16
 from ascmm.simulator.matmul_api.model import Region, Template
 from ascmm.simulator.memory import Tile

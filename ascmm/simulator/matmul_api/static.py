@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ascmm.architectures import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS
 from ascmm.arithmetic import ceil_div
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS
 
 LEAST_PANEL_FRACTALS = 32
 COLUMN_BYTES = 12  # it sets aside a bias and a scale for each column, used or not

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ascmm.architectures import SUB_BLOCKS
+from ascmm.hardware import SUB_BLOCKS
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import NUMPY_DTYPES
 from ascmm.simulator.reading.ir import Operation, dtype_name

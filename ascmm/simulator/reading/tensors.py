@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ascmm.architectures import CORE_KINDS
+from ascmm.hardware.architectures import CORE_KINDS
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import Place
 from ascmm.simulator.reading.ir import Operation, element_type

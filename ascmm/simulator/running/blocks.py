@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascmm.architectures import SCALAR
+from ascmm.hardware.architectures import SCALAR
 from ascmm.simulator.call import Call, Seat
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.flags import CrossCoreFlags

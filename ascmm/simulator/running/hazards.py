@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascmm.architectures import BLOCK_BYTES, CUBE, SCALAR, VECTOR, CoreKind
+from ascmm.hardware import BLOCK_BYTES
+from ascmm.hardware.architectures import CUBE, SCALAR, VECTOR, CoreKind
 from ascmm.simulator.faults import Fault
 
 

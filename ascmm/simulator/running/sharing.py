@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascmm.architectures import BLOCK_BYTES
+from ascmm.hardware import BLOCK_BYTES
 from ascmm.simulator.call import Seat
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ascmm.architectures import MTE2
 from ascmm.hardware import Chip
+from ascmm.hardware.architectures import MTE2
 from ascmm.simulator.call import Call, Seat
 from ascmm.simulator.memory import Buffer
 from ascmm.simulator.timing import l2

@@ -5,8 +5,8 @@ from contextlib import suppress
 from math import gcd
 from typing import NamedTuple
 
-from ascmm.architectures import MTE2
-from ascmm.rates import LINE_BYTES
+from ascmm.hardware.architectures import MTE2
+from ascmm.hardware.rates import LINE_BYTES
 from ascmm.simulator.call import Call, Machine, Seat
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.work import Multiply, Transfer

@@ -8,10 +8,10 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from itertools import chain, zip_longest
 
-from ascmm.architectures import FIXPIPE, MTE2
 from ascmm.arithmetic import round_up
 from ascmm.hardware import Chip
-from ascmm.rates import retained_share
+from ascmm.hardware.architectures import FIXPIPE, MTE2
+from ascmm.hardware.rates import retained_share
 from ascmm.simulator.timing.trace import Trace
 from ascmm.simulator.work import Multiply, Transfer, Work, transferred_bytes
 

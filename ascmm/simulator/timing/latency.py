@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from functools import cache, partial
 
-from ascmm import rates
-from ascmm.architectures import MTE2, SCALAR
-from ascmm.hardware import Profile
+from ascmm.hardware import Profile, rates
+from ascmm.hardware.architectures import MTE2, SCALAR
 from ascmm.simulator.call import Seat
 from ascmm.simulator.timing.activity import Activity
 from ascmm.simulator.timing.block import Schedule

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from ascmm.architectures import SCALAR
+from ascmm.hardware.architectures import SCALAR
 from ascmm.simulator.timing.trace import Stream
 from ascmm.simulator.work import Await, Barrier, Signal, Work
 

@@ -11,7 +11,7 @@ from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
-from ascmm.architectures import BLOCK_BYTES
+from ascmm.hardware import BLOCK_BYTES
 from ascmm.simulator.call import Call, Machine, Seat
 from ascmm.simulator.memory import Tile
 from ascmm.simulator.reading.instruction import Instruction

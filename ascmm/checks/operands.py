@@ -12,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ascmm.arithmetic import round_up
-from ascmm.backends.reference import describe_wrong
+from ascmm.checks.reference import describe_wrong
 from ascmm.experts import Counts, skewed_counts
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.operations import MATMUL, TensorSpec

@@ -9,7 +9,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from ascmm.backends.matmul.operands import Operands, Product, pieces
+from ascmm.checks.operands import Operands, Product, pieces
 
 SEGMENT = 256
 # A sum is suspect if it is off by this many times the root sum square of its elements' tolerances. Rounding uses

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from ascmm.dispatch.neighbours import borrow, is_known, layer_distance
 from ascmm.errors import InputError
+from ascmm.hardware import Target
+from ascmm.lookup.neighbours import borrow, is_known, layer_distance
 from ascmm.operations import operation_of
 from ascmm.provenance import is_stale
-from ascmm.records import VENDOR, AnyProblem, Config, Target, Winner
+from ascmm.records import VENDOR, AnyProblem, Config, Winner
 from ascmm.search_spaces import default_config, fingerprint, legal_or_none, why_untunable
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascmm.backends.matmul.storage import FRACTAL_NZ, from_blocks, scale_as
-from ascmm.backends.tensors import torch_dtype
 from ascmm.records import Problem
+from ascmm.runtime.layouts import FRACTAL_NZ, from_blocks, scale_as
+from ascmm.runtime.tensors import torch_dtype
 
 
 def product(

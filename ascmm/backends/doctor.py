@@ -6,7 +6,8 @@ from itertools import islice, product
 
 from ascmm.backends.base import Backend
 from ascmm.dtypes import DTYPES
-from ascmm.records import Config, Measurement, Problem, Target
+from ascmm.hardware import Target
+from ascmm.records import Config, Measurement, Problem
 from ascmm.search_spaces import IllegalConfig, family, guarded, legal_or_none, why_unsupported
 
 # Each input type with its default output, and with those that take a conversion of the sums.

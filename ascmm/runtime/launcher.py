@@ -8,11 +8,12 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ascmm import kernels
-from ascmm.backends.tensors import torch_dtype
-from ascmm.kernels import runtime
+from ascmm import runtime
+from ascmm.hardware import Target
 from ascmm.operations import operation_of
-from ascmm.records import AnyProblem, Config, Target
+from ascmm.records import AnyProblem, Config
+from ascmm.runtime import binaries
+from ascmm.runtime.tensors import torch_dtype
 
 Run = Callable[..., Tensor]
 
@@ -37,8 +38,8 @@ def prepare(problem: AnyProblem, target: Target, config: Config, device_index: i
     """
     output = next(spec for spec in operation_of(problem).tensors(problem) if spec.role == "output")
     with _preparing:
-        launch = kernels.plan(problem, target, config)
-        if not isinstance(launch, kernels.Launch):
+        launch = runtime.plan(problem, target, config)
+        if not isinstance(launch, runtime.Launch):
             return partial(_call_torch, launch, output.name)
         enqueue = bind(launch, target.soc, device_index)
     device, output_name, wanted = torch.device("npu", device_index), output.name, torch_dtype(output.dtype)
@@ -67,7 +68,7 @@ def prepare(problem: AnyProblem, target: Target, config: Config, device_index: i
     return run
 
 
-def in_place(launch: kernels.Launch, soc: str, device_index: int) -> Callable[[Mapping[str, Tensor]], None]:
+def in_place(launch: runtime.Launch, soc: str, device_index: int) -> Callable[[Mapping[str, Tensor]], None]:
     """As `prepare`, for a caller who has made the launch and brings all of its tensors."""
     enqueue = bind(launch, soc, device_index)
 
@@ -79,11 +80,11 @@ def in_place(launch: kernels.Launch, soc: str, device_index: int) -> Callable[[M
     return run
 
 
-def bind(launch: kernels.Launch, soc: str, device_index: int) -> runtime.Enqueue:
+def bind(launch: runtime.Launch, soc: str, device_index: int) -> binaries.Enqueue:
     # torch goes first: it sets CANN up in its own way, and warns where PyAsc has done so already.
     with _preparing, torch_npu.npu.device(device_index):
-        runtime.start(soc)
-        return runtime.bind(launch, soc, lambda data: _constant(data, device_index).data_ptr())
+        binaries.start(soc)
+        return binaries.bind(launch, soc, lambda data: _constant(data, device_index).data_ptr())
 
 
 @cache

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from ascmm.dispatch import misses
-from ascmm.dispatch.active import local_soc, use
 from ascmm.dispatch.counting import stats
 from ascmm.dispatch.routing import is_served, warm_up
-from ascmm.dispatch.table import Table, load
+from ascmm.lookup.active import local_soc, use
+from ascmm.lookup.table import Table, load
 from ascmm.records import Problem
-from ascmm.vllm_plugin import calls, hooks
+from ascmm.servers import calls, hooks
 
 log = logging.getLogger("vllm.ascmm.worker")
 

@@ -7,8 +7,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from ascmm.dispatch.table import LOADED, Table, load, parse_key
 from ascmm.errors import AscmmError, InputError
+from ascmm.lookup.table import LOADED, Table, load, parse_key
 
 log = logging.getLogger(__name__)
 

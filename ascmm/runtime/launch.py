@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any
 
+from ascmm.hardware import Target
 from ascmm.operations import TensorSpec, operation_of
-from ascmm.records import AnyProblem, Problem
+from ascmm.records import AnyProblem, Config
+from ascmm.search_spaces import family
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,15 @@ class Launch:
     accumulates: bool = False
     workspaces: tuple[TensorSpec, ...] = ()  # further tensors, which the back end allocates
 
-    def output_dtype(self, problem: Problem) -> str:
-        """The type of the buffer that the kernel writes."""
-        return problem.sum_dtype if self.accumulates else problem.out_dtype
-
     def tensors(self, problem: AnyProblem) -> list[TensorSpec]:
         """The problem's tensors as the kernel sees them, and its workspaces."""
         return [
             spec._replace(dtype=problem.sum_dtype) if self.accumulates and spec.role == "output" else spec
             for spec in (*operation_of(problem).tensors(problem), *self.workspaces)
         ]
+
+
+def plan(problem: AnyProblem, target: Target, config: Config) -> Launch:
+    """The launch that runs a config from `search_spaces.resolve`. For the vendor's op, a torch call instead."""
+    planner = family(config.family).plan
+    return (resolve_name(planner) if isinstance(planner, str) else planner)(problem, target, config)

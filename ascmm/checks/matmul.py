@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from ascmm.architectures import MTE3
 from ascmm.arithmetic import ceil_div
-from ascmm.backends.matmul import patterns, projections
-from ascmm.backends.matmul.operands import Operands, pieces
-from ascmm.backends.reference import Arrays, Reference, Traced
+from ascmm.checks import patterns, projections
+from ascmm.checks.operands import Operands, pieces
+from ascmm.checks.reference import Arrays, Reference, Traced
 from ascmm.experts import Counts, edge_counts
+from ascmm.hardware.architectures import MTE3
 from ascmm.records import CUBE_VARIANTS, Config, Problem
 from ascmm.simulator import Buffer, Fault, Tile, check_coverage, execute, proof
 from ascmm.simulator.work import ALL_CORES, CrossSignal, Transfer, Work

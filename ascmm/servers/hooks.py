@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ascmm.dispatch.counting import count_fallback
 from ascmm.dispatch.linear import try_linear
-from ascmm.dispatch.table import Table
 from ascmm.errors import InputError
+from ascmm.lookup.table import Table
 from ascmm.records import Problem
-from ascmm.vllm_plugin import calls
+from ascmm.servers import calls
 
 NPU = "PrivateUse1"
 KINDS = ("linear", "W8A8", "experts", "batched")

@@ -11,8 +11,9 @@ from math import inf, log2
 from typing import NamedTuple
 
 from ascmm.errors import InputError
+from ascmm.hardware import Target
 from ascmm.operations import operation_of
-from ascmm.records import AnyProblem, Config, Target, Winner
+from ascmm.records import AnyProblem, Config, Winner
 from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, legal_or_none, why_unsupported
 
 DOUBT_PER_DOUBLING = 0.02  # what a neighbour's evidence loses with distance

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascmm.arithmetic import ceil_div
-from ascmm.backends.matmul.operands import Operands
+from ascmm.checks.operands import Operands
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.records import DTYPE_BYTES
 from ascmm.simulator import Call, Fault, Tile, execute

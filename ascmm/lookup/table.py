@@ -16,11 +16,11 @@ from urllib.parse import parse_qsl, urlencode
 from weakref import WeakValueDictionary
 
 from ascmm.db.reader import read_winners
-from ascmm.dispatch.catalogue import Catalogue, Choice
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import AscmmError, InputError
-from ascmm.hardware import DEFAULT_SOC, chip, make_target
-from ascmm.records import BACKENDS, CACHE_STATES, DTYPE_BYTES, Problem, Target, Winner
+from ascmm.hardware import BACKENDS, CACHE_STATES, DEFAULT_SOC, Target, chip, make_target
+from ascmm.lookup.catalogue import Catalogue, Choice
+from ascmm.records import DTYPE_BYTES, Problem, Winner
 
 log = logging.getLogger(__name__)
 

@@ -30,7 +30,7 @@ from asc.runtime.jit import CodegenOptions, JITFunction, MockTensor
 from ascmm.dtypes import DTYPES
 from ascmm.errors import BackendError
 from ascmm.hardware import chip
-from ascmm.kernels.launch import Launch, Pointer
+from ascmm.runtime import Launch, Pointer
 
 ASC_DTYPES = {name: getattr(asc, dtype.pyasc) for name, dtype in DTYPES.items()}
 KERNEL_TYPES = {

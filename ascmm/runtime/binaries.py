@@ -23,8 +23,7 @@ from asc.runtime.cache import get_cache_manager
 
 from ascmm import provenance
 from ascmm.errors import AscmmError, BackendError
-from ascmm.kernels import frontend
-from ascmm.kernels.launch import Launch, Pointer
+from ascmm.runtime import Launch, Pointer, frontend
 
 STRUCT_PADDING = bytes(32)  # CANN's TCubeTiling has one more field than PyAsc's, and the kernel copies it all
 

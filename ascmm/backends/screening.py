@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ascmm.backends import sim
-from ascmm.backends.reference import Arrays, Reference, reference_for
-from ascmm.kernels.runtime import CompileError
-from ascmm.records import AnyProblem, Config, Measurement, Target
+from ascmm.checks.reference import Arrays, Reference, reference_for
+from ascmm.hardware import Target
+from ascmm.records import AnyProblem, Config, Measurement
+from ascmm.runtime.binaries import CompileError
 from ascmm.search_spaces import IllegalConfig, family
 from ascmm.simulator import Unsupported
 

@@ -16,8 +16,8 @@ from ascmm.dispatch.batched import problem_of, try_bmm
 from ascmm.dispatch.counting import count_fallback
 from ascmm.dispatch.grouped import try_grouped_linear
 from ascmm.dispatch.quantised import try_quant_linear
-from ascmm.dispatch.table import Table
 from ascmm.hardware import SHIPPED_PROFILE, chip
+from ascmm.lookup.table import Table
 from ascmm.records import DTYPE_BYTES, Problem
 
 OUTPUT_DTYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}  # the ops take torch's number for a type

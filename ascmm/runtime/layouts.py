@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ascmm.architectures import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.errors import InputError
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 
 LAYOUT_OF_PACKING = {"nz": "nz", "kn_nz": "kn_nz", "int4_nk": "nk", "int4_kn": "kn"}
 INT4 = {"int4_nk", "int4_kn"}

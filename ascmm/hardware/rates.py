@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from ascmm.architectures import BLOCK_BYTES
 from ascmm.arithmetic import Number, least, most, round_up, where
-from ascmm.hardware import Chip, Profile
+from ascmm.hardware.architectures import BLOCK_BYTES
+from ascmm.hardware.chips import Chip
+from ascmm.hardware.profiles import Profile
 
 # Published by CANN's performance tests and case studies, and so not fitted.
 MOVE_CYCLES = 2

@@ -1,0 +1,1 @@
+"""Test inputs, references and comparisons: what shows that an output is right."""
