@@ -9,10 +9,11 @@ from ascmm.dtypes import DTYPES
 from ascmm.errors import InputError
 from ascmm.experts import busy_experts
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target
+from ascmm.schemes import LAYOUTS, Scheme, find_scheme
 
-RELEASED_FIELDS = ("m", "n", "k", "dtype", "out_dtype", "bias", "layout")  # of `Problem`, each a column in a database
-LAYOUTS = ("nk", "kn", "nz", "kn_nz")
 X_LAYOUTS = ("mk", "km")
+# These are in every problem's name, and have a column each in a database. The others show only where they are set.
+BASIC_FIELDS = ("m", "n", "k", "dtype", "out_dtype", "bias", "layout")
 CUBE_VARIANTS = frozenset({"kn_nz", "x_layout", "groups", "batch"})  # of `Problem.variants`: they need no vector core
 DTYPE_BYTES = {name: dtype.bits // 8 for name, dtype in DTYPES.items()}
 
@@ -40,51 +41,50 @@ class _SameAsDtype(str):
 _same_as = cache(_SameAsDtype)
 
 
-@dataclass(frozen=True, order=True, slots=True, repr=False)
+def _option(default: Any, help: str, choices: tuple[str, ...] = ()) -> Any:
+    return field(default=default, metadata={"help": help, "choices": choices})
+
+
+@dataclass(frozen=True, order=True, slots=True)
 class Problem:
     """`y[m, n] = x[m, k] @ weight[n, k].T + bias`, with the weight stored as `layout` says.
 
-    The output has the input's dtype unless `out_dtype` names another; int8 gives int32. int8 to fp16 or bf16
-    multiplies each output column by a scale.
+    Each field is also a keyword of a lookup, a key of a shapes file and an option of the commands. Its types pick a row
+    of `SCHEMES`.
     """
 
     m: int
     n: int
     k: int
-    dtype: str = "fp16"
-    out_dtype: str = ""
-    bias: bool = False
-    layout: str = "nk"
-    x_layout: str = "mk"  # km: x is stored as [K, M]
-    weight_dtype: str = ""  # as `dtype`, or int4 beside an int8 x
-    token_scale: bool = False  # an int8 x has a scale for each row
-    groups: int = 1  # experts: x's rows are sorted by expert, and each expert has its own weight
-    batch: int = 1  # so many separate products
+    dtype: str = _option("fp16", "The type of x.")
+    out_dtype: str = _option("", "The type of the output.  [default: that of x; int32 for int8]")
+    bias: bool = _option(False, "The layer adds a bias.")
+    layout: str = _option("nk", "How the weight is stored: [N, K], [K, N], or FRACTAL_NZ of either.", LAYOUTS)
+    x_layout: str = _option("mk", "How x is stored: [M, K] or [K, M].", X_LAYOUTS)
+    weight_dtype: str = _option("", "The type of the weight: int4 goes with an int8 x.  [default: that of x]")
+    token_scale: bool = _option(False, "An int8 x has a scale for each row.")
+    groups: int = _option(1, "Experts, each with its own weight, that share the M rows.")
+    batch: int = _option(1, "So many separate products, as in torch.bmm.")
     operation: ClassVar[str] = "matmul"
 
     def __post_init__(self) -> None:
-        _normalise(self, int, "m", "n", "k", "groups", "batch")
-        _normalise(self, bool, "bias", "token_scale")
+        _normalise(self, int, *SIZE_FIELDS)
+        _normalise(self, bool, *FLAG_FIELDS)
         if self.weight_dtype in ("", None, self.dtype) or type(self.weight_dtype) is _SameAsDtype:
             object.__setattr__(self, "weight_dtype", _same_as(self.dtype))
         if not self.out_dtype:
-            object.__setattr__(self, "out_dtype", "int32" if self.dtype == "int8" else self.dtype)
+            object.__setattr__(self, "out_dtype", next(iter(self.scheme.outputs), self.dtype))
 
     def __str__(self) -> str:
         dtypes = self.dtype if self.out_dtype == self.dtype else f"{self.dtype}>{self.out_dtype}"
         later = (name if value is True else f"{name}={value}" for name, value in self.non_defaults().items())
         return " ".join([f"{self.m}x{self.n}x{self.k}", dtypes, self.layout, *["bias"] * self.bias, *later])
 
-    def __repr__(self) -> str:
-        """It seeds a shape's search, so a field at its default must not show."""
-        values = {name: getattr(self, name) for name in RELEASED_FIELDS} | self.non_defaults()
-        return f"Problem({', '.join(f'{name}={value!r}' for name, value in values.items())})"
-
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"weight_dtype": str(self.weight_dtype)}
 
     def non_defaults(self) -> dict[str, Any]:
-        """What `RELEASED_FIELDS` do not say."""
+        """What `BASIC_FIELDS` do not say."""
         defaults = _LATER_DEFAULTS | {"weight_dtype": self.dtype}
         return {name: value for name, default in defaults.items() if (value := getattr(self, name)) != default}
 
@@ -93,6 +93,10 @@ class Problem:
         """What sets it apart from a plain matmul. A family runs only the variants that it names."""
         further = {"kn_nz": self.layout == "kn_nz", "int8_to_bf16": self.scaled and self.out_dtype == "bf16"}
         return {*self.non_defaults(), *(name for name in further if further[name])}
+
+    @property
+    def scheme(self) -> Scheme:
+        return find_scheme(self.dtype, self.weight_dtype, self.out_dtype)
 
     @property
     def is_stack(self) -> bool:
@@ -106,15 +110,15 @@ class Problem:
     @property
     def sum_dtype(self) -> str:
         """The type in which the cube accumulates."""
-        return DTYPES[self.dtype].sum_dtype
+        return self.scheme.sums
 
     @property
     def bias_dtype(self) -> str:
-        return "int32" if self.dtype == "int8" else self.dtype
+        return self.scheme.bias
 
     @property
     def scaled(self) -> bool:
-        return self.dtype == "int8" and self.out_dtype in ("fp16", "bf16")
+        return bool(self.scheme.scales)
 
     @property
     def scale_dtype(self) -> str:
@@ -133,13 +137,13 @@ class Problem:
 
     @property
     def column_unit(self) -> int:
-        """The multiple to which a block's width is held. int8 is transposed in squares of 32."""
-        return 32 if self.dtype == "int8" and self.layout in ("kn", "kn_nz") else FRACTAL_ROWS
+        """The multiple to which a block's width is held. Bytes are transposed in squares of 32."""
+        return self.depth_unit if self.layout in ("kn", "kn_nz") else FRACTAL_ROWS
 
     @property
     def row_unit(self) -> int:
         """The same for its height."""
-        return 32 if (self.dtype, self.x_layout) == ("int8", "km") else FRACTAL_ROWS
+        return self.depth_unit if self.x_layout == "km" else FRACTAL_ROWS
 
     @property
     def least_traffic_bytes(self) -> int:
@@ -150,7 +154,11 @@ class Problem:
         )
 
 
-_LATER_DEFAULTS = {each.name: each.default for each in fields(Problem) if each.name not in RELEASED_FIELDS}
+SIZE_FIELDS = tuple(each.name for each in fields(Problem) if each.type is int)
+FLAG_FIELDS = tuple(each.name for each in fields(Problem) if each.type is bool)
+DTYPE_FIELDS = tuple(each.name for each in fields(Problem) if each.name.endswith("dtype"))
+OPTION_FIELDS = {each.name: each for each in fields(Problem) if each.metadata}  # all but M, N and K
+_LATER_DEFAULTS = {each.name: each.default for each in fields(Problem) if each.name not in BASIC_FIELDS}
 
 
 @total_ordering
@@ -181,8 +189,14 @@ class KernelProblem:
     variants: ClassVar[frozenset[str]] = frozenset()
 
 
-# Code that serves every operation takes either. A type checker could not follow which, so it is told `Any`.
-AnyProblem = Any
+AnyProblem = Problem | KernelProblem
+
+
+def as_matmul(problem: AnyProblem) -> Problem:
+    """For code that only a matmul reaches, such as the cost model's."""
+    if not isinstance(problem, Problem):
+        raise TypeError(f"{problem} is not a matmul")
+    return problem
 
 
 def problem_from(values: Mapping[str, Any]) -> AnyProblem:

@@ -19,7 +19,7 @@ import published
 import vector_fidelity
 from matplotlib.figure import Figure
 
-from ascmm.autotune.calibration import Fitter, Model, Observation, fit, folds
+from ascmm.autotune.calibration import FittedModel, Fitter, Observation, fit, folds
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
 
 HERE = Path(__file__).parent
@@ -53,7 +53,10 @@ def main(measurements, predictions, plot, fold_count, leave_sources_out, profile
         return
     rows = table.to_dict("records")
     simulations = {index: found for index, row in enumerate(rows) if (found := published.simulations(row))}
-    model, (start, names) = Model(SHIPPED_PROFILE, json.loads(OFFSETS.read_text())), starting_point("includes" in table)
+    model, (start, names) = (
+        FittedModel(SHIPPED_PROFILE, json.loads(OFFSETS.read_text())),
+        starting_point("includes" in table),
+    )
     if profile_path:
         model = fit(observations(rows, simulations), start, names=names)
         profile_path.write_text(model.profile.to_json() + "\n")
@@ -91,10 +94,13 @@ def starting_point(quantised):
     """The model that a fit starts from, and the constants that it moves. Quantised rows leave the others as shipped."""
     if quantised:
         profile = replace(SHIPPED_PROFILE, mixed_launch_us=START.mixed_launch_us)
-        return Model(profile, json.loads(OFFSETS.read_text()) | QUANTISING_US), ["mixed_launch_us", *QUANTISING_US]
+        return FittedModel(profile, json.loads(OFFSETS.read_text()) | QUANTISING_US), [
+            "mixed_launch_us",
+            *QUANTISING_US,
+        ]
     names = json.loads((HERE / "starting_profile.json").read_text()).keys() - {"mixed_launch_us"}
     profile = replace(SHIPPED_PROFILE, **{name: getattr(START, name) for name in names})
-    return Model(profile, METHODS_US | PASSES_US), [*sorted(names), *METHODS_US, *PASSES_US]
+    return FittedModel(profile, METHODS_US | PASSES_US), [*sorted(names), *METHODS_US, *PASSES_US]
 
 
 def observations(rows, simulations):

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import published
 
-from ascmm.autotune.calibration import Model, Observation, fit
+from ascmm.autotune.calibration import FittedModel, Observation, fit
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import SHIPPED_PROFILE, chip, make_target
 from ascmm.hardware.chips import DATA
@@ -41,7 +41,7 @@ def observe(row):
 
 
 def fitted(observations):
-    return fit(list(observations), Model(START), names=CONSTANTS)
+    return fit(list(observations), FittedModel(START), names=CONSTANTS)
 
 
 @click.command(help=__doc__)

@@ -26,7 +26,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import ascmm
-from ascmm import Config, Problem, runtime
+from ascmm import Config, Problem, kernels, runtime
 from ascmm.backends.sim import SimBackend, Simulation
 from ascmm.checks.matmul import MatmulReference
 from ascmm.checks.operands import Operands

@@ -7,7 +7,7 @@ from itertools import combinations
 import pandas as pd
 import published_vector
 
-from ascmm.autotune.calibration import Model, Observation, fit
+from ascmm.autotune.calibration import FittedModel, Observation, fit
 from ascmm.hardware import SHIPPED_PROFILE
 
 # From the vendor's curves of one core's rate against size, and its case studies of copies.
@@ -31,7 +31,7 @@ def score(table, fold_count, profile_path):
 
     def fitted(indices):
         observations = [Observation([simulations[index]], rows[index]["measured_us"]) for index in indices]
-        return fit(observations, Model(replace(SHIPPED_PROFILE, **START), {}), names=START).profile
+        return fit(observations, FittedModel(replace(SHIPPED_PROFILE, **START), {}), names=START).profile
 
     profiles = dict.fromkeys(simulations, fitted(simulations) if profile_path else SHIPPED_PROFILE)
     if profile_path:

@@ -44,7 +44,7 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Model:
+class FittedModel:
     profile: Profile
     offsets_us: Mapping[str, float] = field(default_factory=dict)  # what a timing method, or an extra, adds
 
@@ -62,7 +62,9 @@ class Model:
         return np.array(predicted_us) / [each.measured_us for each in observations] - 1
 
 
-def fit(observations: Sequence[Observation], start: Model, *, steps: int = 8, names: Iterable[str] = ()) -> Model:
+def fit(
+    observations: Sequence[Observation], start: FittedModel, *, steps: int = 8, names: Iterable[str] = ()
+) -> FittedModel:
     """Least squares on log times and log constants, with a loss that forgives outliers. With `names`, those alone."""
     fitter = Fitter(start, names)
     point = fitter.origin
@@ -80,7 +82,7 @@ class Fitter:
     so several fits from one point share them.
     """
 
-    def __init__(self, start: Model, names: Iterable[str] = ()) -> None:
+    def __init__(self, start: FittedModel, names: Iterable[str] = ()) -> None:
         self._start = start
         values = asdict(start.profile) | dict(start.offsets_us)
         self._values = {name: values[name] for name in names} or values
@@ -111,12 +113,12 @@ class Fitter:
         slopes = np.array([errors(point + step) - here for step in STEP * np.eye(len(point))]).T / STEP
         return tuple(least_squares(residuals, point, jacobian, ftol=0.01, max_nfev=6).x)
 
-    def _model_at(self, point: Point) -> Model:
+    def _model_at(self, point: Point) -> FittedModel:
         values = dict(zip(self._values, (np.exp(point) * list(self._values.values())).tolist(), strict=True))
         offsets_us = {name: values.pop(name, us) for name, us in self._start.offsets_us.items()}
-        return Model(replace(self._start.profile, **values), offsets_us)
+        return FittedModel(replace(self._start.profile, **values), offsets_us)
 
-    def _errors(self, model: Model, observation: Observation, simulation: Simulation) -> list[float]:
+    def _errors(self, model: FittedModel, observation: Observation, simulation: Simulation) -> list[float]:
         """Of its time, and then of each pipe's."""
         predicted_us = self._latency_us(simulation, model.profile) + model.added_us(
             observation.method, observation.extras
@@ -166,7 +168,7 @@ def calibrate(db: Path | str, *, start: Profile = SHIPPED_PROFILE) -> Calibratio
         fold = [index % FOLDS for index in range(len(observations))]
     held_out = [each for each, number in zip(observations, fold, strict=True) if number == 0]
     fitted = [each for each, number in zip(observations, fold, strict=True) if number != 0]
-    before = Model(profile_for(observations[0].simulations[0].target.soc, start))
+    before = FittedModel(profile_for(observations[0].simulations[0].target.soc, start))
     after = fit(fitted, before)
     errors = (float(np.median(np.abs(model.errors(held_out)))) for model in (before, after))
     return Calibration(after.profile, len(fitted), len(held_out), *errors)

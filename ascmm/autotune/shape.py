@@ -133,7 +133,7 @@ class ShapeTuner:
         return self._spent()
 
     def _new_search(self, space: Space, seeds: list[Config]) -> Search:
-        seed = zlib.crc32(repr((self._settings.seed, self.case.key)).encode())
+        seed = zlib.crc32(f"{self._settings.seed} {self._problem} {self._target}".encode())
         return Search(space.candidates(), self._settings.sampler, seed, map(space.row, seeds))
 
     def _final(self, device: Backend, trials: int) -> Winner | None:

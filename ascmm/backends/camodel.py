@@ -10,7 +10,7 @@ from ascmm.checks.reference import reference_for
 from ascmm.errors import BackendError
 from ascmm.hardware import SHIPPED_PROFILE, Target, chip
 from ascmm.kernels.empty import EMPTY
-from ascmm.records import AnyProblem, Config, Measurement
+from ascmm.records import AnyProblem, Config, Measurement, as_matmul
 from ascmm.runtime import binaries
 from ascmm.search_spaces import resolve
 from ascmm.search_spaces.cost import accumulation_us
@@ -60,6 +60,6 @@ class CamodelBackend:
         if ticks <= self._idle_ticks:
             raise BackendError("the clock of CANN's simulator gave a kernel no more time than an empty one")
         # Here the host clears and casts a split sum, so an estimate stands in for those two kernels.
-        extra_us = accumulation_us(problem, target, SHIPPED_PROFILE) if launch.accumulates else 0
+        extra_us = accumulation_us(as_matmul(problem), target, SHIPPED_PROFILE) if launch.accumulates else 0
         latency_us = (ticks - self._idle_ticks) / chip(target.soc).clock_mhz + extra_us
         return Measurement("ok", latency_us, unchecked, samples_us=(latency_us,), checked=True)

@@ -5,17 +5,17 @@ from contextlib import suppress
 from itertools import islice, product
 
 from ascmm.backends.base import Backend
-from ascmm.dtypes import DTYPES
 from ascmm.hardware import Target
 from ascmm.records import Config, Measurement, Problem
+from ascmm.schemes import SCHEMES
 from ascmm.search_spaces import IllegalConfig, family, guarded, legal_or_none, why_unsupported
 
 # Each input type with its default output, and with those that take a conversion of the sums.
 PAIRS = [
-    (name, out)
-    for name, each in DTYPES.items()
+    (each.x, out)
+    for each in SCHEMES
     for out in each.outputs
-    if out != each.sum_dtype or out == each.outputs[0]
+    if not each.widens and (out != each.sums or out == each.outputs[0])
 ]
 # M, N, K, bias and layout. Between them: one row, several tiles of K, and a tail along each axis.
 RAGGED = ((64, 128, 200, False, "nk"), (1, 72, 1040, False, "kn"), (150, 272, 288, True, "nz"))

@@ -40,7 +40,7 @@ class NpuBackend:
             raise BackendError(f"there is no NPU {device}: this host shows {count}, numbered from 0")
         self._lock = _lock(device)
         self._index, self._device = device, torch.device("npu", device)
-        self._problem: AnyProblem = None
+        self._problem: AnyProblem | None = None
         self._inputs: dict[str, torch.Tensor] = {}
         try:
             with blaming(None):

@@ -10,7 +10,7 @@ import numpy as np
 from ascmm import runtime, simulator
 from ascmm.checks.reference import Arrays, Reference, Traced, reference_for
 from ascmm.hardware import SHIPPED_PROFILE, Profile, Target, chip, profile_for
-from ascmm.records import AnyProblem, Config, Measurement
+from ascmm.records import AnyProblem, Config, Measurement, as_matmul
 from ascmm.runtime import Launch, Pointer, frontend
 from ascmm.search_spaces import IllegalConfig, resolve
 from ascmm.search_spaces.cost import accumulation_us
@@ -125,7 +125,7 @@ class Simulation:
         return {self._call.program.names[index]: sizes[name] for index, name in self._tensors.items() if name in sizes}
 
     def _accumulation_us(self, profile: Profile) -> float:
-        return accumulation_us(self.problem, self.target, profile) if self._launch.accumulates else 0
+        return accumulation_us(as_matmul(self.problem), self.target, profile) if self._launch.accumulates else 0
 
 
 def _simulate(

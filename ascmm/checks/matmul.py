@@ -29,6 +29,8 @@ LINES = 512  # about this many rows and columns of a device's output are compare
 
 
 class MatmulReference(Reference):
+    problem: Problem
+
     def __init__(self, problem: Problem, counts: Counts = ()) -> None:
         """`counts` replace the routing with which a grouped matmul is timed."""
         super().__init__(problem)

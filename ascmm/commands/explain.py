@@ -12,7 +12,7 @@ from ascmm.db.store import Store
 from ascmm.hardware import BACKENDS, CACHE_STATES
 from ascmm.records import Problem
 from ascmm.report import tables
-from ascmm.report.explaining import Explainer, Explanation, Timing, find_tuned
+from ascmm.report.explaining import Contender, Explainer, Explanation, find_tuned
 
 
 @click.command()
@@ -46,7 +46,7 @@ def explain(db: Path, problem: Problem, as_json: bool, **wanted: Any) -> None:
 
 
 def _document(why: Explanation) -> dict[str, Any]:
-    def compared(other: Timing) -> dict[str, Any]:
+    def compared(other: Contender) -> dict[str, Any]:
         return vars(other) | {"margin": why.margin(other), "differs": why.differences(other)}
 
     return {

@@ -1,8 +1,8 @@
 """Options that several commands share, so that they are spelt and explained alike."""
 
 from collections.abc import Callable
-from dataclasses import fields
-from functools import wraps
+from dataclasses import Field, fields
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import click
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.hardware import BACKENDS, CACHE_STATES, SHIPPED_PROFILE, load_profile
-from ascmm.records import LAYOUTS, X_LAYOUTS, Problem
+from ascmm.records import DTYPE_FIELDS, OPTION_FIELDS, Problem
 from ascmm.search_spaces import load_plugin
 
 
@@ -54,12 +54,6 @@ cache = click.option(
     default="cold",
     help="The state of L2. With cold, weights come from HBM, as in serving.",
 )
-layout = click.option(
-    "--layout",
-    type=click.Choice(LAYOUTS, case_sensitive=False),
-    default="nk",
-    help="How the weight is stored: [N, K], [K, N], or FRACTAL_NZ of either, as from ascmm.pack.",
-)
 profile = click.option(
     "--profile",
     type=FILE,
@@ -76,36 +70,24 @@ plugin = click.option(
 )
 
 
-def _dtype_option(name: str, text: str, default: str | None = None) -> Callable[..., Any]:
-    def parse(_context: click.Context, _option: click.Parameter, given: str | None) -> str:
-        try:
-            return parse_dtype(given or "") if given or default else ""
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from None
-
-    return click.option(name, metavar="DTYPE", default=default, callback=parse, help=text)
+def _dtype(_context: click.Context, option: click.Parameter, given: str | None) -> str:
+    try:
+        return parse_dtype(given or "") if given or option.default else ""
+    except InputError as error:
+        raise InputError(f"{option.opts[0]}: {error}") from None
 
 
-FIELDS_AFTER_DTYPE = (
-    _dtype_option("--weight-dtype", "The type of the weight: int4 goes with an int8 x.  [default: that of x]"),
-    _dtype_option("--out-dtype", "The type of the output.  [default: that of x; int32 for int8]"),
-    click.option("--bias", is_flag=True, help="The layer adds a bias."),
-    click.option("--token-scale", is_flag=True, help="An int8 x has a scale for each row."),
-    layout,
-    click.option(
-        "--x-layout",
-        type=click.Choice(X_LAYOUTS, case_sensitive=False),
-        default="mk",
-        help="How x is stored: [M, K] or [K, M].",
-    ),
-    click.option("--groups", type=SIZE, default=1, help="Experts, each with its own weight, that share the M rows."),
-    click.option("--batch", type=SIZE, default=1, help="So many separate products, as in torch.bmm."),
-)
-_PROBLEM_FIELDS = (
-    *(click.argument(name, type=SIZE) for name in "mnk"),
-    _dtype_option("--dtype", "The type of x.", default="fp16"),
-    *FIELDS_AFTER_DTYPE,
-)
+def _field_option(field: Field[Any]) -> Callable[..., Any]:
+    option = partial(click.option, f"--{field.name.replace('_', '-')}", help=field.metadata["help"])
+    if field.type is bool:
+        return option(is_flag=True)
+    if field.name in DTYPE_FIELDS:
+        return option(metavar="DTYPE", default=field.default or None, callback=_dtype)
+    choices = field.metadata["choices"]
+    return option(type=click.Choice(choices, case_sensitive=False) if choices else SIZE, default=field.default)
+
+
+FIELD_OPTIONS = {name: _field_option(field) for name, field in OPTION_FIELDS.items()}
 
 
 def problem(command: Callable[..., None]) -> Callable[..., None]:
@@ -116,6 +98,6 @@ def problem(command: Callable[..., None]) -> Callable[..., None]:
         command(problem=Problem(**{field.name: given.pop(field.name) for field in fields(Problem)}), **given)
 
     decorated: Callable[..., None] = with_problem
-    for add_parameter in reversed(_PROBLEM_FIELDS):
+    for add_parameter in reversed([*(click.argument(name, type=SIZE) for name in "mnk"), *FIELD_OPTIONS.values()]):
         decorated = add_parameter(decorated)
     return decorated

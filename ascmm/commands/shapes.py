@@ -30,7 +30,7 @@ _READING_OPTIONS = [
     ),
     click.option("--ep", metavar="N", help="Each rank holds 1/N of the experts, whole.  [default: all, split by --tp]"),
     click.option("--dtype", metavar="DTYPE", help="The type of x, for entries that name none.  [default: fp16]"),
-    *options.FIELDS_AFTER_DTYPE,
+    *(option for name, option in options.FIELD_OPTIONS.items() if name != "dtype"),
 ]
 
 

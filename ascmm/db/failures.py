@@ -8,7 +8,7 @@ from ascmm.db import schema
 from ascmm.db.rows import row_id
 from ascmm.db.store import Store
 from ascmm.hardware import Target
-from ascmm.records import Problem, Trial
+from ascmm.records import AnyProblem, Trial
 
 RETRY = "tune --retry-failed"  # the command of a run that tries failures again
 SUBJECT = ("target_id", "problem_id", "config_id", "provenance_id")
@@ -36,7 +36,7 @@ def wrong_trials(store: Store, trials: list[Trial]) -> list[Trial]:
     return [trial for trial in trials if (row_id(trial.config), row_id(trial.provenance)) in standing]
 
 
-def has_failures(store: Store, problem: Problem, target: Target) -> bool:
+def has_failures(store: Store, problem: AnyProblem, target: Target) -> bool:
     trial = schema.trials.c
     query = select(trial.uuid).filter_by(target_id=row_id(target), problem_id=row_id(problem))
     with store.reading() as connection:

@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Any
 
 from ascmm.hardware import Target
-from ascmm.records import RELEASED_FIELDS, AnyProblem, Config, KernelProblem, Problem, Provenance, Winner
+from ascmm.records import BASIC_FIELDS, AnyProblem, Config, KernelProblem, Problem, Provenance, Winner
 
 FORMAT = "0002"  # the newest migration
 # By migration and table, the columns that it added, as a reader of an older file fills them in.
@@ -99,7 +99,7 @@ def sound_records(connection: sqlite3.Connection, table: str, condition: str = "
 
 
 def _problem(key: int, columns: dict[str, Any]) -> AnyProblem | None:
-    columns = {name: value for name, value in columns.items() if name in RELEASED_FIELDS or value}
+    columns = {name: value for name, value in columns.items() if name in BASIC_FIELDS or value}
     if key not in (_digest_of(columns | {"bias": bool(columns["bias"])}), _digest_of(columns)):  # see `problem_ids`
         return None
     extra = json.loads(columns.pop("extra", "{}"))
@@ -125,7 +125,7 @@ def _config(key: int, columns: dict[str, Any]) -> Config | None:
 
 
 _BUILDERS: dict[str, Any] = {
-    "problems": (_problem, (*RELEASED_FIELDS, "extra")),
+    "problems": (_problem, (*BASIC_FIELDS, "extra")),
     "targets": (_target, Target.__slots__),
     "provenances": (_provenance, Provenance.__slots__),
     "configs": (_config, ["json"]),

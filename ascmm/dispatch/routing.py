@@ -17,7 +17,7 @@ from ascmm.hardware import EMBEDDED
 from ascmm.lookup.active import TableLike, find
 from ascmm.lookup.catalogue import Catalogue, Choice
 from ascmm.lookup.table import Table
-from ascmm.records import VENDOR, Problem
+from ascmm.records import VENDOR, Problem, as_matmul
 from ascmm.runtime.layouts import ROW_MAJOR_FORMATS
 from ascmm.runtime.tensors import memory_of, npu_format, to_numpy, to_torch
 from ascmm.search_spaces import default_config, family, why_untunable
@@ -161,7 +161,7 @@ def _gain_us(choice: Choice, packed: bool) -> float:
     """
     if choice.winner is None:
         return 0
-    is_untimed_int8 = choice.problem.dtype == "int8" and choice.winner.vendor_us is None
+    is_untimed_int8 = as_matmul(choice.problem).dtype == "int8" and choice.winner.vendor_us is None
     return inf if packed or choice.target.simulated or is_untimed_int8 else choice.gain_us
 
 

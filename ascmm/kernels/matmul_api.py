@@ -15,7 +15,7 @@ from ascmm.search_spaces.sizes import SUM_BYTES, column_vector_bytes
 
 
 @dataclass(frozen=True)
-class Template:
+class ApiOptions:
     """What the API takes as C++ template arguments. Each new value costs a compile."""
 
     form: Form
@@ -33,7 +33,7 @@ class Template:
 def plan(problem: Problem, target: Target, config: Config) -> Launch:
     tiling = fill_tiling(problem, config)
     sizes = ("base_m", "base_n", "base_k", "single_core_m", "single_core_n", "single_core_k")
-    template = Template(
+    template = ApiOptions(
         Form(problem.dtype, problem.out_dtype, problem.layout, problem.bias),
         mdl=config.family == "mdl",
         unit_flag=bool(config["unit_flag"]),
@@ -78,7 +78,7 @@ def fill_tiling(problem: Problem, config: Config) -> Any:
     )
 
 
-def new_matmul(template: Template) -> Any:
+def new_matmul(template: ApiOptions) -> Any:
     def in_gm(dtype: str, packed: bool = False, transposed: bool = False) -> Any:
         layout = asc.CubeFormat.NZ if packed else asc.CubeFormat.ND
         return asc.adv.MatmulType(asc.TPosition.GM, layout, ASC_DTYPES[dtype], transposed)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ascmm.errors import InputError
 from ascmm.hardware import Target
 from ascmm.operations import operation_of
-from ascmm.records import AnyProblem, Config, Winner
+from ascmm.records import AnyProblem, Config, Winner, as_matmul
 from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, legal_or_none, why_unsupported
 
 DOUBT_PER_DOUBLING = 0.02  # what a neighbour's evidence loses with distance
@@ -95,7 +95,7 @@ def _adaptations(neighbour: Winner, problem: AnyProblem, target: Target) -> Iter
             if kind.schedule is None:
                 yield config, None
                 return
-            model_us = estimate_us(problem, target, kind.schedule(problem, target, config))
+            model_us = estimate_us(as_matmul(problem), target, kind.schedule(problem, target, config))
             yield config, model_us * (1 + DOUBT_OF_A_CHANGE * (at > 0))
 
 

@@ -20,7 +20,7 @@ from ascmm.dtypes import parse_dtype
 from ascmm.errors import AscmmError, InputError
 from ascmm.hardware import BACKENDS, CACHE_STATES, DEFAULT_SOC, Target, chip, make_target
 from ascmm.lookup.catalogue import Catalogue, Choice
-from ascmm.records import DTYPE_BYTES, Problem, Winner
+from ascmm.records import DTYPE_BYTES, DTYPE_FIELDS, FLAG_FIELDS, SIZE_FIELDS, AnyProblem, Problem, Winner
 
 log = logging.getLogger(__name__)
 
@@ -80,26 +80,17 @@ class Table:
         bias: bool = False,
         layout: str = "nk",
         out_dtype: Any = None,
-        *,
-        x_layout: str = "mk",
-        weight_dtype: Any = None,
-        token_scale: bool = False,
-        groups: int = 1,
-        batch: int = 1,
+        **fields: Any,
     ) -> Choice:
         """The config to run, which is legal for this exact shape and core count.
 
-        `cores` defaults to the table's. A dtype is a name, or torch's or numpy's. Raises `InputError` for a
-        problem that no kernel can run.
+        Every field of `Problem` is a keyword. `cores` defaults to the table's. A dtype is a name, or torch's or
+        numpy's. Raises `InputError` for a problem that no kernel can run.
         """
-        sizes = {"m": m, "n": n, "k": k, "groups": groups, "batch": batch}
-        dtypes = {"dtype": dtype, "out_dtype": out_dtype, "weight_dtype": weight_dtype}
-        values: dict[str, Any] = {name: _integer(name, size) for name, size in sizes.items()}
-        values |= {name: _dtype_name(each) for name, each in dtypes.items() if each or name == "dtype"}
-        values |= {"bias": _flag("bias", bias), "token_scale": _flag("token_scale", token_scale)}
-        return self.choose(Problem(layout=layout, x_layout=x_layout, **values), cores)
+        fields |= {"m": m, "n": n, "k": k, "dtype": dtype, "bias": bias, "layout": layout, "out_dtype": out_dtype}
+        return self.choose(Problem(**{name: _field(name, value) for name, value in fields.items()}), cores)
 
-    def choose(self, problem: Problem, cores: int | None = None) -> Choice:
+    def choose(self, problem: AnyProblem, cores: int | None = None) -> Choice:
         """`lookup` for a `Problem`, worked out afresh."""
         cores = self.cores if cores is None else _integer("cores", cores)
         return self.catalogue.choose(problem, make_target(self.backend, self.soc, cores, self.cache))
@@ -187,6 +178,12 @@ def parse_key(key: str) -> tuple[Path, dict[str, Any] | None] | None:
     return Path(match["path"]), {
         name: int(text) if text.isdecimal() else text for name, text in parse_qsl(match["options"])
     }
+
+
+def _field(name: str, value: Any) -> Any:
+    if name in DTYPE_FIELDS:
+        return _dtype_name(value) if value or name == "dtype" else ""
+    return _integer(name, value) if name in SIZE_FIELDS else _flag(name, value) if name in FLAG_FIELDS else value
 
 
 def _integer(name: str, value: Any) -> int:

@@ -13,16 +13,16 @@ from ascmm.experts import MOST_GROUPS
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target, chip
 from ascmm.operations import matmul_baselines
 from ascmm.operations.base import Operation, TensorSpec
-from ascmm.records import LAYOUTS, X_LAYOUTS, Problem
+from ascmm.records import X_LAYOUTS, Problem
+from ascmm.schemes import LAYOUTS, X_DTYPES, schemes_of
 
-OUT_DTYPES = {name: dtype.outputs for name, dtype in DTYPES.items() if dtype.outputs}
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
-VENDOR_LONGEST_AXIS = 65535  # of npu_quant_matmul and npu_grouped_matmul
+VENDOR_LONGEST_AXIS = 65535  # of npu_grouped_matmul, whatever the types
 
 _all_but_m = attrgetter(*(field.name for field in fields(Problem) if field.name != "m"))
 
 
-class Matmul(Operation):
+class Matmul(Operation[Problem]):
     name = Problem.operation
     checked_by = "ascmm.checks.matmul:MatmulReference"
     baseline = staticmethod(matmul_baselines.hand_rule)
@@ -47,22 +47,7 @@ class Matmul(Operation):
         ]
 
     def why_untunable(self, problem: Problem) -> str | None:
-        return next((reason for holds, reason in self._rules(problem) if not holds), None)
-
-    def _rules(self, problem: Problem) -> Iterator[tuple[bool, str]]:
-        dtype, sizes = problem.dtype, (problem.m, problem.n, problem.k)
-        yield dtype in OUT_DTYPES, f"{dtype} is not supported; use one of {', '.join(OUT_DTYPES)}"
-        outputs = " or ".join(OUT_DTYPES[dtype])
-        yield problem.out_dtype in OUT_DTYPES[dtype], f"{dtype} inputs give {outputs}, not {problem.out_dtype}"
-        yield problem.layout in LAYOUTS, f"unknown weight layout {problem.layout!r}; use one of {', '.join(LAYOUTS)}"
-        # A kernel rounds them up, and doubles N.
-        yield 0 < min(sizes) <= max(sizes) < 2**30, "M, N and K must be positive and below 2^30"
-        if problem.variants:
-            yield from _variant_rules(problem)
-        for spec in self.tensors(problem):
-            elements = prod(spec.shape) // (problem.groups if spec.name == "weight" else 1)
-            too_many = f"{spec.name} has {elements:,} elements, and a kernel addresses fewer than 2^31"
-            yield elements <= MOST_ELEMENTS, too_many
+        return next((reason for holds, reason in _rules(problem) if not holds), None)
 
     def roofline_us(self, problem: Problem, target: Target) -> float:
         """The larger of compute time at peak and least traffic at the memory's bandwidth."""
@@ -83,14 +68,15 @@ class Matmul(Operation):
         )
 
     def why_no_vendor_op(self, problem: Problem) -> str | None:
-        if problem.weight_dtype == "int4":
-            return "torch_npu multiplies no int8 x with int4 weights"
-        if problem.dtype not in ("int8", problem.out_dtype):
-            return "the vendor's floating-point ops give the input's dtype"
-        if problem.layout == "nz" and problem.dtype == "fp32":
-            return "torch_npu's FRACTAL_NZ of fp32 is not the layout nz"
-        if (problem.dtype == "int8" or problem.groups > 1) and max(problem.n, problem.k) > VENDOR_LONGEST_AXIS:
-            return f"the vendor's quantised and grouped ops take N and K up to {VENDOR_LONGEST_AXIS:,}"
+        scheme = problem.scheme
+        if not (op := scheme.vendor):
+            return f"torch_npu has no {scheme.name} matmul that takes our operands"
+        if problem.out_dtype not in op.outputs:
+            return f"the vendor's {scheme.name} op does not give {problem.out_dtype}"
+        if problem.layout not in op.layouts:
+            return f"the vendor's {scheme.name} op does not read the layout {problem.layout}"
+        if max(problem.n, problem.k) > (longest := VENDOR_LONGEST_AXIS if problem.groups > 1 else op.longest_axis):
+            return f"the vendor's op takes N and K up to {longest:,}"
         return None
 
     def vendor_op(self, problem: Problem) -> Callable[..., Any]:
@@ -103,30 +89,41 @@ def _weight_shape(problem: Problem) -> tuple[int, ...]:
     if problem.layout in ("nz", "kn_nz"):
         group = BLOCK_BYTES // problem.element_bytes
         return ceil_div(length, group), round_up(lines, FRACTAL_ROWS), group
-    return lines, ceil_div(length, 2) if problem.weight_dtype == "int4" else length
+    return lines, ceil_div(length * DTYPES[problem.weight_dtype].bits, DTYPES[problem.dtype].bits)
 
 
-def _variant_rules(problem: Problem) -> Iterator[tuple[bool, str]]:
+def _rules(problem: Problem) -> Iterator[tuple[bool, str]]:
+    """Each rule may take those before it for granted."""
+    dtype, scheme, sizes = problem.dtype, problem.scheme, (problem.m, problem.n, problem.k)
+    yield dtype in X_DTYPES, f"{dtype} is not supported; use one of {', '.join(X_DTYPES)}"
+    outputs = [output for each in schemes_of(dtype, problem.weight_dtype) for output in each.outputs]
+    yield bool(outputs), f"{problem.weight_dtype} weights with {dtype} x are not supported"
+    operands = f"{problem.weight_dtype} weights" if scheme.widens else f"{dtype} inputs"
+    yield problem.out_dtype in outputs, f"{operands} give {' or '.join(outputs)}, not {problem.out_dtype}"
+    yield problem.layout in LAYOUTS, f"unknown weight layout {problem.layout!r}; use one of {', '.join(LAYOUTS)}"
     yield problem.x_layout in X_LAYOUTS, f"unknown x_layout {problem.x_layout!r}; use {' or '.join(X_LAYOUTS)}"
+    # A kernel rounds them up, and doubles N.
+    yield 0 < min(sizes) <= max(sizes) < 2**30, "M, N and K must be positive and below 2^30"
     yield 1 <= problem.groups <= MOST_GROUPS, f"groups is from 1 to {MOST_GROUPS:,}"
     yield problem.batch >= 1, "batch must be positive"
     yield problem.scaled or not problem.token_scale, "a token scale needs int8 inputs, and fp16 or bf16 output"
-    yield problem.layout != "kn_nz" or problem.element_bytes < 4, "kn_nz is for int8 and 16-bit weights"
-    if problem.weight_dtype != problem.dtype:
-        pair = f"{problem.weight_dtype} weights with {problem.dtype} x"
-        yield (
-            (problem.dtype, problem.weight_dtype) == ("int8", "int4"),
-            f"{pair} are not supported; only int4 with int8",
-        )
-        yield problem.scaled, "int4 weights give fp16 or bf16"
-        yield problem.groups == 1, "experts cannot have int4 weights"
-        yield problem.layout in ("nk", "kn"), "int4 weights are nk or kn"
+
+    kind, layouts = "matmul", scheme.layouts
     if problem.groups > 1:
+        kind, layouts = "grouped matmul", scheme.expert_layouts
         yield problem.x_layout == "mk" and problem.batch == 1, "a grouped matmul has a plain x, and no batch"
-        yield problem.dtype != "fp32" and problem.layout != "nz", "experts are int8 or 16-bit, as nk, kn or kn_nz"
-    if problem.batch > 1:
-        yield problem.dtype != "int8" and not problem.bias, "a batched matmul is floating-point, and has no bias"
-        yield problem.layout != "nz", "a batched matmul's weight is nk, kn or kn_nz"
+    elif problem.batch > 1:
+        kind, layouts = "batched matmul", scheme.batch_layouts
+        yield not problem.bias, "a batched matmul has no bias"
+    yield bool(layouts), f"there is no {kind} in {scheme.name}"
+    yield problem.layout in layouts, f"the weight of a {kind} in {scheme.name} is {' or '.join(layouts)}"
+
+    for spec in MATMUL.tensors(problem):
+        elements = prod(spec.shape) // (problem.groups if spec.name == "weight" else 1)
+        yield (
+            elements <= MOST_ELEMENTS,
+            f"{spec.name} has {elements:,} elements; a kernel addresses fewer than 2^31",
+        )
 
 
 def compute_us(problem: Problem, target: Target) -> float:

@@ -11,7 +11,7 @@ from ascmm.records import Problem
 def hand_rule(problem: Problem, target: Target) -> Baseline:
     """The fixed dispatch rule of PyAsc's linear example. For a variant, CATLASS's tiling stands in."""
     if problem.variants:
-        family = "w4a8" if problem.weight_dtype == "int4" else "w8a8" if problem.scaled_by_vectors else "direct"
+        family = "w4a8" if problem.scheme.widens else "w8a8" if problem.scaled_by_vectors else "direct"
         return problem, {"family": family, **catlass_knobs(problem)}
     m, n, k, cores = problem.m, problem.n, problem.k, target.cores
 

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from ascmm import hardware
 from ascmm.hardware import Target
 from ascmm.operations.matmul import MATMUL, compute_us
-from ascmm.records import Problem
+from ascmm.records import Problem, as_matmul
 from ascmm.report.results import Result
 from ascmm.report.words import form
 
@@ -38,20 +38,20 @@ def charts_of(results: Sequence[Result], progress: pd.DataFrame, target: Target)
 def latency_against_m(results: Sequence[Result], target: Target) -> Chart:
     """A line for each of the layers that take the most time, and a dot for every other shape."""
     layers: dict[Hashable, list[Result]] = {}
-    for result in sorted(results, key=lambda result: result.winner.problem.m):
-        layers.setdefault(MATMUL.layer(result.winner.problem)[0], []).append(result)
+    for result in sorted(results, key=lambda result: _matmul(result).m):
+        layers.setdefault(MATMUL.layer(_matmul(result))[0], []).append(result)
     ranked = sorted(layers.values(), key=lambda layer: -sum(r.count * r.winner.latency_us for r in layer))
     axes = _axes("M (rows of x)", f"{_kind(target)} latency (us)")
     legend = []
     for colour, layer in zip(_COLOURS, ranked, strict=False):
-        rows = [result.winner.problem.m for result in layer]
+        rows = [_matmul(result).m for result in layer]
         axes.plot(rows, [result.winner.latency_us for result in layer], "o-", color=colour, markersize=3.5)
         baselines = [result.winner.baseline_us or np.nan for result in layer]
         axes.plot(rows, baselines, "_:", color=colour, linewidth=1, markersize=6)
-        problem = layer[0].winner.problem
+        problem = _matmul(layer[0])
         legend.append((colour, f"{layer[0].name} N={problem.n} K={problem.k} {form(problem)}"))
-    if others := [result.winner for layer in ranked[len(_COLOURS) :] for result in layer]:
-        points = [(winner.problem.m, winner.latency_us) for winner in others]
+    if others := [result for layer in ranked[len(_COLOURS) :] for result in layer]:
+        points = [(_matmul(result).m, result.winner.latency_us) for result in others]
         axes.plot(*np.transpose(points), ".", color=_GREY, markersize=3, zorder=1.8)
         legend.append((_GREY, "other layers"))
     _log_scales(axes, x_base=2)
@@ -62,12 +62,12 @@ def roofline(results: Sequence[Result], target: Target) -> Chart:
     """Each winner under the roof of its element size."""
     by_size: dict[int, list[Result]] = {}
     for result in results:
-        by_size.setdefault(result.winner.problem.element_bytes, []).append(result)
+        by_size.setdefault(_matmul(result).element_bytes, []).append(result)
     axes = _axes("operations per byte of least traffic", f"{_kind(target)} TOP/s")
     memory_tb_s = hardware.chip(target.soc).hbm_gb_s / 1e3
     legend = []
     for colour, alike in zip(_COLOURS, by_size.values(), strict=False):
-        problems = [result.winner.problem for result in alike]
+        problems = [_matmul(result) for result in alike]
         peak = 2 / compute_us(Problem(1, 1, 1, problems[0].dtype), target) / 1e6  # a multiplication and an addition
         operations = np.array([peak * 1e6 * compute_us(problem, target) for problem in problems])
         intensity = operations / [problem.least_traffic_bytes for problem in problems]
@@ -128,3 +128,7 @@ def _svg(axes: Axes) -> str:
         metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
         axes.figure.savefig(text, format="svg", transparent=True, metadata=metadata)
     return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _matmul(result: Result) -> Problem:
+    return as_matmul(result.winner.problem)

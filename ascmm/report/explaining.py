@@ -16,7 +16,7 @@ from ascmm.db.rows import parse_config, problem_ids, row_id
 from ascmm.db.store import Store, records_by_id
 from ascmm.errors import InputError
 from ascmm.hardware import BACKENDS, Target, chip
-from ascmm.records import VENDOR, AnyProblem, Config, Problem, Provenance, Winner
+from ascmm.records import VENDOR, AnyProblem, Config, Problem, Provenance, Winner, as_matmul
 from ascmm.report import words
 from ascmm.search_spaces import cann_default, hand_rule
 
@@ -40,7 +40,7 @@ _TRIALS = f"""SELECT {", ".join(StoredTrial._fields)} FROM trials JOIN configs O
 
 
 @dataclass(frozen=True)
-class Timing:
+class Contender:
     config: Config | None
     latency_us: float
     spread_us: float | None = None  # these two are unknown where its trial is gone, as in a snapshot
@@ -49,7 +49,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Failure:
+class FailedConfigs:
     """Configs whose reasons differ only in their numbers, and the last of them as an example."""
 
     status: str
@@ -63,28 +63,28 @@ class Explanation:
     problem: AnyProblem
     target: Target
     tried: int  # configs
-    failures: list[Failure]
-    winner: Timing | None = None
-    rivals: list[Timing] = field(default_factory=list)  # the fastest first
-    baselines: list[Timing] = field(default_factory=list)
-    tied_with: Timing | None = None
+    failures: list[FailedConfigs]
+    winner: Contender | None = None
+    rivals: list[Contender] = field(default_factory=list)  # the fastest first
+    baselines: list[Contender] = field(default_factory=list)
+    tied_with: Contender | None = None
     bounding_pipe: str = ""
     pipe_shares: Mapping[str, float] = field(default_factory=dict)
 
     @property
-    def timings(self) -> list[tuple[str, Timing]]:
+    def timings(self) -> list[tuple[str, Contender]]:
         """The winner, its rivals and the baselines, each after what it is."""
         rivals = (("tied rival" if each is self.tied_with else "rival", each) for each in self.rivals)
         return (
             [("winner", self.winner), *rivals, *((each.name, each) for each in self.baselines)] if self.winner else []
         )
 
-    def differences(self, other: Timing) -> dict[str, Any]:
+    def differences(self, other: Contender) -> dict[str, Any]:
         """The knobs that it sets otherwise than the winner."""
         assert self.winner and self.winner.config
         return words.differences(other.config, self.winner.config) if other.config else {}
 
-    def margin(self, other: Timing) -> float:
+    def margin(self, other: Contender) -> float:
         """How much longer than the winner it takes, as a share of the winner's time."""
         assert self.winner
         return other.latency_us / self.winner.latency_us - 1
@@ -122,7 +122,7 @@ class Explainer:
             return Explanation(problem, self._target, len(trials), failures)
         timed = {config: row for config, row in trials.items() if row.status == "ok"}
         own = timed.pop(winner.config, None)
-        best = Timing(winner.config, winner.latency_us, winner.spread_us, own and _timing(None, own).samples)
+        best = Contender(winner.config, winner.latency_us, winner.spread_us, own and _timing(None, own).samples)
         rivals = [
             _timing(config, timed[config]) for config in sorted(timed, key=lambda each: timed[each].latency_us)[:RIVALS]
         ]
@@ -149,7 +149,7 @@ class Explainer:
         wrong = (row for row in rows if (ids[0], row.config_id, row.provenance_id) in self._wrong)
         return {parse_config(row.json): row for row in [*rows, *(row for row in wrong if row.status == "wrong")]}
 
-    def _baselines(self, winner: Winner, trials: dict[Config, StoredTrial]) -> Iterable[Timing]:
+    def _baselines(self, winner: Winner, trials: dict[Config, StoredTrial]) -> Iterable[Contender]:
         problem = winner.problem
         for name, baseline, latency_us in (
             (words.VENDORS_OP, (problem, VENDOR), winner.vendor_us),
@@ -159,29 +159,29 @@ class Explainer:
             timed_on, config = baseline or (problem, None)
             timed = trials if timed_on == problem else self.trials(timed_on, winner) if latency_us else {}
             row = timed.get(config) if config else None
-            name += f", timed as {timed_on.dtype}" if timed_on != problem else ""
+            name += f", timed as {as_matmul(timed_on).dtype}" if timed_on != problem else ""
             if row and row.status == "ok":
                 yield replace(_timing(config, row), name=name, latency_us=latency_us or row.latency_us)
             elif latency_us:
-                yield Timing(config, latency_us, name=name)
+                yield Contender(config, latency_us, name=name)
 
 
-def _timing(config: Config | None, row: StoredTrial) -> Timing:
+def _timing(config: Config | None, row: StoredTrial) -> Contender:
     samples_us = json.loads(row.samples_us) or [row.latency_us]
     low, _, high = quantiles(samples_us, method="inclusive") if len(samples_us) > 1 else (0, 0, 0)
-    return Timing(config, row.latency_us, high - low, len(samples_us))
+    return Contender(config, row.latency_us, high - low, len(samples_us))
 
 
 def kind_of_failure(reason: str) -> str:
     return _NUMBER.sub("#", reason)
 
 
-def _failures(failed: Iterable[tuple[Config, StoredTrial]]) -> list[Failure]:
+def _failures(failed: Iterable[tuple[Config, StoredTrial]]) -> list[FailedConfigs]:
     counts, examples = Counter[tuple[str, str]](), {}
     for config, row in failed:
         counts[kind := (row.status, kind_of_failure(row.reason))] += 1
         examples[kind] = row.status, row.reason, config
-    return [Failure(*examples[kind], count) for kind, count in counts.most_common()]
+    return [FailedConfigs(*examples[kind], count) for kind, count in counts.most_common()]
 
 
 def find_tuned(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[AnyProblem, Target, Winner | None]:

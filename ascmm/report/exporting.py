@@ -10,7 +10,7 @@ from typing import Any
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
 from ascmm.hardware import make_target
-from ascmm.records import RELEASED_FIELDS, Config, Problem, Provenance, Winner
+from ascmm.records import BASIC_FIELDS, Config, Problem, Provenance, Winner
 from ascmm.report.results import Result, Section, stored_sections
 from ascmm.report.steps import Step
 from ascmm.shapes.table import as_text
@@ -67,7 +67,7 @@ def _record(result: Result) -> dict[str, Any]:
     winner, problem = result.winner, result.winner.problem.to_dict()
     return {
         "name": result.name,
-        **{name: problem.get(name) for name in RELEASED_FIELDS},
+        **{name: problem.get(name) for name in BASIC_FIELDS},
         "count": result.count,
         **asdict(winner.target),
         "simulated": winner.target.simulated,

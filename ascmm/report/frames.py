@@ -10,10 +10,10 @@ from ascmm.db import schema
 from ascmm.db.rows import parse_config
 from ascmm.db.store import Store, records_by_id
 from ascmm.hardware import Target
-from ascmm.records import RELEASED_FIELDS, Measurement, Problem, Provenance
+from ascmm.records import BASIC_FIELDS, Measurement, Problem, Provenance
 
 _COLUMNS = [
-    *RELEASED_FIELDS,
+    *BASIC_FIELDS,
     *(field.name for field in fields(Target)),
     *("family", "config"),
     *(field.name for record in (Measurement, Provenance) for field in fields(record)),

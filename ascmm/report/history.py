@@ -100,13 +100,13 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchSummary:
     trials: int
     failures: list[Failure]
     progress: pd.DataFrame  # by configs tried: quantiles over the shapes, of the best time so far / the best
 
 
-def search_of(store: Store, target: Target, winners: list[Winner]) -> Search:
+def search_of(store: Store, target: Target, winners: list[Winner]) -> SearchSummary:
     column = schema.trials.c
     query = (
         select(*column["problem_id", "config_id", "provenance_id", "status", "latency_us", "reason"])
@@ -117,7 +117,7 @@ def search_of(store: Store, target: Target, winners: list[Winner]) -> Search:
         trials = pd.read_sql(query, connection, dtype={"latency_us": float})
         problems, provenances = records_by_id(connection, Problem), records_by_id(connection, Provenance)
     failures = _failures(trials[trials.status != "ok"], problems)
-    return Search(len(trials), failures, _progress(_like_winners(trials, winners, provenances)))
+    return SearchSummary(len(trials), failures, _progress(_like_winners(trials, winners, provenances)))
 
 
 def _failures(failed: pd.DataFrame, problems: dict[int, AnyProblem]) -> list[Failure]:

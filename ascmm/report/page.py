@@ -16,7 +16,7 @@ from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
 from ascmm.records import AnyProblem, Config, Problem, Provenance
 from ascmm.report import charts, words
-from ascmm.report.explaining import Explainer, Explanation, Timing
+from ascmm.report.explaining import Contender, Explainer, Explanation
 from ascmm.report.history import Change, last_run, search_of
 from ascmm.report.results import Result, Section, stored_sections
 from ascmm.report.steps import where_unread
@@ -94,7 +94,7 @@ def _figures(result: Result) -> dict[str, Any]:
 
 
 def _why(why: Explanation, configs: _Numbering) -> dict[str, Any]:
-    def row(role: str, timing: Timing) -> tuple[Any, ...]:
+    def row(role: str, timing: Contender) -> tuple[Any, ...]:
         spread_us = timing.spread_us and round(timing.spread_us, 3)
         return role, configs[timing.config], round(timing.latency_us, 4), spread_us, timing.samples
 

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from ascmm.db.listings import title
 from ascmm.hardware import Target
 from ascmm.operations import roofline_us
-from ascmm.operations.matmul import MATMUL, OUT_DTYPES
+from ascmm.operations.matmul import MATMUL
 from ascmm.records import UNREAD, AnyProblem, Listing, Problem, Shape, Winner
 from ascmm.report.words import VENDORS_OP, baseline_name
+from ascmm.schemes import X_DTYPES
 
 NO_WINNER = "no config has passed yet, the run ended first, or the winner was dropped"
 
@@ -102,7 +103,7 @@ def unread_rows(listings: Sequence[Listing]) -> list[Listing]:
 
 def where_unread(shape: Shape) -> str:
     rows = f"{shape.count:,} rows from " if shape.count > 1 else ""
-    return f"{title(shape.origin.source)}, {rows}line {dict(shape.problem.sizes)['line']}"
+    return f"{title(shape.origin.source)}, {rows}line {shape.problem.to_dict()['sizes']['line']}"
 
 
 def _model_names(keys: Sequence[tuple[str, str, str]]) -> list[str]:
@@ -131,17 +132,17 @@ def _by_tokens(rows: Sequence[Row]) -> Mapping[int, list[Row]]:
     for problem in (problem for problem in matmuls if problem.groups > 1):
         experts[MATMUL.layer(problem)[0]].add(problem)
     paired = (zip(sorted(layer), plain, strict=True) for layer in experts.values() if len(layer) == len(plain))
-    tokens = {problem: m for pairs in paired for problem, m in pairs}
+    tokens: dict[AnyProblem, int] = {problem: m for pairs in paired for problem, m in pairs}
     steps = defaultdict(list)
     for row in rows:
-        problem = row.shape.problem
-        steps[row.shape.origin.tokens or tokens.get(problem) or getattr(problem, "m", 0)].append(row)
+        listed = row.shape.problem
+        steps[row.shape.origin.tokens or tokens.get(listed) or getattr(listed, "m", 0)].append(row)
     return steps
 
 
 def _least_us(problem: AnyProblem, target: Target) -> float:
     """A type that the cube cannot multiply counts as one of 16 bits."""
     if isinstance(problem, Problem) and MATMUL.why_untunable(problem):
-        dtype = problem.dtype if problem.dtype in OUT_DTYPES else "fp16"
+        dtype = problem.dtype if problem.dtype in X_DTYPES else "fp16"
         problem = replace(problem, dtype=dtype, weight_dtype="", out_dtype="")
     return roofline_us(problem, target)

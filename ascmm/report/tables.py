@@ -15,7 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ascmm.records import Listing, Shape, Winner
-from ascmm.report.explaining import Explanation, Timing
+from ascmm.report.explaining import Contender, Explanation
 from ascmm.report.results import Section, section_of
 from ascmm.report.steps import Row, Step, where_unread
 from ascmm.report.words import (
@@ -99,7 +99,7 @@ def _cells(section: Section, step: Step, row: Row) -> dict[str, str]:
     }
 
 
-def _timing_cells(why: Explanation, role: str, timing: Timing) -> dict[str, str]:
+def _timing_cells(why: Explanation, role: str, timing: Contender) -> dict[str, str]:
     knobs = why.differences(timing).items()
     return {
         "": role,

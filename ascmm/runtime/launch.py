@@ -7,7 +7,7 @@ from typing import Any
 
 from ascmm.hardware import Target
 from ascmm.operations import TensorSpec, operation_of
-from ascmm.records import AnyProblem, Config
+from ascmm.records import AnyProblem, Config, as_matmul
 from ascmm.search_spaces import family
 
 
@@ -38,7 +38,7 @@ class Launch:
     def tensors(self, problem: AnyProblem) -> list[TensorSpec]:
         """The problem's tensors as the kernel sees them, and its workspaces."""
         return [
-            spec._replace(dtype=problem.sum_dtype) if self.accumulates and spec.role == "output" else spec
+            spec._replace(dtype=as_matmul(problem).sum_dtype) if self.accumulates and spec.role == "output" else spec
             for spec in (*operation_of(problem).tensors(problem), *self.workspaces)
         ]
 

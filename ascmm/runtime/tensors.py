@@ -7,13 +7,14 @@ import numpy as np
 import torch
 
 from ascmm.dtypes import DTYPES
+from ascmm.schemes import X_DTYPES
 
 
 def torch_dtype(name: str) -> torch.dtype:
     return getattr(torch, DTYPES[name].torch)
 
 
-MATMUL_DTYPES = {torch_dtype(name): name for name, dtype in DTYPES.items() if dtype.outputs}
+MATMUL_DTYPES = {torch_dtype(name): name for name in X_DTYPES}
 DTYPE_NAMES = MATMUL_DTYPES | {torch.int32: "int32"}  # with those of outputs
 
 

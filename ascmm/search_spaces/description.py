@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 from ascmm import provenance
 from ascmm.arithmetic import Number
 from ascmm.hardware import Target, chip
 from ascmm.operations import MATMUL, Operation
-from ascmm.records import AnyProblem, Config
+from ascmm.operations.base import P
+from ascmm.records import AnyProblem, Config, Problem
 
 Knobs = Mapping[str, Number]
 Rule = tuple[Number, str]  # whether it holds, and the reason to give where it does not
@@ -46,7 +47,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Family:
+class Family(Generic[P]):
     """One kernel, its knobs and its rules.
 
     `complete`, `rules`, `schedule` and `reorders_sum` are called with integer knobs, and with numpy columns of
@@ -55,19 +56,20 @@ class Family:
 
     name: str
     knobs: Mapping[str, int]  # every knob, with its least value
-    space: Callable[[AnyProblem, Target], Mapping[str, Sequence[int]]]  # the values to search, of some knobs
-    complete: Callable[[AnyProblem, Target, Knobs], Knobs]  # fills in the knobs that are left out
-    rules: Callable[[AnyProblem, Target, Knobs], Iterable[Rule]]
-    plan: Callable[[AnyProblem, Target, Config], Any] | str  # gives the `Launch`; or "module:function" of that
+    space: Callable[[P, Target], Mapping[str, Sequence[int]]]  # the values to search, of some knobs
+    complete: Callable[[P, Target, Knobs], Knobs]  # fills in the knobs that are left out
+    rules: Callable[[P, Target, Knobs], Iterable[Rule]]
+    plan: Callable[[P, Target, Config], Any] | str  # gives the `Launch`; or "module:function" of that
     sources: tuple[Path, ...] = ()  # a change to the code in these, or in a plugin's own, makes results stale
-    unsupported: Callable[[AnyProblem, Target], str | None] = lambda problem, target: None
-    schedule: Callable[[AnyProblem, Target, Knobs], Schedule] | None = None  # without it the search has no prior
-    reorders_sum: Callable[[AnyProblem, Knobs], Number] = lambda problem, knobs: False  # from run to run
+    unsupported: Callable[[P, Target], str | None] = lambda problem, target: None
+    schedule: Callable[[P, Target, Knobs], Schedule] | None = None  # without it the search has no prior
+    reorders_sum: Callable[[P, Knobs], Number] = lambda problem, knobs: False  # from run to run
     architectures: tuple[str, ...] = ("c220",)
     same_order: Mapping[str, int] = field(default_factory=dict)  # the knobs at which all tiles sum K in one order
     revision: str = ""  # of a built-in kernel, in place of `sources`: changed whenever what it emits changes
     operation: Operation | None = MATMUL  # what it computes; None for every operation
     needs_device: bool = False
+    dtypes: tuple[str, ...] = ("fp16", "bf16", "fp32", "int8")  # of a matmul's x
     variants: frozenset[str] = frozenset()  # those of `Problem.variants` that it can run
     plain: bool = True  # whether it also runs problems that have no variant
     optional: frozenset[str] = frozenset()  # knobs that a config omits while they are 0: adding one changes no config
@@ -88,6 +90,8 @@ class Family:
         """Why it is not meant for this kind of problem, whatever the sizes."""
         if not self.computes(problem):
             return f"{self.name} does not compute {problem.operation}"
+        if self.operation and isinstance(problem, Problem) and problem.dtype not in self.dtypes:
+            return f"{self.name} does not take {problem.dtype}"
         if self.operation and (missing := problem.variants - self.variants):
             return f"{self.name} does not take {' or '.join(sorted(missing))}"
         return None if self.plain or problem.variants else f"{self.name} does not take a plain matmul"
@@ -101,9 +105,9 @@ class Family:
 
     def order_knobs(self, problem: AnyProblem) -> Mapping[str, int]:
         """The knob values that a deterministic config has. Integer sums are exact in any order."""
-        return {} if getattr(problem, "sum_dtype", "") == "int32" else self.same_order
+        return {} if isinstance(problem, Problem) and problem.scheme.is_exact else self.same_order
 
-    def is_deterministic(self, problem: AnyProblem, knobs: Knobs) -> Number:
+    def is_deterministic(self, problem: P, knobs: Knobs) -> Number:
         """Whether equal rows give equal results, within a batch and from run to run."""
         holds = self.reorders_sum(problem, knobs) == 0
         for name, value in self.order_knobs(problem).items():

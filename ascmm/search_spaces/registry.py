@@ -16,6 +16,7 @@ from ascmm.errors import InputError
 from ascmm.hardware.architectures import ARCHITECTURES
 from ascmm.operations import OPERATIONS, operation_of
 from ascmm.provenance import INSTALL_PYASC_DEV
+from ascmm.records import AnyProblem
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.direct import DIRECT
 from ascmm.search_spaces.matmul_api import MDL, NORM
@@ -28,7 +29,7 @@ ENTRY_POINT_GROUP = "ascmm.families"
 USER_KERNEL = "jit:"  # starts the family name of a decorated kernel, which keeps it apart from ours
 
 # Having no knobs, it is never searched: it is timed once, as a rival. It changes with CANN alone.
-VENDOR_OP = Family(
+VENDOR_OP: Family[AnyProblem] = Family(
     "vendor",
     knobs={},
     space=lambda problem, target: {},

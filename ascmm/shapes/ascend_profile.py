@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from ascmm.records import Shape
 from ascmm.shapes.ascend_operators import NO_SHAPES, may_be_matmul, work_out
-from ascmm.shapes.coverage import NOT_A_MATMUL, Coverage, Work
+from ascmm.shapes.coverage import NOT_A_MATMUL, Coverage, Portion
 from ascmm.shapes.table import Header, find_header, split_rows
 from ascmm.shapes.text_file import SkipRow, TextFile, error_at
 from ascmm.shapes.values import MAX_SHAPES, Defaults, parse_name
@@ -35,14 +35,14 @@ def read(file: TextFile, _defaults: Defaults) -> list[Shape] | None:
     for (op, *tensors), calls in _total_calls(file, header).items():
         name = parse_name(op)
         if not may_be_matmul(op):
-            work.append(Work(name, calls.time_us, why_not=NOT_A_MATMUL))
+            work.append(Portion(name, calls.time_us, why_not=NOT_A_MATMUL))
             continue
         try:
             shapes.append(Shape(work_out(op, tensors), name, calls.count))
-            work.append(Work(name, calls.time_us, shapes[-1].problem))
+            work.append(Portion(name, calls.time_us, shapes[-1].problem))
         except SkipRow as reason:
             file.skip(str(reason), calls.first_line, calls.count)
-            work.append(Work(name, calls.time_us, why_not=str(reason)))
+            work.append(Portion(name, calls.time_us, why_not=str(reason)))
     if any(each.amount for each in work):
         file.coverage.append(Coverage(str(file.path), "the kernel time", work))
     return shapes

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ascmm.operations import operation_of
-from ascmm.records import Problem
+from ascmm.records import AnyProblem
 
 MOST_LINES = 10
 NOT_A_MATMUL = "not a matmul"
 
 
-class Work(NamedTuple):
+class Portion(NamedTuple):
     name: str
     amount: float
-    problem: Problem | None = None
+    problem: AnyProblem | None = None
     why_not: str = ""  # if the reader already knows that it cannot be tuned
 
 
@@ -28,14 +28,14 @@ class Untunable(NamedTuple):
 class Coverage:
     source: str
     measure: str  # what the amounts are, as in "the kernel time"
-    work: list[Work]
+    work: list[Portion]
 
     def untunable(self) -> list[Untunable]:
         """Largest first."""
         total = sum(each.amount for each in self.work)
         shares: dict[tuple[str, str], float] = defaultdict(float)
         for name, amount, problem, why_not in self.work:
-            if amount and (reason := why_not or operation_of(problem).why_untunable(problem)):
+            if amount and (reason := why_not or (problem and operation_of(problem).why_untunable(problem))):
                 shares[name, reason] += amount / total
         return sorted((Untunable(name, share, why) for (name, why), share in shares.items()), key=lambda x: -x.share)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ascmm.errors import InputError
-from ascmm.records import UNREAD, KernelProblem, Listing, Origin, Problem, Shape
+from ascmm.records import UNREAD, AnyProblem, KernelProblem, Listing, Origin, Shape
 from ascmm.shapes import ascend_profile, other_tuners, plain_csv
 from ascmm.shapes.coverage import Coverage
 from ascmm.shapes.models import config as model_config
@@ -44,7 +44,7 @@ _NOT_READ = [
 ]
 
 PathLike = str | os.PathLike[str]
-Counts = Counter[tuple[Problem, str, Origin]]  # by problem and name
+Counts = Counter[tuple[AnyProblem, str, Origin]]  # by problem and name
 
 
 def read_shapes(
@@ -76,7 +76,7 @@ class Workload:
     def __init__(self, **options: Any) -> None:
         self.defaults = Defaults.of_options(options)
         self.coverage: list[Coverage] = []
-        self._shapes: dict[Problem, Shape] = {}
+        self._shapes: dict[AnyProblem, Shape] = {}
         self._files: list[tuple[str, Counts]] = []
         self._unread: dict[tuple[str, int], Listing] = {}
         self._rows = self._imports = 0

@@ -10,7 +10,7 @@ from typing import Any
 
 from ascmm.dtypes import QUOTES, parse_dtype
 from ascmm.errors import InputError
-from ascmm.records import LAYOUTS, X_LAYOUTS, Problem, Shape
+from ascmm.records import DTYPE_FIELDS, OPTION_FIELDS, X_LAYOUTS, Problem, Shape
 from ascmm.shapes.text_file import SkipRow
 
 MAX_DIMENSION = 2**24
@@ -91,10 +91,6 @@ def recorded_dtype(text: str) -> str:
         raise SkipRow("an unknown dtype") from None
 
 
-def parse_layout(text: str) -> str:
-    return _one_of(text.replace("-", "_"), "layout", LAYOUTS)
-
-
 def _parse_flag(text: str, what: str) -> bool:
     if (flag := _FLAGS.get(text.strip(QUOTES).lower())) is None:
         raise InputError(f"{what} must be true or false, not {brief(text)}")
@@ -119,29 +115,22 @@ def digest(items: Iterable[Any]) -> str:
 
 
 def _one_of(text: str, what: str, choices: tuple[str, ...]) -> str:
-    if (word := text.strip(QUOTES).lower()) not in choices:
+    if (word := text.strip(QUOTES).lower().replace("-", "_")) not in choices:
         raise InputError(f"{what} must be one of {', '.join(choices)}, not {brief(text)}")
     return word
 
 
+def _parser(field: dataclasses.Field[Any]) -> Callable[[str], Any]:
+    if field.name in DTYPE_FIELDS:
+        return parse_dtype
+    if choices := field.metadata.get("choices"):
+        return partial(_one_of, what=field.name, choices=choices)
+    return partial(_parse_flag if field.type is bool else parse_size, what=field.name)
+
+
 # The fields of a shape, which YAML keys and CSV columns share, in the order in which they are written.
-FIELDS: dict[str, Callable[[str], Any]] = {
-    "m": partial(parse_size, what="m"),
-    "n": partial(parse_size, what="n"),
-    "k": partial(parse_size, what="k"),
-    "dtype": parse_dtype,
-    "count": partial(parse_size, what="count", limit=MAX_COUNT),
-    "out_dtype": parse_dtype,
-    "bias": partial(_parse_flag, what="bias"),
-    "layout": parse_layout,
-    "name": parse_name,
-    # A new field goes last, so that a shorter row still fits when it is appended to a newer file.
-    "x_layout": partial(_one_of, what="x_layout", choices=X_LAYOUTS),
-    "weight_dtype": parse_dtype,
-    "token_scale": partial(_parse_flag, what="token_scale"),
-    "groups": partial(parse_size, what="groups"),
-    "batch": partial(parse_size, what="batch"),
-}
+FIELDS = {field.name: _parser(field) for field in dataclasses.fields(Problem)}
+FIELDS |= {"count": partial(parse_size, what="count", limit=MAX_COUNT), "name": parse_name}
 # Another way to give the layouts, of a row-major C = op(A) @ op(B), in which A is x and B is the weight.
 TRANSPOSES = {key: partial(_parse_transpose, what=key) for key in ("trans_a", "trans_b")}
 PARSERS: dict[str, Callable[[str], Any]] = FIELDS | TRANSPOSES
@@ -170,7 +159,7 @@ class _Unsaid(str):
 
 DEFAULT_DTYPE: str = _Unsaid("fp16")
 # What an option, or a key at the top of a YAML file, can give to the entries below it.
-FIELD_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Problem) if field.name not in "mnk"}
+FIELD_DEFAULTS = {name: field.default for name, field in OPTION_FIELDS.items()}
 DEFAULTS = FIELD_DEFAULTS | {"dtype": DEFAULT_DTYPE, "m": (), "tp": (1,), "ep": 1, "engine": "vllm"}
 DEFAULT_PARSERS = {key: FIELDS[key] for key in FIELD_DEFAULTS}
 DEFAULT_PARSERS |= {"ep": partial(parse_size, what="ep"), "engine": partial(_one_of, what="engine", choices=ENGINES)}

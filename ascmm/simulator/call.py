@@ -10,7 +10,7 @@ from ascmm.simulator.memory import Buffer
 from ascmm.simulator.reading.program import Program
 
 
-class Seat(NamedTuple):
+class CoreId(NamedTuple):
     """Which core of a launch this is."""
 
     block: int
@@ -37,12 +37,12 @@ class Call:
             kernel = f"a {self.program.kernel_type} kernel on {self.chip.soc}"
             raise Fault(self.program.location, f"{kernel} takes 1 to {most} blocks, not {self.blocks}")
 
-    def seats(self, block: int) -> list[Seat]:
+    def core_ids(self, block: int) -> list[CoreId]:
         """The cores that run a block."""
         if self.program.kernel_type != "mixed":
-            return [Seat(block, self.program.kernel_type, block)]
-        halves = [Seat(block, "vector", SUB_BLOCKS * block + half, half) for half in range(SUB_BLOCKS)]
-        return [Seat(block, "cube", block), *halves]
+            return [CoreId(block, self.program.kernel_type, block)]
+        halves = [CoreId(block, "vector", SUB_BLOCKS * block + half, half) for half in range(SUB_BLOCKS)]
+        return [CoreId(block, "cube", block), *halves]
 
 
 class Machine:
@@ -51,6 +51,6 @@ class Machine:
     matmul: Any  # the state of the Matmul API's model, once the kernel has registered an object
     tpipe: Any = None  # the state of its TPipe, once it has a queue or buffer
 
-    def __init__(self, call: Call, seat: Seat) -> None:
-        self.call, self.seat = call, seat
-        self.kind = call.chip.design.core_kinds[seat.kind]
+    def __init__(self, call: Call, core_id: CoreId) -> None:
+        self.call, self.core_id = call, core_id
+        self.kind = call.chip.design.core_kinds[core_id.kind]

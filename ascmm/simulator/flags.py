@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, reduce
 from typing import Generic, TypeVar
 
-from ascmm.simulator.call import Seat
+from ascmm.simulator.call import CoreId
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.work import ALL_CORES, VECTOR_PAIR, CrossAwait, CrossSignal
 
@@ -18,58 +18,58 @@ Stamp = TypeVar("Stamp")
 class CrossCoreFlags(Generic[Stamp]):
     """Each core has a counter for each flag, which rises once every core of a group has set that flag."""
 
-    def __init__(self, seats: Sequence[Seat], join: Callable[[Stamp, Stamp], Stamp]) -> None:
-        self._seats, self._join = seats, join
+    def __init__(self, core_ids: Sequence[CoreId], join: Callable[[Stamp, Stamp], Stamp]) -> None:
+        self._core_ids, self._join = core_ids, join
         self.parties = cache(self._parties)
-        self.counters: dict[tuple[Seat, int], deque[Stamp]] = defaultdict(deque)
+        self.counters: dict[tuple[CoreId, int], deque[Stamp]] = defaultdict(deque)
         # Sets, by core, flag and mode, that the rest of their group has yet to match.
-        self.unmatched: dict[tuple[Seat, int, int], deque[Stamp]] = defaultdict(deque)
+        self.unmatched: dict[tuple[CoreId, int, int], deque[Stamp]] = defaultdict(deque)
 
-    def set(self, seat: Seat, signal: CrossSignal, stamp: Stamp) -> None:
-        setters, waiters = self.parties(seat, signal.mode)
+    def set(self, core_id: CoreId, signal: CrossSignal, stamp: Stamp) -> None:
+        setters, waiters = self.parties(core_id, signal.mode)
         if not waiters:
             raise Fault(signal.location, f"mode {signal.mode} needs both kinds of core: use kernel type MIX_AIC_1_2")
-        if seat not in setters:
-            raise Fault(signal.location, f"mode {signal.mode} is for vector cores, and this runs on {seat}")
-        self.unmatched[seat, signal.flag, signal.mode].append(stamp)
+        if core_id not in setters:
+            raise Fault(signal.location, f"mode {signal.mode} is for vector cores, and this runs on {core_id}")
+        self.unmatched[core_id, signal.flag, signal.mode].append(stamp)
         sets = [self.unmatched[setter, signal.flag, signal.mode] for setter in setters]
         if all(sets):
             joined = reduce(self._join, [each.popleft() for each in sets])
             for waiter in waiters:
                 self.counters[waiter, signal.flag].append(joined)
 
-    def take(self, seat: Seat, flag: int) -> Stamp:
-        return self.counters[seat, flag].popleft()
+    def take(self, core_id: CoreId, flag: int) -> Stamp:
+        return self.counters[core_id, flag].popleft()
 
-    def run(self, cores: Mapping[Seat, Iterator[CrossAwait]]) -> None:
+    def run(self, cores: Mapping[CoreId, Iterator[CrossAwait]]) -> None:
         """Run cores to their end. Each yields what it waits for, and goes on once there is something to `take`."""
-        waiting = {seat: wait for seat, core in cores.items() if (wait := next(core, None))}
+        waiting = {core_id: wait for core_id, core in cores.items() if (wait := next(core, None))}
         while waiting:
-            ready = [seat for seat, wait in waiting.items() if self.counters[seat, wait.flag]]
+            ready = [core_id for core_id, wait in waiting.items() if self.counters[core_id, wait.flag]]
             if not ready:
                 raise _deadlock(waiting)
-            for seat in ready:
-                if wait := next(cores[seat], None):
-                    waiting[seat] = wait
+            for core_id in ready:
+                if wait := next(cores[core_id], None):
+                    waiting[core_id] = wait
                 else:
-                    del waiting[seat]
+                    del waiting[core_id]
 
-    def _parties(self, seat: Seat, mode: int) -> tuple[list[Seat], list[Seat]]:
+    def _parties(self, core_id: CoreId, mode: int) -> tuple[list[CoreId], list[CoreId]]:
         """The cores that must all set a flag along with this one, and those whose counters then rise."""
         if mode == ALL_CORES:
-            alike = [other for other in self._seats if other.kind == seat.kind]
+            alike = [other for other in self._core_ids if other.kind == core_id.kind]
             return alike, alike
-        block = [other for other in self._seats if other.block == seat.block]
+        block = [other for other in self._core_ids if other.block == core_id.block]
         if len(block) == 1:
             return block, []
         if mode == VECTOR_PAIR:
             pair = [other for other in block if other.kind == "vector"]
             return pair, pair
-        return [other for other in block if other.kind == seat.kind], [o for o in block if o.kind != seat.kind]
+        return [other for other in block if other.kind == core_id.kind], [o for o in block if o.kind != core_id.kind]
 
 
-def _deadlock(waiting: Mapping[Seat, CrossAwait]) -> Fault:
-    (seat, wait), *rest = waiting.items()
-    reason = f"deadlock: {seat} waits for cross-core flag {wait.flag}, which nothing will set"
+def _deadlock(waiting: Mapping[CoreId, CrossAwait]) -> Fault:
+    (core_id, wait), *rest = waiting.items()
+    reason = f"deadlock: {core_id} waits for cross-core flag {wait.flag}, which nothing will set"
     elsewhere = {each.location: other for other, each in reversed(rest) if each.location != wait.location}
     return Fault(wait.location, "; ".join([reason, *(f"{other} waits at {at}" for at, other in elsewhere.items())]))

@@ -17,7 +17,7 @@ from ascmm.user_kernels.definition import Definition
 _DTYPE_NAMES = {dtype.numpy: name for name, dtype in DTYPES.items() if dtype.bits >= 8}
 
 
-class Call:
+class KernelCall:
     def __init__(self, definition: Definition, arguments: Mapping[str, Any]) -> None:
         self.definition, self.arguments = definition, arguments
         self.arrays = {name: value for name, value in arguments.items() if is_array(value)}

@@ -19,11 +19,11 @@ from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.table import Table
 from ascmm.operations import Operation
 from ascmm.provenance import is_stale
-from ascmm.records import Config, Winner
+from ascmm.records import AnyProblem, Config, Winner
 from ascmm.runtime import Launch
 from ascmm.simulator import Buffer, Fault, execute
 from ascmm.user_kernels.arrays import as_numpy, is_array
-from ascmm.user_kernels.call import Call
+from ascmm.user_kernels.call import KernelCall
 from ascmm.user_kernels.definition import Definition, knob_values
 
 REMEMBERED_CALLS = 1024
@@ -82,7 +82,7 @@ class Tunable:
 
         arguments, options = self._bind(args, kwargs, TUNING_OPTIONS)
         with _tuning:
-            winner = tune_call(Call(self.definition, arguments), **options)
+            winner = tune_call(KernelCall(self.definition, arguments), **options)
         self._last_db = Path(options.get("db", "tuned.db")).absolute()
         active.reload(self._last_db)
         return winner
@@ -90,7 +90,7 @@ class Tunable:
     def lookup(self, *args: Any, **kwargs: Any) -> Choice:
         """The config that this call would run, and where it comes from."""
         arguments, options = self._bind(args, kwargs, {"table"})
-        call = Call(self.definition, arguments)
+        call = KernelCall(self.definition, arguments)
         return _choose(call, self._table(options.get("table")), _npu_index(call))
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
@@ -104,7 +104,7 @@ class Tunable:
         if not (prepared := self._prepared.get(key)):
             if len(self._prepared) >= REMEMBERED_CALLS:
                 self._prepared.clear()
-            prepared = self._prepared[key] = _prepare(Call(self.definition, arguments), table)
+            prepared = self._prepared[key] = _prepare(KernelCall(self.definition, arguments), table)
         choice, run = prepared
         for name in self.definition.outputs:
             if not _is_writable(arguments[name]):
@@ -150,7 +150,7 @@ def _is_writable(array: Any) -> bool:
     )
 
 
-def _npu_index(call: Call) -> int | None:
+def _npu_index(call: KernelCall) -> int | None:
     devices = {name: str(getattr(array, "device", "cpu")) for name, array in call.arrays.items()}
     kind, _, index = (device := next(iter(devices.values()))).partition(":")
     if set(devices.values()) != {device} or kind not in ("cpu", "npu"):
@@ -159,7 +159,7 @@ def _npu_index(call: Call) -> int | None:
     return int(index or 0) if kind == "npu" else None
 
 
-def _choose(call: Call, table: Table | None, npu: int | None) -> Choice:
+def _choose(call: KernelCall, table: Table | None, npu: int | None) -> Choice:
     """The call's own winner, else the nearest that is legal for it, else the first legal config."""
     problem, soc = call.problem, table.soc if table else DEFAULT_SOC
     target = make_target(table.backend, soc, table.cores, table.cache) if table else make_target()
@@ -168,7 +168,7 @@ def _choose(call: Call, table: Table | None, npu: int | None) -> Choice:
     winners = [each for each in table.winners if each.problem.operation == problem.operation] if table else []
 
     def distance(winner: Winner) -> tuple[float, int]:
-        return Operation().distance(problem, winner.problem), abs(winner.target.cores - target.cores)
+        return Operation[AnyProblem]().distance(problem, winner.problem), abs(winner.target.cores - target.cores)
 
     for winner in sorted(winners, key=distance):
         stale = is_stale(winner.provenance, winner.target.backend, call.definition.revision)
@@ -181,7 +181,7 @@ def _choose(call: Call, table: Table | None, npu: int | None) -> Choice:
     return Choice(problem, target, Config(family=problem.operation, **knobs), "default")
 
 
-def _prepare(call: Call, table: Table | None) -> tuple[Choice, Run]:
+def _prepare(call: KernelCall, table: Table | None) -> tuple[Choice, Run]:
     choice = _choose(call, table, npu := _npu_index(call))
     launch = call.launch(choice.config.knobs)
     if npu is None:

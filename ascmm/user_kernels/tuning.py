@@ -14,11 +14,11 @@ from ascmm.records import Winner
 from ascmm.runtime import frontend
 from ascmm.search_spaces import Family, registered
 from ascmm.user_kernels.arrays import as_numpy
-from ascmm.user_kernels.call import Call
+from ascmm.user_kernels.call import KernelCall
 from ascmm.user_kernels.definition import Definition
 
 
-def tune_call(call: Call, **options: Any) -> Winner:
+def tune_call(call: KernelCall, **options: Any) -> Winner:
     with registered(family_of(call)):
         outcome = tune([call.problem], families=[call.definition.family], **options)
         if outcome.skipped and not outcome.skipped[0].new_trials:  # an earlier call's arguments may have been at fault
@@ -32,7 +32,7 @@ def tune_call(call: Call, **options: Any) -> Winner:
 class CallOperation(Operation):
     """Its test inputs are the caller's arrays. Each worker gets a copy of it, so the caller's stay as they are."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: KernelCall) -> None:
         self._definition = definition = replace(call.definition, legal=None)
         self._specs = call.specs
         named = definition.names("reference")
@@ -75,7 +75,7 @@ def _by_output(definition: Definition, result: Any) -> dict[str, np.ndarray]:
     return {name: np.asarray(result[name]) for name in names}
 
 
-def family_of(call: Call) -> Family:
+def family_of(call: KernelCall) -> Family:
     """It holds the answers of `legal` and `blocks`, so that no worker has to ask them."""
     space, configs = call.definition.space, list(filter(call.is_legal, call.definition.configs()))
     if not configs:

@@ -17,7 +17,7 @@ from ascmm.records import KernelProblem, Origin, Problem, Shape
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
 from tests.db.samples import PROBLEM, SIM, execute, run, stored_trials, trial, winner
-from tests.released.interface import HERE
+from tests.released import HERE
 from tests.report.test_tables import render
 
 RELU = KernelProblem("relu", {"n": 4096}, {"x": "fp16"})

@@ -16,7 +16,7 @@ from ascmm.records import Shape
 from ascmm.report.exporting import export
 from benchmarks import bit_flips
 from tests.db.samples import NPU, PROBLEM, SIM, execute, run, stored_trials, trial, winner
-from tests.released.interface import HERE
+from tests.released import HERE
 
 OTHER = replace(PROBLEM, m=32)
 SOUND, SPOILT = winner(16, 5.0), winner(32, 6.0, problem=OTHER, target=NPU)

@@ -17,7 +17,7 @@ from ascmm.errors import InputError
 from ascmm.records import Problem
 from ascmm.report.exporting import export
 from tests.db.samples import contents, start
-from tests.released.interface import HERE
+from tests.released import HERE
 
 
 @pytest.fixture(autouse=True)

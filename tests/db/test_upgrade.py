@@ -16,7 +16,7 @@ from ascmm.db.store import Store
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
 from tests.db.samples import contents, start
-from tests.released.interface import HERE
+from tests.released import HERE
 
 NEXT = f"{int(rows.FORMAT) + 1:04}"
 MIGRATION = f"""

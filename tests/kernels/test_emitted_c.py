@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ascmm import Config, Problem, runtime
+from ascmm import Config, Problem, kernels, runtime
 from ascmm.backends.sim import SimBackend
 from ascmm.provenance import pyasc_is_dev
 from ascmm.runtime import frontend

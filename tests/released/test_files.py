@@ -10,7 +10,6 @@ import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -19,8 +18,8 @@ import ascmm
 from ascmm import cli
 from ascmm.hardware import load_profile
 from tests.db.samples import contents
+from tests.released import HERE
 
-HERE = Path(__file__).parent
 DATABASES = "tuned.db", "snapshot.db"
 WINNERS = json.loads((HERE / "winners.json").read_text())["results"]
 BUILT_IN = [each for each in WINNERS if each["config"]["family"] != "plain"]

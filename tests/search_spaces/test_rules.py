@@ -9,7 +9,7 @@ from ascmm import Problem
 from ascmm.hardware import make_target
 from ascmm.operations.matmul import OUT_DTYPES
 from ascmm.provenance import fingerprint
-from ascmm.records import LAYOUTS
+from ascmm.schemes import LAYOUTS
 from ascmm.search_spaces import IllegalConfig, cann_default, default_config, family, hand_rule, legal_or_none, resolve
 from ascmm.search_spaces.legality import why_unsupported, why_untunable
 

@@ -13,7 +13,7 @@ import numpy as np
 from ascmm.autotune.search.samplers import Candidates
 from ascmm.autotune.settings import MOST_COMBINATIONS, Settings
 from ascmm.hardware import Target
-from ascmm.records import AnyProblem, Config
+from ascmm.records import AnyProblem, Config, as_matmul
 from ascmm.search_spaces import Family, IllegalConfig, Schedule, estimate_us, family, guarded, why_unsupported
 
 HOPELESS = 4.0  # times the best estimate; such configs are also the costliest to try
@@ -137,7 +137,7 @@ class Space:
         for kind, table, part in zip(self._kinds, tables, estimates_us, strict=True):
             if plan := self._schedule(kind, table):
                 with suppress(IllegalConfig), guarded(kind):
-                    part[:] = estimate_us(self._problem, self._target, plan, self._settings.profile)
+                    part[:] = estimate_us(as_matmul(self._problem), self._target, plan, self._settings.profile)
         return estimates_us
 
 

@@ -11,10 +11,10 @@ from ascmm.arithmetic import ceil_div
 from ascmm.dtypes import DTYPES, parse_dtype
 from ascmm.errors import InputError
 from ascmm.records import Origin, Problem, Shape
-from ascmm.shapes.coverage import Coverage, Work
+from ascmm.shapes.coverage import Coverage, Portion
 from ascmm.shapes.models.families import Model, find_model
 from ascmm.shapes.models.layers import Linear, Rank, linears
-from ascmm.shapes.models.quantisation import FLOAT, Scheme, SchemeOf, find_quantisation
+from ascmm.shapes.models.quantisation import FLOAT, Quantisation, QuantisationOf, find_quantisation
 from ascmm.shapes.text_file import TextFile, located
 from ascmm.shapes.values import M_SETS, MAX_DIMENSION, Defaults, digest
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 MOST_DECODE_TOKENS = max(M_SETS["decode"])  # a larger M is taken for a prefill
 _CONFIG_KEY = re.compile(r"""["'](model_type|architectures|hidden_size|_class_name)["']\s*:""")
 
-Calls = Counter[tuple[Linear, Scheme]]  # in a forward pass
+Calls = Counter[tuple[Linear, Quantisation]]  # in a forward pass
 
 
 def read(file: TextFile, defaults: Defaults) -> Iterator[Shape] | None:
@@ -86,14 +86,14 @@ def _choose_dtype(file: TextFile, model: Model, defaults: Defaults) -> str:
     return dtype
 
 
-def _count_calls(rank: Rank, scheme_of: SchemeOf) -> Calls:
+def _count_calls(rank: Rank, scheme_of: QuantisationOf) -> Calls:
     calls: Calls = Counter()
     for index, linear in linears(rank):
         if max(linear.n, linear.k) > MAX_DIMENSION:
             raise InputError(f"{linear.name} is {linear.n}x{linear.k}, over the limit of {MAX_DIMENSION:,}")
         scheme, *others = dict.fromkeys(scheme_of(index, module) for module in linear.modules) or [FLOAT]
         if others:
-            scheme = Scheme(f"a mix of {scheme.name} and {others[0].name}, which vLLM cannot fuse")
+            scheme = Quantisation(f"a mix of {scheme.name} and {others[0].name}, which vLLM cannot fuse")
         calls[linear._replace(bias=linear.bias or scheme.offset_bias), scheme] += 1
 
     # Where only rank 0 adds the bias, a server runs two problems. They share one rank's calls, as the ranks do.
@@ -105,7 +105,7 @@ def _count_calls(rank: Rank, scheme_of: SchemeOf) -> Calls:
 
 
 def _warn_of_schemes(file: TextFile, calls: Calls, dtype: str) -> None:
-    doubtful: dict[Scheme, dict[str, None]] = {}
+    doubtful: dict[Quantisation, dict[str, None]] = {}
     for linear, scheme in calls:
         if scheme.assumed or not scheme.exact:
             doubtful.setdefault(scheme, {})[linear.name] = None
@@ -114,7 +114,7 @@ def _warn_of_schemes(file: TextFile, calls: Calls, dtype: str) -> None:
         log.warning("%s: listed as %s, but quantised with %s: %s", file.path, listed, scheme.name, ", ".join(names))
 
 
-def _problem(linear: Linear, scheme: Scheme, tokens: int, dtype: str, defaults: Defaults) -> Problem | None:
+def _problem(linear: Linear, scheme: Quantisation, tokens: int, dtype: str, defaults: Defaults) -> Problem | None:
     """None if a step of so many tokens does not make this call."""
     if linear.phase == ("prefill" if tokens <= MOST_DECODE_TOKENS else "decode"):
         return None
@@ -132,7 +132,7 @@ def _problem(linear: Linear, scheme: Scheme, tokens: int, dtype: str, defaults: 
     )
 
 
-def _layout(linear: Linear, scheme: Scheme, defaults: Defaults) -> str:
+def _layout(linear: Linear, scheme: Quantisation, defaults: Defaults) -> str:
     """vllm-ascend packs quantised weights. Under its `weight_nz_mode` 2, which `nz` stands for, 16-bit ones too."""
     if defaults["engine"] == "vllm":
         if scheme.weight_dtype or (linear.packable and defaults["layout"] == "nz"):
@@ -142,9 +142,9 @@ def _layout(linear: Linear, scheme: Scheme, defaults: Defaults) -> str:
     return linear.layout or defaults["layout"]
 
 
-def _work(linear: Linear, scheme: Scheme, problem: Problem, count: int) -> Work:
+def _work(linear: Linear, scheme: Quantisation, problem: Problem, count: int) -> Portion:
     """A step reads only the experts that get a row."""
     weights = count * problem.batch * min(problem.groups, problem.m) * problem.n * problem.k
     bits = scheme.bits or DTYPES.get(problem.weight_dtype, DTYPES["fp16"]).bits
     why_not = "" if scheme.exact else f"quantised with {scheme.name}"
-    return Work(linear.name, weights * bits / 8, problem, why_not)
+    return Portion(linear.name, weights * bits / 8, problem, why_not)

@@ -15,7 +15,7 @@ DESCRIPTION = "quant_model_description"
 MAX_DESCRIPTION_CHARACTERS = 128 * 2**20  # it names three tensors for each projection of each expert
 
 
-class Scheme(NamedTuple):
+class Quantisation(NamedTuple):
     """How a weight is stored, and what that makes of its matmul."""
 
     name: str
@@ -32,15 +32,17 @@ class Scheme(NamedTuple):
         return int(bits[1]) if bits else 0
 
 
-FLOAT = Scheme("FLOAT", exact=True)
-STATIC = Scheme("W8A8", "int8", offset_bias=True, exact=True)
-DYNAMIC = Scheme("W8A8_DYNAMIC", "int8", token_scale=True, exact=True)
-INT4 = Scheme("W4A8_DYNAMIC", "int4", token_scale=True)  # it has a correction term, and may have scales along K
+FLOAT = Quantisation("FLOAT", exact=True)
+STATIC = Quantisation("W8A8", "int8", offset_bias=True, exact=True)
+DYNAMIC = Quantisation("W8A8_DYNAMIC", "int8", token_scale=True, exact=True)
+INT4 = Quantisation("W4A8_DYNAMIC", "int4", token_scale=True)  # it has a correction term, and may have scales along K
 # W8A8S has sparse weights, stored densely. A mixed checkpoint runs dynamically, except on a node that only decodes.
 _SCHEMES = {scheme.name: scheme for scheme in (FLOAT, STATIC, DYNAMIC, INT4)}
 _SCHEMES |= {"W8A8S": STATIC, "W8A8_MIX": DYNAMIC, "W8A8_PDMIX": DYNAMIC}
 
-SchemeOf = Callable[[int | None, str], Scheme]  # from a layer's index, and a module's name as `Linear` has it
+QuantisationOf = Callable[
+    [int | None, str], Quantisation
+]  # from a layer's index, and a module's name as `Linear` has it
 
 _WEIGHT = re.compile(
     r"(?:.*?\b(?:layers?|h)\.(?P<index>\d{1,6})\.(?P<module>.+?)|(?:.*\.)?(?:lm_)?head)(?:\.weight(?:_packed)?)?"
@@ -51,7 +53,7 @@ _LAYERS = ("model.layers", "transformer.h", "transformer.encoder.layers", "gpt_n
 _NESTED_LAYERS = ("model.language_model.layers", "language_model.model.layers", "model.layers", "thinker.model.layers")
 
 
-def find_quantisation(model: Model, folder: Path, engine: str) -> SchemeOf:
+def find_quantisation(model: Model, folder: Path, engine: str) -> QuantisationOf:
     config = model.get("quantization_config", "compression_config")
     config = config if isinstance(config, dict) else {}
     named = str(model.get("quantize") or "")[:40].lower()
@@ -71,36 +73,36 @@ def find_quantisation(model: Model, folder: Path, engine: str) -> SchemeOf:
     return _other_method(model, config)
 
 
-def _scheme(name: str, module: str) -> Scheme:
+def _scheme(name: str, module: str) -> Quantisation:
     """As vllm-ascend runs it. Only experts multiply int8 by int4, and they always have a scale per token."""
     name = name.strip()[:40].upper()
-    scheme = _SCHEMES.get(name, Scheme(name))
+    scheme = _SCHEMES.get(name, Quantisation(name))
     if ".experts." not in module:
-        return Scheme(name) if scheme is INT4 else scheme
+        return Quantisation(name) if scheme is INT4 else scheme
     return DYNAMIC if scheme is STATIC else scheme
 
 
-def _described(model: Model, description: dict[str, Any]) -> SchemeOf:
+def _described(model: Model, description: dict[str, Any]) -> QuantisationOf:
     """ModelSlim's file maps each `<module>.weight` to its scheme."""
     names = {}
     for key, name in description.items():
         if (weight := _WEIGHT.fullmatch(key)) and not _OTHER_TOWER.search(key):
             names[weight["index"] and int(weight["index"]), weight["module"] or "lm_head"] = str(name)
 
-    def scheme_of(index: int | None, module: str) -> Scheme:
+    def scheme_of(index: int | None, module: str) -> Quantisation:
         stacked = re.sub(r"experts\.0\.(gate|up)_", "experts.gate_up_", module).replace("experts.0.", "experts.")
         for spelling in model.stored_name(module), module, stacked:
             if name := names.get((index, spelling)):
                 return _scheme(name, module)
-        return FLOAT if index is None else Scheme(f"a scheme that {DESCRIPTION}.json does not name")
+        return FLOAT if index is None else Quantisation(f"a scheme that {DESCRIPTION}.json does not name")
 
     return scheme_of
 
 
-def _assumed(model: Model) -> SchemeOf:
+def _assumed(model: Model) -> QuantisationOf:
     """MindIE's config names the scheme, but only the description says which layers were left as floats."""
 
-    def scheme_of(index: int | None, module: str) -> Scheme:
+    def scheme_of(index: int | None, module: str) -> Quantisation:
         part = "moe_quantize" if ".experts." in module else "mla_quantize" if "self_attn" in module else "quantize"
         scheme = _scheme(str(model.get(part, "quantize")), module)
         if index is None or scheme is FLOAT:
@@ -110,7 +112,7 @@ def _assumed(model: Model) -> SchemeOf:
     return scheme_of
 
 
-def _other_method(model: Model, config: dict[str, Any]) -> SchemeOf:
+def _other_method(model: Model, config: dict[str, Any]) -> QuantisationOf:
     """Such as fp8 or AWQ. We run none of them, so only the name and the modules that it spares matter."""
     method = str(config.get("quant_method") or "an unnamed method") + (
         f" int{config['bits']}" if "bits" in config else ""
@@ -118,15 +120,15 @@ def _other_method(model: Model, config: dict[str, Any]) -> SchemeOf:
     spared = config.get("modules_to_not_convert")
     spared = [str(name).rpartition("*")[2] for name in spared] if isinstance(spared, list) else []
 
-    def scheme_of(index: int | None, module: str) -> Scheme:
+    def scheme_of(index: int | None, module: str) -> Quantisation:
         if index is None or any(name and name in f".{module}" for name in spared):
             return FLOAT
-        return Scheme(str((".experts." in module and model.get("expert_dtype")) or method)[:40])
+        return Quantisation(str((".experts." in module and model.get("expert_dtype")) or method)[:40])
 
     return scheme_of
 
 
-def _compressed_tensors(model: Model, config: dict[str, Any]) -> SchemeOf:
+def _compressed_tensors(model: Model, config: dict[str, Any]) -> QuantisationOf:
     """Each group gives a scheme to its `targets`: classes, names or `re:` patterns. `ignore` takes modules back out."""
     try:
         is_ignored = _matcher(config.get("ignore") or [])
@@ -136,7 +138,7 @@ def _compressed_tensors(model: Model, config: dict[str, Any]) -> SchemeOf:
         raise InputError("the config_groups of quantization_config are not as compressed-tensors writes them") from None
     prefixes = _NESTED_LAYERS if model.nested else _LAYERS
 
-    def scheme_of(index: int | None, module: str) -> Scheme:
+    def scheme_of(index: int | None, module: str) -> Quantisation:
         names = [f"{prefix}.{index}.{model.stored_name(module)}" for prefix in prefixes]
         if index is None or is_ignored(names):  # vllm-ascend never quantises the head by this config
             return FLOAT

@@ -11,7 +11,7 @@ from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.lanes import Elementwise, forms, lane_fields, name_and_form, require_own_mask
 from ascmm.simulator.memory import NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import Arguments, within
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.work import Compute
 
 MODES = ("NONE", "RINT", "FLOOR", "CEIL", "ROUND", "TRUNC", "ODD")  # in the order of RoundMode
@@ -43,7 +43,7 @@ class Cast(Elementwise):
     round_mode: int = within(0, len(MODES) - 1)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         tensors = operands[:2]
         if inline := INLINE_CAST.fullmatch(op.spelling):
             kinds = zip(tensors, inline.group(1, 2), strict=True)

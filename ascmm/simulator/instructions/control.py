@@ -6,7 +6,7 @@ from typing import Any
 from ascmm.hardware.architectures import CORE_KINDS, SCALAR
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.reading.instruction import Arguments, Instruction, within
-from ascmm.simulator.reading.ir import Operation, dtype_name
+from ascmm.simulator.reading.ir import IrOp, dtype_name
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Flag
@@ -23,7 +23,7 @@ class SetFlag(Instruction):
     event_id: int = within(0, 5)  # CANN reserves the other two
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         return Arguments(fields=operands, fixed=[op.words[0]])
 
     @property
@@ -65,7 +65,7 @@ class PipeBarrier(Instruction):
     pipe: str
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         return Arguments(fixed=[op.words[0].removeprefix("pipe_")])
 
     def describe(self) -> Work:
@@ -88,7 +88,7 @@ class SetAtomic(Instruction):
     dtype: str
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         return Arguments(fixed=[dtype_name(op.words[2].rstrip("}")) if op.name == "ascendc.set_atomic_add" else ""])
 
     def describe(self) -> Work:
@@ -106,7 +106,7 @@ class SetRowMajor(Instruction):
     enabled: int = within(0, 1)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         return Arguments(fields=operands)
 
     def describe(self) -> Work:
@@ -117,14 +117,14 @@ class SetRowMajor(Instruction):
 
 
 @lowers("ascendc.pipe")
-def _open_tpipe(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+def _open_tpipe(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     lowering.issue(op, SetAtomic, Arguments(fixed=[""]))
     for identifier in TPIPE_FLAGS:
         lowering.issue(op, SetFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
     lowering.endings["TPipe"] = _close_tpipe
 
 
-def _close_tpipe(lowering: Lowering, function: Operation) -> None:
+def _close_tpipe(lowering: Lowering, function: IrOp) -> None:
     for identifier in TPIPE_FLAGS:
         lowering.issue(function, WaitFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
     lowering.issue(function, PipeBarrier, Arguments(fixed=["all"]))

@@ -12,7 +12,7 @@ from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.lanes import REPEAT_BLOCKS, UINT16
 from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
 from ascmm.simulator.reading.instruction import Arguments, Instruction, transfer, within
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.running.core import POISON, Core
 from ascmm.simulator.work import Compute, Work
 
@@ -33,7 +33,7 @@ class Copy(Instruction):
     unit_bytes: ClassVar[int] = BLOCK_BYTES  # of the length, and of a gap in GM
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
         target, source, size, *more = operands
         if more:
             return None
@@ -116,7 +116,7 @@ class PaddedCopy(Copy):
     unit_bytes: ClassVar[int] = 1
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
         target, source, size, *padding = operands
         *switches, value = padding[0] if padding else ["0"] * 4
         if len(size) < 4 or len(switches) != 3:

@@ -7,7 +7,7 @@ from ascmm.hardware.architectures import SCALAR
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.control import PIPE_NAMES
 from ascmm.simulator.reading.instruction import Arguments, Instruction, within
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.work import CrossAwait, CrossSignal
 
 
@@ -27,7 +27,7 @@ class CrossCoreSetFlag(CrossCoreFlag):
     flag_id: int = within(0, 15)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         _, mode, pipe, *_ = op.words
         return Arguments(fields=operands, fixed=[pipe.removeprefix("pipe_"), int(mode)])
 
@@ -45,7 +45,7 @@ class CrossCoreWaitFlag(CrossCoreFlag):
     flag_id: int = within(0, 15)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         return Arguments(fields=operands)
 
     def describe(self) -> CrossAwait:

@@ -13,7 +13,7 @@ from ascmm.hardware.architectures import CUBE, FIXPIPE, MTE1, MTE2, SUM_FRACTAL_
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Tile
 from ascmm.simulator.reading.instruction import Arguments, Instruction, only, transfer, within
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import (
@@ -183,7 +183,7 @@ class Fill(Instruction):
     block_num: int = within(1, 32767)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         return Arguments(operands[:1], operands[1:], [float(FILL.findall(op.spelling)[0])])
 
     def describe(self) -> Move:
@@ -205,7 +205,7 @@ class Mmad(Instruction):
     cmatrix_init_val: int = within(0, 1)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         sums, *inputs, parameters = operands
         if op.spelling == MMAD_BF16:
             inputs = [tensor.as_type("bf16") for tensor in inputs]
@@ -271,7 +271,7 @@ class Fixpipe(Instruction):
     is_channel_split: int = only(0)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
         if op.spelling == FIXPIPE_BF16:
             out, sums, parameters = operands
             return Arguments([out.as_type("bf16"), sums], parameters)
@@ -310,14 +310,14 @@ class Fixpipe(Instruction):
 
 
 @lowers(SET_UNIT_FLAG)
-def _set_unit_flag(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+def _set_unit_flag(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     if "mmad_params" not in op.text:
         raise op.unsupported()
     operands[0][Mmad.position("unit_flag")] = operands[1]
 
 
 @lowers(*SET_QUANT_MODE)
-def _set_quant_mode(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+def _set_quant_mode(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     operands[0][Fixpipe.position("quant_pre")] = str(SET_QUANT_MODE[op.spelling])
 
 

@@ -11,7 +11,7 @@ from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.dataflow import UINT16, Nd2Nz
 from ascmm.simulator.memory import NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import Arguments, Instruction, only, within
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Move
@@ -25,7 +25,7 @@ class WideNd2Nz(Nd2Nz):
 
 
 @lowers("ascendc.data_copy_l2")
-def _wide_nd2nz(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
+def _wide_nd2nz(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     if "nd2nz_params" not in op.text:
         return NotImplemented
     _, rows, columns, *_ = fields = operands[2]

@@ -20,7 +20,7 @@ from ascmm.simulator.instructions.lanes import (
 )
 from ascmm.simulator.memory import NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import Arguments
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Compute
 
@@ -29,7 +29,7 @@ SHORTS = ("int16", "uint16")
 INTEGERS = (*SHORTS, "int32", "uint32")
 
 
-class Formula(NamedTuple):
+class LaneFunction(NamedTuple):
     takes: str  # "d" for the destination's old values, "t" for each source tensor, "s" for a scalar
     function: Callable[..., Any]
     dtypes: tuple[str, ...]
@@ -41,36 +41,36 @@ def _relu(x: np.ndarray) -> np.ndarray:
 
 
 FORMULAS = {
-    "add": Formula("tt", np.add, NUMBERS, "binary"),
-    "sub": Formula("tt", np.subtract, NUMBERS, "binary"),
-    "mul": Formula("tt", np.multiply, NUMBERS, "binary"),
-    "div": Formula("tt", np.divide, FLOATS, "divide"),
-    "max": Formula("tt", np.maximum, NUMBERS, "binary"),
-    "min": Formula("tt", np.minimum, NUMBERS, "binary"),
-    "and": Formula("tt", np.bitwise_and, SHORTS, "binary"),
-    "or": Formula("tt", np.bitwise_or, SHORTS, "binary"),
-    "add_relu": Formula("tt", lambda a, b: _relu(a + b), (*FLOATS, "int16"), "binary"),
-    "sub_relu": Formula("tt", lambda a, b: _relu(a - b), (*FLOATS, "int16"), "binary"),
-    "mul_add_dst": Formula("dtt", lambda d, a, b: a.astype(d.dtype) * b + d, FLOATS, "binary"),
-    "fused_mul_add": Formula("dtt", lambda d, a, b: a * d + b, FLOATS, "binary"),
-    "fused_mul_add_relu": Formula("dtt", lambda d, a, b: _relu(a * d + b), FLOATS, "binary"),
-    "adds": Formula("ts", np.add, NUMBERS, "unary"),
-    "muls": Formula("ts", np.multiply, NUMBERS, "unary"),
-    "maxs": Formula("ts", np.maximum, NUMBERS, "unary"),
-    "mins": Formula("ts", np.minimum, NUMBERS, "unary"),
-    "leaky_relu": Formula("ts", lambda x, slope: np.where(x >= 0, x, x * slope), FLOATS, "unary"),
-    "shift_left": Formula("ts", np.left_shift, INTEGERS, "unary"),
-    "shift_right": Formula("ts", np.right_shift, INTEGERS, "unary"),
-    "axpy": Formula("dts", lambda d, x, a: x.astype(d.dtype) * a + d, FLOATS, "binary"),
-    "abs": Formula("t", np.abs, FLOATS, "unary"),
-    "relu": Formula("t", _relu, (*FLOATS, "int32"), "unary"),
-    "not": Formula("t", np.invert, SHORTS, "unary"),
-    "exp": Formula("t", np.exp, FLOATS, "exp"),
-    "ln": Formula("t", np.log, FLOATS, "exp"),
-    "sqrt": Formula("t", np.sqrt, FLOATS, "exp"),
-    "rsqrt": Formula("t", lambda x: 1 / np.sqrt(x), FLOATS, "unary"),
-    "reciprocal": Formula("t", np.reciprocal, FLOATS, "unary"),
-    "duplicate": Formula("s", lambda value: value, MOVABLE, "unary"),
+    "add": LaneFunction("tt", np.add, NUMBERS, "binary"),
+    "sub": LaneFunction("tt", np.subtract, NUMBERS, "binary"),
+    "mul": LaneFunction("tt", np.multiply, NUMBERS, "binary"),
+    "div": LaneFunction("tt", np.divide, FLOATS, "divide"),
+    "max": LaneFunction("tt", np.maximum, NUMBERS, "binary"),
+    "min": LaneFunction("tt", np.minimum, NUMBERS, "binary"),
+    "and": LaneFunction("tt", np.bitwise_and, SHORTS, "binary"),
+    "or": LaneFunction("tt", np.bitwise_or, SHORTS, "binary"),
+    "add_relu": LaneFunction("tt", lambda a, b: _relu(a + b), (*FLOATS, "int16"), "binary"),
+    "sub_relu": LaneFunction("tt", lambda a, b: _relu(a - b), (*FLOATS, "int16"), "binary"),
+    "mul_add_dst": LaneFunction("dtt", lambda d, a, b: a.astype(d.dtype) * b + d, FLOATS, "binary"),
+    "fused_mul_add": LaneFunction("dtt", lambda d, a, b: a * d + b, FLOATS, "binary"),
+    "fused_mul_add_relu": LaneFunction("dtt", lambda d, a, b: _relu(a * d + b), FLOATS, "binary"),
+    "adds": LaneFunction("ts", np.add, NUMBERS, "unary"),
+    "muls": LaneFunction("ts", np.multiply, NUMBERS, "unary"),
+    "maxs": LaneFunction("ts", np.maximum, NUMBERS, "unary"),
+    "mins": LaneFunction("ts", np.minimum, NUMBERS, "unary"),
+    "leaky_relu": LaneFunction("ts", lambda x, slope: np.where(x >= 0, x, x * slope), FLOATS, "unary"),
+    "shift_left": LaneFunction("ts", np.left_shift, INTEGERS, "unary"),
+    "shift_right": LaneFunction("ts", np.right_shift, INTEGERS, "unary"),
+    "axpy": LaneFunction("dts", lambda d, x, a: x.astype(d.dtype) * a + d, FLOATS, "binary"),
+    "abs": LaneFunction("t", np.abs, FLOATS, "unary"),
+    "relu": LaneFunction("t", _relu, (*FLOATS, "int32"), "unary"),
+    "not": LaneFunction("t", np.invert, SHORTS, "unary"),
+    "exp": LaneFunction("t", np.exp, FLOATS, "exp"),
+    "ln": LaneFunction("t", np.log, FLOATS, "exp"),
+    "sqrt": LaneFunction("t", np.sqrt, FLOATS, "exp"),
+    "rsqrt": LaneFunction("t", lambda x: 1 / np.sqrt(x), FLOATS, "unary"),
+    "reciprocal": LaneFunction("t", np.reciprocal, FLOATS, "unary"),
+    "duplicate": LaneFunction("s", lambda value: value, MOVABLE, "unary"),
 }
 WIDENING = {"axpy", "mul_add_dst"}  # these also add products of fp16 to fp32
 ACCUMULATING = {"add", "sub", "mul", "max", "min", "add_relu", "sub_relu"}
@@ -81,7 +81,7 @@ class Arithmetic(Elementwise):
     ir_names = forms(*FORMULAS)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
         name, form = name_and_form(op)
         takes = FORMULAS[name].takes
         tensors = 1 + takes.count("t")

@@ -17,7 +17,7 @@ from ascmm.hardware.architectures import VECTOR
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Place
 from ascmm.simulator.reading.instruction import Instruction, within
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Compute
 
@@ -223,12 +223,12 @@ def forms(*names: str) -> tuple[str, ...]:
     return tuple(f"ascendc.{name}_{suffix}" for name in names for suffix in FORMS)
 
 
-def name_and_form(op: Operation) -> tuple[str, str]:
+def name_and_form(op: IrOp) -> tuple[str, str]:
     name, _, suffix = op.name.removeprefix("ascendc.").rpartition("_")
     return name, FORMS[suffix]
 
 
-def require_own_mask(op: Operation) -> None:
+def require_own_mask(op: IrOp) -> None:
     if "isSetMask" not in op.text:
         raise Unsupported(f"{op.name} with is_set_mask=False ({op.location})")
 

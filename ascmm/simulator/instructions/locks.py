@@ -6,7 +6,7 @@ from typing import Any
 
 from ascmm.simulator.instructions.control import PIPE_NAMES
 from ascmm.simulator.reading.instruction import Arguments, Instruction, within
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Await, Signal, Work
@@ -40,12 +40,12 @@ class Unlock(Lock):
 
 
 @lowers(LOCK, UNLOCK)
-def _lock(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+def _lock(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     pipe, lock = _pipe_and_lock(op)
     uses = (_pipe_and_lock(other) for other in lowering.function.walk() if other.name == LOCK)
     others = tuple(sorted({user for user, its_lock in uses if its_lock == lock} - {pipe}))
     lowering.issue(op, Lock if op.name == LOCK else Unlock, Arguments(fixed=[pipe, others, lock]))
 
 
-def _pipe_and_lock(op: Operation) -> tuple[str, int]:
+def _pipe_and_lock(op: IrOp) -> tuple[str, int]:
     return PIPE_NAMES[op.words[0].removeprefix("pipe_")], int(op.words[1])

@@ -16,7 +16,7 @@ from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.control import SetFlag, WaitFlag
 from ascmm.simulator.memory import Place
 from ascmm.simulator.reading.instruction import Instruction, within
-from ascmm.simulator.reading.ir import Operation, element_type
+from ascmm.simulator.reading.ir import IrOp, element_type
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.reading.statements import Invoke, Tensor
 from ascmm.simulator.reading.tensors import MEMORIES
@@ -56,7 +56,7 @@ class Slot:
 
 
 @dataclass
-class Ring:
+class SlotRing:
     slots: deque[Slot]  # the next to hand out comes first
     filled: deque[tuple[Slot, int]] = field(default_factory=deque)  # each with the id of its flag
 
@@ -68,7 +68,7 @@ class TPipe:
         self.returned: int | None = None  # by the latest call
         self._machine = machine
         self._used_bytes = 0
-        self._rings: dict[Queue, Ring] = {}
+        self._rings: dict[Queue, SlotRing] = {}
         self._taken: dict[str, set[int]] = defaultdict(set)
 
     def init_buffer(self, location: str, queue: Queue, count: int, size_bytes: int) -> None:
@@ -78,7 +78,7 @@ class TPipe:
         self._used_bytes += count * size_bytes
         if self._used_bytes > (room := self._machine.call.chip.vector.memories["UB"].size_bytes):
             raise Fault(location, f"overflow: the buffers take {self._used_bytes} bytes of UB, which has {room}")
-        self._rings[queue] = Ring(deque(Slot(start + index * size_bytes, size_bytes) for index in range(count)))
+        self._rings[queue] = SlotRing(deque(Slot(start + index * size_bytes, size_bytes) for index in range(count)))
 
     def get_tensor(self, location: str, queue: Queue) -> int:
         return self._ring(location, queue).slots[0].address
@@ -129,7 +129,7 @@ class TPipe:
             for slot in ring.slots:
                 self._reclaim(location, queue, slot)
 
-    def _ring(self, location: str, queue: Queue) -> Ring:
+    def _ring(self, location: str, queue: Queue) -> SlotRing:
         if queue not in self._rings:
             raise Fault(location, "this queue or buffer has had no init_buffer")
         return self._rings[queue]
@@ -172,14 +172,14 @@ def _run(method: Callable[..., int | None], location: str, subject: Any, machine
     machine.tpipe.returned = method(machine.tpipe, location, *subject, *arguments)
 
 
-def _call(lowering: Lowering, op: Operation, method: Callable[..., Any], subject: list[Any], *arguments: str) -> str:
+def _call(lowering: Lowering, op: IrOp, method: Callable[..., Any], subject: list[Any], *arguments: str) -> str:
     """Call a method of the core's `TPipe`, and give its result."""
     lowering.add(Invoke(partial(_run, method, op.location, subject), [lowering.whole(each) for each in arguments]))
     return lowering.assign("machine.tpipe.returned")
 
 
 @lowers("ascendc.queue", "ascendc.tbuf", "ascendc.que_bind")
-def _declare(lowering: Lowering, op: Operation, operands: list[Any]) -> Queue | None:
+def _declare(lowering: Lowering, op: IrOp, operands: list[Any]) -> Queue | None:
     """None for one that is not modelled. Only its use is refused, as PyAsc declares an unused TQueBind for a TBuf."""
     position, *rest = (word.strip("<>") for word in op.words[1:])
     if op.name == "ascendc.tbuf" and MEMORIES.get(position) == "UB":
@@ -189,7 +189,7 @@ def _declare(lowering: Lowering, op: Operation, operands: list[Any]) -> Queue | 
     return None
 
 
-def _queue(lowering: Lowering, op: Operation, operand: int) -> Queue:
+def _queue(lowering: Lowering, op: IrOp, operand: int) -> Queue:
     if (queue := lowering.values[op.values[operand]]) is None:
         declaration = lowering.makers[op.values[operand]]
         raise Unsupported(f"the queue or buffer {declaration.name}{declaration.text.strip(' :')} ({op.location})")
@@ -197,25 +197,25 @@ def _queue(lowering: Lowering, op: Operation, operand: int) -> Queue:
 
 
 @lowers("ascendc.pipe.init_queue", "ascendc.pipe.init_buffer")
-def _init_buffer(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+def _init_buffer(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     *count, size_bytes = operands[2:]
     _call(lowering, op, TPipe.init_buffer, [_queue(lowering, op, 1)], *(count or ["1"]), size_bytes)
     # The waits for freed buffers come before the barrier with which a TPipe ends.
     lowering.endings = {"TQue": _destroy, **lowering.endings}
 
 
-def _destroy(lowering: Lowering, function: Operation) -> None:
+def _destroy(lowering: Lowering, function: IrOp) -> None:
     _call(lowering, function, TPipe.destroy, [])
 
 
 @lowers("ascendc.tbuf.get_tensor", "ascendc.que_bind.alloc_tensor", "ascendc.que_bind.deque_tensor")
-def _take(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
+def _take(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
     address = _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [_queue(lowering, op, 0)])
     return Tensor(Place("UB", element_type(op)), address)
 
 
 @lowers("ascendc.que_bind.enque_tensor", "ascendc.que_bind.free_tensor")
-def _give(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+def _give(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     queue, tensor = _queue(lowering, op, 0), operands[1]
     if not queue.depth:
         raise Unsupported(f"{op.name} on a TBuf ({op.location})")
@@ -223,5 +223,5 @@ def _give(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
 
 
 @lowers("ascendc.pipe.fetch_event_id", "ascendc.pipe.alloc_event_id")
-def _event_id(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+def _event_id(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     return _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [op.words[1]])

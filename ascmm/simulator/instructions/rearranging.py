@@ -24,7 +24,7 @@ from ascmm.simulator.instructions.lanes import (
 )
 from ascmm.simulator.memory import NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import Arguments, Instruction, within
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Compute
 
@@ -40,7 +40,7 @@ class Brcb(Instruction):
     dst_rep_stride: int = within(0, UINT16)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         target, source, repeats, strides = operands
         return Arguments([target, source], [repeats, *strides])
 
@@ -68,7 +68,7 @@ class Gather(Lanewise):
     dst_rep_stride: int = within(0, UINT16)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         (name, form), (target, source, offsets, base, *walk) = name_and_form(op), operands
         if form != "count":
             walk = [*walk[:-1], ["1", walk[-1]]]
@@ -113,7 +113,7 @@ class MaskedCopy(Elementwise):
     src0_rep_stride: int = within(0, 4095)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
         target, source, *walk, sets_mask = operands
         form = "mask" if len(walk) == 3 else "bits"  # the ends of its two names are the other way round
         return Arguments([target, source], lane_fields(form, walk), ["copy", form]) if sets_mask == "1" else None
@@ -137,7 +137,7 @@ class Transpose(Instruction):
     routes: ClassVar = {("UB", "UB")}
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         return Arguments(operands)
 
     def __post_init__(self) -> None:

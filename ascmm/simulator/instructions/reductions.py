@@ -22,7 +22,7 @@ from ascmm.simulator.instructions.lanes import (
 )
 from ascmm.simulator.memory import NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import Arguments, within
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Compute
 
@@ -82,7 +82,7 @@ class ReduceRepeats(Reduction):
     order: int = within(VALUE_INDEX, ONLY_INDEX)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         name, form = name_and_form(op)
         *walk, dst_rep_stride, src_blk_stride, src_rep_stride = operands[2:]
         if not name.startswith("block"):
@@ -123,7 +123,7 @@ class ReduceAll(Reduction):
     ir_names = tuple(f"ascendc.reduce_{fold}_l2" for fold in FOLDS)
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
         (name, form), (count, *with_index) = name_and_form(op), operands[3:]
         if with_index not in ([], ["0"]):
             return None

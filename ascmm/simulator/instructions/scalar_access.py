@@ -12,7 +12,7 @@ from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile
 from ascmm.simulator.reading.instruction import Arguments, Instruction
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.reading.parameters import scalar
 from ascmm.simulator.reading.tensors import element
@@ -56,7 +56,7 @@ class SetValue(GetValue):
 
 
 @lowers("ascendc.global_tensor.get_value", "ascendc.local_tensor.get_value")
-def _get_value(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+def _get_value(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     tensor = element(lowering, operands[0], lowering.whole(operands[1]))
     lowering.issue(op, GetValue, Arguments([tensor]))
     peek = lowering.name_of(partial(_peek, op.location, tensor.place))
@@ -64,7 +64,7 @@ def _get_value(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
 
 
 @lowers("ascendc.global_tensor.set_value", "ascendc.local_tensor.set_value")
-def _set_value(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+def _set_value(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     tensor, index, value = operands
     lowering.issue(op, SetValue, Arguments([element(lowering, tensor, lowering.whole(index))], scalars=[value]))
 

@@ -9,7 +9,7 @@ from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Unsupported
 from ascmm.simulator.matmul_api import model, schedule
 from ascmm.simulator.memory import Place
-from ascmm.simulator.reading.ir import Operation, dtype_name
+from ascmm.simulator.reading.ir import IrOp, dtype_name
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.reading.statements import Invoke, Tensor
 from ascmm.simulator.running.core import Core
@@ -28,7 +28,7 @@ EXPANSIONS: dict[type[Machine], Callable[[Any, model.Region], None]] = {
 
 
 @lowers("ascendc.construct")
-def _template(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
+def _template(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     if not op.words[0].startswith("!ascendc.matmul<"):
         return NotImplemented
     types = re.findall(r"(\w+), (\d) : i32, (\w+), (true|false)", op.text)
@@ -46,11 +46,11 @@ def _template(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
 
 
 @lowers("ascendc.regist_matmul_obj", *(f"ascendc.matmul.{method}" for method in METHODS))
-def _method(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+def _method(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     lowering.add(_invocation(op, operands))
 
 
-def _invocation(op: Operation, operands: list[Any]) -> Invoke:
+def _invocation(op: IrOp, operands: list[Any]) -> Invoke:
     function: Callable[..., None]
     match op.name.removeprefix("ascendc.").removeprefix("matmul."), operands[1:]:
         case "regist_matmul_obj", [_, template, *tiling]:

@@ -85,7 +85,7 @@ def probe_region(probe: Probe, region: Region) -> None:
     template, tiling, tile = region.matmul.template, region.matmul.tiling, region.tile(0, 0)
     panel_depth = tiling["baseK"] * max(tiling["stepKa"], tiling["stepKb"])
     panels = ceil_div(tiling["singleCoreK"], panel_depth)
-    k = probe.seat.block % panels * panel_depth if template.mdl and template.k_reorder else 0
+    k = probe.core_id.block % panels * panel_depth if template.mdl and template.k_reorder else 0
     for name in ("x", "weight"):
         feed = _feed(region, name, tile, 0, 0)
         offset = k if feed.layout == "nk" else k * feed.pitch

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.simulator.call import Call, Seat
+from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.memory import Buffer, Tile
 from ascmm.simulator.proof.exchange import Store
-from ascmm.simulator.proof.outline import IterateAll, Path, Step, Stretch
-from ascmm.simulator.proof.survey import Inconclusive, Survey, Walked
+from ascmm.simulator.proof.outline import IterateAll, Path, PlacedInstruction, TileTrace
+from ascmm.simulator.proof.survey import HazardScan, Inconclusive, Walked
 from ascmm.simulator.running.core import POISON, Core
 from ascmm.simulator.running.hazards import Hazards, Span, view
 from ascmm.simulator.work import Transfer
@@ -45,7 +45,7 @@ class Source(NamedTuple):
 class Formula:
     """The steps of one core that a tile's values depend on. The last one stores it."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[PlacedInstruction, ...]
     atomic_dtype: str | None
     kind: str  # of that core
     sources: tuple[tuple[int, tuple[Source, ...]], ...] = ()  # of each read of a workspace, by its place among `own`
@@ -83,8 +83,8 @@ class Derivation:
 
 
 def derive(call: Call, blocks: Iterable[int], workspaces: Collection[int] = ()) -> Iterator[Derivation]:
-    """How each tile of these blocks comes about, but for those in workspaces. Looks for hazards, as a `Survey` does."""
-    survey = Survey(call, workspaces)
+    """How each tile of these blocks comes about, but for those in workspaces. Scans for hazards too."""
+    survey = HazardScan(call, workspaces)
     slicer = _Slicer(survey)
     for walked in survey.walk(blocks):
         yield from (each for each in slicer.derivations(walked) if each.formula.own[-1].argument not in workspaces)
@@ -98,8 +98,8 @@ class Runner:
         self._stored = lru_cache(maxsize=16)(self._store)  # the pieces of one tile share their source
 
     def run(self, formula: Formula, addresses: Iterable[int]) -> list[Tile]:
-        seat = next(seat for seat in self._call.seats(0) if seat.kind == formula.kind)
-        core, global_addresses = Core(self._call, seat, None), self._deliver(formula, iter(addresses))
+        core_id = next(core_id for core_id in self._call.core_ids(0) if core_id.kind == formula.kind)
+        core, global_addresses = Core(self._call, core_id, None), self._deliver(formula, iter(addresses))
         core.hazards, core.atomic_dtype = _Unwatched(core.kind), formula.atomic_dtype
         self.steps_run += len(formula.steps)
         with np.errstate(all="ignore"):
@@ -147,7 +147,7 @@ class _Unwatched(Hazards):
 class _Slice:
     """The steps of a path that matter, the positions of their GM addresses, and what they need from earlier paths."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[PlacedInstruction, ...]
     positions: list[int]
     needs: Needs
 
@@ -163,14 +163,14 @@ class _Origin(NamedTuple):
     slices: tuple[_Slice, ...] = ()
     addresses: tuple[Any, ...] = ()  # each a number, or a `_Read`
 
-    def then(self, piece: _Slice, stretch: Stretch) -> "_Origin":
+    def then(self, piece: _Slice, stretch: TileTrace) -> "_Origin":
         if not piece.steps:
             return self
         return _Origin((*self.slices, piece), (*self.addresses, *map(stretch.addresses.__getitem__, piece.positions)))
 
 
 class _Slicer:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: HazardScan) -> None:
         self._footprints = survey.footprints
         memories = (each for kind in survey.call.chip.design.core_kinds.values() for each in kind.memories.items())
         self._sizes = {name: each.size_bytes // BLOCK_BYTES for name, each in memories}
@@ -181,29 +181,29 @@ class _Slicer:
         )
 
     def derivations(self, walked: Walked) -> Iterator[Derivation]:
-        for (seat, index), reads in walked.deliveries.items():
-            addresses: list[Any] = walked.stretches[seat][index].addresses
+        for (core_id, index), reads in walked.deliveries.items():
+            addresses: list[Any] = walked.stretches[core_id][index].addresses
             for position, stores in reads.items():
                 addresses[position] = _Read(addresses[position], stores)
-        known: dict[Seat, dict[tuple[int, Needs], _Origin]] = {seat: {} for seat in walked.stretches}
+        known: dict[CoreId, dict[tuple[int, Needs], _Origin]] = {core_id: {} for core_id in walked.stretches}
 
         @cache
-        def derivation(seat: Seat, index: int) -> Derivation:
-            stretches = walked.stretches[seat]
-            stretch, atomic_dtype = stretches[index], walked.states[seat][index].atomic_dtype
+        def derivation(core_id: CoreId, index: int) -> Derivation:
+            stretches = walked.stretches[core_id]
+            stretch, atomic_dtype = stretches[index], walked.states[core_id][index].atomic_dtype
             assert stretch.tile
             own = self._slice(stretch.path, None)
-            slices, addresses = self._origin(stretches, index, own.needs, known[seat]).then(own, stretch)
+            slices, addresses = self._origin(stretches, index, own.needs, known[core_id]).then(own, stretch)
             sources, addresses = _substitute(addresses, derivation) if walked.deliveries else ((), addresses)
-            formula = self._formula(slices, atomic_dtype, seat.kind, sources)
+            formula = self._formula(slices, atomic_dtype, core_id.kind, sources)
             return Derivation(walked.block, stretch.tile, formula, addresses)
 
-        for seat, stretches in walked.stretches.items():
-            yield from (derivation(seat, index) for index, stretch in enumerate(stretches) if stretch.tile)
+        for core_id, stretches in walked.stretches.items():
+            yield from (derivation(core_id, index) for index, stretch in enumerate(stretches) if stretch.tile)
         derivation.cache_clear()
 
     def _origin(
-        self, stretches: list[Stretch], index: int, needs: Needs, known: dict[tuple[int, Needs], _Origin]
+        self, stretches: list[TileTrace], index: int, needs: Needs, known: dict[tuple[int, Needs], _Origin]
     ) -> _Origin:
         """The earlier steps that left what the stretch at `index` needs: a prefetched panel, or one that is kept."""
         trail = []
@@ -240,7 +240,9 @@ class _Slicer:
         )
 
 
-def _substitute(addresses: Iterable[Any], derivation: Callable[[Seat, int], Derivation]) -> tuple[Any, tuple[int, ...]]:
+def _substitute(
+    addresses: Iterable[Any], derivation: Callable[[CoreId, int], Derivation]
+) -> tuple[Any, tuple[int, ...]]:
     """A formula's `sources`, and the addresses of its `accesses`."""
     sources, outside = [], list[int]()
     for place, read in enumerate(addresses):

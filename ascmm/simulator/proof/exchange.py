@@ -8,15 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ascmm.simulator.call import Seat
+from ascmm.simulator.call import CoreId
 from ascmm.simulator.flags import CrossCoreFlags
-from ascmm.simulator.proof.outline import Path, Stretch
+from ascmm.simulator.proof.outline import Path, TileTrace
 from ascmm.simulator.running.blocks import MOST_SETS
 from ascmm.simulator.work import CUBE_AND_VECTORS, CrossAwait, CrossSignal, Transfer, Work
 
 # For a core and a pipe, the number of its latest copy that has finished. For a core and a flag, its waits so far.
-Clock = dict[tuple[Seat, str | int], int]
-Store = tuple[Seat, int]  # the index of a core's stretch
+Clock = dict[tuple[CoreId, str | int], int]
+Store = tuple[CoreId, int]  # the index of a core's stretch
 
 
 class Doubt(Exception):
@@ -29,7 +29,7 @@ class Use(NamedTuple):
     argument: int
     start: int
     end: int
-    pipe: tuple[Seat, str]
+    pipe: tuple[CoreId, str]
     writes: bool
 
 
@@ -58,17 +58,17 @@ def events_of(path: Path, workspaces: Collection[int]) -> list[Event]:
 class Exchange:
     """Of one block. Raises `Doubt`, or `Fault` for a deadlock."""
 
-    def __init__(self, stretches: Mapping[Seat, Sequence[Stretch]], events: Callable[[Path], list[Event]]) -> None:
+    def __init__(self, stretches: Mapping[CoreId, Sequence[TileTrace]], events: Callable[[Path], list[Event]]) -> None:
         # For a stretch, by the position of each read of a workspace: the stores that it finds there.
         self.deliveries: dict[Store, dict[int, list[Store]]] = defaultdict(dict)
         self._events = events
         self._flags = CrossCoreFlags[Clock](list(stretches), _latest)
-        self._sets = Counter[tuple[Seat, int]]()
-        self._pipes: dict[tuple[Seat, int], str] = {}  # that set each flag
+        self._sets = Counter[tuple[CoreId, int]]()
+        self._pipes: dict[tuple[CoreId, int], str] = {}  # that set each flag
         self._last: dict[Use, tuple[int, Store]] = {}
         self._overlapping: dict[Use, list[Use]] = {}
         self._copies = 0
-        self._flags.run({seat: self._follow(seat, each) for seat, each in stretches.items()})
+        self._flags.run({core_id: self._follow(core_id, each) for core_id, each in stretches.items()})
         if any(self._flags.counters.values()) or any(self._flags.unmatched.values()):
             raise Doubt("a cross-core flag is left set")
 
@@ -78,30 +78,30 @@ class Exchange:
             own = [use for use in self._last if use.argument == argument]
             yield argument, min(use.start for use in own), max(use.end for use in own)
 
-    def _follow(self, seat: Seat, stretches: Sequence[Stretch]) -> Iterator[CrossAwait]:
+    def _follow(self, core_id: CoreId, stretches: Sequence[TileTrace]) -> Iterator[CrossAwait]:
         clock: Clock = {}
         for index, (path, addresses, _) in enumerate(stretches):
             for work, position, writes in self._events(path):
                 if isinstance(work, Transfer):
                     start = addresses[position]
                     end = start + (work.rows - 1) * work.pitch_bytes + work.row_bytes
-                    self._copy(Use(work.argument, start, end, (seat, work.pipe), writes), clock, index, position)
+                    self._copy(Use(work.argument, start, end, (core_id, work.pipe), writes), clock, index, position)
                 elif isinstance(work, CrossSignal):
-                    self._set(seat, work, clock)
+                    self._set(core_id, work, clock)
                 elif isinstance(work, CrossAwait):
                     yield work
-                    clock = _latest(clock, self._flags.take(seat, work.flag))
-                    clock[seat, work.flag] = clock.get((seat, work.flag), 0) + 1
+                    clock = _latest(clock, self._flags.take(core_id, work.flag))
+                    clock[core_id, work.flag] = clock.get((core_id, work.flag), 0) + 1
 
-    def _set(self, seat: Seat, signal: CrossSignal, clock: Clock) -> None:
-        key = seat, signal.flag
+    def _set(self, core_id: CoreId, signal: CrossSignal, clock: Clock) -> None:
+        key = core_id, signal.flag
         if signal.mode != CUBE_AND_VECTORS or self._pipes.setdefault(key, signal.pipe) != signal.pipe:
             raise Doubt("a cross-core flag has another mode, or comes from two pipes")
         self._sets[key] += 1
-        for waiter in self._flags.parties(seat, signal.mode)[1]:
+        for waiter in self._flags.parties(core_id, signal.mode)[1]:
             if self._sets[key] - clock.get((waiter, signal.flag), 0) > MOST_SETS:
                 raise Doubt("a cross-core flag's counter may overflow")
-        self._flags.set(seat, signal, clock | {(seat, signal.pipe): self._copies})
+        self._flags.set(core_id, signal, clock | {(core_id, signal.pipe): self._copies})
 
     def _copy(self, use: Use, clock: Clock, index: int, position: int) -> None:
         earlier = [(*self._last[other], other) for other in self._others(use) if other in self._last]

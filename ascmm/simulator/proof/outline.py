@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
-from ascmm.simulator.call import Call, Machine, Seat
+from ascmm.simulator.call import Call, CoreId, Machine
 from ascmm.simulator.matmul_api import calls, model
 from ascmm.simulator.matmul_api.model import MatmulState, Operand, Region, Template
 from ascmm.simulator.memory import Place, Tile
@@ -42,7 +42,7 @@ class IterateAll:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class PlacedInstruction:
     """An instruction with its addresses on the chip. None stands for one in GM."""
 
     instruction: Instruction | IterateAll
@@ -60,10 +60,10 @@ class Step:
 class Path:
     """The steps from one store up to and including the next, or to the kernel's end."""
 
-    steps: tuple[Step, ...]
+    steps: tuple[PlacedInstruction, ...]
 
 
-class Stretch(NamedTuple):
+class TileTrace(NamedTuple):
     """One run of a path, with the GM addresses of its steps in order. The last of a block stores no tile."""
 
     path: Path
@@ -71,15 +71,15 @@ class Stretch(NamedTuple):
     tile: Tile | None
 
 
-def outline(call: Call, blocks: Iterable[int]) -> Iterator[tuple[int, dict[Seat, list[Stretch]]]]:
+def outline(call: Call, blocks: Iterable[int]) -> Iterator[tuple[int, dict[CoreId, list[TileTrace]]]]:
     """Each of these blocks, with the stretches of each of its cores."""
     paths = _Paths()
     for block in blocks:
-        outliners = [_Outliner(call, seat, paths) for seat in call.seats(block)]
+        outliners = [_Outliner(call, core_id, paths) for core_id in call.core_ids(block)]
         for outliner in outliners:
             call.program.outline(outliner)
             outliner.cut(None)
-        yield block, {outliner.seat: outliner.stretches for outliner in outliners}
+        yield block, {outliner.core_id: outliner.stretches for outliner in outliners}
 
 
 class _Paths:
@@ -88,10 +88,10 @@ class _Paths:
     def __init__(self) -> None:
         self.loops: dict[Hashable, tuple[Any, Path]] = {}
         self.of = cache(self._path)
-        self._step = cache(lambda make, fields, addresses: Step(make(*fields), addresses))
+        self._step = cache(lambda make, fields, addresses: PlacedInstruction(make(*fields), addresses))
 
     def _path(self, entries: tuple[Any, ...]) -> Path:
-        steps: list[Step] = []
+        steps: list[PlacedInstruction] = []
         for entry in entries:
             steps += entry.steps if isinstance(entry, Path) else [self._step(*entry)]
         return Path(tuple(steps))
@@ -100,9 +100,9 @@ class _Paths:
 class _Outliner(Machine):
     """The translated kernel appends to `entries` and `addresses` itself, since that is where the time goes."""
 
-    def __init__(self, call: Call, seat: Seat, paths: _Paths) -> None:
-        super().__init__(call, seat)
-        self.stretches: list[Stretch] = []
+    def __init__(self, call: Call, core_id: CoreId, paths: _Paths) -> None:
+        super().__init__(call, core_id)
+        self.stretches: list[TileTrace] = []
         self.entries: list[Any] = []
         self.addresses: list[int] = []
         self._paths = paths
@@ -131,7 +131,7 @@ class _Outliner(Machine):
             self.cut(region.tile(0, 0)._replace(rows=rows, columns=columns))
 
     def cut(self, tile: Tile | None) -> None:
-        self.stretches.append(Stretch(self._paths.of(tuple(self.entries)), self.addresses, tile))
+        self.stretches.append(TileTrace(self._paths.of(tuple(self.entries)), self.addresses, tile))
         self.entries, self.addresses = [], []
 
 

@@ -13,12 +13,12 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from ascmm.simulator.call import Call, Seat
+from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.dataflow import Mmad
 from ascmm.simulator.matmul_api import model
 from ascmm.simulator.proof.exchange import Doubt, Exchange, Store, events_of
-from ascmm.simulator.proof.outline import IterateAll, Path, Step, Stretch, outline
+from ascmm.simulator.proof.outline import IterateAll, Path, PlacedInstruction, TileTrace, outline
 from ascmm.simulator.running.blocks import execute
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Hazards, Span
@@ -54,8 +54,8 @@ class Walked(NamedTuple):
     """A block."""
 
     block: int
-    stretches: dict[Seat, list[Stretch]]
-    states: dict[Seat, list[State]]  # after each stretch
+    stretches: dict[CoreId, list[TileTrace]]
+    states: dict[CoreId, list[State]]  # after each stretch
     deliveries: Mapping[Store, Mapping[int, list[Store]]]  # as `Exchange` has them
 
 
@@ -64,16 +64,16 @@ def find_hazards(call: Call, blocks: Iterable[int], workspaces: Collection[int] 
 
     `workspaces` are the pointer arguments through which cores pass data.
     """
-    for _ in Survey(call, workspaces).walk(blocks):
+    for _ in HazardScan(call, workspaces).walk(blocks):
         pass
 
 
-class Survey:
+class HazardScan:
     def __init__(self, call: Call, workspaces: Collection[int]) -> None:
         self.call, self._workspaces = call, workspaces
-        self.footprints: dict[Step, Footprint] = {}
+        self.footprints: dict[PlacedInstruction, Footprint] = {}
         self._events = cache(partial(events_of, workspaces=workspaces))
-        cores = {seat.kind: Core(call, seat, ()) for seat in call.seats(0)}
+        cores = {core_id.kind: Core(call, core_id, ()) for core_id in call.core_ids(0)}
         self._starts = {
             kind: State((), core.hazards, core.atomic_dtype, core.row_major) for kind, core in cores.items()
         }
@@ -85,7 +85,7 @@ class Survey:
         """Raises `Fault`, for bounds only at the end."""
         for block, stretches in outline(self.call, blocks):
             try:
-                states = {seat: list(self._states_of(seat, each)) for seat, each in stretches.items()}
+                states = {core_id: list(self._states_of(core_id, each)) for core_id, each in stretches.items()}
                 exchange = Exchange(stretches, self._events)
             except (Fault, Doubt) as suspicion:
                 self._confirm([block], str(suspicion))
@@ -109,15 +109,15 @@ class Survey:
         execute(self.call, blocks, ())
         raise Inconclusive(suspicion)
 
-    def _states_of(self, seat: Seat, stretches: list[Stretch]) -> Iterator[State]:
-        state = self._starts[seat.kind]
+    def _states_of(self, core_id: CoreId, stretches: list[TileTrace]) -> Iterator[State]:
+        state = self._starts[core_id.kind]
         for stretch in stretches:
             if stretch.path not in state.successors:
-                state.successors[stretch.path] = self._run(seat, state, stretch)
+                state.successors[stretch.path] = self._run(core_id, state, stretch)
             yield (state := state.successors[stretch.path])
 
-    def _run(self, seat: Seat, state: State, stretch: Stretch) -> State:
-        core = Core(self.call, seat, ())
+    def _run(self, core_id: CoreId, state: State, stretch: TileTrace) -> State:
+        core = Core(self.call, core_id, ())
         core.hazards, core.atomic_dtype, core.row_major = deepcopy(state.hazards), state.atomic_dtype, state.row_major
         global_addresses = iter(stretch.addresses)
         with np.errstate(all="ignore"):
@@ -125,10 +125,10 @@ class Survey:
                 self._run_step(core, step, step.bind(global_addresses))
         if stretch.tile is None:
             core.finish()
-        history, modes = (*state.history, stretch.path)[-HISTORY[seat.kind] :], (core.atomic_dtype, core.row_major)
+        history, modes = (*state.history, stretch.path)[-HISTORY[core_id.kind] :], (core.atomic_dtype, core.row_major)
         return self._states.setdefault((history, core.hazards.raised, modes), State(history, core.hazards, *modes))
 
-    def _run_step(self, core: Core, step: Step, addresses: Sequence[int]) -> None:
+    def _run_step(self, core: Core, step: PlacedInstruction, addresses: Sequence[int]) -> None:
         instruction = step.instruction
         if isinstance(instruction, IterateAll):
             model.compute(core, instruction.region(addresses))
@@ -144,7 +144,7 @@ class Survey:
             reads = [span for span, writes in accesses if adds or not writes]
             self.footprints[step] = Footprint(reads, [span for span, writes in accesses if writes])
 
-    def _note_extremes(self, stretches: list[Stretch]) -> None:
+    def _note_extremes(self, stretches: list[TileTrace]) -> None:
         runs: dict[Path, list[list[int]]] = {}
         for stretch in stretches:
             runs.setdefault(stretch.path, []).append(stretch.addresses)
@@ -153,7 +153,7 @@ class Survey:
             self._extremes[path] = np.array([table.min(0), table.max(0)])
 
     def _check_bounds(self) -> None:
-        core = Core(self.call, self.call.seats(0)[0], ())
+        core = Core(self.call, self.call.core_ids(0)[0], ())
         core.atomic_dtype = ""
         for path, extremes in self._extremes.items():
             for global_addresses in map(iter, extremes.tolist()):

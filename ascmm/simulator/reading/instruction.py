@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import Place, Tile
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.statements import Tensor
 from ascmm.simulator.work import Transfer, Work
 
@@ -60,7 +60,7 @@ class Instruction:
             INSTRUCTIONS.append((re.compile(re.escape(name)) if isinstance(name, str) else name, cls))
 
     @classmethod
-    def decode(cls, op: Operation, operands: list[Any]) -> Arguments | None:
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
         """None for a form of the operation that this class does not model. Most take tensors, then one struct."""
         return Arguments(operands[:-1], operands[-1]) if isinstance(operands[-1], list) else None
 
@@ -106,7 +106,7 @@ class Instruction:
         raise NotImplementedError
 
 
-def decode(op: Operation, operands: list[Any]) -> tuple[type[Instruction], Arguments]:
+def decode(op: IrOp, operands: list[Any]) -> tuple[type[Instruction], Arguments]:
     """The instruction that an operation stands for. Where several share its name, the tensors' memories decide."""
     kinds = [kind for name, kind in INSTRUCTIONS if name.fullmatch(op.spelling)]
     candidates = [(kind, arguments) for kind in kinds if (arguments := kind.decode(op, operands))]

@@ -17,12 +17,12 @@ LOCATION = re.compile(r" loc\((#\w+)\)$")
 
 
 @dataclass
-class Operation:
+class IrOp:
     name: str
     text: str  # all that follows the name
     results: list[str]
     location: str = ""  # file:line in the kernel's source
-    regions: list[list["Operation"]] = field(default_factory=list)
+    regions: list[list["IrOp"]] = field(default_factory=list)
 
     @property
     def values(self) -> list[str]:
@@ -42,7 +42,7 @@ class Operation:
         found = re.search(rf"\b{name} = (\w+)", self.text)
         return found[1] if found else None
 
-    def walk(self) -> Iterator["Operation"]:
+    def walk(self) -> Iterator["IrOp"]:
         """The operations within it, at any depth."""
         for operation in chain.from_iterable(self.regions):
             yield operation
@@ -53,10 +53,10 @@ class Operation:
         return Unsupported(f"{what} ({self.location})")
 
 
-def parse(text: str) -> Operation:
+def parse(text: str) -> IrOp:
     """The kernel function of a module."""
     aliases = dict(re.findall(r"^(#\w+) = loc\((.*)\)$", text, re.MULTILINE))
-    stack = [Operation("root", "", [], regions=[[]])]
+    stack = [IrOp("root", "", [], regions=[[]])]
     for line in map(str.strip, text.splitlines()):
         if not line or line.startswith(("#", "^")):  # a location, or the arguments of a `while` loop's body
             continue
@@ -69,7 +69,7 @@ def parse(text: str) -> Operation:
         elif match := OPERATION.fullmatch(line):
             result, count, name, rest = match.groups()
             results = [f"{result}#{index}" for index in range(int(count))] if count else [result] * bool(result)
-            stack[-1].regions[-1].append(operation := Operation(name, rest, results, _source_line(alias, aliases)))
+            stack[-1].regions[-1].append(operation := IrOp(name, rest, results, _source_line(alias, aliases)))
             if line.endswith("{"):
                 operation.regions.append([])
                 stack.append(operation)
@@ -87,7 +87,7 @@ def dtype_name(name: str, location: str = "the kernel") -> str:
     return DTYPE_NAMES[name]
 
 
-def element_type(op: Operation) -> str:
+def element_type(op: IrOp) -> str:
     """The type of the elements of the tensor that an operation gives."""
     return dtype_name(re.findall(r"x([a-z]+\d+)>", op.text)[-1], op.location)
 

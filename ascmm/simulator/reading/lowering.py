@@ -13,12 +13,12 @@ from typing import Any
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import Place
 from ascmm.simulator.reading.instruction import Arguments, Instruction, decode
-from ascmm.simulator.reading.ir import Operation
+from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.statements import Assign, Body, Branch, Issue, Loop, Statement, Tensor
 
 WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "return"}
 
-Handler = Callable[["Lowering", Operation, list[Any]], Any]
+Handler = Callable[["Lowering", IrOp, list[Any]], Any]
 HANDLERS: dict[str, list[Handler]] = {}
 UPDATES: dict[str, int] = {}  # the operations that change an operand, and its place
 
@@ -42,13 +42,13 @@ def lowers(*names: str, updates: bool = False, operand: int = 0) -> Callable[[Ha
 class Lowering:
     """Values of the IR map to Python text, a `Tensor`, a struct's fields, or what a handler gave."""
 
-    def __init__(self, function: Operation) -> None:
+    def __init__(self, function: IrOp) -> None:
         self.function = function
         self.statements: list[Statement] = []
         self.values: dict[str, Any] = {}
-        self.makers: dict[str, Operation] = {}  # the operation that gave each value
+        self.makers: dict[str, IrOp] = {}  # the operation that gave each value
         self.uncut: dict[str, str] = {}  # what a cast was given, so that a field's check sees the whole value
-        self.endings: dict[str, Callable[[Lowering, Operation], None]] = {}  # what handlers add to the kernel's end
+        self.endings: dict[str, Callable[[Lowering, IrOp], None]] = {}  # what handlers add to the kernel's end
         self.functions: dict[str, Callable[..., Any]] = {}  # that expressions call, by name
         self._names = (f"v{number}" for number in count())
         self._computed: ChainMap[str, str] = ChainMap()
@@ -82,7 +82,7 @@ class Lowering:
             self._computed[expression] = self.assign(expression)
         return self._computed[expression]
 
-    def check(self, op: Operation, value: str, condition: str, reason: str, shown: str = "") -> str:
+    def check(self, op: IrOp, value: str, condition: str, reason: str, shown: str = "") -> str:
         """The value, which is a fault wherever it is needed and the condition fails. `reason` has a {} for it."""
         return self.compute(f"{value} if {condition} else fail({op.location!r}, {reason!r}, {shown or value})")
 
@@ -94,7 +94,7 @@ class Lowering:
     def whole(self, value: str) -> str:
         return self.uncut.get(value, value)
 
-    def issue(self, op: Operation, kind: type[Instruction], arguments: Arguments) -> None:
+    def issue(self, op: IrOp, kind: type[Instruction], arguments: Arguments) -> None:
         tensors, fields, fixed, scalars = arguments
         if not all(isinstance(value, str) for value in (*fields, *scalars)):
             raise op.unsupported()
@@ -111,7 +111,7 @@ class Lowering:
         traits = stores, "GM" in sources, sources == ["UB", "UB"], kind.crosses_cores, in_gm and not stores
         self.add(Issue(lru_cache(maxsize=1024)(make), fields, [*addresses, *scalars], *traits))
 
-    def _operations(self, operations: Iterable[Operation]) -> list[Any]:
+    def _operations(self, operations: Iterable[IrOp]) -> list[Any]:
         """Lower them, and return what they yield."""
         for op in operations:
             operands = [self.values.get(value) for value in op.values]
@@ -128,7 +128,7 @@ class Lowering:
             self.makers.update(dict.fromkeys(op.results, op))
         return []
 
-    def _operation(self, op: Operation, operands: list[Any]) -> Any:
+    def _operation(self, op: IrOp, operands: list[Any]) -> Any:
         for handler in HANDLERS.get(op.spelling, ()):
             if (result := handler(self, op, operands)) is not NotImplemented:
                 return result
@@ -145,7 +145,7 @@ class Lowering:
                 raise Unsupported(f"the operation scf.while ({location})")
         return self.issue(op, *decode(op, operands))
 
-    def _region(self, operations: Iterable[Operation], updated: list[str]) -> tuple[list[Statement], list[Any]]:
+    def _region(self, operations: Iterable[IrOp], updated: list[str]) -> tuple[list[Statement], list[Any]]:
         """Its statements, and the values that it yields, followed by those that it leaves in `updated`."""
         outer = self.statements, self._computed, self.values
         self.statements, self._computed, self.values = [], self._computed.new_child(), dict(self.values)
@@ -154,12 +154,12 @@ class Lowering:
         self.statements, self._computed, self.values = outer
         return region
 
-    def _updated(self, op: Operation) -> list[str]:
+    def _updated(self, op: IrOp) -> list[str]:
         """The values from outside that a loop or branch changes. They leave it as its results do."""
         targets = (inner.values[UPDATES[inner.spelling]] for inner in op.walk() if inner.spelling in UPDATES)
         return [value for value in dict.fromkeys(targets) if value in self.values]
 
-    def _branch(self, op: Operation, condition: str) -> list[Any]:
+    def _branch(self, op: IrOp, condition: str) -> list[Any]:
         updated = self._updated(op)
         (then, first), (otherwise, second) = (self._region(region, updated) for region in [*op.regions, []][:2])
         # A tensor whose memory or type depends on the branch has no value, so that any use of it is refused.
@@ -169,7 +169,7 @@ class Lowering:
         self.values.update(zip(updated, results[len(op.results) :], strict=True))
         return results
 
-    def _loop(self, op: Operation) -> list[Any]:
+    def _loop(self, op: IrOp) -> list[Any]:
         index, *values = op.values
         bounds, updated = [self.values[value] for value in values[:3]], self._updated(op)
         if not bounds[2].isdigit() or bounds[2] == "0":

@@ -9,7 +9,7 @@ import numpy as np
 
 from ascmm.simulator.faults import Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Place
-from ascmm.simulator.reading.ir import DTYPE_NAMES, Operation, dtype_name
+from ascmm.simulator.reading.ir import DTYPE_NAMES, IrOp, dtype_name
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.reading.statements import Tensor
 
@@ -40,7 +40,7 @@ def unpack_tiling(data: bytes) -> dict[str, int]:
 FUNCTIONS = {"unpack_tiling": unpack_tiling, "frombuffer": np.frombuffer}  # what the expressions below call
 
 
-def declare(lowering: Lowering, function: Operation) -> dict[str, str]:
+def declare(lowering: Lowering, function: IrOp) -> dict[str, str]:
     """Give each argument its value. Returns their kinds by name: "pointer", "tiling", "struct" or a scalar's dtype."""
     kinds = {}
     for index, (value, declared, name) in enumerate(PARAMETER.findall(function.text)):
@@ -65,7 +65,7 @@ def scalar(dtype: str, expression: str) -> str:
     return f"{'int' if 'int' in dtype else dtype}({expression})"
 
 
-def _layout(declared: str, function: Operation) -> np.dtype:
+def _layout(declared: str, function: IrOp) -> np.dtype:
     """C's layout of `!emitasc.py_struct<"Name", [types], ["names"]>`, whose types may be structs again."""
 
     def layout(kind: str | tuple[Any, ...]) -> np.dtype:
@@ -86,13 +86,13 @@ def _fields(lowering: Lowering, data: str, layout: np.dtype, offset: int) -> Any
 
 
 @lowers("ascendc.construct")
-def _construct(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
+def _construct(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     is_enumerator = re.match(r"\s*!ascendc\.(quant_mode_t|co2_layout)\(", op.text)
     return operands[0] if is_enumerator else operands
 
 
 @lowers("emitasc.init_struct")
-def _init_struct(lowering: Lowering, op: Operation, operands: list[Any]) -> list[Any]:
+def _init_struct(lowering: Lowering, op: IrOp, operands: list[Any]) -> list[Any]:
     names = NAMED_FIELDS[re.findall(r"!ascendc\.(\w+)", op.text)[0]].split()
     given = dict(zip(re.findall(r'"(\w+)" =', op.text), operands, strict=True))
     if given.keys() - names:
@@ -101,12 +101,12 @@ def _init_struct(lowering: Lowering, op: Operation, operands: list[Any]) -> list
 
 
 @lowers("emitasc.copy_struct")
-def _copy(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
+def _copy(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     return operands[0]
 
 
 @lowers("emitasc.member")
-def _member(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
+def _member(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     (owner,), name = operands, op.words[1].strip('"')
     if isinstance(owner, dict):  # an argument
         return owner[name]

@@ -12,7 +12,7 @@ import numpy as np
 from ascmm.hardware import SUB_BLOCKS
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import NUMPY_DTYPES
-from ascmm.simulator.reading.ir import Operation, dtype_name
+from ascmm.simulator.reading.ir import IrOp, dtype_name
 from ascmm.simulator.reading.lowering import Lowering, lowers
 
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -39,13 +39,13 @@ EXPRESSIONS = {
     "arith.divf": "{0} / {1}",
     "arith.negf": "-{0}",
     "arith.select": "{1} if {0} else {2}",
-    "ascendc.get_block_idx": "machine.seat.number",
+    "ascendc.get_block_idx": "machine.core_id.number",
     "ascendc.get_block_num": "machine.call.blocks",
-    "ascendc.get_sub_block_idx": "machine.seat.sub_block",
+    "ascendc.get_sub_block_idx": "machine.core_id.sub_block",
     "ascendc.get_sub_block_num": f"{SUB_BLOCKS} if machine.call.program.kernel_type == 'mixed' and "
-    "machine.seat.kind == 'vector' else 1",
-    "ascendc.ascend_is_aic": "machine.seat.kind == 'cube'",
-    "ascendc.ascend_is_aiv": "machine.seat.kind == 'vector'",
+    "machine.core_id.kind == 'vector' else 1",
+    "ascendc.ascend_is_aic": "machine.core_id.kind == 'cube'",
+    "ascendc.ascend_is_aiv": "machine.core_id.kind == 'vector'",
 }
 
 
@@ -66,15 +66,13 @@ FUNCTIONS: dict[str, Any] = {name: dtype.type for name, dtype in NUMPY_DTYPES.it
 FUNCTIONS |= {function.__name__: function for function in (quotient, fail, truncate)}
 
 
-def int32(
-    lowering: Lowering, op: Operation, value: str, reason: str = "int32 arithmetic overflows: it gives {}"
-) -> str:
+def int32(lowering: Lowering, op: IrOp, value: str, reason: str = "int32 arithmetic overflows: it gives {}") -> str:
     """The value, which is a fault unless an int32 can hold it."""
     return lowering.check(op, value, f"{-(2**31)} <= {value} < {2**31}", reason)
 
 
 @lowers("arith.constant", "emitc.constant")
-def _constant(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+def _constant(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     text, kind = op.attribute("value") or op.words[0], op.words[-1]
     if re.fullmatch(r"u?i\d+|index|true|false", kind):
         return str(int({"true": "1", "false": "0"}.get(text, text)))
@@ -85,21 +83,21 @@ def _constant(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
 
 
 @lowers("emitasc.variable")
-def _variable(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+def _variable(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     """A mutable flag. It is lowered to its value, which loops and branches carry as they do their own results."""
     return {"true": "1", "false": "0"}[op.words[0]]
 
 
 @lowers("memref.load")
 @lowers("memref.store", updates=True, operand=1)
-def _load_or_store(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+def _load_or_store(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     if not op.text.endswith("memref<1xi1>"):
         raise op.unsupported()
     return operands[0]
 
 
 @lowers(*EXPRESSIONS, "arith.cmpi", "arith.cmpf")
-def _arithmetic(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+def _arithmetic(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     if not all(isinstance(operand, str) for operand in operands):
         raise op.unsupported()
     if len(operands) == 2 and (maker := lowering.makers.get(op.values[1])) and maker.name == "arith.fptosi":
@@ -114,7 +112,7 @@ def _arithmetic(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
 
 
 @lowers("emitc.cast", "arith.trunci", "arith.extsi", "arith.extui", "arith.index_cast")
-def _integer_cast(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+def _integer_cast(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     (value,), source, target = operands, op.words[-3], op.words[-1]
     if not isinstance(value, str) or not re.fullmatch(r"(u?i\d+|index){2}", source + target):
         raise op.unsupported()
@@ -133,7 +131,7 @@ def _integer_cast(lowering: Lowering, op: Operation, operands: list[Any]) -> str
 
 
 @lowers("arith.sitofp", "arith.uitofp", "arith.truncf", "arith.extf")
-def _cast_to_float(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+def _cast_to_float(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     maker = lowering.makers.get(op.values[0])
     if maker and maker.name == "arith.divsi" and lowering.values[maker.values[0]] == "1":
         raise Fault(op.location, "PyAsc makes `1.0 / n` an integer division; cast n to a float first")
@@ -141,5 +139,5 @@ def _cast_to_float(lowering: Lowering, op: Operation, operands: list[Any]) -> st
 
 
 @lowers("arith.fptosi")
-def _cast_to_integer(lowering: Lowering, op: Operation, operands: list[Any]) -> str:
+def _cast_to_integer(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     return lowering.compute(f"truncate({operands[0]})")

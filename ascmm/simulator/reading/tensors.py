@@ -5,7 +5,7 @@ from typing import Any
 from ascmm.hardware.architectures import CORE_KINDS
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import Place
-from ascmm.simulator.reading.ir import Operation, element_type
+from ascmm.simulator.reading.ir import IrOp, element_type
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.reading.scalars import int32
 from ascmm.simulator.reading.statements import Tensor
@@ -19,27 +19,27 @@ L2_HINTS = {
 
 
 @lowers("ascendc.local_tensor_v2")
-def _local_tensor(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
+def _local_tensor(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
     return Tensor(Place(MEMORIES[op.words[0]], element_type(op)), lowering.whole(operands[0]))
 
 
 @lowers("ascendc.local_tensor_v3")
-def _placed_tensor(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
+def _placed_tensor(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
     return Tensor(Place(MEMORIES[op.words[0]], element_type(op)), op.words[1])
 
 
 @lowers("ascendc.global_tensor.set_global_buffer", updates=True)
-def _set_global_buffer(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
+def _set_global_buffer(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
     return operands[1]
 
 
 @lowers("ascendc.local_tensor.reinterpret_cast", "ascendc.reinterpret_cast")
-def _reinterpret(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
+def _reinterpret(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
     return operands[0].as_type(element_type(op))
 
 
 @lowers("ascendc.local_tensor.subindex", "ascendc.global_tensor.subindex", "emitasc.ptr_offset")
-def _offset(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
+def _offset(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
     tensor, offset = operands
     if op.name == "ascendc.global_tensor.subindex" and "i32" in op.words:
         offset = int32(lowering, op, offset)
@@ -52,7 +52,7 @@ def element(lowering: Lowering, tensor: Tensor, index: str) -> Tensor:
 
 
 @lowers("arith.select")
-def _choose(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
+def _choose(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     condition, first, second = operands
     if not isinstance(first, Tensor) or first.place != second.place:
         return NotImplemented
@@ -61,11 +61,11 @@ def _choose(lowering: Lowering, op: Operation, operands: list[Any]) -> Any:
 
 
 @lowers(*L2_HINTS, updates=True)
-def _hint(lowering: Lowering, op: Operation, operands: list[Any]) -> Tensor:
+def _hint(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
     return operands[0]._replace(bypasses_l2=L2_HINTS[op.spelling])
 
 
 @lowers("ascendc.global_tensor.set_l2_cache_hint")
-def _inverted_hint(lowering: Lowering, op: Operation, operands: list[Any]) -> None:
+def _inverted_hint(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     inline = next(iter(L2_HINTS))
     raise Fault(op.location, f"PyAsc swaps the modes of set_l2_cache_hint; write asc.inline({inline!r}, [tensor])")

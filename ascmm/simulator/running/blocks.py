@@ -12,19 +12,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ascmm.hardware.architectures import SCALAR
-from ascmm.simulator.call import Call, Seat
+from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.flags import CrossCoreFlags
 from ascmm.simulator.memory import Buffer, Tile
 from ascmm.simulator.running.core import Core
-from ascmm.simulator.running.sharing import Access, History, Rows
+from ascmm.simulator.running.sharing import AccessLog, GmAccess, Rows
 from ascmm.simulator.work import CrossAwait, CrossSignal
 
 MOST_SETS = 15  # that a flag's counter holds
 VERBS = {"read": ("reads", "reading"), "write": ("writes", "writing"), "add": ("adds to", "adding to")}
 
 # For a core and a pipe, the time of the latest instruction that has finished. For a core and a flag, its waits so far.
-Clock = Counter[tuple[Seat, str | int]]
+Clock = Counter[tuple[CoreId, str | int]]
 
 
 class Stamp(NamedTuple):
@@ -38,29 +38,31 @@ def execute(call: Call, blocks: Iterable[int] | None = None, wanted: Container[T
     With `wanted`, the Matmul API computes those tiles alone. If that is empty, no kernel computes or stores anything,
     which makes a quick search for faults.
     """
-    seats = [seat for block in (range(call.blocks) if blocks is None else blocks) for seat in call.seats(block)]
+    core_ids = [
+        core_id for block in (range(call.blocks) if blocks is None else blocks) for core_id in call.core_ids(block)
+    ]
     with np.errstate(all="ignore"):  # the padding of a ragged tile is poison, and is multiplied like the rest
-        return _Execution(call, seats, wanted).run()
+        return _Execution(call, core_ids, wanted).run()
 
 
 class _Execution:
-    def __init__(self, call: Call, seats: list[Seat], wanted: Container[Tile] | None) -> None:
-        self._call, self._seats, self._wanted = call, seats, wanted
-        self._flags = CrossCoreFlags[Stamp](seats, lambda one, other: Stamp(one.clock | other.clock, one.signal))
-        self._clocks: dict[Seat, Clock] = defaultdict(Counter)  # what each core has learnt from its waits
-        self._last_sets: dict[tuple[Seat, int], Stamp] = {}
-        self._histories: dict[Buffer, History] = {}
+    def __init__(self, call: Call, core_ids: list[CoreId], wanted: Container[Tile] | None) -> None:
+        self._call, self._core_ids, self._wanted = call, core_ids, wanted
+        self._flags = CrossCoreFlags[Stamp](core_ids, lambda one, other: Stamp(one.clock | other.clock, one.signal))
+        self._clocks: dict[CoreId, Clock] = defaultdict(Counter)  # what each core has learnt from its waits
+        self._last_sets: dict[tuple[CoreId, int], Stamp] = {}
+        self._histories: dict[Buffer, AccessLog] = {}
         self._tiles: list[Tile] = []
 
     def run(self) -> list[Tile]:
-        self._flags.run({seat: self._run_core(seat) for seat in self._seats})
+        self._flags.run({core_id: self._run_core(core_id) for core_id in self._core_ids})
         for stamps in (*self._flags.counters.values(), *self._flags.unmatched.values()):
             for _, signal in stamps:
                 raise Fault(signal.location, f"cross-core flag {signal.flag} is left set for the next kernel")
         return self._tiles
 
-    def _run_core(self, seat: Seat) -> Iterator[CrossAwait]:
-        core = Core(self._call, seat, self._wanted)
+    def _run_core(self, core_id: CoreId) -> Iterator[CrossAwait]:
+        core = Core(self._call, core_id, self._wanted)
         core.watch = partial(self._access, core)
         for instruction in self._call.program.start(core):
             match work := instruction.work:
@@ -74,52 +76,52 @@ class _Execution:
         self._tiles += core.tiles
 
     def _set(self, core: Core, signal: CrossSignal) -> None:
-        seat, flag = core.seat, signal.flag
+        core_id, flag = core.core_id, signal.flag
         finished = core.hazards.clock(signal.pipe) | {SCALAR: core.hazards.clock(SCALAR)[SCALAR]}
-        own = {(seat, pipe): time for pipe, time in finished.items()}
-        stamp = Stamp(self._clocks[seat] | Clock(own), signal)
-        previous, self._last_sets[seat, flag] = self._last_sets.get((seat, flag), stamp), stamp
-        for waiter in self._flags.parties(seat, signal.mode)[1]:
+        own = {(core_id, pipe): time for pipe, time in finished.items()}
+        stamp = Stamp(self._clocks[core_id] | Clock(own), signal)
+        previous, self._last_sets[core_id, flag] = self._last_sets.get((core_id, flag), stamp), stamp
+        for waiter in self._flags.parties(core_id, signal.mode)[1]:
             # However quick the waiter happened to be, only the waits that this core has heard of are sure.
             unsure_waits = self._clocks[waiter][waiter, flag] - stamp.clock[waiter, flag]
-            untaken = len(self._flags.counters[waiter, flag]) + len(self._flags.unmatched[seat, flag, signal.mode])
+            untaken = len(self._flags.counters[waiter, flag]) + len(self._flags.unmatched[core_id, flag, signal.mode])
             if untaken + unsure_waits >= MOST_SETS:
-                reason = f"{seat} may set cross-core flag {flag} more than {MOST_SETS} times before {waiter} waits"
+                reason = f"{core_id} may set cross-core flag {flag} more than {MOST_SETS} times before {waiter} waits"
                 raise Fault(signal.location, f"counter overflow: {reason}")
             if untaken + unsure_waits and not previous.clock <= stamp.clock:
                 reason = f"this set of cross-core flag {flag} may overtake the one on {previous.signal.pipe}"
                 raise Fault(signal.location, f"race: {reason} at {previous.signal.location}")
-        self._flags.set(seat, signal, stamp)
+        self._flags.set(core_id, signal, stamp)
 
     def _take(self, core: Core, flag: int) -> None:
-        clock = self._clocks[core.seat]
-        clock |= self._flags.take(core.seat, flag).clock
-        clock[core.seat, flag] += 1
+        clock = self._clocks[core.core_id]
+        clock |= self._flags.take(core.core_id, flag).clock
+        clock[core.core_id, flag] += 1
         # What comes back of its own pipes has finished. Only a flag from the scalar unit vouches for that one's writes.
-        core.hazards.learn(SCALAR, {pipe: clock[core.seat, pipe] * (pipe != SCALAR) for pipe in core.kind.pipes})
+        core.hazards.learn(SCALAR, {pipe: clock[core.core_id, pipe] * (pipe != SCALAR) for pipe in core.kind.pipes})
 
     def _access(self, core: Core, buffer: Buffer, rows: Rows, use: str, location: str, new: np.ndarray | None) -> None:
         if hasattr(core, "matmul"):  # the Matmul API orders its own copies, out of sight
             return
         if buffer not in self._histories:
-            self._histories[buffer] = History(buffer.size_bytes)
+            self._histories[buffer] = AccessLog(buffer.size_bytes)
         pipe, time = core.hazards.latest
         history, overwritten = self._histories[buffer], None
         # Vector kernels often let the pieces of two cores overlap. Where both store the same bytes, either may be last.
         if new is not None and self._call.program.kernel_type == "vector":
             overwritten = history.writers(rows, buffer.rows(*rows) != new)
-        for earlier in history.add(rows, Access(core.seat, pipe, use, time, location)):
-            if earlier.seat == core.seat:
+        for earlier in history.add(rows, GmAccess(core.core_id, pipe, use, time, location)):
+            if earlier.core_id == core.core_id:
                 in_order = earlier.pipe == SCALAR and (earlier.use == "read" or pipe == SCALAR)
                 ordered = in_order or core.hazards.has_waited(pipe, earlier.pipe, earlier.time)
             elif earlier.use == "write" and overwritten is not None and earlier not in overwritten:
                 continue
             else:
-                ordered = earlier.time <= self._clocks[core.seat][earlier.seat, earlier.pipe]
+                ordered = earlier.time <= self._clocks[core.core_id][earlier.core_id, earlier.pipe]
             if not ordered:
                 name = self._call.program.names[self._call.arguments.index(buffer)]
                 raise Fault(
                     location,
-                    f"race in {name}: {pipe} of {core.seat} {VERBS[use][0]} what {earlier.pipe} of {earlier.seat} "
-                    f"may still be {VERBS[earlier.use][1]} at {earlier.location}",
+                    f"race in {name}: {pipe} of {core.core_id} {VERBS[use][0]} what {earlier.pipe} "
+                    f"of {earlier.core_id} may still be {VERBS[earlier.use][1]} at {earlier.location}",
                 )

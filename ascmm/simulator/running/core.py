@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Sequence
 import numpy as np
 
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.simulator.call import Call, Machine, Seat
+from ascmm.simulator.call import Call, CoreId, Machine
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile
 from ascmm.simulator.reading.instruction import Instruction
@@ -22,8 +22,8 @@ def workspace(size_bytes: int) -> Buffer:
 
 
 class Core(Machine):
-    def __init__(self, call: Call, seat: Seat, wanted: Container[Tile] | None) -> None:
-        super().__init__(call, seat)
+    def __init__(self, call: Call, core_id: CoreId, wanted: Container[Tile] | None) -> None:
+        super().__init__(call, core_id)
         self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
         self.hazards = Hazards(self.kind, call.program.auto_sync)
         self.watch: Callable[..., None] | None = None  # is told of each access to GM
@@ -48,8 +48,8 @@ class Core(Machine):
         for missing in ({instruction.work.pipe} - self.kind.pipes.keys()) or (memories - self.memories.keys()):
             raise Fault(
                 instruction.location,
-                f"{type(instruction).__name__} runs on {self.seat}, which has no {missing}: check the kernel's type, "
-                "and its ascend_is_aic and ascend_is_aiv",
+                f"{type(instruction).__name__} runs on {self.core_id}, which has no {missing}: "
+                "check the kernel's type, and its ascend_is_aic and ascend_is_aiv",
             )
 
     def finish(self) -> None:
@@ -125,7 +125,7 @@ class Core(Machine):
             raise Fault(location, f"a store of {place.dtype} is added atomically as {self.atomic_dtype}")
         size, (rows, columns) = place.element_bytes, values.shape
         use = "add" if self.atomic_dtype else "write"
-        copied = use == "write" and self.seat.kind == "vector"
+        copied = use == "write" and self.core_id.kind == "vector"
         new = np.ascontiguousarray(values).view(np.uint8) if copied and self.computes else None
         data = self.rows(location, place, address, rows, pitch * size, columns * size, use, new)
         target = data.view(NUMPY_DTYPES[place.dtype])

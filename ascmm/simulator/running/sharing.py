@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.simulator.call import Seat
+from ascmm.simulator.call import CoreId
 
 
 class Rows(NamedTuple):
@@ -19,24 +19,24 @@ class Rows(NamedTuple):
     length: int
 
 
-class Access(NamedTuple):
-    seat: Seat
+class GmAccess(NamedTuple):
+    core_id: CoreId
     pipe: str
     use: str  # "read", "write" or "add"
     time: int  # as its core's `Hazards` counts
     location: str
 
 
-class History:
+class AccessLog:
     """Each unit of the buffer has a state: its last write, and each pipe's latest reads and atomic adds since then."""
 
     def __init__(self, size_bytes: int) -> None:
         self._unit_bytes = BLOCK_BYTES  # shrinks as soon as an access splits a unit
         self._units = np.zeros(size_bytes // BLOCK_BYTES + 1, np.int32)
-        self._states: list[tuple[Access, ...]] = [()]
-        self._early_reads: list[tuple[Rows, Access]] | None = []  # most buffers are only ever read
+        self._states: list[tuple[GmAccess, ...]] = [()]
+        self._early_reads: list[tuple[Rows, GmAccess]] | None = []  # most buffers are only ever read
 
-    def add(self, rows: Rows, access: Access) -> Iterator[Access]:
+    def add(self, rows: Rows, access: GmAccess) -> Iterator[GmAccess]:
         """Note an access, and yield the earlier ones that it must not overtake."""
         if self._early_reads is not None:
             if access.use == "read":
@@ -48,13 +48,13 @@ class History:
         for state in self._mark(rows, access):
             yield from (earlier for earlier in state if earlier.use != access.use or access.use == "write")
 
-    def writers(self, rows: Rows, where: np.ndarray) -> set[Access]:
+    def writers(self, rows: Rows, where: np.ndarray) -> set[GmAccess]:
         """The last writes of those bytes of the rows that `where` marks."""
         units = self._view(rows)
         numbers = np.unique(units[where.reshape(*units.shape, -1).any(axis=-1)])
         return {access for number in numbers for access in self._states[number] if access.use == "write"}
 
-    def _mark(self, rows: Rows, access: Access) -> list[tuple[Access, ...]]:
+    def _mark(self, rows: Rows, access: GmAccess) -> list[tuple[GmAccess, ...]]:
         """Move the units on to new states, and return their old ones."""
         units = self._view(rows)
         numbers = np.unique(units)

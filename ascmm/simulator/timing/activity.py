@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from ascmm.hardware import Chip
 from ascmm.hardware.architectures import MTE2
-from ascmm.simulator.call import Call, Seat
+from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.memory import Buffer
 from ascmm.simulator.timing import l2
 from ascmm.simulator.timing.block import Piece, cut_at_flags
-from ascmm.simulator.timing.crowding import Access, accesses
+from ascmm.simulator.timing.crowding import ReadPattern, accesses
 from ascmm.simulator.timing.trace import Stream, Trace
 from ascmm.simulator.work import ALL_CORES, CrossSignal, Move, ScalarAccess, Work, transferred_bytes
 
@@ -30,11 +30,11 @@ class Activity:
 
     chip: Chip
     blocks: int
-    streams: Mapping[Seat, Stream]  # of the busiest block
-    pieces: Mapping[Seat, list[Piece]]  # of that block, and of all that it waits for
+    streams: Mapping[CoreId, Stream]  # of the busiest block
+    pieces: Mapping[CoreId, list[Piece]]  # of that block, and of all that it waits for
     traffic: Mapping[str, Traffic]  # by kind of core
     written_back_bytes: float
-    accesses: Mapping[int, Access]  # of the cube cores, by argument
+    accesses: Mapping[int, ReadPattern]  # of the cube cores, by argument
     refill_share: float  # the bytes that come into L1, for each that leaves it
     mean_share: float  # the average block's work, of the busiest one's
     auto_sync: bool
@@ -54,10 +54,10 @@ class Activity:
         Any kernel but a plain matmul on cube cores needs `operand_bytes`: for each pointer, by its name in the kernel,
         the distinct bytes that the launch touches. The default is the size of its buffer, if the call has one.
         """
-        kinds, blocks = dict[str, list[Stream]](), dict[int, dict[Seat, Stream]]()
-        for seat, stream in zip(trace.seats, trace.streams, strict=True):
-            kinds.setdefault(seat.kind, []).append(stream)
-            blocks.setdefault(seat.block, {})[seat] = stream
+        kinds, blocks = dict[str, list[Stream]](), dict[int, dict[CoreId, Stream]]()
+        for core_id, stream in zip(trace.core_ids, trace.streams, strict=True):
+            kinds.setdefault(core_id.kind, []).append(stream)
+            blocks.setdefault(core_id.block, {})[core_id] = stream
         counts = {kind: _counts(streams) for kind, streams in kinds.items()}
         works = [work for each in counts.values() for work in each]
 

@@ -1,20 +1,20 @@
-"""Times cores that wait for each other. Between two cross-core flags, each is its own `Pipeline`."""
+"""Times cores that wait for each other. Between two cross-core flags, each is its own `CorePipes`."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import groupby
 from typing import Any
 
-from ascmm.simulator.call import Seat
+from ascmm.simulator.call import CoreId
 from ascmm.simulator.flags import CrossCoreFlags
-from ascmm.simulator.timing.pipeline import Pipeline
+from ascmm.simulator.timing.pipeline import CorePipes
 from ascmm.simulator.timing.trace import Stream
 from ascmm.simulator.work import CrossAwait, CrossSignal, Work
 
 Piece = Stream | CrossSignal | CrossAwait
 
 
-def cut_at_flags(streams: Mapping[Seat, Stream]) -> dict[Seat, list[Piece]]:
+def cut_at_flags(streams: Mapping[CoreId, Stream]) -> dict[CoreId, list[Piece]]:
     """Each core's cross-core flags, and between them the longest streams that have none."""
 
     @cache
@@ -28,43 +28,43 @@ def cut_at_flags(streams: Mapping[Seat, Stream]) -> dict[Seat, list[Piece]]:
         return found
 
     leaf = cache(Stream)
-    return {seat: pieces(stream) for seat, stream in streams.items()}
+    return {core_id: pieces(stream) for core_id, stream in streams.items()}
 
 
-class Schedule:
+class BlockTimeline:
     """When each piece of each core starts. `pipelines` has one for each kind of core."""
 
-    def __init__(self, pieces: Mapping[Seat, list[Piece]], pipelines: Mapping[str, Pipeline]) -> None:
+    def __init__(self, pieces: Mapping[CoreId, list[Piece]], pipelines: Mapping[str, CorePipes]) -> None:
         self._pipelines = pipelines
         self._flags = CrossCoreFlags[int](list(pieces), max)
-        self._starts: dict[Seat, list[tuple[Stream, int, int]]] = {seat: [] for seat in pieces}
-        self._waits: dict[Seat, list[tuple[Work, int, int]]] = {seat: [] for seat in pieces}
+        self._starts: dict[CoreId, list[tuple[Stream, int, int]]] = {core_id: [] for core_id in pieces}
+        self._waits: dict[CoreId, list[tuple[Work, int, int]]] = {core_id: [] for core_id in pieces}
         self.ticks = 0
-        self._flags.run({seat: self._play(seat, each) for seat, each in pieces.items()})
+        self._flags.run({core_id: self._play(core_id, each) for core_id, each in pieces.items()})
 
-    def timeline(self, seat: Seat) -> Iterator[tuple[Work, int]]:
+    def timeline(self, core_id: CoreId) -> Iterator[tuple[Work, int]]:
         """Each of a core's own instructions, with the tick at which it starts."""
-        for stream, now, state in self._starts[seat]:
-            yield from self._pipelines[seat.kind].timeline(stream, now, state)
+        for stream, now, state in self._starts[core_id]:
+            yield from self._pipelines[core_id.kind].timeline(stream, now, state)
 
-    def waits(self, seat: Seat) -> list[tuple[Work, int, int]]:
+    def waits(self, core_id: CoreId) -> list[tuple[Work, int, int]]:
         """Each wait for another core, with its start and its length in ticks."""
-        return self._waits[seat]
+        return self._waits[core_id]
 
-    def _play(self, seat: Seat, pieces: list[Piece]) -> Iterator[CrossAwait]:
-        pipeline, now, state = self._pipelines[seat.kind], 0, 0
+    def _play(self, core_id: CoreId, pieces: list[Piece]) -> Iterator[CrossAwait]:
+        pipeline, now, state = self._pipelines[core_id.kind], 0, 0
         for piece in pieces:
             if isinstance(piece, Stream):
-                self._starts[seat].append((piece, now, state))
+                self._starts[core_id].append((piece, now, state))
                 elapsed, state = pipeline.advance(piece, state)
             elif isinstance(piece, CrossSignal):
                 elapsed, _, latency = pipeline.cost(piece)
-                self._flags.set(seat, piece, now + max(elapsed, pipeline.drained(state, piece.pipe)) + latency)
+                self._flags.set(core_id, piece, now + max(elapsed, pipeline.drained(state, piece.pipe)) + latency)
                 state = pipeline.idle(state, elapsed)
             else:
                 yield piece
-                elapsed = max(pipeline.cost(piece).issue, self._flags.take(seat, piece.flag) - now)
-                self._waits[seat].append((piece, now, elapsed))
+                elapsed = max(pipeline.cost(piece).issue, self._flags.take(core_id, piece.flag) - now)
+                self._waits[core_id].append((piece, now, elapsed))
                 state = pipeline.idle(state, elapsed)
             now += elapsed
         self.ticks = max(self.ticks, now + pipeline.finished(state))

@@ -5,11 +5,11 @@ from functools import cache, partial
 
 from ascmm.hardware import Profile, rates
 from ascmm.hardware.architectures import MTE2, SCALAR
-from ascmm.simulator.call import Seat
+from ascmm.simulator.call import CoreId
 from ascmm.simulator.timing.activity import Activity
-from ascmm.simulator.timing.block import Schedule
-from ascmm.simulator.timing.crowding import Access
-from ascmm.simulator.timing.pipeline import Cost, Pipeline
+from ascmm.simulator.timing.block import BlockTimeline
+from ascmm.simulator.timing.crowding import ReadPattern
+from ascmm.simulator.timing.pipeline import CorePipes, Cost
 from ascmm.simulator.timing.trace import Stream
 from ascmm.simulator.work import Compute, CrossSignal, Move, Multiply, Overhead, ScalarAccess, Signal, Transfer, Work
 
@@ -21,8 +21,8 @@ class Timing:
         self._activity, self._profile = activity, profile
         self._ticks_per_us = activity.chip.clock_mhz * TICKS_PER_CYCLE
         self._pipelines = {kind: self._pipeline(kind) for kind in activity.traffic}
-        self._schedule = Schedule(activity.pieces, self._pipelines)
-        self.seats = list(activity.streams)  # the cores of the busiest block
+        self._schedule = BlockTimeline(activity.pieces, self._pipelines)
+        self.core_ids = list(activity.streams)  # the cores of the busiest block
         self.launch_us = rates.launch_us(profile, activity.blocks, mixed=len(activity.traffic) > 1)
         self.latency_us = self.launch_us + max(self._schedule.ticks, self._hbm_ticks()) / self._ticks_per_us
 
@@ -30,8 +30,8 @@ class Timing:
     def pipes(self) -> tuple[str, ...]:
         return tuple(self.busy_us)
 
-    def pipes_of(self, seat: Seat) -> tuple[str, ...]:
-        return tuple(self._activity.chip.design.core_kinds[seat.kind].pipes)
+    def pipes_of(self, core_id: CoreId) -> tuple[str, ...]:
+        return tuple(self._activity.chip.design.core_kinds[core_id.kind].pipes)
 
     @property
     def busy_us(self) -> dict[str, float]:
@@ -40,10 +40,10 @@ class Timing:
         In a mixed kernel, the vector core's "mte2" and "scalar" are called "v.mte2" and "v.scalar".
         """
         busy_us: dict[str, float] = {}
-        first = self.seats[0]
-        for seat in self.seats:
-            for pipe, ticks in self._busy_ticks(seat).items():
-                name = f"v.{pipe}" if seat.kind != first.kind and pipe in self.pipes_of(first) else pipe
+        first = self.core_ids[0]
+        for core_id in self.core_ids:
+            for pipe, ticks in self._busy_ticks(core_id).items():
+                name = f"v.{pipe}" if core_id.kind != first.kind and pipe in self.pipes_of(first) else pipe
                 busy_us[name] = max(busy_us.get(name, 0), ticks / self._ticks_per_us)
         return busy_us
 
@@ -52,35 +52,37 @@ class Timing:
         """The same on average over the blocks, as CANN's profiler gives it."""
         return {pipe: busy_us * self._activity.mean_share for pipe, busy_us in self.busy_us.items()}
 
-    def timeline(self, seat: Seat | None = None) -> Iterator[tuple[Work, float, float]]:
-        """Each instruction of one of `seats` that takes time, with its start and duration in microseconds."""
-        seat = seat or self.seats[0]
-        for work, start, ticks in self._spans(seat):
-            if ticks and work.pipe in self.pipes_of(seat):
+    def timeline(self, core_id: CoreId | None = None) -> Iterator[tuple[Work, float, float]]:
+        """Each instruction of one of `core_ids` that takes time, with its start and duration in microseconds."""
+        core_id = core_id or self.core_ids[0]
+        for work, start, ticks in self._spans(core_id):
+            if ticks and work.pipe in self.pipes_of(core_id):
                 yield work, self.launch_us + start / self._ticks_per_us, ticks / self._ticks_per_us
 
-    def _spans(self, seat: Seat) -> Iterator[tuple[Work, int, int]]:
-        yield from self._schedule.waits(seat)
-        for work, start in self._schedule.timeline(seat):
-            issue, busy, _ = self._pipelines[seat.kind].cost(work)
+    def _spans(self, core_id: CoreId) -> Iterator[tuple[Work, int, int]]:
+        yield from self._schedule.waits(core_id)
+        for work, start in self._schedule.timeline(core_id):
+            issue, busy, _ = self._pipelines[core_id.kind].cost(work)
             yield (work, start - issue, issue) if isinstance(work, Overhead | ScalarAccess) else (work, start, busy)
 
-    def _busy_ticks(self, seat: Seat) -> dict[str, int]:
-        ticks = dict.fromkeys(self.pipes_of(seat), 0)
-        for work, count in self._activity.streams[seat].counts.items():
-            issue, busy, _ = self._pipelines[seat.kind].cost(work)
+    def _busy_ticks(self, core_id: CoreId) -> dict[str, int]:
+        ticks = dict.fromkeys(self.pipes_of(core_id), 0)
+        for work, count in self._activity.streams[core_id].counts.items():
+            issue, busy, _ = self._pipelines[core_id.kind].cost(work)
             ticks[SCALAR] += issue * count
             if work.pipe in ticks:
                 ticks[work.pipe] += busy * count
         return ticks
 
-    def _pipeline(self, kind: str) -> Pipeline:
+    def _pipeline(self, kind: str) -> CorePipes:
         """A kernel may name the pipes of the other kind of core, as a TPipe does. They hold nothing up."""
         chip = self._activity.chip
         pipes = dict.fromkeys(chip.design.core_kinds[kind].pipes)
-        for piece in {piece for seat, pieces in self._activity.pieces.items() if seat.kind == kind for piece in pieces}:
+        for piece in {
+            piece for core_id, pieces in self._activity.pieces.items() if core_id.kind == kind for piece in pieces
+        }:
             pipes |= dict.fromkeys(work.pipe for work in (piece.counts if isinstance(piece, Stream) else [piece]))
-        return Pipeline(cache(partial(self._cost, kind)), tuple(pipes), chip.queue_depth)
+        return CorePipes(cache(partial(self._cost, kind)), tuple(pipes), chip.queue_depth)
 
     def _hbm_bytes(self) -> float:
         missed_bytes = sum(traffic.missed_bytes for traffic in self._activity.traffic.values())
@@ -128,7 +130,9 @@ class Timing:
     def _transfer_cycles(self, kind: str, work: Transfer) -> tuple[float, float]:
         """How long it occupies its pipe, and how much later its data arrives."""
         chip, profile, miss_share = self._activity.chip, self._profile, self._miss_share(kind)
-        readers, start_bytes = self._activity.accesses.get(work.argument, Access()) if kind == "cube" else Access()
+        readers, start_bytes = (
+            self._activity.accesses.get(work.argument, ReadPattern()) if kind == "cube" else ReadPattern()
+        )
         shape = rates.TransferShape(work.rows, work.row_bytes, work.pitch_bytes, work.converts, start_bytes)
         latency = profile.memory_latency_cycles if kind == "cube" else profile.ub_latency_cycles
         match kind, work.pipe == MTE2:

@@ -22,21 +22,21 @@ class Cost(NamedTuple):
     latency: int = 0
 
 
-class State(NamedTuple):
+class PipeState(NamedTuple):
     free: tuple[int, ...]  # when each pipe can start on more
     finished: tuple[int, ...]  # when all its results so far are in
     flags: tuple[tuple[str, int], ...]
     queues: tuple[tuple[int, ...], ...]  # when each waiting instruction leaves its queue
 
 
-class Pipeline:
+class CorePipes:
     """States go by their numbers, and 0 is that of an idle core."""
 
     def __init__(self, cost: Callable[[Work], Cost], pipes: Sequence[str], queue_depth: int) -> None:
         self.cost, self._pipes = cost, pipes
         self._step = cache(lambda work: (work, type(work), pipes.index(work.pipe), *cost(work)))
         self._scalar, self._queue_depth = pipes.index(SCALAR), queue_depth
-        idle = State((0,) * len(pipes), (0,) * len(pipes), (), ((),) * len(pipes))
+        idle = PipeState((0,) * len(pipes), (0,) * len(pipes), (), ((),) * len(pipes))
         self._states, self._numbers = [idle], {idle: 0}
         self._known: dict[tuple[Stream, int], tuple[int, int]] = {}
         self.idle = cache(self._idle)
@@ -77,13 +77,13 @@ class Pipeline:
         free, finished, flags, queues = self._states[state]
         return self._number(_seen_from(ticks, free, finished, flags, queues))
 
-    def _number(self, state: State) -> int:
+    def _number(self, state: PipeState) -> int:
         if state not in self._numbers:
             self._numbers[state] = len(self._states)
             self._states.append(state)
         return self._numbers[state]
 
-    def _play(self, leaf: Stream, state: State, note: Callable[[int], None] | None) -> tuple[int, State]:
+    def _play(self, leaf: Stream, state: PipeState, note: Callable[[int], None] | None) -> tuple[int, PipeState]:
         now, depth = 0, self._queue_depth
         free, finished, flags = list(state.free), list(state.finished), dict(state.flags)
         queues = [deque(queue, depth) for queue in state.queues]
@@ -118,8 +118,8 @@ def _seen_from(
     finished: Iterable[int],
     flags: Iterable[tuple[str, int]],
     queues: Iterable[Iterable[int]],
-) -> State:
-    return State(
+) -> PipeState:
+    return PipeState(
         tuple([tick - now if tick > now else 0 for tick in free]),
         tuple([tick - now if tick > now else 0 for tick in finished]),
         tuple(sorted([(flag, tick - now) for flag, tick in flags if tick > now])),

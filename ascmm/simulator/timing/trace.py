@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.simulator.call import Call, Machine, Seat
+from ascmm.simulator.call import Call, CoreId, Machine
 from ascmm.simulator.memory import Tile
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.work import Compute, Work
@@ -47,7 +47,7 @@ class Trace:
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self.seats = [seat for block in range(call.blocks) for seat in call.seats(block)]
+        self.core_ids = [core_id for block in range(call.blocks) for core_id in call.core_ids(block)]
         # A vector core stores many small pieces. Its timing needs none of them, so they are listed only on request.
         recordings = self._with_tiles if call.program.kernel_type == "cube" else self._record(tiles=False)
         self.streams = [stream for stream, _ in recordings]
@@ -62,8 +62,8 @@ class Trace:
 
     def tiles_of(self, argument: int, blocks: range | None = None) -> list[Tile]:
         """The tiles that all blocks, or these, store through one of the kernel's pointers."""
-        seated = zip(self.seats, self._with_tiles, strict=True)
-        chosen = (stores for seat, (_, stores) in seated if blocks is None or seat.block in blocks)
+        seated = zip(self.core_ids, self._with_tiles, strict=True)
+        chosen = (stores for core_id, (_, stores) in seated if blocks is None or core_id.block in blocks)
         return [tile for stores in chosen for target, tile in stores if target == argument]
 
     @cached_property
@@ -72,7 +72,7 @@ class Trace:
 
     def _record(self, *, tiles: bool) -> list[tuple[Stream, Stores]]:
         known = dict[Hashable, Any]()
-        recorders = [Recorder(self._call, seat, known) for seat in self.seats]
+        recorders = [Recorder(self._call, core_id, known) for core_id in self.core_ids]
         for recorder in recorders:
             self._call.program.trace(recorder, tiles=tiles)
         return [(recorder.shared(recorder.close()), recorder.stores) for recorder in recorders]
@@ -83,8 +83,8 @@ def record_trace(call: Call) -> Trace:
 
 
 class Recorder(Machine):
-    def __init__(self, call: Call, seat: Seat, known: dict[Hashable, Any]) -> None:
-        super().__init__(call, seat)
+    def __init__(self, call: Call, core_id: CoreId, known: dict[Hashable, Any]) -> None:
+        super().__init__(call, core_id)
         self.stores: Stores = []
         self.turns: tuple[int, ...] = (0, 0, 0, 0)  # the buffers that the Matmul API used last
         self._known = known

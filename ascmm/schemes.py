@@ -1,0 +1,88 @@
+"""The table of schemes: which types a matmul can combine, in which layouts, and what the vendor has for it.
+
+The rules, the tensors, the argument checks, the references, the fallbacks and the coverage all read it.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+LAYOUTS = ("nk", "kn", "nz", "kn_nz")
+STACK_LAYOUTS = ("nk", "kn", "kn_nz")
+SCALES = ("fp32", "bf16", "fp16", "uint64")  # uint64 is packed: an fp32's bits in the low half
+
+
+@dataclass(frozen=True)
+class VendorOp:
+    """torch_npu's op for a scheme."""
+
+    outputs: tuple[str, ...]
+    layouts: tuple[str, ...] = LAYOUTS
+    longest_axis: int = 2**31  # of each operand, the last as it is stored
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    x: str
+    weight: str
+    sums: str  # the type in which the cube adds up its products
+    outputs: tuple[str, ...]  # the default comes first
+    bias: str = ""
+    scales: tuple[str, ...] = ()  # the types of a scale per column. With any, x may have a scale per row too
+    layouts: tuple[str, ...] = LAYOUTS  # of a single weight
+    expert_layouts: tuple[str, ...] = ()  # with none, there is no grouped matmul
+    batch_layouts: tuple[str, ...] = ()
+    vendor: VendorOp | None = None
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether its sums are the same in any order."""
+        return self.sums == "int32"
+
+    @property
+    def widens(self) -> bool:
+        """Whether the weight must be widened to x's type before the cube can multiply it."""
+        return self.weight != self.x
+
+
+def _floating(dtype: str, outputs: tuple[str, ...]) -> Scheme:
+    stacks = {"expert_layouts": STACK_LAYOUTS, "batch_layouts": STACK_LAYOUTS}
+    return Scheme(dtype, dtype, dtype, "fp32", outputs, dtype, (), LAYOUTS, **stacks, vendor=VendorOp((dtype,)))
+
+
+_HALVES = "fp16", "bf16"
+_INT8 = Scheme(
+    "int8", "int8", "int8", "int32", ("int32",), "int32",
+    expert_layouts=STACK_LAYOUTS,
+    vendor=VendorOp(("int32", *_HALVES), longest_axis=65535),
+)  # fmt: skip
+_W8A8 = replace(_INT8, name="W8A8", outputs=_HALVES, scales=SCALES)
+SCHEMES = (
+    _floating("fp16", ("fp16", "fp32")),
+    _floating("bf16", ("bf16", "fp32")),
+    Scheme(
+        "fp32", "fp32", "fp32", "fp32", ("fp32",), "fp32",
+        layouts=("nk", "kn", "nz"),
+        batch_layouts=("nk", "kn"),
+        vendor=VendorOp(("fp32",), layouts=("nk", "kn")),  # torch_npu's NZ blocks of fp32 are wider than the cube's
+    ),
+    _INT8,
+    _W8A8,
+    replace(_W8A8, name="W4A8", weight="int4", layouts=("nk", "kn"), expert_layouts=(), vendor=None),
+)  # fmt: skip
+X_DTYPES = tuple(dict.fromkeys(scheme.x for scheme in SCHEMES))
+
+
+@cache
+def schemes_of(x: str, weight: str) -> tuple[Scheme, ...]:
+    return tuple(scheme for scheme in SCHEMES if (scheme.x, scheme.weight) == (x, weight))
+
+
+@cache
+def find_scheme(x: str, weight: str, output: str = "") -> Scheme:
+    """The scheme of these types; without `output`, the first that has the others.
+
+    Files may list any types. Those that no row has get a scheme with no name, which allows nothing.
+    """
+    fitting = (scheme for scheme in schemes_of(x, weight) if output in ("", *scheme.outputs))
+    return next(fitting, Scheme("", x, weight, sums="", outputs=(), layouts=()))
