@@ -6,8 +6,6 @@ A family's rules are written once with it. They then check one config in a serve
 from collections.abc import Iterable
 from typing import Any
 
-from ascmm.hardware import FRACTAL_ROWS
-
 Number = Any  # a number, or a numpy array of them
 
 
@@ -45,8 +43,3 @@ def largest_within(limit: Number, ascending: Iterable[int]) -> Number:
     for choice in choices:
         best = where(choice <= limit, choice, best)
     return best
-
-
-def even_edge(extent: int, parts: int) -> int:
-    """The edge, in whole fractals, that cuts `extent` into at most `parts` nearly equal pieces."""
-    return round_up(ceil_div(extent, parts), FRACTAL_ROWS)

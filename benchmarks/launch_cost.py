@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ascmm import Pointer, Problem, provenance
 from ascmm.hardware import make_target
+from ascmm.runtime import plan
 from ascmm.search_spaces import resolve
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -34,7 +35,7 @@ def best_times_us(family):
     m, n, k = PROBLEM.m, PROBLEM.n, PROBLEM.k
     x, weight, y = (torch.zeros(shape).half().to("npu") for shape in ((m, k), (n, k), (m, n)))
     config = resolve(PROBLEM, TARGET, {"family": family})
-    run, launch = launcher.prepare(PROBLEM, TARGET, config, 0), runtime.plan(PROBLEM, TARGET, config)
+    run, launch = launcher.prepare(PROBLEM, TARGET, config, 0), plan(PROBLEM, TARGET, config)
 
     def tensor(pointer):
         unused = torch.zeros(1, dtype=getattr(torch, pointer.dtype.replace("fp", "float"))).to("npu")

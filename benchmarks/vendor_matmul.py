@@ -69,7 +69,7 @@ class VendorMatmul:
         model.register(self.location, template, machine, tiling | {"Ka": problem.k, "Kb": problem.k})
         out_dtype = problem.sum_dtype if self._walk.split_k > 1 else problem.out_dtype
         depth = round_up(ceil_div(problem.k, self._walk.split_k), 256)
-        for row, column, part in self._regions[machine.seat.block :: self._call.blocks]:
+        for row, column, part in self._regions[machine.core_id.block :: self._call.blocks]:
             top, left, k = row * config["region_m"], column * config["region_n"], part * depth
             sizes = min(config["region_m"], problem.m - top), min(config["region_n"], problem.n - left)
             model.set_sizes(("singleCoreM", "singleCoreN", "singleCoreK"), machine, *sizes, min(depth, problem.k - k))

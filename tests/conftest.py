@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and idle BLAS threads spin
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the hundreds of subprocesses compiles the package
 
 collect_ignore = ["stack"]  # it needs the wheels of torch_npu and vLLM; .ci/run says how to run it
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ascmm.arithmetic import ceil_div, round_up
+
 KIB = 1024
 FRACTAL_ROWS = 16  # a fractal is 16 rows of one 32-byte data block each
 BLOCK_BYTES = 32
@@ -82,3 +84,8 @@ ARCHITECTURES = {
     ),
 }
 CORE_KINDS = [kind for architecture in ARCHITECTURES.values() for kind in architecture.core_kinds.values()]
+
+
+def even_edge(extent: int, parts: int) -> int:
+    """The edge, in whole fractals, that cuts `extent` into at most `parts` nearly equal pieces."""
+    return round_up(ceil_div(extent, parts), FRACTAL_ROWS)

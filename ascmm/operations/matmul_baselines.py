@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from ascmm.arithmetic import ceil_div, even_edge, round_up
-from ascmm.hardware import FRACTAL_ROWS, Target
+from ascmm.arithmetic import ceil_div, round_up
+from ascmm.hardware import FRACTAL_ROWS, Target, even_edge
 from ascmm.operations.base import Baseline
 from ascmm.records import Problem
 

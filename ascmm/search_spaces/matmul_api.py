@@ -6,8 +6,8 @@ The device validates no tiling, so the rules here restate the assertions of CANN
 from collections.abc import Iterator
 from functools import partial
 
-from ascmm.arithmetic import Number, ceil_div, even_edge, largest_within, least, most, round_down, round_up, where
-from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target, chip
+from ascmm.arithmetic import Number, ceil_div, largest_within, least, most, round_down, round_up, where
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target, chip, even_edge
 from ascmm.provenance import pyasc_is_dev
 from ascmm.records import Problem
 from ascmm.search_spaces import sizes

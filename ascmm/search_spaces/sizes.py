@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from ascmm.arithmetic import Number, ceil_div, even_edge, largest_within, least, most, round_up, where
+from ascmm.arithmetic import Number, ceil_div, largest_within, least, most, round_up, where
 from ascmm.experts import skewed_counts
-from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip, Target
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip, Target, even_edge
 from ascmm.records import Problem
 from ascmm.search_spaces.description import Rule
 

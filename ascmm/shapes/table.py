@@ -79,9 +79,8 @@ def read_records(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str
         cells = [cell.strip() for cell in row]
         if not "".join(cells).strip("-=:`"):
             continue
-        if all(column_name(cell) == column for cell, column in zip(cells, columns, strict=False)):
-            # A header again. It has more columns where a newer ascmm has appended to an older one's file.
-            columns = columns + [column_name(cell) for cell in cells[len(columns) :]]
+        if column_name(cells[0]) in columns and set(columns) - {""} <= set(names := list(map(column_name, cells))):
+            columns = names  # a header again, as where files are joined
             continue
         record = defaultdict(str, zip(columns, cells, strict=False))
         # Our exports start each row with its name, which may be anything.

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from ascmm import Problem
-from ascmm.autotune.calibration import Model, Observation, fit
+from ascmm.autotune.calibration import FittedModel, Observation, fit
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import SHIPPED_PROFILE, load_profile, make_target
 from tests.standin import Host
@@ -50,7 +50,7 @@ def test_the_constants_that_a_released_profile_lacks_are_fitted_too(constant, si
     simulations = [Simulation(Problem(*sizes), make_target(cache="warm"), config) for config in configs]
     observations = [Observation([each], each.latency_us(planted), weight=25) for each in simulations]
 
-    fitted = fit(observations, Model(SHIPPED_PROFILE), names=[constant]).profile
+    fitted = fit(observations, FittedModel(SHIPPED_PROFILE), names=[constant]).profile
 
     assert getattr(fitted, constant) == pytest.approx(getattr(planted, constant), rel=0.2)
 

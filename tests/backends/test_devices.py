@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 from ascmm import BackendError, Config, Problem, runtime
-from ascmm.backends import DeviceFault, open_backend, reference, screening, sim
+from ascmm.backends import DeviceFault, open_backend, screening, sim
 from ascmm.backends.base import blaming
+from ascmm.checks import reference
 from ascmm.checks.operands import Operands
 from ascmm.records import VENDOR
 from ascmm.simulator import Unsupported

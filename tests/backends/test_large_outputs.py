@@ -11,7 +11,7 @@ import pytest
 
 from ascmm import Config, Problem
 from ascmm.backends import screening, sim
-from ascmm.checks import patterns, reference
+from ascmm.checks import matmul, patterns
 from ascmm.checks.operands import Operands
 from ascmm.kernels import dequantising, direct, mixed, pipeline, widening
 from ascmm.simulator import NUMPY_DTYPES
@@ -45,7 +45,7 @@ def load(monkeypatch, tmp_path):
 
 @pytest.fixture
 def change_mixed(monkeypatch, load):
-    monkeypatch.setattr(reference, "WHOLE_RUN_INSTRUCTIONS", 0)
+    monkeypatch.setattr(matmul, "WHOLE_RUN_INSTRUCTIONS", 0)
 
     def change(module, old, new):
         source = Path(module.__file__).read_text()
@@ -151,9 +151,9 @@ def test_without_the_proof_every_block_runs(monkeypatch, change_direct):
 
 
 def test_what_is_too_much_work_is_reported_as_not_checked(monkeypatch):
-    monkeypatch.setattr(reference, "MOST_COPIES_FOLLOWED", 150)
+    monkeypatch.setattr(matmul, "MOST_COPIES_FOLLOWED", 150)
     assert passed(check(MEDIUM))
-    monkeypatch.setattr(reference, "MOST_INSTRUCTIONS_RUN", 1000)
+    monkeypatch.setattr(matmul, "MOST_INSTRUCTIONS_RUN", 1000)
     result = check(MEDIUM)
     assert (result.status, result.checked) == ("ok", False)
     assert result.reason.startswith("not checked for hazards or numbers on")
@@ -176,13 +176,13 @@ def test_a_kernel_that_is_right_only_without_empty_experts_is_wrong(change_direc
     problem = Problem(64, 32, 32, groups=4)
     change_direct("group + 0, top + 0", "least(group, held_group + 1), top + 0")
     config = Config(DIRECT | {"blocks": 1, "tile_k": 16})
-    assert not reference.MatmulReference(problem).mismatch(sim.Simulation(problem, TARGET, config).outputs(), config)
+    assert not matmul.MatmulReference(problem).mismatch(sim.Simulation(problem, TARGET, config).outputs(), config)
     assert check(problem, config).status == "wrong"
 
 
 def test_of_too_many_experts_some_blocks_still_run(monkeypatch, change_direct):
-    monkeypatch.setattr(reference, "FEW_EXPERTS", 0)
-    monkeypatch.setattr(reference, "MOST_INSTRUCTIONS_RUN", 500)
+    monkeypatch.setattr(matmul, "FEW_EXPERTS", 0)
+    monkeypatch.setattr(matmul, "MOST_INSTRUCTIONS_RUN", 500)
     assert re.match(r"not checked for hazards or numbers on 1\d of 20 cores", check(EXPERTS).reason)
     change_direct("group + 0, top + 0", "group // 2, top + 0")
     assert check(EXPERTS).status == "wrong"

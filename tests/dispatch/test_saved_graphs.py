@@ -31,7 +31,7 @@ def test_exported_graphs_keep_their_file_and_options(tmp_path, monkeypatch):
     torch.export.save(torch.export.export(model, (X,)), "graph.pt2")
     script = """
 import sys, torch, ascmm
-from ascmm.dispatch import active
+from ascmm.lookup import active
 ascmm.linear, ascmm.stats
 graph = torch.export.load(sys.argv[1])
 graph.module()(torch.ones(2, 40))

@@ -7,9 +7,8 @@ from hypothesis import strategies as st
 
 from ascmm import Problem
 from ascmm.hardware import make_target
-from ascmm.operations.matmul import OUT_DTYPES
 from ascmm.provenance import fingerprint
-from ascmm.schemes import LAYOUTS
+from ascmm.schemes import LAYOUTS, SCHEMES
 from ascmm.search_spaces import IllegalConfig, cann_default, default_config, family, hand_rule, legal_or_none, resolve
 from ascmm.search_spaces.legality import why_unsupported, why_untunable
 
@@ -20,7 +19,7 @@ PROBLEMS = st.builds(
     SIZES,
     SIZES,
     SIZES,
-    st.sampled_from([(dtype, out) for dtype, outs in OUT_DTYPES.items() for out in outs]),
+    st.sampled_from([(each.x, out) for each in SCHEMES if not each.widens for out in each.outputs]),
     st.booleans(),
     st.sampled_from(LAYOUTS),
 )

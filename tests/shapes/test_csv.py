@@ -165,7 +165,7 @@ def test_a_written_list_reads_back_even_when_appended_to_itself(tmp_path_factory
 def test_a_formula_is_written_as_text():
     stream = io.StringIO()
     write_shapes([Shape(Problem(1, 2, 3), "=cmd()")], stream)
-    assert stream.getvalue().count(",'=cmd(),") == 1
+    assert stream.getvalue().count(",'=cmd()\n") == 1
 
 
 @given(st.text("=+-@' \t\ra"))

@@ -176,7 +176,7 @@ def test_the_busiest_block_follows_from_the_data():
 
 def test_a_cube_core_waits_for_slow_vector_cores():
     quick, slow = (timing(squares((20,), extra_work=work)[0]) for work in (0, 32768))
-    cube = slow.seats[0]
+    cube = slow.core_ids[0]
     quick_end, slow_end = (max(start for _, start, _ in each.timeline(cube)) for each in (quick, slow))
     assert slow.busy_us["cube"] == quick.busy_us["cube"] and slow_end > quick_end + slow.busy_us["vector"] / 4
 
