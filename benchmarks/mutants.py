@@ -61,7 +61,7 @@ PIPELINE, PANELS, WALKS = (f"ascmm/kernels/{name}.py" for name in ("pipeline", "
 EXPERTS, HEADS = (256, 1536, 512), (200, 512, 128)  # for 24 experts, or heads; both are past the size of a whole run
 GROUPED, BATCHED = form("bf16", "", True, "kn", groups=24), form("bf16", "", False, "kn", batch=24)
 STACKED, SMALL_STACK = DIRECT | {"tile_m": 32, "tile_k": 96}, (70, 176, 112)
-DEEP_X, SHORT = ("fetch", "deep_x_panel"), (24, 2048, 2048)
+DEEP_X = "fetch", "deep_x_panel"
 GROUP_WALK = ("group_rows", "first_unit_after", "locate_in_group", "count_units", "weight_line", "vector_start")
 DEQUANTISING, WIDENING, MIXED = (f"ascmm/kernels/{name}.py" for name in ("dequantising", "widening", "mixed"))
 W8A8 = DIRECT | {"family": "w8a8", "tile_m": 64, "sum_piece": 12}
@@ -80,7 +80,6 @@ SUBJECTS = {
     "km-int8": Subject(PANELS, DIRECT, form("int8", layout="kn", x_layout="km"), PREFILL),
     "km-fp32": Subject(PANELS, DIRECT, form("fp32", layout="kn", x_layout="km"), (500, 2048, 512)),
     "deep-x": Subject(PIPELINE, DIRECT | {"tile_k": 64, "x_tile_k": 192}, form("fp16"), PREFILL, functions=DEEP_X),
-    "pack_x": Subject("ascmm/kernels/pack_x.py", NARROW | {"family": "pack_x"}, form("bf16", x_layout="km"), SHORT),
     "grouped": Subject(PIPELINE, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=("run_groups",)),
     "group-walk": Subject(WALKS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=GROUP_WALK),
     "batched": Subject(WALKS, STACKED, BATCHED, HEADS, SMALL_STACK),

@@ -38,7 +38,7 @@ class Form:
     bias: bool
     atomic: bool = False
     unit_flag: bool = False
-    x_layout: str = "mk"  # or km, or km_nz for that in NZ form
+    x_layout: str = "mk"
     deep_x: bool = False  # a panel of x spans several of the weight, and the tiling has `x_tile_k`
 
     @property

@@ -21,9 +21,6 @@ def copy_x(
     if form.x_layout == "mk":
         height, source = padded(tile.rows), x[walk.x_line(tiling, tile, tile.row, form) + k]
         cube.copy_rows(panel, height, source, tile.rows, depth, walk.x_pitch(tiling, form), form)
-    elif form.x_layout == "km_nz":
-        source, groups = x[tile.row * tiling.k + k * form.group], ceil_div(tile.rows, form.group)
-        cube.copy_groups(panel, tiling.tile_k, source, depth, groups, tiling.k, form)
     else:
         source, pitch = x[walk.x_line(tiling, tile, k, form) + tile.row], walk.x_pitch(tiling, form)
         if (pitch == form.group and tile.rows == form.group) and form.element_bytes < 4:

@@ -13,7 +13,7 @@ from ascmm.lookup.neighbours import borrow, is_known, layer_distance
 from ascmm.operations import operation_of
 from ascmm.provenance import is_stale
 from ascmm.records import VENDOR, AnyProblem, Config, Winner
-from ascmm.search_spaces import default_config, fingerprint, legal_or_none, why_untunable
+from ascmm.search_spaces import REMOVED, default_config, fingerprint, legal_or_none, why_untunable
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,8 @@ class Catalogue:
         name = winner.config.family
         if not (known := is_known(name)) and name not in self._unknown_families:
             self._unknown_families.add(name)
-            log.warning("Passing over the winners of the family %r, whose plugin is not loaded.", name)
+            cause = "which was removed: tune its shapes again" if name in REMOVED else "whose plugin is not loaded"
+            log.warning("Passing over the winners of the family %r, %s.", name, cause)
         return known
 
 

@@ -15,6 +15,7 @@ from ascmm.search_spaces.legality import (
     why_untunable,
 )
 from ascmm.search_spaces.registry import (
+    REMOVED,
     broken_plugins,
     families,
     families_named,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ascmm.arithmetic import Number, ceil_div, least, most, round_up, where
-from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, SUB_BLOCKS, Profile, Target, chip, profile_for, rates
+from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, Profile, Target, chip, profile_for, rates
 from ascmm.hardware.rates import TransferShape
 from ascmm.records import DTYPE_BYTES, Problem
 from ascmm.search_spaces import pieces, vector_cost
@@ -51,8 +51,7 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     for vectors in _vector_cycles(problem, target, plan, share, profile):
         tile, edges = most(tile, vectors.steady), edges + vectors.exposed
     api = profile.api_start_cycles + share.regions * profile.api_region_cycles if plan.api_round else 0
-    edges = edges + (_packing_cycles(problem, target, plan, profile) if plan.packs_x else 0)
-    mixed = problem.scaled_by_vectors or problem.weight_dtype == "int4" or plan.packs_x
+    mixed = problem.scaled_by_vectors or problem.weight_dtype == "int4"
     kernel_us = rates.launch_us(profile, plan.blocks, mixed) + (share.tiles * tile + edges + api) / facts.clock_mhz
     return kernel_us + (plan.split_k > 1) * accumulation_us(problem, target, profile)
 
@@ -63,16 +62,6 @@ def accumulation_us(problem: Problem, target: Target, profile: Profile) -> float
     passes = [4] if problem.out_dtype == problem.sum_dtype else [4, 4 + DTYPE_BYTES[problem.out_dtype]]
     bytes_per_us = profile.l2_write_bytes_per_cycle * rates.l2_share(facts) * facts.clock_mhz
     return sum(rates.launch_us(profile, target.cores) + size * elements / bytes_per_us for size in passes)
-
-
-def _packing_cycles(problem: Problem, target: Target, plan: Schedule, profile: Profile) -> Number:
-    """A vector core's part of x, in and out again, and the two flags that follow."""
-    facts, cores, row_bytes = chip(target.soc), SUB_BLOCKS * plan.blocks, problem.m * problem.element_bytes
-    rows, groups = ceil_div(problem.k, cores), ceil_div(row_bytes, BLOCK_BYTES)
-    read, written = (TransferShape(1, rows * size, rates.LINE_BYTES, False) for size in (row_bytes, BLOCK_BYTES))
-    load = rates.ub_load_cycles(facts, profile, read, cores, 1)
-    store = rates.ub_store_cycles(facts, profile, written, cores)
-    return load + groups * store + profile.ub_miss_cycles + 2 * (profile.ub_latency_cycles + profile.cross_core_cycles)
 
 
 def _vector_cycles(
@@ -109,7 +98,7 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
     x_tile_k = most(plan.tile_k, plan.x_tile_k)
     x_chunks = ceil_div(share.depth, x_tile_k)
-    x = _x_panel(problem, plan, share.rows, share.depth / x_chunks)
+    x = _x_panel(problem, share.rows, share.depth / x_chunks)
     x = _with_rows_of(x, (x_tile_k if problem.x_layout == "mk" or problem.m == 1 else plan.tile_m) * size)
     weight = _weight_panel(problem, share.columns, share.depth / chunks)
     weight = _with_rows_of(weight, (plan.tile_k if problem.layout == "nk" else plan.tile_n) * size)
@@ -142,10 +131,8 @@ def _with_rows_of(average: TransferShape, row_bytes: Number) -> TransferShape:
     return average._replace(rows=average.rows * average.row_bytes / row_bytes, row_bytes=row_bytes)
 
 
-def _x_panel(problem: Problem, plan: Schedule, rows: Number, depth: Number) -> TransferShape:
+def _x_panel(problem: Problem, rows: Number, depth: Number) -> TransferShape:
     size = problem.element_bytes
-    if plan.packs_x:
-        return TransferShape(ceil_div(rows * size, BLOCK_BYTES), depth * BLOCK_BYTES, problem.k * BLOCK_BYTES, False)
     if problem.x_layout == "mk" or problem.m == 1:
         return TransferShape(rows, depth * size, problem.k * size, True)
     if problem.m * size == BLOCK_BYTES and size < 4:  # it is in NZ form already

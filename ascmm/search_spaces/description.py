@@ -39,7 +39,6 @@ class Schedule:
     staggered: Number = 0
     api_round: str = ""  # for the Matmul API, the profile's constant for the scalar time of one round
     x_tile_k: Number = 0  # the depth of one copy of x, if it is not `tile_k`
-    packs_x: bool = False  # vector cores first put a transposed x into NZ form
     sum_stages: Number = 2  # of the ring through which vector cores take the sums, where the problem needs them
     sum_piece: Number = 16  # the rows that one of them takes at a time
     weight_stages: Number = 2  # the same for int4 weights, which they widen

@@ -21,12 +21,12 @@ from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.direct import DIRECT
 from ascmm.search_spaces.matmul_api import MDL, NORM
 from ascmm.search_spaces.mixed import W4A8, W8A8
-from ascmm.search_spaces.pack_x import PACK_X
 
 log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "ascmm.families"
 USER_KERNEL = "jit:"  # starts the family name of a decorated kernel, which keeps it apart from ours
+REMOVED = {"pack_x"}  # families of earlier releases, whose results may still be stored
 
 # Having no knobs, it is never searched: it is timed once, as a rival. It changes with CANN alone.
 VENDOR_OP: Family[AnyProblem] = Family(
@@ -42,7 +42,7 @@ VENDOR_OP: Family[AnyProblem] = Family(
     needs_device=True,
 )
 
-_families = {built_in.name: built_in for built_in in (DIRECT, NORM, MDL, W8A8, W4A8, PACK_X, VENDOR_OP)}
+_families = {built_in.name: built_in for built_in in (DIRECT, NORM, MDL, W8A8, W4A8, VENDOR_OP)}
 _plugins: dict[Path, list[Family]] = {}
 _pickled: dict[str, bytes] = {}
 
@@ -51,6 +51,8 @@ def family(name: str) -> Family:
     if name not in _families and name not in families():
         if name.startswith(USER_KERNEL):
             raise InputError(f"{name} is a kernel of @ascmm.tunable, which only its own script can run")
+        if name in REMOVED:
+            raise InputError(f"the family {name} was removed; tune its shapes again without it")
         known = ", ".join(families())
         raise InputError(f"unknown family {name!r}; known: {known}. One from a file needs --plugin FILE")
     return _families[name]

@@ -42,7 +42,6 @@ KNOBS = {
     "mdl": MATMUL_API
     | {"step_k_a": st.sampled_from([1, 2, 8]), "step_k_b": st.sampled_from([1, 4]), "k_reorder": SWITCH},
 }
-KNOBS["pack_x"] = {name: values for name, values in KNOBS["direct"].items() if name != "split_k"}
 KNOBS["w8a8"] = {name: values for name, values in KNOBS["direct"].items() if name != "split_k"} | {
     "sum_stages": st.integers(1, 3),
     "sum_piece": st.sampled_from([1, 5, 8, 16, 33]),

@@ -62,10 +62,6 @@ def test_the_emitted_code_of_a_mixed_kernel_is_valid_cpp(fields):
     assert syntax_errors(source(problem, family=family_of(problem), unit_flag=0)) == ""
 
 
-def test_the_emitted_code_of_pack_x_is_valid_cpp():
-    assert syntax_errors(source(Problem(64, 256, 1024, **FORMS[1]), family="pack_x")) == ""
-
-
 def test_the_syntax_check_sees_into_inline_fragments():
     code = source(Problem(64, 256, 1024, *DIRECT_FORMS[3]), family="direct")
     assert "Mmad" in syntax_errors(code.replace(".ReinterpretCast<bfloat16_t>()", "", 1))

@@ -31,7 +31,7 @@ PROBLEMS = [
     Problem(300, 1000, 520, "int8", "bf16", False, "kn", "km", "int4", token_scale=True),
 ]
 KNOBS = [{}, {"unit_flag": 1, "l0c_stages": 1}, {"unit_flag": 0, "split_k": 2}, {"unit_flag": 0, "k_reorder": 0}]
-PINNED_VARIANTS = {"direct": ("ed413f05a34c", "500886916eec"), "pack_x": ("1", "18b695b8f820")}
+PINNED_VARIANTS = {"direct": ("ed413f05a34c", "500886916eec")}
 VARIANTS = [
     Problem(100, 272, 1056, "int8", "fp16", True, "kn_nz", "km"),
     Problem(100, 272, 1056, "bf16", layout="kn_nz", groups=4),

@@ -1,4 +1,4 @@
-"""`direct` and `pack_x` on kn_nz, a transposed x, groups and batches."""
+"""`direct` on kn_nz, a transposed x, groups and batches."""
 
 from dataclasses import replace
 
@@ -47,18 +47,6 @@ def run_with(problem, inputs, family="direct", **arguments):
 def test_direct_is_right_for_any_shape_routing_and_legal_config(fields, data):
     problem = data.draw(problems(**{name: STACKS.get(name, value) for name, value in fields.items()}))
     assert_right(problem, data.draw(legal_configs(problem, "direct")), data.draw(routings(problem)))
-
-
-@pytest.mark.parametrize("fields", [FORMS[1], FORMS[3]], ids=str)
-@settings(max_examples=7)
-@given(data=st.data())
-def test_pack_x_is_right_for_any_shape_and_legal_config(fields, data):
-    problem = data.draw(problems(**fields))
-    assert_right(problem, data.draw(legal_configs(problem, "pack_x")))
-
-
-def test_pack_x_takes_more_of_x_than_ub_holds():
-    assert_right(Problem(500, 16, 400, **FORMS[1]), {"family": "pack_x", "blocks": 1})
 
 
 @pytest.mark.parametrize("fields", FORMS, ids=str)
