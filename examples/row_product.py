@@ -23,14 +23,17 @@ OFFSETS, FACTORS, PRODUCTS, PARTIALS = (index * 4 * MOST_ROWS for index in range
 STAGES = PARTIALS + MOST_ROWS * REPEAT_BYTES
 
 
-def in_ub(dtype, address):
-    return asc.LocalTensor(dtype, asc.TPosition.VECCALC, address, 0)
+def in_ub(dtype, address, count):
+    return asc.LocalTensor(dtype, asc.TPosition.VECCALC, address, count)
 
 
-def hand_over(event):
-    """The event's second pipe waits for all that its first has been given."""
-    asc.set_flag(event, 0)
-    asc.wait_flag(event, 0)
+def hand_over(event, stage=0):
+    """The event's second pipe waits for all that its first has been given.
+
+    A flag is one bit, and the loads run ahead of the arithmetic, so each stage needs a flag of its own.
+    """
+    asc.set_flag(event, stage)
+    asc.wait_flag(event, stage)
 
 
 def legal(piece_rows, piece_bytes, stages):
@@ -62,8 +65,9 @@ def row_product(
     y_gm.set_global_buffer(y)
     size = x.dtype.sizeof()
     lanes, piece_columns, piece_blocks = REPEAT_BYTES // size, piece_bytes // size, piece_bytes // BLOCK_BYTES
-    offsets = in_ub(asc.uint32, OFFSETS)
-    factors, products, partials = in_ub(x.dtype, FACTORS), in_ub(x.dtype, PRODUCTS), in_ub(x.dtype, PARTIALS)
+    offsets = in_ub(asc.uint32, OFFSETS, MOST_ROWS)
+    factors, products = in_ub(x.dtype, FACTORS, MOST_ROWS), in_ub(x.dtype, PRODUCTS, MOST_ROWS)
+    partials = in_ub(x.dtype, PARTIALS, MOST_ROWS * lanes)
 
     for row in range(piece_rows):
         offsets.set_value(row, row * REPEAT_BYTES)
@@ -79,7 +83,7 @@ def row_product(
         for piece in range(pieces_across):
             left, stage = piece * piece_columns, (turn + piece) % stages
             width = piece_columns if left + piece_columns < columns else columns - left
-            values = in_ub(x.dtype, STAGES + stage * piece_rows * piece_bytes)
+            values = in_ub(x.dtype, STAGES + stage * piece_rows * piece_bytes, piece_rows * piece_columns)
             gap_blocks = piece_blocks - (width * size).ceildiv(BLOCK_BYTES)
             asc.wait_flag(HardEvent.V_MTE2, stage)
             asc.data_copy_pad(
@@ -88,7 +92,7 @@ def row_product(
                 asc.DataCopyExtParams(height, width * size, (columns - width) * size, gap_blocks, 0),
                 asc.DataCopyPadExtParams(x.dtype, False, 0, 0, 0),
             )
-            hand_over(HardEvent.MTE2_V)
+            hand_over(HardEvent.MTE2_V, stage)
             for start in range(0, width, lanes):  # the mask keeps a ragged row's slack out of its product
                 mask = width - start if start + lanes > width else lanes
                 asc.pipe_barrier(PipeID.PIPE_V)
