@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
@@ -13,7 +13,15 @@ from ascmm.lookup.neighbours import borrow, is_known, layer_distance
 from ascmm.operations import operation_of
 from ascmm.provenance import is_stale
 from ascmm.records import VENDOR, AnyProblem, Config, Winner
-from ascmm.search_spaces import REMOVED, default_config, fingerprint, legal_or_none, why_untunable
+from ascmm.search_spaces import (
+    REMOVED,
+    default_config,
+    default_configs,
+    families,
+    fingerprint,
+    legal_or_none,
+    why_untunable,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +40,7 @@ class Choice:
     source: Literal["exact", "nearest", "default"]
     winner: Winner | None = field(default=None, repr=False)  # the problem's own, or the neighbour's
     stale: bool = False  # that winner was timed with another CANN, PyAsc, simulator or kernel
-    beats_vendor: bool = False  # device times say so, at this M or on both sides of it
-    gain_us: float = 0  # by how much, at the least
+    gain_us: float = 0  # the least that it saves over the fallback, by device times at this M or on both sides of it
 
     @property
     def backend(self) -> str:
@@ -46,8 +53,8 @@ class Choice:
 
 
 class Catalogue:
-    def __init__(self, winners: Iterable[Winner]) -> None:
-        self.winners = list(winners)
+    def __init__(self, winners: Iterable[Winner], wrong: Iterable[tuple[AnyProblem, Config]] = ()) -> None:
+        self.winners, self._wrong = list(winners), set(wrong)
         self._layers: dict[Hashable, dict[int, Winner]] = {}
         for winner in self.winners:
             layer, m = _layer(winner.problem, winner.target)
@@ -59,21 +66,33 @@ class Catalogue:
         """The winners of this problem's layer, by M."""
         return self._layers.get(_layer(problem, target)[0], {})
 
+    def is_wrong(self, problem: AnyProblem, config: Config) -> bool:
+        """Whether the file says that this config failed for this problem."""
+        return (problem, config) in self._wrong
+
     def choose(self, problem: AnyProblem, target: Target) -> Choice:
         if reason := why_untunable(problem):
             raise InputError(f"{problem}: {reason}")
+        for choice in self._candidates(problem, target):
+            if not self.is_wrong(problem, choice.config):
+                return choice
+        raise InputError(f"{problem}: no kernel family runs this correctly on {target.soc}")
+
+    def _candidates(self, problem: AnyProblem, target: Target) -> Iterator[Choice]:
+        """The best first. The later ones take longer to find."""
         choice, tuned = partial(Choice, problem, target), self.tuned(problem, target)
         _, m = _layer(problem, target)
         own = tuned.get(m)
         if own and self._is_usable(own) and (config := legal_or_none(problem, target, own.config)):
-            return choice(config, "exact", own, _is_stale(own), _gain_us(own) > 0, _gain_us(own))
-        if guesses := borrow(self._winners_near(problem, target), problem, target, NEIGHBOURS):
-            config, neighbour = guesses[0]
-            gain_us = 0 if config == VENDOR else _gain_around_us(tuned, m)
-            return choice(config, "nearest", neighbour, _is_stale(neighbour), gain_us > 0, gain_us)
+            yield choice(config, "exact", own, _is_stale(own), _gain_us(own))
+        evidence = _winners_around(tuned, m)
+        gain_us = min((_gain_us(each) if self._is_usable(each) else 0 for each in evidence), default=0)
+        for config, neighbour in borrow(self._winners_near(problem, target), problem, target, NEIGHBOURS):
+            stale = any(map(_is_stale, [neighbour, *evidence] if gain_us else [neighbour]))
+            yield choice(config, "nearest", neighbour, stale, 0 if config == VENDOR else gain_us)
         if config := default_config(problem, target):
-            return choice(config, "default")
-        raise InputError(f"{problem}: no kernel family runs this on {target.soc}")
+            yield choice(config, "default")
+            yield from (choice(each, "default") for each in default_configs(problem, target, families()))
 
     def _winners_near(self, problem: AnyProblem, target: Target) -> list[Winner]:
         layer, _ = _layer(problem, target)
@@ -107,10 +126,10 @@ def _gain_us(winner: Winner) -> float:
     return 0 if winner.config == VENDOR or winner.vendor_us is None else max(0, winner.vendor_us - winner.latency_us)
 
 
-def _gain_around_us(tuned: dict[int, Winner], m: int) -> float:
-    """The smaller of the gains at the tuned M on each side of this one."""
+def _winners_around(tuned: dict[int, Winner], m: int) -> list[Winner]:
+    """Those at the tuned M on each side of this one, if they are near enough to say anything of it."""
     if not tuned or not min(tuned) / EVIDENCE_RATIO <= m <= max(tuned) * EVIDENCE_RATIO:
-        return 0
+        return []
     below = max((each for each in tuned if each <= m), default=min(tuned))
     above = min((each for each in tuned if each >= m), default=max(tuned))
-    return min(_gain_us(tuned[below]), _gain_us(tuned[above]))
+    return [tuned[below], tuned[above]]

@@ -154,9 +154,9 @@ def test_only_device_times_on_both_sides_vouch_against_the_vendor(table_of):
         return winner((m, 512, 1024), config, backend="npu", vendor_us=vendor_us)
 
     table = table_of(tuned(16), tuned(256), tuned(1024, VENDOR, 10.0), tuned(2048, vendor_us=None), tuned(4096))
-    vouched = [m for m in (7, 8, 16, 100, 300, 1024, 2048, 3000, 8192, 8193) if table.lookup(m, 512, 1024).beats_vendor]
+    vouched = [m for m in (7, 8, 16, 100, 300, 1024, 2048, 3000, 8192, 8193) if table.lookup(m, 512, 1024).gain_us]
     assert vouched == [8, 16, 100, 8192]
-    assert not table.lookup(16, 528, 1024).beats_vendor
+    assert not table.lookup(16, 528, 1024).gain_us
     assert table.lookup(1000, 512, 1024).config == VENDOR
 
 

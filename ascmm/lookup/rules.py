@@ -1,0 +1,95 @@
+"""The two rules for a launch. Every torch op, the plug-in and `@tunable` ask `why_not`, and nothing else decides.
+
+1. The config was seen to be right for this very problem on this kind of chip: in tuning, or at its first use.
+2. It was measured to be faster than what the call would otherwise run. A user's kernel has no such rival.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Hashable
+
+from ascmm.hardware import Target
+from ascmm.lookup.catalogue import Choice
+from ascmm.lookup.table import Table
+from ascmm.records import VENDOR, Problem
+
+log = logging.getLogger(__name__)
+
+FOUND_WRONG = "found wrong"
+NOT_CHECKED = "not checked"
+HOST_TIME = "host time"  # the only reason that does not hold in a captured graph
+
+# What first uses have shown. They last as long as the process, so that no reload brings a wrong config back.
+_right: set[Hashable] = set()
+_wrong: set[Hashable] = set()
+_checking = threading.RLock()
+
+
+class CannotCheck(Exception):
+    """A comparison that shows nothing, for now. The message is the reason to count."""
+
+
+def why_not(
+    table: Table | None,
+    choice: Choice,
+    chip: Target,
+    *,
+    compare: Callable[[], str | None] | None = None,
+    form: Hashable = (),
+    host_ops: int = 0,
+) -> str:
+    """Why the choice must not be launched on this chip, which is a device or the simulator; "" if it may be.
+
+    `form` is whatever the kernel sees of the call and did not see in tuning, such as other strides. `compare` runs the
+    config once and says what is wrong with its output. It is called only if nothing else refuses the launch, and
+    once for each form. `host_ops` counts the torch ops and launches of an eager call; in a graph they cost nothing.
+    """
+    problem, target, config = choice.problem, choice.target, choice.config
+    has_rival = isinstance(problem, Problem)
+    # A user's problem is only a key, and calls that have little in common may share it.
+    subject = chip.soc, chip.backend, problem, config, () if has_rival else form
+    if chip.soc != target.soc or chip.cores < target.cores:
+        return "other chip"
+    if subject in _wrong or (table and table.catalogue.is_wrong(problem, config)):
+        return FOUND_WRONG
+    must_be_faster = has_rival and not chip.simulated
+    if must_be_faster and (reason := _why_not_faster(table, choice)):
+        return reason
+    was_tuned = choice.source == "exact" and target.backend == chip.backend and not choice.stale and not form
+    if not was_tuned and (reason := _check_once(subject, form, choice, compare)):
+        return reason
+    if must_be_faster and table and not target.simulated and choice.gain_us <= host_ops * table.host_us:
+        return HOST_TIME
+    return ""
+
+
+def _why_not_faster(table: Table | None, choice: Choice) -> str:
+    if table is None:
+        return "no table"
+    if choice.target.simulated and not table.allow_estimates:
+        return "estimate"
+    if choice.stale and not table.allow_stale:
+        return "stale"
+    if choice.config == VENDOR:
+        return "vendor wins"
+    is_allowed_estimate = choice.target.simulated and choice.winner is not None  # the simulator has no rival to time
+    return "" if is_allowed_estimate or choice.gain_us > 0 else "no evidence"
+
+
+def _check_once(subject: Hashable, form: Hashable, choice: Choice, compare: Callable[[], str | None] | None) -> str:
+    if (subject, form) in _right:
+        return ""
+    with _checking:
+        if subject not in _wrong and (subject, form) not in _right:  # or another thread has just compared it
+            if compare is None:
+                return NOT_CHECKED
+            try:
+                mismatch = compare()
+            except CannotCheck as reason:
+                return str(reason)
+            if mismatch:
+                _wrong.add(subject)
+                log.warning("%s is wrong for %s, and will not be launched: %s", choice.config, choice.problem, mismatch)
+            else:
+                _right.add((subject, form))
+        return FOUND_WRONG if subject in _wrong else ""
