@@ -13,11 +13,14 @@ SCALES = ("fp32", "bf16", "fp16", "uint64")  # uint64 is packed: an fp32's bits 
 
 @dataclass(frozen=True)
 class VendorOp:
-    """torch_npu's op for a scheme."""
+    """torch_npu's ops for a scheme, with the limits that CANN checks. Past them, the fallback computes by torch."""
 
     outputs: tuple[str, ...]
     layouts: tuple[str, ...] = LAYOUTS
-    longest_axis: int = 2**31  # of each operand, the last as it is stored
+    longest_axis: int = 2**31  # of each operand, the last as it is stored (aclnn_quant_matmul_v4.cpp)
+    longest_expert_axis: int = 65535  # the same for the grouped op (aclnn_grouped_matmul.cpp)
+    least_nz_axis: int = 2  # an NZ weight cannot have N = 1 or K = 1 (aclnn_matmul.cpp, aclnnQuantMatmulWeightNz.md)
+    expert_nz_multiples: tuple[int, int] = (16, 16)  # of the two stored axes of an expert's NZ weight
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ _HALVES = "fp16", "bf16"
 _INT8 = Scheme(
     "int8", "int8", "int8", "int32", ("int32",), "int32",
     expert_layouts=STACK_LAYOUTS,
-    vendor=VendorOp(("int32", *_HALVES), longest_axis=65535),
+    vendor=VendorOp(("int32", *_HALVES), longest_axis=65535, expert_nz_multiples=(16, 32)),
 )  # fmt: skip
 _W8A8 = replace(_INT8, name="W8A8", outputs=_HALVES, scales=SCALES)
 SCHEMES = (
@@ -68,6 +71,8 @@ SCHEMES = (
     ),
     _INT8,
     _W8A8,
+    # torch_npu's W4A8 op wants a scale for each 256 of K, and a term that is computed from the weight in advance
+    # (aclnnQuantMatmulV5.md). Our calls have neither, so the fallback unpacks the weight for the int8 op.
     replace(_W8A8, name="W4A8", weight="int4", layouts=("nk", "kn"), expert_layouts=(), vendor=None),
 )  # fmt: skip
 X_DTYPES = tuple(dict.fromkeys(scheme.x for scheme in SCHEMES))

@@ -1,13 +1,14 @@
 """The `npu` back end: checks and times configs on one device."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 import torch_npu
 from filelock import BaseFileLock, FileLock, Timeout
@@ -16,12 +17,14 @@ from ascmm import runtime
 from ascmm.backends import profiler, screening
 from ascmm.backends.base import DeviceFault, blaming
 from ascmm.backends.profiler import Task
+from ascmm.checks import comparison
 from ascmm.checks.reference import Reference, reference_for
 from ascmm.errors import BackendError
 from ascmm.hardware import Target, chip
 from ascmm.kernels.empty import EMPTY
-from ascmm.records import AnyProblem, Config, Measurement
+from ascmm.records import AnyProblem, Config, Measurement, Problem, as_matmul
 from ascmm.runtime import binaries, launcher
+from ascmm.runtime.fallback import MatmulInputs
 from ascmm.runtime.launcher import Run
 from ascmm.runtime.tensors import to_numpy, to_torch
 from ascmm.search_spaces import resolve
@@ -33,6 +36,8 @@ WARM_UPS = 3
 # also count the host's delays, so it allows for those; a kernel that short is cheap to sample anyway.
 HOPELESS, HOST_DELAY_US, FEW_SAMPLES = 3, 500, 3
 
+Tensors = dict[str, torch.Tensor]
+
 
 class NpuBackend:
     def __init__(self, soc: str, device: int) -> None:
@@ -41,7 +46,8 @@ class NpuBackend:
         self._lock = _lock(device)
         self._index, self._device = device, torch.device("npu", device)
         self._problem: AnyProblem | None = None
-        self._inputs: dict[str, torch.Tensor] = {}
+        self._inputs: Tensors = {}
+        self._checks: list[Callable[[Config, Run], str | None]] = []  # one for each routing of the inputs
         try:
             with blaming(None):
                 torch_npu.npu.set_device(device)
@@ -98,31 +104,39 @@ class NpuBackend:
             run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
         unchecked = screening.require_safe(problem, target, config)
         self._load(problem)
-        for reference in (usual := reference_for(problem), *usual.others()):
-            self._check(problem, config, run, reference)
+        for check in self._checks:
+            if mismatch := check(config, run):
+                self._problem = None  # it may have written over its inputs, which the next config would pay for
+                raise screening.Rejected(Measurement("wrong", reason=mismatch))
         return run, unchecked
-
-    def _check(self, problem: AnyProblem, config: Config, run: Run, reference: Reference) -> None:
-        arrays = {spec.name: reference.array(spec.name) for spec in reference.inputs if spec.role == "index"}
-        arrays |= {spec.name: reference.blank(spec) for spec in reference.outputs}
-        tensors = self._inputs | {name: to_torch(array).to(self._device) for name, array in arrays.items()}
-        run(tensors)
-        self._wait()
-        try:
-            outputs = {spec.name: to_numpy(tensors[spec.name]) for spec in reference.outputs}
-            screening.require_right(problem, outputs, config, reference)
-        except screening.Rejected:
-            self._problem = None  # it may have written over its inputs, which the next config would pay for
-            raise
 
     def _load(self, problem: AnyProblem) -> None:
         if problem != self._problem:
-            reference, self._inputs = reference_for(problem), {}
+            reference = reference_for(problem)
+            self._problem, self._inputs, self._checks = None, {}, []
             with blaming(None):
-                self._inputs = {
-                    each.name: to_torch(reference.array(each.name)).to(self._device) for each in reference.inputs
-                }
+                self._inputs = {each.name: self._upload(reference.array(each.name)) for each in reference.inputs}
+                self._checks = [self._prepare_check(each) for each in (reference, *reference.others())]
             self._problem = problem
+
+    def _prepare_check(self, reference: Reference) -> Callable[[Config, Run], str | None]:
+        """A matmul's reference is computed on the device, before any kernel could have damaged its inputs."""
+        problem, indices = reference.problem, (spec.name for spec in reference.inputs if spec.role == "index")
+        inputs = self._inputs | {name: self._upload(reference.array(name)) for name in indices}
+        is_matmul = isinstance(problem, Problem)
+        pieces = list(comparison.reference_pieces(MatmulInputs.of(as_matmul(problem), inputs))) if is_matmul else []
+
+        def mismatch(config: Config, run: Run) -> str | None:
+            run(tensors := inputs | {spec.name: self._upload(reference.blank(spec)) for spec in reference.outputs})
+            self._wait()
+            if is_matmul:
+                return comparison.matmul_mismatch(tensors["y"], pieces)
+            return reference.mismatch({spec.name: to_numpy(tensors[spec.name]) for spec in reference.outputs}, config)
+
+        return mismatch
+
+    def _upload(self, array: np.ndarray) -> torch.Tensor:
+        return to_torch(array).to(self._device)
 
     def _rough_time_us(self, run: Run) -> float:
         start, end = (torch_npu.npu.Event(enable_timing=True) for _ in range(2))

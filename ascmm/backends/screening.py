@@ -46,5 +46,5 @@ def require_safe(problem: AnyProblem, target: Target, config: Config) -> str:
 
 
 def require_right(problem: AnyProblem, outputs: Arrays, config: Config, reference: Reference | None = None) -> None:
-    if mismatch := (reference or reference_for(problem)).mismatch(outputs, config, quick=True):
+    if mismatch := (reference or reference_for(problem)).mismatch(outputs, config):
         raise Rejected(Measurement("wrong", reason=mismatch))

@@ -5,8 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ascmm.arithmetic import ceil_div
-from ascmm.checks import patterns, projections
+from ascmm.checks import patterns
 from ascmm.checks.operands import Operands, pieces
 from ascmm.checks.reference import Arrays, Reference, Traced
 from ascmm.experts import Counts, edge_counts
@@ -23,9 +22,6 @@ MOST_COPIES_FOLLOWED = 4_000_000
 MOST_INSTRUCTIONS_RUN = 500_000
 PIECE_COPIES = 10  # following what a vector core stores costs as much as so many copies
 FEW_EXPERTS = 16
-
-EDGE = 32  # rows or columns at each end of the output, where ragged tiles are, that a sample always holds
-LINES = 512  # about this many rows and columns of a device's output are compared with the reference one by one
 
 
 class MatmulReference(Reference):
@@ -52,15 +48,8 @@ class MatmulReference(Reference):
         specs, share = self._operands.specs, len(self._operands.products) / len(self._operands.sizes)
         return {name: specs[name].size_bytes * share for name in ("weight", "bias", "scale") if name in specs}
 
-    def mismatch(self, outputs: Arrays, config: Config, *, quick: bool = False) -> str | None:
-        """The quick way compares a sample element by element, and all of the output in sums."""
-        operands, y = self._operands, outputs["y"].reshape(-1, self.problem.n)
-        if not quick or (max(y.shape) <= LINES and len(operands.products) == 1):
-            return operands.whole_mismatch(y)
-        rows, columns = _spread(sum(operands.sizes)), _spread(self.problem.n)
-        if len(operands.products) > 1:  # each has its own weight, which makes a column dear
-            columns = columns[:: ceil_div(len(operands.products), 4) | 1]
-        return operands.mismatch(y[np.ix_(rows, columns)], rows, columns) or projections.mismatch(operands, y)
+    def mismatch(self, outputs: Arrays, config: Config) -> str | None:
+        return self._operands.whole_mismatch(outputs["y"].reshape(-1, self.problem.n))
 
     def prove(self, launch: Traced, compares: bool) -> str | None:
         counts = sum((stream.counts for stream in launch.trace.streams), Counter[Work]())
@@ -123,10 +112,3 @@ def _stores(launch: Traced, blocks: range | None = None) -> list[Tile]:
     """Those that go to y."""
     arguments = [argument for argument, name in launch.tensors.items() if name == "y"]
     return [tile for argument in arguments for tile in launch.trace.tiles_of(argument, blocks)]
-
-
-def _spread(extent: int) -> np.ndarray:
-    """Both ends, and the rest at an odd stride, which meets every place within a tile."""
-    if extent <= LINES:
-        return np.arange(extent)
-    return np.unique(np.r_[:EDGE, : extent : extent // LINES | 1, extent - EDGE : extent])

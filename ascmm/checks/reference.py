@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ascmm.checks import POISON
 from ascmm.operations import TensorSpec, operation_of
 from ascmm.records import AnyProblem, Config
 from ascmm.simulator import NUMPY_DTYPES, Buffer, Call, Trace
-
-POISON = 0x7F  # the byte that fills an output first, so that what a kernel leaves unwritten shows
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -59,8 +58,8 @@ class Reference:
             .reshape(spec.shape)
         )
 
-    def mismatch(self, outputs: Arrays, config: Config, *, quick: bool = False) -> str | None:
-        """Why the outputs are wrong; None if they are right. `quick` allows a cheaper method that is nearly as sure."""
+    def mismatch(self, outputs: Arrays, config: Config) -> str | None:
+        """Why the outputs are wrong; None if they are right."""
         right = self._expected(**{name: config[name] for name in self._operation.reference_knobs})
         for spec in self.outputs:
             found, expected = outputs[spec.name], np.asarray(right[spec.name]).reshape(spec.shape)

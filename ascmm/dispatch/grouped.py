@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascmm.dispatch import fallback, warm
+from ascmm.dispatch import warm
 from ascmm.dispatch.arguments import (
     check_beside,
     check_packed,
@@ -21,6 +21,7 @@ from ascmm.dispatch.operands import NO_BLOCKS, Blocks, Weight, linear_route, pre
 from ascmm.dispatch.packing import PackedWeight
 from ascmm.errors import InputError
 from ascmm.lookup.active import TableLike
+from ascmm.runtime import fallback
 from ascmm.runtime.tensors import MATMUL_DTYPES
 
 
@@ -111,7 +112,8 @@ def _grouped_linear(
     if y is not None:
         return y
     plain, out_dtype = Weight.of_op(weight, blocks, x).plain(), output_dtype(x, scale, out_dtype)
-    return fallback.grouped_linear(x, plain, out_dtype, counts, cumulative, bias, scale, one_per_row(token_scale))
+    inputs = fallback.MatmulInputs(x, plain, bias, scale, one_per_row(token_scale), counts, cumulative)
+    return fallback.product(inputs, out_dtype)
 
 
 @torch.library.custom_op("ascmm::grouped_linear", mutates_args=())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascmm.dispatch import fallback, warm
+from ascmm.dispatch import warm
 from ascmm.dispatch.arguments import (
     check_beside,
     check_packed,
@@ -21,6 +21,7 @@ from ascmm.dispatch.operands import NO_BLOCKS, Blocks, Weight, linear_route, pre
 from ascmm.dispatch.packing import PackedWeight
 from ascmm.errors import InputError
 from ascmm.lookup.active import TableLike
+from ascmm.runtime import fallback
 from ascmm.runtime.layouts import INT4
 
 
@@ -94,7 +95,8 @@ def _quant_linear(
     if (y := try_quant_linear(x, weight, scale, bias, table, token_scale, out_dtype, blocks)) is not None:
         return y
     rows, plain = x if x.dim() == 2 else torch.atleast_2d(x).flatten(0, -2), Weight.of_op(weight, blocks, x).plain()
-    y = fallback.linear(rows, plain, output_dtype(x, scale, out_dtype), bias, scale, one_per_row(token_scale))
+    inputs = fallback.MatmulInputs(rows, plain, bias, scale, one_per_row(token_scale))
+    y = fallback.product(inputs, output_dtype(x, scale, out_dtype))
     return with_rows_of(x, y)
 
 

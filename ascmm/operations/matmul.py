@@ -17,7 +17,6 @@ from ascmm.records import X_LAYOUTS, Problem
 from ascmm.schemes import LAYOUTS, X_DTYPES, schemes_of
 
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
-VENDOR_LONGEST_AXIS = 65535  # of npu_grouped_matmul, whatever the types
 
 _all_but_m = attrgetter(*(field.name for field in fields(Problem) if field.name != "m"))
 
@@ -68,24 +67,34 @@ class Matmul(Operation[Problem]):
         )
 
     def why_no_vendor_op(self, problem: Problem) -> str | None:
-        scheme = problem.scheme
-        if not (op := scheme.vendor):
-            return f"torch_npu has no {scheme.name} matmul that takes our operands"
-        if problem.out_dtype not in op.outputs:
-            return f"the vendor's {scheme.name} op does not give {problem.out_dtype}"
-        if problem.layout not in op.layouts:
-            return f"the vendor's {scheme.name} op does not read the layout {problem.layout}"
-        if max(problem.n, problem.k) > (longest := VENDOR_LONGEST_AXIS if problem.groups > 1 else op.longest_axis):
-            return f"the vendor's op takes N and K up to {longest:,}"
+        """Every matmul has a rival: where the vendor has no op, our fallback is timed in its place."""
         return None
 
     def vendor_op(self, problem: Problem) -> Callable[..., Any]:
-        return resolve_name("ascmm.runtime.vendor:Rival")(problem)
+        return resolve_name("ascmm.runtime.fallback:Rival")(problem)
+
+
+def vendor_takes(problem: Problem) -> bool:
+    """Whether one of torch_npu's ops computes the problem from its tensors as they are stored."""
+    op, is_grouped = problem.scheme.vendor, problem.groups > 1
+    if not op or problem.out_dtype not in op.outputs or problem.layout not in op.layouts:
+        return False
+    lines, length = _stored_axes(problem)
+    if problem.layout in ("nz", "kn_nz"):
+        multiples = op.expert_nz_multiples if is_grouped else (1, 1)
+        if min(lines, length) < op.least_nz_axis or lines % multiples[0] or length % multiples[1]:
+            return False
+    longest = max(length, problem.m if problem.x_layout == "km" else problem.k)
+    return longest <= (op.longest_expert_axis if is_grouped else op.longest_axis) and problem.groups <= MOST_GROUPS
+
+
+def _stored_axes(problem: Problem) -> tuple[int, int]:
+    return (problem.k, problem.n) if problem.layout in ("kn", "kn_nz") else (problem.n, problem.k)
 
 
 def _weight_shape(problem: Problem) -> tuple[int, ...]:
     """Of one weight. int4 is stored as bytes, which pair values along the last axis."""
-    lines, length = (problem.k, problem.n) if problem.layout in ("kn", "kn_nz") else (problem.n, problem.k)
+    lines, length = _stored_axes(problem)
     if problem.layout in ("nz", "kn_nz"):
         group = BLOCK_BYTES // problem.element_bytes
         return ceil_div(length, group), round_up(lines, FRACTAL_ROWS), group

@@ -9,10 +9,8 @@ import numpy as np
 import pytest
 
 from ascmm import BackendError, Config, Problem, runtime
-from ascmm.backends import DeviceFault, open_backend, screening, sim
+from ascmm.backends import DeviceFault, open_backend, sim
 from ascmm.backends.base import blaming
-from ascmm.checks import reference
-from ascmm.checks.operands import Operands
 from ascmm.records import VENDOR
 from ascmm.simulator import Unsupported
 from tests.backends.conftest import on
@@ -210,17 +208,3 @@ def test_a_device_takes_one_tuner_under_any_numbering(bench):
 def test_a_device_that_is_not_there_is_named(bench):
     with pytest.raises(BackendError, match="no NPU 2: this host shows 2"):
         open_backend("npu", bench.target.soc, device=2)
-
-
-@pytest.mark.parametrize(
-    ("place", "value"), [(np.s_[1001, 1501], np.nan), (np.s_[-1, -1], 99), (np.s_[640:656, 1024:1040], 0)]
-)
-def test_the_sampled_check_of_a_large_output_finds_a_gap_a_bad_corner_and_a_bad_tile(place, value):
-    problem = Problem(1100, 3000, 16, "fp32")
-    y = Operands(problem).array("x") @ Operands(problem).array("weight").T
-    screening.require_right(problem, {"y": y}, GOOD)
-
-    y[place] = np.frombuffer(bytes([reference.POISON] * 4), np.float32)[0] if np.isnan(value) else value
-
-    with pytest.raises(screening.Rejected):
-        screening.require_right(problem, {"y": y}, GOOD)

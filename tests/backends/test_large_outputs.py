@@ -1,4 +1,4 @@
-"""Every element of a large output is checked: by proof on the simulator, and by projections on a device."""
+"""Every element of a large output is checked on the simulator, by a proof."""
 
 import re
 import sys
@@ -6,15 +6,12 @@ from dataclasses import replace
 from importlib import util
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from ascmm import Config, Problem
 from ascmm.backends import screening, sim
 from ascmm.checks import matmul, patterns
-from ascmm.checks.operands import Operands
 from ascmm.kernels import dequantising, direct, mixed, pipeline, widening
-from ascmm.simulator import NUMPY_DTYPES
 from ascmm.simulator.instructions.dataflow import Mmad
 from tests.kernels.strategies import TARGET
 
@@ -186,46 +183,3 @@ def test_of_too_many_experts_some_blocks_still_run(monkeypatch, change_direct):
     assert re.match(r"not checked for hazards or numbers on 1\d of 20 cores", check(EXPERTS).reason)
     change_direct("group + 0, top + 0", "group // 2, top + 0")
     assert check(EXPERTS).status == "wrong"
-
-
-@pytest.mark.parametrize(
-    "problem",
-    [
-        Problem(600, 600, 40, "int8", "bf16", True, "kn_nz", token_scale=True, groups=9),
-        Problem(600, 601, 41, "int8", "bf16", layout="kn", x_layout="km", weight_dtype="int4"),
-        Problem(100, 600, 40, "fp16", x_layout="km", batch=6),
-    ],
-    ids=str,
-)
-def test_one_wrong_element_of_a_variant_from_a_device_is_found(problem):
-    expected = Operands(problem).expected(np.arange(problem.batch * problem.m), np.arange(problem.n))
-    y = expected.astype(NUMPY_DTYPES[problem.out_dtype])
-    screening.require_right(problem, {"y": y}, DIRECT)
-    y[401, 302] += expected.std()
-    with pytest.raises(screening.Rejected) as caught:
-        screening.require_right(problem, {"y": y}, DIRECT)
-    assert caught.value.measurement.reason.startswith("y[401, 302] is")
-
-
-@pytest.mark.parametrize(
-    ("dtype", "out_dtype", "layout", "error"),
-    [
-        ("int8", "int32", "nk", 1),
-        ("int8", "fp16", "nz", 0.25),
-        ("fp16", "fp16", "kn", 0.25),
-        ("bf16", "bf16", "nz", 1),
-        ("fp32", "fp32", "nk", 0.01),
-    ],
-)
-def test_any_one_wrong_element_from_a_device_is_found(dtype, out_dtype, layout, error):
-    """`error` is in units of the output's standard deviation, or of 1 for integers."""
-    problem = Problem(700, 1500, 80, dtype, out_dtype, True, layout)
-    expected = Operands(problem).expected(np.arange(problem.m), np.arange(problem.n))
-    right = expected.astype(NUMPY_DTYPES[out_dtype])
-    screening.require_right(problem, {"y": right}, Config(family="direct"))
-    for row, column in np.random.default_rng(0).integers(right.shape, size=(4, 2)):
-        y = right.copy()
-        y[row, column] = expected[row, column] + error * (1 if out_dtype == "int32" else expected.std())
-        with pytest.raises(screening.Rejected) as caught:
-            screening.require_right(problem, {"y": y}, Config(family="direct"))
-        assert caught.value.measurement.reason.startswith(f"y[{row}, {column}] is")

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 from ascmm.hardware import chip
 from tests.standin import device as board
+from tests.standin import rules
 
 ND, FRACTAL_NZ = 2, 29
 DTYPES = {
@@ -44,6 +45,11 @@ class Descriptor(ctypes.Structure):
         memory = (ctypes.c_uint8 * (stored.numel() * dtype.itemsize)).from_address(self.data)
         return torch.frombuffer(memory, dtype=dtype).view(stored)
 
+    def outline(self):
+        """The shape, strides and type alone, which can be read before the task runs."""
+        shape, strides = self.shape[: self.axes], self.strides[: self.axes]
+        return torch.empty_strided(shape, strides, dtype=DTYPES[self.dtype], device="meta")
+
     def view(self):
         shape, strides, memory = self.shape[: self.axes], self.strides[: self.axes], self.memory()
         if self.format != FRACTAL_NZ:
@@ -57,7 +63,23 @@ def bind(name, words):
     parameters = inspect.signature(operator := globals()[name]).parameters.values()
     readers = [int if each.name[0] == "_" else operator.__annotations__.get(each.name, tensor) for each in parameters]
     arguments = [read(word) for read, word in zip(readers, words, strict=False)]
+    described = {each.name: getattr(value, "__self__", None) for each, value in zip(parameters, arguments, strict=True)}
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        _check(name, described)
     return partial(_run, name, operator, arguments), words[len(readers) :]
+
+
+def _check(name, described):
+    """Raise `rules.Refused` where CANN would refuse the call."""
+    shapes = {key: each.outline() for key, each in described.items() if each}
+    if "weight" not in shapes:
+        return rules.check_matmul(shapes["b"], is_nz=True) if name.endswith("WeightNz") else None
+    x, weight, is_nz = shapes["x"], shapes["weight"], described["weight"].format == FRACTAL_NZ
+    if "Grouped" in name:
+        return rules.check_grouped_matmul(x, weight, is_nz)
+    if weight.dtype is not torch.int8:
+        return rules.check_w4a8_matmul(x, weight, *map(shapes.get, ("scale", "token_scale", "y_offset")))
+    return rules.check_quant_matmul(x, weight, is_nz)
 
 
 def _run(name, operator, arguments):
@@ -162,6 +184,72 @@ def aclnnInplaceMul(a, b):
     aclnnMul(a, b, a)
 
 
+def aclnnSub(a, b, alpha: scalar, out):
+    aclnnAdd(a, b, -alpha, out)
+
+
+def aclnnSubs(a, b: scalar, alpha: scalar, out):
+    aclnnSub(a, b, alpha, out)
+
+
+def aclnnInplaceAdds(a, b: scalar, alpha: scalar):
+    aclnnAdd(a, b, alpha, a)
+
+
+def aclnnInplaceMuls(a, b: scalar):
+    aclnnMul(a, b, a)
+
+
+def aclnnAbs(x, out):
+    out.copy_(x.abs())
+
+
+def aclnnLeTensor(a, b, out):
+    out.copy_(a <= b)
+
+
+def aclnnLeScalar(a, b: scalar, out):
+    aclnnLeTensor(a, b, out)
+
+
+def aclnnEqTensor(a, b, out):
+    out.copy_(a == b)
+
+
+def aclnnAll(x, _axes, _keep, out):
+    out.copy_(x.all())
+
+
+def aclnnMax(x, out):
+    out.copy_(x.max())
+
+
+def aclnnNanToNum(x, out):
+    """Its three floats are not among the words. The product gives only zeros."""
+    out.copy_(x.nan_to_num(0, 0, 0))
+
+
+def aclnnNorm(x, order: scalar, axes: integers, keep: flag, out):
+    out.copy_(x.norm(order, axes, keep))
+
+
+def aclnnLinalgVectorNorm(x, order: scalar, axes: integers, keep: flag, _dtype, out):
+    aclnnNorm(x, order, axes, keep, out)
+
+
+def aclnnClamp(x, least: scalar, most: scalar, out):
+    out.copy_(x.clamp(least, most))
+
+
+def aclnnBitwiseAndScalar(a, b: scalar, out):
+    out.copy_(a & b)
+
+
+def aclnnInplaceAddmm(sums, a, b, beta: scalar, alpha: scalar, _math):
+    """No layer calls it, so no fault strikes."""
+    sums.addmm_(a, b, beta=beta, alpha=alpha)
+
+
 def aclnnReciprocal(x, out):
     out.copy_(1 / x)
 
@@ -219,7 +307,7 @@ def aclnnTransposeBatchMatMul(
 
 
 def aclnnQuantMatmulV5(
-    x, weight, token_scale, scale, _y_scale, _x_offset, _offset, _y_offset, bias, _turn_x, _turn_weight, _group, out
+    x, weight, token_scale, scale, _y_scale, _x_offset, _offset, y_offset, bias, _turn_x, _turn_weight, _group, out
 ):
     return out.copy_(_product(x, weight, bias, None if out.dtype is torch.int32 else scale, token_scale))
 

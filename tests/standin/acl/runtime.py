@@ -13,11 +13,11 @@ import torch
 
 from ascmm.hardware import chip
 from tests.standin import device as board
-from tests.standin import runtime
+from tests.standin import rules, runtime
 from tests.standin.acl import CANN_VERSION, operators
 
 MOST_WORDS = 24
-WAIT_IN_CAPTURE, COPY_IN_CAPTURE = 107027, 107030
+WAIT_IN_CAPTURE, COPY_IN_CAPTURE, INVALID_PARAMETER = 107027, 107030, 161002
 HBM_BYTES = 64 << 30
 EPOCH_US = 1_779_440_805_000_000
 UNITS = {"mac": "cube", "scalar": "scalar", "mte1": "mte1", "mte2": "mte2", "fixpipe": "fixpipe"}
@@ -53,7 +53,11 @@ def _call(name, words):
     if function := globals().get(name):
         return function(*words[: len(inspect.signature(function).parameters)])
     if name.endswith("GetWorkspaceSize"):
-        task, (size, executor, *_) = operators.bind(name.removesuffix("GetWorkspaceSize"), words)
+        try:
+            task, (size, executor, *_) = operators.bind(name.removesuffix("GetWorkspaceSize"), words)
+        except rules.Refused as refusal:
+            board.record("refused", reason=str(refusal))
+            return INVALID_PARAMETER
         _word(size).value, _executors[_new_handle(executor)] = 0, task
         return None
     _, _, executor, stream = words[:4]

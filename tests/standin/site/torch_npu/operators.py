@@ -4,7 +4,8 @@ import torch
 from torch import bfloat16, float16, float32, int8, int32, int64
 
 from tests.standin import device as board
-from torch_npu.tensors import on_device, on_host
+from tests.standin import rules
+from torch_npu.tensors import is_nz, on_device, on_host
 
 # The output's type, the scale's, and the token scale's.
 QUANT_TYPES = {
@@ -24,7 +25,11 @@ GROUPED_TYPES = {
 GROUPED_BIAS = {int8: int32, float16: float16, bfloat16: float32, float32: float32}
 
 
-def npu_quant_matmul(x1, x2, scale, *, pertoken_scale=None, bias=None, output_dtype=None):
+def npu_quant_matmul(x1, x2, scale, *, offset=None, pertoken_scale=None, bias=None, output_dtype=None):
+    if x2.dtype is int32:
+        rules.check_w4a8_matmul(x1, x2, scale, pertoken_scale, offset)
+        raise NotImplementedError("the stand-in checks a W4A8 call, but does not compute it")
+    rules.check_quant_matmul(x1, x2, is_nz(x2))
     assert (x1.dtype, x2.dtype) == (int8, int8) and scale.shape in ((1,), x2.shape[1:])
     assert (output_dtype, scale.dtype, _dtype(pertoken_scale)) in QUANT_TYPES and _dtype(bias) in (int32, None)
     inputs = x1, x2, bias, None if output_dtype is int32 else scale, pertoken_scale
@@ -36,6 +41,7 @@ def npu_grouped_matmul(
     bias=(None,), scale=(None,), per_token_scale=(None,), group_list_type=0,
 ):  # fmt: skip
     """Only as MoE layers call it: one x, one stack of weights and one output."""
+    rules.check_grouped_matmul(x[0], weight[0], is_nz(weight[0]))
     x, weight, bias, scale, token = (
         None if one is None else on_host(one) for [one] in (x, weight, bias, scale, per_token_scale)
     )

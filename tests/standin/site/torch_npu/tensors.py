@@ -12,12 +12,14 @@ from torch.utils._pytree import tree_map_only
 
 from ascmm.hardware import chip
 from tests.standin import device as board
+from tests.standin import rules
 from torch_npu import npu
 
 NPU = torch.device("npu", 0)
 CPU_KERNELS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 aten = torch.ops.aten
 ND, FRACTAL_NZ = 2, 29
+VENDOR_MATMULS = aten.mm, aten.addmm, aten.bmm
 
 
 def on_device(host):
@@ -43,6 +45,10 @@ def on_host(tensor):
 
 def get_npu_format(tensor):
     return getattr(tensor.untyped_storage(), "npu_format", ND)
+
+
+def is_nz(tensor):
+    return get_npu_format(tensor) == FRACTAL_NZ
 
 
 def npu_format_cast(tensor, acl_format):
@@ -96,6 +102,8 @@ def _sum(tensor, dtype=None):
 def _any_operator(operator, *args, **kwargs):
     if operator.is_view:
         return operator.redispatch(CPU_KERNELS, *args, **kwargs)
+    if operator.overloadpacket in VENDOR_MATMULS:
+        rules.check_matmul(args[-1], is_nz(args[-1]))
     originals = {}
 
     def lend(tensor):
@@ -106,7 +114,7 @@ def _any_operator(operator, *args, **kwargs):
     args, kwargs = tree_map_only(torch.Tensor, lend, (args, kwargs))
     # By its packet, since a tensor that wraps a number arrives here as the number.
     result = operator.overloadpacket(*args, **tree_map_only(torch.device, lambda _: torch.device("cpu"), kwargs))
-    if operator.overloadpacket in (aten.mm, aten.addmm, aten.bmm):
+    if operator.overloadpacket in VENDOR_MATMULS:
         board.run_vendor_matmul(result.view(torch.uint8).numpy().reshape(-1))
     elif operator.overloadpacket not in (aten.empty, aten.empty_strided):
         board.run_operator(operator.overloadpacket.__name__.strip("_").title())
@@ -119,6 +127,7 @@ _every_namespace, _aten = torch.library.Library("_", "IMPL"), torch.library.Libr
 _every_namespace.fallback(_any_operator, "PrivateUse1")
 _aten.impl("copy_", _copy, "PrivateUse1")
 _aten.impl("abs", partial(_any_operator, aten.abs.default), "PrivateUse1")  # torch's own would resize an empty output
+_aten.impl("addmm_", partial(_any_operator, aten.addmm_.default), "PrivateUse1")  # a reference's, not a layer's
 _aten.impl("sum", _sum, "PrivateUse1")
 torch.library.define("npu::get_npu_format", "(Tensor self) -> int")
 torch.library.impl("npu::get_npu_format", "PrivateUse1", get_npu_format)

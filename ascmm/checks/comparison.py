@@ -1,0 +1,83 @@
+"""Compares every element of an output where it lies, with another output or with a reference made in pieces."""
+
+from collections.abc import Iterable, Iterator
+from math import sqrt
+
+import torch
+from torch import Tensor
+
+from ascmm.checks import POISON
+from ascmm.runtime.fallback import EXACT_DEPTH, PIECE_ELEMENTS, MatmulInputs
+from ascmm.runtime.layouts import scale_as
+
+ROUNDINGS = 2  # of the output's type, in units of its last place: one for the result, one for a narrowed scale
+SUM_ERROR = 2**-22  # K additions in fp32 are off by less than this, times sqrt(K), times the size of their sum
+
+Piece = tuple[int, int, Tensor, Tensor | float]  # first row, first column, right values, and the error of their sums
+
+
+def mismatch(found: Tensor, expected: Tensor, depth: int = 1) -> str | None:
+    """Why `found` is not `expected`, where each element is a sum of `depth` products; None if it is."""
+    if not expected.numel():
+        return None
+    found, expected = (each.reshape(-1, expected.shape[-1] if expected.dim() else 1) for each in (found, expected))
+    height = max(1, PIECE_ELEMENTS // expected.shape[1])
+    parts = ((top, expected[top : top + height]) for top in range(0, len(expected), height))
+    error = SUM_ERROR * sqrt(depth + 16)
+    pieces = ((top, 0, part, error * part.float().abs().nan_to_num(0, 0, 0).max()) for top, part in parts)
+    return matmul_mismatch(found, pieces)
+
+
+def matmul_mismatch(y: Tensor, pieces: Iterable[Piece]) -> str | None:
+    """Why `y` differs from these pieces; None if it does not. The rows of a batch are numbered through."""
+    for top, left, expected, error in pieces:
+        found = y.flatten(0, -2)[top : top + len(expected), left : left + expected.shape[1]]
+        if found.is_floating_point():
+            expected, kind = expected.float(), torch.finfo(found.dtype)
+            excess = (found.float() - expected).abs() - ROUNDINGS * kind.eps * (expected.abs() + kind.tiny)
+            right = excess <= error
+        else:
+            right = found == expected
+        if not right.all() and (reason := _describe(found.cpu(), expected.cpu(), right.cpu(), top, left)):
+            return reason
+    return None
+
+
+def reference_pieces(inputs: MatmulInputs) -> Iterator[Piece]:
+    """The right output in fp32, from sums that are exact for integers. Rows that no expert gets are left out."""
+    inputs, m = inputs.without_nz(), inputs.x.shape[-2]
+    ends = list(range(m, m * len(inputs.x) + 1, m)) if inputs.x.dim() == 3 else [m]
+    ends = ends if inputs.counts is None else inputs.ends().tolist()
+    is_stack, inputs = inputs.x.dim() == 3 or inputs.counts is not None, inputs._replace(x=inputs.x.flatten(0, -2))
+    for index, rows in enumerate(map(slice, [0, *ends], ends)):
+        member = inputs.member(index, rows) if is_stack else inputs
+        for columns, strip in member.strips() if len(member.x) else ():
+            height = PIECE_ELEMENTS // max(len(strip.weight), EXACT_DEPTH)
+            for top in range(0, len(strip.x), height):
+                yield rows.start + top, columns.start, *_reference(strip, slice(top, top + height))
+
+
+def _reference(inputs: MatmulInputs, rows: slice) -> tuple[Tensor, Tensor | float]:
+    x, weight, is_exact = inputs.x[rows].float(), inputs.weight.float(), not inputs.x.is_floating_point()
+    sums = x.new_zeros(len(x), len(weight), dtype=torch.int32 if is_exact else torch.float32)
+    for left, right in zip(x.split(EXACT_DEPTH, 1), weight.split(EXACT_DEPTH, 1), strict=True):
+        sums += x.new_zeros(sums.shape).addmm_(left, right.t()).to(sums.dtype)  # in place, which autocast leaves alone
+    if inputs.bias is not None:
+        sums += inputs.bias.to(sums.dtype)
+    if inputs.scale is not None:
+        sums = sums.float() * scale_as(inputs.scale, torch.float32)
+    if inputs.token_scale is not None:
+        sums *= inputs.token_scale[rows, None]
+    # The product of the two norms is sqrt(K) times the size of a typical sum, even where this one cancels.
+    return sums, 0 if is_exact else 2 * SUM_ERROR * x.norm(dim=1, keepdim=True) * weight.norm(dim=1).max()
+
+
+def _describe(found: Tensor, expected: Tensor, right: Tensor, top: int, left: int) -> str | None:
+    """Names the first wrong element. An infinity or a NaN is right where the same is expected."""
+    wrong = ~(right | (found == expected.to(found.dtype)) | (found.isnan() & expected.isnan()))
+    if not wrong.any():
+        return None
+    row, column = wrong.nonzero()[0].tolist()
+    unwritten = (found[row, column].reshape(1).view(torch.uint8) == POISON).all()
+    what = "was never written" if unwritten else f"is {found[row, column]:.6g}, not {expected[row, column]:.6g}"
+    return f"y[{top + row}, {left + column}] {what}; {wrong.sum()} of {wrong.numel()} values checked are wrong"
