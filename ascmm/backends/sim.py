@@ -155,7 +155,8 @@ def _zeros(launch: Launch, problem: AnyProblem) -> dict[str, np.ndarray]:
 def make_call(launch: Launch, target: Target, buffers: Mapping[str, Buffer]) -> Call:
     def argument(value: Any) -> Any:
         if isinstance(value, Pointer):
-            return buffers.get(value.operand)
+            buffer = buffers.get(value.operand)
+            return buffer and buffer.starting_at(value.offset_bytes)
         return value if isinstance(value, int | float) else value.pack()
 
     lowered = frontend.lower(launch, target.soc)

@@ -111,7 +111,7 @@ def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
         values = template.copy()
         for at, operand in slots:
             if operand in tensors:
-                values[at] = address_of(tensors[operand])
+                values[at] += address_of(tensors[operand])
         if replaced:
             for name, value in replaced.items():
                 values[positions[name]] = value
@@ -159,7 +159,7 @@ def model_ticks(enqueue: Enqueue, addresses: Mapping[str, int], timeout_s: float
 def _field(argument: Any, place: Callable[[bytes], int]) -> tuple[str, Any]:
     match argument:
         case Pointer():
-            return "Q", 0
+            return "Q", argument.offset_bytes
         case int():
             return "i", argument
         case float():

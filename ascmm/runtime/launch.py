@@ -22,6 +22,7 @@ class Pointer:
     operand: str
     dtype: str
     native: bool = False  # bf16 is declared as itself where PyAsc has it, and not as fp16
+    offset_bytes: int = 0  # from the start of that tensor, where several arguments share its memory
 
 
 @dataclass(frozen=True)

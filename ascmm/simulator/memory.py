@@ -39,9 +39,13 @@ class Tile(NamedTuple):
 class Buffer:
     """One allocation in global memory, over a contiguous array."""
 
-    def __init__(self, array: np.ndarray) -> None:
+    def __init__(self, array: np.ndarray, whole: "Buffer | None" = None, start: int = 0) -> None:
         self.data = array.reshape(-1).view(np.uint8)
-        self.size_bytes = self.data.size
+        self.size_bytes, self.whole, self.start = self.data.size, whole, start
+
+    def starting_at(self, start: int) -> "Buffer":
+        """What a pointer to this byte sees. Races through it are found on the whole allocation."""
+        return Buffer(self.data[start:], self, start) if start else self
 
     def rows(self, address: int, count: int, pitch: int, length: int) -> np.ndarray:
         """`count` rows of `length` bytes that start `pitch` apart, as a writable view."""

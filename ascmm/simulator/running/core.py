@@ -115,7 +115,7 @@ class Core(Machine):
             name = self.call.program.names[place.argument]
             raise Fault(location, f"overflow: bytes {address} to {end} of {name}, which has {size}")
         if self.watch:
-            self.watch(buffer, Rows(address, count, pitch, length), use, location, new)
+            self.watch(buffer.whole or buffer, Rows(buffer.start + address, count, pitch, length), use, location, new)
         return buffer.rows(address, count, pitch, length)
 
     def store(self, location: str, place: Place, address: int, pitch: int, values: np.ndarray) -> None:
