@@ -1,0 +1,80 @@
+"""The default tolerance fails small errors that are systematic, and passes the rounding of honest kernels."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from ascmm.operations import Operation
+
+SEEDS = range(5)
+
+
+def is_right(found, expected, tolerance=None):
+    operation = Operation()
+    operation.tolerance = tolerance
+    return operation.agrees(None, found, expected).all()
+
+
+def normal(seed, shape, dtype):
+    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
+
+
+def rms_norm(x, dropped=0):
+    """Sums in fp32 or better, and rounds each later step to the type of x."""
+    squares = np.square(x[:, dropped:].astype(np.promote_types(x.dtype, np.float32)))
+    return x * (1 / np.sqrt((squares.sum(1, keepdims=True) / x.shape[1]).astype(x.dtype))).astype(x.dtype)
+
+
+def softmax(x):
+    powers = np.exp(x - x.max(1, keepdims=True))
+    return powers * (1 / powers.sum(1, np.promote_types(x.dtype, np.float32), keepdims=True)).astype(x.dtype)
+
+
+def long_sum(x):
+    """Of positive values, in eight steps on each lane and then by halves."""
+    lanes = np.abs(x).reshape(len(x), 8, -1).cumsum(1)[:, -1]
+    while lanes.shape[1] > 1:
+        lanes = lanes[:, ::2] + lanes[:, 1::2]
+    return lanes[:, 0]
+
+
+@np.errstate(over="ignore")
+def gelu(x):
+    number = x.dtype.type
+    return x / (number(1) + np.exp(number(-1.5957691) * (x + number(0.044715) * x * x * x)))
+
+
+HONEST = {
+    "rms_norm": rms_norm,
+    "softmax": softmax,
+    "long_sum": long_sum,
+    "gelu": gelu,
+    "exp": lambda x: np.exp(x * x.dtype.type(0.7)),
+    "product": lambda x: (x.dtype.type(1) + x / x.dtype.type(8)).reshape(len(x), -1, 16).prod(2),
+    "cancellation": lambda x: x[:, 1:] * x.dtype.type(1.1) - x[:, :-1] * x.dtype.type(0.9),
+}
+
+
+@pytest.mark.parametrize("name", HONEST)
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_honest_rounding_passes(name, dtype):
+    for seed in SEEDS:
+        for rows in (1, 3, 4, 16):
+            x = normal(seed, (rows, 1024), dtype)
+            found = HONEST[name](x)
+            assert found.dtype == dtype and is_right(found, HONEST[name](x.astype(float))), (seed, rows)
+
+
+@pytest.mark.parametrize("shape", [(16,), (4096,), (1, 256), (64, 64)])
+@pytest.mark.parametrize(("dtype", "factor"), [(bfloat16, 1.03), (bfloat16, 0.98), (np.float16, 1.004)])
+def test_a_small_wrong_factor_fails_unless_the_tolerance_allows_it(shape, dtype, factor):
+    expected = normal(0, shape, float)
+    assert not is_right((expected * factor).astype(dtype), expected)
+    assert is_right((expected * factor).astype(dtype), expected, tolerance=0.05)
+
+
+@pytest.mark.parametrize("shape", [(32, 4096), (-1,)])
+def test_an_fp16_rms_norm_that_drops_8_of_4096_values_fails(shape):
+    for seed in SEEDS:
+        x = normal(seed, (32, 4096), np.float16)
+        assert not is_right(rms_norm(x, dropped=8).reshape(shape), rms_norm(x.astype(float)).reshape(shape))
