@@ -1,22 +1,48 @@
-"""The Ascend profiler's kernel_details.csv and op_summary_*.csv, where each row is one kernel call."""
+"""The Ascend profiler's kernel_details.csv and op_summary_*.csv, where each row is one kernel call.
+
+A row gives the operator's type and its tensors. The matmul is worked out from those.
+"""
 
 import re
 import sys
 from dataclasses import dataclass
-from itertools import islice
+from functools import lru_cache
+from itertools import islice, product
+from math import prod
 from operator import itemgetter
+from typing import NamedTuple
 
-from ascmm.records import Shape
-from ascmm.shapes.ascend_operators import NO_SHAPES, may_be_matmul, work_out
+from ascmm.records import Problem, Shape
+from ascmm.schemes import find_scheme
 from ascmm.shapes.coverage import NOT_A_MATMUL, Coverage, Portion
 from ascmm.shapes.table import Header, find_header, split_rows
 from ascmm.shapes.text_file import SkipRow, TextFile, error_at
-from ascmm.shapes.values import MAX_SHAPES, Defaults, parse_name
+from ascmm.shapes.values import MAX_DIMENSION, MAX_SHAPES, Defaults, parse_name, recorded_dtype
 
 MAX_PROFILE_BYTES = 8 * 2**30
 _TYPE_COLUMNS = ("optype", "type")
 _TIME_COLUMNS = ("duration(us)", "taskduration(us)")
 _TENSOR_COLUMNS = [side + part for side in ("input", "output") for part in ("shapes", "datatypes", "formats")]
+NO_SHAPES = (
+    "no shapes were recorded, as at profiler level 0. Profile again at level 1 or above, with "
+    "torch_npu.profiler._ExperimentalConfig(profiler_level=ProfilerLevel.Level1) or msprof --task-time=l1"
+)
+
+# torch_npu names a kernel after its call, its launcher and its operator: aclnnMm_MatMulCommon_MatMulV2.
+_CALLERS = re.compile(r"^aclnn[a-z\d]+_([a-z\d]+_)?(?=[a-z]*(matmul|gemm))")
+# A compiled kernel's name goes on with its formats, dtypes and flags: MatMulV2_ND_ND_FP16_FP16_false_true_all.
+_DETAIL = (
+    r"nd|nz|fractal|format|dt|b?f(p|loat)?\d+|float|half|u?int\d+"
+    r"|true|false|trans|high|all(?!_?[a-z])|[\da-f]{8}|\d"  # flags, a hash or a tiling key
+)
+# Operators that compute x @ weight and no more, with those two as their first inputs.
+_MATMUL = re.compile(
+    r"(aclnn_?)?(?P<kind>((fused|weight|quant|grouped|transpose|batch)_?)*)(mat_?mul|gemm|b?mm)"
+    r"(_?(common|v\d+|weight_?nz)|nd)*"
+    rf"(?P<suffix>((?<=\d)_[a-z]+)?_({_DETAIL}).*)?"
+)
+_TRANSPOSES = re.compile(r"_(true|false)_(true|false)")
+
 
 Call = tuple[str, ...]  # an operator's type, and for a matmul the cells of `_TENSOR_COLUMNS`
 
@@ -34,11 +60,11 @@ def read(file: TextFile, _defaults: Defaults) -> list[Shape] | None:
     shapes, work = [], []
     for (op, *tensors), calls in _total_calls(file, header).items():
         name = parse_name(op)
-        if not may_be_matmul(op):
+        if not _may_be_matmul(op):
             work.append(Portion(name, calls.time_us, why_not=NOT_A_MATMUL))
             continue
         try:
-            shapes.append(Shape(work_out(op, tensors), name, calls.count))
+            shapes.append(Shape(_work_out(op, tensors), name, calls.count))
             work.append(Portion(name, calls.time_us, shapes[-1].problem))
         except SkipRow as reason:
             file.skip(str(reason), calls.first_line, calls.count)
@@ -64,7 +90,7 @@ def _total_calls(file: TextFile, header: Header) -> dict[Call, _Calls]:
     for line, row in split_rows(file, header, islice(file.stream_lines(MAX_PROFILE_BYTES), header.line, None)):
         if len(row) <= type_at or not (op := row[type_at].strip()):
             continue
-        call = (op, *tensor_cells(row)) if len(row) >= width and may_be_matmul(op) else (op,)
+        call = (op, *tensor_cells(row)) if len(row) >= width and _may_be_matmul(op) else (op,)
         if (calls := totals.get(call)) is None:
             calls = totals[call] = _Calls(line)
             if len(totals) > MAX_SHAPES:
@@ -88,3 +114,150 @@ def _duration_us(cell: str) -> float:
         number = re.fullmatch(r"(\d[\d.,]*?)(?:[.,](\d+))?", re.sub(r"[\s']", "", cell))
         duration = float(f"{re.sub('[.,]', '', number[1])}.{number[2] or 0}") if number else 0.0
     return duration if 0 < duration < 1e15 else 0.0
+
+
+class _Matrices(NamedTuple):
+    """The rows and columns are ranges of possible sizes, because NZ pads them to whole fractals."""
+
+    batch: int
+    rows: range
+    columns: range
+
+    def sides(self, transposed: bool) -> tuple[range, range]:
+        return (self.columns, self.rows) if transposed else (self.rows, self.columns)
+
+
+class _Tensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    format: str
+
+    @property
+    def is_nz(self) -> bool:
+        return "NZ" in self.format
+
+    def matrices(self) -> _Matrices:
+        if self.is_nz and len(self.shape) >= 4:
+            *batch, across, down, height, width = self.shape
+            return _Matrices(prod(batch), _padded_to(down * height, height), _padded_to(across * width, width))
+        *batch, rows, columns = (1, *self.shape)
+        return _Matrices(prod(batch), _padded_to(rows, 1), _padded_to(columns, 1))
+
+    def swap_outer_axes(self) -> "_Tensor":
+        return self._replace(shape=self.shape[1::-1] + self.shape[2:])
+
+
+@lru_cache(maxsize=1024)
+def _may_be_matmul(op: str) -> bool:
+    """Also true of custom and fused matmuls, and of a type that was not recorded."""
+    op = _bare(op)
+    return bool(re.search(r"mat_?mul|gemm|^n/a$", op) or _MATMUL.fullmatch(op))
+
+
+def _work_out(op: str, cells: list[str]) -> Problem:
+    """`cells` are the shapes, dtypes and formats of the inputs, and then those of the outputs."""
+    if not (parts := _MATMUL.fullmatch(_bare(op))):
+        unknown = "a custom or fused kernel: the roles of its operands are unknown"
+        raise SkipRow(NO_SHAPES if _bare(op) == "n/a" else unknown)
+    if not cells:
+        raise SkipRow("the row is cut short")
+    kind, inputs, outputs = parts["kind"], _tensors(*cells[:3]), _tensors(*cells[3:])
+    x, weight, y = _operands(kind, inputs, outputs[0])
+    dtype, weight_dtype, out_dtype = (recorded_dtype(tensor.dtype) for tensor in (x, weight, y))
+
+    copies = weight.matrices().batch
+    # A square operand fits both ways. Then the kernel's flags decide, or else the way in which servers store it.
+    usual = False, copies == 1 and not (weight.is_nz and find_scheme(dtype, weight_dtype).is_exact)
+    flags = _TRANSPOSES.search(parts["suffix"] or "")
+    likely = (flags[1] == "true", flags[2] == "true") if flags else usual
+    m, n, k, x_transposed, weight_transposed = _fit(x, weight, y, likely)
+    groups, batch = (copies, 1) if "grouped" in kind else (1, copies)
+    if batch == 1:
+        m *= x.matrices().batch
+    elif batch != x.matrices().batch:
+        raise SkipRow("batched, with an operand that is broadcast")
+    if max(m, n, k, copies) > MAX_DIMENSION:
+        raise SkipRow(f"a size is over the limit of {MAX_DIMENSION:,}")
+
+    layouts = ("kn_nz", "nz") if weight.is_nz else ("kn", "nk")
+    bias, token_scale = _bias_and_token_scale(kind, inputs, m, n)
+    return Problem(
+        *(m, n, k, dtype, out_dtype, bias, layouts[weight_transposed]),
+        x_layout="km" if x_transposed else "mk",
+        weight_dtype=weight_dtype,
+        token_scale=token_scale,
+        groups=groups,
+        batch=batch,
+    )
+
+
+def _bare(op: str) -> str:
+    return _CALLERS.sub("", re.sub(r"[\s-]", "_", op.lower()))
+
+
+def _tensors(shapes: str, dtypes: str, formats: str) -> list[_Tensor]:
+    columns = [re.sub(r'[\s"]', "", cell).upper().split(";") for cell in (shapes, dtypes, formats)]
+    if columns[0][0] in ("", "N/A"):
+        raise SkipRow(NO_SHAPES)
+    if not all(re.fullmatch(r"(-?\d{1,12}(,-?\d{1,12}){0,8})?", shape) for shape in columns[0]):
+        raise SkipRow("inconsistent: its shapes cannot be read")
+    return [
+        _Tensor(tuple(int(size) for size in shape.split(",") if size), dtype.removeprefix("DT_"), format)
+        for shape, dtype, format in zip(*columns, strict=False)
+    ]
+
+
+def _operands(kind: str, inputs: list[_Tensor], y: _Tensor) -> tuple[_Tensor, _Tensor, _Tensor]:
+    """x, the weight and y, each with its batch first and its elements unpacked."""
+    if len(inputs) < 2 or not inputs[1].shape:
+        raise SkipRow("inconsistent: it has fewer than two inputs")
+    x, weight = inputs[:2]
+    if min(*x.shape, *weight.shape, *y.shape) < 1:
+        raise SkipRow("a size is zero, or was not recorded")
+    if "grouped" in kind and len(weight.shape) != (5 if weight.is_nz and len(weight.shape) > 3 else 3):
+        raise SkipRow("grouped, but not as one weight of [experts, K, N]")
+    if weight.dtype == "INT32" != x.dtype:  # torch has no int4, so eight of them travel as one int32
+        weight = _Tensor((*weight.shape[:-1], 8 * weight.shape[-1]), "INT4", weight.format)
+    if "transpose" in kind:  # y is [M, batch, N], and x may be so too
+        y = y.swap_outer_axes()
+        x = x if x.shape[:2] == y.shape[:2] else x.swap_outer_axes()
+    return x, weight, y
+
+
+def _fit(x: _Tensor, weight: _Tensor, y: _Tensor, likely: tuple[bool, bool]) -> tuple[int, int, int, bool, bool]:
+    """M, N, K, and whether x and the weight are transposed. The profile does not say, so y's shape decides."""
+    xs, weights, ys = x.matrices(), weight.matrices(), y.matrices()
+    for x_transposed, weight_transposed in product(*((first, not first) for first in likely)):
+        (x_m, x_k), (weight_k, weight_n) = xs.sides(x_transposed), weights.sides(weight_transposed)
+        m, n, k = _common(x_m, ys.rows), _common(weight_n, ys.columns), _common(x_k, weight_k)
+        if m and n and k and ys.batch in (xs.batch, weights.batch * (xs.batch == 1)):
+            return m, n, k, x_transposed, weight_transposed
+    raise SkipRow("inconsistent: no transposition of the inputs gives the output")
+
+
+def _bias_and_token_scale(kind: str, inputs: list[_Tensor], m: int, n: int) -> tuple[bool, bool]:
+    """Found by their sizes, because the optional inputs have no fixed position in a profile."""
+    if "weight" in kind:
+        return any(tensor.shape[-1:] == (n,) for tensor in inputs[6:7]), False
+    if inputs[0].dtype not in ("INT8", "INT4") and "quant" not in kind:
+        return any(tensor.shape[-1:] == (n,) and tensor.dtype != "INT64" for tensor in inputs[2:3]), False
+
+    extras = [tensor for tensor in inputs[2:] if tensor.shape and (tensor.dtype != "INT64" or "grouped" not in kind)]
+    scales = [tensor for tensor in extras if tensor.dtype != "INT32"]
+    # There is no scale per token without one for the weight, so a lone scale is the weight's, even when M = N.
+    per_token = [each for each in scales if each.dtype == "FLOAT" and prod(each.shape) == m and each.shape[1:] != (n,)]
+    token_scale = len(scales) > 1 and bool(per_token)
+    if token_scale:
+        scales.remove(per_token[-1])
+    int_bias = any(tensor.dtype == "INT32" and tensor.shape[-1] == n for tensor in extras)
+    return int_bias or (len(scales) > 1 and scales[-1].shape[-1] == n and inputs[1].dtype == "INT8"), token_scale
+
+
+def _padded_to(size: int, step: int) -> range:
+    return range(size - step + 1, size + 1)
+
+
+def _common(first: range, second: range) -> int:
+    """The largest size that both allow, or 0."""
+    size = min(first[-1], second[-1])
+    return size if size in first and size in second else 0

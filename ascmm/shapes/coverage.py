@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ascmm.operations import operation_of
-from ascmm.records import AnyProblem
+from ascmm.records import VENDOR, AnyProblem
+from ascmm.search_spaces import families
 
 MOST_LINES = 10
 NOT_A_MATMUL = "not a matmul"
@@ -35,7 +36,7 @@ class Coverage:
         total = sum(each.amount for each in self.work)
         shares: dict[tuple[str, str], float] = defaultdict(float)
         for name, amount, problem, why_not in self.work:
-            if amount and (reason := why_not or (problem and operation_of(problem).why_untunable(problem))):
+            if amount and (reason := why_not or (problem and _why_untunable(problem))):
                 shares[name, reason] += amount / total
         return sorted((Untunable(name, share, why) for (name, why), share in shares.items()), key=lambda x: -x.share)
 
@@ -54,7 +55,7 @@ class Coverage:
         summary = f"{self.source}: {tunable:.1%} of {self.measure} can be tuned"
         other_operators = sum(each.share for each in left if each.reason == NOT_A_MATMUL)
         if tunable and other_operators:
-            summary += f" ({tunable / (tunable + _sum_of_matmuls(left)):.1%} of that of the matmuls)"
+            summary += f" ({tunable / (1 - other_operators):.1%} of that of the matmuls)"
         lines = [f"{each.share:8.1%}  {each.name}: {each.reason}" for each in left[:MOST_LINES]]
         if rest := left[MOST_LINES:]:
             lines.append(f"{sum(each.share for each in rest):8.1%}  in {len(rest)} smaller parts")
@@ -65,5 +66,9 @@ def _remainder(left: list[Untunable]) -> float:
     return max(round(1 - sum(each.share for each in left), 12), 0.0)
 
 
-def _sum_of_matmuls(left: list[Untunable]) -> float:
-    return sum(each.share for each in left if each.reason != NOT_A_MATMUL)
+def _why_untunable(problem: AnyProblem) -> str | None:
+    """The table of schemes may allow a problem for which there is no kernel yet."""
+    if reason := operation_of(problem).why_untunable(problem):
+        return reason
+    ours = (family for name, family in families().items() if name != VENDOR.family)
+    return "no family runs it" if all(family.why_not_for(problem) for family in ours) else None

@@ -16,7 +16,7 @@ from ascmm.shapes.coverage import Coverage
 from ascmm.shapes.models import config as model_config
 from ascmm.shapes.models.quantisation import DESCRIPTION
 from ascmm.shapes.text_file import MAX_ROWS, YAML_LINE, TextFile, error_at, open_text
-from ascmm.shapes.values import DEFAULT_DTYPE, MAX_COUNT, MAX_SHAPES, Defaults, Sizes, digest, why_unused
+from ascmm.shapes.values import MAX_COUNT, MAX_SHAPES, Defaults, digest, why_unused
 
 log = logging.getLogger(__name__)
 
@@ -47,24 +47,14 @@ PathLike = str | os.PathLike[str]
 Counts = Counter[tuple[AnyProblem, str, Origin]]  # by problem and name
 
 
-def read_shapes(
-    paths: PathLike | Iterable[PathLike],
-    *,
-    dtype: str = DEFAULT_DTYPE,
-    layout: str = "nk",
-    m: Sizes | None = None,
-    tp: Sizes = (1,),
-    ep: int = 1,
-    engine: str = "vllm",
-    **fields: Any,
-) -> list[Shape]:
+def read_shapes(paths: PathLike | Iterable[PathLike], **options: Any) -> list[Shape]:
     """The shapes in these files, in order of first appearance. Equal problems merge, and their counts add.
 
     The keywords, which may be any field of `Problem` but n and k, apply to entries that name none. `m` may hold
     the names `decode` and `prefill`; a model with no M gets both. `tp`, `ep` and `engine` say how a model is
     served. Skipped rows are logged as warnings, and bad input raises InputError.
     """
-    workload = Workload(dtype=dtype, layout=layout, m=m, tp=tp, ep=ep, engine=engine, **fields)
+    workload = Workload(**options)
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
         workload.read(path)
     return workload.finish()
@@ -130,7 +120,7 @@ class Workload:
             try:
                 for shape in _read_by_content(file, defaults, read_import) if file.first_lines else ():
                     usable = True
-                    if not shape.origin.source:  # or else it is from a file that this one names
+                    if not shape.origin.source:  # a shape from an imported file already has its source
                         own[shape.problem, shape.name, shape.origin] += shape.count
                     yield Shape(shape.problem, shape.name, shape.count, here) if importers else shape
             except InputError:

@@ -2,25 +2,18 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from ascmm.records import Shape
 from ascmm.shapes.plain_csv import COLUMNS
 from ascmm.shapes.table import column_name
 from ascmm.shapes.text_file import TextFile, located
-from ascmm.shapes.values import (
-    DEFAULT_PARSERS,
-    DEFAULTS,
-    PARSERS,
-    Defaults,
-    parse_sizes_in_file,
-    split_shape,
-    why_unused,
-)
+from ascmm.shapes.values import DEFAULTS, PARSERS, Defaults, parse_option, parse_sizes_in_file, split_shape, why_unused
 from ascmm.shapes.yaml_file import Node, parse_yaml
 
 log = logging.getLogger(__name__)
@@ -30,8 +23,8 @@ ReadFile = Callable[[Path, Defaults], Iterator[Shape]]  # reads a file that this
 
 def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
     root = parse_yaml(file)
-    is_mapping = isinstance(root.value, dict)
-    sections = root.given(["shapes", "models", "import", *DEFAULTS]) if is_mapping else {"shapes": root}
+    is_mapping = isinstance(root.parsed, yaml.MappingNode)
+    sections = _given(root, ["shapes", "models", "import", *DEFAULTS]) if is_mapping else {"shapes": root}
     defaults = Defaults(_default_values(sections), defaults)
     for section, node in sections.items():
         for entry in node.items():
@@ -44,8 +37,14 @@ def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Sh
     _warn_of_unused(defaults, sections)
 
 
+def _given(node: Node, keys: Collection[str]) -> dict[str, Node]:
+    """A key may be spelt in any way that a column may. One with no value counts as an empty cell does."""
+    pairs = node.mapping(keys, spell=lambda key: COLUMNS.get(column_name(key), key.lower()))
+    return {key: value for key, value in pairs.items() if not value.is_null}
+
+
 def _read_shape(entry: Node, defaults: Defaults) -> list[Shape]:
-    nodes = _respelt(entry).given([*PARSERS, "shape"]) if isinstance(entry.value, dict) else {"shape": entry}
+    nodes = _given(entry, [*PARSERS, "shape"]) if isinstance(entry.parsed, yaml.MappingNode) else {"shape": entry}
     if "shape" in nodes:
         if nodes.keys() & set("mnk"):
             raise entry.error("give either shape, or m, n and k")
@@ -57,28 +56,18 @@ def _read_shape(entry: Node, defaults: Defaults) -> list[Shape]:
         return defaults.expand(**fields)
 
 
-def _respelt(entry: Node) -> Node:
-    """A key may be spelt in any way that a column may."""
-    assert isinstance(entry.value, dict)
-    nodes = {}
-    for key, node in entry.value.items():
-        if (field := COLUMNS.get(column_name(key), key)) in nodes:
-            raise node.error(f"{field} is given twice")
-        nodes[field] = node
-    return replace(entry, value=nodes)
-
-
 def _split(shape: Node) -> dict[str, Node]:
     """The sizes of `[128, 512, 512]` or `128x512x512`."""
-    if isinstance(shape.value, str):
-        return {key: replace(shape, value=size) for key, size in shape.parse(split_shape).items()}
+    if isinstance(shape.parsed, yaml.ScalarNode):
+        sizes, mark = shape.parse(split_shape), shape.parsed.start_mark
+        return {key: Node(shape.path, yaml.ScalarNode("", size, mark, style="'")) for key, size in sizes.items()}
     if len(shape.items()) != 3:
         raise shape.error(f"a shape is three sizes, [M, N, K], but this has {len(shape.items())}")
     return dict(zip("mnk", shape.items(), strict=True))
 
 
 def _read_model(entry: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
-    nodes = {"config": entry} if isinstance(entry.value, str) else entry.given(["config", *DEFAULTS])
+    nodes = {"config": entry} if isinstance(entry.parsed, yaml.ScalarNode) else _given(entry, ["config", *DEFAULTS])
     if "config" not in nodes:
         raise entry.error("a model needs `config`, the path of its config.json")
     values = _default_values(nodes)
@@ -100,7 +89,7 @@ def _follow(link: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Sha
 
 def _default_values(nodes: dict[str, Node]) -> dict[str, Any]:
     return {
-        key: _sizes(nodes[key], key) if key in ("m", "tp") else nodes[key].parse(DEFAULT_PARSERS[key])
+        key: _sizes(nodes[key], key) if key in ("m", "tp") else nodes[key].parse(partial(parse_option, key))
         for key in DEFAULTS
         if key in nodes
     }

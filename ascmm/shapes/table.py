@@ -37,7 +37,7 @@ def column_name(cell: str) -> str:
 
 
 def find_header(lines: dict[int, str], known: Collection[str]) -> Header:
-    """Of these numbered lines, the one that names the most known columns. Above it is only a title."""
+    """Of these numbered lines, the one that names the most known columns. The lines above it are a title."""
     candidates = [
         Header(number, delimiter, _columns(line, delimiter))
         for number, line in lines.items()
@@ -49,7 +49,7 @@ def find_header(lines: dict[int, str], known: Collection[str]) -> Header:
         return len(set(header.columns).intersection(known)), -len(set(header.columns).difference(known))
 
     best = max(candidates, key=score, default=Header(0, ",", []))
-    # Rows with more columns may have been appended to a shorter table, which is no title.
+    # An earlier header with fewer columns is no title: a newer release may have appended to its table.
     shorter = (each for each in candidates if len(set(each.columns)) >= 3 and set(each.columns) <= set(best.columns))
     return next((each for each in shorter if each.line < best.line), best)
 

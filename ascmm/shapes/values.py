@@ -29,7 +29,7 @@ _DECIMAL = re.compile(r"\+?\d+(\.\d*)?([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([\s,_']\d{3})+")
 _UNITS_OR_THOUSANDS = re.compile(r"\d{1,3}[.,]000")
 _TAIL_OF_A_NUMBER = re.compile(r"0\d\d")  # 4,096 must not become 4 and 96
-_FLAGS = dict.fromkeys(["true", "yes", "y", "on", "1", "1.0"], True)
+_FLAGS = dict.fromkeys(["true", "t", "yes", "y", "on", "1", "1.0"], True)  # BLAS writes transposes as T and N
 _FLAGS |= dict.fromkeys(["false", "no", "n", "off", "0", "0.0", "none"], False)
 
 
@@ -97,13 +97,6 @@ def _parse_flag(text: str, what: str) -> bool:
     return flag
 
 
-def _parse_transpose(text: str, what: str) -> bool:
-    """As a flag, or as BLAS writes it: N or T."""
-    if (flag := (_FLAGS | {"t": True}).get(text.strip(QUOTES).lower())) is None:
-        raise InputError(f"{what} must be 0 or 1, true or false, or N or T, not {brief(text)}")
-    return flag
-
-
 def parse_name(text: str) -> str:
     """One line with no control characters, since names are printed to terminals."""
     return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())
@@ -131,8 +124,8 @@ def _parser(field: dataclasses.Field[Any]) -> Callable[[str], Any]:
 # The fields of a shape, which YAML keys and CSV columns share, in the order in which they are written.
 FIELDS = {field.name: _parser(field) for field in dataclasses.fields(Problem)}
 FIELDS |= {"count": partial(parse_size, what="count", limit=MAX_COUNT), "name": parse_name}
-# Another way to give the layouts, of a row-major C = op(A) @ op(B), in which A is x and B is the weight.
-TRANSPOSES = {key: partial(_parse_transpose, what=key) for key in ("trans_a", "trans_b")}
+# The layouts may also be given as the transposes of a row-major op(A) @ op(B), where A is x and B is the weight.
+TRANSPOSES = {key: partial(_parse_flag, what=key) for key in ("trans_a", "trans_b")}
 PARSERS: dict[str, Callable[[str], Any]] = FIELDS | TRANSPOSES
 
 # Other names of keys and columns, in lower case with no separators. Of two for one field, the earlier counts.
@@ -154,15 +147,20 @@ SPELLINGS["trans_b"] = " ".join(["tb opb", *map(_TRANSPOSED.format, ["b", "w", "
 
 
 class _Unsaid(str):
-    """A default that can be told from the same word given on purpose."""
+    """A keyword's default. Its type tells it apart from the same word that a user gave."""
 
 
 DEFAULT_DTYPE: str = _Unsaid("fp16")
 # What an option, or a key at the top of a YAML file, can give to the entries below it.
 FIELD_DEFAULTS = {name: field.default for name, field in OPTION_FIELDS.items()}
 DEFAULTS = FIELD_DEFAULTS | {"dtype": DEFAULT_DTYPE, "m": (), "tp": (1,), "ep": 1, "engine": "vllm"}
-DEFAULT_PARSERS = {key: FIELDS[key] for key in FIELD_DEFAULTS}
-DEFAULT_PARSERS |= {"ep": partial(parse_size, what="ep"), "engine": partial(_one_of, what="engine", choices=ENGINES)}
+
+
+def parse_option(key: str, text: str) -> Any:
+    """The value of one of `DEFAULTS`, other than the lists m and tp."""
+    if key == "engine":
+        return _one_of(text, key, ENGINES)
+    return FIELDS[key](text) if key in FIELDS else parse_size(text, key)
 
 
 def why_unused(key: str) -> str:
@@ -181,13 +179,13 @@ class Defaults:
 
     @classmethod
     def of_options(cls, options: Mapping[str, Any]) -> "Defaults":
-        """From keywords. One that is None or repeats the default counts as not given, but for a dtype."""
+        """From keywords. None counts as not given. So does the default value, except for a dtype."""
         given = {}
         for key, value in options.items():
             if key not in DEFAULTS:
                 raise TypeError(f"unexpected keyword argument {key!r}")
             if value is not None and value is not DEFAULTS[key]:
-                parsed = as_sizes(value, key) if key in ("m", "tp") else DEFAULT_PARSERS[key](str(value))
+                parsed = as_sizes(value, key) if key in ("m", "tp") else parse_option(key, str(value))
                 if key == "dtype" or parsed not in ((), DEFAULTS[key]):
                     given[key] = parsed
         return cls(given)
@@ -218,7 +216,7 @@ class Defaults:
 
 
 def _transposed_layout(key: str, implied: str, named: str | None) -> str:
-    """The layout of an entry with a transpose. Beside one, `nz` says only that the weight is packed."""
+    """The layout of an entry that gives a transpose. In such an entry, `nz` says only that the weight is packed."""
     if named == "nz" or (named, implied) == ("kn_nz", "kn"):
         return "nz" if implied == "nk" else "kn_nz"
     if named not in (None, implied):

@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ascmm import Problem
+from ascmm.shapes import coverage
 from tests.shapes.test_ascend_profile import HEADER, PLAIN, row
 
 EXAMPLE = Path(__file__).parents[2] / "examples/shapes.yaml"
@@ -32,6 +34,14 @@ def test_both_commands_say_what_share_of_a_profile_is_tunable(cli, tmp_path):
         "10.0%  Add: not a matmul",
     ]
     assert summary in cli("tune", "--shapes", "p.csv", "--dry-run", "--backend", "sim").stdout
+
+
+def test_a_problem_that_no_family_runs_is_not_tunable(monkeypatch):
+    work = coverage.Coverage("list", "the time", [coverage.Portion("up", 1, Problem(16, 64, 64, groups=4))])
+    assert work.untunable() == []
+    without_groups = {name: coverage.families()[name] for name in ("norm", "vendor")}
+    monkeypatch.setattr(coverage, "families", lambda: without_groups)
+    assert work.untunable() == [("up", 1, "no family runs it")]
 
 
 def test_the_examples_list_reads_back_through_a_pipe(cli):

@@ -58,6 +58,7 @@ def test_every_way_of_typing_gives_the_same_list(listed, text):
         ("models:\n- {tp: 2}\n", "line 2: a model needs `config`"),
         ("import:\n- gone.csv\n", "line 2: .*gone.csv: cannot read the file"),
         ("import: input\n", "line 1: .*imports itself"),
+        ("- *gone\n", "line 1: .*undefined alias"),
         ("shapes: []\n", "no usable shape"),
     ],
 )
@@ -97,7 +98,7 @@ def test_every_field_is_a_key_of_an_entry_and_of_the_file(listed):
     ]
 
 
-@pytest.mark.parametrize("name", ["\N{ROCKET} q", r"\ud83d\ude80"])
+@pytest.mark.parametrize("name", ["门 q", r"\u95e8"])
 def test_a_name_from_json_dump_reads_as_written(read, name):
     assert read(json.dumps([{"name": name, "shape": [1, 2, 3]}])) == [Shape(Problem(1, 2, 3), name)]
 

@@ -11,6 +11,7 @@ from ascmm.arithmetic import ceil_div
 from ascmm.dtypes import DTYPES, parse_dtype
 from ascmm.errors import InputError
 from ascmm.records import Origin, Problem, Shape
+from ascmm.schemes import find_scheme
 from ascmm.shapes.coverage import Coverage, Portion
 from ascmm.shapes.models.families import Model, find_model
 from ascmm.shapes.models.layers import Linear, Rank, linears
@@ -120,7 +121,8 @@ def _problem(linear: Linear, scheme: Quantisation, tokens: int, dtype: str, defa
         return None
     stored: dict[str, Any] = {"dtype": linear.dtype or dtype}
     if scheme.weight_dtype:
-        stored = {"dtype": "int8", "weight_dtype": scheme.weight_dtype, "out_dtype": "" if dtype == "int8" else dtype}
+        out_dtype = dtype if find_scheme("int8", scheme.weight_dtype, dtype).name else ""
+        stored = {"dtype": "int8", "weight_dtype": scheme.weight_dtype, "out_dtype": out_dtype}
     return Problem(
         *(math.ceil(tokens * linear.rows_per_token), linear.n, linear.k),
         bias=linear.bias,
