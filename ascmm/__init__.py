@@ -29,8 +29,7 @@ _PUBLIC_NAMES = {
     "ascmm.operations": ["Operation", "TensorSpec"],
     "ascmm.records": ["Config", "KernelProblem", "Problem", "Shape"],
     "ascmm.search_spaces": ["Family", "Schedule", "load_plugin"],
-    "ascmm.report.frames": ["trials"],
-    "ascmm.report.studies": ["study"],
+    "ascmm.report.analysis": ["study", "trials"],
     "ascmm.shapes": ["read_shapes"],
     "ascmm.user_kernels.decorator": ["tunable"],
 }

@@ -9,7 +9,6 @@ import click
 
 from ascmm.commands import options
 from ascmm.db.store import Store
-from ascmm.hardware import BACKENDS, CACHE_STATES
 from ascmm.records import Problem
 from ascmm.report import tables
 from ascmm.report.explaining import Contender, Explainer, Explanation, find_tuned
@@ -19,15 +18,7 @@ from ascmm.report.explaining import Contender, Explainer, Explanation, find_tune
 @options.db
 @options.problem
 @click.option("--cores", type=options.SIZE, help="The core count to explain.  [default: the most that it was tuned on]")
-@click.option("--soc", help="The chip, where the database holds several.")
-@click.option(
-    "--backend",
-    type=click.Choice(BACKENDS, case_sensitive=False),
-    help="Whose results to explain.  [default: the first held of npu, camodel, sim]",
-)
-@click.option(
-    "--cache", type=click.Choice(CACHE_STATES, case_sensitive=False), help="The state of L2.  [default: cold, if held]"
-)
+@options.held_target
 @options.plugin
 @options.as_json
 def explain(db: Path, problem: Problem, as_json: bool, **wanted: Any) -> None:
@@ -61,5 +52,8 @@ def _document(why: Explanation) -> dict[str, Any]:
         "bounding_pipe": why.bounding_pipe,
         "pipe_shares": why.pipe_shares,
         "tried": why.tried,
-        "failures": list(map(vars, why.failures)),
+        "failures": [
+            {"status": status, "reason": reason, "config": failed[-1], "configs": len(failed)}
+            for status, reason, failed in why.failures
+        ],
     }

@@ -8,7 +8,6 @@ from typing import Any
 import click
 
 from ascmm.commands import options
-from ascmm.hardware import BACKENDS, CACHE_STATES
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.table import load
 from ascmm.records import Problem
@@ -18,15 +17,7 @@ from ascmm.records import Problem
 @options.problem
 @options.db
 @click.option("--cores", type=options.SIZE, help="The cube cores to use.  [default: the most that the database holds]")
-@click.option("--soc", help="The chip, where the database holds several.")
-@click.option(
-    "--backend",
-    type=click.Choice(BACKENDS, case_sensitive=False),
-    help="Whose results to use.  [default: the first held of npu, camodel, sim]",
-)
-@click.option(
-    "--cache", type=click.Choice(CACHE_STATES, case_sensitive=False), help="The state of L2.  [default: cold, if held]"
-)
+@options.held_target
 @options.plugin
 @options.as_json
 def lookup(problem: Problem, db: Path, cores: int | None, as_json: bool, **wanted: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import Field, fields
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,7 @@ def files_beside(option: str) -> list[Path]:
 
 FILE = File(dir_okay=False, path_type=Path)
 SIZE = click.IntRange(min=1)
+_CACHE = click.Choice(CACHE_STATES, case_sensitive=False)
 
 db = click.option("--db", type=FILE, default="tuned.db", help="The database of results.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
@@ -50,7 +51,7 @@ backend = click.option(
 soc = click.option("--soc", help="The chip.  [default: the NPU's own, or Ascend910B3 on a simulator]")
 cache = click.option(
     "--cache",
-    type=click.Choice(CACHE_STATES, case_sensitive=False),
+    type=_CACHE,
     default="cold",
     help="The state of L2. With cold, weights come from HBM, as in serving.",
 )
@@ -67,6 +68,22 @@ plugin = click.option(
     expose_value=False,
     callback=lambda _context, _option, paths: [load_plugin(path) for path in paths],
     help="A Python file that defines a kernel family. May be repeated.",
+)
+
+
+def together(*parameters: Callable[..., Any]) -> Callable[..., Any]:
+    """One decorator for several options, which the help lists in this order."""
+    return lambda command: reduce(lambda decorated, add: add(decorated), reversed(parameters), command)
+
+
+held_target = together(
+    click.option("--soc", help="The chip, where the database holds several."),
+    click.option(
+        "--backend",
+        type=click.Choice(BACKENDS, case_sensitive=False),
+        help="Whose results to use.  [default: the first held of npu, camodel, sim]",
+    ),
+    click.option("--cache", type=_CACHE, help="The state of L2.  [default: cold, if held]"),
 )
 
 
@@ -97,7 +114,4 @@ def problem(command: Callable[..., None]) -> Callable[..., None]:
     def with_problem(**given: Any) -> None:
         command(problem=Problem(**{field.name: given.pop(field.name) for field in fields(Problem)}), **given)
 
-    decorated: Callable[..., None] = with_problem
-    for add_parameter in reversed([*(click.argument(name, type=SIZE) for name in "mnk"), *FIELD_OPTIONS.values()]):
-        decorated = add_parameter(decorated)
-    return decorated
+    return together(*(click.argument(name, type=SIZE) for name in "mnk"), *FIELD_OPTIONS.values())(with_problem)

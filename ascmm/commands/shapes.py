@@ -1,6 +1,5 @@
 """`ascmm shapes`, and the options that say how shape files are read."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,8 @@ from ascmm.shapes import write_shapes
 from ascmm.shapes.reading import Workload
 from ascmm.shapes.values import ENGINES
 
-_READING_OPTIONS = [
+# The keywords of `read_shapes`, which parses them.
+reading_options = options.together(
     click.option(
         "--m",
         metavar="LIST",
@@ -31,14 +31,7 @@ _READING_OPTIONS = [
     click.option("--ep", metavar="N", help="Each rank holds 1/N of the experts, whole.  [default: all, split by --tp]"),
     click.option("--dtype", metavar="DTYPE", help="The type of x, for entries that name none.  [default: fp16]"),
     *(option for name, option in options.FIELD_OPTIONS.items() if name != "dtype"),
-]
-
-
-def reading_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The keywords of `read_shapes`, which parses them."""
-    for option in reversed(_READING_OPTIONS):
-        command = option(command)
-    return command
+)
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import quantiles
@@ -48,14 +48,21 @@ class Contender:
     name: str = ""  # of a baseline
 
 
-@dataclass(frozen=True)
-class FailedConfigs:
-    """Configs whose reasons differ only in their numbers, and the last of them as an example."""
+class Failure(NamedTuple):
+    """Failed trials whose reasons differ only in their numbers. The last of them is the example."""
 
     status: str
     reason: str
-    config: Config
-    configs: int
+    subjects: list[Any]  # of each trial: its config where one shape is explained, and otherwise its problem
+
+
+def group_failures(trials: Iterable[tuple[str, str, Any]]) -> list[Failure]:
+    """From each trial's status, reason and subject. The most frequent comes first."""
+    kinds = defaultdict(list)
+    for status, reason, subject in trials:
+        kinds[status, _NUMBER.sub("#", reason)].append((reason, subject))
+    failures = (Failure(status, alike[-1][0], [each for _, each in alike]) for (status, _), alike in kinds.items())
+    return sorted(failures, key=lambda failure: -len(failure.subjects))
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class Explanation:
     problem: AnyProblem
     target: Target
     tried: int  # configs
-    failures: list[FailedConfigs]
+    failures: list[Failure]
     winner: Contender | None = None
     rivals: list[Contender] = field(default_factory=list)  # the fastest first
     baselines: list[Contender] = field(default_factory=list)
@@ -73,7 +80,7 @@ class Explanation:
 
     @property
     def timings(self) -> list[tuple[str, Contender]]:
-        """The winner, its rivals and the baselines, each after what it is."""
+        """The winner, its rivals and the baselines, each with the name of its role."""
         rivals = (("tied rival" if each is self.tied_with else "rival", each) for each in self.rivals)
         return (
             [("winner", self.winner), *rivals, *((each.name, each) for each in self.baselines)] if self.winner else []
@@ -92,7 +99,7 @@ class Explanation:
     @property
     def summary(self) -> str:
         if not self.winner:
-            return f"No winner: {sum(each.configs for each in self.failures)} of {self.tried} configs failed."
+            return f"No winner: {sum(len(each.subjects) for each in self.failures)} of {self.tried} configs failed."
         if not self.rivals:
             return "No other config passed." if self.tried > 1 else "This file holds no trial of another config."
         rival = self.tied_with or self.rivals[0]
@@ -105,7 +112,7 @@ class Explanation:
 
 
 class Explainer:
-    """Reads a shape's trials as SQLite holds them, since a page explains thousands of shapes."""
+    """Reads trials as plain rows, not as records, because a page explains thousands of shapes."""
 
     def __init__(self, store: Store, target: Target) -> None:
         self._store, self._target = store, target
@@ -117,7 +124,7 @@ class Explainer:
 
     def explain(self, problem: AnyProblem, winner: Winner | None) -> Explanation:
         trials = self.trials(problem, winner)
-        failures = _failures((config, row) for config, row in trials.items() if row.status != "ok")
+        failures = group_failures((row.status, row.reason, each) for each, row in trials.items() if row.status != "ok")
         if not winner:
             return Explanation(problem, self._target, len(trials), failures)
         timed = {config: row for config, row in trials.items() if row.status == "ok"}
@@ -133,7 +140,7 @@ class Explainer:
         return Explanation(problem, self._target, len(trials), failures, best, rivals, baselines, tied_with, *pipes)
 
     def trials(self, problem: AnyProblem, winner: Winner | None) -> dict[Config, StoredTrial]:
-        """Each config's latest, unless it stands as wrong. Those of another toolchain or kernel do not compare."""
+        """Each config's latest trial, or the one that found it wrong. Other toolchains and kernels are left out."""
         ids = problem_ids(problem)
         with self._store.reading() as connection:  # a shape at a time, so that a run's commits need not wait
             found = connection.exec_driver_sql(_TRIALS, (row_id(self._target), *ids)).all()
@@ -172,18 +179,6 @@ def _timing(config: Config | None, row: StoredTrial) -> Contender:
     return Contender(config, row.latency_us, high - low, len(samples_us))
 
 
-def kind_of_failure(reason: str) -> str:
-    return _NUMBER.sub("#", reason)
-
-
-def _failures(failed: Iterable[tuple[Config, StoredTrial]]) -> list[FailedConfigs]:
-    counts, examples = Counter[tuple[str, str]](), {}
-    for config, row in failed:
-        counts[kind := (row.status, kind_of_failure(row.reason))] += 1
-        examples[kind] = row.status, row.reason, config
-    return [FailedConfigs(*examples[kind], count) for kind, count in counts.most_common()]
-
-
 def find_tuned(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[AnyProblem, Target, Winner | None]:
     """The problem, where it was tuned, and its winner there. Bare sizes also find the only problem that has them.
 
@@ -210,7 +205,7 @@ def find_tuned(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[AnyPro
 
 
 def _tuned_with_sizes_of(store: Store, problem: AnyProblem) -> list[tuple[AnyProblem, Target]]:
-    """But for those that have trials only because another problem's hand rule was timed on them."""
+    """Leaves out problems that have trials only because another problem's hand rule was timed on them."""
     with store.reading() as connection:
         problems, targets = records_by_id(connection, Problem), records_by_id(connection, Target)
         sizes = [getattr(problem, axis, None) for axis in "mnk"]

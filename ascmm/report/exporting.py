@@ -11,14 +11,12 @@ from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
 from ascmm.hardware import make_target
 from ascmm.records import BASIC_FIELDS, Config, Problem, Provenance, Winner
-from ascmm.report.results import Result, Section, stored_sections
-from ascmm.report.steps import Step
+from ascmm.report.results import Result, Section, Step, stored_sections
 from ascmm.shapes.table import as_text
 
 _FIGURES = ("config", "latency_us", "spread_us", "baseline_us", "vendor_us", "bounding_pipe", "tied")
-_ANY_RESULT = Result(
-    Winner(Problem(1, 1, 1), make_target(), Config(), Provenance(), 1)
-)  # gives an empty CSV its header
+# It gives an empty CSV its header.
+_ANY_RESULT = Result(Winner(Problem(1, 1, 1), make_target(), Config(), Provenance(), 1))
 
 
 def export(db: Path | str, output: Path | str) -> int:
@@ -63,18 +61,17 @@ def _to_csv(sections: list[Section]) -> str:
 
 
 def _record(result: Result) -> dict[str, Any]:
-    """Every record starts with the released keys, in their order. A problem's other fields come last."""
-    winner, problem = result.winner, result.winner.problem.to_dict()
+    winner = result.winner
     return {
         "name": result.name,
-        **{name: problem.get(name) for name in BASIC_FIELDS},
+        **dict.fromkeys(BASIC_FIELDS),  # null for a kernel that is no matmul
+        **winner.problem.to_dict(),
         "count": result.count,
         **asdict(winner.target),
         "simulated": winner.target.simulated,
         **{name: getattr(winner, name) for name in _FIGURES},
         **{name: getattr(result, name) for name in ("roofline_us", "stale", "slower_us")},
         **asdict(winner.provenance),
-        **problem,
     }
 
 

@@ -13,9 +13,9 @@ from ascmm.db.rows import parse_config, row_id
 from ascmm.db.store import Store, records_by_id
 from ascmm.hardware import Target
 from ascmm.records import AnyProblem, Config, Problem, Provenance, Winner
-from ascmm.report.explaining import kind_of_failure
+from ascmm.report.explaining import Failure, group_failures
 
-LEAST_CHANGE = 0.02  # of a winner that was timed again. A rival must lead by as much to replace it
+LEAST_CHANGE = 0.02  # a smaller change in a winner's time is not shown
 KINDS = ("dropped", "replaced", "timed again", "new")  # in the order that they deserve attention
 
 
@@ -89,17 +89,6 @@ def _latest_runs(connection: Connection, target_id: int) -> list[Row[Any]]:
 
 
 @dataclass(frozen=True)
-class Failure:
-    """Failed trials whose reasons differ only in their numbers, and the last of them as an example."""
-
-    status: str
-    trials: int
-    shapes: int
-    reason: str
-    problem: AnyProblem
-
-
-@dataclass(frozen=True)
 class SearchSummary:
     trials: int
     failures: list[Failure]
@@ -116,22 +105,9 @@ def search_of(store: Store, target: Target, winners: list[Winner]) -> SearchSumm
     with store.reading() as connection:
         trials = pd.read_sql(query, connection, dtype={"latency_us": float})
         problems, provenances = records_by_id(connection, Problem), records_by_id(connection, Provenance)
-    failures = _failures(trials[trials.status != "ok"], problems)
+    failed = trials[trials.status != "ok"]
+    failures = group_failures(zip(failed.status, failed.reason, map(problems.get, failed.problem_id), strict=True))
     return SearchSummary(len(trials), failures, _progress(_like_winners(trials, winners, provenances)))
-
-
-def _failures(failed: pd.DataFrame, problems: dict[int, AnyProblem]) -> list[Failure]:
-    kinds = failed.reason.map(kind_of_failure)
-    groups = failed.groupby(["status", kinds.rename("kind")]).agg(
-        trials=("reason", "size"),
-        shapes=("problem_id", "nunique"),
-        reason=("reason", "last"),
-        problem_id=("problem_id", "last"),
-    )
-    rows = groups.reset_index().sort_values("trials", ascending=False, kind="stable").to_dict("records")
-    return [
-        Failure(row["status"], row["trials"], row["shapes"], row["reason"], problems[row["problem_id"]]) for row in rows
-    ]
 
 
 def _like_winners(trials: pd.DataFrame, winners: list[Winner], provenances: dict[int, Provenance]) -> pd.DataFrame:

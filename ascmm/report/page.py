@@ -18,8 +18,7 @@ from ascmm.records import AnyProblem, Config, Problem, Provenance
 from ascmm.report import charts, words
 from ascmm.report.explaining import Contender, Explainer, Explanation
 from ascmm.report.history import Change, last_run, search_of
-from ascmm.report.results import Result, Section, stored_sections
-from ascmm.report.steps import where_unread
+from ascmm.report.results import Result, Section, stored_sections, where_unread
 
 
 class _Numbering(dict[Any, int]):
@@ -58,7 +57,16 @@ def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, An
         "first": run.first,
         "changes": [_change(change, places, configs) for change in run.changes if not run.first],
     }
-    failures = [vars(each) | {"problem": places[each.problem]} for each in search.failures]
+    failures = [
+        {
+            "status": status,
+            "reason": reason,
+            "problem": places[failed[-1]],
+            "trials": len(failed),
+            "shapes": len({*failed}),
+        }
+        for status, reason, failed in search.failures
+    ]
     explainer, shapes = Explainer(store, target), []
     for problem in places:
         why = explainer.explain(problem, results[problem].winner if problem in results else None)
@@ -103,7 +111,7 @@ def _why(why: Explanation, configs: _Numbering) -> dict[str, Any]:
         "timings": [row(*each) for each in why.timings],
         "pipe": why.bounding_pipe,
         "pipes": {pipe: round(share, 3) for pipe, share in why.pipe_shares.items() if share},
-        "failures": [(each.status, each.configs, each.reason, configs[each.config]) for each in why.failures],
+        "failures": [(status, len(failed), reason, configs[failed[-1]]) for status, reason, failed in why.failures],
     }
 
 

@@ -15,21 +15,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ascmm.records import Listing, Shape, Winner
+from ascmm.report import words
 from ascmm.report.explaining import Contender, Explanation
-from ascmm.report.results import Section, section_of
-from ascmm.report.steps import Row, Step, where_unread
-from ascmm.report.words import (
-    MOSTLY_IDLE,
-    PIPES,
-    brief,
-    duration,
-    form,
-    percent,
-    printable,
-    ratio,
-    sizes,
-    source_of_times,
-)
+from ascmm.report.results import Row, Section, Step, section_of, where_unread
+from ascmm.report.words import duration, percent, printable, ratio
 
 _PIPE_COLUMNS = 1000  # in a file or a pipe nothing wraps, so that a shape is one line for grep
 _SPARE_COLUMNS = ("roof-\nline", "count", "count x\ntime")  # left out, in this order, where a terminal is narrow
@@ -47,11 +36,11 @@ def report_table(sections: Sequence[Section], *, list_skipped: bool = True) -> R
     """For each target, a table a model, and below it the gain at each M."""
     parts: list[RenderableType] = []
     for section in sections:
-        parts += [Text(), Text(str(section.target), "bold"), Text(source_of_times(section.target))]
+        parts += [Text(), Text(str(section.target), "bold"), Text(words.source_of_times(section.target))]
         for model, alike in groupby(section.steps, attrgetter("model")):
             steps = list(alike)
             if rows := [_cells(section, step, row) for step in steps for row in step.rows if row.winner]:
-                grid = _grid(rows, words=("name", "MxNxK", "type", "winner", "state"))
+                grid = _grid(rows, texts=("name", "MxNxK", "type", "winner", "state"))
                 parts += [Text(), Text(printable(model), "bold"), grid]
                 parts += [Text(_gain(section, step)) for step in steps if step.m]
         notes = [*_notes(section), *(_skipped(section) if list_skipped else ())]
@@ -60,17 +49,17 @@ def report_table(sections: Sequence[Section], *, list_skipped: bool = True) -> R
 
 
 def explanation_table(why: Explanation) -> RenderableType:
-    lines = [str(why.target), source_of_times(why.target), "", why.summary]
+    lines = [str(why.target), words.source_of_times(why.target), "", why.summary]
     if why.winner:
         lines += [f"Winner: {why.winner.config}"]
     if pipe := why.bounding_pipe:
         shares = sorted(why.pipe_shares.items(), key=lambda item: -item[1])
         busy = ", ".join(f"{name} {percent(share)}" for name, share in shares if share)
-        lines += [f"Bound by {pipe}, which {PIPES.get(pipe, 'is busiest')}." + (busy and f" Busy: {busy}.")]
-        lines += [MOSTLY_IDLE] * (why.pipe_shares.get(pipe, 1) < 0.5)
+        lines += [f"Bound by {pipe}, which {words.PIPES.get(pipe, 'is busiest')}." + (busy and f" Busy: {busy}.")]
+        lines += [words.MOSTLY_IDLE] * (why.pipe_shares.get(pipe, 1) < 0.5)
     rows = [_timing_cells(why, role, timing) for role, timing in why.timings]
-    table = [Text(), _grid(rows, words=("", "differs in"))] if rows else []
-    failures = [f"{each.configs} {each.status}, such as {each.config}: {each.reason}" for each in why.failures]
+    table = [Text(), _grid(rows, texts=("", "differs in"))] if rows else []
+    failures = [f"{len(failed)} {status}, such as {failed[-1]}: {reason}" for status, reason, failed in why.failures]
     heading = Text(printable(str(why.problem)), "bold")
     return Group(heading, *_lines(lines), *table, *_lines([""] * bool(failures) + failures))
 
@@ -85,9 +74,9 @@ def _cells(section: Section, step: Step, row: Row) -> dict[str, str]:
     winner = result.winner
     return {
         "name": printable(row.shape.name),
-        "MxNxK": sizes(winner.problem) if step.m else "",
-        "type": form(winner.problem) if step.m else str(winner.problem),
-        "winner": brief(winner.config) + " ~" * winner.tied,
+        "MxNxK": words.sizes(winner.problem) if step.m else "",
+        "type": words.form(winner.problem) if step.m else str(winner.problem),
+        "winner": words.brief(winner.config) + " ~" * winner.tied,
         "state": ", ".join(["stale"] * result.stale + ["slower"] * bool(result.slower_us)),
         "count": f"{row.shape.count:,}",
         "time\n(us)": f"{winner.latency_us:.1f}",
@@ -115,10 +104,10 @@ def _lines(lines: Iterable[str]) -> list[Text]:
     return [Text(printable(line)) for line in lines]
 
 
-def _grid(rows: Sequence[dict[str, str]], *, words: Sequence[str]) -> RenderableType:
-    """Without the columns that are empty. Those that are not `words` are figures."""
+def _grid(rows: Sequence[dict[str, str]], *, texts: Sequence[str]) -> RenderableType:
+    """Without the columns that are empty. Those that are not `texts` are figures."""
     columns = {heading: [row[heading] for row in rows] for heading in rows[0]}
-    return _Grid({heading: cells for heading, cells in columns.items() if any(cells)}, columns.keys() - set(words))
+    return _Grid({heading: cells for heading, cells in columns.items() if any(cells)}, columns.keys() - set(texts))
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,9 @@ def test_failures_that_differ_only_in_numbers_count_as_one(tmp_path):
     reasons = [(PROBLEM, "L0B needs 70000 bytes"), (A, "L0B needs 131072 bytes"), (A, "L1 needs 600000 bytes")]
     trials = [trial(16, status="illegal", reason=reason, problem=problem) for problem, reason in reasons]
     search = analyse(search_of, run(tmp_path / "tuned.db", *trials, trial(16, 5.0)))
-    summary = [(failure.reason.split()[0], failure.trials, failure.shapes) for failure in search.failures]
+    summary = [
+        (failure.reason.split()[0], len(failure.subjects), len({*failure.subjects})) for failure in search.failures
+    ]
     assert (search.trials, summary) == (4, [("L0B", 2, 2), ("L1", 1, 1)])
 
 

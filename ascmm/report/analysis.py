@@ -1,17 +1,45 @@
-"""A shape's trials as an Optuna study."""
+"""Trials for analysis in Python: as a pandas DataFrame, or as an Optuna study."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import optuna
+import pandas as pd
 from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
+from sqlalchemy import select
 
-from ascmm.db.store import Store
+from ascmm.db import schema
+from ascmm.db.rows import parse_config
+from ascmm.db.store import Store, records_by_id
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
-from ascmm.records import AnyProblem, KernelProblem, Problem
+from ascmm.hardware import Target
+from ascmm.records import DTYPE_FIELDS, AnyProblem, KernelProblem, Measurement, Problem, Provenance
 from ascmm.report.explaining import Explainer, find_tuned
+
+_COLUMNS = [field.name for record in (Problem, Target, Measurement, Provenance) for field in fields(record)]
+_COLUMNS += ["family", "config", "host", "run_id", "time", "uuid"]
+
+
+def trials(db: Path | str) -> pd.DataFrame:
+    """Every trial, a row each and oldest first, with its problem, target, config and provenance."""
+    with Store(db, read_only=True) as store, store.reading() as connection:
+        frame = pd.read_sql(select(schema.trials), connection, dtype={"latency_us": float})
+        for part in ("target", "run", "config", "provenance"):  # joined here, so that equal values share their memory
+            rows = pd.read_sql(select(schema.metadata.tables[f"{part}s"]), connection)
+            frame = frame.merge(rows.rename(columns={"id": f"{part}_id"}), how="left", on=f"{part}_id")
+        stored, ids = records_by_id(connection, Problem), frame["problem_id"].unique()
+    problems = pd.DataFrame([stored[key].to_dict() for key in ids], index=ids)
+    frame = frame.join(problems, on="problem_id").sort_values(["at_ns", "uuid"], ignore_index=True)
+    configs = {text: parse_config(text) for text in frame["json"].unique()}
+    return frame.assign(
+        config=pd.Series([configs[text] for text in frame["json"]], dtype=object),
+        family=[configs[text].family for text in frame["json"]],
+        time=pd.to_datetime(frame["at_ns"], unit="ns", utc=True),
+        uuid=frame["uuid"].map(bytes.hex),
+    ).reindex(columns=list(dict.fromkeys([*_COLUMNS, *problems])))
 
 
 def study(
@@ -32,7 +60,7 @@ def study(
     `fields` are those of `Problem`; or give a winner's `problem` in place of the sizes. The target is chosen as by
     `ascmm explain`. Families have different knobs, so name one `family` to ask Optuna which knobs matter.
     """
-    for name in ("dtype", "out_dtype", "weight_dtype"):
+    for name in DTYPE_FIELDS:
         if dtype := fields.pop(name, None):
             fields[name] = parse_dtype(getattr(dtype, "__name__", str(dtype)))
     problem = m if isinstance(m, Problem | KernelProblem) else Problem(m, n, k, **fields)
