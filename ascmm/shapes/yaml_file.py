@@ -97,7 +97,8 @@ def parse_yaml(file: TextFile) -> Node:
 
 def _check_limits(path: Path, text: str) -> None:
     """This comes before `compose`, which overflows the C stack on deep nesting."""
-    values, enclosing, size_of = 0, [], {}
+    size_of: dict[str | None, int] = {}  # by anchor
+    values, enclosing = 0, []
     for event in yaml.parse(text, _LOADER):
         if isinstance(event, yaml.AliasEvent):
             values += size_of.get(event.anchor, 0)
@@ -110,7 +111,7 @@ def _check_limits(path: Path, text: str) -> None:
             size_of[anchor] = values - values_before
         if len(enclosing) > MAX_YAML_DEPTH or values > MAX_YAML_VALUES:
             limit = f"{MAX_YAML_DEPTH} levels of nesting, or {MAX_YAML_VALUES:,} values with aliases expanded"
-            raise error_at(path, event.start_mark.line + 1, f"the file is over the limit of {limit}")
+            raise error_at(path, event.start_mark and event.start_mark.line + 1, f"the file is over the limit of {limit}")
 
 
 def _advise(key: str, keys: Collection[str]) -> str:

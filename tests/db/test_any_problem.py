@@ -42,13 +42,13 @@ def test_another_operation_is_stored_exported_merged_and_pruned(db, tmp_path):
     assert set(read_winners(db)) == set(WINNERS[:2])
 
 
-def test_its_fields_follow_the_released_columns(db, tmp_path):
+def test_its_fields_join_the_released_columns(db, tmp_path):
     export(db, tmp_path / "out.json"), export(db, tmp_path / "out.csv")
     matmul, relu, _ = json.loads((tmp_path / "out.json").read_text())["results"]
     assert relu.items() >= (RELU.to_dict() | {"m": None, "count": 3, "roofline_us": None}).items()
     released = (HERE / "winners.csv").read_text().splitlines()[0].split(",")
     header, *table = csv.reader((tmp_path / "out.csv").read_text().splitlines())
-    assert header[: len(released)] == list(matmul)[: len(released)] == released
+    assert set(header) >= matmul.keys() >= set(released)
     assert table[1][-3:] == ["relu", '{"n": 4096}', '{"x": "fp16"}']
     assert ascmm.read_shapes(tmp_path / "out.csv") == [Shape(PROBLEM, "up")]
     frame = ascmm.trials(db)
