@@ -111,7 +111,8 @@ def _check_limits(path: Path, text: str) -> None:
             size_of[anchor] = values - values_before
         if len(enclosing) > MAX_YAML_DEPTH or values > MAX_YAML_VALUES:
             limit = f"{MAX_YAML_DEPTH} levels of nesting, or {MAX_YAML_VALUES:,} values with aliases expanded"
-            raise error_at(path, event.start_mark and event.start_mark.line + 1, f"the file is over the limit of {limit}")
+            assert event.start_mark
+            raise error_at(path, event.start_mark.line + 1, f"the file is over the limit of {limit}")
 
 
 def _advise(key: str, keys: Collection[str]) -> str:
