@@ -283,7 +283,7 @@ VENDOR = Config(family="vendor")
 class Measurement:
     """What a back end found out about one config.
 
-    Only an `ok` one has a latency. If that has a reason too, the reason names a check that could not run.
+    Only an `ok` one has a latency. If that has a reason too, the reason says what was not checked.
     """
 
     status: Status
@@ -291,7 +291,12 @@ class Measurement:
     reason: str = ""
     samples_us: tuple[float, ...] = ()
     pipe_shares: Mapping[str, float] = field(default_factory=dict)  # busy part of the time, by pipe
-    checked: bool = False  # its output was compared with the reference
+    checked: bool = False  # it passed its check, and so may win
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether its check was cut short."""
+        return self.status == "ok" and bool(self.reason) and not self.checked
 
     @property
     def bounding_pipe(self) -> str:

@@ -31,6 +31,7 @@ class Tuned:
     shape: Shape
     winner: Winner
     new_trials: int
+    note: str = ""  # what its check left out, or why it will not be served
 
 
 @dataclass(frozen=True)
@@ -91,4 +92,5 @@ def _tuned(tuned: Tuned) -> dict[str, Any]:
         "vendor_us": winner.vendor_us,
         "roofline_us": roofline_us(winner.problem, winner.target),
         "new_trials": tuned.new_trials,
+        "note": tuned.note or None,
     }

@@ -26,13 +26,13 @@ MEDIAN_ERROR = 0.93 / math.sqrt(FINAL_SAMPLES)  # of normal samples, in interqua
 
 @dataclass(frozen=True)
 class Finding:
-    """How a winner fares now: `ok`, `slower`, the status of a failed trial, or `unchecked` if a check did not run."""
+    """How a winner fares now: `ok`, `slower`, the status of a failed trial, or `unchecked` if its check did not end."""
 
     winner: Winner
     status: str
     latency_us: float | None = None
     reason: str = ""
-    measurement: Measurement | None = None  # of a regression that was found by running the winner
+    measurement: Measurement | None = None  # the run that showed a regression, or whose check was cut short
 
     @classmethod
     def failed(cls, winner: Winner, measurement: Measurement) -> "Finding":
@@ -70,11 +70,13 @@ class SlowdownTest:
                 now = device.check(problem, target, config)
             if now.status == "not run":
                 return Finding(winner, "unchecked", reason=now.reason)
+            if now.is_unfinished:
+                return Finding(winner, "unchecked", now.latency_us, now.reason, now)
             if now.status != "ok":
                 return Finding.failed(winner, now)
             finding = self.compare(winner, latency_us(now), spread_us(now.samples_us))
             if not finding.regressed:
-                return replace(finding, status="unchecked", reason=now.reason) if now.reason else finding
+                return replace(finding, reason=now.reason)
             if len(now.samples_us) < 2:
                 break
         return replace(finding, measurement=now)
@@ -128,7 +130,7 @@ def _winners(db: Path) -> list[Winner]:
 
 
 def _reopen(db: Path, findings: Sequence[Finding], host: Host) -> None:
-    """Store each regression as a trial, withdraw the winners that failed, and have the next tune decide again."""
+    """Store each regression as a trial, withdraw the winners that did not pass, and reopen their shapes."""
     with Store(db, create=False) as store:
         store.begin_run("check")
         for finding in findings:

@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ascmm.autotune.promotion import latency_us
-from ascmm.autotune.workers.pool import blame
 from ascmm.db.failures import wrong_trials
 from ascmm.db.store import Store
 from ascmm.hardware import Target
-from ascmm.records import AnyProblem, Config, Measurement, Provenance, Trial
+from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Provenance, Trial
 from ascmm.search_spaces import legal_or_none
 
 log = logging.getLogger(__name__)
@@ -65,8 +64,10 @@ class Results:
 
     def _counts(self, trial: Trial) -> bool:
         current = trial.provenance == self._provenances.get(trial.config.family)
-        own = blame(trial.measurement).status != "not run"  # release 0.1 stored the host's failures too
-        return current and own and legal_or_none(self.problem, self.target, trial.config) == trial.config
+        # Without a time for the rival no kernel is served, so each run tries a failed one again.
+        is_failed_rival = trial.config == VENDOR and trial.measurement.status != "ok"
+        legal = current and legal_or_none(self.problem, self.target, trial.config) == trial.config
+        return legal and not is_failed_rival
 
     def ranking(self) -> list[Config]:
         """The configs that work, fastest first."""

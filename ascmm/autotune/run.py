@@ -21,13 +21,14 @@ from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.hardware import Target
 from ascmm.operations import roofline_us
-from ascmm.records import Listing, Winner
+from ascmm.records import Listing, Problem, Winner
 from ascmm.search_spaces import family, why_unsupported, why_untunable
 
 log = logging.getLogger(__name__)
 
 FIRST_ROUND_TRIALS = 16
 FIRST_WAVE, LARGEST_WAVE = 8, 256
+NO_RIVAL = "the vendor's op failed, so nothing shows that this winner is faster, and it will not be served; run again"
 
 Progress = Callable[[int, int, str], None]  # shapes ended, shapes in this round, a line about the last
 
@@ -54,6 +55,7 @@ class Run:
         self._untuned = {case: Untuned(case, why) for case in cases if (why := self._why_skipped(case))}
         self._new_trials: Counter[Case] = Counter()
         self._to_retry: set[Case] = set()
+        self._notes: dict[Case, str] = {}
         if settings.retry_failed and db.exists():
             with Store(db, read_only=True) as store:
                 self._to_retry = {case for case in cases if has_failures(store, *case.key)}
@@ -82,6 +84,7 @@ class Run:
                     self._run_round(store, trials, deadline, progress)
             finally:
                 self._pool.halt()  # its threads write to the store
+                self._notes = {case: _note(store, winner) for case in self._cases if (winner := self._current(case))}
         return self._outcome([])
 
     def _store_listings(self, store: Store, target: Target) -> None:
@@ -103,11 +106,11 @@ class Run:
             try:
                 for tuner, result in self._pool.run(ShapeTuner.run, tuners):
                     if result:
-                        progress(ended := ended + 1, len(cases), f"{tuner.case}: {self._note(tuner.case, result)}")
+                        progress(ended := ended + 1, len(cases), f"{tuner.case}: {self._keep(tuner.case, result)}")
             finally:
                 self._new_trials.update({tuner.case: tuner.new_trials for tuner in tuners})
 
-    def _note(self, case: Case, result: Winner | Untuned) -> str:
+    def _keep(self, case: Case, result: Winner | Untuned) -> str:
         """Keep a shape's result, and put it in a few words."""
         self._to_retry.discard(case)
         if isinstance(result, Untuned):
@@ -127,12 +130,11 @@ class Run:
 
     def _current(self, case: Case) -> Winner | None:
         winner = self._winners.get(case.key)
-        return winner if winner and self._settings.may_stay(winner) else None
+        return winner if winner and self._settings.is_current(winner) else None
 
     def _open_cases(self, trials: int) -> list[Case]:
         def is_done(case: Case) -> bool:
-            winner = self._current(case)
-            return bool(winner and winner.search == self._settings.digest(winner.problem) and winner.trials >= trials)
+            return case.key in self._winners and self._settings.is_final(self._winners[case.key], trials)
 
         cases = (case for case in self._cases if case not in self._untuned)
         return sorted((case for case in cases if case in self._to_retry or not is_done(case)), key=self._urgency)
@@ -150,11 +152,21 @@ class Run:
         waiting = {each.case for each in to_tune}
         for case in (case for case in self._cases if case not in waiting):
             if case not in self._untuned and (winner := self._current(case)):
-                outcome.results.append(Tuned(case.shape, winner, self._new_trials[case]))
+                outcome.results.append(Tuned(case.shape, winner, self._new_trials[case], self._notes.get(case, "")))
             else:
                 untuned = self._untuned.get(case, Untuned(case, OUT_OF_TIME))
                 outcome.skipped.append(replace(untuned, new_trials=self._new_trials[case]))
         return outcome
+
+
+def _note(store: Store, winner: Winner) -> str:
+    """What a user should know of a winner, beside its time."""
+    if winner.target.traits.embedded:
+        return ""
+    if isinstance(winner.problem, Problem) and not winner.target.simulated and winner.vendor_us is None:
+        return NO_RIVAL
+    trials = (each for each in store.trials(winner.problem, winner.target) if each.config == winner.config)
+    return ["", *(each.measurement.reason for each in trials if each.measurement.checked)][-1]
 
 
 def _rounds(trials: int, timed: bool) -> Iterator[int]:

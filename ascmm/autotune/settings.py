@@ -42,16 +42,24 @@ class Settings:
         chosen = self.knob_values.get(config.family, {})
         return self.may_win(problem, config) and all(config.get(knob, 0) in chosen[knob] for knob in chosen)
 
-    def may_stay(self, winner: Winner) -> bool:
-        """Whether a stored winner is current. If its plugin is not loaded, only its toolchain is compared."""
+    def incumbent(self, winner: Winner) -> Config | None:
+        """The config of a stored winner, stale or not, if it may be timed again to defend its place."""
+        is_loaded = winner.config.family in self.provenances
+        config = legal_or_none(winner.problem, winner.target, winner.config) if is_loaded else None
+        return config if config and self.may_serve(winner.problem, config) else None
+
+    def is_current(self, winner: Winner) -> bool:
+        """Whether a stored winner still holds. If its plugin is not loaded, only its toolchain is compared."""
         if winner.config.family not in self.provenances:
             return not self.deterministic and replace(winner.provenance, kernel="") in self.provenances.values()
-        config = legal_or_none(winner.problem, winner.target, winner.config)
-        fresh = winner.provenance == self.provenances[winner.config.family]
-        return fresh and config is not None and self.may_serve(winner.problem, config)
+        return winner.provenance == self.provenances[winner.config.family] and self.incumbent(winner) is not None
+
+    def is_final(self, winner: Winner, trials: int) -> bool:
+        """Whether the search that chose a stored winner has left nothing for one of so many trials to do."""
+        return self.is_current(winner) and winner.search == self.digest(winner.problem) and winner.trials >= trials
 
     def digest(self, problem: AnyProblem) -> str:
-        """Equal for two searches of a problem if the end of one leaves nothing to do for the other."""
+        """A hash of the search settings. If it is unchanged, the shape is not tuned again."""
         names = sorted(name for name in self.families if not family(name).why_not_for(problem))
         spaces = [(name, self.provenances[name], sorted(self.knob_values.get(name, {}).items())) for name in names]
         return hashlib.sha256(repr((spaces, self.deterministic, self.sampler)).encode()).hexdigest()[:12]

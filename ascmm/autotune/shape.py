@@ -17,7 +17,7 @@ from ascmm.db.store import Store
 from ascmm.hardware import Target
 from ascmm.lookup.neighbours import borrow
 from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Winner
-from ascmm.search_spaces import cann_default, default_configs, family, hand_rule, legal_or_none
+from ascmm.search_spaces import cann_default, default_configs, family, hand_rule
 
 SEARCH_SAMPLES = 10
 FINALISTS = 3
@@ -52,7 +52,7 @@ class ShapeTuner:
         self, store: Store, settings: Settings, trials: int, deadline: float, case: Case, winners: Winners, retry: bool
     ) -> None:
         self.case, self._store, self._settings, self._retry = case, store, settings, retry
-        self._trials, self._deadline, self._neighbours = trials, deadline, winners.values()
+        self._trials, self._deadline, self._winners = trials, deadline, winners
         self._problem, self._target = problem, target = case.key
         self._results = self._rule_results = Results(store, problem, target, settings.provenances)
         self._rule: Config | None
@@ -60,15 +60,10 @@ class ShapeTuner:
         if rule_problem != problem:
             self._rule_results = Results(store, rule_problem, target, settings.provenances)
 
-        stored = winners.get(case.key)
-        self._stored = stored if stored and settings.may_stay(stored) else None
-        self._previous = None
-        if stored and stored.config.family in settings.provenances:
-            config = legal_or_none(problem, target, stored.config)
-            self._previous = config if config and settings.may_serve(problem, config) else None
+        self._incumbent = settings.incumbent(winners[case.key]) if case.key in winners else None
         # These are timed whatever the settings. In a tie, the first of them wins.
         fixed = default_configs(problem, target, [name for name in settings.provenances if not family(name).knobs])
-        baselines = [self._previous, *fixed, self._rule if rule_problem == problem else None]
+        baselines = [self._incumbent, *fixed, self._rule if rule_problem == problem else None]
         self._baselines = list(dict.fromkeys(filter(None, baselines)))
 
     @property
@@ -79,7 +74,7 @@ class ShapeTuner:
         """The winner, or why there is none. None if the time was up before it began."""
         if self._is_late():
             return None
-        seeds = first_guesses(self._problem, self._target, self._settings, self._neighbours, self._trials)
+        seeds = first_guesses(self._problem, self._target, self._settings, self._winners.values(), self._trials)
         if self._target.traits.shortlist_on:
             seeds = self._shortlist(device, seeds)
         space = Space(self._problem, self._target, self._settings, [*self._baselines, *self._results.by_config, *seeds])
@@ -93,7 +88,8 @@ class ShapeTuner:
             self._measure_missing(device, self._rule_results, [self._rule])
         self._measure_missing(device, self._results, self._baselines)
         answered = self._search(device, space, seeds) if space.has_choices else MOST_TRIALS
-        if winner := self._against_stored(self._final(device, answered), answered):
+        if winner := self._or_stored(self._final(device)):
+            winner = replace(winner, search=self._search_digest(), trials=answered)
             self._store.set_winner(winner)
             return winner
         self._store.drop_winner(self._problem, self._target)
@@ -136,54 +132,49 @@ class ShapeTuner:
         seed = zlib.crc32(f"{self._settings.seed} {self._problem} {self._target}".encode())
         return Search(space.candidates(), self._settings.sampler, seed, map(space.row, seeds))
 
-    def _final(self, device: Backend, trials: int) -> Winner | None:
-        """The winner among the best few and the baselines. Whatever fails here drops out."""
+    def _final(self, device: Backend) -> Winner | None:
+        """The winner among the best few and the baselines. One that fails, or cannot be checked whole, drops out."""
         results = self._results
-        while finalists := list(filter(self._may_win, ranking := results.ranking()))[:FINALISTS]:
+        while finalists := list(filter(self._is_contender, ranking := results.ranking()))[:FINALISTS]:
             timed = [each for each in dict.fromkeys(self._baselines + finalists) if each in ranking]
+            contenders = list(filter(self._is_contender, timed))
             if not self._target.simulated:  # noise must not decide
                 again = device.measure(self._problem, self._target, timed, samples=promotion.FINAL_SAMPLES)
                 results.record(timed, again)
-                if any(result.status != "ok" for result in again):
+                if any(result.status != "ok" for result in again) or not all(map(self._is_contender, contenders)):
                     continue
-            timings = {config: results.by_config[config] for config in filter(self._may_win, timed)}
+            timings = {config: results.by_config[config] for config in contenders}
             config = promotion.pick_winner(timings, self._baselines)
-            checked = timings[config]
-            if not checked.checked:
-                checked = device.check(self._problem, self._target, config)
-                if checked.status != "ok" or checked.reason:  # the reason of an `ok` says what was not checked
-                    results.record([config], [checked])
-            if checked.status == "ok":
-                return self._winner(config, timings, trials)
+            verdict = timings[config] if timings[config].checked else device.check(self._problem, self._target, config)
+            if verdict.status == "ok" and not verdict.is_unfinished:
+                return self._winner(config, timings)
+            results.record([config], [verdict])
         return None
 
-    def _against_stored(self, winner: Winner | None, trials: int) -> Winner | None:
+    def _or_stored(self, winner: Winner | None) -> Winner | None:
         """The stored winner stays if it is the faster and could not run: its plugin is not loaded, say."""
-        stored = self._stored
-        result = stored and self._results.by_config.get(self._previous or stored.config)
-        if not stored or (result and result.status != "not run") or (winner and winner.latency_us < stored.latency_us):
+        stored = self._winners.get(self.case.key)
+        if not stored or not self._settings.is_current(stored) or self._incumbent in self._results.ran():
             return winner
-        return replace(stored, search=self._search_digest(), trials=trials)
+        return winner if winner and winner.latency_us < stored.latency_us else stored
 
     def _search_digest(self) -> str:
-        """Empty if some trial did not run, so that the next run takes the shape up again."""
-        return "" if self._results.not_run() else self._settings.digest(self._problem)
+        """Empty if some trial did not run or the rival has no time, so that the next run takes the shape up again."""
+        is_open = self._results.not_run() or VENDOR in self._results.failures()
+        return "" if is_open else self._settings.digest(self._problem)
 
-    def _winner(self, config: Config, timings: dict[Config, Measurement], trials: int) -> Winner:
-        provenances, timing = self._settings.provenances, timings[config]
+    def _winner(self, config: Config, timings: dict[Config, Measurement]) -> Winner:
+        timing = timings[config]
         return Winner(
-            self._problem,
-            self._target,
+            *self.case.key,
             config,
-            provenances[config.family],
+            self._settings.provenances[config.family],
             latency_us=promotion.latency_us(timing),
             spread_us=promotion.spread_us(timing.samples_us),
             baseline_us=self._rule_results.latency_us(self._rule) if self._rule else None,
             vendor_us=self._results.latency_us(VENDOR),
             bounding_pipe=timing.bounding_pipe,
             tied=promotion.is_tied(config, timings),
-            search=self._search_digest(),
-            trials=trials,
         )
 
     def _measure_missing(self, device: Backend, results: Results, configs: list[Config]) -> None:
@@ -193,7 +184,10 @@ class ShapeTuner:
             results.record(missing, new)
 
     def _may_win(self, config: Config) -> bool:
-        return config == self._previous or self._settings.may_win(self._problem, config)
+        return config == self._incumbent or self._settings.may_win(self._problem, config)
+
+    def _is_contender(self, config: Config) -> bool:
+        return self._may_win(config) and not self._results.by_config[config].is_unfinished
 
     def _trials_left(self) -> int:
         left = 0 if self._is_late() else self._trials - self._spent()
@@ -210,5 +204,5 @@ class ShapeTuner:
 
     def _why_all_failed(self) -> str:
         results = (result for config, result in self._results.by_config.items() if self._may_win(config))
-        counts = Counter(f"{result.status}: {result.reason}" for result in results)
+        counts = Counter(f"{result.status}: {result.reason}".removeprefix("ok: ") for result in results)
         return "no trial passed: " + "; ".join(f"{why} ({count})" for why, count in counts.most_common(3))

@@ -1,6 +1,7 @@
 """The `camodel` back end: CANN's cycle-level simulator, which PyAsc calls `Backend.Model`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ascmm import runtime
@@ -45,7 +46,7 @@ class CamodelBackend:
             with screening.compiling():
                 launch = runtime.plan(problem, target, resolve(problem, target, config))
                 enqueue = binaries.bind(launch, target.soc, memory.place)
-            unchecked = screening.require_safe(problem, target, config)
+            screened = screening.screen(problem, target, config)
 
             reference, specs = reference_for(problem), launch.tensors(problem)
             addresses = {each.name: memory.place(reference.array(each.name).tobytes()) for each in reference.inputs}
@@ -56,10 +57,11 @@ class CamodelBackend:
             for name, array in written.items():
                 memory.read(addresses[name], array)
         outputs = {spec.name: written[spec.name].astype(NUMPY_DTYPES[spec.dtype]) for spec in reference.outputs}
-        screening.require_right(problem, outputs, config)
+        if mismatch := reference.mismatch(outputs, config):
+            return Measurement("wrong", reason=mismatch)
         if ticks <= self._idle_ticks:
             raise BackendError("the clock of CANN's simulator gave a kernel no more time than an empty one")
         # Here the host clears and casts a split sum, so an estimate stands in for those two kernels.
         extra_us = accumulation_us(as_matmul(problem), target, SHIPPED_PROFILE) if launch.accumulates else 0
         latency_us = (ticks - self._idle_ticks) / chip(target.soc).clock_mhz + extra_us
-        return Measurement("ok", latency_us, unchecked, samples_us=(latency_us,), checked=True)
+        return replace(screened, latency_us=latency_us, samples_us=(latency_us,))

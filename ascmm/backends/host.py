@@ -61,12 +61,19 @@ def require(backend: str, soc: str) -> None:
         raise BackendError(f"the {backend} back end cannot run on this host. Missing:{lines}{other}")
 
 
+def python_command(code: str) -> list[str]:
+    """Runs `code` in a child that imports from where we do.
+
+    Plain `python -c` would look in the current folder first, which may be a downloaded checkpoint.
+    """
+    return [sys.executable, "-c", f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; {code}"]
+
+
 def survey_devices() -> tuple[str, int]:
     """The chip and its cube cores. A child process asks, since CANN's runtime cannot be unloaded and may hang."""
     advice = "check the driver with `npu-smi info`"
-    command = [sys.executable, "-c", SURVEY]
     try:
-        child = subprocess.run(command, capture_output=True, text=True, timeout=SURVEY_TIMEOUT_S)
+        child = subprocess.run(python_command(SURVEY), capture_output=True, text=True, timeout=SURVEY_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         raise BackendError(f"CANN's runtime gave no answer in {SURVEY_TIMEOUT_S} s; {advice}") from None
     if child.returncode:

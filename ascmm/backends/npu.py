@@ -72,12 +72,11 @@ class NpuBackend:
     ) -> list[Measurement]:
         results: dict[Config, Measurement] = {}
         runs: dict[Config, Run] = {}
-        unchecked: dict[Config, str] = {}
         schedule: list[tuple[int, Config]] = []
         for config in dict.fromkeys(configs):
             try:
                 with blaming(config):
-                    runs[config], unchecked[config] = self._admit(problem, target, config)
+                    runs[config], results[config] = self._admit(problem, target, config)
                     rough_us = min(self._rough_time_us(runs[config]) for _ in range(WARM_UPS))
             except screening.Rejected as rejection:
                 results[config] = rejection.measurement
@@ -92,23 +91,23 @@ class NpuBackend:
             timed = list(zip(order, profiler.retrying(profile), strict=True))
             for config in runs:
                 own = [tasks for owner, tasks in timed if owner == config]
-                results[config] = replace(_summary(problem, target, config, own), reason=unchecked[config])
+                results[config] = _with_times(results[config], config, _kernel_name(problem, target, config), own)
         return [results[config] for config in configs]
 
     def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
         return self.measure(problem, target, [config])[0]
 
-    def _admit(self, problem: AnyProblem, target: Target, config: Config) -> tuple[Run, str]:
-        """Compile a config, and prove it safe and right. Also says which check did not run, if any."""
+    def _admit(self, problem: AnyProblem, target: Target, config: Config) -> tuple[Run, Measurement]:
+        """Compile a config, and check that it is safe and right."""
         with screening.compiling():
             run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
-        unchecked = screening.require_safe(problem, target, config)
+        screened = screening.screen(problem, target, config)
         self._load(problem)
         for check in self._checks:
             if mismatch := check(config, run):
                 self._problem = None  # it may have written over its inputs, which the next config would pay for
                 raise screening.Rejected(Measurement("wrong", reason=mismatch))
-        return run, unchecked
+        return run, screened
 
     def _load(self, problem: AnyProblem) -> None:
         if problem != self._problem:
@@ -166,21 +165,21 @@ class NpuBackend:
         binaries.wait(launcher.current_stream(self._index), KERNEL_TIMEOUT_S)
 
 
-def _summary(problem: AnyProblem, target: Target, config: Config, samples: list[list[Task]]) -> Measurement:
+def _with_times(screened: Measurement, config: Config, kernel: str, samples: list[list[Task]]) -> Measurement:
     """A sample's time is that of all its tasks, and its pipes are those of the one that used the cube most."""
     names, *others = {tuple(task.name for task in tasks) for tasks in samples}
-    if others or not names or not _has_kernel(problem, target, config, names):
+    if others or not names or (kernel and names.count(kernel) != 1):
         raise BackendError(f"the profile has lost rows of {config}")
     times_us = tuple(sum(task.duration_us for task in tasks) for tasks in samples)
     each = [max((task.pipe_shares for task in tasks), key=lambda pipes: pipes.get("cube", 0)) for tasks in samples]
     shares = {pipe: median(pipes.get(pipe, 0) for pipes in each) for pipe in each[0]}
-    return Measurement("ok", median(times_us), samples_us=times_us, pipe_shares=shares, checked=True)
+    return replace(screened, latency_us=median(times_us), samples_us=times_us, pipe_shares=shares)
 
 
-def _has_kernel(problem: AnyProblem, target: Target, config: Config, names: tuple[str, ...]) -> bool:
-    """The vendor's kernels go by many names, so any will do for its op."""
+def _kernel_name(problem: AnyProblem, target: Target, config: Config) -> str:
+    """Empty for the vendor's op, whose kernels go by many names."""
     launch = runtime.plan(problem, target, resolve(problem, target, config))
-    return not isinstance(launch, runtime.Launch) or names.count(launch.kernel.__name__) == 1
+    return launch.kernel.__name__ if isinstance(launch, runtime.Launch) else ""
 
 
 def _lock(device: int) -> BaseFileLock:

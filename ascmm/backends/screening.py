@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ascmm.backends import sim
-from ascmm.checks.reference import Arrays, Reference, reference_for
 from ascmm.hardware import Target
 from ascmm.records import AnyProblem, Config, Measurement
 from ascmm.runtime.binaries import CompileError
@@ -29,22 +28,17 @@ def compiling() -> Iterator[None]:
         raise Rejected(Measurement("crashed", reason=str(error))) from error
 
 
-def require_safe(problem: AnyProblem, target: Target, config: Config) -> str:
+def screen(problem: AnyProblem, target: Target, config: Config) -> Measurement:
     """Look for hazards on the embedded simulator, since a hang costs a device many minutes.
 
-    Returns the reason that an `ok` measurement must carry: empty, unless the check could not be made in full.
+    Gives the config's measurement, less its times, for the case that its numbers are right. If the simulator cannot run
+    the kernel at all, the numbers alone decide.
     """
-    if family(config.family).needs_device:
-        return ""
     try:
-        found = sim.hazards(problem, target, config)
+        found = Measurement("ok") if family(config.family).needs_device else sim.hazards(problem, target, config)
     except Unsupported as error:
-        return f"not checked for hazards: the embedded simulator cannot run {error.args[0]}"
+        reason = f"not checked for hazards: the embedded simulator cannot run {error.args[0]}"
+        return Measurement("ok", reason=f"{reason}, so only its numbers were compared", checked=True)
     if found.status != "ok":
         raise Rejected(found)
-    return found.reason
-
-
-def require_right(problem: AnyProblem, outputs: Arrays, config: Config, reference: Reference | None = None) -> None:
-    if mismatch := (reference or reference_for(problem)).mismatch(outputs, config):
-        raise Rejected(Measurement("wrong", reason=mismatch))
+    return Measurement("ok", reason=found.reason, checked=not found.reason)

@@ -15,7 +15,7 @@ from ascmm.errors import AscmmError
 if TYPE_CHECKING:
     from ascmm.autotune.regressions import Finding
 
-REGRESSION_EXIT_CODE = 3
+REGRESSION_EXIT_CODE, UNCHECKED_EXIT_CODE = 3, 4
 
 
 @click.command()
@@ -43,7 +43,7 @@ REGRESSION_EXIT_CODE = 3
 @tune.trial_timeout
 @options.as_json
 def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_json: bool, **where: Any) -> None:
-    """Time the winners again; exit 3 if one is wrong or slower."""
+    """Time the winners again; exit 3 if one is wrong or slower, or else 4 if one could not be checked."""
     from ascmm.autotune.regressions import check_winners, compare_databases
     from ascmm.autotune.workers.host import WorkerOptions
 
@@ -64,7 +64,7 @@ def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_jso
         click.echo(json.dumps(counts | {"results": list(map(_document, findings))}))
     else:
         for finding in findings:
-            if finding.status != "ok":
+            if finding.status != "ok" or finding.reason:
                 click.echo(_line(finding))
         left = f", {len(findings) - checked} not checked" if checked < len(findings) else ""
         note = " The times are simulated." * all(finding.winner.target.simulated for finding in findings)
@@ -73,6 +73,8 @@ def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_jso
         sys.exit(REGRESSION_EXIT_CODE)
     if not checked:
         raise AscmmError(f"no winner could be checked: {findings[0].reason}")
+    if checked < len(findings) and not against:
+        sys.exit(UNCHECKED_EXIT_CODE)
 
 
 def _document(finding: "Finding") -> dict[str, Any]:

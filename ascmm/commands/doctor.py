@@ -62,7 +62,7 @@ def _is_sound(device: "Device", target: Target, names: list[str]) -> bool:
     try:
         with closing(device.worker):
             for problem, config, result in examine(device, target, names):
-                status = "not run" if result.status == "ok" and result.reason else result.status
+                status = "not run" if result.is_unfinished else result.status
                 statuses.add(status)
                 unseen.discard(config.family)
                 click.echo(f"{status:<8} {config.family:<7} {problem!s:<30} {result.reason}".rstrip())

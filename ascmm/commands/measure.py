@@ -76,7 +76,7 @@ def measure(
     if trace and result.status == "ok":
         _write_trace(trace, problem, target, config, where["profile"])
     click.echo((_document if as_json else _text)(problem, target, config, result))
-    sys.exit(result.status != "ok")
+    sys.exit(result.status != "ok" or result.is_unfinished)
 
 
 def _write_trace(path: Path, problem: Problem, target: Target, config: dict[str, Any], profile: Profile) -> None:
@@ -95,6 +95,7 @@ def _document(problem: Problem, target: Target, config: dict[str, Any], result: 
             "simulated": target.simulated,
             "config": config,
             "status": result.status,
+            "checked": result.checked,
             "reason": result.reason or None,
             "latency_us": result.latency_us,
             "roofline_us": result.latency_us and roofline_us(problem, target),
@@ -110,6 +111,7 @@ def _text(problem: Problem, target: Target, config: dict[str, Any], result: Meas
         return "\n".join([*lines, f"config  {json.dumps(config)}", f"{result.status:<7} {result.reason}"])
     kind, share = ("simulated" if target.simulated else "measured", roofline_us(problem, target) / result.latency_us)
     lines += [f"config  {Config(config)}", f"time    {result.latency_us:.2f} us, {kind}; {share:.0%} of the roofline"]
+    lines += [f"note    {result.reason}"] * bool(result.reason)
     width = max([7, *map(len, result.pipe_shares)])
     for pipe, busy in result.pipe_shares.items():
         note = "  bounds the time" if pipe == result.bounding_pipe else ""

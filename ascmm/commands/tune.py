@@ -148,6 +148,9 @@ def tune(as_json: bool, **arguments: Any) -> None:
         return
     for each in outcome.skipped:
         log.warning("Skipped %s: %s", each.case, each.reason)
+    for tuned in outcome.results:
+        if tuned.note:
+            log.warning("%s: %s", tuned.winner.problem, tuned.note)
     if not as_json:
         _print_results(outcome)
     if failures := sum(each.failed for each in outcome.skipped):

@@ -28,6 +28,8 @@ class Fake:
     fault: dict | None = None
     hang: dict | None = None
     lie: dict | None = None  # ten times as fast, and wrong
+    unfinished: dict | None = None  # its check is cut short
+    unknown: dict | None = None  # the simulator cannot run it, so it is checked by its numbers alone
     poison: dict | None = None  # runs well, and makes the process fault at its next call
     host_failure: dict | None = None  # raises `host_error`, or kills the worker if that is a signal
     host_error: BaseException | int = signal.SIGKILL
@@ -98,7 +100,9 @@ class FakeBackend:
     def judged(self, config, latency_us, samples_us):
         if matches(config, self.fake.lie):
             return Measurement("wrong", reason="the output differs from the reference", checked=True)
-        return Measurement("ok", latency_us, samples_us=samples_us, checked=True)
+        unfinished, unknown = matches(config, self.fake.unfinished), matches(config, self.fake.unknown)
+        reason = "not checked on 3 cores" if unfinished else "not checked for hazards" * unknown
+        return Measurement("ok", latency_us, reason, samples_us, checked=not unfinished)
 
     def run(self, problem, target, config, samples):
         fake = self.fake

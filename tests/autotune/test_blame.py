@@ -14,7 +14,7 @@ from ascmm.db.merging import merge
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.errors import CannotRun
-from ascmm.records import Config, Measurement, Problem
+from ascmm.records import VENDOR, Config, Problem
 from tests.autotune.test_tuning import SHAPE, SIX_CONFIGS, tuned
 
 PLAIN = (Path(__file__).parents[2] / "examples/plain_matmul.py").read_text()
@@ -48,11 +48,16 @@ def test_a_family_that_cannot_run_takes_no_trials_from_the_others(fake, db):
     assert sum(config.startswith("direct") for *_, config, _ in fake.runs()) == 2
 
 
-def test_a_stored_lack_of_memory_does_not_count_against_a_config(fake, db, stored):
-    tuned(db, trials=1)
-    with Store(db) as store:
-        store.add_trials([replace(stored()[0], measurement=Measurement("crashed", reason="MemoryError: "))])
-    assert tuned(db, trials=2).winner.baseline_us == stored()[0].measurement.latency_us
+@pytest.mark.parametrize("failure", ["fault", "lie"])
+def test_a_winner_whose_rival_failed_says_so_and_the_next_run_tries_the_rival_again(fake, db, failure):
+    setattr(fake, failure, VENDOR)
+    result = tuned(db, backend="npu", trials=4)
+    assert result.winner.vendor_us is None and "will not be served" in result.note
+
+    setattr(fake, failure, None)
+    result = tuned(db, backend="npu", trials=4)
+    assert (result.winner.vendor_us, result.note, result.new_trials) == (fake.vendor_us, "", 1)
+    assert ascmm.tune([SHAPE], db, backend="npu", trials=4, dry_run=True).to_tune == []
 
 
 @pytest.mark.parametrize(

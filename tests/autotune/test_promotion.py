@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import ascmm
 from ascmm.autotune.promotion import FINAL_SAMPLES, is_tied, pick_winner, spread_us
 from ascmm.autotune.regressions import SlowdownTest, check_winners
 from ascmm.autotune.workers import WorkerOptions
@@ -133,6 +134,36 @@ def test_the_report_shows_a_slower_winner_until_the_next_tune(fake, db, tmp_path
     assert f'"slower_us":{result["slower_us"]}' in (tmp_path / "report.html").read_text()
     tuned(db, backend=backend, trials=3)
     assert "slower" not in reported()
+
+
+@pytest.mark.parametrize("backend", ["sim", "npu"])
+def test_a_config_whose_check_is_cut_short_cannot_win(fake, db, tmp_path, backend):
+    fake.unfinished = tuned(tmp_path / "other.db", backend=backend, trials=6).winner.config
+    assert tuned(db, backend=backend, trials=6).winner.config != fake.unfinished
+
+    fake.unfinished = {}
+    for _ in range(2):
+        document = ascmm.tune([NARROW], db, backend=backend, trials=3).to_dict()
+        assert not document["results"] and "not checked on 3 cores" in document["skipped"][0]["reason"]
+
+
+def test_check_tells_an_unchecked_winner_from_a_passed_one_and_reopening_withdraws_it(fake, db):
+    fake.unfinished, other = tuned(db, trials=3).winner.config, tuned(db, NARROW, trials=3).winner
+
+    result = run_check("--db", db, "--json", "--reopen")
+
+    assert (result.exit_code, json.loads(result.stdout)["unchecked"], read_winners(db)) == (4, 1, [other])
+    assert tuned(db, trials=3).winner.config != fake.unfinished
+
+
+def test_a_kernel_that_the_simulator_cannot_run_wins_by_its_numbers_and_says_so(fake, db):
+    fake.unknown = {}
+    for _ in range(2):
+        (result,) = ascmm.tune([NARROW], db, backend="npu", trials=3).to_dict()["results"]
+        assert result["note"] == "not checked for hazards"
+
+    checked = run_check("--db", db)
+    assert (checked.exit_code, "not checked for hazards" in checked.stdout) == (0, True)
 
 
 def test_a_tolerance_that_would_pass_anything_is_refused(db):

@@ -15,7 +15,6 @@ import pytest
 
 import ascmm
 from ascmm.backends import DeviceFault
-from ascmm.records import Measurement
 from tests.autotune.fake import Fake, FakeBackend
 from tests.autotune.test_tuning import SHAPE, SIX_CONFIGS, tuned
 
@@ -106,13 +105,6 @@ def test_losing_the_last_device_is_an_error(fake, db, stored):
     with pytest.raises(ascmm.BackendError, match="fails again and again"):
         ascmm.tune([(m, 64, 64) for m in range(1, 6)], db, backend="npu", devices=[0, 1])
     assert not stored()
-
-
-def test_a_winner_that_was_not_checked_in_full_says_so_in_its_trial(fake, db, stored, monkeypatch):
-    unchecked = Measurement("ok", 1.0, "not checked for numbers")
-    monkeypatch.setattr(FakeBackend, "check", lambda *_: unchecked)
-    tuned(db, trials=3)
-    assert [trial.measurement.reason for trial in stored()].count(unchecked.reason) == 1
 
 
 def test_a_broken_checker_blames_no_config(fake, db, stored, monkeypatch):

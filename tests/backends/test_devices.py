@@ -11,7 +11,7 @@ import pytest
 from ascmm import BackendError, Config, Problem, runtime
 from ascmm.backends import DeviceFault, open_backend, sim
 from ascmm.backends.base import blaming
-from ascmm.records import VENDOR
+from ascmm.records import VENDOR, Measurement
 from ascmm.simulator import Unsupported
 from tests.backends.conftest import on
 
@@ -84,8 +84,47 @@ def test_a_hazard_check_that_could_not_run_is_reported(bench):
     with mock.patch.object(sim, "hazards", side_effect=Unsupported("the operation ascendc.new")):
         result = bench.backend.check(PROBLEM, bench.target, GOOD)
 
-    assert result.status == "ok"
+    assert result.status == "ok" and result.checked
     assert result.reason.startswith("not checked for hazards: ") and "ascendc.new" in result.reason
+
+
+@both
+def test_a_hazard_check_that_was_cut_short_leaves_the_config_unchecked(bench):
+    with mock.patch.object(sim, "hazards", return_value=Measurement("ok", 1.0, "not checked on 3 of 20 cores")):
+        assert bench.backend.check(PROBLEM, bench.target, GOOD).is_unfinished
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(8, 48, 32, "int8", "bf16", layout="kn_nz", groups=2),
+        Problem(8, 32, 40, "bf16", layout="kn_nz", groups=2),
+        Problem(8, 1, 32, layout="nz"),
+        Problem(8, 32, 1, "int8", layout="kn_nz"),
+        Problem(2, 65536, 2, "int8"),
+        Problem(2, 65536, 2, "int8", layout="kn"),
+        Problem(2, 2, 65536, "int8", "fp16"),
+        Problem(65536, 2, 2, "int8", x_layout="km"),
+        Problem(4, 65536, 2, layout="kn", groups=2),
+        Problem(8, 33, 31, "int8", "bf16", weight_dtype="int4"),
+        Problem(8, 32, 32, "bf16", "fp32", layout="nz"),
+        Problem(8, 32, 32, "fp32", layout="nz"),
+    ],
+    ids=str,
+)
+def test_the_rival_is_timed_at_the_edges_of_what_the_vendor_takes(bench, problem):
+    (result,) = bench.backend.measure(problem, bench.target, [VENDOR], samples=1)
+
+    assert result.checked and result.latency_us >= bench.board.options.vendor_us, result.reason
+
+
+def test_the_vendors_int8_op_takes_any_n_that_is_not_the_last_stored_axis(bench):
+    import torch_npu
+
+    with mock.patch.object(torch_npu, "npu_quant_matmul", wraps=torch_npu.npu_quant_matmul) as op:
+        bench.backend.measure(Problem(2, 65537, 2, "int8"), bench.target, [VENDOR], samples=1)
+
+    assert op.called
 
 
 @both

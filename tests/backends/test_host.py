@@ -55,6 +55,15 @@ def test_a_broken_npu_host_is_an_error_and_never_a_switch_to_sim(choose, options
         choose("auto", **options)
 
 
+def test_no_child_process_imports_from_the_current_folder(cli, host, tmp_path):
+    for name in ("json", "numpy", "ascmm"):
+        (tmp_path / f"{name}.py").write_text("open('RAN', 'w')")
+
+    result = cli("measure", 16, 64, 64, "--backend", "npu", env=host().environment)
+
+    assert result.returncode == 0 and not (tmp_path / "RAN").exists(), result.stderr
+
+
 def test_an_msprof_that_others_may_write_to_is_named(choose, tmp_path):
     (msprof := tmp_path / "msprof").touch()
     msprof.chmod(0o775)

@@ -32,7 +32,7 @@ T = TypeVar("T")
 Task = TypeVar("Task")
 
 
-def blame(measurement: Measurement) -> Measurement:
+def _blame(measurement: Measurement) -> Measurement:
     """A crash that the host caused says nothing of the config."""
     if measurement.status == "crashed" and HOST_FAILURE.search(measurement.reason):
         return replace(measurement, status="not run")
@@ -62,7 +62,7 @@ class Device:
 
         reply = self._call("measure", problem, target, list(configs), **options)
         if not isinstance(reply, DeviceFault):
-            return list(map(blame, reply))
+            return list(map(_blame, reply))
         suspect = configs[0] if len(configs) == 1 else reply.config
         return [_confirmed(reply if each == suspect else alone(each), alone, each) for each in configs]
 
@@ -96,7 +96,7 @@ def _confirmed(
     # A hang is too dear to repeat.
     if isinstance(reply, DeviceFault) and reply.status == "crashed":
         reply = again(config)
-    return blame(Measurement(reply.status, reason=reply.reason) if isinstance(reply, DeviceFault) else reply)
+    return _blame(Measurement(reply.status, reason=reply.reason) if isinstance(reply, DeviceFault) else reply)
 
 
 class DevicePool:

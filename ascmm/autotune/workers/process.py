@@ -8,7 +8,6 @@ import math
 import os
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +20,7 @@ from threadpoolctl import threadpool_limits
 
 from ascmm.autotune.workers.host import Host
 from ascmm.backends import Backend, DeviceFault
+from ascmm.backends.host import python_command
 from ascmm.errors import AscmmError, BackendError, CannotRun
 from ascmm.hardware import Target
 from ascmm.records import AnyProblem
@@ -29,7 +29,6 @@ from ascmm.search_spaces import load_plugins
 START_TIMEOUT_S = 300  # torch_npu and a device take a while to come up
 EXIT_TIMEOUT_S = 5
 POLL_S = 0.1
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from ascmm.autotune.workers.process import serve; serve()"
 
 
 class Halted(Exception):
@@ -61,7 +60,7 @@ class LocalWorker:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *sys.path],
+                python_command(f"from {__name__} import serve; serve({theirs.fileno()})"),
                 stdin=subprocess.PIPE,  # it dies when this closes
                 stdout=2,  # what a compiler prints must not get into the results
                 pass_fds=[theirs.fileno()],
@@ -113,10 +112,10 @@ class LocalWorker:
         return DeviceFault("crashed", f"the worker died: {signal.strsignal(-code) if code < 0 else f'exit {code}'}")
 
 
-def serve() -> None:
+def serve(descriptor: int) -> None:
     """The worker's side."""
     _die_with_driver()
-    connection = Connection(int(sys.argv[1]))
+    connection = Connection(descriptor)
 
     @cache
     def backend(name: str) -> Backend:

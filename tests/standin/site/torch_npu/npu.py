@@ -4,6 +4,8 @@ import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+import torch
+
 from ascmm.hardware import chip
 from tests.standin import device as board
 
@@ -113,6 +115,10 @@ class Event:
 
 def is_current_stream_capturing():
     return False  # graphs are tested over the real torch_npu
+
+
+def get_amp_supported_dtype():
+    return [torch.float16, torch.bfloat16]
 
 
 def manual_seed_all(seed):
