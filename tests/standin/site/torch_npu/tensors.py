@@ -127,6 +127,7 @@ _every_namespace, _aten = torch.library.Library("_", "IMPL"), torch.library.Libr
 _every_namespace.fallback(_any_operator, "PrivateUse1")
 _aten.impl("copy_", _copy, "PrivateUse1")
 _aten.impl("abs", partial(_any_operator, aten.abs.default), "PrivateUse1")  # torch's own would resize an empty output
+_aten.impl("arange", partial(_any_operator, aten.arange.default), "PrivateUse1")  # likewise
 _aten.impl("addmm_", partial(_any_operator, aten.addmm_.default), "PrivateUse1")  # a reference's, not a layer's
 _aten.impl("sum", _sum, "PrivateUse1")
 torch.library.define("npu::get_npu_format", "(Tensor self) -> int")
