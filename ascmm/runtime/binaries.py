@@ -8,10 +8,13 @@ unregisters every binary that they know of. So whatever touches an NPU here goes
 import atexit
 import ctypes
 import hashlib
+import re
 import struct
+import threading
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,6 +29,28 @@ from ascmm.errors import AscmmError, BackendError
 from ascmm.runtime import Launch, Pointer, frontend
 
 STRUCT_PADDING = bytes(32)  # CANN's TCubeTiling has one more field than PyAsc's, and the kernel copies it all
+
+# Two such kernels on two streams could each hold some cores and wait for the rest. In batch mode, a kernel starts
+# only once all of its cores are free.
+ALL_CORE_BARRIER = re.compile(r"\bSyncAll\b|\bCrossCoreSetFlag\s*<\s*(0x)?0+u?\s*,", re.IGNORECASE)
+BATCH_MODE = struct.pack("2xB61x", 1)  # rtTaskCfgInfo_t with schemMode = 1, and zeros for what later releases add
+ARGUMENTS_EX = struct.Struct("QQI16x0Q")  # rtArgsEx_t: the address of the arguments, no host inputs, and their size
+
+# A kernel's task type and its vector cores per block, as CANN's own stub reports them (ascendc_runtime.cpp).
+AI_CORE, AIV, MIX_AIC, MIX_AIV = 0, 2, 4, 5
+TASK_TYPES = {
+    "AIC_ONLY": (AI_CORE, 0),
+    "AIV_ONLY": (AIV, 0),
+    "MIX_AIC_1_0": (MIX_AIC, 0),
+    "MIX_AIC_1_1": (MIX_AIC, 1),
+    "MIX_AIC_1_2": (MIX_AIC, 2),
+    "MIX_AIC_HARD_SYNC": (MIX_AIC, 0),
+    "MIX_AIV_1_0": (MIX_AIV, 0),
+    "MIX_AIV_HARD_SYNC": (MIX_AIV, 0),
+}
+# MsprofAdditionalInfo: magic, level, type, thread, length and time; then the name's hash and a list of context ids.
+CONTEXT_REPORT = struct.Struct("HHIIIQ QII216x")
+REPORT_MAGIC, NODE_LEVEL, CONTEXT_ID_TYPE = 0x5A5A, 10000, 4
 
 
 class Enqueue(Protocol):
@@ -49,8 +74,9 @@ class Function:
 
     name: bytes
     code: bytes
-    task_type: int
+    kernel_type: str
     takes_control_address: bool
+    has_barrier: bool
 
 
 _functions: dict[Hashable, Function] = {}
@@ -98,7 +124,8 @@ def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
     template = [value for _, value in fields]
     slots = [(at, each.operand) for at, each in enumerate(arguments) if isinstance(each, Pointer)]
 
-    call = state.lib.lib["KernelLaunchWrapper"]  # without `argtypes`, which double the cost of a call
+    # Without `argtypes`, which double the cost of a call.
+    call = _launch_in_batch_mode if function.has_barrier else state.lib.lib["KernelLaunchWrapper"]
     symbol, blocks, size, pack = function.name, int(launch.blocks), layout.size, layout.pack
     profiler_clock = int if state.model else state.npu_utils.msprof_sys_cycle_time  # 0 outside a profile
 
@@ -175,11 +202,31 @@ def _control_address() -> int:
     return address.value
 
 
+def _launch_in_batch_mode(symbol: bytes, blocks: int, arguments: bytes, size: int, unused: None, stream: Any) -> int:
+    """PyAsc's shim has no such call, so this is that of CANN's runtime, to which the shim is linked."""
+    described = ARGUMENTS_EX.pack(ctypes.cast(arguments, ctypes.c_void_p).value, 0, size)  # type: ignore[arg-type]
+    return state.lib.lib.rtKernelLaunchWithFlagV2(symbol, blocks, described, unused, stream, 0, BATCH_MODE)
+
+
 def _tell_profiler(function: Function, blocks: int, began: int) -> None:
     """Without this, the profiler's export has no name for the task, and may leave it out."""
-    profiler, name = state.npu_utils, function.name.decode()
-    profiler.msprof_report_compact_info(profiler.msprof_sys_cycle_time(), name, blocks, function.task_type)
+    profiler, name, (task_type, ratio) = state.npu_utils, function.name.decode(), TASK_TYPES[function.kernel_type]
+    now = profiler.msprof_sys_cycle_time()
+    if task_type in (MIX_AIC, MIX_AIV):  # msprof finds such a task's time and pipe ratios by its context id, 0
+        library = _profiler_library()
+        name_hash = library.MsprofGetHashId(function.name, ctypes.c_size_t(len(function.name)))
+        header = REPORT_MAGIC, NODE_LEVEL, CONTEXT_ID_TYPE, threading.get_native_id(), 4, now
+        library.MsprofReportAdditionalInfo(0, CONTEXT_REPORT.pack(*header, name_hash, 1, 0), CONTEXT_REPORT.size)
+    profiler.msprof_report_compact_info(now, name, blocks | ratio << 16, task_type)
     profiler.msprof_report_api(began, profiler.msprof_sys_cycle_time(), name)
+
+
+@cache
+def _profiler_library() -> ctypes.CDLL:
+    """PyAsc's shim cannot report a context id, but it is linked to the functions of CANN that can."""
+    library = ctypes.CDLL(state.npu_utils.npu_utils_mod.__file__)
+    library.MsprofGetHashId.restype = ctypes.c_uint64
+    return library
 
 
 def _register(launch: Launch, soc: str) -> Function:
@@ -193,7 +240,8 @@ def _register(launch: Launch, soc: str) -> Function:
         except Exception as error:
             raise CompileError(f"{launch.kernel.__name__} does not compile: {error}") from error
         hidden = ir.KernelArgument.FftsAddr in lowered.argument_kinds
-        function = Function(lowered.name.encode(), code, rt.msprof_task_type(core_type), hidden)
+        has_barrier = bool(ALL_CORE_BARRIER.search(lowered.source))
+        function = Function(lowered.name.encode(), code, lowered.options.kernel_type.name, hidden, has_barrier)
         binary = support.DevBinary(magic=rt.magic_elf_value(core_type), data=code, length=len(code))
         handle = ctypes.c_void_p()
         state.lib.call("DevBinaryRegisterWrapper", ctypes.byref(binary), ctypes.byref(handle))

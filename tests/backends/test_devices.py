@@ -150,6 +150,14 @@ def test_times_are_the_devices_own_whatever_the_host_does(bench):
         assert result.pipe_shares == pytest.approx(truth.pipe_shares, abs=1e-3)
 
 
+def test_a_mixed_kernel_is_reported_so_that_the_profiler_finds_its_pipes(bench):
+    problem, config = Problem(32, 96, 128, "int8", "bf16"), Config(family="w8a8")
+
+    (result,) = bench.backend.measure(problem, bench.target, [config], samples=1)
+
+    assert result.pipe_shares["mte2"] > 0
+
+
 @on("camodel")
 def test_the_model_is_timed_by_its_clock_less_an_empty_launch(bench):
     problem = Problem(16, 96, 256)

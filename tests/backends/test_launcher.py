@@ -5,7 +5,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import asc
 import pytest
+from asc.runtime.config import KernelType
 
 from ascmm import Problem
 from ascmm.search_spaces import resolve
@@ -116,6 +118,29 @@ def test_pyascs_own_launcher_does_not_take_our_binaries_with_it(bench):
     EMPTY.kernel[1]()
 
     assert run(*inputs).cpu().equal(expected)
+
+
+@asc.jit(kernel_type=KernelType.MIX_AIC_1_0)
+def with_flags():
+    asc.cross_core_set_flag(1, 0, asc.PipeID.PIPE_FIX)
+    asc.cross_core_wait_flag(1, 0, asc.PipeID.PIPE_S)
+
+
+@asc.jit(kernel_type=KernelType.MIX_AIV_1_0)
+def with_sync_all():
+    asc.sync_all()
+
+
+@pytest.mark.parametrize(("name", "batch_mode"), [("with_flags", 1), ("with_sync_all", 1), ("empty", 0)])
+def test_a_kernel_with_a_barrier_of_all_cores_is_launched_in_batch_mode(bench, name, batch_mode):
+    from ascmm.kernels.empty import EMPTY
+    from ascmm.runtime import Launch, binaries, launcher
+
+    enqueue = launcher.bind(Launch(globals().get(name, EMPTY.kernel), 2, {}), bench.target.soc, 0)
+    enqueue(launcher.current_stream(0), {})
+
+    assert (bench.board.calls[-1]["batch_mode"], bench.board.calls[-1]["blocks"]) == (batch_mode, 2)
+    binaries.wait(launcher.current_stream(0), 1)
 
 
 FIRST_USE = """

@@ -6,12 +6,12 @@
 
 static void (*before_asking)(void); /* for acl/acl.c */
 
-static int32_t ask(const char *name, const uint64_t words[5]) {
+static int32_t ask(const char *name, const uint64_t words[6]) {
     if (before_asking) before_asking();
     PyGILState_STATE lock = PyGILState_Ensure();
     PyObject *module = PyImport_ImportModule("tests.standin.runtime");
     PyObject *result = module == NULL ? NULL : PyObject_CallMethod(
-        module, "answer", "sKKKKK", name, words[0], words[1], words[2], words[3], words[4]);
+        module, "answer", "sKKKKKK", name, words[0], words[1], words[2], words[3], words[4], words[5]);
     int32_t code = result == NULL ? 507899 : PyLong_AsLong(result);
     if (PyErr_Occurred()) PyErr_Print();
     Py_XDECREF(result);
@@ -24,7 +24,7 @@ static int32_t ask(const char *name, const uint64_t words[5]) {
 static int idle;
 __attribute__((constructor)) static void read_environment(void) { idle = getenv("STANDIN_IDLE") != NULL; }
 
-#define ASK(...) return ask(__func__, (uint64_t[5]){__VA_ARGS__})
+#define ASK(...) return ask(__func__, (uint64_t[6]){__VA_ARGS__})
 #define TELL(...) if (idle) return 0; ASK(__VA_ARGS__)
 #define WORD (uintptr_t)
 
@@ -54,6 +54,12 @@ rtError_t rtKernelLaunch(const void *stub, uint32_t blocks, void *arguments, uin
                          rtStream_t stream) {
     TELL(WORD stub, blocks, WORD arguments, size, WORD stream);
 }
+rtError_t rtKernelLaunchWithFlagV2(const void *stub, uint32_t blocks, rtArgsEx_t *arguments, void *unused,
+                                   rtStream_t stream, uint32_t flags, const rtTaskCfgInfo_t *config) {
+    if (idle) return 0;
+    uint64_t words[] = {WORD stub, blocks, WORD arguments->args, arguments->argsSize, WORD stream, config->schemMode};
+    return ask("rtKernelLaunch", words);
+}
 
 rtError_t rtMalloc(void **memory, uint64_t size, rtMemType_t type, uint16_t module) {
     *memory = malloc(size);
@@ -70,8 +76,17 @@ aclError aclFinalize(void) { TELL(0); }
 rtError_t rtProfSetProSwitch(void *command, uint32_t size) { TELL(0); }
 int32_t MsprofRegisterCallback(uint32_t module, int (*callback)(unsigned, void *, unsigned)) { TELL(WORD callback); }
 int32_t MsprofReportApi(uint32_t aging, const MsprofApi *api) { TELL(api->itemId); }
-int32_t MsprofReportCompactInfo(uint32_t aging, const void *info, uint32_t size) { TELL(0); }
-int32_t MsprofReportAdditionalInfo(uint32_t aging, const void *info, uint32_t size) { TELL(0); }
+int32_t MsprofReportCompactInfo(uint32_t aging, const void *info, uint32_t size) {
+    const MsprofCompactInfo *report = info;
+    TELL(report->data.nodeBasicInfo.taskType, report->data.nodeBasicInfo.blockDim);
+}
+int32_t MsprofReportAdditionalInfo(uint32_t aging, const void *info, uint32_t size) {
+    const MsprofAdditionalInfo *report = info;
+    const MsprofContextIdInfo *context = (const void *)report->data;
+    if (size != sizeof *report || report->magicNumber != MSPROF_REPORT_DATA_MAGIC_NUM) return -1;
+    if (report->level != MSPROF_REPORT_NODE_LEVEL || report->type != MSPROF_REPORT_NODE_CONTEXT_ID_INFO_TYPE) return 0;
+    TELL(context->opName, context->ctxIdNum, context->ctxIds[0]);
+}
 uint64_t MsprofSysCycleTime(void) { return 1; }
 uint64_t MsprofGetHashId(const char *text, uint64_t size) { return WORD text; }
 

@@ -6,8 +6,8 @@
 enum {
     PROF_CTRL_SWITCH = 1, PROF_COMMANDHANDLE_TYPE_START = 1, PROF_COMMANDHANDLE_TYPE_STOP = 2,
     PROF_TASK_TIME = 1, PROF_TASK_TIME_L1 = 2,
-    MSPROF_REPORT_NODE_LEVEL, MSPROF_REPORT_DATA_MAGIC_NUM, MSPROF_REPORT_NODE_LAUNCH_TYPE,
-    MSPROF_REPORT_NODE_BASIC_INFO_TYPE, MSPROF_REPORT_NODE_TENSOR_INFO_TYPE,
+    MSPROF_REPORT_NODE_LEVEL = 10000, MSPROF_REPORT_DATA_MAGIC_NUM = 0x5A5A, MSPROF_REPORT_NODE_LAUNCH_TYPE = 5,
+    MSPROF_REPORT_NODE_BASIC_INFO_TYPE = 0, MSPROF_REPORT_NODE_TENSOR_INFO_TYPE, MSPROF_REPORT_NODE_CONTEXT_ID_INFO_TYPE = 4,
 };
 
 typedef char char_t;
@@ -18,7 +18,15 @@ typedef struct { uint32_t magic, version; const void *data; uint64_t length; } r
 typedef struct { uint64_t profSwitch, type; } MsprofCommandHandle;
 typedef struct { uint64_t level, magicNumber, type, threadId, reserve, beginTime, endTime, itemId; } MsprofApi;
 typedef struct { uint64_t opName; } MsprofTensorInfo;
-typedef struct { uint64_t level, type, threadId, timeStamp; uint8_t data[8]; } MsprofAdditionalInfo;
+typedef struct { uint64_t opName; uint32_t ctxIdNum, ctxIds[55]; } MsprofContextIdInfo;
+typedef struct {
+    uint16_t magicNumber, level;
+    uint32_t type, threadId, dataLen;
+    uint64_t timeStamp;
+    uint8_t data[232];
+} MsprofAdditionalInfo;
+typedef struct { void *args, *hostInputs; uint32_t argsSize, offsets[2]; uint8_t rest[8]; } rtArgsEx_t;
+typedef struct { uint8_t qos, partId, schemMode, rest[13]; } rtTaskCfgInfo_t;
 typedef struct {
     uint64_t magicNumber, level, type, threadId, timeStamp;
     struct { struct { uint64_t opName, taskType, opType, blockDim; } nodeBasicInfo; } data;

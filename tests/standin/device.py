@@ -6,7 +6,7 @@ import random
 import signal
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from pathlib import Path
 
@@ -24,6 +24,7 @@ class Task:
     duration_us: float
     wait_us: float
     pipe_shares: dict
+    unreported: set = field(default_factory=set)  # what the launcher has yet to tell the profiler of a mixed kernel
 
 
 class Thread(threading.local):
@@ -82,6 +83,9 @@ def exports():
 
 def switch_profiler(new_tasks):
     global tasks
+    for task in tasks or ():
+        if task.unreported:  # msprof cannot match it with its counters
+            task.pipe_shares = {}
     tasks = new_tasks
     for switch in profile_switches:
         switch(tasks is not None)
@@ -115,13 +119,13 @@ def strike(**launch):
     return kind
 
 
-def run_task(name, duration_us, pipe_shares, fault=""):
+def run_task(name, duration_us, pipe_shares, fault="", unreported=()):
     global clock_us
     previous_us, start_us = clock_us, pause()
     duration_us *= SPEEDS.get(fault, 1) * _random.lognormvariate(0, options.noise)
     clock_us += duration_us
     if tasks is not None and fault != "unprofiled":
-        tasks.append(Task(name, start_us, duration_us, start_us - previous_us, pipe_shares))
+        tasks.append(Task(name, start_us, duration_us, start_us - previous_us, pipe_shares, set(unreported)))
 
 
 def run_operator(operator):

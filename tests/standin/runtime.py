@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import re
 from functools import cache
 
 import numpy as np
@@ -15,6 +16,8 @@ from tests.standin import kernels
 INVALID_VALUE, NO_CONTEXT, STREAM_OF_OTHER_CONTEXT, NO_DEVICE = 107000, 107002, 107003, 507033
 MAGICS = {"cube": 0x41494343, "vector": 0x41415246, "mixed": 0x43554245}
 MODEL_CONTROL_ADDRESS = 255086295400448
+MIX_AIC = 4
+ALL_CORE_BARRIER = re.compile(r"ascendc\.(sync_all|cross_core_set_flag \S+, 0,)")
 
 _binaries = {}  # source by handle
 _functions = {}  # handle and name, by the address of the name
@@ -100,7 +103,7 @@ def rtFunctionRegister(handle, stub, name):
     return 0 if f"void {_functions[stub][1]}(" in _binaries[handle] else INVALID_VALUE
 
 
-def rtKernelLaunch(stub, blocks, arguments, size, stream):
+def rtKernelLaunch(stub, blocks, arguments, size, stream, batch_mode):
     handle, name = _functions[stub]
     if code := board.error or _foreign(stream):
         return code
@@ -110,8 +113,10 @@ def rtKernelLaunch(stub, blocks, arguments, size, stream):
     kernel = _kernel(_binaries[handle])
     values = kernel.decode(block)
     knobs = {"kernel": name, "blocks": blocks, **kernel.knobs(values)}
-    board.record("rtKernelLaunch", stub=stub, stream=stream, block=block.hex(), **knobs)
+    board.record("rtKernelLaunch", stub=stub, stream=stream, block=block.hex(), batch_mode=batch_mode, **knobs)
     fault = board.strike(**knobs)
+    if ALL_CORE_BARRIER.search(kernel.lowered.ir) and batch_mode != 1:  # as it can, beside another stream's kernel
+        board.error = board.WAIT_TIMED_OUT
     try:
         board.submit(stream, lambda: _run(kernel, values, blocks, fault))
     except (simulator.Fault, LookupError) as error:
@@ -130,6 +135,16 @@ def MsprofReportApi(name):
         board.tasks[-1].name = ctypes.string_at(name).decode()
 
 
+def MsprofReportCompactInfo(task_type, blocks):
+    if board.tasks:
+        board.tasks[-1].unreported.discard(("task", task_type, blocks))
+
+
+def MsprofReportAdditionalInfo(name, count, context_id):
+    if board.tasks and count == 1:
+        board.tasks[-1].unreported.discard(("context", ctypes.string_at(name).decode(), context_id))
+
+
 def currentTick(tick):
     _word(tick).value = round(board.clock_us * chip(board.options.soc).clock_mhz)
 
@@ -146,7 +161,9 @@ def _run(kernel, values, blocks, fault):
     if fault == "vandal":
         memory_at(values[kernel.pointer_to("x")]).fill(0)
     weight = values.get(kernel.pointer_to("weight"))
-    board.run_task("", *kernel.time(values, blocks, memory_at, warm=weight in board.in_l2), fault)
+    reports = [("task", MIX_AIC, 2 << 16 | blocks), ("context", kernel.lowered.name, 0)]
+    timing = kernel.time(values, blocks, memory_at, warm=weight in board.in_l2)
+    board.run_task("", *timing, fault, reports if kernel.lowered.kernel_type == "mixed" else ())
     board.in_l2.add(weight)
 
 

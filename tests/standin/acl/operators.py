@@ -110,6 +110,11 @@ def tensors(address):
     return tensor(only)
 
 
+def several(address):
+    views = list(map(tensor, integers(address)))
+    return lambda: [view() for view in views]
+
+
 def scalar(address):
     bits, dtype = integers(address)
     return torch.frombuffer(bytearray(ctypes.c_int64(bits)), dtype=DTYPES[dtype])[0].item()
@@ -243,6 +248,26 @@ def aclnnClamp(x, least: scalar, most: scalar, out):
 
 def aclnnBitwiseAndScalar(a, b: scalar, out):
     out.copy_(a & b)
+
+
+def aclnnLeftShift(a, b, out):
+    out.copy_(a << b)
+
+
+def aclnnLeftShifts(a, b: scalar, out):
+    aclnnLeftShift(a, b, out)
+
+
+def aclnnRightShift(a, b, out):
+    out.copy_(a >> b)
+
+
+def aclnnStack(parts: several, axis: int, out):
+    out.copy_(torch.stack(parts, c_int32(axis).value))
+
+
+def aclnnCat(parts: several, axis: int, out):
+    out.copy_(torch.cat(parts, c_int32(axis).value))
 
 
 def aclnnInplaceAddmm(sums, a, b, beta: scalar, alpha: scalar, _math):

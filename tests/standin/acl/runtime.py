@@ -185,8 +185,9 @@ def aclprofStart():
 
 
 def aclprofStop():
-    rows = [_row(task) for task in board.tasks if task.name]
+    tasks = board.tasks
     board.switch_profiler(None)
+    rows = [_row(task) for task in tasks if task.name]
     (_profile_folder / f"device_{board.thread.device}").mkdir(parents=True)
     if rows and board.exports():
         with (_profile_folder / "tasks.csv").open("w", newline="") as file:
