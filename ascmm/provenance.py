@@ -11,23 +11,24 @@ from importlib import metadata
 from itertools import takewhile
 from pathlib import Path
 
-from ascmm.hardware import BACKEND_TRAITS, SHIPPED_PROFILE, SHIPPED_PROFILES, Profile
+from ascmm.hardware import BACKEND_TRAITS, DEVICE, SHIPPED_PROFILE, SHIPPED_PROFILES, Profile
 from ascmm.records import Provenance
 
 SIMULATOR_VERSION = 2  # raise it with any change to the simulator that moves its times, a vector constant included
+CHECKS_VERSION = "1"  # raise it when a winner that passed the earlier checks can no longer be trusted
 INSTALL_PYASC_DEV = "pip uninstall pyasc && pip install --pre pyasc-dev"
 OUR_PACKAGE = Path(__file__).resolve().parent
 
 
 def current(backend: str, kernel: str, profile: Profile = SHIPPED_PROFILE) -> Provenance:
     """The provenance of a trial run here and now. `kernel` is the fingerprint of its family."""
-    if not BACKEND_TRAITS[backend].embedded:
-        return Provenance(cann=cann_version(), pyasc=pyasc_version(), kernel=kernel)
-    return Provenance(
-        pyasc=pyasc_version(),
+    common = Provenance(pyasc=pyasc_version(), kernel=kernel, checks=CHECKS_VERSION)
+    if not BACKEND_TRAITS[backend].embedded:  # on a device, the time of the vendor's op depends on torch_npu
+        return replace(common, cann=cann_version(), torch_npu=_version_of("torch_npu") if backend == DEVICE else "")
+    return replace(
+        common,
         simulator=f"{SIMULATOR_VERSION}+{digest(''.join(map(Profile.to_json, SHIPPED_PROFILES.values())))}",
         profile="" if profile == SHIPPED_PROFILE else digest(profile.to_json()),
-        kernel=kernel,
     )
 
 
@@ -36,12 +37,19 @@ def is_stale(stored: Provenance, backend: str, kernel: str) -> bool:
     return replace(stored, profile="") != current(backend, kernel)
 
 
+def seems_stale(stored: Provenance, backend: str, kernel: str) -> bool:
+    """The same for a report, which may be written where there is no CANN, and so no device's toolchain to compare."""
+    now = current(backend, kernel)
+    return is_stale(stored if now.cann else replace(stored, cann="", torch_npu=now.torch_npu), backend, kernel)
+
+
 @cache
+def _version_of(distribution: str) -> str:
+    return next((found.version for found in metadata.distributions(name=distribution)), "")
+
+
 def pyasc_version() -> str:
-    for distribution in ("pyasc-dev", "pyasc"):  # both install `asc`; the dev build goes on top
-        for found in metadata.distributions(name=distribution):
-            return found.version
-    return ""
+    return _version_of("pyasc-dev") or _version_of("pyasc")  # both install `asc`; the dev build goes on top
 
 
 def pyasc_is_dev() -> bool:
@@ -91,23 +99,33 @@ def words(node: object) -> Iterator[str]:
 
 
 def _imported_files(path: Path, tree: ast.AST) -> Iterator[Path]:
-    """The modules that a file imports from its own package, or from beside itself. Libraries are left out."""
+    """The modules that a file imports from its own project, whether that is installed or lies in a working folder."""
     packages = list(takewhile(lambda folder: (folder / "__init__.py").exists(), path.parents))
-    top = packages[-1] if packages else path
-    project = top if top.parent.name in ("site-packages", "dist-packages") else top.parent
+    beside = (packages[-1] if packages else path).parent
     for node in ast.walk(tree):
         match node:
             case ast.Import(names):
-                folder, modules = top.parent, [alias.name for alias in names]
+                level, modules = 0, [alias.name for alias in names]
             case ast.ImportFrom(module, names, level):
-                folder = path.parents[level - 1] if level else top.parent
                 modules = [module or "", *(f"{module or ''}.{alias.name}" for alias in names)]
             case _:
                 continue
-        for stem in (folder.joinpath(*name.split(".")) for name in modules):
-            for file in (stem.with_suffix(".py"), stem / "__init__.py"):
-                if file.is_file() and file.is_relative_to(project) and not file.is_relative_to(OUR_PACKAGE):
-                    yield file
+        for parts in (name.split(".") for name in modules):
+            namespaces = (folder.parent for folder in path.parents if folder.name == parts[0])  # have no __init__.py
+            for folder in [path.parents[level - 1]] if level else [beside, *namespaces]:
+                for file in (folder.joinpath(*parts).with_suffix(".py"), folder.joinpath(*parts, "__init__.py")):
+                    if file.is_file() and not file.is_relative_to(OUR_PACKAGE) and _record_of(file) == _record_of(path):
+                        yield file
+
+
+def _record_of(file: Path) -> Path | None:
+    """The list of files of the distribution that installed this one. A library has another list than the project."""
+    for folder in file.parents:
+        entry = f"\n{file.relative_to(folder).as_posix()},".encode()
+        for record in folder.glob("*.dist-info/RECORD"):
+            if entry in b"\n" + record.read_bytes():
+                return record
+    return None
 
 
 def digest(text: str) -> str:

@@ -210,6 +210,13 @@ class Origin(NamedTuple):
     source: str = ""  # the file's path
     workload: str = ""  # tells apart the models of one path: words for a reader, `#`, and a digest
     tokens: int = 0  # of the step that calls it, if the file says. An expert's M is not that
+    # If the file is a profile: the median and the sum of this shape's times, and the sum for all of its kernels.
+    profiled_us: float | None = None
+    profiled_sum_us: float | None = None
+    profile_total_us: float | None = None
+
+    def without_times(self) -> "Origin":
+        return Origin(self.source, self.workload, self.tokens)
 
 
 @dataclass(frozen=True, slots=True)
@@ -248,6 +255,8 @@ class Provenance:
     simulator: str = ""
     profile: str = ""
     kernel: str = ""
+    torch_npu: str = ""
+    checks: str = ""  # the version of the checks that a config had to pass
 
 
 class Config(dict[str, Any]):
@@ -310,6 +319,17 @@ class Trial:
     config: Config
     provenance: Provenance
     measurement: Measurement
+
+
+class Verdict(NamedTuple):
+    """What is remembered of a config where its trials are not kept, as in a snapshot or a server's table."""
+
+    problem: AnyProblem
+    target: Target
+    config: Config
+    provenance: Provenance
+    status: str  # that of its trial, or `withdrawn` for a winner that was taken back
+    latency_us: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

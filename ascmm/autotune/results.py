@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ascmm.autotune.promotion import latency_us
-from ascmm.db.failures import wrong_trials
 from ascmm.db.store import Store
 from ascmm.hardware import Target
 from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Provenance, Trial
@@ -24,10 +23,13 @@ class Results:
         self.by_config: dict[Config, Measurement] = {}
         self._store, self._provenances = store, provenances
         self._new: set[Config] = set()
-        trials = [trial for trial in store.trials(problem, target) if self._counts(trial)]
-        wrong = [trial for trial in trials if trial.measurement.status == "wrong"]
-        for trial in [*trials, *wrong_trials(store, wrong)]:
+        for trial in filter(self._counts, trials := store.trials(problem, target)):
             self.by_config[trial.config] = trial.measurement
+        wrong = {(each.config, each.provenance): each for each in trials if each.measurement.status == "wrong"}
+        for failure in (each for each in store.failures(problem, target) if each.status == "wrong"):
+            elsewhere = Trial(*failure[:4], Measurement("wrong", reason="a merged snapshot says so"))
+            if self._counts(trial := wrong.get((failure.config, failure.provenance), elsewhere)):
+                self.by_config[trial.config] = trial.measurement
         self._inherited = set(self.by_config)
 
     @property

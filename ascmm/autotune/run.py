@@ -16,9 +16,9 @@ from ascmm.autotune.settings import Settings
 from ascmm.autotune.shape import ShapeTuner
 from ascmm.autotune.workers.pool import DevicePool
 from ascmm.autotune.workers.process import Halted
-from ascmm.db.failures import RETRY, has_failures
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
+from ascmm.db.verdicts import RETRY
 from ascmm.hardware import Target
 from ascmm.operations import roofline_us
 from ascmm.records import Listing, Problem, Winner
@@ -58,7 +58,7 @@ class Run:
         self._notes: dict[Case, str] = {}
         if settings.retry_failed and db.exists():
             with Store(db, read_only=True) as store:
-                self._to_retry = {case for case in cases if has_failures(store, *case.key)}
+                self._to_retry = {case for case in cases if store.failures(*case.key)}
 
     def dry_run(self) -> Outcome:
         """What `run` would do."""

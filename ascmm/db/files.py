@@ -3,16 +3,21 @@
 import fcntl
 import os
 import shutil
+import sqlite3
 import stat
+import time
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from ascmm.db.reader import connect, explained
+from ascmm.db.reader import WRITER_WAIT_S, connect, explained
 from ascmm.errors import InputError
 
 _DRAFT_NAME = ".ascmm-{}.tmp"
+_ABANDONED_AFTER_S = 3600  # a draft is written in seconds
+_SQLITE_HEADER = b"SQLite format 3\0"
+_JOURNALS = ("-journal", "-wal", "-shm")  # SQLite finds these by a database's name, whichever file wrote them
 
 
 def refuse_to_replace(output: Path | str, inputs: Iterable[Path] = (), *, snapshot: bool = False) -> None:
@@ -24,7 +29,7 @@ def refuse_to_replace(output: Path | str, inputs: Iterable[Path] = (), *, snapsh
     with explained(output):
         if not path.parent.is_dir():
             raise InputError(f"{output}: the folder {path.parent} does not exist")
-        if path.name.endswith("-journal") and _is_sqlite(Path(str(path).removesuffix("-journal"))):
+        if path.name.endswith(_JOURNALS) and _is_sqlite(Path(str(path).rpartition("-")[0])):
             raise InputError(f"{output}: SQLite keeps a database's journal there; choose another name")
         if path.is_file() and any(each.exists() and path.samefile(each) for each in inputs):
             raise InputError(f"{output}: this is a file being read; choose another name")
@@ -41,7 +46,7 @@ def _is_sqlite(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(16) == b"SQLite format 3\0"
+        return file.read(16) == _SQLITE_HEADER
 
 
 def publish(path: Path, content: bytes | str, *, replace: bool = True) -> None:
@@ -55,48 +60,51 @@ def publish(path: Path, content: bytes | str, *, replace: bool = True) -> None:
         final = path.resolve()  # a link keeps pointing at the file
         if not final.parent.is_dir():
             raise InputError(f"{path}: the folder {final.parent} does not exist")
-        _remove_abandoned_drafts(final.parent)
         with _draft(final.parent, content) as draft:
-            if replace:
-                with suppress(FileNotFoundError):
-                    shutil.copymode(final, draft)
+            if not replace:
+                _create(draft, final)
+                return
+            with suppress(FileNotFoundError):
+                shutil.copymode(final, draft)
+            with _without_journals(final) if content.startswith(_SQLITE_HEADER) else nullcontext():
                 draft.replace(final)
-            else:
-                _name_unless_taken(draft, final)
 
 
 @contextmanager
 def _draft(folder: Path, content: bytes) -> Iterator[Path]:
-    """A locked file. Where the file system allows, it has no name until it is whole, so a kill leaves nothing."""
+    for old in folder.glob(_DRAFT_NAME.format("*")):  # left by a kill
+        with suppress(OSError):
+            if old.stat().st_mtime < time.time() - _ABANDONED_AFTER_S:
+                old.unlink()
     draft = folder / _DRAFT_NAME.format(uuid.uuid4().hex)
     try:
-        descriptor = os.open(folder, os.O_WRONLY | getattr(os, "O_TMPFILE", 0), 0o666)
-    except OSError:
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            with suppress(OSError):  # where there are no locks, no draft is taken for abandoned either
-                fcntl.flock(file, fcntl.LOCK_EX)
+        with draft.open("xb") as file:
             file.write(content)
             file.flush()
-            os.fsync(descriptor)
-            if not draft.exists():  # without `src_dir_fd`, Python would link the symlink and not its file
-                os.link(f"/proc/self/fd/{descriptor}", draft, src_dir_fd=descriptor)
-            yield draft
+            os.fsync(file)
+        yield draft
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _remove_abandoned_drafts(folder: Path) -> None:
-    """Those of killed processes, whose locks are gone. An empty draft may be one that is not locked yet."""
-    for draft in folder.glob(_DRAFT_NAME.format("*")):
-        with suppress(OSError), draft.open("r+b") as file:
-            if draft.stat().st_size:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                draft.unlink()
+@contextmanager
+def _without_journals(database: Path) -> Iterator[None]:
+    """Taking the write lock undoes half a commit, so the old file stays whole, and no writer starts another."""
+    with ExitStack() as stack:
+        with suppress(sqlite3.DatabaseError):  # there may be no old file, or none that can be written
+            old = sqlite3.connect(f"{database.as_uri()}?mode=rw", uri=True, timeout=WRITER_WAIT_S)
+            stack.enter_context(closing(old)).execute("BEGIN IMMEDIATE")
+        for suffix in _JOURNALS:
+            Path(f"{database}{suffix}").unlink(missing_ok=True)
+        yield
 
 
-def _name_unless_taken(draft: Path, final: Path) -> None:
+def _create(draft: Path, final: Path) -> None:
+    """Of several processes that make one database at once, the first wins."""
+    journals = [journal for suffix in _JOURNALS if (journal := Path(f"{final}{suffix}")).exists()]
+    if not final.exists():  # asked second, so that these journals cannot be those of a rival's new file
+        for journal in journals:
+            journal.unlink(missing_ok=True)
     try:
         with suppress(FileExistsError):
             final.hardlink_to(draft)

@@ -3,11 +3,13 @@
 A model keeps its own until it is listed again, whatever other models share its shapes.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from pathlib import PurePath
 
+from ascmm.provenance import digest
 from ascmm.records import AnyProblem, Listing, Origin, Shape
 
 
@@ -50,8 +52,7 @@ def standing(listings: Sequence[Listing]) -> list[Listing]:
 
 
 def _workload(listing: Listing) -> Origin:
-    source, workload, _ = listing.shape.origin
-    return Origin(source, workload)
+    return Origin(listing.shape.origin.source, listing.shape.origin.workload)
 
 
 @cache
@@ -59,9 +60,15 @@ def title(source: str) -> str:
     """A file's name; but for a config.json its model's, which is that of its folder."""
     path = PurePath(source)
     if path.name != "config.json":
-        return path.name
+        return re.sub("#[0-9a-f]{12}$", "", path.name)  # see `public_source`
     cached = (part.split("--")[-1] for part in path.parts if part.startswith("models--"))  # Hugging Face's cache
     return next(cached, path.parent.name or path.name)
+
+
+@cache
+def public_source(source: str) -> str:
+    """The title of a list of shapes, and a digest of its path, which tells it from others of that title."""
+    return f"{title(source)}#{digest(ascii(source))}" if PurePath(source).is_absolute() else source
 
 
 def combined(shapes: Iterable[Shape]) -> dict[AnyProblem, Shape]:
@@ -70,7 +77,7 @@ def combined(shapes: Iterable[Shape]) -> dict[AnyProblem, Shape]:
     counts: dict[AnyProblem, Counter[Origin]] = defaultdict(Counter)
     for shape in shapes:
         names[shape.problem][shape.name] = None
-        counts[shape.problem][shape.origin] += shape.count
+        counts[shape.problem][shape.origin.without_times()] += shape.count
     return {
         problem: Shape(
             problem,

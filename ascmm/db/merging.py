@@ -10,20 +10,19 @@ from sqlalchemy import Connection, Row, func, select
 from sqlalchemy.dialects.sqlite import insert
 
 from ascmm.db import schema
-from ascmm.db.failures import SUBJECT, found_wrong
 from ascmm.db.rows import parse_config
-from ascmm.db.store import NEEDS_SALVAGE, Store, records_by_id
+from ascmm.db.store import NEEDS_SALVAGE, Store, driver, records_by_id
+from ascmm.db.verdicts import END_OF_TIME_NS, failed_rows
 from ascmm.errors import InputError
 from ascmm.records import Provenance
 
 Key = tuple[int, int]  # the ids of a target and a problem
-_END_OF_TIME_NS = 2**63 - 1
 _BATCH_ROWS = 10_000
 _ON_CONFLICT = {
-    "runs": "DO UPDATE SET ended_ns = excluded.ended_ns WHERE excluded.ended_ns > ifnull(ended_ns, 0)",
-    "shapes": """DO UPDATE SET (at_ns, uuid, run_id, count)
-                     = (excluded.at_ns, excluded.uuid, excluded.run_id, excluded.count)
-                 WHERE (excluded.at_ns, excluded.uuid) > (at_ns, uuid)""",
+    "runs": """DO UPDATE SET ended_ns = ifnull(ended_ns, excluded.ended_ns), host = max(host, excluded.host)
+               WHERE excluded.ended_ns > ifnull(ended_ns, 0) OR excluded.host > host""",  # a snapshot names no host
+    "shapes": f"""DO UPDATE SET {", ".join(f"{each.name} = excluded.{each.name}" for each in schema.shapes.columns)}
+                  WHERE (excluded.at_ns, excluded.uuid) > (at_ns, uuid)""",
 }
 
 
@@ -36,15 +35,18 @@ class Merged:
 def merge(db: Path | str, sources: Iterable[Path | str]) -> Merged:
     """Add all that the sources hold to `db`, in one commit. The sources are only read."""
     with ExitStack() as stack:
-        stores = [stack.enter_context(Store(source, read_only=True)) for source in sources]
+        stores = [stack.enter_context(Store(source, read_only=True, verbatim=True)) for source in sources]
+        for source in stores:
+            source.check_whole()
         into = stack.enter_context(Store(db))
-        if into.damaged_rows:
+        into.check_whole()
+        if into.damaged:
             raise InputError(f"{db}: {NEEDS_SALVAGE}")
         with into.writing() as connection:
             count_trials = select(func.count()).select_from(schema.trials)
             old_trials = connection.execute(count_trials).scalar_one()
-            # A snapshot's winners come without their history.
-            connection.exec_driver_sql("INSERT OR IGNORE INTO winner_history SELECT * FROM winners")
+            # An old snapshot's winners come without their history.
+            connection.exec_driver_sql("INSERT OR IGNORE INTO main.winner_history SELECT * FROM main.winners")
             for source in stores:
                 if not source.path.samefile(into.path):
                     for table, rows in _batches(source):
@@ -65,7 +67,7 @@ def _add(connection: Connection, table: str, rows: list[tuple[Any, ...]]) -> Non
     places = ", ".join("?" * len(rows[0]))
     resolution = _ON_CONFLICT.get(table, "DO NOTHING")
     key = ", ".join(schema.metadata.tables[table].primary_key.columns.keys())
-    connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({places}) ON CONFLICT ({key}) {resolution}", rows)
+    connection.exec_driver_sql(f"INSERT INTO main.{table} VALUES ({places}) ON CONFLICT ({key}) {resolution}", rows)
 
 
 def _update_winners(connection: Connection) -> int:
@@ -81,10 +83,10 @@ def _update_winners(connection: Connection) -> int:
     return len(dropped) + len(changed)
 
 
-def winners_from_history(connection: Connection, before_ns: int = _END_OF_TIME_NS) -> dict[Key, Row[Any]]:
+def winners_from_history(connection: Connection, before_ns: int = END_OF_TIME_NS) -> dict[Key, Row[Any]]:
     """The row of `winner_history` that wins each key, with its config's `json`, as of a moment.
 
-    Of the rows that nothing has replaced and nobody found wrong, those of the newest toolchain and kernel
+    Of the rows that nothing has replaced and no failure rules out, those of the newest toolchain and kernel
     compete, and the fastest wins.
     """
     candidates: dict[Key, list[Row[Any]]] = {}
@@ -106,15 +108,17 @@ def winners_from_history(connection: Connection, before_ns: int = _END_OF_TIME_N
 
 
 def _candidates(connection: Connection, before_ns: int) -> Iterable[Row[Any]]:
-    history, trial = schema.winner_history, schema.trials.c
-    wrong = set(map(tuple, connection.execute(found_wrong().where(trial.at_ns < before_ns))))
+    history, failures = schema.winner_history, failed_rows(driver(connection), before_ns=before_ns)
+    # Another host's copy of a withdrawn winner may be of any toolchain.
+    failed = {row[:3] if row[4] == "withdrawn" else row[:4] for row in failures}
     replaced = select(history.c.replaces).where(history.c.replaces.is_not(None), history.c.at_ns < before_ns)
     rows = connection.execute(
         select(history, schema.configs.c.json)
         .join_from(history, schema.configs)  # which leaves out the rows that record a drop
         .where(history.c.at_ns < before_ns, history.c.uuid.not_in(replaced))
     )
-    return [row for row in rows if tuple(getattr(row, name) for name in SUBJECT) not in wrong]
+    subjects = ((row, (row.target_id, row.problem_id, row.config_id, row.provenance_id)) for row in rows)
+    return [row for row, subject in subjects if subject not in failed and subject[:3] not in failed]
 
 
 def _first_wins_ns(connection: Connection, versions: Mapping[int, Hashable]) -> dict[int, int]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from sqlalchemy import case, except_, func, select, tuple_, union
 
-from ascmm.db.schema import configs, trials, winner_history, winners
+from ascmm.db.schema import configs, trials, verdicts, winner_history, winners
 from ascmm.db.store import Store
 
 _DAY_NS = 86_400 * 10**9
@@ -26,9 +26,10 @@ def prune(db: Path | str, *, keep_days: float, dry_run: bool = False) -> int:
         if dry_run:
             with store.reading() as connection:
                 return connection.execute(select(func.count()).select_from(trials).where(old)).scalar_one()
+        store.check_pages()
         with store.writing() as connection:
             deleted = connection.execute(trials.delete().where(old)).rowcount
-            used = [select(table.c.config_id) for table in (trials, winners, winner_history)]
+            used = [select(table.c.config_id) for table in (trials, verdicts, winners, winner_history)]
             connection.execute(configs.delete().where(configs.c.id.in_(except_(select(configs.c.id), *used))))
         if deleted:
             store.compact()

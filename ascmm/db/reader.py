@@ -1,4 +1,4 @@
-"""Opens a database with `sqlite3` alone, and reads its winners without writing a byte."""
+"""Opens a database with `sqlite3` alone, and reads what a server needs without writing a byte."""
 
 import errno
 import logging
@@ -7,10 +7,11 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from ascmm.db import rows
+from ascmm.db import formats, rows, verdicts
 from ascmm.errors import AscmmError, InputError
-from ascmm.records import Winner
+from ascmm.records import Verdict, Winner
 
 log = logging.getLogger(__name__)
 
@@ -20,17 +21,40 @@ READER_WAIT_S = 0.5  # a commit takes milliseconds; past this, a reader takes a 
 DAMAGED = "the database is cut short or damaged"
 
 
+class Findings(NamedTuple):
+    winners: list[Winner]
+    failures: list[Verdict]  # configs that must not be launched for their problem
+    passes: list[Verdict]  # the configs of users' kernels that ran and have not failed since, fastest first
+
+
 def read_winners(path: Path | str) -> list[Winner]:
     """Every sound winner of a database or of an exported snapshot. Damage that leaves none is an error."""
     with explained(path), closing(connect(Path(path))) as connection:
         connection.execute("BEGIN")
-        winners = rows.sound_winners(connection)
-        (stored,) = connection.execute("SELECT count(*) FROM winners").fetchone()
-        if stored > len(winners) or not has_sound_pages(connection, "winners"):
-            if not winners:
-                raise InputError(f"{path}: {DAMAGED}")
-            warn_of_damage(path, stored - len(winners))
-        return winners
+        return _winners(connection, path)
+
+
+def read_findings(path: Path | str) -> Findings:
+    """The winners, and what is known of the other configs."""
+    with explained(path), closing(connect(Path(path))) as connection:
+        connection.execute("BEGIN")
+        winners, failed = _winners(connection, path), verdicts.failed_rows(connection, latest=True)
+        failures = verdicts.as_records(connection, failed)
+        if len(failures) < len(failed):
+            warn_of_damage(path)
+        refused = {row[:3] for row in failed}
+        passed = [row for row in verdicts.passed_rows(connection) if row[:3] not in refused]
+        return Findings(winners, failures, verdicts.as_records(connection, sorted(passed, key=lambda row: row[-1])))
+
+
+def _winners(connection: sqlite3.Connection, path: Path | str) -> list[Winner]:
+    winners = rows.sound_winners(connection)
+    (stored,) = connection.execute("SELECT count(*) FROM winners").fetchone()
+    if stored > len(winners) or not has_sound_pages(connection, "winners"):
+        if not winners:
+            raise InputError(f"{path}: {DAMAGED}")
+        warn_of_damage(path)
+    return winners
 
 
 def has_sound_pages(connection: sqlite3.Connection, table: str = "") -> bool:
@@ -38,9 +62,8 @@ def has_sound_pages(connection: sqlite3.Connection, table: str = "") -> bool:
     return connection.execute(f"PRAGMA main.quick_check({table or 1})").fetchone() == ("ok",)
 
 
-def warn_of_damage(path: Path | str, left_out: int) -> None:
-    loss = f"leaving out {left_out:,} of its rows" if left_out > 0 else "rows may be missing"
-    log.warning("%s: the database is damaged; %s. The rest is used.", path, loss)
+def warn_of_damage(path: Path | str) -> None:
+    log.warning("%s: the database is damaged, and some rows are left out. The rest is used.", path)
 
 
 def connect(path: Path, *, write: bool = False) -> sqlite3.Connection:
@@ -121,11 +144,11 @@ def _check_owner(path: Path) -> None:
 
 
 def _check_format(connection: sqlite3.Connection, file: Path, name: Path) -> None:
-    found = rows.format_of(connection)
+    found = formats.format_of(connection)
     if not re.fullmatch("[0-9]{4}", found) or not int(found):
         raise InputError(f"{name}: {DAMAGED}")
-    if found > rows.FORMAT:
-        raise InputError(f"{name}: format {found} is newer than this ascmm reads ({rows.FORMAT}); upgrade ascmm")
+    if found > formats.FORMAT:
+        raise InputError(f"{name}: format {found} is newer than this ascmm reads ({formats.FORMAT}); upgrade ascmm")
     # SQLite notices missing pages, but fills a part of one with zeros.
     if file.stat().st_size % connection.execute("PRAGMA page_size").fetchone()[0]:
         raise InputError(f"{name}: {DAMAGED}")

@@ -13,15 +13,9 @@ from hashlib import sha256
 from operator import attrgetter
 from typing import Any
 
+from ascmm.db.formats import as_newest, format_of
 from ascmm.hardware import Target
 from ascmm.records import BASIC_FIELDS, AnyProblem, Config, KernelProblem, Problem, Provenance, Winner
-
-FORMAT = "0002"  # the newest migration
-# By migration and table, the columns that it added, as a reader of an older file fills them in.
-ADDED_COLUMNS = {
-    ("0002", "problems"): "'' AS extra",
-    ("0002", "shapes"): "'' AS source, '' AS workload, '' AS skipped, 0 AS tokens",
-}
 
 WINNER_FIGURES = Winner.__slots__[4:]  # the fields after the provenance, which have a column each
 A_TIME = "BETWEEN 1e-6 AND 1e12"  # in microseconds. Text and blobs sort after every number
@@ -39,19 +33,19 @@ def row_id(record: AnyProblem | Target | Provenance | Config) -> int:
     return _digest_of(record if isinstance(record, Config) else columns_of(record))
 
 
-@lru_cache(maxsize=1 << 12)
-def problem_ids(problem: AnyProblem) -> tuple[int, int]:
-    """Its id, and the one that release 0.1.0 gave it if its bias was passed as 0 or 1."""
-    columns = columns_of(problem)
-    return row_id(problem), _digest_of(columns | {"bias": int(columns["bias"])})
+def outdated_ids(connection: sqlite3.Connection) -> dict[int, int]:
+    """Before format 0003, a problem could have another id, if its bias was passed as 0 or 1. Each with today's."""
+    problems = sound_records(connection, "problems") if format_of(connection) < "0003" else {}
+    return {key: row_id(each) for key, each in problems.items() if isinstance(each, Problem) and key != row_id(each)}
 
 
 def columns_of(record: Any) -> dict[str, Any]:
-    """A problem has `extra` only if the released columns do not say all, so that released ids hold."""
+    """Columns that came after format 0001 are left out while they are empty, so that stored ids hold."""
     if isinstance(record, Config):
         return {"json": json.dumps(record)}
     if not isinstance(record, Problem | KernelProblem):
-        return {name: getattr(record, name) for name in record.__slots__}
+        columns = {name: getattr(record, name) for name in record.__slots__}
+        return {name: value for name, value in columns.items() if value or name not in ("torch_npu", "checks")}
     columns = {name: getattr(record, name, blank) for name, blank in _NO_MATMUL.items()}
     return columns | {"extra": json.dumps(extra, sort_keys=True)} if (extra := record.non_defaults()) else columns
 
@@ -61,17 +55,6 @@ def parse_config(text: str) -> Config:
     return Config(json.loads(text))
 
 
-def format_of(connection: sqlite3.Connection) -> str:
-    return str(connection.execute("SELECT max(version_num) FROM alembic_version").fetchone()[0])
-
-
-def as_newest(connection: sqlite3.Connection, table: str) -> str:
-    """SQL for a stored table with the columns of the newest format, whichever format the file has."""
-    found = format_of(connection)
-    added = (columns for (since, of), columns in ADDED_COLUMNS.items() if of == table and since > found)
-    return f"(SELECT {', '.join(['*', *added])} FROM main.{table})"
-
-
 def sound_winners(connection: sqlite3.Connection) -> list[Winner]:
     """Call it inside a transaction. It works by column, since a server waits for this as it starts."""
     problems, targets = sound_records(connection, "problems"), sound_records(connection, "targets")
@@ -79,7 +62,7 @@ def sound_winners(connection: sqlite3.Connection) -> list[Winner]:
     provenances = sound_records(connection, "provenances")
     parts = {"problem": problems, "target": targets, "config": configs, "provenance": provenances}
     names = [f"{part}_id" for part in parts] + list(WINNER_FIGURES)
-    rows = _fetch(connection, f"SELECT {', '.join(names)} FROM winners WHERE {SOUND_FIGURES}")
+    rows = fetch(connection, f"SELECT {', '.join(names)} FROM winners WHERE {SOUND_FIGURES}")
     rows = [r for r in rows if r[0] in problems and r[1] in targets and r[2] in configs and r[3] in provenances]
     columns = {name: [row[index] for row in rows] for index, name in enumerate(Winner.__slots__)}
     found = {part: map(records.__getitem__, columns[part]) for part, records in parts.items()}
@@ -89,18 +72,20 @@ def sound_winners(connection: sqlite3.Connection) -> list[Winner]:
 def sound_records(connection: sqlite3.Connection, table: str, condition: str = "1") -> dict[int, Any]:
     """By id, the rows of `problems`, `targets`, `provenances` or `configs` that are sound."""
     build, names = _BUILDERS[table]
-    rows = _fetch(connection, f"SELECT id, {', '.join(names)} FROM {as_newest(connection, table)} WHERE {condition}")
+    rows = fetch(connection, f"SELECT id, {', '.join(names)} FROM {as_newest(connection, table)} WHERE {condition}")
     records = _released_problems(rows) if table == "problems" else {}
     for key, *values in (row for row in rows if row[0] not in records):
         with suppress(TypeError, ValueError):
             if record := build(key, dict(zip(names, values, strict=True))):
                 records[key] = record
+                if table == "problems" and not values[-1]:  # the short cut missed it, so its id is outdated
+                    records[row_id(record)] = record
     return records
 
 
 def _problem(key: int, columns: dict[str, Any]) -> AnyProblem | None:
     columns = {name: value for name, value in columns.items() if name in BASIC_FIELDS or value}
-    if key not in (_digest_of(columns | {"bias": bool(columns["bias"])}), _digest_of(columns)):  # see `problem_ids`
+    if key not in (_digest_of(columns | {"bias": bool(columns["bias"])}), _digest_of(columns)):  # see `outdated_ids`
         return None
     extra = json.loads(columns.pop("extra", "{}"))
     if "operation" in extra:
@@ -121,7 +106,15 @@ def _provenance(_key: int, columns: dict[str, Any]) -> Provenance | None:
 
 
 def _config(key: int, columns: dict[str, Any]) -> Config | None:
-    return config if row_id(config := parse_config(columns["json"])) == key else None
+    return parse_config(columns["json"]) if config_id(columns["json"]) == key else None
+
+
+@lru_cache(maxsize=1 << 14)
+def config_id(text: Any) -> int | None:
+    """The id that a stored config should have, or None if it is no config."""
+    with suppress(TypeError, ValueError):
+        return row_id(parse_config(text))
+    return None
 
 
 _BUILDERS: dict[str, Any] = {
@@ -157,7 +150,7 @@ def decode_leniently(text: bytes) -> str:
     return text.decode(errors="replace")
 
 
-def _fetch(connection: sqlite3.Connection, query: str) -> list[Any]:
+def fetch(connection: sqlite3.Connection, query: str) -> list[Any]:
     try:
         return connection.execute(query).fetchall()
     except sqlite3.OperationalError as error:

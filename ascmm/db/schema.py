@@ -1,4 +1,4 @@
-"""The tables. A change here needs a migration in `migrations/versions`, and a new `rows.FORMAT`.
+"""The tables. A change here needs a migration in `migrations/versions`, and a new `formats.FORMAT`.
 
 The id of a problem, target, provenance or config is a digest of its content, and runs, trials and changes of
 winner have random ones. So a row means the same in every file, and merging is a union.
@@ -68,7 +68,13 @@ targets = Table(
     *_required(Integer, "cores"),
     *_required(Text, "cache"),
 )
-provenances = Table("provenances", metadata, _id(), *_required(Text, "cann", "pyasc", "simulator", "profile", "kernel"))
+provenances = Table(
+    "provenances",
+    metadata,
+    _id(),
+    *_required(Text, "cann", "pyasc", "simulator", "profile", "kernel"),
+    *(Column(name, Text, nullable=False, server_default="") for name in ("torch_npu", "checks")),
+)
 configs = Table("configs", metadata, _id(), *_required(Text, "json"))
 runs = Table(
     "runs",
@@ -94,6 +100,18 @@ trials = Table(
     *_required(JSON, "samples_us", "pipe_shares"),
     sqlite_with_rowid=False,
 )
+# The trials that a server must know of, in short: failures, retries that cleared one, and passes of users' kernels.
+verdicts = Table(
+    "verdicts",
+    metadata,
+    *_key(),
+    *_stamp(primary_key=True),
+    Column("config_id", ForeignKey("configs.id"), nullable=False),
+    Column("provenance_id", ForeignKey("provenances.id"), nullable=False),
+    Column("latency_us", Float),
+    *_required(Text, "status"),
+    sqlite_with_rowid=False,
+)
 # The names that one call of `add_shapes` gave a problem share their stamp.
 shapes = Table(
     "shapes",
@@ -103,6 +121,7 @@ shapes = Table(
     Column("tokens", Integer, primary_key=True),
     *_stamp(primary_key=False),
     *_required(Integer, "count"),
+    *(Column(name, Float) for name in ("profiled_us", "profiled_sum_us", "profile_total_us")),
     sqlite_with_rowid=False,
 )
 winners = Table(

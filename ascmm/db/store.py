@@ -9,22 +9,34 @@ import secrets
 import sqlite3
 import time
 import uuid
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, QueuePool, Row, Table, and_, create_engine, func, select, true, union
+from sqlalchemy import Connection, QueuePool, Row, Table, and_, create_engine, func, select, true
 from sqlalchemy.dialects.sqlite import insert
 
-from ascmm.db import files, migrations, reader, rows, schema, views
-from ascmm.db.listings import combined, standing
+from ascmm.db import files, formats, migrations, reader, rows, schema, snapshots, verdicts, views
+from ascmm.db.listings import combined, public_source, standing
 from ascmm.db.rows import parse_config, row_id
 from ascmm.errors import AscmmError, InputError
 from ascmm.hardware import Target
-from ascmm.records import AnyProblem, Config, Listing, Measurement, Origin, Problem, Provenance, Shape, Trial, Winner
+from ascmm.records import (
+    AnyProblem,
+    Config,
+    Listing,
+    Measurement,
+    Origin,
+    Problem,
+    Provenance,
+    Shape,
+    Trial,
+    Verdict,
+    Winner,
+)
 
 NEEDS_SALVAGE = "the database is damaged; `ascmm merge` can copy its sound rows into a new file"
 
@@ -38,13 +50,18 @@ class Store:
 
     A missing file is made if `create` allows. With `read_only`, nothing is ever made or changed; without it,
     a file of an older format is migrated. Damaged rows stay in the file, and are hidden from queries.
+    What is read may be published, so a read-only store shows messages without hosts and folders, unless `verbatim`.
     """
 
-    def __init__(self, path: Path | str, *, create: bool = True, read_only: bool = False) -> None:
+    def __init__(
+        self, path: Path | str, *, create: bool = True, read_only: bool = False, verbatim: bool = False
+    ) -> None:
         self.path = Path(path)
-        self.damaged_rows = 0
-        self._read_only = read_only
+        self.damaged = False  # as far as it has been read
+        self._read_only, self._public = read_only, read_only and not verbatim
         self._run_id: int | None = None
+        self._command = ""
+        self._hosts = {platform.node()}
         self._views: list[str] = []
         with reader.explained(path):
             if create and not read_only and not self.path.exists():
@@ -86,26 +103,27 @@ class Store:
         run = {"id": run_id, "command": command, "host": platform.node(), "started_ns": time.time_ns()}
         with self.writing() as connection:
             connection.execute(insert(schema.runs), run)
-        self._run_id = run_id
+        self._run_id, self._command = run_id, command
 
     def add_shapes(self, shapes: Iterable[Shape], target: Target, *, skipped: str = "") -> None:
         """Note names and counts. They replace those that the same origin gave a problem before.
 
         `skipped` says why the shapes will not be tuned.
         """
-        counts: dict[AnyProblem, Counter[tuple[Origin, str]]] = defaultdict(Counter)
+        listed: dict[AnyProblem, dict[tuple[Origin, str], dict[str, Any]]] = defaultdict(dict)
         for shape in shapes:
             if all(abs(rows.columns_of(shape.problem)[size]) < 2**63 for size in "mnk"):  # SQLite's largest integer
-                counts[shape.problem][shape.origin, shape.name] += shape.count
-        if not counts:
+                key = shape.origin.without_times(), shape.name
+                row = shape.origin._asdict() | {"name": shape.name, "count": 0, "skipped": skipped}
+                listed[shape.problem].setdefault(key, row)["count"] += shape.count
+        if not listed:
             return
         with self._recording() as connection:
-            self._add_records(connection, [target, *counts])
+            self._add_records(connection, [target, *listed])
             batch = []
-            for at_ns, problem in enumerate(counts, _next_ns(connection, schema.shapes, true())):
-                row = self._stamp(problem, target, at_ns) | {"skipped": skipped}
-                for (origin, name), count in counts[problem].items():
-                    batch.append(row | origin._asdict() | {"name": name, "count": count})
+            for at_ns, problem in enumerate(listed, _next_ns(connection, schema.shapes, true())):
+                stamp = self._stamp(problem, target, at_ns)
+                batch += [stamp | row for row in listed[problem].values()]
             connection.execute(insert(schema.shapes).prefix_with("OR REPLACE"), batch)
 
     def add_trials(self, trials: Iterable[Trial]) -> None:
@@ -123,6 +141,14 @@ class Store:
                 for at_ns, trial in enumerate(trials, start_ns)
             ]
             connection.execute(insert(schema.trials), batch)
+            retried = [_of_ids(*key) for key in keys if self._command == verdicts.RETRY]
+            failed = {row[:4] for where in retried for row in verdicts.failed_rows(driver(connection), where)}
+            for trial, row in zip(trials, batch, strict=True):
+                subject = row["target_id"], row["problem_id"], row["config_id"], row["provenance_id"]
+                if subject in failed and row["status"] == "ok" and row["checked"]:
+                    row["status"] = verdicts.CLEARED
+                if row["status"] != "ok" or not isinstance(trial.problem, Problem):
+                    connection.execute(insert(schema.verdicts), row)
 
     def set_winner(self, winner: Winner) -> None:
         choice = {name: getattr(winner, name) for name in rows.WINNER_FIGURES}
@@ -164,6 +190,12 @@ class Store:
             for config, provenance_id, status, latency_us, reason, samples_us, pipe_shares, checked in found
         ]
 
+    def failures(self, problem: AnyProblem, target: Target) -> list[Verdict]:
+        """Those that still stand, each under its own provenance. Merged snapshots bring some that have no trial."""
+        with self.reading() as connection:
+            found = verdicts.failed_rows(driver(connection), _of_ids(problem, target))
+            return verdicts.as_records(driver(connection), found)
+
     def all_trials(self, backend: str | None = None) -> Iterator[Trial]:
         """Every trial, or those of one back end, a shape at a time."""
         with self.reading() as connection:
@@ -176,7 +208,7 @@ class Store:
     def winners(self, target: Target | None = None) -> list[Winner]:
         """Sorted by target, then problem."""
         with self.reading() as connection:
-            winners = [winner for winner in rows.sound_winners(_driver(connection)) if target in (None, winner.target)]
+            winners = [winner for winner in rows.sound_winners(driver(connection)) if target in (None, winner.target)]
         return sorted(winners, key=lambda winner: (winner.target, winner.problem))
 
     def listings(self, target: Target | None = None) -> list[Listing]:
@@ -187,12 +219,13 @@ class Store:
         with self.reading() as connection:
             problems = records_by_id(connection, Problem)
             found = connection.execute(query.filter_by(target_id=row_id(target)) if target else query).all()
-        return standing(
-            [
-                Listing(Shape(problems[key], name, count, Origin(*origin)), skipped, at_ns)
-                for key, name, count, skipped, at_ns, *origin in found
-            ]
-        )
+        # A database and its own snapshot may both have been merged in, each with its spelling of a source.
+        paths = {public_source(row.source): row.source for row in found if row.source != public_source(row.source)}
+        latest = {}
+        for key, name, count, skipped, at_ns, source, *rest in found:
+            shape = Shape(problems[key], name, count, Origin(paths.get(source, source), *rest))
+            latest[key, name, shape.origin, bool(skipped), at_ns] = Listing(shape, skipped, at_ns)
+        return standing(list(latest.values()))
 
     def shapes(self, target: Target | None = None) -> list[Shape]:
         """Each problem that was to be tuned, once, with the names and counts of all models."""
@@ -202,18 +235,26 @@ class Store:
         with self.reading() as connection:
             return sorted(records_by_id(connection, Target).values())
 
-    def snapshot(self) -> bytes:
-        """A database that holds the winners and the workload, and no trials or history."""
-        kept = (schema.winners, schema.shapes)
-        queries = {table: select(table) for table in kept}
-        references = [key for table in kept for key in table.foreign_keys]
-        for table in {key.column.table for key in references}:
-            used = union(*(select(key.parent) for key in references if key.references(table)))
-            queries[table] = select(table).where(table.c.id.in_(used))
+    def snapshot(self, only: Iterable[Winner] | None = None) -> bytes:
+        """The content of a snapshot, with all winners or `only` these."""
         with self.reading() as connection:
-            contents = {table: [row._asdict() for row in connection.execute(q)] for table, q in queries.items()}
-        with reader.explained(self.path):
-            return migrations.new_database(contents, page_bytes=1024)  # every table takes a page, even if empty
+            return snapshots.snapshot(connection, only)
+
+    def check_pages(self, *tables: str) -> None:
+        """Those of some tables, or of the whole file. Writing to a damaged page could lose more, so a writer stops."""
+        with self.reading() as connection:
+            if all(reader.has_sound_pages(driver(connection), table) for table in tables or [""]):
+                return
+        if not self._read_only:
+            raise InputError(f"{self.path}: {NEEDS_SALVAGE}")
+        self._note_damage()
+
+    def check_whole(self) -> None:
+        """Read every page and row, so that `damaged` is true of the whole file."""
+        self.check_pages()
+        with self.reading() as connection:
+            for table in schema.metadata.sorted_tables:
+                connection.scalar(select(func.count()).select_from(table))
 
     def compact(self) -> None:
         """Give the space of deleted rows back to the disk."""
@@ -223,6 +264,7 @@ class Store:
     def _connect(self) -> sqlite3.Connection:
         connection = reader.connect(self.path, write=not self._read_only)
         connection.text_factory = rows.decode_leniently
+        views.add_functions(connection, self._note_damage, self._edit)
         for view in self._views:
             connection.execute(view)
         return connection
@@ -230,27 +272,34 @@ class Store:
     def _prepare(self) -> None:
         """Refuse a bad file now rather than at its first use, migrate an older one, and hide damaged rows."""
         with self.reading() as connection:
-            older = rows.format_of(_driver(connection)) != rows.FORMAT
-            sound_pages = reader.has_sound_pages(_driver(connection))
-        if not self._read_only and not sound_pages:
-            raise InputError(f"{self.path}: {NEEDS_SALVAGE}")
-        if not self._read_only and older:
+            older = formats.format_of(driver(connection)) != formats.FORMAT
+        if older and not self._read_only:
+            self.check_pages()
             with self._transaction("BEGIN IMMEDIATE") as connection:
                 migrations.upgrade(connection)  # which finds nothing to do if another writer came first
+        self.check_pages("problems", "targets", "provenances", "runs", "shapes", "winners")  # the small tables
         with self.reading() as connection:
-            self._views, self.damaged_rows = views.create_views(_driver(connection))
-        if self.damaged_rows or not sound_pages:
-            reader.warn_of_damage(self.path, self.damaged_rows)
+            self._views = list(views.statements(driver(connection)))
+            for view in self._views:
+                driver(connection).execute(view)
+            self._hosts.update(connection.scalars(select(schema.runs.c.host)))
+
+    def _note_damage(self) -> None:
+        if not self.damaged:
+            self.damaged = True
+            reader.warn_of_damage(self.path)
+
+    def _edit(self, message: str) -> str:
+        return views.public_message(message, self._hosts) if self._public else message
 
     def _add_records(self, connection: Connection, records: Iterable[Any]) -> None:
+        """Writing a record over itself changes nothing, but mends one that was damaged."""
         batches: dict[Table, list[dict[str, Any]]] = defaultdict(list)
         for record in set(records):
-            batches[_TABLES.get(type(record), schema.problems)].append(
-                {"id": row_id(record), "extra": "", **rows.columns_of(record)}
-            )
+            columns = asdict(record) if isinstance(record, Provenance) else {"extra": "", **rows.columns_of(record)}
+            batches[_TABLES.get(type(record), schema.problems)].append({"id": row_id(record), **columns})
         for table, batch in batches.items():
-            mend = self.damaged_rows or table is schema.provenances  # whose damage goes uncounted
-            connection.execute(insert(table).prefix_with("OR REPLACE" if mend else "OR IGNORE"), batch)
+            connection.execute(insert(table).prefix_with("OR REPLACE"), batch)
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Connection]:
@@ -289,15 +338,19 @@ class Store:
 
 def records_by_id(connection: Connection, kind: type[Problem | Target | Provenance]) -> dict[int, Any]:
     """All stored records of a kind. `Problem` stands for those of every operation."""
-    return rows.sound_records(_driver(connection), _TABLES[kind].name)
+    return rows.sound_records(driver(connection), _TABLES[kind].name)
 
 
-def _driver(connection: Connection) -> Any:
+def driver(connection: Connection) -> Any:
     return connection.connection.driver_connection
 
 
 def _of(table: Table, problem: AnyProblem, target: Target) -> Any:
-    return and_(table.c.target_id == row_id(target), table.c.problem_id.in_(rows.problem_ids(problem)))
+    return and_(table.c.target_id == row_id(target), table.c.problem_id == row_id(problem))
+
+
+def _of_ids(problem: AnyProblem, target: Target) -> str:
+    return f"target_id = {row_id(target)} AND problem_id = {row_id(problem)}"
 
 
 def _winner_row(connection: Connection, problem: AnyProblem, target: Target) -> Row[Any] | None:

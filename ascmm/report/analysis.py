@@ -25,7 +25,7 @@ _COLUMNS += ["family", "config", "host", "run_id", "time", "uuid"]
 
 def trials(db: Path | str) -> pd.DataFrame:
     """Every trial, a row each and oldest first, with its problem, target, config and provenance."""
-    with Store(db, read_only=True) as store, store.reading() as connection:
+    with Store(db, read_only=True, verbatim=True) as store, store.reading() as connection:
         frame = pd.read_sql(select(schema.trials), connection, dtype={"latency_us": float})
         for part in ("target", "run", "config", "provenance"):  # joined here, so that equal values share their memory
             rows = pd.read_sql(select(schema.metadata.tables[f"{part}s"]), connection)

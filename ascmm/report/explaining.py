@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import Table, select
 
 from ascmm.db import schema
-from ascmm.db.failures import found_wrong
-from ascmm.db.rows import parse_config, problem_ids, row_id
-from ascmm.db.store import Store, records_by_id
+from ascmm.db.rows import parse_config, row_id
+from ascmm.db.store import Store, driver, records_by_id
+from ascmm.db.verdicts import failed_rows
 from ascmm.errors import InputError
 from ascmm.hardware import BACKENDS, Target, chip
 from ascmm.records import VENDOR, AnyProblem, Config, Problem, Provenance, Winner, as_matmul
@@ -36,7 +36,7 @@ class StoredTrial(NamedTuple):
 
 
 _TRIALS = f"""SELECT {", ".join(StoredTrial._fields)} FROM trials JOIN configs ON configs.id = config_id
-              WHERE target_id = ? AND problem_id IN (?, ?) ORDER BY at_ns, uuid"""
+              WHERE target_id = ? AND problem_id = ? ORDER BY at_ns, uuid"""
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,8 @@ class Explainer:
         self._store, self._target = store, target
         with store.reading() as connection:
             self._provenances = records_by_id(connection, Provenance)
-            wrong = connection.execute(found_wrong().filter_by(target_id=row_id(target)))
-            self._wrong = {(row.problem_id, row.config_id, row.provenance_id) for row in wrong}
+            failed = failed_rows(driver(connection), f"target_id = {row_id(target)} AND status = 'wrong'")
+            self._wrong = {row[1:4] for row in failed}
         self._toolchains = {key: replace(each, kernel="") for key, each in self._provenances.items()}
 
     def explain(self, problem: AnyProblem, winner: Winner | None) -> Explanation:
@@ -141,9 +141,8 @@ class Explainer:
 
     def trials(self, problem: AnyProblem, winner: Winner | None) -> dict[Config, StoredTrial]:
         """Each config's latest trial, or the one that found it wrong. Other toolchains and kernels are left out."""
-        ids = problem_ids(problem)
         with self._store.reading() as connection:  # a shape at a time, so that a run's commits need not wait
-            found = connection.exec_driver_sql(_TRIALS, (row_id(self._target), *ids)).all()
+            found = connection.exec_driver_sql(_TRIALS, (row_id(self._target), row_id(problem))).all()
         rows = [row for row in map(StoredTrial._make, found) if row.provenance_id in self._provenances]
         if not rows:
             return {}
@@ -153,7 +152,7 @@ class Explainer:
         current = {parse_config(row.json).family: self._provenances[row.provenance_id] for row in rows}
         current |= {winner.config.family: winner.provenance} if winner else {}
         rows = [row for row in rows if self._provenances[row.provenance_id] in current.values()]
-        wrong = (row for row in rows if (ids[0], row.config_id, row.provenance_id) in self._wrong)
+        wrong = (row for row in rows if (row_id(problem), row.config_id, row.provenance_id) in self._wrong)
         return {parse_config(row.json): row for row in [*rows, *(row for row in wrong if row.status == "wrong")]}
 
     def _baselines(self, winner: Winner, trials: dict[Config, StoredTrial]) -> Iterable[Contender]:

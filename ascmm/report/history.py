@@ -57,7 +57,7 @@ class LastRun:
 
 
 def last_run(store: Store, target: Target, winners: list[Winner]) -> LastRun | None:
-    """None where there is no history to tell from, as in a snapshot."""
+    """None where there is no history to tell from, and for a snapshot, whose runs name no host."""
     target_id = row_id(target)
     with store.reading() as connection:
         runs = _latest_runs(connection, target_id)
@@ -81,7 +81,7 @@ def _latest_runs(connection: Connection, target_id: int) -> list[Row[Any]]:
     """The last run that listed shapes for the target, and those of other hosts that were going on then."""
     runs, shapes = schema.runs, schema.shapes
     listed_by = select(shapes.c.run_id).filter_by(target_id=target_id, skipped="")
-    query = select(runs).where(runs.c.id.in_(listed_by)).order_by(runs.c.started_ns.desc())
+    query = select(runs).where(runs.c.id.in_(listed_by), runs.c.host != "").order_by(runs.c.started_ns.desc())
     if not (last := connection.execute(query).first()):
         return []
     overlapping = select(runs).where(runs.c.started_ns <= last.started_ns, runs.c.ended_ns > last.started_ns)

@@ -217,7 +217,7 @@ def _is_stale(stored: Provenance, backend: str, family: str) -> bool:
         kernel = fingerprint(family)
     except InputError:
         kernel = stored.kernel
-    return provenance.is_stale(stored if provenance.cann_version() else replace(stored, cann=""), backend, kernel)
+    return provenance.seems_stale(stored, backend, kernel)
 
 
 def _slower_times_us(store: Store, target: Target) -> dict[AnyProblem, float]:

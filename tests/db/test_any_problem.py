@@ -68,7 +68,7 @@ def test_a_field_that_only_a_newer_ascmm_knows_is_kept_and_matches_no_lookup(tmp
     with monkeypatch.context() as patch:
         patch.setattr(Problem, "non_defaults", lambda _: {"sparsity": 2})
         db = run(tmp_path / "tuned.db", winner(16, 5.0, problem=Problem(48, 48, 48)))
-    rows.row_id.cache_clear(), rows.problem_ids.cache_clear()
+    rows.row_id.cache_clear()
     merge(tmp_path / "merged.db", [db])
     (kept,) = read_winners(tmp_path / "merged.db")
     assert "sparsity=2" in str(kept.problem) and not caplog.text
@@ -108,4 +108,4 @@ def test_the_tuner_stores_a_skipped_shape_with_its_reason(tmp_path):
     assert listed(db)[1] == ("", "head", 2, outcome.skipped[0].reason)
     with Store(db) as store:
         assert store.shapes() == [Shape(huge, "before")]
-        assert store.damaged_rows == 0
+        assert not store.damaged

@@ -15,7 +15,7 @@ from ascmm.errors import InputError
 from ascmm.records import Shape
 from ascmm.report.exporting import export
 from benchmarks import bit_flips
-from tests.db.samples import NPU, PROBLEM, SIM, execute, run, stored_trials, trial, winner
+from tests.db.samples import NPU, PROBLEM, execute, run, stored_trials, trial, winner
 from tests.released import HERE
 
 OTHER = replace(PROBLEM, m=32)
@@ -99,24 +99,8 @@ def test_flipped_bits_raise_nothing_raw_and_sound_rows_are_served(tmp_path, capl
     assert served[len(winners) - 1] > 4
 
 
-def test_a_problem_that_was_stored_with_a_bias_of_1_is_not_damaged(tmp_path, caplog):
-    """Release 0.1.0 digested the 1, so such a problem has another id than it would get today."""
-    biased = replace(PROBLEM, bias=True)
-    db = run(
-        tmp_path / "tuned.db", Shape(biased, "up"), trial(16, 5.0, problem=biased), winner(16, 5.0, problem=biased)
-    )
-    execute(db, "UPDATE problems SET id = 2046820998602926377")
-    for table in ("shapes", "trials", "winners", "winner_history"):
-        execute(db, f"UPDATE {table} SET problem_id = 2046820998602926377")
-    with Store(db, read_only=True) as store:
-        assert store.winners() == read_winners(db) == [winner(16, 5.0, problem=biased)]
-        assert store.shapes(SIM) == [Shape(biased, "up")]
-        assert list(store.all_trials()) == [trial(16, 5.0, problem=biased)]
-    assert not caplog.text
-    assert read_winners(run(db, winner(32, 4.0, problem=biased))) == [winner(32, 4.0, problem=biased)]
-
-
-@pytest.mark.parametrize("name", ["tuned.db", "snapshot.db"])
+@pytest.mark.parametrize("name", ["tuned.db", "snapshot.db", "0002/tuned.db", "0002/snapshot.db"])
 def test_no_row_of_a_released_file_counts_as_damaged(tmp_path, name):
     with Store(shutil.copy(HERE / name, tmp_path)) as store:
-        assert store.damaged_rows == 0
+        store.check_whole()
+        assert not store.damaged

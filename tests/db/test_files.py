@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 from pathlib import Path
@@ -13,10 +14,11 @@ import torch
 import ascmm
 from ascmm import cli
 from ascmm.db.files import publish
+from ascmm.db.reader import read_winners
 from ascmm.errors import InputError
 from ascmm.records import Problem
 from ascmm.report.exporting import export
-from tests.db.samples import contents, start
+from tests.db.samples import contents, run, start, winner
 from tests.released import HERE
 
 
@@ -49,7 +51,7 @@ def test_no_command_writes_over_a_database(error_of, tmp_path, output):
     shutil.copy("tuned.db", "other.db")
     Path("link.json").symlink_to("snapshot.db")
     before = contents(tmp_path)
-    for name in ("tuned.db", "other.db", "link.json", "tuned.db-journal"):
+    for name in ("tuned.db", "other.db", "link.json", "tuned.db-journal", "tuned.db-wal"):
         assert "choose another name" in error_of(f"{output} {name}")
     assert contents(tmp_path) == before
 
@@ -117,17 +119,38 @@ def export_until_killed(name):
 
 
 @pytest.mark.parametrize("name", ["snapshot.db", "new.csv"])
-def test_a_killed_export_leaves_no_draft(tmp_path, name):
+def test_a_killed_export_changes_no_file_and_a_later_output_removes_its_draft(tmp_path, name):
     before = contents(tmp_path)
     (exporter := start(export_until_killed, name)).join()
     assert exporter.exitcode == -signal.SIGKILL
-    assert contents(tmp_path) == before
+    (draft,) = contents(tmp_path).keys() - before.keys()
+    os.utime(draft, (0, 0))
+    publish(Path("other.csv"), "whole")
+    assert contents(tmp_path) == before | {"other.csv": b"whole"}
 
 
-def test_where_every_file_needs_a_name_the_next_output_removes_a_killed_ones_draft(tmp_path, monkeypatch):
-    monkeypatch.delattr(os, "O_TMPFILE")
-    before = contents(tmp_path)
-    start(export_until_killed, "new.csv").join()
-    assert len(contents(tmp_path)) == len(before) + 1
-    publish(Path("new.csv"), "whole")
-    assert contents(tmp_path) == before | {"new.csv": b"whole"}
+def die_in_a_commit(name, journal_mode):
+    connection = sqlite3.connect(name, isolation_level=None)
+    connection.execute(f"PRAGMA journal_mode = {journal_mode}")
+    connection.execute("UPDATE winners SET trials = 7")
+    connection.execute("PRAGMA cache_size = 1")
+    connection.execute("BEGIN")
+    connection.execute("DELETE FROM winners")
+    connection.execute("INSERT INTO configs VALUES (1, zeroblob(1000000))")
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("journal_mode", ["DELETE", "WAL"])
+@pytest.mark.parametrize("new_file", ["export over it", "export after deleting it", "database after deleting it"])
+def test_an_old_journal_is_never_replayed_into_a_new_file(tmp_path, caplog, journal_mode, new_file):
+    source = run(Path("source.db"), expected := winner(16, 5.0))
+    start(die_in_a_commit, "snapshot.db", journal_mode).join()
+    assert list(tmp_path.glob("snapshot.db-*"))
+    if "deleting" in new_file:
+        Path("snapshot.db").unlink()
+    if "export" in new_file:
+        export(source, "snapshot.db")
+    else:
+        run("snapshot.db", expected)
+    assert not list(tmp_path.glob("snapshot.db-*"))
+    assert read_winners("snapshot.db") == [expected] and not caplog.text

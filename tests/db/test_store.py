@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sqlalchemy import create_engine
 
-from ascmm.db import migrations, rows, schema
+from ascmm.db import formats, migrations, schema
 from ascmm.db.reader import read_winners
 from ascmm.db.rows import row_id
 from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.records import Config, Measurement, Problem, Provenance, Shape, Trial
+from ascmm.records import Config, Measurement, Origin, Problem, Provenance, Shape, Trial
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, contents, run, trial, winner
 
 
@@ -33,7 +33,7 @@ def test_any_trial_comes_back_as_it_went_in(store):
     measurements = st.builds(
         Measurement,
         st.sampled_from(["ok", "illegal", "wrong", "crashed", "timeout"]),
-        st.none() | times,
+        st.floats(1e-3, 1e9),
         st.text() | st.just("'); DROP TABLE trials; --"),
         st.lists(times).map(tuple),
         st.dictionaries(st.text(), times),
@@ -100,6 +100,13 @@ def test_a_workload_adds_up_within_a_run_and_not_across_runs(store):
     assert store.shapes(NPU) == []
 
 
+def test_a_listed_shape_keeps_its_time_from_the_users_profile(store):
+    origin = Origin("kernel_details.csv", "#1")
+    store.add_shapes([Shape(PROBLEM, "k", 2, origin._replace(profiled_us=7.5)), Shape(PROBLEM, "v", 3, origin)], SIM)
+    assert [each.shape.origin.profiled_us for each in store.listings(SIM)] == [7.5, None]
+    assert store.shapes(SIM) == [Shape(PROBLEM, "k, v", 5)]
+
+
 def test_threads_share_a_store(store):
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(lambda tile_m: store.add_trials([trial(tile_m, 1.0)]), range(48)))
@@ -123,8 +130,8 @@ def test_the_reader_imports_only_the_standard_library(store):
     script = f"""
 import sys
 before = set(sys.modules)
-from ascmm.db.reader import read_winners
-read_winners({str(store.path)!r})
+from ascmm.db.reader import read_findings
+read_findings({str(store.path)!r})
 print(*{{name.split(".")[0] for name in set(sys.modules) - before}} - sys.stdlib_module_names)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["ascmm"]
@@ -142,7 +149,7 @@ def layout_of(path):
 def test_the_migrations_build_the_declared_schema(store, tmp_path):
     schema.metadata.create_all(create_engine(f"sqlite:///{tmp_path / 'declared.db'}"))
     assert layout_of(store.path) == layout_of(tmp_path / "declared.db")
-    assert ScriptDirectory(migrations.__path__[0]).get_current_head() == rows.FORMAT
+    assert ScriptDirectory(migrations.__path__[0]).get_current_head() == formats.FORMAT
 
 
 def test_ids_are_those_of_released_files():

@@ -4,26 +4,28 @@ import shutil
 import signal
 import sqlite3
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
 
 import ascmm
-from ascmm.db import migrations, rows
-from ascmm.db.reader import read_winners
+from ascmm.db import formats, migrations
+from ascmm.db.reader import read_findings, read_winners
+from ascmm.db.rows import row_id
 from ascmm.db.store import Store
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
-from tests.db.samples import contents, start
+from ascmm.records import Problem
+from tests.db.samples import contents, execute, start
 from tests.released import HERE
 
-NEXT = f"{int(rows.FORMAT) + 1:04}"
+NEXT = f"{int(formats.FORMAT) + 1:04}"
 MIGRATION = f"""
 import os, signal
 from alembic import op
 
-revision, down_revision = {NEXT!r}, {rows.FORMAT!r}
+revision, down_revision = {NEXT!r}, {formats.FORMAT!r}
 
 def upgrade():
     op.execute("PRAGMA cache_size = 1")  # so that half of the change reaches the file
@@ -41,7 +43,7 @@ def db(tmp_path, tmp_path_factory, monkeypatch):
     scripts = shutil.copytree(migrations.__path__[0], tmp_path_factory.mktemp("next") / "migrations")
     (scripts / "versions" / f"{NEXT}_notes.py").write_text(MIGRATION)
     monkeypatch.setattr(migrations, "SCRIPT_LOCATION", str(scripts))
-    monkeypatch.setattr(rows, "FORMAT", NEXT)
+    monkeypatch.setattr(formats, "FORMAT", NEXT)
     return Path(shutil.copy(HERE / "tuned.db", tmp_path))
 
 
@@ -52,7 +54,7 @@ def held(db):
 
 def format_of(db):
     with closing(sqlite3.connect(db)) as connection:
-        return rows.format_of(connection)
+        return formats.format_of(connection)
 
 
 def test_readers_leave_an_older_file_as_it_is_and_a_writer_migrates_it(db, tmp_path):
@@ -87,6 +89,27 @@ def test_a_newer_file_asks_for_a_newer_ascmm(db, monkeypatch):
     monkeypatch.undo()
     with pytest.raises(InputError, match=f"format {NEXT} is newer .* upgrade ascmm"):
         ascmm.load(db)
+
+
+def test_an_outdated_id_and_a_hosts_failure_read_alike_before_and_after_the_migration(tmp_path, caplog):
+    """Format 0001 digested a bias of 1 as it was passed, and stored the crashes that the host had caused."""
+    db = shutil.copy(HERE / "tuned.db", tmp_path)
+    old, biased = read_winners(db)[0], Problem(16, 4096, 4096, bias=True)
+    old_id, outdated_id = row_id(old.problem), 2046820998602926377
+    execute(db, f"INSERT INTO problems VALUES ({outdated_id}, 16, 4096, 4096, 'fp16', 'fp16', 1, 'nk')")
+    for table in ("shapes", "trials", "winners", "winner_history"):
+        execute(db, f"UPDATE {table} SET problem_id = {outdated_id} WHERE problem_id = {old_id}")
+    execute(db, "UPDATE trials SET status = 'crashed', reason = 'OSError: [Errno 28]' WHERE status = 'wrong'")
+    before = held(db)
+    with Store(db, read_only=True) as store:
+        assert store.trials(biased, old.target)
+    assert {trial.measurement.status for trial in before[2]} == {"ok"}
+    assert "crashed" not in {each.status for each in read_findings(db).failures}
+    with Store(db) as store:
+        assert held(db) == before
+        store.set_winner(new := replace(old, problem=biased, latency_us=1.0))
+        assert [each for each in store.winners(old.target) if each.problem == biased] == [new]
+    assert not caplog.text
 
 
 def test_a_profile_that_lacks_a_constant_takes_the_shipped_one(tmp_path):

@@ -42,7 +42,7 @@ def new_database(contents: Mapping[Table, list[dict[str, Any]]], *, page_bytes: 
             upgrade(connection)
             for table, rows in contents.items():
                 if rows:
-                    connection.execute(table.insert(), rows)
+                    connection.execute(table.insert().prefix_with("OR REPLACE"), rows)
         return file.read()
 
 

@@ -1,0 +1,43 @@
+"""The small database that is published for servers: all but the trials, and no host's name or folder."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from sqlalchemy import Connection, Table, bindparam, select
+
+from ascmm.db import migrations, schema
+from ascmm.db.listings import public_source
+from ascmm.db.rows import row_id
+from ascmm.records import Winner
+
+
+def snapshot(connection: Connection, only: Iterable[Winner] | None) -> bytes:
+    contents = _contents(connection, only)
+    for run in contents[schema.runs]:
+        run["host"] = ""
+    for shape in contents[schema.shapes]:
+        shape["source"] = public_source(shape["source"])
+    return migrations.new_database(contents, page_bytes=1024)  # every table takes a page, even if empty
+
+
+def _contents(connection: Connection, only: Iterable[Winner] | None) -> dict[Table, list[dict[str, Any]]]:
+    """With the verdicts and the history, a merge of snapshots chooses as a merge of their databases would."""
+    contents = {
+        table: [row._asdict() for row in connection.execute(select(table).order_by(table.c.at_ns))]
+        for table in (schema.winners, schema.winner_history, schema.verdicts, schema.shapes)
+    }
+    if only is not None:
+        wanted = {(row_id(each.target), row_id(each.problem)): row_id(each.config) for each in only}
+        withheld = {_key(row) for row in contents[schema.winners] if wanted.get(_key(row)) != row["config_id"]}
+        for table in (schema.winners, schema.winner_history):
+            contents[table] = [row for row in contents[table] if _key(row) not in withheld]
+    kept = [row for rows in contents.values() for row in rows]
+    for table in (schema.problems, schema.targets, schema.provenances, schema.configs, schema.runs):
+        ids = {row.get(f"{table.name[:-1]}_id") for row in kept}
+        used = table.c.id.in_(bindparam("ids", [i for i in ids if i is not None], literal_execute=True))
+        contents[table] = [row._asdict() for row in connection.execute(select(table).where(used))]
+    return contents
+
+
+def _key(row: dict[str, Any]) -> tuple[int, int]:
+    return row["target_id"], row["problem_id"]
