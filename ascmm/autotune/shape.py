@@ -87,16 +87,16 @@ class ShapeTuner:
         if self._rule:
             self._measure_missing(device, self._rule_results, [self._rule])
         self._measure_missing(device, self._results, self._baselines)
-        answered = self._search(device, space, seeds) if space.has_choices else MOST_TRIALS
+        trials = self._search(device, space, seeds) if space.has_choices else MOST_TRIALS
         if winner := self._or_stored(self._final(device)):
-            winner = replace(winner, search=self._search_digest(), trials=answered)
+            winner = replace(winner, search=self._search_digest(), trials=trials)
             self._store.set_winner(winner)
             return winner
         self._store.drop_winner(self._problem, self._target)
         return Untuned(self.case, self._why_all_failed(), failed=True)
 
     def _shortlist(self, device: Backend, seeds: list[Config]) -> list[Config]:
-        """The embedded simulator's best, since a trial on CANN's takes minutes. Its times are not kept."""
+        """The best configs on the embedded simulator, since a trial on CANN's takes minutes. No time is stored."""
         space = Space(self._problem, self._target, self._settings, seeds)
         if not len(space):
             return []
@@ -111,7 +111,7 @@ class ShapeTuner:
         return sorted(times_us, key=times_us.__getitem__)
 
     def _search(self, device: Backend, space: Space, seeds: list[Config]) -> int:
-        """Spend the trials that are left. Returns the budget now met: `MOST_TRIALS` if nothing is left to try."""
+        """Spend the trials that are left. Returns how many are spent, or `MOST_TRIALS` if nothing is left to try."""
         search = self._new_search(space, seeds)
         for config, result in self._results.by_config.items():
             if config.knobs and config.family in self._settings.families:
@@ -191,7 +191,7 @@ class ShapeTuner:
 
     def _trials_left(self) -> int:
         left = 0 if self._is_late() else self._trials - self._spent()
-        # The baselines may have used up a tiny budget without being able to win.
+        # If only baselines that may not win have run, try one more config even if the budget is used up.
         return left if any(map(self._may_win, self._results.ran())) else max(left, 1)
 
     def _spent(self) -> int:

@@ -32,8 +32,8 @@ from ascmm.search_spaces import resolve
 KERNEL_TIMEOUT_S = 30
 LOCK_PATIENCE_S = 2  # for a worker that has just been killed
 WARM_UPS = 3
-# A config this many times slower than the leader gets few samples. That first time comes from stream events, which
-# also count the host's delays, so it allows for those; a kernel that short is cheap to sample anyway.
+# A config this many times slower than the leader gets few samples. Its first time comes from stream events, which
+# also count the host's delays, so the limit has room for those.
 HOPELESS, HOST_DELAY_US, FEW_SAMPLES = 3, 500, 3
 
 Tensors = dict[str, torch.Tensor]
@@ -51,7 +51,7 @@ class NpuBackend:
         try:
             with blaming(None):
                 torch_npu.npu.set_device(device)
-                self._ballast = torch.empty((2 * chip(soc).l2_mib << 20) // 4, device=self._device)
+                self._l2_filler = torch.empty((2 * chip(soc).l2_mib << 20) // 4, device=self._device)
                 self._empty_kernel = launcher.bind(EMPTY, soc, device)
                 self._mark()
                 self._wait()
@@ -151,7 +151,7 @@ class NpuBackend:
             for config in order:
                 with blaming(config):
                     if cold:
-                        self._ballast.sum()  # reading twice the size of L2 evicts the operands
+                        self._l2_filler.sum()  # reading twice the size of L2 evicts the operands
                     self._mark()
                     runs[config](dict(self._inputs))
                     self._mark()

@@ -18,7 +18,7 @@ from ascmm.autotune.search.surrogate import Surrogate
 
 RANDOM_STARTS = 4  # without a prior, the trials before there is anything to learn from
 LEAST_DOUBT = 0.3  # a prior that has been right so far may still be this far off elsewhere
-# After the best guesses, and early enough to follow up what they find in a budget of 16, some trials look far afield.
+# These trials favour configs unlike those so far. They come early enough that a budget of 16 can use what they find.
 EXPLORING_TRIALS, EXPLORING_BOLDNESS = range(3, 11), 3
 STOPPING_DOUBT = 0.05
 LEAST_PATIENCE = 16  # trials without a gain before a search may stop early
@@ -42,7 +42,7 @@ class Candidates:
         return _ranks(self.knobs)
 
     def features(self) -> np.ndarray:
-        """All that tells them apart, from 0 to 1."""
+        """The knobs and schedule figures that vary between them, each scaled from 0 to 1."""
         ranks = _ranks(self.knobs if self.schedules is None else np.hstack([self.knobs, self.schedules]))
         return ranks / ranks.max(axis=0)
 
@@ -177,7 +177,7 @@ class GapSampler(CandidateSampler):
 
 
 def _merit(speed_up: np.ndarray) -> np.ndarray:
-    """The relative gain near the best time. It flattens far behind, where slowness is all alike."""
+    """The relative gain over the best time. It levels off for slow configs, whose exact times do not matter."""
     return np.where(speed_up < 1, (speed_up * speed_up - 1) / 2, np.log(speed_up))
 
 

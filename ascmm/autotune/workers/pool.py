@@ -93,7 +93,7 @@ def _confirmed(
     reply: Measurement | DeviceFault, again: Callable[[Config], Measurement | DeviceFault], config: Config
 ) -> Measurement:
     # An earlier kernel or an outside kill may have ended the worker, so a crash counts only if it recurs.
-    # A hang is too dear to repeat.
+    # A hang takes too long to repeat.
     if isinstance(reply, DeviceFault) and reply.status == "crashed":
         reply = again(config)
     return _blame(Measurement(reply.status, reason=reply.reason) if isinstance(reply, DeviceFault) else reply)
