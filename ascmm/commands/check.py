@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ascmm.commands import options, tune
+from ascmm.db.files import publish, refuse_to_replace
+from ascmm.db.store import Store
 from ascmm.errors import AscmmError
 
 if TYPE_CHECKING:
@@ -33,6 +35,7 @@ REGRESSION_EXIT_CODE, UNCHECKED_EXIT_CODE = 3, 4
     is_flag=True,
     help="Store the regressions for the report, withdraw winners that fail, and have the next tune decide again.",
 )
+@click.option("--snapshot", type=options.FILE, help="Export the winners that were seen to be right to this snapshot.")
 @options.backend
 @options.soc
 @options.profile
@@ -42,15 +45,19 @@ REGRESSION_EXIT_CODE, UNCHECKED_EXIT_CODE = 3, 4
 @tune.ray
 @tune.trial_timeout
 @options.as_json
-def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_json: bool, **where: Any) -> None:
+def check(
+    db: Path, against: Path | None, tolerance: float, reopen: bool, snapshot: Path | None, as_json: bool, **where: Any
+) -> None:
     """Time the winners again; exit 3 if one is wrong or slower, or else 4 if one could not be checked."""
     from ascmm.autotune.regressions import check_winners, compare_databases
     from ascmm.autotune.workers.host import WorkerOptions
 
     if not math.isfinite(tolerance):
         raise click.BadParameter(f"{tolerance} is not a percentage", param_hint="--tolerance")
-    if against and reopen:
-        raise click.UsageError("--reopen needs fresh times, and --against takes none")
+    if against and (reopen or snapshot):
+        raise click.UsageError(f"--{'reopen' if reopen else 'snapshot'} needs fresh times, and --against takes none")
+    if snapshot:
+        refuse_to_replace(snapshot, [db], snapshot=True)
     with tune.interruptible("interrupted"):
         if against:
             findings = compare_databases(db, against, tolerance / 100)
@@ -69,6 +76,11 @@ def check(db: Path, against: Path | None, tolerance: float, reopen: bool, as_jso
         left = f", {len(findings) - checked} not checked" if checked < len(findings) else ""
         note = " The times are simulated." * all(finding.winner.target.simulated for finding in findings)
         click.echo(f"{checked} checked, {regressions} regressed{left}.{note}")
+    if snapshot and checked:
+        right = [finding.winner for finding in findings if finding.status in ("ok", "slower")]
+        with Store(db, read_only=True) as store:
+            publish(snapshot, store.snapshot(only=right))
+        click.echo(f"Exported {len(right):,} winners to {snapshot}.", err=as_json)
     if regressions:
         sys.exit(REGRESSION_EXIT_CODE)
     if not checked:

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 from ascmm.commands.tune import tune
 from ascmm.db.reader import read_winners
 from ascmm.hardware import SHIPPED_PROFILE
+from tests.db import samples
 
 SCRIPTS = Path(sys.executable).parent
 NIGHTLY = Path(__file__).parents[2] / "examples" / "nightly" / "nightly.sh"
@@ -65,12 +66,13 @@ def test_a_terminal_gets_a_bar_and_a_table_that_says_simulated():
     assert "[1/1]" not in shown.decode()
 
 
-def test_the_nightly_example_does_the_whole_night():
+def test_the_nightly_example_does_the_whole_night_and_publishes_nothing_unchecked():
+    samples.run("tuned.db", samples.winner(16, 5.0, family="unloaded"))
     environment = os.environ | {"PATH": f"{SCRIPTS}:{os.environ['PATH']}", "TRIALS": "3"}
     run = subprocess.run([NIGHTLY, "--jobs", "1"], env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert "1 checked, 0 regressed" in run.stdout
-    assert len(read_winners("winners.db")) == 1
+    assert run.returncode == 4, run.stderr
+    assert "1 checked, 0 regressed, 1 not checked" in run.stdout
+    assert [each.problem.n for each in read_winners("winners.db")] == [256]
     assert "16" in Path("report.html").read_text()
 
 
