@@ -11,10 +11,15 @@ from ascmm.kernels import cube, rings
 from ascmm.kernels.buffers import Handover
 from ascmm.kernels.cube import ceil_div, least, padded
 from ascmm.kernels.rings import SUM_RING, RingTiling
-from ascmm.kernels.walks import Tile
+from ascmm.kernels.walks import Tile, wide
+from ascmm.schemes import SCALES
 from ascmm.search_spaces.pieces import SUM_BUFFERS, sum_buffer, sum_pitch
 
 CAST_TO_BF16 = "AscendC::Cast($0.ReinterpretCast<bfloat16_t>(), $1, AscendC::RoundMode::CAST_RINT, $2)"
+CAST_FROM_BF16 = "AscendC::Cast($0, $1.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, $2)"
+FP32, BF16, FP16, PACKED = map(SCALES.index, ("fp32", "bf16", "fp16", "uint64"))  # the values of `scale_type`
+ODD_LANES = 0xAAAA_AAAA_AAAA_AAAA
+DROPPED_BITS = 13  # the fixpipe ignores these low bits of a packed scale, so we do too
 LANES, BLOCK_LANES = 64, 8  # the fp32 values of a repeat, and of a data block
 
 INPUTS = Handover(HardEvent.MTE2_V, HardEvent.V_MTE2)
@@ -68,7 +73,7 @@ def dequantise(
     for piece in range(pieces):
         row, buffer = top + piece * tiling.sum_piece, (first_buffer + piece) % SUM_BUFFERS
         rows = least(tiling.sum_piece, top + height - row)
-        scales = scale[form.walk.vector_start(tiling, tile)]
+        scales = scale[wide(form.walk.vector_start(tiling, tile)) * scale_bytes(tiling)]
         load_piece(tiling, stage[row * pitch], scales, token_scale[tile.row + row], rows, tile.columns, buffer, form)
         scale_piece(tiling, rows, tile.columns, buffer, form)
         store_piece(tiling, y[form.walk.y_start(tiling, tile) + row * tiling.n], rows, tile.columns, buffer, form)
@@ -84,7 +89,9 @@ def load_piece(
     blocks, gap = padded(columns) // BLOCK_LANES, (sum_pitch(tiling.tile_n) - padded(columns)) // BLOCK_LANES
     INPUTS.claim(buffer)
     asc.data_copy(_part(tiling, buffer, "sums", asc.int32), sums, asc.DataCopyParams(rows, blocks, gap, 0))
-    rings.load_rows(_part(tiling, buffer, "scales"), scales, 1, 4 * columns)
+    layout = sum_buffer(tiling.sum_piece, tiling.tile_n)
+    address = buffer * layout.size_bytes + (layout.scales if tiling.scale_type == FP32 else layout.stored_scales)
+    rings.load_rows(rings.in_ub(asc.int8, address), scales, 1, scale_bytes(tiling) * columns)
     if form.token_scale:
         rings.load_rows(_part(tiling, buffer, "token_scales"), token_scales, 1, 4 * rows)
     INPUTS.publish(buffer)
@@ -97,6 +104,7 @@ def scale_piece(tiling: RingTiling, rows: int, columns: int, buffer: int, form: 
     spread, stride = _part(tiling, buffer, "spread"), padded(columns) // BLOCK_LANES
     INPUTS.receive(buffer)
     asc.cast(values, _part(tiling, buffer, "sums", asc.int32), asc.RoundMode.CAST_RINT, count=rows * padded(columns))
+    convert_scales(tiling, columns, buffer)
     if form.token_scale:  # each row's scale comes to fill a data block
         asc.brcb(spread, _part(tiling, buffer, "token_scales"), ceil_div(rows, BLOCK_LANES), asc.BrcbRepeatParams(1, 8))
     asc.pipe_barrier(PipeID.PIPE_V)
@@ -109,6 +117,32 @@ def scale_piece(tiling: RingTiling, rows: int, columns: int, buffer: int, form: 
             by_row = asc.BinaryRepeatParams(1, 1, 0, stride, stride, 1)
             asc.mul(values[strip], values[strip], spread, least(LANES, columns - strip), rows, by_row)
         asc.pipe_barrier(PipeID.PIPE_V)
+
+
+@asc.jit
+def scale_bytes(tiling: RingTiling) -> int:
+    return 4 if tiling.scale_type == FP32 else 8 if tiling.scale_type == PACKED else 2
+
+
+@asc.jit
+def convert_scales(tiling: RingTiling, columns: int, buffer: int) -> None:
+    """Make fp32 of column scales that are stored in another type."""
+    scales, halves = _part(tiling, buffer, "scales"), _part(tiling, buffer, "stored_scales", asc.float16)
+    if tiling.scale_type == BF16:
+        asc.inline(CAST_FROM_BF16, (scales, halves, columns))
+    elif tiling.scale_type == FP16:
+        asc.cast(scales, halves, asc.RoundMode.CAST_NONE, count=columns)
+    elif tiling.scale_type == PACKED:
+        # A cast from int64 would saturate. So clear each high half, and add it to its low half as an fp32.
+        pairs, bits = _part(tiling, buffer, "stored_scales"), _part(tiling, buffer, "scales", asc.uint32)
+        repeats = ceil_div(2 * columns, LANES)
+        asc.duplicate(pairs, 0.0, [ODD_LANES, 0], repeats, 1, 8)
+        asc.pipe_barrier(PipeID.PIPE_V)
+        asc.pair_reduce_sum(scales, pairs, repeats, LANES, 1, 1, 8)
+        asc.pipe_barrier(PipeID.PIPE_V)
+        asc.shift_right(bits, bits, DROPPED_BITS, count=columns)
+        asc.pipe_barrier(PipeID.PIPE_V)
+        asc.shift_left(bits, bits, DROPPED_BITS, count=columns)
 
 
 @asc.jit

@@ -53,9 +53,9 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
         widens=widens,
     )
     types = {"x": "int8", "weight": "int8", "bias": "int32", "token_scale": "fp32", "y": problem.out_dtype}
-    types |= {"scale": "fp32" if dequantises else "int32", "sum_ring": "int32", "weight_ring": "int8"}
+    types |= {"scale": "int8" if dequantises else "int32", "sum_ring": "int32", "weight_ring": "int8"}
     arguments: dict[str, Any] = {f"{name}_pointer": Pointer(name, dtype) for name, dtype in types.items()}
-    arguments |= {"m": problem.m, "n": problem.n, "k": problem.k, "form": form}
+    arguments |= {"m": problem.m, "n": problem.n, "k": problem.k, "scale_type": 0, "form": form}
     if grouped:
         arguments |= {"counts_pointer": Pointer("counts", "int64"), "groups": problem.groups, "cumulative": 0}
     kernel, blocks = ascmm_mixed_grouped if grouped else ascmm_mixed, knobs.pop("blocks")
@@ -79,7 +79,7 @@ def _rings(form: Mixed, config: Config) -> tuple[TensorSpec, ...]:
 def ascmm_mixed(
     x_pointer: asc.GlobalAddress, weight_pointer: asc.GlobalAddress, bias_pointer: asc.GlobalAddress,
     scale_pointer: asc.GlobalAddress, token_scale_pointer: asc.GlobalAddress, y_pointer: asc.GlobalAddress,
-    sum_ring_pointer: asc.GlobalAddress, weight_ring_pointer: asc.GlobalAddress, m: int, n: int, k: int,
+    sum_ring_pointer: asc.GlobalAddress, weight_ring_pointer: asc.GlobalAddress, m: int, n: int, k: int, scale_type: int,
     tile_m: int, tile_n: int, tile_k: int, base_k: int, l1_stages: int, l0_stages: int, l0c_stages: int,
     swizzle: int, stagger: int, keep_x: int, sum_stages: int, sum_piece: int, weight_stages: int, weight_piece: int,
     form: ConstExpr,
@@ -90,7 +90,7 @@ def ascmm_mixed(
     )
     tiling = derive(
         RingTiling, plain, sum_stages=sum_stages, sum_piece=sum_piece, weight_stages=weight_stages,
-        weight_piece=weight_piece,
+        weight_piece=weight_piece, scale_type=scale_type,
     )  # fmt: skip
     x, weight, y = global_tensor(x_pointer), global_tensor(weight_pointer), global_tensor(y_pointer)
     bias, scale, token_scale = (
@@ -122,7 +122,7 @@ def ascmm_mixed_grouped(
     x_pointer: asc.GlobalAddress, weight_pointer: asc.GlobalAddress, bias_pointer: asc.GlobalAddress,
     scale_pointer: asc.GlobalAddress, token_scale_pointer: asc.GlobalAddress, y_pointer: asc.GlobalAddress,
     sum_ring_pointer: asc.GlobalAddress, counts_pointer: asc.GlobalAddress,
-    m: int, n: int, k: int, groups: int, cumulative: int,
+    m: int, n: int, k: int, scale_type: int, groups: int, cumulative: int,
     tile_m: int, tile_n: int, tile_k: int, base_k: int, l1_stages: int, l0_stages: int, l0c_stages: int,
     swizzle: int, stagger: int, sum_stages: int, sum_piece: int, form: ConstExpr,
 ) -> None:  # fmt: skip
@@ -130,7 +130,7 @@ def ascmm_mixed_grouped(
     plain = make_tiling(m, n, k, tile_m, tile_n, tile_k, base_k, l1_stages, l0_stages, l0c_stages, band, 1, stagger, 0)
     tiling = derive(
         GroupRingTiling, plain, sum_stages=sum_stages, sum_piece=sum_piece, weight_stages=0, weight_piece=0,
-        groups=groups, cumulative=cumulative,
+        groups=groups, cumulative=cumulative, scale_type=scale_type,
     )  # fmt: skip
     x, weight, y = global_tensor(x_pointer), global_tensor(weight_pointer), global_tensor(y_pointer)
     bias, scale, token_scale = (

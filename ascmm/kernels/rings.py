@@ -15,7 +15,9 @@ from ascmm.kernels.cube import ceil_div, least
 from ascmm.runtime.frontend import extension
 from ascmm.search_spaces.pieces import UB_BYTES
 
-RingTiling: Any = extension(Tiling, "RingTiling", "sum_stages", "sum_piece", "weight_stages", "weight_piece")
+RingTiling: Any = extension(
+    Tiling, "RingTiling", "scale_type", "sum_stages", "sum_piece", "weight_stages", "weight_piece"
+)
 CUBE_AND_VECTORS = 2  # the mode of a cross-core flag: it comes from the cube core, or from both vector cores
 
 

@@ -83,7 +83,7 @@ W8A8 = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.mixed:plan",
-    revision="f252fb887afc",
+    revision="346f530905b1",
     unsupported=lambda problem, target: (
         None if problem.scaled_by_vectors else "w8a8 is for int8 with a token scale, or to bf16"
     ),
@@ -94,7 +94,7 @@ W8A8 = Family(
 W4A8 = replace(
     W8A8,
     name="w4a8",
-    revision="300957359940",
+    revision="d92eed51f563",
     knobs={**W8A8.knobs, **WEIGHT_KNOBS},
     unsupported=lambda problem, target: None if problem.weight_dtype == "int4" else "w4a8 is for int4 weights",
     variants=frozenset({"weight_dtype", "token_scale", "int8_to_bf16", "x_layout"}),

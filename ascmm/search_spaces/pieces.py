@@ -20,6 +20,7 @@ class SumBuffer(NamedTuple):
 
     sums: Number
     scales: Number
+    stored_scales: Number  # before they become fp32, if they are of another type
     spread: Number  # the token scales, a data block each
     token_scales: Number
     results: Number
@@ -39,10 +40,12 @@ class WeightBuffers(NamedTuple):
 def sum_buffer(rows: Number, columns: Number) -> SumBuffer:
     # Two sources are read at once only if they lie half of the banks apart.
     scales = _whole(rows * columns * 4, BANKS_BYTES) + BANKS_BYTES // 2
-    spread = scales + _whole(columns * 4, BANKS_BYTES)
+    stored_scales = scales + _whole(columns * 4, BANKS_BYTES)
+    spread = stored_scales + _whole(columns * 8, BANKS_BYTES)
     token_scales = spread + _whole(rows, 8) * BLOCK_BYTES
     results = token_scales + _whole(rows * 4, BLOCK_BYTES)
-    return SumBuffer(0, scales, spread, token_scales, results, _whole(results + rows * columns * 2, BANKS_BYTES))
+    size_bytes = _whole(results + rows * columns * 2, BANKS_BYTES)
+    return SumBuffer(0, scales, stored_scales, spread, token_scales, results, size_bytes)
 
 
 def weight_buffers(start: Number, lines: Number, length: Number) -> WeightBuffers:

@@ -31,7 +31,7 @@ def source(problem, **config):
 def syntax_errors(code):
     if not shutil.which("g++") and "CI" not in os.environ:
         pytest.skip("the syntax check needs g++")
-    command = ["g++", "-std=c++17", "-fsyntax-only", f"-I{INCLUDE}", "-x", "c++", "-"]
+    command = ["g++", "-std=c++17", "-fsyntax-only", "-Werror=narrowing", f"-I{INCLUDE}", "-x", "c++", "-"]
     result = subprocess.run(command, input=code, capture_output=True, text=True)
     return result.stderr if result.returncode else ""
 
@@ -65,6 +65,10 @@ def test_the_emitted_code_of_a_mixed_kernel_is_valid_cpp(fields):
 def test_the_syntax_check_sees_into_inline_fragments():
     code = source(Problem(64, 256, 1024, *DIRECT_FORMS[3]), family="direct")
     assert "Mmad" in syntax_errors(code.replace(".ReinterpretCast<bfloat16_t>()", "", 1))
+
+
+def test_the_syntax_check_refuses_narrowing_in_braces_as_clang_does():
+    assert "narrowing" in syntax_errors("void kernel(int count) { unsigned char padding{count}; }")
 
 
 def test_norm_and_mdl_are_different_kernels():

@@ -2,16 +2,21 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ascmm import Problem
 from ascmm.backends import sim
+from ascmm.runtime.layouts import scale_as
+from ascmm.runtime.tensors import to_numpy, torch_dtype
+from ascmm.schemes import SCALES
 from ascmm.search_spaces import IllegalConfig, default_config, hand_rule, resolve
 from tests.kernels.oracle import assert_close, assert_right, example
 from tests.kernels.strategies import TARGET, legal_configs, problems, routings
-from tests.kernels.test_variants import run_with
+from tests.kernels.test_variants import SMALL_TILES, run_with
 
 MIXED_FORMS = [
     {"out_dtype": "bf16", "layout": "kn_nz", "token_scale": True},
@@ -54,7 +59,30 @@ def test_running_totals_reach_the_vector_cores_too():
     problem = Problem(40, 40, 70, "int8", **MIXED_FORMS[3])
     inputs, expected = example(problem, [17, 0, 3, 11, 0])
     totals = inputs | {"counts": inputs["counts"].cumsum()}
-    assert_close(problem, run_with(problem, totals, "w8a8", cumulative=1), expected)
+    assert_close(problem, run_with(problem, totals, SMALL_TILES | {"family": "w8a8"}, cumulative=1), expected)
+
+
+@pytest.mark.parametrize("dtype", SCALES)
+@pytest.mark.parametrize("fields", [MIXED_FORMS[index] for index in (1, 3, 5)], ids=str)
+@settings(max_examples=3)
+@given(data=st.data())
+def test_column_scales_are_read_in_place_whatever_their_type(fields, dtype, data):
+    problem = replace(data.draw(problems("int8", **fields)), n=data.draw(st.sampled_from([289, 1, 37, 70])))
+    config = data.draw(legal_configs(problem, family_of(problem), blocks=2))
+    inputs, expected = example(problem, data.draw(routings(problem)))
+    generator = np.random.default_rng(0)
+    stored = torch.from_numpy(inputs["scale"] * generator.choice(np.float32([-1, 1]), inputs["scale"].shape))
+    if dtype == "uint64":  # with anything in the high half, and in the low bits that do not count
+        high = torch.from_numpy(generator.integers(-(2**31), 2**31, stored.shape))
+        high[..., ::3] = -1  # a NaN, if read as an fp32
+        stored = stored.view(torch.int32).long() & 2**32 - 1 | high << 32
+    else:
+        stored = stored.to(torch_dtype(dtype))
+    y = run_with(problem, inputs | {"scale": to_numpy(stored)}, config, scale_type=SCALES.index(dtype))
+    converted = scale_as(stored, torch.float32).numpy()
+    np.testing.assert_array_equal(y, run_with(problem, inputs | {"scale": converted}, config))
+    if problem.groups == 1:
+        assert_close(problem, y, expected / inputs["scale"] * converted)
 
 
 def test_the_fixpipe_keeps_the_scaling_that_it_can_do():

@@ -17,8 +17,8 @@ PINNED = {
     "direct": ("ed413f05a34c", "0ebc45944e69"),
     "norm": ("2cab9cf8fec5", "4f558c7b24d8"),
     "mdl": ("2cab9cf8fec5", "b63ecb129e13"),
-    "w8a8": ("f252fb887afc", "f252fb887afc"),
-    "w4a8": ("300957359940", "300957359940"),
+    "w8a8": ("346f530905b1", "346f530905b1"),
+    "w4a8": ("d92eed51f563", "d92eed51f563"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),

@@ -29,11 +29,12 @@ FORMS = [
 ]
 STACKS = {"groups": st.integers(2, 7), "batch": st.integers(2, 4)}
 GROUPED = Problem(40, 40, 70, groups=4)
+SMALL_TILES = {"family": "direct", "tile_m": 16, "blocks": 3}
 
 
-def run_with(problem, inputs, family="direct", **arguments):
+def run_with(problem, inputs, config=SMALL_TILES, **arguments):
     """With some of the launch's arguments replaced, as a torch op does."""
-    launch = runtime.plan(problem, TARGET, resolve(problem, TARGET, {"family": family, "tile_m": 16, "blocks": 3}))
+    launch = runtime.plan(problem, TARGET, resolve(problem, TARGET, config))
     y = np.zeros((problem.batch * problem.m, problem.n), NUMPY_DTYPES[problem.out_dtype])
     buffers = {name: Buffer(np.ascontiguousarray(array)) for name, array in (inputs | {"y": y}).items()}
     buffers |= {spec.name: simulator.workspace(spec.size_bytes) for spec in launch.workspaces}

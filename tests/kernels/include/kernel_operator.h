@@ -100,4 +100,12 @@ template <class T> void Brcb(const LocalTensor<T>&, const LocalTensor<T>&, uint8
 template <class T, bool isSetMask = true>
 void Mul(const LocalTensor<T>&, const LocalTensor<T>&, const LocalTensor<T>&, uint64_t mask, uint8_t repeats,
          const BinaryRepeatParams&);
+template <class T, bool isSetMask = true>
+void Duplicate(const LocalTensor<T>&, const T&, uint64_t mask[], uint8_t repeats, uint16_t blockStride, uint8_t repeatStride);
+template <class T, bool isSetMask = true>
+void PairReduceSum(const LocalTensor<T>&, const LocalTensor<T>&, int32_t repeats, int32_t mask, int32_t, int32_t, int32_t);
+template <class T, bool isSetMask = true>
+void ShiftLeft(const LocalTensor<T>&, const LocalTensor<T>&, const T&, const int32_t& count);
+template <class T, bool isSetMask = true>
+void ShiftRight(const LocalTensor<T>&, const LocalTensor<T>&, const T&, const int32_t& count);
 }  // namespace AscendC
