@@ -57,12 +57,12 @@ DIRECT = {"family": "direct", "tile_m": 128, "tile_n": 160, "tile_k": 192, "bloc
 NARROW = DIRECT | {"tile_m": 16, "tile_n": 128, "tile_k": 256, "blocks": 20}
 REGIONS = {"base_m": 64, "base_n": 128, "region_m": 128, "region_n": 256, "blocks": 4}
 PLAIN = {"family": "plain", "tile_m": 128, "tile_n": 256, "tile_k": 64}
-PIPELINE, PANELS, WALKS = (f"ascmm/kernels/{name}.py" for name in ("pipeline", "panels", "walks"))
+PIPELINE, PANELS, SCHEDULERS = (f"ascmm/kernels/{name}.py" for name in ("pipeline", "panels", "schedulers"))
 EXPERTS, HEADS = (256, 1536, 512), (200, 512, 128)  # for 24 experts, or heads; both are past the size of a whole run
 GROUPED, BATCHED = form("bf16", "", True, "kn", groups=24), form("bf16", "", False, "kn", batch=24)
 STACKED, SMALL_STACK = DIRECT | {"tile_m": 32, "tile_k": 96}, (70, 176, 112)
-DEEP_X = "fetch", "deep_x_panel"
-GROUP_WALK = ("group_rows", "first_unit_after", "locate_in_group", "count_units", "weight_line", "vector_start")
+DEEP_X = "fetch", "deep_l1_a"
+GROUP_WALK = ("group_rows", "locate_in_group", "count_units", "weight_offset", "vector_offset")
 DEQUANTISING, WIDENING, MIXED = (f"ascmm/kernels/{name}.py" for name in ("dequantising", "widening", "mixed"))
 W8A8 = DIRECT | {"family": "w8a8", "tile_m": 64, "sum_piece": 12}
 W4A8 = W8A8 | {"family": "w4a8", "weight_stages": 2, "weight_piece": 40}
@@ -72,7 +72,7 @@ SUBJECTS = {
     "direct": Subject(PIPELINE, DIRECT, form("fp16", "fp16", True), PREFILL, mutants=50),
     "direct-decode": Subject(PIPELINE, NARROW, form("int8", "fp16", True, "nz"), DECODE),
     "direct-split": Subject(PIPELINE, NARROW | {"split_k": 2}, form("bf16", "bf16", True, "kn"), DECODE),
-    "tiles": Subject(WALKS, DIRECT, form("fp16", "fp16", True), PREFILL),
+    "tiles": Subject(SCHEDULERS, DIRECT, form("fp16", "fp16", True), PREFILL),
     "buffers": Subject("ascmm/kernels/buffers.py", NARROW, form("int8", "fp16", True), DECODE),
     "cube": Subject("ascmm/kernels/cube.py", NARROW, form("fp16", "fp16", True, "nz"), DECODE),
     "kn_nz": Subject(PANELS, NARROW, form("int8", "fp16", True, "kn_nz"), DECODE),
@@ -80,13 +80,11 @@ SUBJECTS = {
     "km-int8": Subject(PANELS, DIRECT, form("int8", layout="kn", x_layout="km"), PREFILL),
     "km-fp32": Subject(PANELS, DIRECT, form("fp32", layout="kn", x_layout="km"), (500, 2048, 512)),
     "deep-x": Subject(PIPELINE, DIRECT | {"tile_k": 64, "x_tile_k": 192}, form("fp16"), PREFILL, functions=DEEP_X),
-    "grouped": Subject(PIPELINE, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=("run_groups",)),
-    "group-walk": Subject(WALKS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=GROUP_WALK),
-    "batched": Subject(WALKS, STACKED, BATCHED, HEADS, SMALL_STACK),
+    "grouped": Subject(SCHEDULERS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=("run",)),
+    "group-walk": Subject(SCHEDULERS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=GROUP_WALK),
+    "batched": Subject(SCHEDULERS, STACKED, BATCHED, HEADS, SMALL_STACK),
     "w8a8": Subject(DEQUANTISING, W8A8, DYNAMIC, LAYER),
-    "w8a8-grouped": Subject(
-        MIXED, STACKED | W8A8, DYNAMIC | {"groups": 12}, EXPERTS, SMALL_STACK, 15, ("serve_groups",)
-    ),
+    "w8a8-grouped": Subject(SCHEDULERS, STACKED | W8A8, DYNAMIC | {"groups": 12}, EXPERTS, SMALL_STACK, 15, ("run",)),
     "w4a8": Subject(WIDENING, W4A8, form("int8", "fp16", **INT4), LAYER),
     "w4a8-kn": Subject(MIXED, W4A8, DYNAMIC | INT4 | {"layout": "kn", "x_layout": "km"}, LAYER),
     "rings": Subject("ascmm/kernels/rings.py", W4A8, DYNAMIC | INT4 | {"layout": "nk"}, LAYER, mutants=15),
@@ -105,7 +103,6 @@ SUBJECTS |= {
 ROOT, TARGET = Path(__file__).parents[1], make_target()
 HOST_FUNCTIONS = {
     "plan",
-    "_rings",
     "fill_tiling",
     "rules",
     "unsupported",
@@ -115,7 +112,7 @@ HOST_FUNCTIONS = {
     "tune_and_check",
     "main",
 }
-FLAG_CALLS = {"set_flag", "wait_flag", "pipe_barrier", "open", "claim", "publish", "receive"}
+FLAG_CALLS = {"set_flag", "wait_flag", "pipe_barrier", "set_empty", "wait_empty", "set_full", "wait_full"}
 FLAG_CALLS |= {"cross_core_set_flag", "cross_core_wait_flag"}
 ARITHMETIC = {ast.Add: "-", ast.Sub: "+", ast.Mult: "+", ast.FloorDiv: "%", ast.Mod: "//"}
 COMPARISONS = {ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">", ast.Eq: "!=", ast.NotEq: "=="}
@@ -327,7 +324,7 @@ def look_alikes(function):
                 groups[node] = set(map(ast.unparse, names))
             case ast.arg(name, annotation) if annotation:
                 groups[ast.unparse(annotation)].add(name)
-            case ast.Attribute(ast.Name("tile" | "tiling" as record), field):
+            case ast.Attribute(ast.Name("tile" | "piece" | "tiling" | "ub" as record), field):
                 groups[record].add(field)
     alike = defaultdict(set)
     for name, other in chain.from_iterable(permutations(group, 2) for group in groups.values()):

@@ -4,162 +4,144 @@ The cube core puts each tile into a ring. Each vector core takes half of its row
 time, while the cube works on the next tile.
 """
 
+from collections.abc import Callable
+
 import asc
-from asc import ConstExpr, GlobalTensor, HardEvent, LocalTensor, PipeID
+from asc import GlobalTensor, HardEvent, LocalTensor, PipeID, RoundMode
 
 from ascmm.kernels import cube, rings
-from ascmm.kernels.buffers import Handover
-from ascmm.kernels.cube import ceil_div, least, padded
-from ascmm.kernels.rings import SUM_RING, RingTiling
-from ascmm.kernels.walks import Tile, wide
+from ascmm.kernels.arguments import CompileOptions, GlobalTensors, Tiling, ceil_div, least, padded, wide
+from ascmm.kernels.buffers import BufferFlags
+from ascmm.kernels.rings import SUM_RING, in_ub
+from ascmm.kernels.schedulers import WorkTile
+from ascmm.runtime.frontend import inlined
 from ascmm.schemes import SCALES
-from ascmm.search_spaces.pieces import SUM_BUFFERS, sum_buffer, sum_pitch
+from ascmm.search_spaces.mixed import SUM_BUFFERS, SumBuffer, sum_buffer, sum_pitch
 
 CAST_TO_BF16 = "AscendC::Cast($0.ReinterpretCast<bfloat16_t>(), $1, AscendC::RoundMode::CAST_RINT, $2)"
 CAST_FROM_BF16 = "AscendC::Cast($0, $1.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, $2)"
 FP32, BF16, FP16, PACKED = map(SCALES.index, ("fp32", "bf16", "fp16", "uint64"))  # the values of `scale_type`
+LANES, BLOCK_LANES = 64, 8  # the fp32 values of a repeat, and of a data block
 ODD_LANES = 0xAAAA_AAAA_AAAA_AAAA
 DROPPED_BITS = 13  # the fixpipe ignores these low bits of a packed scale, so we do too
-LANES, BLOCK_LANES = 64, 8  # the fp32 values of a repeat, and of a data block
 
-INPUTS = Handover(HardEvent.MTE2_V, HardEvent.V_MTE2)
-RESULTS = Handover(HardEvent.V_MTE3, HardEvent.MTE3_V)
+UB_SUMS = BufferFlags(HardEvent.MTE2_V, HardEvent.V_MTE2)  # with their scales
+UB_RESULTS = BufferFlags(HardEvent.V_MTE3, HardEvent.MTE3_V)
 
 
-@asc.jit
+@inlined
 def write_to_ring(
-    tiling: RingTiling,
-    tile: Tile,
-    ring: GlobalTensor,
-    sums: LocalTensor,
-    scales: LocalTensor,
-    turn: int,
-    form: ConstExpr,
+    tiling: Tiling, gm: GlobalTensors, tile: WorkTile, l0_c: LocalTensor, turn: int, options: CompileOptions
 ) -> None:
     """The cube core's part, as a pipeline's `write_tile`."""
     pitch = sum_pitch(tiling.tile_n)
-    stage = rings.stage_of(ring, asc.get_block_idx(), turn, tiling.sum_stages, tiling.tile_m * pitch)
-    SUM_RING.claim()
-    cube.fixpipe(stage, sums, scales, tile.rows, tile.columns, pitch, form)
-    SUM_RING.publish()
+    stage = rings.stage_of(gm.sum_ring, asc.get_block_idx(), turn, tiling.sum_stages, tiling.tile_m * pitch)
+    SUM_RING.wait_empty()
+    cube.fixpipe(stage, l0_c, None, tile.rows, tile.columns, pitch, options)
+    SUM_RING.set_full()
 
 
-@asc.jit
-def open_sum_buffers() -> None:
+def for_each_buffer(action: Callable[[BufferFlags, int], None]) -> None:
     for buffer in range(SUM_BUFFERS):
-        INPUTS.open(buffer)
-        RESULTS.open(buffer)
+        action(UB_SUMS, buffer)
+        action(UB_RESULTS, buffer)
 
 
-@asc.jit
-def claim_sum_buffers() -> None:
-    for buffer in range(SUM_BUFFERS):
-        INPUTS.claim(buffer)
-        RESULTS.claim(buffer)
-
-
-@asc.jit
-def dequantise(
-    tiling: RingTiling, tile: Tile, ring: GlobalTensor, scale: GlobalTensor, token_scale: GlobalTensor, y: GlobalTensor,
-    turn: int, form: ConstExpr,
-) -> None:  # fmt: skip
+@inlined
+def dequantise(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, turn: int, options: CompileOptions) -> None:
     """A vector core's half of the block's tile number `turn`."""
     top, height = rings.own_half(tile.rows)
-    pitch = sum_pitch(tiling.tile_n)
-    stage = rings.stage_of(ring, rings.vector_block(), turn, tiling.sum_stages, tiling.tile_m * pitch)
-    pieces = ceil_div(height, tiling.sum_piece)
+    pitch, pieces = sum_pitch(tiling.tile_n), ceil_div(height, tiling.sum_piece)
+    stage = rings.stage_of(gm.sum_ring, rings.vector_block(), turn, tiling.sum_stages, tiling.tile_m * pitch)
     first_buffer = turn * pieces % SUM_BUFFERS
-    SUM_RING.receive()
-    for piece in range(pieces):
-        row, buffer = top + piece * tiling.sum_piece, (first_buffer + piece) % SUM_BUFFERS
-        rows = least(tiling.sum_piece, top + height - row)
-        scales = scale[wide(form.walk.vector_start(tiling, tile)) * scale_bytes(tiling)]
-        load_piece(tiling, stage[row * pitch], scales, token_scale[tile.row + row], rows, tile.columns, buffer, form)
-        scale_piece(tiling, rows, tile.columns, buffer, form)
-        store_piece(tiling, y[form.walk.y_start(tiling, tile) + row * tiling.n], rows, tile.columns, buffer, form)
-    SUM_RING.open()
+    SUM_RING.wait_full()
+    for index in range(pieces):
+        row, buffer = top + index * tiling.sum_piece, (first_buffer + index) % SUM_BUFFERS
+        piece = tile._replace(row=tile.row + row, rows=least(tiling.sum_piece, top + height - row))
+        ub = sum_buffer(tiling.sum_piece, tiling.tile_n, buffer)
+        UB_SUMS.wait_empty(buffer)
+        load_piece(tiling, gm, piece, stage[row * pitch], ub, options)
+        UB_SUMS.set_full(buffer)
+
+        UB_SUMS.wait_full(buffer)
+        scale_piece(tiling, piece, ub, options)
+        UB_RESULTS.wait_empty(buffer)
+        round_piece(piece, ub, options)
+        UB_SUMS.set_empty(buffer)
+        UB_RESULTS.set_full(buffer)
+
+        UB_RESULTS.wait_full(buffer)
+        sizes = asc.DataCopyExtParams(piece.rows, 2 * piece.columns, 0, 2 * (tiling.n - piece.columns), 0)
+        asc.data_copy_pad(gm.y[options.scheduler.y_offset(tiling, piece)], in_ub(asc.float16, ub.results), sizes)
+        UB_RESULTS.set_empty(buffer)
+    SUM_RING.set_empty()
 
 
-@asc.jit
+@inlined
 def load_piece(
-    tiling: RingTiling, sums: GlobalTensor, scales: GlobalTensor, token_scales: GlobalTensor, rows: int, columns: int,
-    buffer: int, form: ConstExpr,
-) -> None:  # fmt: skip
+    tiling: Tiling, gm: GlobalTensors, piece: WorkTile, sums: GlobalTensor, ub: SumBuffer, options: CompileOptions
+) -> None:
     """In UB a row is padded to 16 values, so that the results' rows start on data blocks too."""
-    blocks, gap = padded(columns) // BLOCK_LANES, (sum_pitch(tiling.tile_n) - padded(columns)) // BLOCK_LANES
-    INPUTS.claim(buffer)
-    asc.data_copy(_part(tiling, buffer, "sums", asc.int32), sums, asc.DataCopyParams(rows, blocks, gap, 0))
-    layout = sum_buffer(tiling.sum_piece, tiling.tile_n)
-    address = buffer * layout.size_bytes + (layout.scales if tiling.scale_type == FP32 else layout.stored_scales)
-    rings.load_rows(rings.in_ub(asc.int8, address), scales, 1, scale_bytes(tiling) * columns)
-    if form.token_scale:
-        rings.load_rows(_part(tiling, buffer, "token_scales"), token_scales, 1, 4 * rows)
-    INPUTS.publish(buffer)
+    blocks = padded(piece.columns) // BLOCK_LANES
+    gap = sum_pitch(tiling.tile_n) // BLOCK_LANES - blocks
+    asc.data_copy(in_ub(asc.int32, ub.sums), sums, asc.DataCopyParams(piece.rows, blocks, gap, 0))
+
+    scale_bytes = 4 if tiling.scale_type == FP32 else 8 if tiling.scale_type == PACKED else 2
+    target = in_ub(asc.int8, ub.scales if tiling.scale_type == FP32 else ub.stored_scales)
+    source = gm.scale[wide(options.scheduler.vector_offset(tiling, piece)) * scale_bytes]
+    rings.load_rows(target, source, 1, scale_bytes * piece.columns)
+    if options.token_scale:
+        rings.load_rows(in_ub(asc.float32, ub.token_scales), gm.token_scale[piece.row], 1, 4 * piece.rows)
 
 
-@asc.jit
-def scale_piece(tiling: RingTiling, rows: int, columns: int, buffer: int, form: ConstExpr) -> None:
-    """In place. Each multiplication takes 64 columns, with one repeat for each row."""
-    values, scales = _part(tiling, buffer, "sums"), _part(tiling, buffer, "scales")
-    spread, stride = _part(tiling, buffer, "spread"), padded(columns) // BLOCK_LANES
-    INPUTS.receive(buffer)
-    asc.cast(values, _part(tiling, buffer, "sums", asc.int32), asc.RoundMode.CAST_RINT, count=rows * padded(columns))
-    convert_scales(tiling, columns, buffer)
-    if form.token_scale:  # each row's scale comes to fill a data block
-        asc.brcb(spread, _part(tiling, buffer, "token_scales"), ceil_div(rows, BLOCK_LANES), asc.BrcbRepeatParams(1, 8))
+@inlined
+def scale_piece(tiling: Tiling, piece: WorkTile, ub: SumBuffer, options: CompileOptions) -> None:
+    """In place, to fp32. Each multiplication takes 64 columns, with one repeat for each row."""
+    values, scales, spread = in_ub(asc.float32, ub.sums), in_ub(asc.float32, ub.scales), in_ub(asc.float32, ub.spread)
+    rows, columns, stride = piece.rows, piece.columns, padded(piece.columns) // BLOCK_LANES
+    asc.cast(values, in_ub(asc.int32, ub.sums), RoundMode.CAST_RINT, count=rows * padded(columns))
+    convert_scales(tiling.scale_type, columns, ub)
+    if options.token_scale:  # each row's scale comes to fill a data block
+        asc.brcb(spread, in_ub(asc.float32, ub.token_scales), ceil_div(rows, BLOCK_LANES), asc.BrcbRepeatParams(1, 8))
     asc.pipe_barrier(PipeID.PIPE_V)
     for left in range(0, columns, LANES):
-        by_column = asc.BinaryRepeatParams(1, 1, 1, stride, stride, 0)
+        by_column = asc.BinaryRepeatParams(dst_rep_stride=stride, src0_rep_stride=stride, src1_rep_stride=0)
         asc.mul(values[left], values[left], scales[left], least(LANES, columns - left), rows, by_column)
     asc.pipe_barrier(PipeID.PIPE_V)
-    if form.token_scale:
-        for strip in range(0, columns, LANES):
-            by_row = asc.BinaryRepeatParams(1, 1, 0, stride, stride, 1)
-            asc.mul(values[strip], values[strip], spread, least(LANES, columns - strip), rows, by_row)
+    if options.token_scale:
+        for left in range(0, columns, LANES):
+            by_row = asc.BinaryRepeatParams(
+                src1_blk_stride=0, dst_rep_stride=stride, src0_rep_stride=stride, src1_rep_stride=1
+            )
+            asc.mul(values[left], values[left], spread, least(LANES, columns - left), rows, by_row)
         asc.pipe_barrier(PipeID.PIPE_V)
 
 
-@asc.jit
-def scale_bytes(tiling: RingTiling) -> int:
-    return 4 if tiling.scale_type == FP32 else 8 if tiling.scale_type == PACKED else 2
-
-
-@asc.jit
-def convert_scales(tiling: RingTiling, columns: int, buffer: int) -> None:
+@inlined
+def convert_scales(scale_type: int, columns: int, ub: SumBuffer) -> None:
     """Make fp32 of column scales that are stored in another type."""
-    scales, halves = _part(tiling, buffer, "scales"), _part(tiling, buffer, "stored_scales", asc.float16)
-    if tiling.scale_type == BF16:
+    scales, halves = in_ub(asc.float32, ub.scales), in_ub(asc.float16, ub.stored_scales)
+    if scale_type == BF16:
         asc.inline(CAST_FROM_BF16, (scales, halves, columns))
-    elif tiling.scale_type == FP16:
-        asc.cast(scales, halves, asc.RoundMode.CAST_NONE, count=columns)
-    elif tiling.scale_type == PACKED:
+    elif scale_type == FP16:
+        asc.cast(scales, halves, RoundMode.CAST_NONE, count=columns)
+    elif scale_type == PACKED:
         # A cast from int64 would saturate. So clear each high half, and add it to its low half as an fp32.
-        pairs, bits = _part(tiling, buffer, "stored_scales"), _part(tiling, buffer, "scales", asc.uint32)
+        pairs, bits = in_ub(asc.float32, ub.stored_scales), in_ub(asc.uint32, ub.scales)
         repeats = ceil_div(2 * columns, LANES)
-        asc.duplicate(pairs, 0.0, [ODD_LANES, 0], repeats, 1, 8)
+        asc.duplicate(pairs, 0.0, [ODD_LANES, 0], repeats, dst_block_stride=1, dst_repeat_stride=8)
         asc.pipe_barrier(PipeID.PIPE_V)
-        asc.pair_reduce_sum(scales, pairs, repeats, LANES, 1, 1, 8)
+        asc.pair_reduce_sum(scales, pairs, repeats, LANES, dst_rep_stride=1, src_blk_stride=1, src_rep_stride=8)
         asc.pipe_barrier(PipeID.PIPE_V)
         asc.shift_right(bits, bits, DROPPED_BITS, count=columns)
         asc.pipe_barrier(PipeID.PIPE_V)
         asc.shift_left(bits, bits, DROPPED_BITS, count=columns)
 
 
-@asc.jit
-def store_piece(tiling: RingTiling, y: GlobalTensor, rows: int, columns: int, buffer: int, form: ConstExpr) -> None:
-    values, results = _part(tiling, buffer, "sums"), _part(tiling, buffer, "results", asc.float16)
-    RESULTS.claim(buffer)
-    if form.result_dtype == "bf16":
-        asc.inline(CAST_TO_BF16, (results, values, rows * padded(columns)))
+@inlined
+def round_piece(piece: WorkTile, ub: SumBuffer, options: CompileOptions) -> None:
+    values, results = in_ub(asc.float32, ub.sums), in_ub(asc.float16, ub.results)
+    if options.out_dtype == "bf16":
+        asc.inline(CAST_TO_BF16, (results, values, piece.rows * padded(piece.columns)))
     else:
-        asc.cast(results, values, asc.RoundMode.CAST_RINT, count=rows * padded(columns))
-    INPUTS.open(buffer)
-    RESULTS.publish(buffer)
-    RESULTS.receive(buffer)
-    asc.data_copy_pad(y, results, asc.DataCopyExtParams(rows, 2 * columns, 0, 2 * (tiling.n - columns), 0))
-    RESULTS.open(buffer)
-
-
-def _part(tiling: RingTiling, buffer: int, name: str, dtype: asc.DataType = asc.float32) -> LocalTensor:
-    layout = sum_buffer(tiling.sum_piece, tiling.tile_n)
-    return rings.in_ub(dtype, buffer * layout.size_bytes + getattr(layout, name))
+        asc.cast(results, values, RoundMode.CAST_RINT, count=piece.rows * padded(piece.columns))

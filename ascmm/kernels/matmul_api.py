@@ -4,23 +4,24 @@ from dataclasses import dataclass
 from typing import Any
 
 import asc
+from asc import GlobalAddress
 from asc.runtime.config import KernelType
 
 from ascmm.hardware import Target
-from ascmm.kernels.cube import LARGEST_STRIDE, Form, ceil_div, global_tensor, least
+from ascmm.kernels.arguments import CompileOptions, ceil_div, global_tensors, least
+from ascmm.kernels.cube import LARGEST_STRIDE
+from ascmm.kernels.direct import pointers
 from ascmm.records import Config, Problem
-from ascmm.runtime import Launch, Pointer
+from ascmm.runtime import Launch
 from ascmm.runtime.frontend import ASC_DTYPES
 from ascmm.search_spaces.sizes import SUM_BYTES, column_vector_bytes
 
 
-@dataclass(frozen=True)
-class ApiOptions:
+@dataclass(frozen=True, kw_only=True)
+class ApiOptions(CompileOptions):
     """What the API takes as C++ template arguments. Each new value costs a compile."""
 
-    form: Form
     mdl: bool
-    unit_flag: bool
     k_reorder: bool
     long_rows: bool
     static_sizes: tuple[int, ...]  # base M, N and K, then the region's; empty for a run-time tiling
@@ -33,23 +34,19 @@ class ApiOptions:
 def plan(problem: Problem, target: Target, config: Config) -> Launch:
     tiling = fill_tiling(problem, config)
     sizes = ("base_m", "base_n", "base_k", "single_core_m", "single_core_n", "single_core_k")
-    template = ApiOptions(
-        Form(problem.dtype, problem.out_dtype, problem.layout, problem.bias),
+    options = ApiOptions(
+        problem.scheme,
+        problem.out_dtype,
+        problem.layout,
+        problem.bias,
         mdl=config.family == "mdl",
         unit_flag=bool(config["unit_flag"]),
         k_reorder=bool(config.get("k_reorder")),
         long_rows=max(problem.k, problem.n if problem.layout == "kn" else 0) > LARGEST_STRIDE,
         static_sizes=tuple(getattr(tiling, name) for name in sizes) if config["static"] else (),
     )
-    arguments = {
-        "x_pointer": Pointer("x", problem.dtype),
-        "weight_pointer": Pointer("weight", problem.dtype),
-        "bias_pointer": Pointer("bias", problem.bias_dtype),
-        "scale_pointer": Pointer("scale", "uint64"),
-        "y_pointer": Pointer("y", problem.out_dtype),
-        "tiling": tiling,
-        "template": template,
-    }
+    types = {"x": problem.dtype, "weight": problem.dtype, "y": problem.out_dtype, "bias": problem.bias_dtype}
+    arguments = {**pointers(**types, scale="uint64"), "tiling": tiling, "options": options}
     return Launch(ascmm_matmul_api, config["blocks"], arguments)
 
 
@@ -78,52 +75,45 @@ def fill_tiling(problem: Problem, config: Config) -> Any:
     )
 
 
-def new_matmul(template: ApiOptions) -> Any:
+def new_matmul(options: ApiOptions) -> Any:
     def in_gm(dtype: str, packed: bool = False, transposed: bool = False) -> Any:
         layout = asc.CubeFormat.NZ if packed else asc.CubeFormat.ND
         return asc.adv.MatmulType(asc.TPosition.GM, layout, ASC_DTYPES[dtype], transposed)
 
-    form = template.form
     sizes = ("basic_m", "basic_n", "basic_k", "single_core_m", "single_core_n", "single_core_k")
     # Built here because PyAsc's `get_mm_config` and `get_mdl_config` give NORM whatever they are asked for.
     config = asc.adv.MatmulConfig(
-        do_norm=not template.mdl,
-        do_multi_data_load=template.mdl,
-        en_unit_flag=template.unit_flag,
-        enable_kdim_reorder_load=template.k_reorder,
-        intrinsics_check=template.long_rows,
-        **dict(zip(sizes, template.static_sizes, strict=False)),
+        do_norm=not options.mdl,
+        do_multi_data_load=options.mdl,
+        en_unit_flag=options.unit_flag,
+        enable_kdim_reorder_load=options.k_reorder,
+        intrinsics_check=options.long_rows,
+        **dict(zip(sizes, options.static_sizes, strict=False)),
     )
     return asc.adv.Matmul(
-        a=in_gm(form.dtype),
-        b=in_gm(form.dtype, packed=form.layout == "nz", transposed=form.layout != "kn"),
-        c=in_gm(form.out_dtype),
-        bias=in_gm("int32" if form.dtype == "int8" else form.dtype),
+        a=in_gm(options.scheme.x),
+        b=in_gm(options.scheme.x, packed=options.layout == "nz", transposed=options.layout != "kn"),
+        c=in_gm(options.out_dtype),
+        bias=in_gm(options.scheme.bias),
         matmul_config=config,
     )
 
 
-def column_stride(k: Any, form: Form) -> Any:
+def column_stride(k: Any, options: ApiOptions) -> Any:
     """The weight's elements from one output column to the next."""
-    return {"nk": k, "kn": 1, "nz": form.group}[form.layout]
+    return {"nk": k, "kn": 1, "nz": options.c0}[options.layout]
 
 
 @asc.jit(kernel_type=KernelType.AIC_ONLY, matmul_cube_only=True)
 def ascmm_matmul_api(
-    x_pointer: asc.GlobalAddress,
-    weight_pointer: asc.GlobalAddress,
-    bias_pointer: asc.GlobalAddress,
-    scale_pointer: asc.GlobalAddress,
-    y_pointer: asc.GlobalAddress,
-    tiling: asc.adv.TCubeTiling,
-    template: asc.ConstExpr,
-) -> None:
-    x, weight, y = global_tensor(x_pointer), global_tensor(weight_pointer), global_tensor(y_pointer)
-    bias, scale = global_tensor(bias_pointer), global_tensor(scale_pointer)
+    x_pointer: GlobalAddress, weight_pointer: GlobalAddress, y_pointer: GlobalAddress, bias_pointer: GlobalAddress,
+    scale_pointer: GlobalAddress, tiling: asc.adv.TCubeTiling, options: asc.ConstExpr,
+) -> None:  # fmt: skip
+    gm = global_tensors(x_pointer, weight_pointer, y_pointer, bias_pointer, scale_pointer)
     m, n, k, region_m, region_n = tiling.m, tiling.n, tiling.k_a, tiling.single_core_m, tiling.single_core_n
-    pipe, matmul = asc.TPipe(), new_matmul(template)
+    pipe, matmul = asc.TPipe(), new_matmul(options)
     # A cube-only kernel never touches the workspace, so any pointer serves.
-    if template.static:
+    if options.static:
         asc.adv.register_matmul(pipe, y_pointer, matmul)
         matmul.set_org_shape(m, n, k)
     else:
@@ -133,11 +123,11 @@ def ascmm_matmul_api(
     for region in range(asc.get_block_idx(), down * ceil_div(n, region_n), asc.get_block_num()):
         row, column = region % down * region_m, region // down * region_n
         matmul.set_tail(least(region_m, m - row), least(region_n, n - column), k)
-        matmul.set_tensor_a(x[row * k], False)
-        matmul.set_tensor_b(weight[column * column_stride(k, template.form)], template.form.layout != "kn")
-        if template.form.bias:
-            matmul.set_bias(bias[column])
-        if template.form.scaled:
-            matmul.set_quant_vector(scale[column])
-        matmul.iterate_all(y[row * n + column])
+        matmul.set_tensor_a(gm.x[row * k], False)
+        matmul.set_tensor_b(gm.weight[column * column_stride(k, options)], options.layout != "kn")
+        if options.bias:
+            matmul.set_bias(gm.bias[column])
+        if options.fixpipe_scales:
+            matmul.set_quant_vector(gm.scale[column])
+        matmul.iterate_all(gm.y[row * n + column])
     matmul.end()

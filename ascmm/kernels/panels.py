@@ -5,128 +5,112 @@ in L1, and is transposed on its way to L0: in fractals if it has 16 bits, and ot
 """
 
 import asc
-from asc import ConstExpr, GlobalTensor, LocalTensor
+from asc import GlobalTensor, LocalTensor
 
-from ascmm.kernels import buffers, cube
-from ascmm.kernels.buffers import BLOCKS, Tiling
-from ascmm.kernels.cube import ceil_div, least, padded
-from ascmm.kernels.walks import Tile, wide
+from ascmm.kernels import cube
+from ascmm.kernels.arguments import CompileOptions, GlobalTensors, Tiling, ceil_div, least, padded, wide
+from ascmm.kernels.schedulers import WorkTile
+from ascmm.runtime.frontend import inlined
 
 
-@asc.jit
+@inlined
 def copy_x(
-    tiling: Tiling, tile: Tile, panel: LocalTensor, x: GlobalTensor, k: int, depth: int, form: ConstExpr
+    tiling: Tiling, gm: GlobalTensors, tile: WorkTile, l1_a: LocalTensor, k: int, depth: int, options: CompileOptions
 ) -> None:
-    walk = form.walk
-    if form.x_layout == "mk":
-        height, source = padded(tile.rows), x[walk.x_line(tiling, tile, tile.row, form) + k]
-        cube.copy_rows(panel, height, source, tile.rows, depth, walk.x_pitch(tiling, form), form)
+    scheduler, pitch = options.scheduler, options.scheduler.x_pitch(tiling, options)
+    if options.x_layout == "mk":
+        source = gm.x[scheduler.x_offset(tiling, tile, tile.row, options) + k]
+        cube.copy_rows(l1_a, padded(tile.rows), source, tile.rows, depth, pitch, options.c0)
     else:
-        source, pitch = x[walk.x_line(tiling, tile, k, form) + tile.row], walk.x_pitch(tiling, form)
-        if (pitch == form.group and tile.rows == form.group) and form.element_bytes < 4:
-            asc.data_copy(panel, source, asc.DataCopyParams(1, depth, 0, 0))  # it is one column group already
+        source = gm.x[scheduler.x_offset(tiling, tile, k, options) + tile.row]
+        if (pitch == options.c0 and tile.rows == options.c0) and options.element_bytes < 4:
+            asc.data_copy(l1_a, source, asc.DataCopyParams(1, depth, 0, 0))  # it is one column group already
         else:
-            copy_down_k(panel, tiling.tile_k, source, depth, tile.rows, pitch, form)
+            copy_down_k(l1_a, tiling.tile_k, source, depth, tile.rows, pitch, options)
 
 
-@asc.jit
+@inlined
 def copy_weight(
-    tiling: Tiling, tile: Tile, panel: LocalTensor, weight: GlobalTensor, k: int, depth: int, turn: int, form: ConstExpr
-) -> None:
-    walk, width = form.walk, padded(tile.columns)
-    if form.layout == "nk":
-        source = weight[walk.weight_line(tiling, tile, tile.column, form) + k]
-        cube.copy_rows(panel, width, source, tile.columns, depth, walk.weight_pitch(tiling, form), form)
-    elif form.layout == "kn":
-        height, source = tiling.tile_k, weight[walk.weight_line(tiling, tile, k, form) + tile.column]
-        copy_down_k(panel, height, source, depth, tile.columns, walk.weight_pitch(tiling, form), form)
-    elif form.layout == "nz":
-        source = weight[walk.weight_line(tiling, tile, k, form) + tile.column * form.group]
-        groups = ceil_div(depth, form.group)
-        cube.copy_groups(panel, width, source, width, groups, walk.weight_pitch(tiling, form), form)
+    tiling: Tiling, gm: GlobalTensors, tile: WorkTile, l1_b: LocalTensor, k: int, depth: int, number: int,
+    options: CompileOptions,
+) -> None:  # fmt: skip
+    """`number` counts the core's earlier panels, for kernels that take them from a ring. It assumes no `split_k`."""
+    scheduler, pitch = options.scheduler, options.scheduler.weight_pitch(tiling, options)
+    width, c0 = padded(tile.columns), options.c0
+    if options.layout == "nk":
+        source = gm.weight[scheduler.weight_offset(tiling, tile, tile.column, options) + k]
+        cube.copy_rows(l1_b, width, source, tile.columns, depth, pitch, c0)
+    elif options.layout == "kn":
+        source = gm.weight[scheduler.weight_offset(tiling, tile, k, options) + tile.column]
+        copy_down_k(l1_b, tiling.tile_k, source, depth, tile.columns, pitch, options)
+    elif options.layout == "nz":
+        source = gm.weight[scheduler.weight_offset(tiling, tile, k, options) + tile.column * c0]
+        cube.copy_groups(l1_b, width, source, width, ceil_div(depth, c0), pitch, c0)
     else:
-        source = weight[walk.weight_line(tiling, tile, tile.column, form) + k * form.group]
-        groups = ceil_div(tile.columns, form.group)
-        cube.copy_groups(panel, tiling.tile_k, source, depth, groups, walk.weight_pitch(tiling, form), form)
+        source = gm.weight[scheduler.weight_offset(tiling, tile, tile.column, options) + k * c0]
+        cube.copy_groups(l1_b, tiling.tile_k, source, depth, ceil_div(tile.columns, c0), pitch, c0)
 
 
-@asc.jit
+@inlined
 def copy_down_k(
-    panel: LocalTensor, height: int, source: GlobalTensor, depth: int, width: int, pitch: int, form: ConstExpr
+    l1: LocalTensor, height: int, source: GlobalTensor, depth: int, width: int, pitch: int, options: CompileOptions
 ) -> None:
     """Copy a row-major [depth, width] matrix. In fp32 a square's fractals lie side by side, so 16 rows go at a time."""
-    if form.element_bytes < 4:
-        cube.copy_rows(panel, height, source, depth, width, pitch, form)
+    if options.element_bytes < 4:
+        cube.copy_rows(l1, height, source, depth, width, pitch, options.c0)
     else:
         for row in range(0, depth, 16):
             band = source[wide(row) * pitch]
-            cube.copy_rows(panel[row * padded(width)], 16, band, least(16, depth - row), width, pitch, form)
+            cube.copy_rows(l1[row * padded(width)], 16, band, least(16, depth - row), width, pitch, options.c0)
 
 
-@asc.jit
-def load_blocks(
-    tiling: Tiling,
-    tile: Tile,
-    x_panel: LocalTensor,
-    panel: LocalTensor,
-    k: int,
-    depth: int,
-    stage: int,
-    form: ConstExpr,
+@inlined
+def load_a(
+    tiling: Tiling, tile: WorkTile, l0_a: LocalTensor, l1_a: LocalTensor, k: int, depth: int, options: CompileOptions
 ) -> None:
-    """Move `depth` of K from both panels to L0, packed at the tile's own size, as Mmad will read them."""
-    a, b = buffers.x_block(tiling, stage, form), buffers.weight_block(tiling, stage, form)
-    down, across, groups = ceil_div(tile.rows, 16), ceil_div(tile.columns, 16), ceil_div(depth, form.group)
-    BLOCKS.claim(stage)
-    load_x(tiling, a, x_panel, k, down, groups, form)
-    load_weight(tiling, b, panel, k, across, groups, form)
-    BLOCKS.publish(stage)
+    """L0A comes to hold `down` rows of fractals, each with `groups` of them along K, with no gap."""
+    down, groups = ceil_div(tile.rows, 16), ceil_div(depth, options.c0)
+    step = 2 if (options.x_layout, options.element_bytes) == ("km", 1) else 1  # a square of bytes is two rows high
+    for row in range(0, down, step):
+        target = l0_a[row * groups * options.fractal]
+        if options.x_layout == "mk":
+            cube.load_fractals(target, l1_a[k * down * 16 + row * options.fractal], groups, down)
+        elif options.element_bytes == 2:
+            cube.load_fractals(target, l1_a[(row * tiling.tile_k + k) * 16], groups, 1, transpose=True)
+        elif options.element_bytes == 1:
+            cube.load_squares(target, l1_a[row * 16 * tiling.tile_k + k * 32], groups, stride=1, step=1, apart=groups)
+        else:
+            source = l1_a[(k * down + row * 16) * 16]
+            cube.load_squares(target, source, ceil_div(groups, 2), stride=down, step=2, apart=1)
+            wait_for_spill(groups)
 
 
-@asc.jit
-def load_x(tiling: Tiling, a: LocalTensor, panel: LocalTensor, k: int, down: int, groups: int, form: ConstExpr) -> None:
-    """L0A holds `down` rows of fractals, each with `groups` of them along K."""
-    if form.x_layout == "mk":
-        for row in range(down):
-            cube.load_fractals(a[row * groups * form.fractal], panel[k * down * 16 + row * form.fractal], groups, down)
-    elif form.element_bytes == 2:
-        for row in range(down):
-            cube.load_fractals(a[row * groups * form.fractal], panel[(row * tiling.tile_k + k) * 16], groups, 1, True)
-    elif form.element_bytes == 1:
-        for row in range(0, down, 2):
-            source = panel[row * 16 * tiling.tile_k + k * 32]
-            cube.load_squares(a[row * groups * form.fractal], source, groups, 1, 1, groups)
-    else:
-        for row in range(down):
-            source = panel[(k * down + row * 16) * 16]
-            cube.load_squares(a[row * groups * form.fractal], source, ceil_div(groups, 2), down, 2, 1)
-            settle_spill(groups)
-
-
-@asc.jit
-def load_weight(
-    tiling: Tiling, b: LocalTensor, panel: LocalTensor, k: int, across: int, groups: int, form: ConstExpr
+@inlined
+def load_b(
+    tiling: Tiling, tile: WorkTile, l0_b: LocalTensor, l1_b: LocalTensor, k: int, depth: int, options: CompileOptions
 ) -> None:
-    """L0B holds `groups` rows of fractals down K, each with `across` of them along N."""
-    if form.weight_along_k:
-        cube.load_fractals(b, panel[k * across * 16], groups * across, 1)
-    elif form.element_bytes == 2:
+    """L0B comes to hold `groups` rows of fractals down K, each with `across` of them along N, with no gap."""
+    across, groups = ceil_div(tile.columns, 16), ceil_div(depth, options.c0)
+    row_length = across * options.fractal
+    if options.weight_along_k:
+        cube.load_fractals(l0_b, l1_b[k * across * 16], groups * across, 1)
+    elif options.element_bytes == 2:
         for group in range(groups):
-            source = panel[k * 16 + group * form.fractal]
-            cube.load_fractals(b[group * across * form.fractal], source, across, tiling.tile_k // 16, True)
-    elif form.element_bytes == 1:
+            source = l1_b[k * 16 + group * options.fractal]
+            cube.load_fractals(l0_b[group * row_length], source, across, tiling.tile_k // 16, transpose=True)
+    elif options.element_bytes == 1:
         for group in range(groups):
-            source = panel[(k + group * 32) * 32]
-            cube.load_squares(b[group * across * form.fractal], source, ceil_div(across, 2), tiling.tile_k // 32, 2, 1)
-            settle_spill(across)
+            source, stride = l1_b[(k + group * 32) * 32], tiling.tile_k // 32
+            cube.load_squares(l0_b[group * row_length], source, ceil_div(across, 2), stride=stride, step=2, apart=1)
+            wait_for_spill(across)
     else:
         for group in range(0, groups, 2):
-            source = panel[(k + group * 8) * across * 16]
-            cube.load_squares(b[group * across * form.fractal], source, across, 1, 1, across)
+            source = l1_b[(k + group * 8) * across * 16]
+            cube.load_squares(l0_b[group * row_length], source, across, stride=1, step=1, apart=across)
 
 
-@asc.jit
-def settle_spill(fractals: int) -> None:
+@inlined
+def wait_for_spill(fractals: int) -> None:
     """In a row with an odd number of fractals, the last square spills into the next row, which must overwrite it."""
     if fractals % 2 == 1:
         asc.pipe_barrier(asc.PipeID.PIPE_MTE1)

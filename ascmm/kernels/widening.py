@@ -4,125 +4,103 @@ Each vector core takes half of a panel's lines, a piece of `weight_piece` lines 
 A line is a row of the weight as it is stored: along K for `nk`, and along N for `kn`.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import asc
-from asc import ConstExpr, GlobalTensor, HardEvent, LocalTensor, PipeID
+from asc import GlobalTensor, HardEvent, LocalTensor, PipeID
 
-from ascmm.kernels import cube, pipeline, rings
-from ascmm.kernels.buffers import Handover
-from ascmm.kernels.cube import ceil_div, least
-from ascmm.kernels.rings import WEIGHT_RING, RingTiling
-from ascmm.kernels.walks import Tile
-from ascmm.search_spaces.pieces import SUM_BUFFERS, WEIGHT_BUFFERS, sum_buffer, weight_buffers, weight_pitch
+from ascmm.kernels import cube, rings
+from ascmm.kernels.arguments import CompileOptions, GlobalTensors, Tiling, ceil_div, least, padded
+from ascmm.kernels.buffers import BufferFlags
+from ascmm.kernels.rings import WEIGHT_RING, in_ub
+from ascmm.kernels.schedulers import WorkTile, find_chunk
+from ascmm.runtime.frontend import inlined
+from ascmm.search_spaces.mixed import SUM_BUFFERS, WEIGHT_BUFFERS, as_stored, sum_buffer, weight_buffer, weight_pitch
 
 CAST_FROM_INT4 = "AscendC::Cast($0, $1.ReinterpretCast<AscendC::int4b_t>(), AscendC::RoundMode::CAST_NONE, $2)"
 
-PACKED = Handover(HardEvent.MTE2_V, HardEvent.V_MTE2, first_id=SUM_BUFFERS)
-WIDENED = Handover(HardEvent.V_MTE3, HardEvent.MTE3_V, first_id=SUM_BUFFERS)
+UB_PACKED = BufferFlags(HardEvent.MTE2_V, HardEvent.V_MTE2, first_id=SUM_BUFFERS)
+UB_WIDENED = BufferFlags(HardEvent.V_MTE3, HardEvent.MTE3_V, first_id=SUM_BUFFERS)
 
 
-@asc.jit
+@inlined
 def read_from_ring(
-    tiling: RingTiling,
-    tile: Tile,
-    panel: LocalTensor,
-    ring: GlobalTensor,
-    k: int,
-    depth: int,
-    turn: int,
-    form: ConstExpr,
-) -> None:
+    tiling: Tiling, gm: GlobalTensors, tile: WorkTile, l1_b: LocalTensor, k: int, depth: int, number: int,
+    options: CompileOptions,
+) -> None:  # fmt: skip
     """The cube core's part, as a pipeline's `copy_weight`."""
-    stage = _stage(tiling, ring, asc.get_block_idx(), turn, form)
-    lines, length = _as_stored(tile.columns, depth, form)
-    height = cube.padded(tile.columns) if form.weight_along_k else tiling.tile_k
-    WEIGHT_RING.receive()
-    cube.copy_rows(panel, height, stage, lines, length, weight_pitch(length), form)
-    WEIGHT_RING.open()
+    stage = ring_stage(tiling, gm, asc.get_block_idx(), number, options)
+    lines, length = as_stored(tile.columns, depth, options.layout)
+    height = padded(tile.columns) if options.weight_along_k else tiling.tile_k
+    WEIGHT_RING.wait_full()
+    cube.copy_rows(l1_b, height, stage, lines, length, weight_pitch(length), options.c0)
+    WEIGHT_RING.set_empty()
 
 
-@asc.jit
-def open_weight_buffers() -> None:
+def ring_stage(tiling: Tiling, gm: GlobalTensors, block: int, number: int, options: CompileOptions) -> GlobalTensor:
+    lines, length = as_stored(tiling.tile_n, tiling.tile_k, options.layout)
+    return rings.stage_of(gm.weight_ring, block, number, tiling.weight_stages, lines * weight_pitch(length))
+
+
+def for_each_buffer(action: Callable[[BufferFlags, int], None]) -> None:
     for buffer in range(WEIGHT_BUFFERS):
-        PACKED.open(buffer)
-        WIDENED.open(buffer)
+        action(UB_PACKED, buffer)
+        action(UB_WIDENED, buffer)
 
 
-@asc.jit
-def claim_weight_buffers() -> None:
-    for buffer in range(WEIGHT_BUFFERS):
-        PACKED.claim(buffer)
-        WIDENED.claim(buffer)
-
-
-@asc.jit
-def claim_ring(tiling: RingTiling, tiles: int) -> None:
+@inlined
+def wait_for_ring(tiling: Tiling, tiles: int) -> None:
     """After so many tiles, wait for the stages that are still in use, so that no flag stays set."""
     for _stage in range(least(tiling.weight_stages, tiles * ceil_div(tiling.k, tiling.tile_k))):
-        WEIGHT_RING.claim()
+        WEIGHT_RING.wait_empty()
 
 
-@asc.jit
-def widen(tiling: RingTiling, tile: Tile, weight: GlobalTensor, ring: GlobalTensor, turn: int, form: ConstExpr) -> None:
+@inlined
+def widen(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, turn: int, options: CompileOptions) -> None:
     """A vector core's half of the panels of the block's tile number `turn`, in the cube's order."""
-    chunks, pitch_bytes = ceil_div(tile.depth, tiling.tile_k), ceil_div(_as_stored(tiling.n, tiling.k, form)[1], 2)
+    chunks = ceil_div(tile.depth, tiling.tile_k)
+    pitch_bytes = ceil_div(as_stored(tiling.n, tiling.k, options.layout)[1], 2)
     for chunk in range(chunks):
-        k, depth = pipeline.find_chunk(tiling, tile, chunk)
-        first_line, start = _as_stored(tile.column, k, form)
-        lines, length = _as_stored(tile.columns, depth, form)
-        source = weight[first_line * pitch_bytes + start // 2]
-        stage = _stage(tiling, ring, rings.vector_block(), turn * chunks + chunk, form)
+        k, depth = find_chunk(tile, chunk, tiling.tile_k)
+        first_line, start = as_stored(tile.column, k, options.layout)
+        lines, length = as_stored(tile.columns, depth, options.layout)
+        number, source = turn * chunks + chunk, gm.weight[first_line * pitch_bytes + start // 2]
+        stage = ring_stage(tiling, gm, rings.vector_block(), number, options)
         top, height = rings.own_half(lines)
         pieces = ceil_div(height, tiling.weight_piece)
-        first_buffer = (turn * chunks + chunk) * pieces % WEIGHT_BUFFERS
-        if turn * chunks + chunk >= tiling.weight_stages:  # the first round need not wait for the cube core to start
-            WEIGHT_RING.claim()
-        for piece in range(pieces):
-            line, buffer = top + piece * tiling.weight_piece, (first_buffer + piece) % WEIGHT_BUFFERS
-            rows = least(tiling.weight_piece, top + height - line)
-            target = stage[line * weight_pitch(length)]
-            widen_piece(tiling, source[line * pitch_bytes], pitch_bytes, target, rows, length, buffer, form)
-        WEIGHT_RING.publish()
+        first_buffer = number * pieces % WEIGHT_BUFFERS
+        if number >= tiling.weight_stages:  # the first round need not wait for the cube core to start
+            WEIGHT_RING.wait_empty()
+        for index in range(pieces):
+            line, buffer = top + index * tiling.weight_piece, (first_buffer + index) % WEIGHT_BUFFERS
+            rows, target = least(tiling.weight_piece, top + height - line), stage[line * weight_pitch(length)]
+            widen_piece(tiling, source[line * pitch_bytes], pitch_bytes, target, rows, length, buffer, options)
+        WEIGHT_RING.set_full()
 
 
-@asc.jit
+@inlined
 def widen_piece(
-    tiling: RingTiling, source: GlobalTensor, pitch_bytes: int, target: GlobalTensor, rows: int, length: int,
-    buffer: int, form: ConstExpr,
+    tiling: Tiling, source: GlobalTensor, pitch_bytes: int, target: GlobalTensor, rows: int, length: int, buffer: int,
+    options: CompileOptions,
 ) -> None:  # fmt: skip
     """No cast goes from int4 to int8, so this goes through fp16."""
-    start = sum_buffer(tiling.sum_piece, tiling.tile_n).size_bytes * (SUM_BUFFERS * form.dequantises)
-    layout = weight_buffers(start, tiling.weight_piece, _as_stored(tiling.tile_n, tiling.tile_k, form)[1])
-    packed = rings.in_ub(asc.int8, layout.packed + buffer * layout.values // 2)
-    halves, widened = (
-        rings.in_ub(asc.float16, layout.halves),
-        rings.in_ub(asc.int8, layout.widened + buffer * layout.values),
-    )
+    start = sum_buffer(tiling.sum_piece, tiling.tile_n, SUM_BUFFERS - 1).end * options.dequantises
+    ub = weight_buffer(start, tiling.weight_piece, as_stored(tiling.tile_n, tiling.tile_k, options.layout)[1], buffer)
+    packed, halves, widened = in_ub(asc.int8, ub.packed), in_ub(asc.float16, ub.halves), in_ub(asc.int8, ub.widened)
     row_bytes, count = ceil_div(length, 2), rows * weight_pitch(length)
-    PACKED.claim(buffer)
+    UB_PACKED.wait_empty(buffer)
     rings.load_rows(packed, source, rows, row_bytes, pitch_bytes - row_bytes)
-    PACKED.publish(buffer)
+    UB_PACKED.set_full(buffer)
 
-    PACKED.receive(buffer)
+    UB_PACKED.wait_full(buffer)
     asc.inline(CAST_FROM_INT4, (halves, packed, count))
-    PACKED.open(buffer)
+    UB_PACKED.set_empty(buffer)
     asc.pipe_barrier(PipeID.PIPE_V)
-    WIDENED.claim(buffer)
+    UB_WIDENED.wait_empty(buffer)
     asc.cast(widened, halves, asc.RoundMode.CAST_NONE, count=count)
     asc.pipe_barrier(PipeID.PIPE_V)
-    WIDENED.publish(buffer)
+    UB_WIDENED.set_full(buffer)
 
-    WIDENED.receive(buffer)
+    UB_WIDENED.wait_full(buffer)
     asc.data_copy(target, widened, count=count)
-    WIDENED.open(buffer)
-
-
-def _as_stored(along_n: int, along_k: int, form: Any) -> tuple[int, int]:
-    """Two sizes or places, as they are across the weight's lines and along them."""
-    return (along_n, along_k) if form.weight_along_k else (along_k, along_n)
-
-
-def _stage(tiling: RingTiling, ring: GlobalTensor, block: int, turn: int, form: Any) -> GlobalTensor:
-    lines, length = _as_stored(tiling.tile_n, tiling.tile_k, form)
-    return rings.stage_of(ring, block, turn, tiling.weight_stages, lines * weight_pitch(length))
+    UB_WIDENED.set_empty(buffer)

@@ -85,8 +85,7 @@ def _adaptations(neighbour: Winner, problem: AnyProblem, target: Target) -> Iter
     chosen = _chosen_knobs(kind, neighbour, there)
     moved = {name: _move(value, there.get(name), here.get(name)) for name, value in chosen.items()}
     # A table that was tuned for repeatable sums keeps them.
-    whole = kind.knobs.keys() - kind.optional <= neighbour.config.keys()
-    may_reorder = whole and kind.reorders_sum(neighbour.problem, neighbour.config)
+    may_reorder = kind.reorders_sum(neighbour.problem, kind.complete(neighbour.problem, neighbour.target, chosen))
     in_order = dict(kind.same_order) if kind.same_order.items() <= neighbour.config.items() else {}
     shaped = [name for name in here if name in moved and here[name] != there.get(name)]
     for at, knobs in enumerate(_variants(moved, shaped, here)):

@@ -1,26 +1,27 @@
 """PyAsc's compiler front end, run without CANN. Every private call that this needs is here."""
 
+import ast
 import copyreg
 import inspect
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from textwrap import dedent
+from typing import Any, TypeVar, cast
 from unittest import mock
 
 import asc
 from asc._C import ir
 from asc.codegen import name_scope
 from asc.codegen.errors import CodegenError
+from asc.codegen.function import FunctionLocation
 from asc.codegen.function_visitor import FunctionVisitor
 from asc.codegen.specialization import PointerArgType, Specialization
-from asc.language.core.ir_value import materialize_ir_value
-from asc.language.core.struct import Field, Struct
 from asc.language.core.utils import global_builder
 from asc.lib.runtime import state
 from asc.runtime import config
@@ -32,6 +33,8 @@ from ascmm.errors import BackendError
 from ascmm.hardware import chip
 from ascmm.runtime import Launch, Pointer
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 ASC_DTYPES = {name: getattr(asc, dtype.pyasc) for name, dtype in DTYPES.items()}
 KERNEL_TYPES = {
     "AIC_ONLY": "cube",
@@ -42,34 +45,46 @@ KERNEL_TYPES = {
 }
 
 
-def record(fields: type) -> Any:
-    """Turn a NamedTuple of integers into a struct that jit functions pass to each other by value.
+def inlined(function: F) -> F:
+    """Device code that is written out at each call, from a kernel or from any helper.
 
-    PyAsc builds a struct empty and then assigns its fields, and its CSE pass merges any two empty ones into one
-    variable. This one is built whole.
+    PyAsc compiles a helper under `@asc.jit` only once, with the constants of its first call, and passes it nothing but
+    numbers and tensors. This one takes and returns any Python value, such as a tuple of tensors or another helper.
+    As in a kernel, `if` and `for` run on the device, unless a condition is a constant. Only its last line may return.
     """
-    names = list(fields.__annotations__)
 
-    def build(self: Any, **values: Any) -> None:
-        operands = [materialize_ir_value(values[field], asc.int32).to_ir() for field in names]
-        self.handle = global_builder.get_ir_builder().create_asc_ConstructOp(self.get_ir_type(), operands)
+    @cache
+    def parsed() -> tuple[list[str], list[ast.stmt], FunctionLocation]:
+        lines, first_line = inspect.getsourcelines(function)
+        definition: Any = ast.parse(dedent("".join(lines))).body[0]
+        return lines, definition.body, FunctionLocation(inspect.getfile(function), first_line - 1)
 
-    def read(self: Any, attribute: str) -> Any:
-        return self.__getattrjit__(attribute) if attribute in names else object.__getattribute__(self, attribute)
+    signature = inspect.signature(function)
 
-    members = {field: Field(asc.int32) for field in names}
-    methods = {"__initjit__": build, "__getattribute__": read}
-    return type(fields.__name__, (Struct,), members | methods | {"__annotations__": fields.__annotations__})
+    @wraps(function)
+    def write_out(*arguments: Any, **named: Any) -> Any:
+        (lines, (*body, last), location), builder = parsed(), global_builder.get_ir_builder()
+        place, callers_line = builder.save_insertion_point(), builder.get_loc()
+        names = function.__globals__ | {"range": asc.range}
+        visitor = FunctionVisitor(lines, Specialization({}), names, location, CodegenOptions())
+        builder.restore_insertion_point(place)  # a new visitor goes to the top of the module
+        visitor.state.inside_function = True
+        for name, value in signature.bind(*arguments, **named).arguments.items():
+            visitor.scope.save(name, value)
+        visitor.visit_statements(body)
+        result = visitor.visit(last.value if isinstance(last, ast.Return) else last)
+        builder.set_loc(callers_line)
+        return result
+
+    return cast(F, write_out)
 
 
-def extension(base: Any, name: str, *more: str) -> Any:
-    """A record with the fields of `base`, and more."""
-    return record(type(name, (), {"__annotations__": dict.fromkeys([*base.__annotations__, *more], int)}))
+def variables(*values: Any) -> tuple[Any, ...]:
+    """New int32 variables that a loop can carry, with these values.
 
-
-def derive(kind: Any, source: Any, **values: Any) -> Any:
-    """A record of this kind, which takes the fields that are not given from `source`."""
-    return kind(**{field: getattr(source, field) for field in kind.__annotations__ if field not in values}, **values)
+    In PyAsc `a = 0` makes a constant, and `a = b` a second name for `b`. A loop that assigns to either is miscompiled.
+    """
+    return tuple(asc.number(value, asc.int32) + 0 for value in values)
 
 
 def _reduce(kernel: Any) -> tuple[Any, ...]:

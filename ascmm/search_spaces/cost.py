@@ -3,16 +3,18 @@
 It charges the simulator's rates, but takes every tile to be of average size and every pipeline to be steady.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ascmm.arithmetic import Number, ceil_div, least, most, round_up, where
-from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, Profile, Target, chip, profile_for, rates
+from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, SUB_BLOCKS, Profile, Target, chip, profile_for, rates
 from ascmm.hardware.rates import TransferShape
 from ascmm.records import DTYPE_BYTES, Problem
-from ascmm.search_spaces import pieces, vector_cost
 from ascmm.search_spaces.description import Schedule
+from ascmm.search_spaces.mixed import SUM_BUFFERS, WEIGHT_BUFFERS, as_stored, sum_pitch, weight_pitch
 from ascmm.search_spaces.sizes import product_heights, row_tiles, tallest
+
+FP32_LANES, FP16_LANES = 64, 128  # the values that a vector instruction takes in a cycle
+Cycles = tuple[Number, Number]  # of vector cores: for each turn in a steady pipeline, and for one turn alone
 
 
 class Share(NamedTuple):
@@ -35,7 +37,7 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     out_bytes = where(plan.split_k > 1, 4, DTYPE_BYTES[problem.out_dtype])
     output = TransferShape(share.rows, share.columns * out_bytes, problem.n * out_bytes, True)
     if problem.scaled_by_vectors:
-        output = TransferShape(share.rows, share.columns * 4, pieces.sum_pitch(plan.tile_n) * 4, True)
+        output = TransferShape(share.rows, share.columns * 4, sum_pitch(plan.tile_n) * 4, True)
     store = rates.store_cycles(facts, profile, output, share.cores) + profile.memory_latency_cycles
 
     # A second stage hides the shorter of two steps. One L0C stage stops the cube, but not the fetching ahead.
@@ -48,10 +50,14 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     # The first fetch, the last multiplication and the last store have nothing to hide behind.
     edges = (plan.l1_stages > 1) * (latency + least(fetch, multiply) / chunks)
     edges = edges + most(0, store - (tile - most(fetch, multiply)))
-    for vectors in _vector_cycles(problem, target, plan, share, profile):
-        tile, edges = most(tile, vectors.steady), edges + vectors.exposed
+    if problem.scaled_by_vectors:
+        steady, alone = _dequantising_cycles(problem, target, plan, share, profile)
+        tile, edges = most(tile, steady), edges + alone
+    if problem.scheme.widens:
+        steady, alone = _widening_cycles(problem, target, plan, share, profile)
+        tile, edges = most(tile, chunks * steady), edges + alone
     api = profile.api_start_cycles + share.regions * profile.api_region_cycles if plan.api_round else 0
-    mixed = problem.scaled_by_vectors or problem.weight_dtype == "int4"
+    mixed = problem.scaled_by_vectors or problem.scheme.widens
     kernel_us = rates.launch_us(profile, plan.blocks, mixed) + (share.tiles * tile + edges + api) / facts.clock_mhz
     return kernel_us + (plan.split_k > 1) * accumulation_us(problem, target, profile)
 
@@ -62,17 +68,6 @@ def accumulation_us(problem: Problem, target: Target, profile: Profile) -> float
     passes = [4] if problem.out_dtype == problem.sum_dtype else [4, 4 + DTYPE_BYTES[problem.out_dtype]]
     bytes_per_us = profile.l2_write_bytes_per_cycle * rates.l2_share(facts) * facts.clock_mhz
     return sum(rates.launch_us(profile, target.cores) + size * elements / bytes_per_us for size in passes)
-
-
-def _vector_cycles(
-    problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile
-) -> Iterator[vector_cost.Cycles]:
-    facts, chunks = chip(target.soc), ceil_div(share.depth, plan.tile_k)
-    if problem.scaled_by_vectors:
-        yield vector_cost.dequantising(problem, facts, profile, plan, (share.rows, share.columns), share.cores)
-    if problem.weight_dtype == "int4":
-        panel = vector_cost.widening(problem, facts, profile, plan, (share.columns, share.depth / chunks), share.cores)
-        yield panel._replace(steady=chunks * panel.steady)
 
 
 def _share(problem: Problem, plan: Schedule) -> Share:
@@ -141,9 +136,8 @@ def _x_panel(problem: Problem, rows: Number, depth: Number) -> TransferShape:
 
 
 def _weight_panel(problem: Problem, columns: Number, depth: Number) -> TransferShape:
-    size, along_k = problem.element_bytes, problem.layout in ("nk", "nz")
-    lines, length = (columns, depth) if along_k else (depth, columns)
-    all_lines, whole_length = (problem.n, problem.k) if along_k else (problem.k, problem.n)
+    size, (lines, length) = problem.element_bytes, as_stored(columns, depth, problem.layout)
+    all_lines, whole_length = as_stored(problem.n, problem.k, problem.layout)
     if problem.layout in ("nk", "kn"):
         return TransferShape(lines, length * size, whole_length * size, True)
     return TransferShape(length * size / BLOCK_BYTES, lines * BLOCK_BYTES, round_up(all_lines, 16) * BLOCK_BYTES, False)
@@ -175,7 +169,7 @@ def _hbm_bytes(problem: Problem, target: Target, plan: Schedule) -> Number:
     l2_bytes, x_bytes, weight_bytes = (facts.l2_mib * 2**20, problem.m * problem.k * size, problem.n * problem.k * size)
     if problem.is_stack:
         x_bytes, weight_bytes = x_bytes * problem.batch, weight_bytes * product_heights(problem).total()
-    if problem.weight_dtype == "int4":  # vector cores read those, and the cube core finds them widened in L2
+    if problem.scheme.widens:  # vector cores read those, and the cube core finds them widened in L2
         return x_bytes
     y_bytes = problem.least_traffic_bytes - x_bytes - weight_bytes
     band_rows = least(problem.m, where(plan.band_tiles > 0, plan.band_tiles * plan.tile_m, problem.m))
@@ -187,3 +181,46 @@ def _hbm_bytes(problem: Problem, target: Target, plan: Schedule) -> Number:
     kept = (target.cache == "warm") * rates.retained_share(facts, problem.least_traffic_bytes)
     spilled = most(0, y_bytes * (1 - l2_bytes / problem.least_traffic_bytes))
     return x_bytes * (x_passes - kept) + weight_bytes * (weight_passes - kept) + spilled
+
+
+def _dequantising_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Cycles:
+    """The vector cores' time for one tile."""
+    facts, columns, cores = chip(target.soc), share.columns, SUB_BLOCKS * share.cores
+    count, rows = _pieces(share.rows, plan.sum_piece)
+    sums = TransferShape(rows, 4 * columns, 4 * sum_pitch(plan.tile_n), False)
+    passes = 3 + 1.5 * problem.token_scale  # half of the token scales' reads meet the sums' in UB's banks
+    load = rates.ub_load_cycles(facts, profile, sums, cores, 0) + 2 * profile.ub_copy_cycles
+    compute = passes * (rows * columns / FP32_LANES + profile.vector_latency_cycles)
+    store = rates.ub_store_cycles(facts, profile, TransferShape(rows, 2 * columns, 2 * problem.n, False), cores)
+    piece = load, compute, store, profile.ub_latency_cycles
+    return _through_ring(profile, piece, count, SUM_BUFFERS, plan.sum_stages)
+
+
+def _widening_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Cycles:
+    """The vector cores' time for one panel of the weight."""
+    facts, cores, miss_share = chip(target.soc), SUB_BLOCKS * share.cores, 1 / ceil_div(problem.m, plan.tile_m)
+    lines, length = as_stored(share.columns, share.depth / ceil_div(share.depth, plan.tile_k), problem.layout)
+    count, rows = _pieces(lines, plan.weight_piece)
+    values = rows * weight_pitch(length)
+    packed = TransferShape(rows, length / 2, ceil_div(as_stored(problem.n, problem.k, problem.layout)[1], 2), False)
+    load = rates.ub_load_cycles(facts, profile, packed, cores, miss_share)
+    compute = 2 * (values / FP16_LANES + profile.vector_latency_cycles)
+    store = rates.ub_store_cycles(facts, profile, TransferShape(1, values, rates.LINE_BYTES, False), cores)
+    piece = load, compute, store, profile.ub_latency_cycles + miss_share * profile.ub_miss_cycles
+    return _through_ring(profile, piece, count, WEIGHT_BUFFERS, plan.weight_stages)
+
+
+def _pieces(lines: Number, piece_lines: Number) -> tuple[Number, Number]:
+    """The number of a vector core's pieces, and their average lines."""
+    half = ceil_div(lines, SUB_BLOCKS)
+    count = ceil_div(half, least(half, piece_lines))
+    return count, half / count
+
+
+def _through_ring(profile: Profile, piece: tuple[Number, ...], count: Number, buffers: int, stages: Number) -> Cycles:
+    """`piece` says how long each pipe works on one, and how much later a load's data arrives."""
+    (load, compute, store, latency), flag = piece, profile.cross_core_cycles
+    each = most(load, compute, store, (most(load, store) + latency + compute) / buffers)
+    alone = flag + load + compute + store + latency + profile.ub_latency_cycles + (count - 1) * each
+    # A ring slot is free once the cube core has finished with it; assume that both sides take equal time.
+    return most(count * each, (alone + flag + count * each) / stages), alone

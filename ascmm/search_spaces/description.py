@@ -71,7 +71,6 @@ class Family(Generic[P]):
     dtypes: tuple[str, ...] = ("fp16", "bf16", "fp32", "int8")  # of a matmul's x
     variants: frozenset[str] = frozenset()  # those of `Problem.variants` that it can run
     plain: bool = True  # whether it also runs problems that have no variant
-    optional: frozenset[str] = frozenset()  # knobs that a config omits while they are 0: adding one changes no config
 
     @cached_property
     def fingerprint(self) -> str:
@@ -79,8 +78,7 @@ class Family(Generic[P]):
         return self.revision + (provenance.fingerprint(*self.sources) if self.sources else "")
 
     def config(self, knobs: Knobs) -> Config:
-        kept = (name for name in self.knobs if knobs[name] or name not in self.optional)
-        return Config(family=self.name, **{name: int(knobs[name]) for name in kept})
+        return Config(family=self.name, **{name: int(knobs[name]) for name in self.knobs})
 
     def computes(self, problem: AnyProblem) -> bool:
         return self.operation is None or self.operation.name == problem.operation

@@ -10,29 +10,6 @@ from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 
 MOST_L1_STAGES = 4
 DEEP_ROW_BYTES = 1024
-# Of every kernel on the cube pipeline, with their least values. `space`, `complete` and `rules` are for these.
-PIPELINE_KNOBS = {
-    "tile_m": 1,
-    "tile_n": 1,
-    "tile_k": 1,
-    "base_k": 1,
-    "l1_stages": 1,
-    "l0_stages": 1,
-    "l0c_stages": 1,
-    "unit_flag": 0,
-    "swizzle": 1,
-    "split_k": 1,
-    "stagger": 0,
-    "keep_x": 0,
-    "blocks": 1,
-}
-
-
-def unsupported(problem: Problem, target: Target) -> str | None:
-    # Its revision promises the stored winners of plain matmuls the same rivals, so this holds for them alone.
-    if problem.layout == "kn" and problem.element_bytes != 2 and not problem.variants:
-        return "direct transposes only 16-bit weights"
-    return None
 
 
 def space(problem: Problem, target: Target) -> dict[str, list[int]]:
@@ -40,6 +17,8 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
     depths = [row_bytes // problem.element_bytes for row_bytes in (64, 128, 256, 512, 1024, 2048)]
     tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 256)
     splits = {2, 4, max(1, target.cores // tiles)} if tiles < target.cores and not problem.is_stack else set()
+    deep = DEEP_ROW_BYTES // problem.element_bytes
+    deep_x_gains = _takes_deep_x(problem) and problem.m > 32 and problem.k >= deep  # a short x is cheap at any depth
     return {
         "tile_m": sorted({round_up(edge, problem.row_unit) for edge in sizes.row_edges(problem)}),
         "tile_n": sorted({round_up(edge, problem.column_unit) for edge in sizes.column_edges(problem, target)}),
@@ -51,14 +30,16 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
         "swizzle": [1, 4, 16] + [64] * (height > 4096) if height > 512 else [16],
         "split_k": sorted({1, *(parts for parts in splits if parts * 256 <= problem.k)}),
         "keep_x": [0] if problem.is_stack else [0, 1],
+        "x_tile_k": [0, deep] if deep_x_gains else [0],
     }
 
 
 def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
     """Each default takes the room that the knobs before it leave."""
-    knobs = {"swizzle": 4, "split_k": 1, "stagger": 1, "keep_x": 0, **given}
+    knobs = {"swizzle": 4, "split_k": 1, "stagger": 1, "keep_x": 0, "x_tile_k": 0, **given}
     _fill_tile(problem, target, knobs)
     _fill_depths(problem, target, knobs)
+    knobs["x_tile_k"] = where(knobs["x_tile_k"] == knobs["tile_k"], 0, knobs["x_tile_k"])  # 0 stands for tile_k
     # Another routing may have more tiles than the one that is timed.
     units = target.cores if problem.groups > 1 else _tiles(problem, knobs) * knobs["split_k"]
     knobs.setdefault("blocks", least(target.cores, units))
@@ -70,8 +51,7 @@ def _fill_tile(problem: Problem, target: Target, knobs: dict[str, Number]) -> No
     rows: Number = knobs.get("tile_m", problem.row_unit)
     columns: Number = knobs.get("tile_n", problem.column_unit)
     base_k: Number = knobs.get("base_k", 1)
-    l1_bytes = facts.l1_bytes - knobs.get("tile_n", 256) * sizes.column_vector_bytes(problem)
-    l1_rows = l1_bytes // (most(base_k, knobs.get("tile_k", 1)) * size)
+    l1_rows = sizes.l1_room(problem, facts, knobs.get("tile_n", 256)) // most(base_k, knobs.get("tile_k", 1))
     l1_rows = l1_rows // knobs.setdefault("l1_stages", where(2 * (rows + columns) <= l1_rows, 2, 1))
     l0_stages = knobs.setdefault("l0_stages", sizes.fitting_l0_stages(problem, facts, rows, columns, base_k))
     sums = facts.l0c_bytes // (sizes.SUM_BYTES * knobs.get("l0c_stages", 1))
@@ -95,9 +75,7 @@ def _fill_depths(problem: Problem, target: Target, knobs: dict[str, Number]) -> 
     facts, size, unit = chip(target.soc), problem.element_bytes, problem.depth_unit
     rows, columns, keep_x, split_k = knobs["tile_m"], knobs["tile_n"], knobs["keep_x"], knobs["split_k"]
     line = 512 // size  # rows of this length are copied fastest
-    room = (facts.l1_bytes - columns * sizes.column_vector_bytes(problem)) // size - keep_x * rows * round_up(
-        problem.k, line
-    )
+    room = sizes.l1_room(problem, facts, columns) - keep_x * rows * round_up(problem.k, line)
     deepest = least(line, room // (knobs["l1_stages"] * (columns + rows * (keep_x == 0))))
     deepest = most(unit, round_down(least(deepest, where(split_k > 1, problem.k // split_k, line)), unit))
     fitting = sizes.deepest_base_k(problem, facts, rows, columns, knobs["l0_stages"])
@@ -116,11 +94,8 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     yield tile_k % problem.depth_unit == 0, f"tile_k must be a multiple of {problem.depth_unit}"
     yield (base_k <= tile_k) & (base_k <= 4095), "base_k must not pass tile_k or 4095"
     yield stages <= MOST_L1_STAGES, f"L1 has at most {MOST_L1_STAGES} stages"
-    x_depth = where(knobs["keep_x"], chunks * tile_k, stages * most(tile_k, knobs.get("x_tile_k", 0)))
-    l1_bytes = (
-        rows * x_depth + columns * stages * tile_k
-    ) * problem.element_bytes + columns * sizes.column_vector_bytes(problem)
-    yield l1_bytes <= facts.l1_bytes, "the panels overflow L1"
+    x_depth = where(knobs["keep_x"], chunks * tile_k, stages * most(tile_k, knobs["x_tile_k"]))
+    yield rows * x_depth + columns * stages * tile_k <= sizes.l1_room(problem, facts, columns), "the panels overflow L1"
 
     for switch in ("unit_flag", "stagger", "keep_x"):
         yield knobs[switch] <= 1, f"{switch} is 0 or 1"
@@ -132,17 +107,17 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     yield split_k <= chunks, "split_k leaves a part with no tile_k of its own"
     yield (split_k == 1) | (not problem.scaled), "a scaled output cannot be summed from parts"
     yield knobs["blocks"] <= target.cores, "blocks must not pass the core count"
+    yield knobs["x_tile_k"] % tile_k == 0, "x_tile_k must be a multiple of tile_k"
+    may_be_deep = (knobs["x_tile_k"] == 0) | (whole & _takes_deep_x(problem))
+    yield may_be_deep, "x_tile_k is not for keep_x, split_k, a transposed x, groups or a batch"
 
 
 def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
-    shared = ("tile_m", "tile_n", "tile_k", "base_k", "blocks", "l1_stages", "l0_stages", "l0c_stages")
+    shared = DIRECT.knobs.keys() - {"swizzle", "stagger", "keep_x"}  # a `Schedule` has the others by the same name
     return Schedule(
         **{name: knobs[name] for name in shared},
-        unit_flag=knobs["unit_flag"],
-        split_k=knobs["split_k"],
         x_reuse=where(knobs["keep_x"], ceil_div(_tiles(problem, knobs), knobs["blocks"]), 1),
         band_tiles=knobs["swizzle"],
-        x_tile_k=knobs.get("x_tile_k", 0),
         staggered=knobs["stagger"],
     )
 
@@ -151,43 +126,22 @@ def _tiles(problem: Problem, knobs: Knobs) -> Number:
     return sizes.row_tiles(problem, knobs["tile_m"]) * ceil_div(problem.n, knobs["tile_n"])
 
 
-def _space_with_deep_x(problem: Problem, target: Target) -> dict[str, list[int]]:
-    """A short x is cheap to copy at any depth."""
-    depth = DEEP_ROW_BYTES // problem.element_bytes
-    gains = _takes_deep_x(problem) and problem.m > 32 and problem.k >= depth
-    return space(problem, target) | {"x_tile_k": [0, depth] if gains else [0]}
-
-
-def _complete_with_deep_x(problem: Problem, target: Target, given: Knobs) -> Knobs:
-    knobs, depth = complete(problem, target, given), given.get("x_tile_k", 0)
-    return {**knobs, "x_tile_k": where(depth == knobs["tile_k"], 0, depth)}
-
-
-def _rules_with_deep_x(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
-    yield from rules(problem, target, knobs)
-    depth = knobs.get("x_tile_k", 0)
-    yield depth % knobs["tile_k"] == 0, "x_tile_k must be a multiple of tile_k"
-    whole = (knobs["keep_x"] == 0) & (knobs["split_k"] == 1) & _takes_deep_x(problem)
-    yield (depth == 0) | whole, "x_tile_k is not for keep_x, split_k, a transposed x, groups or a batch"
-
-
 def _takes_deep_x(problem: Problem) -> bool:
     return problem.x_layout == "mk" and not problem.is_stack
 
 
 DIRECT = Family(
     name="direct",
-    knobs=PIPELINE_KNOBS | {"x_tile_k": 0},
-    optional=frozenset({"x_tile_k"}),
-    space=_space_with_deep_x,
-    complete=_complete_with_deep_x,
-    rules=_rules_with_deep_x,
+    knobs=dict.fromkeys(("tile_m", "tile_n", "tile_k", "base_k", "l1_stages", "l0_stages", "l0c_stages"), 1)
+    | {"unit_flag": 0, "swizzle": 1, "split_k": 1, "stagger": 0, "keep_x": 0, "blocks": 1, "x_tile_k": 0},
+    space=space,
+    complete=complete,
+    rules=rules,
     plan="ascmm.kernels.direct:plan",
-    revision="ed413f05a34c",
-    unsupported=unsupported,
+    revision="96796ccc4af6",
     schedule=schedule,
     # Atomic adds land in the order in which cores arrive. Integer sums do not mind.
-    reorders_sum=lambda problem, knobs: (knobs["split_k"] > 1) & (problem.dtype != "int8"),
+    reorders_sum=lambda problem, knobs: (knobs["split_k"] > 1) & (not problem.scheme.is_exact),
     same_order={"stagger": 0},
     variants=CUBE_VARIANTS,
 )

@@ -62,7 +62,7 @@ def complete(mdl: bool, problem: Problem, target: Target, given: Knobs) -> Knobs
         knobs[name] = where(given.get(name, 0) == 0, base, given.get(name, 0))
     knobs.setdefault("blocks", least(target.cores, _regions(problem, knobs)))
 
-    room = (facts.l1_bytes - columns * sizes.column_vector_bytes(problem)) // (base_k * problem.element_bytes)
+    room = sizes.l1_room(problem, facts, columns) // base_k
     return (_fill_mdl_l1 if mdl else _fill_norm_l1)(knobs, room, ceil_div(problem.k, base_k))
 
 
@@ -107,8 +107,7 @@ def rules(mdl: bool, problem: Problem, target: Target, knobs: Knobs) -> Iterator
     yield from sizes.l0_rules(problem, facts, (rows, columns, base_k), knobs["l0_stages"], knobs["l0c_stages"])
 
     panel_rows = knobs["depth_a1"] * rows + knobs["depth_b1"] * columns
-    l1_bytes = panel_rows * base_k * problem.element_bytes + columns * sizes.column_vector_bytes(problem)
-    yield l1_bytes <= facts.l1_bytes, "the depths overflow L1"
+    yield panel_rows * base_k <= sizes.l1_room(problem, facts, columns), "the depths overflow L1"
     yield knobs["blocks"] <= target.cores, "blocks must not pass the core count"
     for switch in ("iterate_order", "unit_flag", "static", *["k_reorder"] * mdl):
         yield knobs[switch] <= 1, f"{switch} is 0 or 1"
@@ -137,7 +136,7 @@ def _miscomputed_rules(mdl: bool, problem: Problem, knobs: Knobs) -> Iterator[Ru
 
 def _rounds_columns(problem: Problem) -> bool:
     """Whether MDL rounds a block's offset in its panel up to 32 columns (scheduler_mdl_base.h)."""
-    return problem.dtype == "int8" and problem.layout != "kn"
+    return problem.element_bytes == 1 and problem.layout != "kn"
 
 
 def _mdl_rules(knobs: Knobs, rounds: Number) -> Iterator[Rule]:
@@ -200,7 +199,7 @@ def _family(name: str) -> Family:
         complete=partial(complete, mdl),
         rules=partial(rules, mdl),
         plan="ascmm.kernels.matmul_api:plan",
-        revision="2cab9cf8fec5",
+        revision="a1d54881a2fb",
         unsupported=unsupported,
         schedule=partial(schedule, mdl),
         same_order={"k_reorder": 0} if mdl else {},

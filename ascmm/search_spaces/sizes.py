@@ -82,7 +82,12 @@ def l0_rules(
         yield columns <= widest, f"a block has at most {widest} columns of bias or scale"
 
 
+def l1_room(problem: Problem, chip: Chip, columns: Number) -> Number:
+    """The elements of x and the weight that L1 holds, beside the bias and the scale of so many columns."""
+    return (chip.l1_bytes - columns * column_vector_bytes(problem)) // problem.element_bytes
+
+
 def column_vector_bytes(problem: Problem) -> int:
     """L1 bytes per output column for the bias and the scale. A bf16 bias takes a whole block per value."""
-    bias_bytes = BLOCK_BYTES if problem.dtype == "bf16" else SUM_BYTES
+    bias_bytes = BLOCK_BYTES if problem.bias_dtype == "bf16" else SUM_BYTES
     return problem.bias * bias_bytes + problem.scaled * 8

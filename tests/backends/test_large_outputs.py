@@ -11,7 +11,7 @@ import pytest
 from ascmm import Config, Problem
 from ascmm.backends import screening, sim
 from ascmm.checks import matmul, patterns
-from ascmm.kernels import dequantising, direct, mixed, pipeline, widening
+from ascmm.kernels import dequantising, direct, mixed, pipeline, schedulers, widening
 from ascmm.simulator.instructions.dataflow import Mmad
 from tests.kernels.strategies import TARGET
 
@@ -19,12 +19,12 @@ DIRECT = Config(family="direct", tile_n=128, unit_flag=0)
 DECODE, PREFILL = Problem(16, 6144, 4096, bias=True), Problem(1024, 4096, 1024, bias=True)
 MEDIUM = Problem(16, 6144, 512, bias=True)
 EXPERTS = Problem(24, 1280, 512, groups=4)
-NEXT_TILES_PANELS = "weight, tile, chunk + ahead", "weight, upcoming, chunk + ahead"
-NEXT_TILES_BIAS = "load_bias(tiling, tile, bias", "load_bias(tiling, upcoming, bias"
-FIRST_CORES_PANELS = "locate(tiling, core, core)", "locate(tiling, 0, core)"
+NEXT_TILES_PANELS = "gm, tile, chunk + ahead", "gm, next_tile, chunk + ahead"
+NEXT_TILES_BIAS = "load_bias(tiling, gm, tile,", "load_bias(tiling, gm, next_tile,"
+FIRST_CORES_PANELS = "tile(tiling, core, core)", "tile(tiling, 0, core)"
 DYNAMIC = Problem(600, 1500, 600, "int8", "bf16", layout="kn_nz", token_scale=True)
 W4A8 = Problem(70, 1501, 601, "int8", "bf16", False, "kn", "km", "int4", token_scale=True)
-FIXPIPE = "cube.fixpipe(stage, sums, scales, tile.rows, tile.columns, pitch, form)"
+FIXPIPE = "cube.fixpipe(stage, l0_c, None, tile.rows, tile.columns, pitch, options)"
 RINGS = {"tile_m": 64, "tile_n": 96, "tile_k": 256, "unit_flag": 0, "sum_piece": 16, "blocks": 4}
 
 
@@ -57,10 +57,10 @@ def change_mixed(monkeypatch, load):
 @pytest.fixture
 def change_direct(monkeypatch, load):
     def change(old, new):
-        source = Path(pipeline.__file__).read_text()
-        assert old in source
+        (module,) = (each for each in (pipeline, schedulers) if old in Path(each.__file__).read_text())
+        source = Path(module.__file__).read_text()
         changed = load(direct, Path(direct.__file__).read_text())
-        changed.pipeline = load(pipeline, source.replace(old, new))
+        setattr(changed, Path(module.__file__).stem, load(module, source.replace(old, new)))
         monkeypatch.setattr(direct, "plan", changed.plan)
 
     return change
@@ -88,17 +88,23 @@ def test_a_kernel_that_reads_another_tiles_data_is_wrong(change_direct, no_whole
 
 
 def test_one_wrong_tile_of_one_core_is_found(change_direct, no_whole_run):
-    change_direct(NEXT_TILES_BIAS[0], "load_bias(tiling, walks.locate(tiling, 3 if index == 27 else index, 0), bias")
+    moved = "tile._replace(column=3 * 128 if tile.column == 27 * 128 else tile.column)"
+    change_direct(NEXT_TILES_BIAS[0], f"load_bias(tiling, gm, {moved},")
     assert f"y[0, {27 * 128}] is" in check(MEDIUM).reason
 
 
 @pytest.mark.parametrize(
     ("module", "old", "new", "reason"),
     [
-        (dequantising, "[tile.row + row]", "[row if turn == 5 else tile.row + row]", "values checked are wrong"),
+        (dequantising, "piece, stage[", "piece._replace(row=row if turn == 5 else piece.row), stage[", "are wrong"),
         (widening, "first_line * pitch_bytes", "(first_line if turn != 3 else 0) * pitch_bytes", "are wrong"),
-        (dequantising, f"SUM_RING.claim()\n    {FIXPIPE}", f"{FIXPIPE}\n    SUM_RING.claim()", "race in sum_ring"),
-        (widening, "(ring, block, turn,", "(ring, block % 3, turn,", "race in weight_ring"),
+        (
+            dequantising,
+            f"SUM_RING.wait_empty()\n    {FIXPIPE}",
+            f"{FIXPIPE}\n    SUM_RING.wait_empty()",
+            "race in sum_ring",
+        ),
+        (widening, "_ring, block, number,", "_ring, block % 3, number,", "race in weight_ring"),
     ],
     ids=["one token scale", "one panel", "a late wait", "a shared ring"],
 )
@@ -171,7 +177,7 @@ def test_a_kernel_that_reads_another_products_weight_is_wrong(change_direct, no_
 
 def test_a_kernel_that_is_right_only_without_empty_experts_is_wrong(change_direct):
     problem = Problem(64, 32, 32, groups=4)
-    change_direct("group + 0, top + 0", "least(group, held_group + 1), top + 0")
+    change_direct("variables(group, top,", "variables(least(group, held_group + 1), top,")
     config = Config(DIRECT | {"blocks": 1, "tile_k": 16})
     assert not matmul.MatmulReference(problem).mismatch(sim.Simulation(problem, TARGET, config).outputs(), config)
     assert check(problem, config).status == "wrong"
@@ -181,5 +187,5 @@ def test_of_too_many_experts_some_blocks_still_run(monkeypatch, change_direct):
     monkeypatch.setattr(matmul, "FEW_EXPERTS", 0)
     monkeypatch.setattr(matmul, "MOST_INSTRUCTIONS_RUN", 500)
     assert re.match(r"not checked for hazards or numbers on 1\d of 20 cores", check(EXPERTS).reason)
-    change_direct("group + 0, top + 0", "group // 2, top + 0")
+    change_direct("variables(group, top,", "variables(group // 2, top,")
     assert check(EXPERTS).status == "wrong"

@@ -1,6 +1,7 @@
 """The Ascend C that PyAsc emits for our kernels."""
 
 import ast
+import inspect
 import os
 import re
 import shutil
@@ -8,10 +9,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import asc
 import pytest
+from asc.codegen.errors import CodegenError
+from asc.runtime.config import KernelType
 
 from ascmm import Config, Problem, kernels, runtime
 from ascmm.backends.sim import SimBackend
+from ascmm.kernels.buffers import BufferFlags
 from ascmm.provenance import pyasc_is_dev
 from ascmm.runtime import frontend
 from ascmm.search_spaces import resolve
@@ -104,9 +109,49 @@ def test_a_static_tiling_is_baked_in_where_pyasc_can(family):
     assert syntax_errors(source(problem, family=family, static=1)) == ""
 
 
-def test_no_jit_function_has_an_argument_that_python_3_10_cannot_compile():
-    """PyAsc passes each annotation to `issubclass`, and `Any` is a class only from 3.11 on."""
+def functions():
+    """Each function of the kernels' package, and whether it is a kernel itself."""
     trees = [ast.parse(path.read_text()) for path in Path(kernels.__file__).parent.glob("*.py")]
-    functions = [node for tree in trees for node in tree.body if isinstance(node, ast.FunctionDef)]
-    jitted = [each for each in functions if any("asc.jit" in ast.unparse(line) for line in each.decorator_list)]
+    found = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
+    return [(each, any("asc.jit" in ast.unparse(line) for line in each.decorator_list)) for each in found]
+
+
+def test_no_kernel_has_an_argument_that_python_3_10_cannot_compile():
+    """PyAsc passes each annotation to `issubclass`, and `Any` is a class only from 3.11 on."""
+    jitted = [each for each, is_kernel in functions() if is_kernel]
     assert jitted and not [each.name for each in jitted if re.search(r"\bAny\b", ast.unparse(each.args))]
+
+
+def test_no_helper_has_more_than_12_arguments():
+    helpers = [each for each, is_kernel in functions() if not is_kernel]
+    assert helpers and not [each.name for each in helpers if len(each.args.args + each.args.kwonlyargs) > 12]
+
+
+@frontend.inlined
+def set_flags(flags, count):
+    for index in range(count):
+        asc.set_flag(flags.full, flags.first_id + index)
+
+
+@asc.jit(kernel_type=KernelType.AIC_ONLY, insert_sync=False)
+def two_calls(count: int, first: asc.ConstExpr, second: asc.ConstExpr):
+    set_flags(BufferFlags(first, first), count)
+    set_flags(BufferFlags(second, second, 2), count)
+
+
+def lower_two_calls(second):
+    arguments = {"count": 2, "first": asc.HardEvent.MTE2_MTE1, "second": second}
+    return frontend.lower(runtime.Launch(two_calls, 1, arguments), TARGET.soc).source
+
+
+def test_each_call_of_an_inlined_helper_has_its_own_constants():
+    assert re.findall(r"SetFlag<AscendC::HardEvent::(\w+)>", lower_two_calls(asc.HardEvent.M_FIX)) == [
+        "MTE2_MTE1",
+        "M_FIX",
+    ]
+
+
+def test_an_error_in_an_inlined_helper_names_its_line():
+    line = inspect.getsourcelines(set_flags)[1] + 3
+    with pytest.raises(CodegenError, match=rf"test_emitted_c\.py:{line}: "):
+        lower_two_calls("no event")

@@ -21,6 +21,8 @@ DIRECT_FORMS = [
     ("fp32", "fp32", False, "nz"),
     ("int8", "int32", True, "nk"),
     ("int8", "fp16", True, "nz"),
+    ("int8", "int32", True, "kn"),
+    ("fp32", "fp32", True, "kn"),
 ]
 MATMUL_API_FORMS = [
     ("fp16", "fp16", False, "nz"),
@@ -40,7 +42,7 @@ def test_direct_is_right_for_any_shape_and_legal_config(form, data):
 
 
 @pytest.mark.parametrize(
-    "form", [("bf16", "bf16", True, "nk"), ("fp16", "fp32", True, "nz"), ("int8", "int32", True, "nk")], ids=str
+    "form", [("bf16", "bf16", True, "nk"), ("fp16", "fp32", True, "nz"), ("int8", "int32", True, "kn")], ids=str
 )
 @settings(max_examples=8)
 @given(data=st.data(), parts=st.integers(2, 5))
@@ -51,7 +53,7 @@ def test_split_k_is_right_and_adds_the_bias_once(form, data, parts):
     assert_right(problem, data.draw(legal_configs(problem, "direct", split_k=parts, tile_k=64)))
 
 
-@pytest.mark.parametrize("form", [DIRECT_FORMS[1], DIRECT_FORMS[9]], ids=str)
+@pytest.mark.parametrize("form", [DIRECT_FORMS[index] for index in (1, 9, 11)], ids=str)
 @settings(max_examples=10)
 @given(data=st.data(), x_tile_k=st.sampled_from([64, 96, 256]))
 def test_panels_of_x_may_be_deeper_than_the_weights(form, data, x_tile_k):
@@ -61,10 +63,10 @@ def test_panels_of_x_may_be_deeper_than_the_weights(form, data, x_tile_k):
     assert_right(problem, config)
 
 
-def test_a_config_names_x_tile_k_only_where_it_is_not_tile_k():
+def test_a_config_that_lacks_x_tile_k_copies_x_as_deep_as_the_weight():
     problem, config = Problem(128, 512, 1024), {"family": "direct", "tile_k": 128}
     assert resolve(problem, TARGET, config | {"x_tile_k": 128}) == resolve(problem, TARGET, config)
-    assert "x_tile_k" not in resolve(problem, TARGET, config)
+    assert resolve(problem, TARGET, config)["x_tile_k"] == 0
 
 
 @pytest.mark.parametrize("family", ["norm", "mdl"])

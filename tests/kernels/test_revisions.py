@@ -14,11 +14,11 @@ from tests.kernels.strategies import TARGET
 
 # For each family: its revision, and the digest of what that revision emits. Never change one without the other.
 PINNED = {
-    "direct": ("ed413f05a34c", "0ebc45944e69"),
-    "norm": ("2cab9cf8fec5", "4f558c7b24d8"),
-    "mdl": ("2cab9cf8fec5", "b63ecb129e13"),
-    "w8a8": ("346f530905b1", "346f530905b1"),
-    "w4a8": ("d92eed51f563", "d92eed51f563"),
+    "direct": ("96796ccc4af6", "96796ccc4af6"),
+    "norm": ("a1d54881a2fb", "07f94d801246"),
+    "mdl": ("a1d54881a2fb", "a1d54881a2fb"),
+    "w8a8": ("eaf240d0f42c", "eaf240d0f42c"),
+    "w4a8": ("387de06d0000", "387de06d0000"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),
@@ -29,21 +29,19 @@ PROBLEMS = [
     Problem(300, 1000, 520, "int8", "bf16", layout="kn_nz", token_scale=True),
     Problem(300, 1000, 520, "int8", "bf16", True, token_scale=True, groups=5),
     Problem(300, 1000, 520, "int8", "bf16", False, "kn", "km", "int4", token_scale=True),
-]
-KNOBS = [{}, {"unit_flag": 1, "l0c_stages": 1}, {"unit_flag": 0, "split_k": 2}, {"unit_flag": 0, "k_reorder": 0}]
-PINNED_VARIANTS = {"direct": ("ed413f05a34c", "500886916eec")}
-VARIANTS = [
     Problem(100, 272, 1056, "int8", "fp16", True, "kn_nz", "km"),
     Problem(100, 272, 1056, "bf16", layout="kn_nz", groups=4),
     Problem(100, 272, 1056, "fp32", layout="kn", x_layout="km", batch=4),
     Problem(100, 272, 1056, "bf16", layout="kn_nz"),
 ]
+KNOBS = [{}, {"unit_flag": 1, "l0c_stages": 1}, {"unit_flag": 0, "split_k": 2}, {"unit_flag": 0, "k_reorder": 0}]
+KNOBS += [{"tile_k": 128, "x_tile_k": 256}]
 
 
-def emitted(name, problems=PROBLEMS, knob_sets=KNOBS):
+def emitted(name):
     """A digest of the Ascend C and the launch arguments of a spread of configs."""
     digest = hashlib.sha256()
-    for problem, knobs in product(problems, knob_sets):
+    for problem, knobs in product(PROBLEMS, KNOBS):
         if config := legal_or_none(problem, TARGET, {"family": name, **knobs}):
             launch = runtime.plan(problem, TARGET, config)
             values = [spelt(value) for value in frontend.runtime_arguments(launch).values()]
@@ -71,10 +69,3 @@ def spelt(argument):
 @pytest.mark.parametrize("name", PINNED)
 def test_a_family_that_emits_something_else_needs_a_new_revision(name):
     assert (family(name).fingerprint, emitted(name)) == PINNED[name], "give it a new revision, and pin both here"
-
-
-@pytest.mark.skipif(pyasc_is_dev(), reason="pinned for PyAsc 1.1.1")
-@pytest.mark.parametrize("name", PINNED_VARIANTS)
-def test_so_does_one_that_emits_something_else_for_a_variant(name):
-    digest = emitted(name, VARIANTS, [{}, {"tile_k": 128, "x_tile_k": 256}])
-    assert (family(name).fingerprint, digest) == PINNED_VARIANTS[name], "give it a new revision, and pin both here"
