@@ -18,7 +18,7 @@ import vllm_ascend.ops  # noqa: F401
 
 import ascmm
 from ascmm.records import VENDOR, Problem
-from ascmm.servers import hooks
+from ascmm.servers import hooks, vllm_worker
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -71,7 +71,7 @@ def main():
     for kind in FIELDS:
         ascmm.reset_stats()
         times_us = [time_us(call_of(kind, VENDOR_WINS))]
-        with hooks.serving(kind, table):
+        with vllm_worker.serving_linear(table) if kind == "linear" else hooks.serving(kind, table):
             times_us += [time_us(call_of(kind, m)) for m in (VENDOR_WINS, SERVED)]
         assert ascmm.stats().exact == ascmm.stats().fallbacks["vendor wins"] == ROUNDS * CALLS
         print(f"{kind:10}" + "".join(f"{each:9.1f} us" for each in times_us))

@@ -1,6 +1,8 @@
-"""From a call's tensors to a kernel's: in which layout each can be read where it lies."""
+"""From a call's tensors to a kernel's: the problem that they make, and how each is read where it lies."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from typing import NamedTuple
@@ -8,141 +10,258 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ascmm.dispatch.packing import PackedWeight
-from ascmm.dispatch.routing import Conversion, Route, Tensors, route_for
 from ascmm.errors import InputError
-from ascmm.lookup.table import Table
+from ascmm.operations.matmul import MOST_ELEMENTS, vendor_takes
 from ascmm.records import Problem
-from ascmm.runtime.layouts import (
-    FRACTAL_NZ,
-    INT4,
-    LAYOUT_OF_PACKING,
-    ROW_MAJOR_FORMATS,
-    blocks_shape,
-    from_blocks,
-    scale_as,
-)
-from ascmm.runtime.tensors import DTYPE_NAMES, npu_format
+from ascmm.runtime import layouts
+from ascmm.runtime.fallback import MatmulInputs
+from ascmm.runtime.tensors import DTYPE_NAMES, MATMUL_DTYPES, SCALE_DTYPES, npu_format, span, torch_dtype
+from ascmm.schemes import SCHEMES
 
-Blocks = tuple[int, str]  # the `packed_n` and `packing` of an op
-NO_BLOCKS = 0, ""
-PACKING_OPS = 6  # that pack a scale; unpacking one takes fewer
+LONGEST_PITCH = 65535  # a copy into L1 takes the distance between rows as uint16
+
+Tensors = dict[str, Tensor]  # a call's tensors, by their names in a kernel. An absent one has no entry
 
 
-class Weight(NamedTuple):
-    """An [N, K] or [E, N, K] weight: a tensor of that shape, or with a `packing`, its blocks."""
+class Options(NamedTuple):
+    """All of a call but its tensors and its table."""
 
-    tensor: Tensor
-    shape: Sequence[int]
-    packing: str = ""
+    op: str
+    out_dtype: torch.dtype | None = None
+    cumulative: bool = False
+    packing: str = ""  # if set, the weight is the blocks of a `PackedWeight`
+    packed_shape: tuple[int, ...] = ()
+
+
+LINEAR, BMM = Options("linear"), Options("bmm")
+
+
+@dataclass(frozen=True, eq=False)
+class PackedWeight:
+    """A weight in a layout for which torch has no tensor. Only ascmm's calls take it."""
+
+    blocks: Tensor
+    packing: str
+    shape: tuple[int, ...]
 
     @staticmethod
-    def of(weight: Tensor) -> "Weight":
-        if not isinstance(weight, PackedWeight):
-            return Weight(weight, weight.shape)
-        if weight.is_whole:
-            return Weight(weight.blocks, weight.extent, weight.packing)
-        return Weight(weight.unpack(), weight.shape)
+    def of(weight: Tensor, packing: str) -> "PackedWeight":
+        return PackedWeight(layouts.to_blocks(weight.detach(), packing), packing, tuple(weight.shape))
 
-    @staticmethod
-    def of_op(weight: Tensor, blocks: Blocks, x: Tensor) -> "Weight":
-        """With `packed_n`, an op's weight is the blocks of so many rows. A kernel would read past any other tensor."""
-        packed_n, packing = blocks
-        if not packed_n:
-            return Weight.of(weight)
-        if packing not in LAYOUT_OF_PACKING:
-            raise InputError(f"packing is one of {', '.join(LAYOUT_OF_PACKING)}, not {packing!r}")
-        shape = *weight.shape[:-3], packed_n, x.shape[-1] if x.dim() else 0
-        fits = weight.shape == blocks_shape(shape, weight.element_size(), packing) and weight.is_contiguous()
-        if packed_n < 0 or not fits or (packing in INT4 and weight.dtype is not torch.int8):
-            wanted = f"the contiguous {packing} form of {list(shape)}"
-            raise InputError(f"packed_n={packed_n} goes with a weight that is {wanted}, not {list(weight.shape)}")
-        return Weight(weight, shape, packing)
+    def to(self, device: torch.device | str) -> "PackedWeight":
+        return replace(self, blocks=self.blocks.to(torch.device(device)))
 
-    def plain(self) -> Tensor:
-        return from_blocks(self.tensor, self.shape[-2], self.shape[-1], self.packing) if self.packing else self.tensor
-
-    def layout(self) -> str | None:
-        """The layout in which a kernel can read it in place."""
-        tensor, shape, packing = self
-        if packing:
-            return LAYOUT_OF_PACKING[packing]
-        layout = "nk" if tensor.is_contiguous() else "kn" if tensor.mT.is_contiguous() else None
-        if layout is None or (stored_as := weight_format(tensor)) in ROW_MAJOR_FORMATS:
-            return layout
-        layout = "nz" if layout == "nk" else "kn_nz"
-        return layout if stored_as == FRACTAL_NZ and _is_whole_nz(tensor, shape, layout) else None
+    def unpack(self) -> Tensor:
+        """A plain copy."""
+        return layouts.from_blocks(self.blocks, self.shape[-2], self.shape[-1], self.packing)
 
 
-def weight_format(weight: Tensor) -> int:
-    """`npu_format`, which is slow to ask, noted on the storage. torch_npu casts to a new one, even "in place"."""
-    if weight.is_cpu:
-        return 0
-    notes = vars(weight.untyped_storage())
-    if "ascmm_format" not in notes:
-        notes["ascmm_format"] = npu_format(weight)
-    return notes["ascmm_format"]
+def pack(weight: Tensor, layout: str = "nz") -> Tensor | PackedWeight:
+    """A copy of an [N, K] weight in the layout `nz` or `kn_nz`. A stack of experts, [E, N, K], takes `kn_nz`.
+
+    On an NPU it is a tensor in torch_npu's FRACTAL_NZ format, if the vendor's op reads that.
+    """
+    if layout == "nz":
+        _check_weight("pack", weight, "[N, K]", (2,), list(MATMUL_DTYPES))
+    elif layout == "kn_nz":
+        dtypes = list(dict.fromkeys(torch_dtype(scheme.x) for scheme in SCHEMES if layout in scheme.layouts))
+        _check_weight("pack to kn_nz", weight, "[N, K] or [E, N, K]", (2, 3), dtypes)
+    else:
+        raise InputError(f"layout is nz or kn_nz, not {layout!r}")
+    *stack, n, k = weight.shape
+    problem = Problem(1, n, k, MATMUL_DTYPES[weight.dtype], layout=layout, groups=prod(stack))
+    if weight.device.type != "npu" or not vendor_takes(problem):
+        return PackedWeight.of(weight, layout)
+    torch_npu = sys.modules["torch_npu"]
+    torch_npu.npu.config.allow_internal_format = True  # or the cast does nothing
+    stored = weight.detach() if layout == "nz" else weight.detach().mT
+    if npu_format(stored) not in layouts.ROW_MAJOR_FORMATS:  # a cast to the same format would make no copy
+        stored = torch_npu.npu_format_cast(stored, layouts.ND)
+    cast = torch_npu.npu_format_cast(stored.contiguous(), layouts.FRACTAL_NZ)
+    return cast if layout == "nz" else cast.mT
 
 
-def _is_whole_nz(tensor: Tensor, shape: Sequence[int], layout: str) -> bool:
-    """Whether this view is all of what was cast to FRACTAL_NZ. The strides of a part say nothing of where it lies."""
-    element_bytes = tensor.element_size()
-    if element_bytes > 2 or tensor.storage_offset():  # torch_npu's blocks of fp32 are wider than the cube's
-        return False
-    is_reshaped = (base := tensor._base) is not None and base.shape[-2:] != _as_stored(tensor, layout)
-    size_bytes = torch.Size(blocks_shape(shape, element_bytes, layout)).numel() * element_bytes
-    return not is_reshaped and tensor.untyped_storage().nbytes() == size_bytes
+def pack_int4(weight: Tensor, layout: str = "nk") -> PackedWeight:
+    """A copy of an int8 [N, K] weight of -8 to 7, with two values to a byte along K (`nk`) or N (`kn`)."""
+    if layout not in ("nk", "kn"):
+        raise InputError(f"layout is nk or kn, not {layout!r}")
+    _check_weight("pack_int4", weight, "[N, K]", (2,), [torch.int8])
+    return PackedWeight.of(weight, f"int4_{layout}")
 
 
-def _as_stored(tensor: Tensor, layout: str) -> tuple[int, ...]:
-    return tensor.shape[-2:] if layout == "nz" else tensor.shape[:-3:-1]
+def _check_weight(function: str, weight: Tensor, shape: str, ranks: tuple[int, ...], dtypes: list[torch.dtype]) -> None:
+    if not isinstance(weight, Tensor) or weight.is_nested or weight.layout is not torch.strided:
+        raise InputError(f"{function} takes an {shape} weight as a dense torch tensor")
+    if weight.dim() not in ranks or weight.dtype not in dtypes or not weight.numel():
+        names = ", ".join(MATMUL_DTYPES[dtype] for dtype in dtypes)
+        raise InputError(f"{function} takes an {shape} weight of {names}, not {list(weight.shape)} of {weight.dtype}")
 
 
 def present(**tensors: Tensor | None) -> Tensors:
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
-def linear_problem(weight: Weight, tensors: Tensors, dtype: str, out_dtype: str) -> Problem:
-    """Of x [..., K] and a weight that fit each other. Only the transpose of a contiguous matrix is `km`."""
-    x, (*stack, n, k) = tensors["x"], weight.shape
-    groups = prod(stack)
-    is_transposed = groups == 1 and x.dim() == 2 and not x.is_contiguous() and x.t().is_contiguous()
+def weight_of(tensors: Tensors, options: Options) -> Tensor:
+    """As [..., N, K], unless it is packed. `bmm` alone takes its second operand as [B, K, N]."""
+    return tensors["weight"].mT if options.op == "bmm" else tensors["weight"]
+
+
+def weight_shape(tensors: Tensors, options: Options) -> Sequence[int]:
+    return options.packed_shape or weight_of(tensors, options).shape
+
+
+def inputs_of(tensors: Tensors, options: Options) -> MatmulInputs:
+    """What the fallback takes: x as a matrix, or a batch of them, and an fp32 scale for each row."""
+    x, token_scale = tensors["x"], tensors.get("token_scale")
+    if x.dim() != 2 and options.op != "bmm":
+        x = torch.atleast_2d(x).flatten(0, -2)
+    if token_scale is not None and (token_scale.dim() != 1 or token_scale.dtype is not torch.float32):
+        token_scale = token_scale.flatten().float()
+    vectors = tensors.get("bias"), tensors.get("scale"), token_scale, tensors.get("counts")
+    n = options.packed_shape[-2] if options.packing else 0
+    return MatmulInputs(x, weight_of(tensors, options), *vectors, options.cumulative, options.packing, n)
+
+
+class PrivateFormat(NamedTuple):
+    """How torch_npu stores a tensor that only looks row-major, and the tensor that was cast to that format."""
+
+    number: int
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def private_format(tensor: Tensor) -> PrivateFormat | None:
+    """It is slow to ask, so the storage keeps a note. torch_npu casts to a new storage, even "in place"."""
+    if tensor.is_cpu:
+        return None
+    notes = vars(storage := tensor.untyped_storage())
+    if "ascmm_format" not in notes:
+        if (number := npu_format(tensor)) in layouts.ROW_MAJOR_FORMATS:
+            notes["ascmm_format"] = None
+        else:
+            cast = sys.modules["torch_npu"]._C._tensor_construct_from_storage(storage)
+            notes["ascmm_format"] = PrivateFormat(number, cast.shape, cast.dtype)
+    return notes["ascmm_format"]
+
+
+def layout_of(weight: Tensor) -> str | None:
+    """The layout in which a kernel can read all of a [..., N, K] weight in place."""
+    layout = "nk" if weight.is_contiguous() else "kn" if weight.mT.is_contiguous() else None
+    if layout is None or not (cast := private_format(weight)):
+        return layout
+    layout, stored = ("nz", weight) if layout == "nk" else ("kn_nz", weight.mT)
+    # The strides of a part, or of another shape, say nothing of where its values lie.
+    is_as_cast = (cast.shape[-2:], cast.shape.numel(), cast.dtype) == (stored.shape[-2:], stored.numel(), stored.dtype)
+    # torch_npu's blocks of fp32 are wider than the cube's.
+    if cast.number != layouts.FRACTAL_NZ or weight.element_size() > 2:
+        return None
+    blocks = prod(layouts.blocks_shape(weight.shape, weight.element_size(), layout))
+    is_whole = not weight.storage_offset() and weight.untyped_storage().nbytes() == blocks * weight.element_size()
+    return layout if is_as_cast and is_whole else None
+
+
+def problem_of(tensors: Tensors, options: Options, dtype: str = "", out_dtype: str = "") -> Problem:
+    """Of tensors that fit each other. A weight that no kernel can read counts as `nk`."""
+    x, weight, (*stack, n, k) = tensors["x"], weight_of(tensors, options), weight_shape(tensors, options)
+    dtype = dtype or DTYPE_NAMES[x.dtype]
+    if options.op == "bmm":
+        layout = "nk" if _is_by_columns(weight.mT) else "kn"
+        layout = "kn_nz" if private_format(weight) and layout_of(weight) == "kn_nz" else layout
+        return Problem(
+            x.shape[1], n, k, dtype, layout=layout, x_layout="km" if _is_by_columns(x) else "mk", batch=len(x)
+        )
+    is_transposed = prod(stack) == 1 and x.dim() == 2 and not x.is_contiguous() and x.t().is_contiguous()
     return Problem(
         prod(x.shape[:-1]), n, k, dtype, out_dtype,
         bias="bias" in tensors,
-        layout=weight.layout() or "nk",
+        layout=layouts.LAYOUT_OF_PACKING.get(options.packing) or layout_of(weight) or "nk",
         x_layout="km" if is_transposed else "mk",
-        weight_dtype="int4" if weight.packing in INT4 else "",
+        weight_dtype=layouts.weight_dtype_of(options.packing),
         token_scale="token_scale" in tensors,
-        groups=groups,
+        groups=prod(stack),
     )  # fmt: skip
 
 
-def linear_route(
-    weight: Weight,
-    tensors: Tensors,
-    out_dtype: torch.dtype,
-    table: Table | None,
-    arguments: Mapping[str, int] | None = None,
-) -> Route:
-    """The route of x [..., K] times the weight, as [M, N]. The caller has checked the tensors."""
-    x = tensors["x"]
-    if not x.numel() or not weight.tensor.numel():
-        return Route("empty")
-    if not weight.layout():
-        return Route("strided weight" if weight_format(weight.tensor) in ROW_MAJOR_FORMATS else "private format")
-    problem = linear_problem(weight, tensors, DTYPE_NAMES[x.dtype], DTYPE_NAMES[out_dtype])
-    conversions = list(filter(None, (_conversion(problem, name, tensor) for name, tensor in tensors.items())))
-    return route_for(table, problem, tensors, conversions, arguments or {}, packed=bool(weight.packing))
+class Conversion(NamedTuple):
+    """What makes an input readable for a kernel, and how many torch ops that takes."""
+
+    convert: Callable[[Tensor], Tensor]
+    ops: int = 1
 
 
-def _conversion(problem: Problem, name: str, tensor: Tensor) -> Conversion | None:
-    if name == "weight":
-        return Conversion(name, lambda weight: Weight.of(weight).tensor, 0) if type(tensor) is PackedWeight else None
-    if name in ("scale", "token_scale"):
-        dtype = torch.int64 if name == "scale" and problem.scale_dtype == "uint64" else torch.float32
-        if tensor.dtype is not dtype:
-            ops = PACKING_OPS if torch.int64 in (dtype, tensor.dtype) else 1
-            return Conversion(name, partial(scale_as, dtype=dtype), ops)
-    is_readable = tensor.is_contiguous() or (name == "x" and problem.x_layout == "km")
-    return None if is_readable else Conversion(name, Tensor.contiguous)
+COPY = Conversion(Tensor.contiguous)
+TO_FP32 = Conversion(partial(layouts.scale_as, dtype=torch.float32))
+TO_PACKED = Conversion(layouts.to_packed_scale, ops=6)
+
+
+class Reading(NamedTuple):
+    """How a kernel reads a call's tensors."""
+
+    problem: Problem
+    conversions: Mapping[str, Conversion]  # by tensor. They run on every call, so nothing can go stale
+    arguments: Mapping[str, int]  # those of the launch that differ from what was tuned
+
+    def with_x_copied(self) -> "Reading":
+        arguments = {name: value for name, value in self.arguments.items() if not name.startswith("x_")}
+        return Reading(replace(self.problem, x_layout="mk"), {**self.conversions, "x": COPY}, arguments)
+
+    def with_fp32_scale(self) -> "Reading":
+        """For a plugin's kernel that reads no other type of scale."""
+        arguments = {name: value for name, value in self.arguments.items() if name != "scale_type"}
+        return (
+            self
+            if arguments == self.arguments
+            else Reading(self.problem, {**self.conversions, "scale": TO_FP32}, arguments)
+        )
+
+
+def why_unreadable(tensors: Tensors, options: Options) -> str:
+    """Why no kernel can read these tensors, which fit each other."""
+    weight = weight_of(tensors, options)
+    if not tensors["x"].numel() or not weight.numel():
+        return "empty"
+    if private_format(weight):
+        readable = ("kn_nz",) if options.op == "bmm" else ("nz", "kn_nz")
+        return "" if not options.packing and layout_of(weight) in readable else "private format"
+    return "" if options.op == "bmm" or options.packing or layout_of(weight) else "strided weight"
+
+
+def reading_of(problem: Problem, tensors: Tensors, options: Options) -> Reading:
+    if options.op == "bmm":
+        return _batched_reading(problem, tensors)
+    is_in_place = {"weight": True, "x": problem.x_layout == "km"}
+    conversions = {name: COPY for name, each in tensors.items() if not (each.is_contiguous() or is_in_place.get(name))}
+    # One expert is a plain matmul, which may as well compute the unspecified rows.
+    arguments = {"cumulative": 1} if options.cumulative and problem.groups > 1 else {}
+    if problem.token_scale and tensors["token_scale"].dtype is not torch.float32:
+        conversions["token_scale"] = TO_FP32
+    if problem.scaled:
+        readable = SCALE_DTYPES if problem.scaled_by_vectors else (torch.int64,)
+        if (dtype := tensors["scale"].dtype) not in readable:
+            conversions["scale"] = TO_FP32 if problem.scaled_by_vectors else TO_PACKED
+        elif index := readable.index(dtype):
+            arguments["scale_type"] = index
+    return Reading(problem, conversions, arguments)
+
+
+def _batched_reading(problem: Problem, tensors: Tensors) -> Reading:
+    conversions: dict[str, Conversion] = {}
+    arguments: dict[str, int] = {}
+    for name in ("x",) if problem.layout == "kn_nz" else ("x", "weight"):
+        by_columns = _is_by_columns(tensors[name])
+        stored = tensors[name].mT if by_columns else tensors[name]
+        if stored.is_contiguous():
+            continue
+        (batch, lines, length), (batch_stride, pitch, step) = stored.shape, stored.stride()
+        pitch = pitch if lines > 1 else length
+        pitch_fits = pitch == length or length < pitch <= LONGEST_PITCH
+        # A batch of one is a plain matmul, whose lines have no gaps.
+        if batch > 1 and pitch_fits and (step == 1 or length == 1) and span(stored) <= MOST_ELEMENTS:
+            arguments |= {f"{name}_batch_stride": batch_stride, f"{name}_pitch": pitch}
+        else:
+            conversions[name] = Conversion(lambda each: each.mT.contiguous().mT) if by_columns else COPY
+    return Reading(problem, conversions, arguments)
+
+
+def _is_by_columns(matrices: Tensor) -> bool:
+    return matrices.stride(1) == 1 and matrices.stride(2) != 1 and 1 not in matrices.shape[1:]

@@ -1,70 +1,54 @@
-"""`ascmm.patch`: a model's linear layers dispatch through a table."""
+"""`ascmm.patch`: a model's linear layers dispatch through a table. Their weights are left as they are."""
 
 import inspect
 import logging
-from collections import Counter
-from dataclasses import replace
+from collections.abc import Callable
+from types import CodeType, MethodType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from ascmm.dispatch.blocks import is_aliased
-from ascmm.dispatch.forwards import FUSED_MATMULS, Conv1DForward, RedirectedForward, TunedForward
-from ascmm.dispatch.packing import PackedWeight, fills_its_memory, pack, replace_in_place
-from ascmm.dispatch.routing import why_withheld
+from ascmm.dispatch.counting import count_fallback
+from ascmm.dispatch.operands import Options
+from ascmm.dispatch.ops import Redirecting, is_redirected, linear, needs_gradient, try_kernel
+from ascmm.dispatch.recording import attention_problems, is_experts_mm, is_linear_addmm
 from ascmm.errors import InputError
 from ascmm.lookup.active import TableLike, find
-from ascmm.lookup.table import Table
-from ascmm.records import Problem
-from ascmm.runtime.tensors import MATMUL_DTYPES
 
 log = logging.getLogger(__name__)
 
 Model = TypeVar("Model", bound=nn.Module)
 
 LINEAR_FUNCTIONS = {"linear", "addmm", "multi_head_attention_forward"}
+FUSED_MATMULS = {nn.MultiheadAttention: 2, nn.TransformerEncoderLayer: 4}  # in torch's one op for the whole layer
 
 
-@torch.inference_mode(False)  # or the new weights could never be updated outside that mode
 def patch(model: Model, table: TableLike = None) -> Model:
-    """Route the model's linear layers through `ascmm.linear`, in place. `unpatch` undoes it.
-
-    Patch after moving the model to its device and dtype. A weight is packed, with no second copy, where the
-    table's `nz` results for it are its best.
-    """
-    found = find(table)
+    """Route the model's linear layers through `ascmm.linear`, in place. `unpatch` undoes it."""
+    find(table)  # a bad one is reported now
     unpatch(model)
     forwards = [kind(layer, table) for layer in model.modules() if (kind := _forward_for(layer))]
     for forward in forwards:
         forward.replaced = vars(forward.layer).get("forward")
-        forward.hook = forward.layer.register_state_dict_post_hook(_save_plain)
         forward.attach()
-    if found:
-        for layer in _sole_readers(model, [each.layer for each in forwards if type(each) is TunedForward]):
-            if _is_better_packed(layer, found):
-                _try_packing(layer.weight)
     if not forwards:
         log.warning("%s has no nn.Linear layer to patch.", type(model).__name__)
     return model
 
 
-@torch.inference_mode(False)
 def unpatch(model: Model) -> Model:
-    """Give the layers their own `forward` and plain weights again."""
+    """Give the layers their own `forward` again."""
     if not isinstance(model, nn.Module):
         raise InputError(f"model is a torch.nn.Module, not {type(model).__name__}")
     for layer in model.modules():
         if isinstance(forward := vars(layer).get("forward"), TunedForward):
-            packed = [each for each in layer.parameters() if isinstance(each, PackedWeight)]
-            replaced = [_try_replacing(weight, weight.lend()) for weight in packed]
-            if all(replaced) and forward.hook:
-                forward.hook.remove()
             forward.detach()
     return model
 
 
-def _forward_for(layer: nn.Module) -> type[TunedForward] | None:
+def _forward_for(layer: nn.Module) -> "type[TunedForward] | None":
     if isinstance(layer, torch.jit.ScriptModule):
         return None
     forward = type(layer).forward
@@ -87,65 +71,123 @@ def _may_call_linear(layer: nn.Module) -> bool:
     return is_custom_leaf and any(not nn.parameter.is_lazy(each) and each.dim() == 2 for each in layer.parameters())
 
 
-def _sole_readers(model: nn.Module, layers: list[nn.Linear]) -> list[nn.Linear]:
-    """The layers whose weight's memory no other kind of module holds, as a tied embedding does."""
-    layers = [each for each in layers if type(each) is nn.Linear and type(each.weight) is nn.Parameter]
-    ours = Counter(id(layer.weight) for layer in layers)
-    held = [tensor for module in model.modules() for tensor in (*module.parameters(False), *module.buffers(False))]
-    holders = Counter(_memory(tensor) for tensor in held)
-    return [layer for layer in layers if holders[_memory(layer.weight)] == ours[id(layer.weight)]]
+class TunedForward:
+    """Stands in for the `forward` of an `nn.Linear`. The layer keeps its class, parameters and hooks."""
+
+    replaced: Callable[..., Any] | None = None  # a `forward` that was set on the layer itself
+
+    def __init__(self, layer: Any, table: TableLike) -> None:
+        self.layer, self.table = layer, table
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return linear(input, self.layer.weight, self.layer.bias, self.table)
+
+    @property
+    def __code__(self) -> CodeType:
+        """`torch.export` asks the outermost `forward` for it."""
+        return type(self).__call__.__code__
+
+    def attach(self) -> None:
+        vars(self.layer).update(self._attributes())
+
+    def detach(self) -> None:
+        for name in self._attributes():
+            vars(self.layer).pop(name, None)
+        if self.replaced:
+            self.layer.forward = self.replaced
+
+    def _attributes(self) -> dict[str, Any]:
+        """A shallow copy of the layer would share this object. So both ways to make one give the copy its own."""
+        return {"forward": self, "__reduce_ex__": self.reduce_layer, "_replicate_for_data_parallel": self.replicate}
+
+    def reduce_layer(self, protocol: int) -> tuple[Any, ...]:
+        """For `copy` and `pickle`. The state holds only what `_blank_layer` does not set."""
+        own = self._attributes()
+        state = {name: each for name, each in self.layer.__getstate__().items() if name not in own or each != own[name]}
+        if self.replaced and "forward" not in state:  # it is bound to the layer, so it cannot be passed ahead of it
+            return object.__new__, (type(self.layer),), self.layer.__getstate__()
+        return _blank_layer, (type(self.layer), type(self), self.table), state
+
+    def replicate(self) -> nn.Module:
+        replica = type(self.layer)._replicate_for_data_parallel(self.layer)
+        twin = type(self)(replica, self.table)
+        twin.replaced = self.replaced
+        twin.attach()
+        return replica
 
 
-def _memory(tensor: Tensor) -> int:
-    is_plain = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_sparse
-    return tensor.untyped_storage()._cdata if is_plain else id(tensor)
+def _blank_layer(layer_type: type[nn.Module], kind: type[TunedForward], table: TableLike) -> nn.Module:
+    forward = kind(layer_type.__new__(layer_type), table)
+    forward.attach()
+    return forward.layer
 
 
-def _is_better_packed(layer: nn.Linear, table: Table) -> bool:
-    """Whether the `nz` winners would all run here, and in sum are no slower than `nk` ones of the same M."""
-    weight = layer.weight
-    if weight.dtype not in MATMUL_DTYPES or isinstance(weight, PackedWeight):
-        return False
-    problem = Problem(1, len(weight), weight.shape[1], MATMUL_DTYPES[weight.dtype], bias=layer.bias is not None)
-    plain, packed = (table.catalogue.tuned(replace(problem, layout=each), table.target) for each in ("nk", "nz"))
-    choices = [table.choose(winner.problem) for winner in packed.values()]
-    if not choices or any(why_withheld(table, choice, weight.device, packed=True) for choice in choices):
-        return False
-    return sum(packed[m].latency_us - plain[m].latency_us for m in packed.keys() & plain.keys()) <= 0
+class Conv1DForward(TunedForward):
+    """For GPT-2's `Conv1D`, which is a linear layer with a [K, N] weight."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, self.layer.weight.t(), self.layer.bias, self.table)
 
 
-def _try_packing(weight: Tensor) -> None:
-    if holder := _other_holder(weight):
-        log.warning("A weight of %s keeps its layout, since it is in use by %s.", list(weight.shape), holder)
-    else:
-        _try_replacing(weight, pack(weight))
+class RedirectedForward(TunedForward):
+    """Runs the layer's own `forward`, and serves or counts the linear calls that it makes."""
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Under this name, `inspect.signature` finds it too."""
+        return self.replaced or MethodType(type(self.layer).forward, self.layer)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_redirected():
+            return self._run(*args, **kwargs)
+        fused = sum(count for kind, count in FUSED_MATMULS.items() if isinstance(self.layer, kind))
+        if fused and any(isinstance(each, Tensor) and each.is_nested for each in (*args, *kwargs.values())):
+            count_fallback("attention", fused)  # only the fused op takes nested tensors, and a mode turns it off
+            return self._run(*args, **kwargs)
+        with (redirect := _Redirect(self.table)):
+            result = self._run(*args, **kwargs)
+        if isinstance(self.layer, nn.Linear) and not redirect.saw_linear:
+            count_fallback("own forward")
+        return result
+
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.replaced:
+            return self.replaced(*args, **kwargs)
+        return type(self.layer).forward(self.layer, *args, **kwargs)  # torch.compile cannot trace `__wrapped__`
 
 
-def _other_holder(weight: Tensor) -> str | None:
-    """What would lose its hold on the weight if that moved to new memory."""
-    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
-        return "a gradient hook"
-    if weight._use_count() > 1:  # type: ignore[attr-defined]
-        return "a view, or an output made outside torch.no_grad()"
-    if is_aliased(weight) or not fills_its_memory(weight.data):
-        return "another tensor, such as one of a state_dict"
-    if weight.is_cpu and (weight.is_shared() or not weight.untyped_storage().resizable()):
-        return "an array, a file or another process"
-    return None
+class _Redirect(Redirecting):
+    """Sees the calls that `ascmm.record` sees."""
 
+    def __init__(self, table: TableLike) -> None:
+        self.table, self.saw_linear = table, False
 
-def _try_replacing(weight: Tensor, value: Tensor) -> bool:
-    try:
-        replace_in_place(weight, value)
-    except InputError as error:
-        log.warning("%s.", error)
-        return False
-    return True
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "overloadpacket", func) in (functional.linear, torch.ops.aten.linear) and "out" not in kwargs:
+            return self._linear(*args, **kwargs)
+        if func is torch.addmm and is_linear_addmm(*args, **kwargs):
+            return self._addmm(*args, **kwargs)
+        is_experts = func is torch._grouped_mm and is_experts_mm(*args, **kwargs)
+        if is_experts and (y := self._try_experts(args[0], args[1], kwargs["offs"])) is not None:
+            return y
+        self.saw_linear |= getattr(func, "__module__", None) == "torch._ops.ascmm"
+        result = func(*args, **kwargs)
+        if func is functional.multi_head_attention_forward:
+            for _ in filter(None, attention_problems(result, *args, **kwargs)):
+                count_fallback("attention")
+        return result
 
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        self.saw_linear = True
+        return linear(input, weight, bias, self.table)
 
-def _save_plain(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    """A checkpoint holds plain tensors, so that it loads without ascmm. Pruning and the like rename the weight."""
-    for name, _ in layer.named_parameters(remove_duplicate=False):
-        weight = state.get(prefix + name)
-        if isinstance(weight, PackedWeight) and not isinstance(weight, nn.Parameter):  # as with keep_vars
-            state[prefix + name] = weight.lend()
+    def _try_experts(self, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor | None:
+        if needs_gradient(x, weight):
+            count_fallback("own forward")
+            return None
+        tensors = {"x": x, "weight": weight.mT, "counts": offsets.long()}
+        return try_kernel(tensors, Options("grouped_linear", cumulative=True), self.table)
+
+    def _addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **_: Any) -> Tensor:
+        return self._linear(mat1, mat2.t(), input)

@@ -1,9 +1,11 @@
 """`ascmm.record`: the linear shapes that a model runs, as a file to tune."""
 
+import io
 import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascmm.db.files import refuse_to_replace
-from ascmm.dispatch import batched, grouped, quantised  # noqa: F401  (they define the ops)
-from ascmm.dispatch.linear import FLOATS
-from ascmm.dispatch.operands import Weight, linear_problem, present
+from ascmm.db.files import publish, refuse_to_replace
+from ascmm.dispatch.operands import LINEAR, Options, Tensors, present, problem_of, weight_shape
+from ascmm.dispatch.ops import FLOATS, OPS, op_arguments
 from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
 from ascmm.runtime.tensors import DTYPE_NAMES
@@ -29,7 +30,8 @@ NAMES = DTYPE_NAMES | {torch.float64: "fp64"}
 def record(path: Path | str) -> Iterator[Counter[Problem]]:
     """Write the shapes of this thread's linear calls to a CSV file, with their counts, when the block ends.
 
-    It works on any device, `meta` included, patched or not. Yields the counts so far.
+    It works on any device, `meta` included, patched or not. Yields the counts so far. If the block raises, or the
+    disk is full, an earlier list stays as it was.
     """
     refuse_to_replace(path)
     try:
@@ -40,12 +42,19 @@ def record(path: Path | str) -> Iterator[Counter[Problem]]:
     try:
         with torch.compiler.set_stance("force_eager"), recorder:  # a compiled graph would hide its calls
             yield recorder.counts
-    finally:
-        if recorder.counts:
-            with Path(path).open("w", encoding="utf-8") as file:
-                write_shapes((Shape(problem, count=n) for problem, n in recorder.counts.items()), file)
-        else:
-            log.warning("%s: no linear layer ran, so nothing was written.", path)
+    except BaseException:
+        if recorder.counts and not Path(path).stat().st_size:  # a part may not replace a list
+            _write(Path(path), recorder.counts)
+        raise
+    if recorder.counts:
+        _write(Path(path), recorder.counts)
+    else:
+        log.warning("%s: no linear layer ran, so nothing was written.", path)
+
+
+def _write(path: Path, counts: Counter[Problem]) -> None:
+    write_shapes((Shape(problem, count=count) for problem, count in counts.items()), text := io.StringIO())
+    publish(path, text.getvalue())
 
 
 class _Recorder(torch.overrides.TorchFunctionMode):
@@ -59,37 +68,24 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         return result
 
 
-def _problem(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, token_scale: Any = None) -> Problem | None:
-    """A linear layer's dtype is the output's, since autocast may have changed the operands'."""
-    dtype = x.dtype if weight.dtype is torch.int8 or weight.dim() == 3 else y.dtype
-    if weight.dim() < 2 or not y.numel() or not weight.numel() or dtype not in NAMES:
-        return None
-    tensors = present(x=x, bias=bias, token_scale=token_scale)
-    return linear_problem(Weight.of(weight), tensors, NAMES[dtype], NAMES[y.dtype])
-
-
 Found = Iterator[Problem | None]
 
 
-def _linear(y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = None, *_: Any, **named: Any) -> Found:
-    yield _problem(y, named.get("x", input), weight, bias)
+def _problem(y: Tensor, tensors: Tensors, options: Options = LINEAR) -> Problem | None:
+    """A linear layer's dtype is the output's, since autocast may have changed the operands'."""
+    dtype = y.dtype if options.op == "linear" else tensors["x"].dtype
+    if len(weight_shape(tensors, options)) < 2 or not y.numel() or not tensors["weight"].numel() or dtype not in NAMES:
+        return None
+    return problem_of(tensors, options, NAMES[dtype], NAMES[y.dtype])
 
 
-def _quant_linear(
-    y: Tensor, x: Tensor, weight: Tensor, scale: Any, bias: Any, *_: Any, token_scale: Any = None, **__: Any
-) -> Found:
-    yield _problem(y, x, weight, bias, token_scale)
+def _linear(y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = None, *_: Any, **__: Any) -> Found:
+    yield _problem(y, present(x=input, weight=weight, bias=bias))
 
 
-def _grouped_linear(
-    y: Tensor, x: Tensor, weight: Tensor, counts: Any, bias: Any, scale: Any, token_scale: Any, *_: Any, **__: Any
-) -> Found:
-    yield _problem(y, x, weight, bias, token_scale)
-
-
-def _bmm(y: Tensor, a: Tensor, b: Tensor, *_: Any, **__: Any) -> Found:
-    if a.numel() and b.numel() and y.dtype in FLOATS:
-        yield batched.problem_of(a, b)
+def _our_op(op: str, y: Tensor, /, *values: Any, **named: Any) -> Found:
+    tensors, options, _ = op_arguments(op, *values, **named)
+    yield _problem(y, tensors, options)
 
 
 def is_linear_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> bool:
@@ -100,7 +96,7 @@ def is_linear_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **opt
 
 def _addmm(y: Tensor, /, input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Found:
     if is_linear_addmm(input, mat1, mat2, *more, **options):
-        yield _problem(y, mat1, mat2.t(), input)
+        yield _problem(y, present(x=mat1, weight=mat2.t(), bias=input))
 
 
 def is_experts_mm(x: Any = None, weight: Any = None, *more: Any, offs: Any = None, **options: Any) -> bool:
@@ -111,7 +107,7 @@ def is_experts_mm(x: Any = None, weight: Any = None, *more: Any, offs: Any = Non
 
 def _grouped_mm(y: Tensor, /, *args: Any, **options: Any) -> Found:
     if is_experts_mm(*args, **options):
-        yield _problem(y, args[0], args[1].mT, None)
+        yield _problem(y, present(x=args[0], weight=args[1].mT), Options("grouped_linear"))
 
 
 def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Found:
@@ -126,16 +122,13 @@ def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *
         if x.numel() and y.dtype in NAMES:
             k = x.shape[-1]
             yield Problem(x.numel() // k, fused * width, k, NAMES[y.dtype], bias=in_bias is not None)
-    yield _problem(y, y.contiguous(), out_weight, out_bias)
+    yield _problem(y, present(x=y.contiguous(), weight=out_weight, bias=out_bias))
 
 
 _READERS: dict[Any, Any] = {
     functional.linear: _linear,
     torch.ops.aten.linear: _linear,
-    torch.ops.ascmm.linear: _linear,
-    torch.ops.ascmm.quant_linear: _quant_linear,
-    torch.ops.ascmm.grouped_linear: _grouped_linear,
-    torch.ops.ascmm.bmm: _bmm,
+    **{getattr(torch.ops.ascmm, op): partial(_our_op, op) for op in OPS},
     torch.addmm: _addmm,
     torch._grouped_mm: _grouped_mm,
     functional.multi_head_attention_forward: attention_problems,

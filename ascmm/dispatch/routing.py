@@ -1,62 +1,69 @@
-"""Where a call goes: to a kernel on an NPU, to the simulator, or back to torch for a reason."""
+"""Where a call goes: to a kernel on an NPU, to the simulator, or back to torch for a reason.
+
+`rules.why_not` decides, once for each kind of call. A later call that looks the same is then checked in one step, by
+the `TensorGuards` with which torch.compile decides whether a graph still fits. They compare types, shapes, strides and
+devices in C++, and also tell whether autocast, a dispatch mode, `torch.func` or a tracer has been switched on or off.
+"""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
-from math import inf
+from math import isqrt
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _get_deterministic_algorithms as is_deterministic
+from torch._C._dynamo.guards import TensorGuards
 
-from ascmm.dispatch import misses
+from ascmm import runtime
+from ascmm.dispatch import first_use, misses, operands
 from ascmm.dispatch.counting import count_fallback, count_launch
+from ascmm.dispatch.first_use import Run, Weight
+from ascmm.dispatch.operands import Options, Reading, Tensors, private_format
 from ascmm.errors import InputError
-from ascmm.hardware import EMBEDDED
+from ascmm.hardware import DEVICE, EMBEDDED, Target
+from ascmm.lookup import rules
 from ascmm.lookup.active import TableLike, find
 from ascmm.lookup.catalogue import Catalogue, Choice
 from ascmm.lookup.table import Table
-from ascmm.records import VENDOR, Problem, as_matmul
-from ascmm.runtime.layouts import ROW_MAJOR_FORMATS
-from ascmm.runtime.tensors import memory_of, npu_format, to_numpy, to_torch
-from ascmm.search_spaces import default_config, family, why_untunable
-from ascmm.shapes.values import Sizes, as_sizes
+from ascmm.records import Config, Problem
+from ascmm.runtime import layouts
+from ascmm.runtime.tensors import (
+    DTYPE_NAMES,
+    is_capturing,
+    memory_of,
+    npu_format,
+    to_numpy,
+    to_torch,
+)
+from ascmm.search_spaces import family, why_untunable
 
 log = logging.getLogger(__name__)
 
-REMEMBERED_PLANS = 16384
+REMEMBERED_PROBLEMS = 16384
+REMEMBERED_SHAPES = 4096
+ROUTES_PER_SHAPE = 8  # they differ in types, strides, devices and the like
 FIRST_CALL_IN_CAPTURE = "first call in a capture"
-
-Tensors = dict[str, Tensor]  # a problem's inputs by name
-
-
-class Conversion(NamedTuple):
-    """What makes an input readable for a kernel, and how many torch ops that takes."""
-
-    name: str
-    convert: Callable[[Tensor], Tensor]
-    ops: int = 1
-
-
-COPY_OF_X = Conversion("x", Tensor.contiguous)
 
 
 @dataclass(frozen=True, slots=True)
 class Route:
     """How a kind of call runs one of our kernels, or the reason why it does not."""
 
-    reason: str = ""  # beside `run`, it holds only outside a graph capture
+    reason: str = ""  # if `run` is set too, fall back in eager mode but launch during a capture
     missed: Problem | None = None  # set where the table has no current winner for it
     choice: Choice | None = None
-    run: Callable[[Tensors, Mapping[str, int]], Tensor] | None = None
-    gain_us: float = inf  # on the device, over the fallback
-    added_ops: int = 0  # that `run` calls beside the kernel
-    conversions: tuple[Conversion, ...] = ()
+    run: Run | None = None
+    conversions: tuple[tuple[str, operands.Conversion], ...] = ()
     arguments: Mapping[str, int] = field(default_factory=dict)  # which replace those of the launch
     may_be_private: tuple[str, ...] = ()  # inputs whose format torch_npu has to be asked on each call
     npu_format: Callable[[Tensor], int] = npu_format
     is_capturing: Callable[[], bool] = bool
+    shape: tuple[int, ...] = ()  # of the result, if that is not the kernel's
+    is_lasting: bool = True  # or the next such call may get a better route
 
     def serve(self, tensors: Tensors) -> Tensor | None:
         """The kernel's output; or None, and the caller falls back. Counts either."""
@@ -66,162 +73,216 @@ class Route:
             count_fallback(self.reason)
             return None
         for name in self.may_be_private:
-            if self.npu_format(tensors[name]) not in ROW_MAJOR_FORMATS:
+            if self.npu_format(tensors[name]) not in layouts.ROW_MAJOR_FORMATS:
                 count_fallback("private format")
                 return None
-        for name, convert, _ in self.conversions:
-            tensors[name] = convert(tensors[name])
-        output = self.run(tensors, self.arguments)
+        for name, conversion in self.conversions:
+            tensors[name] = conversion.convert(tensors[name])
+        y = self.run(tensors, self.arguments)
         count_launch(self.choice)
-        return output
+        return y.view(self.shape) if self.shape else y
 
 
-def route_for(
-    table: Table | None,
-    problem: Problem,
-    tensors: Tensors,
-    conversions: list[Conversion],
-    arguments: Mapping[str, int],
-    *,
-    packed: bool = False,
-) -> Route:
-    """The route of calls with tensors like these, which fit each other, and once converted lie as the problem says.
+class _Seen(NamedTuple):
+    guards: TensorGuards
+    catalogue: Catalogue | None
+    holding: Hashable
+    route: Route
 
-    A `packed` weight is in a form that the vendor's op cannot read.
-    """
-    if table is None:
-        return Route("no table", problem)
-    device = tensors["x"].device
+
+_seen: dict[Hashable, list[_Seen]] = {}
+_put_off: Counter[Problem] = Counter()  # the calls that could not be checked
+
+
+def recall(table: TableLike, tensors: Tensors, options: Options, in_op: bool = False) -> Route | None:
+    """The route of an earlier call like this, if any."""
     try:
-        route, copies_x = _plan_for_either_x(table, problem, device, packed)
-    except _Capturing:
-        return Route(FIRST_CALL_IN_CAPTURE)
-    if copies_x:
-        conversions = [COPY_OF_X, *(each for each in conversions if each.name != "x")]
-        arguments = {name: value for name, value in arguments.items() if name not in ("x_batch_stride", "x_pitch")}
-    host_us = table.host_us * (1 + route.added_ops + sum(each.ops for each in conversions))
-    # The problem says how the weight lies, and a vector has only one format.
-    matrices = tuple(name for name, tensor in tensors.items() if name != "weight" and tensor.dim() > 1)
-    return replace(
-        route,
-        reason=route.reason or ("" if route.gain_us > host_us else "host time"),
-        conversions=tuple(conversions),
-        arguments=arguments,
-        may_be_private=() if device.type == "cpu" else matrices,
+        earlier = _seen.get(_key(table, tensors, options, in_op), ())
+    except (AttributeError, RuntimeError, TypeError):  # not dense tensors; the caller's own checks will say so
+        return None
+    for guards, catalogue, holding, route in earlier:
+        if guards.check(*tensors.values()) and holding == _holding(tensors["weight"]):
+            found = table if type(table) is Table else find(table)
+            if catalogue is (found.catalogue if found else None):
+                return route
+    return None
+
+
+def remember(
+    table: TableLike, tensors: Tensors, options: Options, out_dtype: torch.dtype, in_op: bool = False
+) -> Route:
+    """The route of these tensors, which fit each other. It is kept for the next call."""
+    found = find(table)
+    catalogue = found.catalogue if found else None  # read first, or a reload meanwhile would keep an old route for good
+    if (route := _route_of_call(found, tensors, options, out_dtype)).is_lasting:
+        if len(_seen) >= REMEMBERED_SHAPES:
+            _seen.clear()
+        guards = TensorGuards(*tensors.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        seen, key = _Seen(guards, catalogue, _holding(tensors["weight"]), route), _key(table, tensors, options, in_op)
+        _seen[key] = [seen, *_seen.get(key, ())][:ROUTES_PER_SHAPE]
+    return route
+
+
+def _key(table: TableLike, tensors: Tensors, options: Options, in_op: bool) -> Hashable:
+    return (
+        tensors["x"].shape,
+        tensors["weight"].shape,
+        table,
+        options,
+        in_op,
+        is_grad_enabled(),
+        is_deterministic(),
+        *tensors,
     )
 
 
-def warm_up(table: TableLike = None, *, m: Sizes = (), device: torch.device | str | None = None) -> int:
-    """Compile and upload what the table's shapes need on an NPU, and each of its layers at these `m`.
-
-    `m` may name `decode` and `prefill`. `device` defaults to the current NPU, if any. Returns how many shapes will
-    run one of our kernels in a captured graph.
-    """
-    if (found := find(table)) is None:
-        return 0
-    place = torch.empty(0, device=device or ("npu" if hasattr(torch, "npu") else "cpu")).device
-    winners = [each for each in found.winners if each.target.cores == found.cores]
-    tuned, sizes = [each.problem for each in winners if isinstance(each.problem, Problem)], as_sizes(m, "m")
-    problems = {*tuned, *(replace(problem, m=size) for problem in tuned for size in sizes)}
-    ways = [(problem, packed) for problem in problems for packed in _ways_held(problem)]
-    return len({problem for problem, packed in ways if _plan_for_either_x(found, problem, place, packed)[0].run})
+def _holding(weight: Tensor) -> Hashable:
+    """What the guards do not see of how a weight lies."""
+    return (cast := private_format(weight)) and (cast, weight.storage_offset())
 
 
-def is_served(table: Table, device: torch.device, problem: Problem) -> bool:
-    """Whether a captured graph runs one of our kernels for it, given a weight that the vendor's op could read too."""
-    return _plan_for_either_x(table, problem, device, packed=False)[0].run is not None
+def _route_of_call(table: Table | None, tensors: Tensors, options: Options, out_dtype: torch.dtype) -> Route:
+    if reason := operands.why_unreadable(tensors, options):
+        return Route(reason)
+    problem = operands.problem_of(tensors, options, out_dtype=DTYPE_NAMES[out_dtype])
+    if table is None:
+        return Route("no table", problem)
+    x, reading = tensors["x"], operands.reading_of(problem, tensors, options)
+    route_of = partial(route_for, table, x.device, partial(_callers_weight, tensors, options, reading))
+    # A transposed x is copied, unless its layer was tuned so.
+    route = route_of(reading) if problem.x_layout == "mk" or table.catalogue.tuned(problem, table.target) else Route()
+    if problem.x_layout == "km" and route.run is None and route.reason != "vendor wins":
+        copied = route_of(reading.with_x_copied())
+        missed, is_lasting = None if why_untunable(problem) else problem, route.is_lasting and copied.is_lasting
+        route = replace(route if route.reason and not copied.run else copied, missed=missed, is_lasting=is_lasting)
+    # `warm_up` cannot know the strides of a batch. The vendor's op would copy such an x too.
+    elif route.reason == FIRST_CALL_IN_CAPTURE and "x_pitch" in reading.arguments:
+        route = replace(route_of(reading.with_x_copied()), is_lasting=False)
+    # The problem says how the weight lies, and a vector has only one format.
+    matrices = tuple(name for name, each in tensors.items() if name != "weight" and each.dim() > 1 and not each.is_cpu)
+    shape = () if x.dim() == 2 or problem.batch > 1 else (*x.shape[:-1], problem.n)
+    return replace(route, may_be_private=matrices, shape=shape)
 
 
-def _ways_held(problem: Problem) -> tuple[bool, ...]:
-    """Whether its weight is packed: an NZ one may as well be torch_npu's own."""
-    return (False, True) if problem.layout in ("nz", "kn_nz") else (problem.weight_dtype == "int4",)
+def _callers_weight(tensors: Tensors, options: Options, reading: Reading) -> Weight:
+    """As the kernel will get it. One that could not show a fault is tried less and less often, since that is slow."""
+    if (calls := _put_off[reading.problem]) > 8 and isqrt(calls) ** 2 != calls:
+        raise rules.CannotCheck(rules.NOT_CHECKED)
+    if options.packing:
+        return operands.PackedWeight(tensors["weight"], options.packing, options.packed_shape)
+    if conversion := reading.conversions.get("weight"):
+        tensors = {"weight": conversion.convert(tensors["weight"])}
+    weight = operands.weight_of(tensors, options)
+    return weight[0] if weight.dim() == 3 and not reading.problem.is_stack else weight
 
 
-def why_withheld(table: Table, choice: Choice, device: torch.device, packed: bool) -> str | None:
-    """Why this choice must not run on this device."""
-    if device.type != "npu":
-        return None if device.type == "cpu" and choice.target.simulated else f"{device.type} tensor"
-    facts = torch.npu.get_device_properties(device.index)  # type: ignore[attr-defined]
-    if facts.name != table.soc or facts.cube_core_num < choice.target.cores:
-        return "other chip"
-    if choice.target.simulated and not table.allow_estimates:
-        return "estimate"
-    if choice.stale and not table.allow_stale:
-        return "stale"
-    if choice.config == VENDOR:
-        return "vendor wins"
-    return None if _gain_us(choice, packed) > 0 else "no evidence"
-
-
-def _gain_us(choice: Choice, packed: bool) -> float:
-    """Infinite where a winner has nothing to be weighed against.
-
-    The fallback would unpack a packed weight on every call. Estimates have no vendor time, nor have the first
-    release's int8 winners.
-    """
-    if choice.winner is None:
-        return 0
-    is_untimed_int8 = as_matmul(choice.problem).dtype == "int8" and choice.winner.vendor_us is None
-    return inf if packed or choice.target.simulated or is_untimed_int8 else choice.gain_us
-
-
-class _Capturing(InputError):
-    """Raised so that the plan is not remembered."""
-
-
-def _plan_for_either_x(table: Table, problem: Problem, device: torch.device, packed: bool) -> tuple[Route, bool]:
-    """Also says whether x is copied: a transposed one is, unless its layer was tuned so."""
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    plan = partial(_plan, table, table.catalogue, device, packed, deterministic)
-    if problem.x_layout == "mk":
-        return plan(problem), False
-    if table.catalogue.tuned(problem, table.target) and ((route := plan(problem)).run or route.reason == "vendor wins"):
-        return route, False
-    return replace(plan(replace(problem, x_layout="mk")), missed=None if why_untunable(problem) else problem), True
-
-
-@lru_cache(REMEMBERED_PLANS)
-def _plan(
-    table: Table, _catalogue: Catalogue, device: torch.device, packed: bool, deterministic: bool, problem: Problem
-) -> Route:
-    """The catalogue is in the key so that a reload leaves the old plans behind."""
+def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | None], reading: Reading) -> Route:
+    """Ask the rules. They may run the check at first use, for which `weight` gives a weight."""
+    problem = reading.problem
     try:
-        choice = table.choose(problem)
+        choice = _choose(table, table.catalogue, problem)
     except InputError:
         return Route("unsupported shape", None if why_untunable(problem) else problem)
     missed = None if choice.source == "exact" and not choice.stale else problem
-    if packed and choice.config == VENDOR and (default := default_config(problem, choice.target)):
-        choice = replace(choice, config=default, source="default")  # unpacking would cost more than the vendor gains
-    if reason := why_withheld(table, choice, device, packed):
-        return Route(reason, missed)
-    if deterministic and not family(choice.config.family).is_deterministic(problem, choice.config.knobs):
+    if not (chip := _chip(device, choice.target)):
+        return Route(f"{device.type} tensor", missed)
+    if is_deterministic() and not family(choice.config.family).is_deterministic(problem, choice.config.knobs):
         return Route("not deterministic", missed)
-    if device.type != "npu":
-        return Route("", missed, choice, partial(_simulate, choice))
-    is_capturing = torch.npu.is_current_stream_capturing  # type: ignore[attr-defined]
-    if is_capturing():
-        raise _Capturing("a kernel cannot be uploaded during a graph capture; call warm_up before it")
-    try:
-        from ascmm import runtime
-        from ascmm.runtime import launcher
+    try:  # building a kernel is slow, so first see whether anything but the check refuses it
+        if (reason := rules.why_not(table, choice, chip)) not in ("", rules.NOT_CHECKED):
+            return _refusal(reason, problem, missed)
+        kernel = _prepare(problem, choice.target, choice.config, device)
+    except rules.CannotCheck as refusal:
+        return _refusal(str(refusal), problem, missed)
+    _, conversions, arguments = reading if "scale_type" in kernel.takes else reading.with_fp32_scale()
+    if not kernel.takes.issuperset(arguments):  # a plugin's
+        return Route("unsupported call", missed)
+    reason = rules.why_not(
+        table, choice, chip,
+        compare=partial(_compare, problem, arguments, kernel.run, device, weight),
+        form=tuple(arguments.items()),
+        host_ops=1 + kernel.added_ops + sum(each.ops for each in conversions.values()),
+    )  # fmt: skip
+    if reason not in ("", rules.HOST_TIME):
+        return _refusal(reason, problem, missed)
+    route = Route(reason, missed, choice, kernel.run, tuple(conversions.items()), arguments)
+    if device.type == "cpu":
+        return route
+    from ascmm.runtime import launcher
 
-        run = launcher.prepare(problem, choice.target, choice.config, device.index)
-        added_ops = 2 * runtime.plan(problem, choice.target, choice.config).accumulates  # a clear and a cast
+    return replace(route, npu_format=launcher.npu_format, is_capturing=torch.npu.is_current_stream_capturing)  # type: ignore[attr-defined]
+
+
+def _refusal(reason: str, problem: Problem, missed: Problem | None) -> Route:
+    if reason == rules.NOT_CHECKED:
+        _put_off[problem] += 1
+    elif reason == rules.FOUND_WRONG:  # calls of another form may have passed before
+        for key, earlier in list(_seen.items()):
+            _seen[key] = [each for each in earlier if not each.route.choice or each.route.choice.problem != problem]
+        missed = problem
+    return Route(reason, missed, is_lasting=reason not in (rules.NOT_CHECKED, FIRST_CALL_IN_CAPTURE))
+
+
+@lru_cache(REMEMBERED_PROBLEMS)
+def _choose(table: Table, _catalogue: Catalogue, problem: Problem) -> Choice:
+    """The catalogue is in the key so that a reload leaves the old choices behind."""
+    return table.choose(problem)
+
+
+def _chip(device: torch.device, tuned_on: Target) -> Target | None:
+    """What would run a kernel on this device's tensors. For the CPU's, that is the simulator of a simulated table."""
+    if device.type != "npu":
+        return replace(tuned_on, backend=EMBEDDED) if device.type == "cpu" and tuned_on.simulated else None
+    facts = torch.npu.get_device_properties(device.index)  # type: ignore[attr-defined]
+    return Target(DEVICE, facts.name, facts.cube_core_num)
+
+
+def _compare(
+    problem: Problem, arguments: Mapping[str, int], run: Run, device: torch.device, weight: Callable[[], Weight | None]
+) -> str | None:
+    if device.type == "cpu":  # a call on the simulator is there to show the kernel's own numbers
+        return None
+    if is_capturing(device):
+        raise rules.CannotCheck(FIRST_CALL_IN_CAPTURE)
+    try:
+        return first_use.compare(problem, arguments, run, device, weight())
+    except RuntimeError as error:  # such as too little memory
+        _warn_once(f"Cannot check a kernel: {error}. Falling back to torch.")
+        raise rules.CannotCheck(rules.NOT_CHECKED) from error
+
+
+class _Prepared(NamedTuple):
+    run: Run
+    takes: frozenset[str]  # the arguments that a call may replace
+    added_ops: int  # the torch ops that `run` calls beside the kernel
+
+
+@lru_cache(REMEMBERED_PROBLEMS)
+def _prepare(problem: Problem, target: Target, config: Config, device: torch.device) -> _Prepared:
+    if is_capturing(device):  # a kernel cannot be uploaded then
+        raise rules.CannotCheck(FIRST_CALL_IN_CAPTURE)
+    try:
+        run: Run = partial(_simulate, problem, target, config)
+        if device.type == "npu":
+            from ascmm.runtime import launcher
+
+            run = launcher.prepare(problem, target, config, device.index)
+        launch = runtime.plan(problem, target, config)
     except Exception as error:  # a broken toolchain must not take a server down
-        warn_once(f"Cannot build the {choice.config.family} kernel: {error}. Falling back to torch.")
-        return Route("build failed", missed)
-    route = Route("", missed, choice, run, _gain_us(choice, packed), added_ops)
-    return replace(route, npu_format=launcher.npu_format, is_capturing=is_capturing)
+        _warn_once(f"Cannot build the {config.family} kernel: {error}. Falling back to torch.")
+        raise rules.CannotCheck("build failed") from error
+    return _Prepared(run, frozenset(launch.arguments), 2 * launch.accumulates)  # a split sum is cleared, and cast
 
 
 @cache
-def warn_once(message: str) -> None:
+def _warn_once(message: str) -> None:
     log.warning("%s", message)
 
 
-def _simulate(choice: Choice, tensors: Tensors, arguments: Mapping[str, int]) -> Tensor:
+def _simulate(
+    problem: Problem, target: Target, config: Config, tensors: Tensors, arguments: Mapping[str, int]
+) -> Tensor:
     from ascmm.backends import sim
 
     arrays = {name: to_numpy(memory_of(tensor)) for name, tensor in tensors.items()}
-    target = replace(choice.target, backend=EMBEDDED)
-    return to_torch(sim.run(choice.problem, target, choice.config, arrays, arguments)).clone()
+    return to_torch(sim.run(problem, replace(target, backend=EMBEDDED), config, arrays, arguments)).clone()

@@ -74,10 +74,10 @@ def reload(path: Path) -> None:
                 table.reload()
 
 
-def _restore(key: str, path: Path, options: dict[str, Any] | None) -> Table | None:
+def _restore(key: str, path: Path, options: dict[str, Any]) -> Table | None:
     """The table of a graph from another process. One that was loaded here comes first, so that its reload counts."""
     for table in list(LOADED.values()):
-        if table.path == path and options in (None, table.options):
+        if (table.path, table.options) == (path, options):
             return table
     if key not in _restored:
         _restored[key] = restored = _open(str(path), options)

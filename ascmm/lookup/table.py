@@ -31,8 +31,8 @@ LOADED: "WeakValueDictionary[str, Table]" = WeakValueDictionary()  # a torch op 
 _naming = threading.Lock()
 
 # A key is the file and the options of `load`, so that a saved graph finds its table in another process. A serial
-# number tells equal loads apart. The first release wrote a random id in place of both.
-KEY = re.compile(r"(?P<path>.+)#(?:(?P<options>(?:\w+=[\w.-]+&)*)serial=\d+|[0-9a-f]{32})", re.DOTALL)
+# number tells equal loads apart.
+KEY = re.compile(r"(?P<path>.+)#(?P<options>(?:\w+=[\w.-]+&)*)serial=\d+", re.DOTALL)
 
 
 @contextmanager
@@ -169,12 +169,10 @@ def load(
     return Table(path, wanted, allow_estimates, allow_stale, host_us)
 
 
-def parse_key(key: str) -> tuple[Path, dict[str, Any] | None] | None:
-    """The file and the options that a table's key names; no options if it does not say. None if it is no key."""
+def parse_key(key: str) -> tuple[Path, dict[str, Any]] | None:
+    """The file and the options that a table's key names; None if it is no key."""
     if not (match := KEY.fullmatch(key)):
         return None
-    if match["options"] is None:
-        return Path(match["path"]), None
     return Path(match["path"]), {
         name: int(text) if text.isdecimal() else text for name, text in parse_qsl(match["options"])
     }

@@ -24,11 +24,16 @@ LAYOUT_OF_PACKING = {"nz": "nz", "kn_nz": "kn_nz", "int4_nk": "nk", "int4_kn": "
 INT4 = {"int4_nk", "int4_kn"}
 TRANSPOSED = {"kn_nz", "int4_kn"}
 
-FRACTAL_NZ = 29  # torch_npu's number for the format
+ND, FRACTAL_NZ = 2, 29  # torch_npu's numbers for these formats
 ROW_MAJOR_FORMATS = {0, 1, 2, 30}  # its NCHW, NHWC, ND and NCDHW; the others only look contiguous
 
 DROPPED_BITS = 13  # the device reads only the high 19 bits of a packed fp32 scale
 SMALLEST_SCALE = 2.0**-100  # a smaller one makes any sum 0 in fp16, and has the bits of an integer below 2 * 10^8
+
+
+def weight_dtype_of(packing: str) -> str:
+    """The type of the values in a packing's blocks; "" where that is the blocks' own type."""
+    return "int4" if packing in INT4 else ""
 
 
 def blocks_shape(shape: Sequence[int], element_bytes: int, packing: str) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ascmm.dtypes import DTYPES
-from ascmm.schemes import X_DTYPES
+from ascmm.schemes import SCALES, X_DTYPES
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -16,11 +16,17 @@ def torch_dtype(name: str) -> torch.dtype:
 
 MATMUL_DTYPES = {torch_dtype(name): name for name in X_DTYPES}
 DTYPE_NAMES = MATMUL_DTYPES | {torch.int32: "int32"}  # with those of outputs
+SCALE_DTYPES = tuple(torch_dtype(name.replace("uint", "int")) for name in SCALES)  # torch_npu packs into int64
 
 
 def npu_format(tensor: torch.Tensor) -> int:
     """torch_npu's number for the order of a tensor's memory. Any other device's is row-major, which is 0."""
     return sys.modules["torch_npu"].get_npu_format(tensor) if getattr(tensor, "is_npu", False) else 0
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for this device goes into a graph, so that the host can neither wait for it nor upload to it."""
+    return device.type == "npu" and sys.modules["torch_npu"].npu.is_current_stream_capturing()
 
 
 def span(tensor: torch.Tensor) -> int:

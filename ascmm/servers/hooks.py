@@ -1,107 +1,56 @@
-"""Where vllm-ascend's matmuls are caught.
+"""Hooks on torch_npu's matmuls, for any server.
 
 A hook replaces the NPU kernel of a torch op, and falls back to the kernel that it replaced. The op itself stays, so
-traced graphs, fusion passes and vLLM's compile cache are the same with and without it.
+traced graphs, fusion passes and compile caches are the same with and without it. Our kernels read the server's
+weights and scales where they lie: nothing is copied, so nothing can go stale.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.linear import try_linear
+from ascmm.dispatch.first_use import this_thread
+from ascmm.dispatch.operands import BMM, Options, present, problem_of
+from ascmm.dispatch.ops import try_kernel
 from ascmm.errors import InputError
+from ascmm.hardware import SHIPPED_PROFILE, chip
 from ascmm.lookup.table import Table
-from ascmm.records import Problem
-from ascmm.servers import calls
+from ascmm.records import DTYPE_BYTES, Problem
 
 NPU = "PrivateUse1"
-KINDS = ("linear", "W8A8", "experts", "batched")
-# Matmuls that the server does in one kernel with an activation, a collective, attention's inputs or a dequantisation.
-FUSED = (
-    "_C_ascend::batch_matmul_transpose",
-    "_C_ascend::dispatch_ffn_combine",
-    "_C_ascend::dispatch_gmm_combine_decode",
-    "_C_ascend::grouped_matmul_swiglu_quant_v2",
-    "_C_ascend::grouped_matmul_swiglu_quant_weight_nz",
-    "_C_ascend::grouped_matmul_swiglu_quant_weight_nz_tensor_list",
-    "_C_ascend::matmul_allreduce_add_rmsnorm",
-    "_C_ascend::mla_preprocess",
-    "npu::npu_mm_all_reduce_base",
-    "npu::npu_mm_reduce_scatter_base",
-    "npu::npu_weight_quant_batchmatmul",
-)
+OUTPUT_DTYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}  # the ops take torch's number for a type
+TOTALS, COUNTS = 0, 1  # what a group list holds
+GROUPS_DIVIDE_M, ONE_OUTPUT = 0, (2, 3)  # a grouped matmul's `group_type`, and its `split_item`
 
 
 def kind_of(problem: Problem) -> str:
-    if problem.groups > 1:
-        return "experts"
-    if problem.batch > 1:
-        return "batched"
-    return "W8A8" if problem.dtype == "int8" else "linear"
+    """Each kind of matmul has its own hooks."""
+    if problem.is_stack:
+        return "experts" if problem.groups > 1 else "batched"
+    return "W8A8" if problem.scheme.is_exact else "linear"
 
 
 def serving(kind: str, table: Table) -> ExitStack:
-    """Send the server's matmuls of this kind to the table, until the result is closed."""
+    """Send torch_npu's matmuls of this kind to the table, until the result is closed."""
     with ExitStack() as undo:
-        if kind == "linear":
-            _serve_linear(undo, table)
-        elif kind == "W8A8":
-            _try_first(undo, "npu::npu_quant_matmul", partial(calls.quant_matmul, table))
-            _widen_scales(undo, "AscendW8A8DynamicLinearMethod", "weight_scale")
-        elif kind == "experts":
-            _try_first(undo, "npu::npu_grouped_matmul", partial(calls.grouped_matmul, table))
-            _widen_scales(undo, "AscendW8A8DynamicFusedMoEMethod", "w2_weight_scale")
-        else:
-            _try_first(undo, "aten::bmm", partial(calls.bmm, table))
-            _try_first(undo, "npu::npu_transpose_batchmatmul", partial(calls.transpose_batchmatmul, table))
+        for op, ours in HOOKS[kind].items():
+            _try_first(undo, op, partial(ours, table))
         return undo.pop_all()
 
 
-def counting_fused() -> ExitStack:
-    """Count the calls of the fused ops that this server has, until the result is closed."""
+def counting(fused_ops: Iterable[str]) -> ExitStack:
+    """Count the calls of those of these ops that exist, until the result is closed."""
     with ExitStack() as undo:
-        for op in FUSED:
+        for op in fused_ops:
             namespace, name = op.split("::")
             if hasattr(getattr(torch.ops, namespace), name):
-                _try_first(undo, op, partial(_count, f"fused in {name}"))
+                _try_first(undo, op, partial(_leave, f"fused in {name}"))
         return undo.pop_all()
-
-
-def _count(reason: str, *_: Any, **__: Any) -> None:
-    count_fallback(reason)
-
-
-def _serve_linear(undo: ExitStack, table: Table) -> None:
-    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
-    from vllm_ascend.ops.linear import unquantized_gemm
-
-    def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = try_linear(x, weight, bias, table)
-        return unquantized_gemm(x, weight, bias) if y is None else y
-
-    # The head goes through no op of its own.
-    def head(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = None if torch.compiler.is_compiling() else try_linear(x, layer.weight, bias, table)
-        return servers_head(method, layer, x, bias) if y is None else y
-
-    # Nor do the few layers that vllm-ascend leaves to vLLM's own classes, such as DeepSeek's router.
-    def linear(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if x.dim() != 2:  # the op is traced as if x were a matrix
-            return servers_linear(method, layer, x, bias)
-        return torch.ops.vllm.unquantized_gemm(x, layer.weight, bias)
-
-    servers_linear = UnquantizedLinearMethod.apply
-    undo.enter_context(mock.patch.object(UnquantizedLinearMethod, "apply", linear))
-    servers_head = UnquantizedEmbeddingMethod.apply
-    undo.enter_context(mock.patch.object(UnquantizedEmbeddingMethod, "apply", head))
-    _replace_kernel(undo, "vllm::unquantized_gemm", gemm)
 
 
 def _try_first(undo: ExitStack, op: str, ours: Callable[..., Any]) -> None:
@@ -110,32 +59,112 @@ def _try_first(undo: ExitStack, op: str, ours: Callable[..., Any]) -> None:
 
     def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
         try:
-            result = ours(*arguments, **options)
+            result = None if this_thread.is_checking else ours(*arguments, **options)
         except InputError:  # the op takes more types and shapes than we do, and has its own errors for the rest
             count_fallback("unsupported call")
             result = None
         return theirs(keys, *arguments, **options) if result is None else result
 
-    _replace_kernel(undo, op, kernel, with_keyset=True)
+    replace_kernel(undo, op, kernel, with_keyset=True)
 
 
-def _replace_kernel(undo: ExitStack, op: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
+def replace_kernel(undo: ExitStack, op: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
     namespace, name = op.split("::")
     library = undo.enter_context(torch.library._scoped_library(namespace, "IMPL"))
     library.impl(name, kernel, NPU, with_keyset=with_keyset, allow_override=True)
 
 
-def _widen_scales(undo: ExitStack, scheme: str, scale: str) -> None:
-    """Our kernels read fp32 scales. Convert this one whenever the server prepares its layer, not on every call."""
-    from vllm_ascend.quantization.methods import w8a8_dynamic
+# Each of these takes its op's arguments, and gives None where none of our kernels ran. A server holds a weight as
+# [K, N], so each passes on a transposed view. An argument with the op's default value is not passed at all, so any
+# `others` ask for something that we do not have.
 
-    prepare = getattr(w8a8_dynamic, scheme).process_weights_after_loading
 
-    def prepare_and_widen(method: Any, layer: Any) -> None:
-        prepare(method, layer)
-        if hasattr(layer, scale):
-            calls.widen(getattr(layer, scale))
+def quant_matmul(
+    table: Table,
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    *,
+    pertoken_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    output_dtype: int = -1,
+    **others: Any,
+) -> Tensor | None:
+    if others or weight.dim() != 2 or (out_dtype := OUTPUT_DTYPES.get(output_dtype)) is None:
+        return _leave("unsupported call")
+    if bias is not None and bias.is_floating_point():  # we would need a second kernel to add it
+        return _leave("fused with a floating-point bias")
+    used = None if out_dtype is torch.int32 else scale  # int32 sums are not scaled
+    tensors = present(x=x, weight=weight.mT, bias=bias, scale=used, token_scale=pertoken_scale)
+    return try_kernel(tensors, Options("quant_linear", out_dtype), table)
 
-    undo.enter_context(
-        mock.patch.object(getattr(w8a8_dynamic, scheme), "process_weights_after_loading", prepare_and_widen)
-    )
+
+def grouped_matmul(
+    table: Table,
+    x: Sequence[Tensor],
+    weight: Sequence[Tensor],
+    *,
+    bias: Sequence[Tensor] | None = None,
+    scale: Sequence[Tensor] | None = None,
+    per_token_scale: Sequence[Tensor] | None = None,
+    group_list: Tensor | None = None,
+    split_item: int = 0,
+    group_type: int | None = None,
+    group_list_type: int = TOTALS,
+    output_dtype: int | None = None,
+    **others: Any,
+) -> list[Tensor] | None:
+    if len(weight) != 1:  # as under dynamic load balancing
+        return _leave("a tensor for each expert")
+    is_plain = group_type == GROUPS_DIVIDE_M and split_item in ONE_OUTPUT and group_list_type in (TOTALS, COUNTS)
+    out_dtype = OUTPUT_DTYPES.get(output_dtype or -1)
+    if others or not is_plain or group_list is None or len(x) != 1 or weight[0].dim() != 3:
+        return _leave("unsupported call")
+    if out_dtype is None and (output_dtype is not None or not x[0].is_floating_point()):
+        return _leave("unsupported call")
+    vectors = {"bias": bias, "scale": scale, "token_scale": per_token_scale}
+    tensors = {"x": x[0], "weight": weight[0].mT, "counts": group_list}
+    tensors |= {name: listed[0] for name, listed in vectors.items() if listed}
+    y = try_kernel(tensors, Options("grouped_linear", out_dtype, group_list_type == TOTALS), table)
+    return None if y is None else [y]
+
+
+def bmm(table: Table, a: Tensor, b: Tensor) -> Tensor | None:
+    return try_kernel({"x": a, "weight": b}, BMM, table)
+
+
+def transpose_batchmatmul(
+    table: Table,
+    x: Tensor,
+    weight: Tensor,
+    *,
+    perm_x1: Sequence[int] = (0, 1, 2),
+    perm_y: Sequence[int] = (),
+    **others: Any,
+) -> Tensor | None:
+    """Its result is [M, B, N], where ours is [B, M, N]. The gain has to pay for the copy between them."""
+    if others or tuple(perm_y) != (1, 0, 2) or x.dim() != 3 or weight.dim() != 3:
+        return _leave("unsupported call")
+    x = x.permute(*perm_x1)
+    if x.numel() and x.shape[1] > 1 and _copy_eats_gain(table, problem_of({"x": x, "weight": weight}, BMM)):
+        return _leave("fused with a transpose")
+    y = bmm(table, x, weight)
+    return None if y is None else y.transpose(0, 1).contiguous()
+
+
+@lru_cache(1024)
+def _copy_eats_gain(table: Table, problem: Problem) -> bool:
+    moved_bytes = 2 * problem.batch * problem.m * problem.n * DTYPE_BYTES[problem.out_dtype]
+    copy_us = SHIPPED_PROFILE.launch_us + moved_bytes / chip(table.soc).hbm_gb_s / 1000
+    return 0 < table.choose(problem).gain_us <= copy_us
+
+
+def _leave(reason: str, /, *_: Any, **__: Any) -> Any:
+    count_fallback(reason)
+
+
+HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
+    "W8A8": {"npu::npu_quant_matmul": quant_matmul},
+    "experts": {"npu::npu_grouped_matmul": grouped_matmul},
+    "batched": {"aten::bmm": bmm, "npu::npu_transpose_batchmatmul": transpose_batchmatmul},
+}

@@ -55,7 +55,7 @@ def _watch_workers(path: str) -> None:
 
 
 def _serve(worker: Any, path: str) -> None:
-    from ascmm.servers.worker import serve
+    from ascmm.servers.vllm_worker import serve
 
     serve(worker, path)
 

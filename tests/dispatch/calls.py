@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 
 import ascmm
-from ascmm.dispatch.packing import Memory, PackedWeight
+from ascmm.dispatch import routing
+from ascmm.lookup import rules
 from ascmm.records import Problem
 from ascmm.runtime.tensors import torch_dtype
 
@@ -20,6 +21,18 @@ VARIANTS = {
     "grouped w8a8": Problem(*SIZES, "int8", "bf16", layout="kn_nz", token_scale=True, groups=3),
     "batched": Problem(*SIZES, layout="kn", batch=3),
 }
+
+
+def forget_routes():
+    routing._seen.clear()
+    routing._choose.cache_clear()
+    routing._prepare.cache_clear()
+
+
+def forget_checks():
+    """As in a new process."""
+    for memory in (rules._right, rules._wrong, routing._put_off, routing._seen):
+        memory.clear()
 
 
 def counts_for(m, groups):
@@ -37,10 +50,7 @@ class Call:
         self.problem, self.plain = problem, _inputs(problem, counts)
         held = {name: each.to(device) for name, each in self.plain.items()}
         if problem.weight_dtype == "int4":  # on the host, since the stand-in lacks the operators that this takes
-            packed = ascmm.pack_int4(self.plain["weight"], problem.layout)
-            held["weight"] = PackedWeight(
-                Memory(packed.blocks.to(device), packed.packing), packed.extent, packed.geometry
-            )
+            held["weight"] = ascmm.pack_int4(self.plain["weight"], problem.layout).to(device)
         else:
             held["weight"] = _stored(problem, held["weight"], vendors_nz)
         if problem.x_layout == "km":

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ascmm
-from ascmm.dispatch.blocks import to_blocks
+from ascmm.runtime.layouts import to_blocks
 
 X, WEIGHT = torch.ones(2, 32, dtype=torch.int8), torch.ones(16, 32, dtype=torch.int8)
 
@@ -25,7 +25,7 @@ def test_the_op_refuses_one_integer_among_packed_scales(empty_table):
     scale = ascmm.pack_scale(torch.ones(16))
     scale[5] = 3
     with pytest.raises(ascmm.InputError, match="3 is not one"):
-        torch.ops.ascmm.quant_linear(X, WEIGHT, scale, None, empty_table.key)
+        torch.ops.ascmm.quant_linear(X, WEIGHT, None, empty_table.key, scale)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +47,10 @@ def test_numbers_and_packed_scales_are_accepted(empty_table, scale, number):
     assert ascmm.quant_linear(X, WEIGHT, scale, table=empty_table).unique().tolist() == [32 * number]
 
 
+def nz(n):
+    return {"packing": "nz", "packed_shape": [n, 32]}
+
+
 BLOCKS = to_blocks(WEIGHT.float())
 MISTAKES = {
     "a flag as scale": lambda table: ascmm.quant_linear(X, WEIGHT, True),
@@ -63,9 +67,9 @@ MISTAKES = {
     "a layout as bias": lambda table: table.lookup(1, 16, 16, 20, "fp16", "nz"),
     "text as a flag": lambda table: ascmm.load(table.path, allow_stale="false"),
     "a flag as the table's cores": lambda table: ascmm.load(table.path, cores=True),
-    "a plain weight as blocks": lambda table: torch.ops.ascmm.linear(X.float(), WEIGHT.float(), packed_n=16),
-    "more rows than blocks": lambda table: torch.ops.ascmm.linear(X.float(), BLOCKS, packed_n=17),
-    "int8 as blocks": lambda table: torch.ops.ascmm.quant_linear(X, WEIGHT, None, None, "", packed_n=16),
+    "a plain weight as blocks": lambda table: torch.ops.ascmm.linear(X.float(), WEIGHT.float(), **nz(16)),
+    "more rows than blocks": lambda table: torch.ops.ascmm.linear(X.float(), BLOCKS, **nz(17)),
+    "int8 as blocks": lambda table: torch.ops.ascmm.quant_linear(X, WEIGHT, **nz(16)),
 }
 
 
@@ -84,7 +88,7 @@ def test_an_earlier_lookup_does_not_answer_for_other_types(empty_table):
         empty_table.lookup(True, 16, 16)
 
 
-def test_the_op_has_gradients_for_blocks(empty_table):
-    x, blocks = X.float().requires_grad_(), BLOCKS.clone().requires_grad_()
-    torch.ops.ascmm.linear(x, blocks, None, empty_table.key, packed_n=16).sum().backward()
-    assert torch.equal(x.grad, 16 * X.float()) and torch.equal(blocks.grad, 2 * BLOCKS)
+def test_a_gradient_flows_past_a_packed_weight(empty_table):
+    x = X.float().requires_grad_()
+    ascmm.linear(x, ascmm.pack(WEIGHT.float()), table=empty_table).sum().backward()
+    assert torch.equal(x.grad, 16 * X.float()) and ascmm.stats().last.problem.layout == "nz"

@@ -65,6 +65,7 @@ def test_it_agrees_with_torch(empty_table, leading, n, k, dtype, x_style, weight
     bias = bias_style and strided([n], dtype, bias_style)
     ascmm.reset_stats()
     y = ascmm.linear(x, weight, bias, table=empty_table)
+    weight = weight.unpack() if weight_style == "packed" else weight
     assert_close(y, F.linear(x.double(), weight.double(), bias_style and bias.double()).to(dtype))
     if x.numel() and weight_style not in ("gaps", "expanded"):
         assert ascmm.stats().default == 1
@@ -122,7 +123,6 @@ UNUSUAL = {
     "integers": lambda x, w, b: (x.long(), w.long(), None),
     "sparse weight": lambda x, w, b: (x.float(), w.float().to_sparse(), None),
     "subclass": lambda x, w, b: (x.as_subclass(Subclass), w, b),
-    "view of a packed weight": lambda x, w, b: (x, ascmm.pack(w)[3:9], None),
 }
 REFUSED = {
     "depths differ": lambda x, w, b: (x[:, 1:], w, b),
@@ -153,12 +153,11 @@ def test_what_torch_refuses_raises_its_error(empty_table, case):
         ascmm.linear(*arguments, table=empty_table)
 
 
-@pytest.mark.parametrize("store", [torch.clone, ascmm.pack])
 @pytest.mark.parametrize("case", ["depths differ", "dtypes differ", "short bias", "fp32 bias"])
-def test_the_op_itself_launches_nothing_on_operands_that_do_not_fit(empty_table, case, store):
+def test_the_op_itself_launches_nothing_on_operands_that_do_not_fit(empty_table, case):
     x, weight, bias = REFUSED[case](*operands())
     with pytest.raises(RuntimeError):
-        torch.ops.ascmm.linear(x, store(weight), bias, empty_table.key)
+        torch.ops.ascmm.linear(x, weight, bias, empty_table.key)
     assert ascmm.stats().last is None
 
 
@@ -192,7 +191,7 @@ def test_inference_mode(empty_table):
     with torch.inference_mode():
         x, weight, bias = operands()
         for each in (weight, ascmm.pack(weight), outside):
-            assert_close(ascmm.linear(x, each, bias, table=empty_table), F.linear(x, each, bias))
+            assert_close(ascmm.linear(x, each, bias, table=empty_table), F.linear(x, weight, bias))
     assert ascmm.stats().default == 3
 
 
@@ -221,9 +220,9 @@ def test_opcheck(empty_table):
 @pytest.mark.parametrize("prepare", [lambda weight: weight, ascmm.pack], ids=["plain", "packed"])
 def test_one_compiled_graph_serves_every_m(empty_table, prepare):
     x, weight, bias = operands(9)
-    weight = prepare(weight)
+    held = prepare(weight)
     compiled = torch.compile(
-        lambda x: ascmm.linear(x, weight, bias, table=empty_table).relu(),
+        lambda x: ascmm.linear(x, held, bias, table=empty_table).relu(),
         fullgraph=True,
         dynamic=True,
         backend="aot_eager",

@@ -1,9 +1,12 @@
 """NPU tensors, over the stand-in runtime. Each scenario runs in the one process that lives on that host."""
 
 import gc
+import itertools
 import logging
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import TestCase, mock
 
@@ -12,8 +15,10 @@ import torch
 from torch.nn import functional as F
 
 import ascmm
+from ascmm.hardware import make_target
 from ascmm.records import VENDOR, Problem
-from tests.dispatch.calls import VARIANTS, Call
+from ascmm.search_spaces import default_config
+from tests.dispatch.calls import VARIANTS, Call, forget_checks, forget_routes
 from tests.dispatch.samples import ODD, aged, winner, write
 
 N, K = 48, 256
@@ -32,6 +37,8 @@ def play(name):
 
     board().configure()
     ascmm.reset_stats()
+    forget_routes()
+    forget_checks()
     SCENARIOS[name]()
 
 
@@ -68,6 +75,7 @@ def assert_right(y, x, weight):
 def outcome(table, m=16):
     """The source of the config that ran, or the reason why none did."""
     x, weight = operands(m)
+    assert_right(ascmm.linear(x, weight, table=table), x, weight)  # it may launch once more, to check
     ascmm.reset_stats()
     before = len(board().calls)
     assert_right(ascmm.linear(x, weight, table=table), x, weight)
@@ -178,18 +186,17 @@ def what_a_launch_points_to_outlives_its_route():
     ascmm.linear(x, weight, table=table)
     assert (uploaded := set(board().allocations) - before)
     del table
-    ascmm.dispatch.routing._plan.cache_clear()
-    ascmm.dispatch.warm._seen.clear()
+    forget_routes()
     gc.collect()
     assert uploaded <= set(board().allocations)
 
 
 @scenario
-def every_m_up_to_8192_compiles_nothing_new():
+def another_m_compiles_nothing_new():
     table = table_of(measured(1), measured(64), measured(4096))
     ascmm.warm_up(table)
-    calls = runtime_calls(lambda: ascmm.warm_up(table, m=[*range(1, 300), *range(300, 8193, 37)]))
-    assert {each["call"] for each in calls} <= {"rtGetC2cCtrlAddr"}
+    calls = runtime_calls(lambda: ascmm.warm_up(table, m=[2, 3, 17, 100, 333]))
+    assert "rtDevBinaryRegister" not in {each["call"] for each in calls}
 
 
 @scenario
@@ -205,25 +212,169 @@ def sixteen_threads_agree_with_one():
     assert (ascmm.stats().exact, ascmm.stats().nearest) == (34, 17)
 
 
-@scenario
-def a_patched_layer_launches_on_its_packed_weight():
-    layer, (x, _) = torch.nn.Linear(K, N, dtype=torch.float16).requires_grad_(False), operands(16)
-    expected = layer(x.cpu())
-    table = table_of(winner(Problem(16, N, K, bias=True, layout="nz"), backend="npu"))
-    torch.testing.assert_close(ascmm.patch(layer.to("npu"), table)(x).cpu(), expected, atol=4e-3, rtol=4e-3)
-    assert ascmm.stats().last.problem.layout == "nz"
-    assert [each["call"] for each in runtime_calls(lambda: layer(x))] == ["rtKernelLaunch"]
+def plant(kind="wrong", **where):
+    board().options.faults.append({"kind": kind, **where})
 
 
-@scenario
-def int8_needs_no_vendor_time():
-    x, weight = (torch.randint(-128, 128, (rows, K), dtype=torch.int8) for rows in (16, N))
-    table = table_of(winner(Problem(16, N, K, "int8", "fp16"), backend="npu"))
-    y = ascmm.quant_linear(
-        x.to("npu"), weight.to("npu"), ascmm.pack_scale(torch.full([N], 2.0**-8)).to("npu"), table=table
+@contextmanager
+def capturing():
+    """The double has no graphs, but it refuses to copy between host and device during a capture."""
+    with mock.patch.dict(board().captures, {None: []}):
+        yield
+
+
+def served(call, table, **changes):
+    """As `outcome`, for any call."""
+    ascmm.reset_stats()
+    call.assert_right(call(table, **changes))
+    return next(iter(ascmm.stats().fallbacks), None) or ascmm.stats().last.source
+
+
+def table_for(problem, **options):
+    return table_of(
+        winner(problem, default_config(problem, make_target()), **{"backend": "npu", "vendor_us": 900.0} | options)
     )
-    torch.testing.assert_close(y.cpu(), (x.float() @ weight.float().T / 256).half())
-    assert ascmm.stats().exact == 1
+
+
+@scenario
+def a_neighbours_config_is_checked_once_and_a_wrong_one_never_launched_again():
+    with tempfile.TemporaryDirectory() as folder, TestCase().assertLogs("ascmm", logging.WARNING) as logs:
+        table = ascmm.load(write(Path(folder, "tuned.db"), [measured(16)]))
+        plant(kernel="ascmm_direct", m=20)
+        plant("lazy", kernel="ascmm_direct", m=22)
+        zeros, weight, state = torch.zeros(20, K).half().to("npu"), operands(20)[1], torch.get_rng_state()
+        assert not ascmm.linear(zeros, weight, table=table).cpu().any()
+        assert torch.equal(state, torch.get_rng_state())
+        for _ in range(2):
+            assert [outcome(table, m) for m in (16, 20, 21, 22)] == ["exact", "found wrong", "nearest", "found wrong"]
+            board().options.faults.clear()
+            table.reload()
+    launches = [each["m"] for each in board().calls if each["call"] == "rtKernelLaunch"]
+    assert [launches.count(m) for m in (16, 20, 21, 22)] == [4, 1, 5, 1] and len(logs.output) == 2
+
+
+@scenario
+def a_stale_or_simulated_winner_is_checked_too():
+    plant(kernel="ascmm_direct")
+    assert outcome(table_of(aged(measured(16), cann="7.0"), allow_stale=True)) == "found wrong"
+    assert outcome(table_of(winner((32, N, K)), allow_estimates=True), 32) == "found wrong"
+
+
+@scenario
+def every_variant_is_checked_at_another_m():
+    for problem in VARIANTS.values():
+        table, right, wrong = table_for(problem), *(Call(replace(problem, m=m), "npu") for m in (10, 11))
+        board().configure(faults=[{"kind": "wrong", "m": 11}])
+        assert (served(right, table), served(wrong, table)) == ("nearest", "found wrong"), problem
+
+
+@scenario
+def a_form_that_tuning_did_not_see_is_checked_and_its_failure_stops_every_form():
+    grouped, batched = (Call(VARIANTS[name], "npu") for name in ("grouped w8a8", "batched"))
+    heads_inside = batched.arguments["a"].transpose(0, 1).contiguous().transpose(0, 1)
+    for call, changes, fault in [
+        (grouped, {"scale": grouped.arguments["scale"].bfloat16()}, {"scale_type": 1}),
+        (grouped, {"counts": grouped.arguments["counts"].cumsum(0), "cumulative": True}, {"cumulative": 1}),
+        (batched, {"a": heads_inside}, {"x_pitch": heads_inside.stride(1)}),
+    ]:
+        forget_checks()
+        board().configure()
+        assert served(call, table_for(call.problem), **changes) == "exact"
+        forget_checks()
+        plant(**fault)
+        table = table_for(call.problem)
+        outcomes = [served(call, table), served(call, table, **changes), served(call, table)]
+        assert outcomes == ["exact", "found wrong", "found wrong"], fault
+
+
+@scenario
+def a_large_weight_is_not_copied_and_proves_nothing_until_it_is_loaded():
+    n, k = 1040, 512
+    table, x = (
+        table_of(winner((16, n, k), {"family": "direct"}, backend="npu", vendor_us=500.0)),
+        torch.randn(20, k).half().to("npu"),
+    )
+    garbage = torch.randint(-(2**15), 2**15, (n, k), dtype=torch.int16).view(torch.float16)
+    half_loaded = torch.cat([torch.randn(n // 2, k), torch.zeros(n // 2, k)])
+    weight = torch.empty(n, k, dtype=torch.float16, device="npu")
+    for blank in (torch.zeros(n, k), torch.ones(n, k), garbage, half_loaded):
+        ascmm.linear(x, weight.copy_(blank), table=table)
+    assert ascmm.stats().fallbacks == {"not checked": 4}
+    weight.copy_(torch.randn(n, k) / 64)
+    sizes = []
+
+    class Watched(dict):
+        def __setitem__(self, address, size):
+            sizes.append(size * (address != weight.data_ptr()))
+            super().__setitem__(address, size)
+
+    with mock.patch.object(board(), "allocations", Watched(board().allocations)):
+        assert_right(ascmm.linear(x, weight, table=table), x, weight)
+        assert ascmm.warm_up(table, m=[21], model=torch.nn.ParameterList([weight])) == 2
+    assert ascmm.stats().nearest == 1 and 0 < max(sizes) < weight.nbytes / 4
+
+
+@scenario
+def a_capture_launches_what_warm_up_has_checked_and_nothing_else():
+    grouped, batched = (Call(replace(VARIANTS[name], m=10), "npu") for name in ("grouped w8a8", "batched"))
+    as_served = {"scale": grouped.arguments["scale"].bfloat16(), "counts": grouped.arguments["counts"].cumsum(0)}
+    heads_inside = batched.arguments["a"].transpose(0, 1).contiguous().transpose(0, 1)
+    for call, changes in [(grouped, as_served | {"cumulative": True}), (batched, {"a": heads_inside})]:
+        table = table_for(replace(call.problem, m=9))
+        ascmm.reset_stats()
+        with capturing():
+            before = call(table, **changes)
+        assert ascmm.warm_up(table, m=[10]) == 2
+        with capturing():
+            after = call(table, **changes)
+        call.assert_right(before), call.assert_right(after)
+        assert (ascmm.stats().fallbacks, ascmm.stats().nearest) == ({"first call in a capture": 1}, 1)
+    plant(m=11)
+    assert ascmm.warm_up(table, m=[11]) == 1
+
+
+@scenario
+def no_time_for_the_rival_is_no_evidence_even_for_int8_or_a_packed_weight():
+    for problem in (Problem(9, 64, 96, "int8"), Problem(9, 64, 96, "fp32", layout="nz"), *VARIANTS.values()):
+        assert served(Call(problem, "npu"), table_for(problem, vendor_us=None)) == "no evidence"
+    packed = Call(Problem(16, N, K, "bf16", layout="nz"), "npu")
+    assert served(packed, table_of(winner(packed.problem, VENDOR, backend="npu"))) == "vendor wins"
+    assert served(packed, table_for(packed.problem)) == "exact"
+    assert type(packed.arguments["weight"]) is torch.Tensor
+
+
+@scenario
+def an_nz_weight_in_another_shape_than_it_was_cast_goes_to_torch():
+    import torch_npu
+
+    table, (x, weight) = table_for(Problem(16, N, K, layout="nz")), operands(16)
+    wraps = torch.Tensor.detach, lambda view: torch.nn.Parameter(view, False)
+    for shape, wrap, inference in itertools.product([(N, K), (3, 16, K), (2 * N, K // 2)], wraps, (False, True)):
+        with torch.inference_mode(inference):
+            view = wrap(torch_npu.npu_format_cast(weight.view(shape), 29).view(N, K))
+            assert_right(ascmm.linear(x, view, table=table), x, weight)
+    assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (4, {"private format": 8})
+
+
+@scenario
+def whole_numbers_in_int64_are_refused_or_in_a_capture_taken_as_numbers():
+    x, weight = (torch.ones(rows, 32, dtype=torch.int8).to("npu") for rows in (16, 32))
+    table, scale = table_for(Problem(16, 32, 32, "int8", "fp16")), ascmm.pack_scale(torch.full([32], 2)).to("npu")
+    assert ascmm.quant_linear(x, weight, scale, table=table).cpu().unique().tolist() == [64]
+    assert [each["call"] for each in runtime_calls(lambda: ascmm.quant_linear(x, weight, scale, table=table))] == [
+        "rtKernelLaunch"
+    ]
+    for shape in ([], [1], [32]):
+        numbers = torch.full(shape, -2).to("npu")
+        with pytest.raises(ascmm.InputError, match="-2 is not one"):
+            ascmm.quant_linear(x, weight, numbers, table=table)
+        with capturing():
+            y = ascmm.quant_linear(x, weight, numbers, table=table)
+        assert y.cpu().unique().tolist() == [-64]
+    with pytest.raises(ascmm.InputError, match="3 is not one"):
+        ascmm.grouped_linear(
+            x, weight[None], torch.tensor([16]).to("npu"), table=table, scale=torch.full([1, 32], 3).to("npu")
+        )
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -1,20 +1,18 @@
 import copy
 import inspect
 import io
-import weakref
+from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 
 import ascmm
-from ascmm.dispatch.packing import PackedWeight
 from ascmm.records import Problem
 from tests.dispatch.samples import winner
 
-FIRST = Problem(4, 24, 20, "fp32", bias=True, layout="nz")
+FIRST = Problem(4, 24, 20, "fp32", bias=True)
 X = torch.linspace(-1, 1, 80).view(4, 20)
 
 
@@ -25,12 +23,7 @@ def mlp():
 
 @pytest.fixture(scope="module")
 def table(table_of):
-    """It holds an nz result for the first layer only."""
     return table_of(winner(FIRST), winner((4, 8, 24, "fp32")))
-
-
-def packed_layers(model):
-    return [name for name, each in model.named_parameters() if isinstance(each, PackedWeight)]
 
 
 def assert_same(model, reference, x=X):
@@ -49,7 +42,7 @@ def test_pack_never_shares_memory_with_its_argument():
     weight = torch.ones(16, 16).half()  # whose NZ form has the same bytes
     packed = ascmm.pack(weight)
     weight.zero_()
-    assert packed.sum() == 256
+    assert packed.unpack().sum() == 256
 
 
 @pytest.mark.parametrize("weight", [torch.ones(4), torch.ones(4, 4).double(), torch.ones(0, 4)])
@@ -58,19 +51,19 @@ def test_pack_refuses_what_is_no_weight(weight):
         ascmm.pack(weight)
 
 
-def test_patch_packs_only_with_nz_results_and_keeps_one_copy(table):
+def test_patch_leaves_the_weights_as_they_are(table_of):
     model = mlp()
-    parameter, old_memory = model[0].weight, StorageWeakRef(model[0].weight.untyped_storage())
-    assert ascmm.patch(model, table) is model
-    assert packed_layers(model) == ["0.weight"] and model[0].weight is parameter and old_memory.expired()
-    assert_same(model, mlp())
-    assert ascmm.stats().exact == 2
+    address = model[0].weight.data_ptr()
+    assert ascmm.patch(model, table_of(winner(replace(FIRST, layout="nz")))) is model
+    assert type(model[0].weight) is nn.Parameter and model[0].weight.data_ptr() == address
 
 
-def test_patch_does_not_pack_where_that_is_slower_or_would_not_run(table_of):
-    slower = table_of(winner(FIRST, latency_us=11), winner(Problem(4, 24, 20, "fp32", bias=True), latency_us=10))
-    for table in (slower, table_of(winner(FIRST, backend="npu"))):
-        assert not packed_layers(ascmm.patch(mlp(), table))
+def test_a_shallow_copy_of_a_patched_layer_reads_its_own_weight(table):
+    layer = ascmm.patch(mlp()[0], table)
+    twin = copy.copy(layer)
+    twin._parameters = layer._parameters | {"weight": nn.Parameter(torch.zeros(24, 20))}
+    torch.testing.assert_close(twin(X), layer.bias.expand(4, -1))
+    assert_same(layer, mlp()[0])
 
 
 def test_unpatch_leaves_no_trace(table):
@@ -81,56 +74,6 @@ def test_unpatch_leaves_no_trace(table):
     assert ascmm.stats().last is None
 
 
-UPDATES = {
-    "mul_": lambda w: w.mul_(2),
-    "data": lambda w: w.data.add_(1),
-    "assigned data": lambda w: setattr(w, "data", w.data * 3),
-    "index": lambda w: w.__setitem__(slice(2, 5), 7.0),
-    "mask": lambda w: w.__setitem__(w > 0, 0.0),
-    "shard": lambda w: w.data.narrow(0, 8, 8).copy_(torch.ones(8, 20)),
-    "chunk of a transpose": lambda w: w.t().chunk(2)[1].zero_(),
-    "flat": lambda w: w.view(-1)[::3].neg_(),
-    "out": lambda w: torch.mul(w, w, out=w),
-    "foreach": lambda w: torch._foreach_mul_([w], 2),
-    "init": lambda w: nn.init.eye_(w),
-}
-
-
-@pytest.mark.parametrize("update", UPDATES)
-def test_in_place_updates_reach_a_packed_weight(table, update):
-    model, reference = ascmm.patch(mlp(), table), mlp()
-    with torch.no_grad():
-        for each in (model, reference):
-            UPDATES[update](each[0].weight)
-    assert packed_layers(model)
-    assert_same(model, reference)
-
-
-def test_patching_and_updating_work_in_and_out_of_inference_mode(table):
-    model, reference = mlp(), mlp()
-    with torch.inference_mode():
-        ascmm.patch(model, table)
-        model[0].weight[2:5].zero_()
-    with torch.no_grad():
-        model[0].weight.mul_(2)
-        reference[0].weight.mul_(2)[2:5].zero_()
-    assert_same(model, reference)
-
-
-def test_checkpoints_are_plain_and_load_both_ways(table):
-    model, other = ascmm.patch(mlp(), table), mlp()
-    state = model.state_dict()
-    assert {type(each) for each in state.values()} == {torch.Tensor}
-    torch.testing.assert_close(state, other.state_dict(), rtol=0, atol=0)
-    nn.init.normal_(other[0].weight)
-    model.load_state_dict(other.state_dict())
-    assert packed_layers(model)
-    assert_same(model, other)
-    torch.testing.assert_close(state, other.state_dict(), rtol=0, atol=0)  # as in torch, it is no snapshot
-    model.load_state_dict(mlp().state_dict(), assign=True)
-    assert_same(model, mlp())
-
-
 def test_training_steps_match(table):
     model, reference = mlp(), mlp()
     optimisers = [torch.optim.SGD(each.parameters(), lr=0.1, momentum=0.9) for each in (model, reference)]
@@ -139,18 +82,8 @@ def test_training_steps_match(table):
         optimiser.zero_grad()
         each(X.clone().requires_grad_()).square().mean().backward()
         optimiser.step()
-    assert packed_layers(model) and not torch.equal(reference(X), mlp()(X))
+    assert not torch.equal(reference(X), mlp()(X))
     assert_same(model, reference)
-
-
-def test_tied_weights_stay_tied(table):
-    model = nn.ModuleList([nn.Linear(20, 24) for _ in range(3)] + [nn.Embedding(24, 20)])
-    model[1].weight, model[3].weight = model[0].weight, model[2].weight
-    ascmm.patch(model, table)
-    assert packed_layers(model) == ["0.weight"]
-    assert model[1].weight is model[0].weight and model[3].weight is model[2].weight
-    ascmm.unpatch(model)
-    assert model[1].weight is model[0].weight and not packed_layers(model)
 
 
 def test_a_patched_model_can_be_copied_saved_and_cast(table):
@@ -161,7 +94,7 @@ def test_a_patched_model_can_be_copied_saved_and_cast(table):
     torch.save(model, file)
     file.seek(0)
     assert_same(torch.load(file, weights_only=False), mlp())
-    assert packed_layers(twin) and not torch.equal(twin(X), model(X))
+    assert not torch.equal(twin(X), model(X))
     assert_same(model.double(), mlp().double(), X.double())
 
 
@@ -170,13 +103,6 @@ def test_a_patched_model_compiles_whole(table):
     with torch.no_grad():
         assert_same(compiled, mlp())
     assert ascmm.stats().exact == 2
-
-
-def test_a_weight_that_is_in_use_keeps_its_layout(table, caplog):
-    model = mlp()
-    hold = weakref.ref(model[0].weight)
-    assert_same(ascmm.patch(model, table), mlp())
-    assert type(hold()) is nn.Parameter and "keeps its layout" in caplog.text
 
 
 def test_layers_with_their_own_forward_keep_it(table):
@@ -190,7 +116,7 @@ def test_layers_with_their_own_forward_keep_it(table):
     model = nn.Sequential(Doubling(20, 24), Inheriting(24, 8, bias=False))
     reference = copy.deepcopy(model)
     assert_same(ascmm.patch(model, table), reference)
-    assert (ascmm.stats().exact, ascmm.stats().nearest) == (1, 1)
+    assert ascmm.stats().exact == 2
 
 
 def test_a_hugging_face_model_is_recorded_tuned_patched_and_run(tmp_path):
@@ -314,37 +240,8 @@ def test_a_conv1d_compiles_whole(empty_table):
 
 
 @torch.no_grad()
-def test_a_compiled_graph_sees_a_write_through_an_alias(table):
-    model, reference = ascmm.patch(mlp(), table), mlp()
-    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    for _ in range(2):
-        for each in (model, reference):
-            each.state_dict()["0.weight"].mul_(2)
-        assert_same(compiled, reference)
-    assert ascmm.stats().exact == 4
-
-
-def test_the_data_of_a_packed_weight_is_served(empty_table):
-    ascmm.linear(torch.ones(2, 16), ascmm.pack(torch.ones(8, 16)).data, table=empty_table)
-    assert (ascmm.stats().default, ascmm.stats().fallbacks) == (1, {})
-
-
-def test_a_lent_copy_is_freed_once_nobody_holds_it(table):
-    model = ascmm.patch(mlp(), table)
-    lent = StorageWeakRef(model.state_dict()["0.weight"].untyped_storage())
-    model(X)
-    assert lent.expired() and packed_layers(model)
-
-
-@torch.no_grad()
-def test_a_packed_model_is_exported_saved_and_served(table):
+def test_a_patched_model_is_exported_saved_and_served(table):
     model, file = ascmm.patch(mlp(), table), io.BytesIO()
     torch.export.save(torch.export.export(model, (X,)), file)
     assert_same(torch.export.load(file).module(), mlp())
-    assert packed_layers(model) and ascmm.stats().exact == 2
-
-
-@pytest.mark.parametrize("reach", [lambda w: w.data_ptr(), lambda w: w.apply_(abs)])
-def test_reaching_for_the_memory_of_a_packed_weight_raises(reach):
-    with pytest.raises((ascmm.InputError, RuntimeError), match=r"use its \.data|data pointer"):
-        reach(ascmm.pack(torch.ones(4, 4)))
+    assert ascmm.stats().exact == 2

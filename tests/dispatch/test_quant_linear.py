@@ -40,7 +40,7 @@ def test_a_scale_broadcasts_and_a_float_bias_follows_it(runner, scale):
 def test_the_op_itself_checks_its_operands(empty_table):
     x, weight, scale, _ = operands()
     with pytest.raises(ascmm.InputError, match="scale has one value per output"):
-        torch.ops.ascmm.quant_linear(x, ascmm.pack(weight), ascmm.pack_scale(scale[:8]), None, empty_table.key)
+        torch.ops.ascmm.quant_linear(x, weight, None, empty_table.key, ascmm.pack_scale(scale[:8]))
 
 
 def test_sums_past_the_precision_of_fp32_stay_exact(runner):
@@ -59,13 +59,13 @@ def test_it_is_an_op_that_compiles(empty_table):
     x, weight, scale, bias = operands()
     compiled = torch.compile(ascmm.quant_linear, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(x, ascmm.pack(weight), scale, bias), ascmm.quant_linear(x, weight, scale, bias))
-    torch.library.opcheck(torch.ops.ascmm.quant_linear, (x, weight, None, bias, ""))
+    torch.library.opcheck(torch.ops.ascmm.quant_linear, (x, weight, bias))
 
 
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda x, w, s, b: (x.half(), w), "int8 x and weight"),
+        (lambda x, w, s, b: (x.half(), w), "x and weight have the same type, one of int8"),
         (lambda x, w, s, b: (x, w.t()), r"\[70, 40\]"),
         (lambda x, w, s, b: (x, w, b), "scale is floating-point"),
         (lambda x, w, s, b: (x, w, s[:, None]), "scale has one value per output"),

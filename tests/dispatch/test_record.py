@@ -1,5 +1,7 @@
+import errno
 import multiprocessing
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -66,13 +68,20 @@ def test_a_compiled_model_is_recorded(path):
     assert counts(path) == {Problem(1, 3, 2, "fp32"): 2}
 
 
-def test_an_error_loses_neither_the_new_shapes_nor_an_old_list(path):
-    with pytest.raises(KeyError), ascmm.record(path):
+def test_the_shapes_before_an_error_are_kept_but_replace_no_list(path):
+    for n in (3, 4):
+        with pytest.raises(KeyError), ascmm.record(path):
+            F.linear(torch.ones(1, 2), torch.ones(n, 2))
+            raise KeyError
+        assert counts(path) == {Problem(1, 3, 2, "fp32"): 1}
+
+
+def test_a_full_disk_leaves_the_old_list(path):
+    path.write_text("m,n,k\n1,2,3\n")
+    full = mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    with full, pytest.raises(ascmm.AscmmError, match="No space"), ascmm.record(path):
         F.linear(torch.ones(1, 2), torch.ones(3, 2))
-        raise KeyError
-    with pytest.raises(KeyError), ascmm.record(path):
-        raise KeyError
-    assert counts(path) == {Problem(1, 3, 2, "fp32"): 1}
+    assert counts(path) == {Problem(1, 2, 3): 1}
 
 
 def test_an_unwritable_path_is_refused_before_the_model_runs(tmp_path):

@@ -42,11 +42,6 @@ print(ascmm.stats().exact, [(table.cores, table.allow_stale) for table in tables
     assert printed == "3 [(8, True), (20, False), (20, False)]\n"
 
 
-def test_a_key_of_the_first_release_finds_its_file(tmp_path):
-    path = write(tmp_path / "tuned.db", [tuned(16)])
-    assert served(f"{path}#{'0af3' * 8}").source == "exact"
-
-
 def test_a_reload_reaches_the_graphs_of_that_table_alone(tmp_path):
     path = write(tmp_path / "tuned.db", [tuned(16)])
     first, second = ascmm.load(path), ascmm.load(path)

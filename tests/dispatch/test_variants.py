@@ -46,9 +46,11 @@ def test_it_compiles_to_one_op(device_table, variant):
     assert sum(ascmm.stats().fallbacks.values()) == 1
 
 
-@pytest.mark.parametrize("scale_as", [torch.Tensor.bfloat16, ascmm.pack_scale, lambda s: ascmm.pack_scale(s) | 1 << 46])
+@pytest.mark.parametrize(
+    "scale_as", [torch.Tensor.bfloat16, torch.Tensor.half, ascmm.pack_scale, lambda s: ascmm.pack_scale(s) | 1 << 46]
+)
 @pytest.mark.parametrize("variant", ["w8a8 static", "w8a8 dynamic", "w4a8", "grouped w8a8"])
-def test_a_scale_is_fp32_bf16_or_packed(empty_table, variant, scale_as):
+def test_a_scale_is_of_any_float_type_or_packed(empty_table, variant, scale_as):
     call = Call.of(variant)
     assert torch.equal(call(empty_table, scale=scale_as(call.arguments["scale"])), call(empty_table))
 
@@ -128,7 +130,7 @@ def test_bmm_has_gradients(device_table):
         ("w8a8 dynamic", "scale", lambda each: each[1:], "scale has one value per output"),
         ("w8a8 dynamic", "out_dtype", lambda each: torch.float32, "out_dtype is torch.float16 or"),
         ("w8a8 dynamic", "out_dtype", lambda each: "bf16", "out_dtype is torch.float16 or"),
-        ("w4a8", "scale", lambda each: None, "pack_int4 needs a scale"),
+        ("w4a8", "scale", lambda each: None, "W4A8 needs a scale"),
         ("grouped", "counts", torch.Tensor.int, r"counts is int64 of \[3\]"),
         ("grouped", "counts", lambda each: each[1:], r"counts is int64 of \[3\]"),
         ("grouped", "counts", torch.Tensor.tolist, "counts is a tensor"),
@@ -169,12 +171,3 @@ def test_even_int4_values_are_the_low_halves_of_bytes():
     weight = torch.tensor([[1, -2, 7], [-8, 3, 0]], dtype=torch.int8)
     assert ascmm.pack_int4(weight).blocks.view(torch.uint8).tolist() == [[0xE1, 0x07], [0x38, 0x00]]
     assert ascmm.pack_int4(weight, "kn").blocks.view(torch.uint8).tolist() == [[0x81], [0x3E], [0x07]]
-
-
-def test_a_packed_weight_cannot_become_the_data_of_a_plain_tensor():
-    plain, packed = torch.nn.Parameter(torch.zeros(4, 4)), ascmm.pack(torch.ones(4, 4))
-    with pytest.raises(ascmm.InputError, match=r"assign its \.data"):
-        plain.data = packed
-    assert plain.sum() == 0
-    plain.data = packed.data
-    assert plain.sum() == 16

@@ -93,7 +93,11 @@ class Worker:
             parameter.data = _weights(name, parameter).npu()
         process_weights_after_loading(self.model, config.model_config, torch.device("npu"))
 
-    def update_weights(self, gain):
+    def get_model(self):
+        return self.model
+
+    def overwrite_scales(self, gain):
+        """As a trainer's extension does, unseen by any hook."""
         for name, parameter in self.model.named_parameters():
             if name.endswith("weight_scale"):
                 parameter.data.copy_(parameter.cpu() * gain)

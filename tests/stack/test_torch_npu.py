@@ -12,10 +12,9 @@ import torch
 import torch_npu
 
 import ascmm
-from ascmm.dispatch import routing, warm
 from ascmm.hardware import make_target
 from ascmm.search_spaces import default_config
-from tests.dispatch.calls import VARIANTS, Call
+from tests.dispatch.calls import VARIANTS, Call, forget_checks, forget_routes
 from tests.dispatch.samples import winner, write
 from tests.standin import acl
 
@@ -27,6 +26,8 @@ UPLOADS = {"family": "mdl"}  # it has a tiling to put on the device
 def fresh():
     torch_npu.npu.config.allow_internal_format = True
     ascmm.reset_stats()
+    forget_routes()
+    forget_checks()
 
 
 @pytest.fixture
@@ -141,8 +142,7 @@ def test_a_graph_keeps_its_kernel_after_the_table_is_gone(table_of):
         y = call(table, x=x)
     assert outcome() == "exact"
     del table
-    warm._seen.clear()
-    routing._plan.cache_clear()
+    forget_routes()
     gc.collect()
     torch.npu.empty_cache()
 

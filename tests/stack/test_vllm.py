@@ -135,7 +135,7 @@ def test_scales_that_the_server_updates_are_served_in_its_graphs_too(folders, ta
     def updated():
         with CASES["moe w8a8"].start(folders["moe w8a8"]) as worker:
             worker.compile_or_warm_up_model()
-            worker.update_weights(2)
+            worker.overwrite_scales(2)
             return worker.replay()
 
     expected = updated()

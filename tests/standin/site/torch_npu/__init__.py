@@ -11,11 +11,13 @@ _setup_privateuseone_for_python_backend("npu", npu)
 
 from torch_npu import profiler  # noqa: E402
 from torch_npu.operators import npu_grouped_matmul, npu_quant_matmul  # noqa: E402
-from torch_npu.tensors import get_npu_format, npu_format_cast  # noqa: E402
+from torch_npu.tensors import as_cast, get_npu_format, npu_format_cast  # noqa: E402
 
 __all__ = ["get_npu_format", "npu", "npu_format_cast", "npu_grouped_matmul", "npu_quant_matmul", "profiler"]
 __version__ = "2.13.0"
 
 _C = sys.modules["torch_npu._C"] = SimpleNamespace(
-    _npu_getCurrentRawStream=npu.raw_stream, _npu_getDeviceWithoutSet=npu.device_if_set
+    _npu_getCurrentRawStream=npu.raw_stream,
+    _npu_getDeviceWithoutSet=npu.device_if_set,
+    _tensor_construct_from_storage=as_cast,
 )

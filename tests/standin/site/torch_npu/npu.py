@@ -114,7 +114,7 @@ class Event:
 
 
 def is_current_stream_capturing():
-    return False  # graphs are tested over the real torch_npu
+    return bool(board.captures)  # graphs are tested over the real torch_npu
 
 
 def get_amp_supported_dtype():

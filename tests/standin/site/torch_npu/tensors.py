@@ -59,8 +59,13 @@ def npu_format_cast(tensor, acl_format):
         places, size = _places_in_nz(plain.shape, plain.dtype)
         memory = plain.new_zeros(size).index_put_([places], plain)
     cast = on_device(memory.as_strided(plain.shape, plain.stride()))
-    vars(cast.untyped_storage()).update(npu_format=acl_format, base_shape=plain.shape)
+    vars(cast.untyped_storage()).update(npu_format=acl_format, base_shape=plain.shape, base_dtype=plain.dtype)
     return cast
+
+
+def as_cast(storage):
+    """Stands for the tensor that was cast to this storage's format, of which only the shape and type are asked."""
+    return torch.empty(storage.base_shape, dtype=storage.base_dtype, device="meta")
 
 
 def _places_in_nz(shape, dtype):

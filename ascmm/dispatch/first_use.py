@@ -1,0 +1,154 @@
+"""The check at a config's first use: its whole output beside the fallback's, on inputs that can show a fault.
+
+A caller's own x may be zeros, so the inputs are ours. Only a large weight is the caller's, to save its memory.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from itertools import accumulate
+from math import prod
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ascmm.checks import POISON
+from ascmm.checks.comparison import mismatch
+from ascmm.dispatch.operands import PackedWeight, Tensors, pack
+from ascmm.dtypes import DTYPES
+from ascmm.experts import skewed_counts
+from ascmm.lookup.rules import NOT_CHECKED, CannotCheck
+from ascmm.operations import MATMUL
+from ascmm.records import Problem
+from ascmm.runtime import fallback, layouts
+from ascmm.runtime.tensors import SCALE_DTYPES, torch_dtype
+
+Run = Callable[[Tensors, Mapping[str, int]], Tensor]
+Weight = Tensor | PackedWeight  # of the shape [..., N, K]
+
+LARGE_BYTES = 2**20  # of a weight of which the check makes no double
+PERIOD = 65_521  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
+SAMPLE_ROWS = 64
+LEAST_VARIED = 0.9  # the share of outputs that must differ from the next one
+WIDEST_SPREAD = 10_000  # of the largest output over the median; uninitialised memory gives far more
+
+
+class _Thread(threading.local):
+    is_checking = False  # a hook must then leave the vendor's op alone, or our kernel would be compared with itself
+
+
+this_thread = _Thread()
+
+
+def compare(
+    problem: Problem, arguments: Mapping[str, int], run: Run, device: torch.device, weight: Weight | None
+) -> str | None:
+    """What is wrong with the output of `run`, if anything. Without a `weight`, it makes one."""
+    with _undisturbed():
+        tensors = _test_inputs(problem, arguments, device)
+        is_callers = weight is not None and is_large(weight)
+        weight = weight if weight is not None and is_callers else _test_weight(problem, arguments, device)
+        tensors["weight"], packing = (
+            (weight.blocks, weight.packing) if isinstance(weight, PackedWeight) else (weight, "")
+        )
+        inputs = fallback.MatmulInputs(**tensors, cumulative="cumulative" in arguments, packing=packing, n=problem.n)
+        out_dtype = torch_dtype(problem.out_dtype)
+        if is_callers:
+            typical = _typical_output(fallback.product(inputs._replace(bias=None), out_dtype))
+            if inputs.bias is not None and inputs.bias.is_floating_point():
+                inputs.bias.mul_(typical)  # or it could drown the products
+        expected = fallback.product(inputs, out_dtype)
+        # Fresh memory may still hold the right values from an earlier check.
+        tensors["y"] = torch.empty(expected.shape, dtype=out_dtype, device=device)
+        tensors["y"].view(torch.uint8).fill_(POISON)
+        return mismatch(run(tensors, arguments), expected, problem.k)
+
+
+def is_large(weight: Weight) -> bool:
+    return (weight.blocks if isinstance(weight, PackedWeight) else weight).nbytes > LARGE_BYTES
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Out of reach of the caller's modes, gradients and autocast."""
+    this_thread.is_checking = True
+    try:
+        with torch._C.DisableTorchFunction(), _disable_current_modes(), torch._C._DisableAutocast(), torch.no_grad():
+            yield
+    finally:
+        this_thread.is_checking = False
+
+
+def _typical_output(y: Tensor) -> float:
+    """The size of a typical element. Raises if the weight behind them is zeros, one value or garbage."""
+    rows = y.flatten(0, -2)
+    sample = rows[:: max(1, len(rows) // SAMPLE_ROWS)].cpu().double()
+    typical, varied = sample.abs().median().item(), (sample.diff() != 0).double().mean().item()
+    if not (varied >= LEAST_VARIED and sample.abs().max().item() < WIDEST_SPREAD * typical):  # false with any NaN
+        raise CannotCheck(NOT_CHECKED)
+    return typical
+
+
+def _test_inputs(problem: Problem, arguments: Mapping[str, int], device: torch.device) -> Tensors:
+    """All but the weight, in the form that `arguments` give. x has the shape [..., M, K]."""
+    tensors = {}
+    for offset, (name, shape, dtype, _) in enumerate(MATMUL.tensors(problem), 1):
+        values = _noise().roll(offset * 1009)
+        if name == "x":
+            x = _tiled(_as_operand(values, dtype), shape, device, arguments, name)
+            tensors[name] = x.mT if problem.x_layout == "km" else x
+        elif name == "bias":
+            tensors[name] = _tiled(
+                (values * (2**14 if problem.scheme.is_exact else 1)).to(torch_dtype(dtype)), shape, device
+            )
+        elif name == "scale":  # every type of scale holds these exactly, and they keep fp16 outputs in range
+            wanted = SCALE_DTYPES[arguments.get("scale_type", 0)] if problem.scaled_by_vectors else torch.int64
+            tensors[name] = _tiled(layouts.scale_as((values * 32 + 96).floor() * 2**-18, wanted), shape, device)
+        elif name == "token_scale":
+            tensors[name] = _tiled(values / 2 + 1, shape, device)
+        elif name == "counts":
+            counts = skewed_counts(problem.m, problem.groups)
+            counts = tuple(accumulate(counts)) if "cumulative" in arguments else counts
+            tensors[name] = torch.tensor(counts, dtype=torch.int64, device="cpu").to(device)
+    return tensors
+
+
+def _test_weight(problem: Problem, arguments: Mapping[str, int], device: torch.device) -> Weight:
+    stack = [problem.groups * problem.batch] * problem.is_stack
+    is_kn = problem.layout in ("kn", "kn_nz")
+    values = _noise() if problem.scheme.is_exact else _noise() * 3 / problem.k**0.5  # for outputs of about 1
+    shape = (*stack, problem.k, problem.n) if is_kn else (*stack, problem.n, problem.k)
+    stored = _tiled(_as_operand(values, problem.weight_dtype), shape, device, arguments, "weight")
+    weight = stored.mT if is_kn else stored
+    if problem.scheme.widens:
+        return PackedWeight.of(weight, f"{problem.weight_dtype}_{problem.layout}")
+    return weight if problem.layout in ("nk", "kn") else pack(weight, problem.layout)
+
+
+@cache
+def _noise() -> Tensor:
+    """Evenly spread from -1 to 1, by a generator of our own."""
+    return torch.rand(PERIOD, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu") * 2 - 1
+
+
+def _as_operand(values: Tensor, dtype: str) -> Tensor:
+    """An integer type gets its whole range."""
+    kind = torch_dtype(dtype)
+    return (values if kind.is_floating_point else (values * 2 ** (DTYPES[dtype].bits - 1)).floor()).to(kind)
+
+
+def _tiled(
+    values: Tensor, shape: tuple[int, ...], device: torch.device, arguments: Mapping[str, int] = {}, name: str = ""
+) -> Tensor:
+    """A tensor that repeats these values, with the strides that `arguments` give for its name."""
+    if f"{name}_pitch" in arguments:
+        strides = arguments[f"{name}_batch_stride"], arguments[f"{name}_pitch"], 1
+        span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        return _tiled(values, (span,), device).as_strided(shape, strides)
+    tensor, period = torch.empty(shape, dtype=values.dtype, device=device), values[: prod(shape)].to(device)
+    whole, rest = tensor.view(-1).tensor_split([prod(shape) // len(period) * len(period)])
+    whole.view(-1, len(period)).copy_(period)
+    rest.copy_(period[: len(rest)])
+    return tensor

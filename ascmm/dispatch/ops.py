@@ -1,0 +1,281 @@
+"""`linear`, `quant_linear`, `grouped_linear` and `bmm`, and the torch ops behind them. All four share one skeleton."""
+
+from functools import partial
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_torch_function_mode_enabled
+from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional
+
+from ascmm.dispatch import arguments
+from ascmm.dispatch.counting import count_fallback
+from ascmm.dispatch.operands import BMM, LINEAR, Options, PackedWeight, Tensors, inputs_of, present, weight_shape
+from ascmm.dispatch.routing import recall, remember
+from ascmm.errors import InputError
+from ascmm.lookup.active import TableLike, find, key_of
+from ascmm.runtime import fallback
+from ascmm.runtime.tensors import torch_dtype
+
+FLOATS = {torch_dtype(scheme.x) for scheme in arguments.SCHEMES_OF_OP["linear"]}
+PLAIN = {Tensor, torch.nn.Parameter}
+TRACED = PLAIN | {FakeTensor}  # `torch.export` runs the model on fake tensors
+LIKE_TORCH = ("linear", "bmm")  # they leave to torch's own function whatever our kernels do not take
+
+
+def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None, table: TableLike = None) -> Tensor:
+    """`torch.nn.functional.linear`, run by the table's kernel where that is known to be right and faster.
+
+    `weight` may come from `ascmm.pack`. Without `table`, it is the one of `ascmm.use` or ASCMM_DB.
+    `ascmm.stats()` says where the calls went.
+    """
+    return _call(
+        {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}, LINEAR, table
+    )
+
+
+def quant_linear(
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    scale: Tensor | float | None = None,
+    bias: Tensor | None = None,
+    table: TableLike = None,
+    *,
+    token_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x @ weight.T + bias` of int8 operands, in int32; with `scale`, that times `scale[n] * token_scale[m]`.
+
+    `weight` may come from `ascmm.pack` or `ascmm.pack_int4`. `scale` is one number or N, floating-point or packed
+    into int64; the result is then fp16, or bf16 if `out_dtype` says so. An int32 `bias` is added before the scales,
+    and a floating-point one after them.
+    """
+    tensors, options = (
+        _gathered({"x": x, "weight": weight}, bias, scale, token_scale),
+        Options("quant_linear", out_dtype),
+    )
+    if scale is None or bias is None or not bias.is_floating_point():
+        return _call(tensors, options, table)
+    arguments.check_beside(x, "bias", tensors.pop("bias"), weight.shape[:1])
+    return _call(tensors, options, table).add_(bias)
+
+
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    counts: Tensor,
+    bias: Tensor | None = None,
+    table: TableLike = None,
+    *,
+    cumulative: bool = False,
+    scale: Tensor | float | None = None,
+    token_scale: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """x [M, K] times weight [E, N, K]: the first `counts[0]` rows by expert 0, the next `counts[1]` by expert 1, ...
+
+    `counts` is int64 [E] on x's device, or with `cumulative` their running totals. The result's rows past their sum
+    are unspecified. `bias` and `scale` are [E, N]; for int8, they and the rest are as in `quant_linear`.
+    """
+    if not isinstance(cumulative, int) or cumulative not in (0, 1):
+        raise InputError(f"cumulative is True or False, not {cumulative!r}")
+    tensors = _gathered({"x": x, "weight": weight, "counts": counts}, bias, scale, token_scale)
+    return _call(tensors, Options("grouped_linear", out_dtype, bool(cumulative)), table)
+
+
+def bmm(a: Tensor, b: Tensor, table: TableLike = None) -> Tensor:
+    """`torch.bmm` of [B, M, K] and [B, K, N], run by the table's kernel where that is known to be right and faster.
+
+    Transposed and sliced views are read in place.
+    """
+    arguments.check_tensors({"a": a, "b": b}, {})
+    return _call({"x": a, "weight": b}, BMM, table)
+
+
+def _gathered(required: dict[str, Any], bias: Tensor | None, scale: Any, token_scale: Tensor | None) -> dict[str, Any]:
+    arguments.check_tensors(required, {"bias": bias, "token_scale": token_scale})
+    if scale is not None:
+        scale = arguments.scale_per_output(scale, required["x"].device, required["weight"].shape[:-1])
+    return required | present(bias=bias, scale=scale, token_scale=token_scale)
+
+
+def _call(tensors: dict[str, Any], options: Options, table: TableLike) -> Tensor:
+    """It becomes a torch op only where something has to see one: that costs more host time than all the rest."""
+    if type(weight := tensors["weight"]) is PackedWeight:
+        tensors["weight"] = weight.blocks
+        options = Options(options.op, options.out_dtype, options.cumulative, weight.packing, weight.shape)
+    is_unseen = not (is_dynamo_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0)
+    if not (route := is_unseen and recall(table, tensors, options)):
+        compiling = torch.compiler.is_compiling()
+        if options.op in LIKE_TORCH and (reason := _why_not_ours(tensors, options, compiling)):
+            if not compiling and not is_redirected():  # a redirected call comes back here, and is counted then
+                count_fallback(reason)
+            return _fall_back(tensors, options)
+        out_dtype = arguments.check(tensors, options)
+        if compiling or _is_watched(tensors) or needs_gradient(*tensors.values()):
+            return _as_op(tensors, options, table)
+        route = remember(table, tensors, options, out_dtype)
+    if "scale" in tensors:
+        _vet_scale(tensors)
+    y = route.serve(tensors)
+    return _fall_back(tensors, options) if y is None else y
+
+
+def try_kernel(tensors: Tensors, options: Options, table: TableLike) -> Tensor | None:
+    """For the body of a torch op, which has its own fallback: None where none of our kernels ran."""
+    if not (route := recall(table, tensors, options, in_op=True)):
+        # Anyone may call an op, and an exported graph may be given other inputs than it was traced with.
+        if options.op in LIKE_TORCH and (reason := _why_unfit(tensors, options)):
+            count_fallback(reason)
+            return None
+        route = remember(table, tensors, options, arguments.check(tensors, options), in_op=True)
+    return route.serve(tensors)
+
+
+def _vet_scale(tensors: Tensors) -> None:
+    if tensors["scale"].dtype is torch.int64:
+        tensors["scale"] = arguments.as_packed(tensors["scale"])
+
+
+def _fall_back(tensors: Tensors, options: Options) -> Tensor:
+    x, weight = tensors["x"], tensors["weight"]
+    if options.op == "linear":
+        return functional.linear(x, _unpacked(weight, options) if options.packing else weight, tensors.get("bias"))
+    if options.op == "bmm":
+        return torch.bmm(x, weight)
+    y = fallback.product(inputs_of(tensors, options), arguments.output_dtype(tensors, options))
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def _unpacked(blocks: Tensor, options: Options) -> Tensor:
+    return PackedWeight(blocks, options.packing, options.packed_shape).unpack()
+
+
+def _why_not_ours(tensors: Tensors, options: Options, compiling: bool) -> str | None:
+    """What no table can change. Arguments that torch refuses end here too, and get torch's own error."""
+    kinds = TRACED if compiling else PLAIN
+    if any(type(each) not in kinds or each.is_nested or each.layout is not torch.strided for each in tensors.values()):
+        return "tensor type"
+    # The op has no rules for torch.func, forward-mode gradients or jit.trace.
+    if not compiling and (
+        torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch._C._is_tracing()
+    ):
+        return "transform"
+    return _why_unfit(tensors, options)
+
+
+def _why_unfit(tensors: Tensors, options: Options) -> str | None:
+    x, weight, bias = tensors["x"], tensors["weight"], tensors.get("bias")
+    is_cast = torch._C._is_any_autocast_enabled() and (_autocast_changes(x) or _autocast_changes(weight))
+    if options.op == "bmm":
+        arguments.check_batches(x, weight, same_type=not is_cast)
+    if is_cast:
+        return "autocast"
+    if x.dtype not in FLOATS or weight.dtype is not x.dtype or weight.device != x.device:
+        return "dtype or device"
+    shape = weight_shape(tensors, options)
+    if options.op == "linear" and (len(shape) != 2 or x.dim() == 0 or x.shape[-1] != shape[1]):
+        return "unsupported shape"
+    if bias is not None and (bias.shape, bias.dtype, bias.device) != (shape[:1], x.dtype, x.device):
+        return "unsupported bias"
+    return "empty" if x.numel() == 0 or weight.numel() == 0 else None
+
+
+def _autocast_changes(tensor: Tensor) -> bool:
+    on = not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+    return on and torch.get_autocast_dtype(tensor.device.type) is not tensor.dtype
+
+
+def _is_watched(tensors: Tensors) -> bool:
+    """Whether a mode, such as a tracer or `ascmm.record`, has to see the call as an op."""
+    return torch.overrides.has_torch_function(tuple(tensors.values())) or torch._C._len_torch_dispatch_stack() > 0
+
+
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+
+
+class Redirecting(torch.overrides.TorchFunctionMode):
+    """A mode that sends the calls of `F.linear` to `linear`."""
+
+
+def is_redirected() -> bool:
+    return any(isinstance(mode, Redirecting) for mode in torch.overrides._get_current_function_mode_stack())
+
+
+def _as_op(tensors: Tensors, options: Options, table: TableLike) -> Tensor:
+    key = _key_of_file(str(table)) if isinstance(table, (str, Path)) else key_of(table)
+    return getattr(torch.ops.ascmm, options.op)(
+        tensors["x"], tensors["weight"], tensors.get("bias"), key,
+        tensors.get("scale"), tensors.get("token_scale"), tensors.get("counts"),
+        options.out_dtype, options.cumulative, options.packing, list(options.packed_shape) or None,
+    )  # fmt: skip
+
+
+@torch.compiler.assume_constant_result
+def _key_of_file(path: str) -> str:
+    """How an op names a table's file. A graph that holds it may be saved, and run from another folder."""
+    return key_of(path and (find(path) or path))
+
+
+def op_arguments(
+    op: str, x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "",
+    scale: Tensor | None = None, token_scale: Tensor | None = None, counts: Tensor | None = None,
+    out_dtype: torch.dtype | None = None, cumulative: bool = False,
+    packing: str = "", packed_shape: list[int] | None = None,
+) -> tuple[Tensors, Options, str]:  # fmt: skip
+    """After the op's name, this is the signature of every op."""
+    tensors = present(x=x, weight=weight, counts=counts, bias=bias, scale=scale, token_scale=token_scale)
+    return tensors, Options(op, out_dtype, cumulative, packing, tuple(packed_shape or ())), table
+
+
+def _define(op: str) -> torch.library.CustomOpDef:
+    def body(*values: Any, **named: Any) -> Tensor:
+        tensors, options, table = op_arguments(op, *values, **named)
+        if "scale" in tensors:
+            _vet_scale(tensors)
+        y = try_kernel(tensors, options, table)
+        # Autograd refuses in-place changes to an op's result if that is a view; `data` is not one.
+        return (_fall_back(tensors, options) if y is None else y).contiguous().data
+
+    def fake(*values: Any, **named: Any) -> Tensor:
+        tensors, options, _ = op_arguments(op, *values, **named)
+        x, n = tensors["x"], weight_shape(tensors, options)[-2]
+        return x.new_empty(*x.shape[:-1], n, dtype=arguments.output_dtype(tensors, options))
+
+    # torch infers the op's schema from this.
+    body.__signature__ = signature(partial(op_arguments, op)).replace(return_annotation=Tensor)  # type: ignore[attr-defined]
+    defined = torch.library.custom_op(f"ascmm::{op}", body, mutates_args=())
+    defined.register_fake(fake)
+    return defined
+
+
+def _save(op: str, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    tensors, ctx.options, _ = op_arguments(op, *inputs)
+    x, weight = tensors["x"], tensors["weight"]
+    ctx.bias_requires_grad = "bias" in tensors and tensors["bias"].requires_grad
+    # Each is needed for the other's gradient only. A packed weight has none.
+    ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (x, weight), others = ctx.saved_tensors, [None] * 8
+    if ctx.options.op == "bmm":
+        return None if weight is None else gradient @ weight.mT, None if x is None else x.mT @ gradient, None, *others
+    rows = gradient.reshape(-1, gradient.shape[-1])
+    return (
+        None if weight is None else gradient @ (_unpacked(weight, ctx.options) if ctx.options.packing else weight),
+        None if x is None else rows.t() @ x.reshape(-1, x.shape[-1]),
+        rows.sum(0) if ctx.bias_requires_grad else None,
+        *others,
+    )
+
+
+OPS = {op: _define(op) for op in arguments.SCHEMES_OF_OP}
+for _op in LIKE_TORCH:
+    OPS[_op].register_autograd(_backward, setup_context=partial(_save, _op))

@@ -1,0 +1,62 @@
+"""`ascmm.warm_up`: all that a launch needs and a graph capture does not allow, done before the capture."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from ascmm.dispatch.operands import Reading, layout_of
+from ascmm.dispatch.routing import FIRST_CALL_IN_CAPTURE, route_for
+from ascmm.errors import InputError
+from ascmm.lookup.active import TableLike, find
+from ascmm.lookup.rules import NOT_CHECKED
+from ascmm.lookup.table import Table
+from ascmm.records import Problem
+from ascmm.runtime.tensors import SCALE_DTYPES, torch_dtype
+from ascmm.shapes.values import Sizes, as_sizes
+
+Device = torch.device | str | None
+
+
+def warm_up(table: TableLike = None, *, m: Sizes = (), device: Device = None, model: nn.Module | None = None) -> int:
+    """Compile, upload and check what the table's shapes need on an NPU, and each of its layers at these `m`.
+
+    `m` may name `decode` and `prefill`. `device` defaults to the current NPU, if any. A check needs a weight: one of
+    `model` if that has one, and else one that is made for it. Returns how many shapes will run one of our kernels in a
+    captured graph.
+    """
+    found = find(table)
+    return len(served_problems(found, m, device, model)) if found else 0
+
+
+def served_problems(table: Table, m: Sizes, device: Device, model: nn.Module | None) -> set[Problem]:
+    """`warm_up`, which names the problems."""
+    place = torch.empty(0, device=device or ("npu" if hasattr(torch, "npu") else "cpu")).device
+    winners = [each for each in table.winners if each.target.cores == table.cores]
+    tuned, sizes = [each.problem for each in winners if isinstance(each.problem, Problem)], as_sizes(m, "m")
+    matrices = [each.data for each in (model.parameters() if model else ()) if each.dim() > 1 and each.device == place]
+    weights = {(view.shape, view.dtype, layout_of(view)): view for each in matrices for view in (each, each.mT)}
+
+    def is_served(problem: Problem) -> bool:
+        shape = torch.Size([*[problem.groups * problem.batch] * problem.is_stack, problem.n, problem.k])
+        weight = None if problem.scheme.widens else weights.get((shape, torch_dtype(problem.dtype), problem.layout))
+        return all(_passes(table, place, weight, Reading(problem, {}, form)) for form in _forms(problem))
+
+    problems = {*tuned, *(replace(problem, m=size) for problem in tuned for size in sizes)}
+    return set(filter(is_served, sorted(problems)))
+
+
+def _forms(problem: Problem) -> list[dict[str, int]]:
+    """The arguments that its calls may have, as `reading_of` gives them."""
+    counts = [{}, {"cumulative": 1}] if problem.groups > 1 else [{}]
+    scales = [{"scale_type": index} for index in range(1, len(SCALE_DTYPES)) if problem.scaled_by_vectors]
+    return [first | second for first in counts for second in [{}, *scales]]
+
+
+def _passes(table: Table, device: torch.device, weight: Tensor | None, reading: Reading) -> bool:
+    route = route_for(table, device, lambda: weight, reading)
+    if route.reason == FIRST_CALL_IN_CAPTURE:
+        raise InputError("a kernel cannot be uploaded or checked during a graph capture; call warm_up before it")
+    if route.reason == NOT_CHECKED and weight is not None:  # the model's weights have not been loaded yet
+        return _passes(table, device, None, reading)
+    return route.run is not None
