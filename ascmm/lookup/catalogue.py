@@ -2,17 +2,18 @@
 
 import heapq
 import logging
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
+from ascmm.db.reader import Findings
 from ascmm.errors import InputError
 from ascmm.hardware import Target
 from ascmm.lookup.neighbours import borrow, is_known, layer_distance
 from ascmm.operations import operation_of
 from ascmm.provenance import is_stale
-from ascmm.records import VENDOR, AnyProblem, Config, Winner
+from ascmm.records import VENDOR, AnyProblem, Config, Verdict, Winner
 from ascmm.search_spaces import (
     REMOVED,
     default_config,
@@ -22,6 +23,7 @@ from ascmm.search_spaces import (
     legal_or_none,
     why_untunable,
 )
+from ascmm.search_spaces.registry import USER_KERNEL
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +55,10 @@ class Choice:
 
 
 class Catalogue:
-    def __init__(self, winners: Iterable[Winner], wrong: Iterable[tuple[AnyProblem, Config]] = ()) -> None:
-        self.winners, self._wrong = list(winners), set(wrong)
+    def __init__(self, findings: Findings, target: Target) -> None:
+        """The winners are those of the target's chip and back end. The failures and passes are all of a file's."""
+        self.winners, self.failures, self.passes = findings
+        self._wrong = {(each.problem, each.config) for each in self.failures if _bars_config(each, target)}
         self._layers: dict[Hashable, dict[int, Winner]] = {}
         for winner in self.winners:
             layer, m = _layer(winner.problem, winner.target)
@@ -115,6 +119,13 @@ class Catalogue:
 def _layer(problem: AnyProblem, target: Target) -> tuple[Hashable, int]:
     layer, m = operation_of(problem).layer(problem)
     return (layer, target.cores), m
+
+
+def _bars_config(failure: Verdict, target: Target) -> bool:
+    """A wrong output counts wherever it was seen. Only a user's kernel can tell whether it was mended since."""
+    if failure.target.soc != target.soc or failure.config.family.startswith(USER_KERNEL):
+        return False
+    return failure.status == "wrong" or (failure.status != "illegal" and failure.target.backend == target.backend)
 
 
 def _is_stale(winner: Winner) -> bool:

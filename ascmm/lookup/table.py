@@ -15,7 +15,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode
 from weakref import WeakValueDictionary
 
-from ascmm.db.reader import read_winners
+from ascmm.db.reader import read_findings
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import AscmmError, InputError
 from ascmm.hardware import BACKENDS, CACHE_STATES, DEFAULT_SOC, Target, chip, make_target
@@ -115,7 +115,8 @@ class Table:
 
     @_collector_paused()
     def _read(self) -> None:
-        winners, chosen = _select(self.path, read_winners(self.path), self._wanted)
+        findings = read_findings(self.path)
+        winners, chosen = _select(self.path, findings.winners, self._wanted)
         cores = self._wanted["cores"]
         if cores is None:
             cores = max((winner.target.cores for winner in winners), default=None)
@@ -127,7 +128,7 @@ class Table:
             backend=target.backend,
             cache=target.cache,
             cores=target.cores,
-            catalogue=Catalogue(winners),
+            catalogue=Catalogue(findings._replace(winners=winners), target),
             lookup=lru_cache(REMEMBERED_LOOKUPS, typed=True)(Table.lookup.__get__(self)),  # or True would be 1
         )
 
