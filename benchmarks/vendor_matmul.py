@@ -10,7 +10,7 @@ from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import chip
 from ascmm.records import DTYPE_BYTES
 from ascmm.search_spaces.cost import accumulation_us
-from ascmm.simulator import Activity, Call, Timing, record_trace
+from ascmm.simulator import Activity, Call, Timing, Trace
 from ascmm.simulator.matmul_api import calls, model
 from ascmm.simulator.memory import Place
 
@@ -48,7 +48,7 @@ class VendorMatmul:
             self, [], min(target.cores if walk.split_k > 1 else config["blocks"], len(self._regions)), chip(target.soc)
         )
         warm = target.cache == "warm" or self.repacked_bytes > 0
-        self._activity = Activity.of(self._call, record_trace(self._call), warm=warm, between_bytes=between_bytes)
+        self._activity = Activity.of(self._call, Trace(self._call), warm=warm, between_bytes=between_bytes)
 
     def timing(self, profile):
         return Timing(self._activity, profile)

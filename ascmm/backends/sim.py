@@ -1,8 +1,10 @@
 """The `sim` back end: the embedded simulator. Every time that it gives is an estimate."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from mmap import ACCESS_COPY, mmap
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,9 @@ from ascmm.records import AnyProblem, Config, Measurement, as_matmul
 from ascmm.runtime import Launch, Pointer, frontend
 from ascmm.search_spaces import IllegalConfig, resolve
 from ascmm.search_spaces.cost import accumulation_us
-from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Timing
+from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Tile, Timing
+from ascmm.simulator.proof import Inconclusive
+from ascmm.simulator.work import Work
 
 
 class SimBackend:
@@ -67,7 +71,7 @@ class Simulation:
         self._launch = runtime.plan(problem, target, self.config)
         indices = (spec.name for spec in self._launch.tensors(problem) if spec.role == "index")
         self._call = make_call(self._launch, target, {name: self._reference.buffer(name) for name in indices})
-        self._trace = simulator.record_trace(self._call)
+        self._trace = simulator.Trace(self._call)
         arguments = enumerate(frontend.runtime_arguments(self._launch).values())
         self._tensors = {index: value.operand for index, value in arguments if isinstance(value, Pointer)}
         self.activity = Activity.of(
@@ -92,30 +96,36 @@ class Simulation:
         return Measurement("ok", latency_us, samples_us=(latency_us,), pipe_shares=shares)
 
     def execute(self, *, compares: bool) -> str:
-        """Raise `Fault` on a hazard or a wrong output. Returns what was too much work to check; as a rule, nothing."""
-        others = (Simulation(self.problem, self.target, self.config, 0, each) for each in self._reference.others())
-        return next(filter(None, [each._execute(compares) for each in (self, *others)]), "")
-
-    def _execute(self, compares: bool) -> str:
-        reference, written = self._reference, _zeros(self._launch, self.problem)
-        traced = Traced(self._with_inputs(written), self._trace, self._tensors, written, self._launch.accumulates)
-        if (unchecked := reference.prove(traced, compares)) is not None:
-            return unchecked
-        outputs = self.outputs()
-        reference.check_stores(traced)
-        if compares and (mismatch := reference.mismatch(outputs, self.config)):
-            raise Fault(self._call.program.location, mismatch)
+        """Raise `Fault` on a hazard or a wrong output. If the check cannot finish, return why; as a rule, nothing."""
+        counts = sum((stream.counts for stream in self._trace.streams), Counter[Work]())
+        try:
+            for reference in (self._reference, *self._reference.others()):
+                self._check(reference, counts, compares)
+        except Inconclusive as reason:
+            too_many = f"{counts.total():,} instructions are too many for the embedded simulator to run"
+            return f"not checked for {'hazards or numbers' if compares else 'hazards'}: {reason}, and {too_many}"
         return ""
 
-    def outputs(self) -> Arrays:
+    def outputs(self, reference: Reference | None = None, stored: Callable[[int, Tile], None] | None = None) -> Arrays:
         """What a whole run makes of the test inputs, before any cast of a split sum."""
-        blank, specs = self._reference.blank, self._launch.tensors(self.problem)
-        written = {spec.name: blank(spec, self._launch.accumulates) for spec in specs if spec.is_written}
-        simulator.execute(self._with_inputs(written))
+        reference, specs = reference or self._reference, self._launch.tensors(self.problem)
+        written = {spec.name: reference.blank(spec, self._launch.accumulates) for spec in specs if spec.is_written}
+        simulator.execute(self._with_inputs(reference, written), stored=stored)
         return written
 
-    def _with_inputs(self, written: Arrays) -> Call:
-        inputs = {spec.name: self._reference.buffer(spec.name) for spec in self._reference.inputs}
+    def _check(self, reference: Reference, counts: Counter[Work], compares: bool) -> None:
+        written, stores = _zeros(self._launch, self.problem), list[tuple[int, Tile]]()
+        launch = Traced(self._with_inputs(reference, written), counts, self._tensors, written, self._launch.accumulates)
+        if reference.prove(launch, compares):
+            return
+        outputs = self.outputs(reference, lambda *store: stores.append(store))
+        pointers = launch.pointers(*(spec.name for spec in reference.outputs))
+        reference.check_stores(launch, [tile for argument, tile in stores if argument in pointers])
+        if compares and (mismatch := reference.mismatch(outputs, self.config)):
+            raise Fault(self._call.program.location, mismatch)
+
+    def _with_inputs(self, reference: Reference, written: Arrays) -> Call:
+        inputs = {spec.name: reference.buffer(spec.name) for spec in reference.inputs}
         return make_call(self._launch, self.target, inputs | {name: Buffer(each) for name, each in written.items()})
 
     def _operand_bytes(self) -> dict[str, float] | None:
@@ -148,8 +158,11 @@ def _simulate(
 
 
 def _zeros(launch: Launch, problem: AnyProblem) -> dict[str, np.ndarray]:
-    written = (spec for spec in launch.tensors(problem) if spec.is_written)
-    return {spec.name: np.zeros(spec.shape, NUMPY_DTYPES[spec.dtype]) for spec in written}
+    """Mapped by hand: numpy asks for huge pages, and then the few tiles that a proof stores take gigabytes."""
+    pages = (
+        (spec, mmap(-1, spec.size_bytes + 1, access=ACCESS_COPY)) for spec in launch.tensors(problem) if spec.is_written
+    )
+    return {spec.name: np.ndarray(spec.shape, NUMPY_DTYPES[spec.dtype], memory) for spec, memory in pages}
 
 
 def make_call(launch: Launch, target: Target, buffers: Mapping[str, Buffer]) -> Call:

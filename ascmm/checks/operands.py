@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ascmm.arithmetic import round_up
 from ascmm.checks.reference import describe_wrong
+from ascmm.dtypes import DTYPES
 from ascmm.experts import Counts, skewed_counts
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.operations import MATMUL, TensorSpec
@@ -56,6 +57,11 @@ class Operands:
         """The rows of each expert, or of each member of a batch."""
         m, groups = self.problem.m, self.problem.groups
         return (self.counts or skewed_counts(m, groups)) if groups > 1 else (m,) * self.problem.batch
+
+    @property
+    def weights_per_element(self) -> int:
+        """Weights of under a byte are stored several to an int8."""
+        return max(1, 8 // DTYPES[self.problem.scheme.weight].bits)
 
     @cached_property
     def products(self) -> list[Product]:
@@ -105,7 +111,7 @@ class Operands:
     def tolerance(self, expected: np.ndarray) -> np.ndarray:
         """The error that the problem's types and K allow in each of these results."""
         problem = self.problem
-        if problem.out_dtype == "int32":
+        if problem.scheme.is_exact and not problem.scaled:
             return np.zeros_like(expected)
         rounding = float(ml_dtypes.finfo(NUMPY_DTYPES[problem.out_dtype]).eps)
         if problem.scaled:
@@ -130,7 +136,7 @@ class Operands:
                 along // group * height * group + along % group,
             )
         else:
-            height, length = shape[-2], shape[-1] * (2 if self.problem.weight_dtype == "int4" else 1)
+            height, length = shape[-2], shape[-1] * self.weights_per_element
             starts, offsets = (number * height + lines) * length, along
         values = self._values("weight", starts, offsets)
         return values.T if lines is depth else values
@@ -151,7 +157,7 @@ class Operands:
         return (values.astype(np.uint32).view(np.float32) if values.dtype == np.int64 else values).astype(np.float64)
 
     def _values(self, name: str, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        values = _two_periods(name, self.problem.weight_dtype if name == "weight" else self.problem.dtype)
+        values = _two_periods(name, self.specs[name].dtype, self.weights_per_element if name == "weight" else 1)
         period = len(values) // 2
         if len(offsets) <= PIECE and (np.diff(offsets) == 1).all():  # whole runs are copied much faster
             return sliding_window_view(values, len(offsets))[(starts + offsets[0]) % period]
@@ -164,9 +170,9 @@ def pieces(extent: int, length: int = PIECE) -> list[np.ndarray]:
 
 
 @cache
-def _two_periods(name: str, dtype: str) -> np.ndarray:
-    values = _period(name, dtype.replace("int4", "int8"), 0)
-    if dtype == "int4":  # the low half of a byte comes first, and a right shift extends the sign
+def _two_periods(name: str, dtype: str, per_element: int) -> np.ndarray:
+    values = _period(name, dtype, 0)
+    if per_element == 2:  # the low half of a byte comes first, and a right shift extends the sign
         values = np.column_stack([values << 4 >> 4, values >> 4]).ravel()
     return np.tile(values.astype(np.float64), 2)
 
@@ -179,8 +185,7 @@ def _period(name: str, dtype: str, k: int) -> np.ndarray:
         return scale if dtype == "fp32" else scale.view(np.uint32).astype(np.int64)
     if name == "token_scale":
         return generator.uniform(0.5, 1.5, PERIOD).astype(np.float32)
-    if dtype == "int32":
-        return generator.integers(-(2**16), 2**16, PERIOD, np.int32)
-    if dtype == "int8":
-        return generator.integers(-128, 128, PERIOD, np.int8)
-    return generator.standard_normal(PERIOD).astype(NUMPY_DTYPES[dtype])
+    if (kind := NUMPY_DTYPES[dtype]).kind == "i":  # a wider one is a bias, which must not swamp the sums
+        bound = min(np.iinfo(kind).max + 1, 2**16)
+        return generator.integers(-bound, bound, PERIOD, kind)
+    return generator.standard_normal(PERIOD).astype(kind)

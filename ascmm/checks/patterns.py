@@ -9,22 +9,22 @@ product.
 """
 
 from bisect import bisect_left
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cache
+from itertools import groupby
 from math import prod
-from operator import sub
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from ascmm.arithmetic import ceil_div
+from ascmm.checks import POISON
 from ascmm.checks.operands import Operands
+from ascmm.checks.reference import Traced
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.records import DTYPE_BYTES
-from ascmm.simulator import Call, Fault, Tile, execute
-from ascmm.simulator.proof import Access, Derivation, Formula, Inconclusive, Runner, derive
-
-OPERANDS = {"x", "weight", "bias", "scale", "token_scale", "counts", "y"}
+from ascmm.simulator import Fault, Tile
+from ascmm.simulator.proof import Access, Formula, HazardScan, Inconclusive, Runner, derive
 
 
 class Storage(NamedTuple):
@@ -40,10 +40,12 @@ class Storage(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One store to a tile. Its addresses count from where the tile's own data starts in each tensor."""
+    """One store to a tile."""
 
     formula: Formula
-    offsets: tuple[int, ...]
+    offsets: tuple[int, ...]  # its addresses, from where the tile's own data starts in each tensor
+    block: int
+    addresses: list[int]
 
 
 class Panel(NamedTuple):
@@ -54,114 +56,111 @@ class Panel(NamedTuple):
     k_end: int
 
 
-def applies(call: Call, tensors: Mapping[int, str]) -> bool:
-    """Whether it is a mixed kernel, or a cube kernel that has no workspace."""
-    return call.program.kernel_type == "mixed" or (call.program.kernel_type == "cube" and not workspaces(tensors))
-
-
-def workspaces(tensors: Mapping[int, str]) -> set[int]:
-    return {argument for argument, name in tensors.items() if name not in OPERANDS}
-
-
 class Prover:
-    def __init__(self, operands: Operands, call: Call, tensors: Mapping[int, str], y: np.ndarray, parts: int) -> None:
-        """`tensors` names the one behind each pointer argument. `parts` stores add up to each element of `y`."""
-        self._operands, self._call, self._tensors, self._y, self._parts = operands, call, tensors, y, parts
-        self._problem, storages = operands.problem, _storages(operands, y.itemsize)
-        self._storages = {argument: storages[name] for argument, name in tensors.items() if name in storages}
-        self._runner = Runner(call)
-        self._part = cache(Part)  # most tiles share one, which saves memory
-        self._arguments = cache(self._arguments_of)
-        self._pattern = cache(self._pattern_of)
+    def __init__(self, operands: Operands, launch: Traced, scan: HazardScan) -> None:
+        self._operands, self._problem, self._scan, self._runner = operands, operands.problem, scan, Runner(launch.call)
+        self._y = launch.written["y"].reshape(-1, operands.problem.n)
+        self._blank, storages = POISON * (not launch.accumulates), _storages(operands, self._y.itemsize)
+        self._storages = {argument: storages[name] for argument, name in launch.tensors.items() if name in storages}
+        self._tops, self._pattern = np.array([each.top for each in operands.products]), cache(self._pattern_of)
+        if any(launch.tensors[argument] != "counts" for argument in scan.outline.peeked):
+            raise Inconclusive("its scalar unit reads operands")
 
-    def prove(self, blocks: range, most_instructions: int) -> None:
-        """Run one tile of each pattern in these blocks. Raises `Fault`, or `Inconclusive`."""
-        waiting: dict[Tile, dict[Derivation, Part]] = {}  # tiles that lack some of their parts of K
-        right: set[Hashable] = set()
-        for derivation in derive(self._call, blocks, workspaces(self._tensors)):
-            tile = derivation.tile
-            waiting.setdefault(tile, {})[derivation] = self._relative(derivation)
-            if len(waiting[tile]) < self._parts:
-                continue
-            parts = waiting.pop(tile)
-            if (pattern := self._pattern(tile.rows, tile.columns, tuple(parts.values()))) not in right:
-                if self._runner.steps_run + sum(len(each.formula.steps) for each in parts) > most_instructions:
-                    raise Inconclusive("its tiles are too unlike each other")
-                self._check(parts)
-                right.add(pattern)
-        if waiting and len(blocks) == self._call.blocks:
-            raise Inconclusive("it adds up tiles of different sizes")
+    def prove(self, stored: np.ndarray, most_instructions: int) -> None:
+        """Run one tile of each pattern. `stored` covers y evenly. Raises `Fault`, or `Inconclusive`."""
+        stores_each = (stored[:, 1] * stored[:, 2]).sum() // (sum(self._operands.sizes) * self._problem.n)
+        tiles, patterns = defaultdict[Tile, list[Part]](list), dict[Hashable, Tile]()
+        for formula, table in derive(self._scan).items():
+            for part in self._parts(formula, table, stores_each > 1):
+                tiles[formula.tile(part.addresses)].append(part)
+        for tile, parts in sorted(tiles.items(), key=lambda item: self._strip(item[0])):
+            if len(parts) != stores_each:
+                raise Inconclusive("it adds up tiles of different sizes")
+            patterns.setdefault(self._pattern(tuple(part[:2] for part in parts)), tile)
+        for _, strip in groupby(patterns.values(), lambda tile: self._strip(tile)[:-1]):
+            self._check({tile: tiles[tile] for tile in strip})
+            if self._runner.steps_run > most_instructions:
+                raise Inconclusive("its tiles are too unlike each other")
 
-    def _check(self, derivations: Collection[Derivation]) -> None:
-        """A formula can only clear a tile. To call one wrong takes a real run of the blocks that store it."""
-        for tile in {tile for each in derivations for tile in self._runner.run(each.formula, each.addresses)}:
-            top, left = divmod(tile.offset, self._problem.n)
-            lines = np.arange(top, top + tile.rows), np.arange(left, left + tile.columns)
-            operands, place = self._operands, np.ix_(*lines)
-            if operands.mismatch(self._y[place], *lines):
-                self._y[place] = 0
-                execute(self._call, {each.block for each in derivations}, {tile})
-                if mismatch := operands.mismatch(self._y[place], *lines):
-                    raise Fault(self._call.program.location, mismatch)
-                raise Inconclusive("a formula misses a step")
+    def _strip(self, tile: Tile) -> tuple[int, ...]:
+        """Tiles that differ only in the last of these share their columns of the weight, and so their reference."""
+        top, left = divmod(tile.offset, self._problem.n)
+        return self._operands.product_at(top).number, left, tile.columns, top
 
-    def _relative(self, derivation: Derivation) -> Part:
-        top, left = divmod(derivation.tile.offset, self._problem.n)
-        product = self._operands.product_at(top)
-        if top + derivation.tile.rows > product.top + product.rows:
+    def _parts(self, formula: Formula, table: np.ndarray, adds: bool) -> Iterator[Part]:
+        """The first store with each set of offsets; where they add up to tiles, all of them."""
+        offsets, rows, _, _ = formula.tile(list(table.T))
+        top, left = np.divmod(offsets, self._problem.n)
+        index = self._tops.searchsorted(top, "right") - 1
+        if (index != self._tops.searchsorted(top + rows - 1, "right") - 1).any():
             raise Inconclusive("a tile spans two products")
-        if any(left % storage.column_group or left * storage.column_bytes % 1 for storage in self._storages.values()):
-            raise Inconclusive("a tile starts within a column group, or a byte")
-        origins = {
-            argument: int(top * each.row_bytes + left * each.column_bytes + product.number * each.product_bytes)
-            for argument, each in self._storages.items()
-        }
-        starts = map(origins.__getitem__, self._arguments(derivation.formula))
-        return self._part(derivation.formula, tuple(map(sub, derivation.addresses, starts)))
+        number, origins = np.array([each.number for each in self._operands.products])[index], {}
+        for argument in {access.argument for access in formula.accesses}:
+            each = self._storages[argument]
+            if (left % each.column_group).any() or (left * each.column_bytes % 1).any():
+                raise Inconclusive("a tile starts within a column group, or a byte")
+            origins[argument] = top * each.row_bytes + left * each.column_bytes + number * each.product_bytes
+        relative = table[:, 1:] - np.array([origins[access.argument] for access in formula.accesses], np.int64).T
+        firsts = dict[Hashable, int]()
+        for row, its_offsets in enumerate(relative):
+            if firsts.setdefault(its_offsets.tobytes(), row) == row or adds:
+                yield Part(formula, tuple(its_offsets.tolist()), int(table[row, 0]), table[row, 1:].tolist())
 
-    def _arguments_of(self, formula: Formula) -> list[int]:
-        if any(access.writes != (self._tensors[access.argument] == "y") for access in formula.accesses):
-            raise Inconclusive("its tiles depend on each other through global memory")
-        return [access.argument for access in formula.accesses]
+    def _check(self, strip: dict[Tile, list[Part]]) -> None:
+        computed: dict[Tile, list[Part]] = {}  # of a region of the Matmul API, only some tiles are
+        for tile, parts in strip.items():
+            self._y[self._place(tile)] = self._blank
+            computed |= {each: parts for part in parts for each in self._runner.run(part.formula, part.addresses)}
+        for _, group in groupby(sorted(computed, key=self._strip), lambda tile: self._strip(tile)[:-1]):
+            if self._mismatch(*(tiles := list(group))):
+                wrong = next(filter(self._mismatch, tiles))
+                self._confirm(wrong, computed[wrong])
 
-    def _pattern_of(self, rows: int, columns: int, parts: tuple[Part, ...]) -> Hashable:
-        reads = [
-            self._locate(access, offset, rows, columns)
-            for part in parts
-            for access, offset in zip(part.formula.accesses, part.offsets, strict=True)
-        ]
-        if "irregular" in reads:  # its order of K is unknown, so only the same offsets are sure to be alike
+    def _confirm(self, tile: Tile, parts: list[Part]) -> NoReturn:
+        """A formula can show that a tile is right, but not that it is wrong. That takes a real run, up to its store."""
+        self._y[self._place(tile)], missing = self._blank, list(parts)
+
+        def stored(argument: int, each: Tile) -> None:
+            if each == tile and argument not in self._scan.workspaces and missing.pop() and not missing:
+                mismatch, location = self._mismatch(tile), self._scan.call.program.location
+                raise Fault(location, mismatch) if mismatch else Inconclusive("a formula misses a step")
+
+        self._scan.run_blocks((part.block for part in parts), {tile}, stored)
+        raise Inconclusive("a real run stores other tiles")
+
+    def _place(self, tile: Tile) -> tuple[slice, slice]:
+        top, left = divmod(tile.offset, self._problem.n)
+        return slice(top, top + tile.rows), slice(left, left + tile.columns)
+
+    def _mismatch(self, *tiles: Tile) -> str | None:
+        """Of tiles with the same columns."""
+        rows, columns = np.r_[tuple(self._place(tile)[0] for tile in tiles)], self._place(tiles[0])[1]
+        return self._operands.mismatch(self._y[rows, columns], rows, np.r_[columns])
+
+    def _pattern_of(self, parts: tuple[tuple[Formula, tuple[int, ...]], ...]) -> Hashable:
+        reads = [self._locate(*pair) for each, offsets in parts for pair in zip(each.accesses, offsets, strict=True)]
+        if None in reads:  # its order of K is unknown, so only the same offsets are sure to be alike
             return parts
-        formulas = tuple(part.formula for part in parts)
-        return formulas, _renumber_k(reads, self._problem.k * self._problem.element_bytes)
+        return tuple(each for each, _ in parts), _renumber_k(reads, self._problem.k * self._problem.element_bytes)
 
-    def _locate(self, access: Access, offset: int, rows: int, columns: int) -> Hashable:
-        """A `Panel`; for a vector or y, the offset; "foreign" for what has nothing of this tile; or "irregular"."""
+    def _locate(self, access: Access, offset: int) -> Panel | int | None:
+        """For a vector or y, the offset. None for a read of x or the weight that is no rectangle."""
         storage, transfer = self._storages[access.argument], access.transfer
         if not storage.pitch_bytes:
             return offset
+        if not transfer or (transfer.rows > 1 and transfer.pitch_bytes != storage.pitch_bytes):
+            return None
         down, across = divmod(offset, storage.pitch_bytes)
-        wraps = transfer and across + transfer.row_bytes > storage.pitch_bytes
-        if wraps and storage.k_bytes and across >= rows * storage.row_bytes > 0:
+        if storage.k_bytes and storage.row_bytes and across + transfer.row_bytes > storage.pitch_bytes:
             # A panel of a transposed x, which starts above the piece that a vector core stores.
             down, across = down + 1, across - storage.pitch_bytes
-        if not transfer or across + transfer.row_bytes > storage.pitch_bytes:
-            return "irregular"
-        if transfer.rows > 1 and transfer.pitch_bytes != storage.pitch_bytes:
-            return "irregular"
-        # The padding of a ragged tile holds panels of earlier tiles, and it does not matter which.
-        if storage.column_group > 1:
-            own = -transfer.rows < down < ceil_div(columns, storage.column_group)
-            if (across | transfer.row_bytes) % BLOCK_BYTES:
-                return "irregular"
-            panel = Panel(down, across // storage.column_group, (across + transfer.row_bytes) // storage.column_group)
-        elif storage.k_bytes:
-            own = across < (rows * storage.row_bytes + columns * storage.column_bytes)
-            panel = Panel(across, down * storage.k_bytes, (down + transfer.rows) * storage.k_bytes)
-        else:
-            own = -transfer.rows < down < (rows if storage.row_bytes else columns)
-            panel = Panel(down, across * storage.byte_values, (across + transfer.row_bytes) * storage.byte_values)
-        return panel if own else "foreign"
+        if (end := across + transfer.row_bytes) > storage.pitch_bytes:
+            return None
+        if (group := storage.column_group) > 1:
+            return None if (across | end) % BLOCK_BYTES else Panel(down, across // group, end // group)
+        if storage.k_bytes:
+            return Panel(across, down * storage.k_bytes, (down + transfer.rows) * storage.k_bytes)
+        return Panel(down, across * storage.byte_values, end * storage.byte_values)
 
 
 def _storages(operands: Operands, out_size: int) -> dict[str, Storage]:
@@ -169,7 +168,7 @@ def _storages(operands: Operands, out_size: int) -> dict[str, Storage]:
     size, in_groups = problem.element_bytes, problem.layout in ("nz", "kn_nz")
     k_bytes, group = problem.k * size, BLOCK_BYTES // size
     pitch_bytes = prod(shape[-1 - in_groups :]) * size
-    byte_values = 2 if problem.weight_dtype == "int4" else 1
+    byte_values = operands.weights_per_element
     weights = {
         "nk": Storage(column_bytes=pitch_bytes, byte_values=byte_values),
         "kn": Storage(column_bytes=size / byte_values, k_bytes=size),

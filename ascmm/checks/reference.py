@@ -1,6 +1,7 @@
 """The test inputs of a problem, and the outputs that every back end is held to."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from pkgutil import resolve_name
 from typing import NamedTuple
@@ -10,19 +11,23 @@ import numpy as np
 from ascmm.checks import POISON
 from ascmm.operations import TensorSpec, operation_of
 from ascmm.records import AnyProblem, Config
-from ascmm.simulator import NUMPY_DTYPES, Buffer, Call, Trace
+from ascmm.simulator import NUMPY_DTYPES, Buffer, Call, Tile
+from ascmm.simulator.work import Work
 
 Arrays = Mapping[str, np.ndarray]
 
 
 class Traced(NamedTuple):
-    """A launch on the embedded simulator, whose instructions are listed but not yet run."""
+    """A launch on the embedded simulator, whose instructions are counted but not yet run."""
 
     call: Call
-    trace: Trace
+    counts: Counter[Work]  # of all cores
     tensors: Mapping[int, str]  # the name behind each of the call's pointer arguments
     written: Arrays  # its outputs and workspaces, which hold zeros
     accumulates: bool
+
+    def pointers(self, *names: str) -> set[int]:
+        return {argument for argument, name in self.tensors.items() if name in names}
 
 
 class Reference:
@@ -67,12 +72,12 @@ class Reference:
                 return describe_wrong(spec.name, found, expected, wrong)
         return None
 
-    def prove(self, launch: Traced, compares: bool) -> str | None:
-        """Check a launch without running all of it, and return what is left unchecked. None asks for a whole run."""
-        return None
+    def prove(self, launch: Traced, compares: bool) -> bool:
+        """Check a launch without running all of it. False asks for a whole run. `Inconclusive` gives up."""
+        return False
 
-    def check_stores(self, launch: Traced) -> None:
-        """Raise `Fault` if the addresses that a launch writes cannot be right."""
+    def check_stores(self, launch: Traced, tiles: Sequence[Tile]) -> None:
+        """Raise `Fault` if it cannot be right that a launch stores these tiles to its outputs."""
 
     @cached_property
     def _given(self) -> Arrays:

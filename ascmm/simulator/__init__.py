@@ -10,4 +10,4 @@ from ascmm.simulator.running.core import workspace
 from ascmm.simulator.running.coverage import check_coverage
 from ascmm.simulator.timing.activity import Activity
 from ascmm.simulator.timing.latency import Timing
-from ascmm.simulator.timing.trace import Trace, record_trace
+from ascmm.simulator.timing.trace import Trace

@@ -12,6 +12,8 @@ from ascmm.simulator.call import CoreId
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.work import ALL_CORES, VECTOR_PAIR, CrossAwait, CrossSignal
 
+MOST_SETS = 15  # that a flag's counter holds
+
 Stamp = TypeVar("Stamp")
 
 
@@ -40,6 +42,11 @@ class CrossCoreFlags(Generic[Stamp]):
 
     def take(self, core_id: CoreId, flag: int) -> Stamp:
         return self.counters[core_id, flag].popleft()
+
+    def left_set(self) -> list[tuple[CoreId, Stamp]]:
+        """The sets that no core has taken."""
+        counted = [(core_id, stamp) for (core_id, _), left in self.counters.items() for stamp in left]
+        return counted + [(core_id, stamp) for (core_id, _, _), left in self.unmatched.items() for stamp in left]
 
     def run(self, cores: Mapping[CoreId, Iterator[CrossAwait]]) -> None:
         """Run cores to their end. Each yields what it waits for, and goes on once there is something to `take`."""

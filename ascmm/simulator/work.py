@@ -5,6 +5,7 @@ They compare by identity, which keeps hashing a long stream cheap. Whoever creat
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 from ascmm.hardware.architectures import CUBE, FIXPIPE
 
@@ -37,6 +38,11 @@ class Transfer(Work):
     @property
     def size_bytes(self) -> int:
         return self.rows * self.row_bytes
+
+    @cached_property
+    def extent_bytes(self) -> int:
+        """From its first byte in global memory to the end of its last."""
+        return (self.rows - 1) * self.pitch_bytes + self.row_bytes
 
     @property
     def weight(self) -> float:

@@ -9,7 +9,7 @@ import pytest
 from ascmm import simulator
 from ascmm.hardware import SHIPPED_PROFILE
 from ascmm.report.timeline import trace_document
-from ascmm.simulator import Activity, Fault, Timing, execute, record_trace
+from ascmm.simulator import Activity, Fault, Timing, Trace, execute, proof
 from tests.simulator import mixed
 
 SOURCE_LINE = r"^mixed\.py:\d+"
@@ -41,7 +41,7 @@ def without(pattern):
 
 
 def timing(call, profile=SHIPPED_PROFILE, **options):
-    return Timing(Activity.of(call, record_trace(call), warm=False, **options), profile)
+    return Timing(Activity.of(call, Trace(call), warm=False, **options), profile)
 
 
 @pytest.mark.parametrize("stages", [1, 2, 4])
@@ -55,8 +55,8 @@ def test_a_cube_core_feeds_its_vector_cores(stages):
 
 
 def test_coverage_counts_the_stores_to_one_argument():
-    call, _, y = squares((3, 3))
-    tiles = record_trace(call).tiles_of(call.program.names.index("y"))
+    (call, _, y), tiles = squares((3, 3)), []
+    execute(call, stored=lambda argument, tile: argument == call.program.names.index("y") and tiles.append(tile))
     simulator.check_coverage("", tiles, y.size // 128, 128, accumulates=False)
 
 
@@ -206,13 +206,13 @@ def test_timing_finds_a_deadlock_too():
 
 def test_a_workspace_stays_in_l2():
     call, x, _ = squares((8, 8))
-    traffic = Activity.of(call, record_trace(call), warm=False).traffic
+    traffic = Activity.of(call, Trace(call), warm=False).traffic
     assert (traffic["cube"].missed_bytes, traffic["vector"].missed_bytes) == (x.nbytes, 0)
 
 
 def test_an_operand_that_is_changed_in_place_comes_from_hbm_once():
     call = mixed.call(mixed.add_first, 1, y=np.ones(4096, np.float32), gap=0, count=4096)
-    cold, warm = (Activity.of(call, record_trace(call), warm=each).traffic["vector"] for each in (False, True))
+    cold, warm = (Activity.of(call, Trace(call), warm=each).traffic["vector"] for each in (False, True))
     assert (cold.read_bytes, cold.missed_bytes, warm.missed_bytes) == (32768, 16384, 0)
 
 
@@ -231,3 +231,14 @@ def test_a_timeline_has_a_process_for_each_core_of_the_block():
     spans = [event for event in events if event["ph"] == "X"]
     assert {"Compute", "Transfer", "CrossAwait"} <= {event["name"] for event in spans if event["pid"] == 2}
     assert 0.9 * times.latency_us < max(event["ts"] + event["dur"] for event in spans) <= times.latency_us
+
+
+def test_the_proof_follows_data_from_one_block_to_another():
+    call, x, y = exchange(mixed.reverse, 4, 4, work=1)
+    shared = {call.program.names.index("shared")}
+    ((formula, stores),) = proof.derive(proof.HazardScan(call, shared)).items()
+    for _, *addresses in stores.tolist():
+        proof.Runner(call).run(formula, addresses)
+    assert np.array_equal(y, x[::-1])
+    with pytest.raises(Fault, match="race in shared"):
+        proof.HazardScan(exchange(mixed.reverse, 4, 4, without("cross_core"), work=1)[0], shared)

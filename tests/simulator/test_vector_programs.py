@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ascmm.simulator import Buffer, Fault, RepeatingBuffer, Unsupported, execute
+from ascmm.simulator.proof import HazardScan
 from ascmm.simulator.work import Compute, Transfer
 from tests.simulator.vector_kernels import (
     SOURCE_LINE,
@@ -238,7 +239,7 @@ def test_silent_miscompiles(body, reason):
         (lambda *_: asc.reduce_max(*[in_ub(asc.half)] * 3, count=8, cal_index=True), "ascendc.reduce_max_l2"),
         (lambda *_: asc.inline("AscendC::Erf($0, $0)", [in_ub(asc.half)]), "AscendC::Erf"),
         (lambda a, *_: asc.inline(BYPASS, [a]), "SetL2CacheHint"),
-        (lambda *_: asc.duplicate(asc.LocalTensor(asc.half, asc.TPosition.A1, 0, 8), 0, 8), "duplicate between L1"),
+        (lambda *_: asc.duplicate(asc.LocalTensor(asc.half, asc.TPosition.A1, 0, 16), 0, 8), "duplicate between L1"),
         (lambda *_: asc.TQue(asc.TPosition.A1, 1).alloc_tensor(asc.half).set_value(0, 1), "ascendc.queue"),
     ],
 )
@@ -322,3 +323,33 @@ def test_two_cores_may_store_over_each_other_only_with_the_same_bytes():
     np.testing.assert_array_equal(y, x[:28])
     with fault("race in y"):
         run(overlapping_pieces, blocks=2, x=x, y=y, step=13)
+
+
+@vector_kernel
+def two_loads(x: asc.GlobalAddress, second_id: int, answers: int):
+    for turn in range(2):
+        asc.data_copy(in_ub(asc.float32, turn * 256), in_gm(x), count=64)
+        asc.set_flag(asc.HardEvent.MTE2_V, turn * second_id)
+        asc.wait_flag(asc.HardEvent.MTE2_V, turn * second_id)
+        if answers == 1:
+            asc.set_flag(asc.HardEvent.V_MTE2, 0)
+            asc.wait_flag(asc.HardEvent.V_MTE2, 0)
+    barrier()
+
+
+@pytest.mark.parametrize("search", [execute, lambda launch: HazardScan(launch, ())], ids=["run", "proof"])
+def test_a_flag_is_set_again_only_once_its_wait_is_over(search):
+    x = np.zeros(64, np.float32)
+    search(call(two_loads, x=x, second_id=1, answers=0))
+    search(call(two_loads, x=x, second_id=0, answers=1))
+    with fault("flag MTE2_V 0 may be set again before vector has waited for it"):
+        search(call(two_loads, x=x, second_id=0, answers=0))
+
+
+@pytest.mark.parametrize("length", [0, -8, 12, 2**17])
+def test_a_local_tensor_is_whole_data_blocks_that_fit(length):
+    def body(a, *_):
+        asc.duplicate(asc.LocalTensor(asc.float32, asc.TPosition.VECCALC, 0, a), 1, 8)
+
+    with fault(f"a local tensor has {4 * length} bytes"):
+        after(body, a=length)

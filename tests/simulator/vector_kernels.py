@@ -41,7 +41,7 @@ def run(kernel, **arguments):
 
 def works(kernel, **arguments):
     """What the timing model sees of the first core, with how often."""
-    return simulator.record_trace(call(kernel, **arguments)).streams[0].counts
+    return simulator.Trace(call(kernel, **arguments)).streams[0].counts
 
 
 def in_gm(pointer):

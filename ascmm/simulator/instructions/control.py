@@ -19,6 +19,7 @@ TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built
 @dataclass(frozen=True)
 class SetFlag(Instruction):
     ir_names = ("ascendc.set_flag",)
+    by_library = False
     event: str
     event_id: int = within(0, 5)  # CANN reserves the other two
 
@@ -44,7 +45,7 @@ class SetFlag(Instruction):
 
     def execute(self, core: Core, *addresses: int) -> None:
         if self.concerns(core):
-            core.hazards.set_flag(self.work.pipe, self.flag, self.location)
+            core.hazards.set_flag(self.work.pipe, self.flag, self.location, by_library=self.by_library)
 
 
 @dataclass(frozen=True)

@@ -216,13 +216,13 @@ class Mmad(Instruction):
         return Multiply(CUBE, round_up(self.m, 16), round_up(self.n, 16), round_up(self.k, BLOCK_BYTES // size), size)
 
     @property
-    def accumulates(self) -> bool:
+    def reads_destination(self) -> bool:
         """Whether it adds to what L0C holds, and does not start from zero or the bias."""
         return not self.cmatrix_init_val and len(self.places) == 3
 
     @cached_property
     def works(self) -> tuple[Work, ...]:
-        first = self.unit_flag > 0 and not self.accumulates
+        first = self.unit_flag > 0 and not self.reads_destination
         return *[UNITS_FILLING] * (self.unit_flag == 3), self.work, *[UNITS_DRAINED] * first
 
     def execute(self, core: Core, *addresses: int) -> None:

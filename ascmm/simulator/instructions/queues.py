@@ -15,12 +15,11 @@ from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.control import SetFlag, WaitFlag
 from ascmm.simulator.memory import Place
-from ascmm.simulator.reading.instruction import Instruction, within
+from ascmm.simulator.reading.instruction import within
 from ascmm.simulator.reading.ir import IrOp, element_type
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.reading.statements import Invoke, Tensor
 from ascmm.simulator.reading.tensors import MEMORIES
-from ascmm.simulator.timing.trace import Recorder
 
 EVENT_IDS = 8
 # For each position of a queue: the event that says a buffer is filled, and the one that says it is free again.
@@ -29,6 +28,7 @@ EVENTS = {"vecin": ("mte2_v", "v_mte2"), "vecout": ("v_mte3", "mte3_v")}
 
 @dataclass(frozen=True)
 class LibrarySet(SetFlag):
+    by_library = True
     event_id: int = within(0, EVENT_IDS - 1)  # the library may use the ids that CANN reserves
 
 
@@ -66,7 +66,7 @@ class TPipe:
 
     def __init__(self, machine: Machine) -> None:
         self.returned: int | None = None  # by the latest call
-        self._machine = machine
+        self._machine: Any = machine
         self._used_bytes = 0
         self._rings: dict[Queue, SlotRing] = {}
         self._taken: dict[str, set[int]] = defaultdict(set)
@@ -147,19 +147,12 @@ class TPipe:
 
     def _set(self, location: str, event: str) -> int:
         identifier = self.alloc_event_id(location, event)
-        self._issue(_flag(LibrarySet, location, event, identifier))
+        self._machine.run(_flag(LibrarySet, location, event, identifier))
         return identifier
 
     def _wait(self, location: str, event: str, identifier: int) -> None:
-        self._issue(_flag(LibraryWait, location, event, identifier))
+        self._machine.run(_flag(LibraryWait, location, event, identifier))
         self.release_event_id(location, event, identifier)
-
-    def _issue(self, instruction: Instruction) -> None:
-        machine: Any = self._machine
-        if isinstance(machine, Recorder):
-            machine.extend(instruction.works)
-        else:
-            machine.run(instruction)
 
 
 @cache

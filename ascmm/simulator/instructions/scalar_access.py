@@ -47,12 +47,13 @@ class SetValue(GetValue):
         (place,), (address, value) = self.places, addresses
         if place.memory == "GM":
             data = core.rows(self.location, place, address, 1, 0, place.element_bytes, "write")[0]
-            core.tiles.append(self.stored_tile(address))
         else:
             skipped = address % BLOCK_BYTES
             data = core.write(self, [address - skipped], (1,), (1,))[0, skipped : skipped + place.element_bytes]
         if core.computes or place.memory == "UB":
             data.view(NUMPY_DTYPES[place.dtype])[...] = np.array(value).astype(NUMPY_DTYPES[place.dtype])
+        if place.memory == "GM":
+            core.stored(place.argument, self.stored_tile(address))
 
 
 @lowers("ascendc.global_tensor.get_value", "ascendc.local_tensor.get_value")

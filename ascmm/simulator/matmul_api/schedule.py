@@ -55,7 +55,7 @@ class TilePlan(NamedTuple):
 
 def record_region(recorder: Recorder, region: Region) -> None:
     matmul, tiling = region.matmul, region.matmul.tiling
-    if not recorder.stores:
+    if not recorder.tiles:
         recorder.add(_work(Overhead, SCALAR, "api_start_cycles", matmul.static))
     recorder.add(_work(Overhead, SCALAR, "api_region_cycles", matmul.static))
     for row, column in region.tile_indices():
@@ -77,7 +77,7 @@ def record_region(recorder: Recorder, region: Region) -> None:
             (_feed(region, "x", tile, row, column), _feed(region, "weight", tile, column, row)),
         )
         recorder.turns = recorder.section(_record_tile, plan, recorder.turns)
-        recorder.stores.append((region.output.place.argument, tile))
+        recorder.tiles.append(tile)
 
 
 def probe_region(probe: Probe, region: Region) -> None:

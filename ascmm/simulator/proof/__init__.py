@@ -1,4 +1,9 @@
-"""A shortcut for a large cube or mixed kernel: follow every tile by its addresses, and run only what is new."""
+"""A shortcut for a large kernel: follow every tile by its addresses, and run only what is new.
 
-from ascmm.simulator.proof.derivation import Access, Derivation, Formula, Runner, derive
-from ascmm.simulator.proof.survey import Inconclusive, find_hazards
+`outline` lists the instructions, `scan` and `exchange` look for hazards within and between cores, and `derivation`
+finds what each stored tile is made from.
+"""
+
+from ascmm.simulator.proof.derivation import Access, Formula, Runner, derive
+from ascmm.simulator.proof.outline import Inconclusive
+from ascmm.simulator.proof.scan import HazardScan

@@ -1,29 +1,29 @@
 """Follows each stored tile back to the steps that made it, and to the copies from GM that fed them.
 
 Two tiles with one `Formula` are the same function of what those copies read. So a caller who knows what a tile should
-read can run one tile for its numbers, and prove the others from their addresses. In a mixed kernel, the trail
-goes on through a workspace to the steps of the core that filled it.
+read can run one tile for its numbers, and prove the others from their addresses. The trail goes on through a
+workspace, to the steps of the core that filled it. Whatever a formula leaves out is poison when it runs, which can
+make a right tile fail, but never a wrong one pass.
 """
 
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate, islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.memory import Buffer, Tile
-from ascmm.simulator.proof.exchange import Store
-from ascmm.simulator.proof.outline import IterateAll, Path, PlacedInstruction, TileTrace
-from ascmm.simulator.proof.survey import HazardScan, Inconclusive, Walked
+from ascmm.simulator.proof.outline import CoreStep, Inconclusive, Path, Segment
+from ascmm.simulator.proof.scan import HazardScan
 from ascmm.simulator.running.core import POISON, Core
-from ascmm.simulator.running.hazards import Hazards, Span, view
+from ascmm.simulator.running.hazards import Hazards, Span, blocks_of
 from ascmm.simulator.work import Transfer
-
-Needs = frozenset[tuple[str, bytes]]  # for some memories, a mask of the 32-byte blocks whose contents matter
 
 
 class Access(NamedTuple):
@@ -34,60 +34,46 @@ class Access(NamedTuple):
     writes: bool
 
 
-class Source(NamedTuple):
-    """A store that a read of a workspace finds, so many bytes from its own start."""
-
-    formula: "Formula"
-    offset: int
-
-
 @dataclass(frozen=True, eq=False)
 class Formula:
     """The steps of one core that a tile's values depend on. The last one stores it."""
 
-    steps: tuple[PlacedInstruction, ...]
+    steps: tuple[CoreStep, ...]
     atomic_dtype: str | None
     kind: str  # of that core
-    sources: tuple[tuple[int, tuple[Source, ...]], ...] = ()  # of each read of a workspace, by its place among `own`
+    workspaces: Container[int]
+    # For each read of a workspace: the formula of each store that it finds, and how many bytes on that starts.
+    sources: tuple[tuple[tuple["Formula", int], ...], ...]
 
     @cached_property
     def own(self) -> list[Access]:
         """One for each address in GM that the steps have."""
-        found = []
-        for step in self.steps:
-            work = None if isinstance(step.instruction, IterateAll) else step.instruction.work
-            for index, place in enumerate(step.instruction.places):
-                if place.memory == "GM":
-                    found.append(Access(place.argument, work if isinstance(work, Transfer) else None, index == 0))
-        return found
+        return [
+            Access(place.argument, work if isinstance(work, Transfer) else None, step.stores and index == 0)
+            for step in self.steps
+            for index, place in enumerate(step.global_places)
+            for work in [step.instruction.work]
+        ]
 
     @cached_property
     def accesses(self) -> list[Access]:
-        """As `own`, but in place of a read of a workspace stands what its sources read."""
-        found, sources = [], dict(self.sources)
-        for place, access in enumerate(self.own):
-            found += (
-                [a for each in sources[place] for a in each.formula.accesses[:-1]] if place in sources else [access]
-            )
-        return found
+        """All outside the workspaces: those of the sources, and then its own."""
+        inherited = [access for read in self.sources for source, _ in read for access in source.accesses]
+        return inherited + [access for access in self.own if access.argument not in self.workspaces]
+
+    def tile(self, addresses: Sequence[int]) -> Tile:
+        return self.steps[-1].instruction.stored_tile(addresses[-len(self.steps[-1].global_places)])
 
 
-@dataclass(frozen=True, eq=False)
-class Derivation:
-    """One store."""
-
-    block: int
-    tile: Tile
-    formula: Formula
-    addresses: Sequence[int]  # of the formula's accesses
-
-
-def derive(call: Call, blocks: Iterable[int], workspaces: Collection[int] = ()) -> Iterator[Derivation]:
-    """How each tile of these blocks comes about, but for those in workspaces. Scans for hazards too."""
-    survey = HazardScan(call, workspaces)
-    slicer = _Slicer(survey)
-    for walked in survey.walk(blocks):
-        yield from (each for each in slicer.derivations(walked) if each.formula.own[-1].argument not in workspaces)
+def derive(scan: HazardScan) -> dict[Formula, np.ndarray]:
+    """Every store outside the workspaces, by formula. A row has the block, then the addresses of the `accesses`."""
+    tracer, found = _Tracer(scan), defaultdict[Formula, "array[int]"](lambda: array("q"))
+    for core_id, paths in scan.outline.cores.items():
+        for number, (path, _) in enumerate(paths):
+            if path.store and path.store.global_places[0].argument not in scan.workspaces:
+                formula, addresses = tracer.derive(core_id, number)
+                found[formula].extend([core_id.block, *addresses])
+    return {formula: np.asarray(rows).reshape(-1, 1 + len(formula.accesses)) for formula, rows in found.items()}
 
 
 class Runner:
@@ -100,31 +86,36 @@ class Runner:
     def run(self, formula: Formula, addresses: Iterable[int]) -> list[Tile]:
         core_id = next(core_id for core_id in self._call.core_ids(0) if core_id.kind == formula.kind)
         core, global_addresses = Core(self._call, core_id, None), self._deliver(formula, iter(addresses))
+        tiles: list[Tile] = []
         core.hazards, core.atomic_dtype = _Unwatched(core.kind), formula.atomic_dtype
+        core.stored = lambda _, tile: tiles.append(tile)
         self.steps_run += len(formula.steps)
         with np.errstate(all="ignore"):
             for step in formula.steps:
                 step.instruction.execute(core, *step.bind(global_addresses))
-        return core.tiles
+        return tiles
 
     def _deliver(self, formula: Formula, addresses: Iterator[int]) -> Iterator[int]:
         """The steps' addresses. Just before a read of a workspace, its sources are put at the start of that."""
-        deliveries = dict(formula.sources)
-        for place, access in enumerate(formula.own):
-            if (sources := deliveries.get(place)) is None:
+        reads = [
+            [(source, offset, tuple(islice(addresses, len(source.accesses)))) for source, offset in read]
+            for read in formula.sources
+        ]
+        for access in formula.own:
+            if access.argument not in formula.workspaces:
                 yield next(addresses)
                 continue
-            start = max([0, *(-offset for _, offset in sources)])
-            stored = [self._stored(each, tuple(islice(addresses, len(each.accesses) - 1))) for each, _ in sources]
+            stores = [(each, at, self._stored(each, its)) for each, at, its in ([] if access.writes else reads.pop(0))]
+            start = max([0, *(-offset for _, offset, _ in stores)])
             self._rows(access, start)[...] = POISON
-            for (each, offset), rows in zip(sources, stored, strict=True):
-                self._rows(each.own[-1], start + offset)[...] = rows
+            for source, offset, rows in stores:
+                self._rows(source.own[-1], start + offset)[...] = rows
             yield start
 
     def _store(self, formula: Formula, addresses: tuple[int, ...]) -> np.ndarray:
         if formula.atomic_dtype:
             raise Inconclusive("it adds into a workspace")
-        self.run(formula, [*addresses, 0])
+        self.run(formula, addresses)
         return self._rows(formula.own[-1], 0).copy()
 
     def _rows(self, access: Access, address: int) -> np.ndarray:
@@ -134,9 +125,9 @@ class Runner:
 
 
 class _Unwatched(Hazards):
-    """A formula has no flags. The survey has looked for the races of its steps."""
+    """A formula has no flags. The scan has looked for the races of its steps."""
 
-    def access(self, pipe: str, span: Span, *, writes: bool, ordered: Container[str]) -> None:
+    def access(self, pipe: str, span: Span, writes: bool, ordered: Container[str]) -> None:
         pass
 
     def use_units(self, pipe: str, fractals: Iterable[int], unit_flag: int, location: str) -> None:
@@ -144,112 +135,109 @@ class _Unwatched(Hazards):
 
 
 @dataclass(frozen=True, eq=False)
+class _Needs:
+    """What the later steps of a formula ask of the earlier ones. Each mask has a bit for every on-chip data block."""
+
+    live: int = 0  # they read these
+    dead: int = 0  # they write these before they read them
+    barred: int = 0  # a step that was left out wrote these, so no earlier one may seem to
+
+
+@dataclass(frozen=True, eq=False)
 class _Slice:
-    """The steps of a path that matter, the positions of their GM addresses, and what they need from earlier paths."""
+    """The steps of a segment or a path that a formula keeps, and where their GM addresses are among all of its own."""
 
-    steps: tuple[PlacedInstruction, ...]
-    positions: list[int]
-    needs: Needs
-
-
-class _Read(NamedTuple):
-    """Stands for the address of a read of a workspace, with the stores that it finds there."""
-
-    address: int
-    stores: list[Store]
+    steps: tuple[CoreStep, ...]
+    positions: list[int]  # outside the workspaces
+    reads: list[int]  # of a workspace
+    needs: _Needs
 
 
-class _Origin(NamedTuple):
-    slices: tuple[_Slice, ...] = ()
-    addresses: tuple[Any, ...] = ()  # each a number, or a `_Read`
-
-    def then(self, piece: _Slice, stretch: TileTrace) -> "_Origin":
-        if not piece.steps:
-            return self
-        return _Origin((*self.slices, piece), (*self.addresses, *map(stretch.addresses.__getitem__, piece.positions)))
+_Origin = tuple[tuple[_Slice, int], ...]  # slices, each with the index at which the addresses of its path start
 
 
-class _Slicer:
-    def __init__(self, survey: HazardScan) -> None:
-        self._footprints = survey.footprints
-        memories = (each for kind in survey.call.chip.design.core_kinds.values() for each in kind.memories.items())
-        self._sizes = {name: each.size_bytes // BLOCK_BYTES for name, each in memories}
-        self._slice = cache(self._cut)
+class _Tracer:
+    def __init__(self, scan: HazardScan) -> None:
+        self._scan, self._workspaces = scan, frozenset(scan.workspaces)
+        memories = [each for kind in scan.call.chip.design.core_kinds.values() for each in kind.memories.items()]
+        bits = accumulate((memory.size_bytes // BLOCK_BYTES for _, memory in memories), initial=0)
+        self._first_bits = dict(zip((name for name, _ in memories), bits, strict=False))
+        self._origins: dict[tuple[CoreId, int, _Needs], _Origin] = {}
+        self._needs, self._masks, self._source = cache(_Needs), cache(self._masks_of), cache(self.derive)
+        self._path_slice, self._segment_slice = cache(self._slice_path), cache(self._slice_segment)
         shared = cache(Formula)
-        self._formula = cache(
-            lambda slices, *rest: shared(tuple(step for each in slices for step in each.steps), *rest)
-        )
+        self._formula = cache(lambda slices, *rest: shared(tuple(s for each in slices for s in each.steps), *rest))
 
-    def derivations(self, walked: Walked) -> Iterator[Derivation]:
-        for (core_id, index), reads in walked.deliveries.items():
-            addresses: list[Any] = walked.stretches[core_id][index].addresses
-            for position, stores in reads.items():
-                addresses[position] = _Read(addresses[position], stores)
-        known: dict[CoreId, dict[tuple[int, Needs], _Origin]] = {core_id: {} for core_id in walked.stretches}
+    def derive(self, core_id: CoreId, number: int) -> tuple[Formula, list[int]]:
+        """Of the store that ends a core's path with this number, and the addresses of its `accesses`."""
+        scan, slices, sources, inherited, own = self._scan, [], [], list[int](), list[int]()
+        (path, start), addresses = scan.outline.cores[core_id][number], scan.outline.addresses
+        last = self._path_slice(path, None)
+        for piece, first in (*self._origin(core_id, number, last.needs), (last, start)):
+            slices.append(piece)
+            own += [addresses[first + position] for position in piece.positions]
+            for position in piece.reads:
+                read = []
+                for store, offset in scan.exchange.deliveries[first + position]:
+                    source, its_addresses = self._source(*store)
+                    read.append((source, offset))
+                    inherited += its_addresses
+                sources.append(tuple(read))
+        modes = scan.atomic_dtypes[core_id][number], core_id.kind
+        return self._formula(tuple(slices), *modes, self._workspaces, tuple(sources)), inherited + own
 
-        @cache
-        def derivation(core_id: CoreId, index: int) -> Derivation:
-            stretches = walked.stretches[core_id]
-            stretch, atomic_dtype = stretches[index], walked.states[core_id][index].atomic_dtype
-            assert stretch.tile
-            own = self._slice(stretch.path, None)
-            slices, addresses = self._origin(stretches, index, own.needs, known[core_id]).then(own, stretch)
-            sources, addresses = _substitute(addresses, derivation) if walked.deliveries else ((), addresses)
-            formula = self._formula(slices, atomic_dtype, core_id.kind, sources)
-            return Derivation(walked.block, stretch.tile, formula, addresses)
-
-        for core_id, stretches in walked.stretches.items():
-            yield from (derivation(core_id, index) for index, stretch in enumerate(stretches) if stretch.tile)
-        derivation.cache_clear()
-
-    def _origin(
-        self, stretches: list[TileTrace], index: int, needs: Needs, known: dict[tuple[int, Needs], _Origin]
-    ) -> _Origin:
-        """The earlier steps that left what the stretch at `index` needs: a prefetched panel, or one that is kept."""
-        trail = []
-        while index and needs and (index, needs) not in known:
-            piece = self._slice(stretches[index - 1].path, needs)
-            trail.append((index, needs, piece))
-            index, needs = index - 1, piece.needs
-        origin = known.get((index, needs), _Origin())
-        for index, needs, piece in reversed(trail):
-            origin = known[index, needs] = origin.then(piece, stretches[index - 1])
+    def _origin(self, core_id: CoreId, number: int, needs: _Needs) -> _Origin:
+        """The steps of earlier paths that left what this one needs: a prefetched panel, or one that is kept."""
+        trail, paths = [], self._scan.outline.cores[core_id]
+        while number and needs.live and (core_id, number, needs) not in self._origins:
+            trail.append((number, needs, piece := self._path_slice(paths[number - 1][0], needs)))
+            number, needs = number - 1, piece.needs
+        origin = self._origins.get((core_id, number, needs), ()) if needs.live else ()
+        for number, needs, piece in reversed(trail):
+            origin = (*origin, (piece, paths[number - 1][1])) if piece.steps else origin
+            self._origins[core_id, number, needs] = origin
         return origin
 
-    def _cut(self, path: Path, needs: Needs | None) -> _Slice:
-        """Go through a path backwards, and keep each step that writes what is needed; for None, by its own store."""
-        live = {memory: np.zeros(size, bool) for memory, size in self._sizes.items()}
-        live |= {memory: np.frombuffer(mask, bool).copy() for memory, mask in needs or ()}
-        store = len(path.steps) - 1 if needs is None else None
-        kept = []
-        for index in reversed(range(len(path.steps))):
-            reads, writes = self._footprints[path.steps[index]]
-            written = [view(live[span.memory], span) for span in writes]
-            if index == store or any(blocks.any() for blocks in written):
-                kept.append(index)
-                for blocks in written:
-                    blocks[...] = False
-                for span in reads:
-                    view(live[span.memory], span)[...] = True
-        kept.reverse()
-        starts = [0, *accumulate(len(step.global_places) for step in path.steps)]
-        return _Slice(
-            tuple(path.steps[index] for index in kept),
-            [position for index in kept for position in range(starts[index], starts[index + 1])],
-            frozenset((memory, mask.tobytes()) for memory, mask in live.items() if mask.any()),
-        )
+    def _slice_path(self, path: Path, later: _Needs | None) -> _Slice:
+        """With no `later` steps, it is the tile's own path, and its store is what is needed."""
+        parts, needs, end = list[tuple[_Slice, int]](), later or self._needs(), path.address_count
+        for segment in reversed(path.segments):
+            part = self._segment_slice(segment, needs, later is None)
+            needs, end = part.needs, end - segment.address_count
+            parts.insert(0, (part, end))
+            if later and not needs.live:
+                break
+        steps = tuple(step for part, _ in parts for step in part.steps)
+        positions = [start + position for part, start in parts for position in part.positions]
+        return _Slice(steps, positions, [start + read for part, start in parts for read in part.reads], needs)
 
+    def _slice_segment(self, segment: Segment, needs: _Needs, own_path: bool) -> _Slice:
+        """Go backwards, and keep each step that writes what is needed.
 
-def _substitute(
-    addresses: Iterable[Any], derivation: Callable[[CoreId, int], Derivation]
-) -> tuple[Any, tuple[int, ...]]:
-    """A formula's `sources`, and the addresses of its `accesses`."""
-    sources, outside = [], list[int]()
-    for place, read in enumerate(addresses):
-        if isinstance(read, _Read):
-            found = [derivation(*store) for store in read.stores]
-            sources.append((place, tuple(Source(each.formula, each.addresses[-1] - read.address) for each in found)))
-            outside += [address for each in found for address in each.addresses[:-1]]
-        else:
-            outside.append(read)
-    return tuple(sources), tuple(outside)
+        The padding of a ragged tile holds leftovers of earlier tiles, which would make each such tile unlike all
+        others. They are left out: what an earlier path wrote is a leftover if this tile overwrites part of it unread.
+        """
+        live, dead, barred = needs.live, needs.dead, needs.barred
+        steps, positions, workspace_reads = list[CoreStep](), list[int](), list[int]()
+        end = segment.address_count
+        for step in reversed(segment.steps):
+            (reads, writes), end = self._masks(step), end - len(step.global_places)
+            needed = writes & live and not writes & barred and (own_path or not writes & dead)
+            if needed or (own_path and step.stores):
+                live, dead = live & ~writes | reads, (dead | writes) & ~reads
+                steps.append(step)
+                for position, place in reversed(list(enumerate(step.global_places, end))):
+                    if place.argument not in self._workspaces:
+                        positions.append(position)
+                    elif not step.stores:
+                        workspace_reads.append(position)
+            elif writes:
+                live, barred = live & ~writes, barred | writes & (live | dead)
+        return _Slice(tuple(steps[::-1]), positions[::-1], workspace_reads[::-1], self._needs(live, dead, barred))
+
+    def _masks_of(self, step: CoreStep) -> tuple[int, int]:
+        """The data blocks that a step reads, and those that it writes."""
+        masks = [0, 0]
+        for span, writes, _ in self._scan.accesses[step]:
+            masks[writes] |= blocks_of(span) << self._first_bits[span.memory]
+        return masks[0] | masks[1] * getattr(step.instruction, "reads_destination", False), masks[1]

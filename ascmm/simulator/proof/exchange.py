@@ -1,91 +1,85 @@
-"""Follows the data that the cores of a block pass to each other through workspaces, without running anything.
+"""Follows the data that cores pass to each other through workspaces, without running anything.
 
 It knows less than a real run: a flag vouches only for the pipe that sets it, and a copy counts as touching every byte
 from its first to its last. So what it clears is safe, and what it doubts takes a real run.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Iterator
+from dataclasses import dataclass
+from functools import cache
 
-from ascmm.simulator.call import CoreId
-from ascmm.simulator.flags import CrossCoreFlags
-from ascmm.simulator.proof.outline import Path, TileTrace
-from ascmm.simulator.running.blocks import MOST_SETS
-from ascmm.simulator.work import CUBE_AND_VECTORS, CrossAwait, CrossSignal, Transfer, Work
+from ascmm.simulator.call import Call, CoreId
+from ascmm.simulator.flags import MOST_SETS, CrossCoreFlags
+from ascmm.simulator.proof.outline import Inconclusive, Outline, Path, Segment
+from ascmm.simulator.work import CrossAwait, CrossSignal, Transfer, Work
+
+PAGE_BYTES = 2**18  # copies are filed by page, so that each is compared only with those nearby
 
 # For a core and a pipe, the number of its latest copy that has finished. For a core and a flag, its waits so far.
 Clock = dict[tuple[CoreId, str | int], int]
-Store = tuple[CoreId, int]  # the index of a core's stretch
+Store = tuple[CoreId, int]  # a core, and the number of the path that ends with the store
 
 
+@dataclass
 class Doubt(Exception):
-    """The cores may race, or use their flags in a way that is not followed here."""
+    """These blocks may have a fault."""
+
+    reason: str
+    blocks: list[int]
 
 
-class Use(NamedTuple):
-    """The bytes of a workspace that a pipe reads or writes."""
+@dataclass(slots=True)
+class _Use:
+    """The bytes of a workspace that one copy reads or writes."""
 
-    argument: int
     start: int
     end: int
     pipe: tuple[CoreId, str]
-    writes: bool
-
-
-class Event(NamedTuple):
-    """A cross-core flag, or a copy with the position of its address in its stretch."""
-
-    work: Work
-    position: int = -1
-    writes: bool = False
-
-
-def events_of(path: Path, workspaces: Collection[int]) -> list[Event]:
-    events, position = [], 0
-    for step in path.steps:
-        work = getattr(step.instruction, "work", None)
-        if isinstance(work, CrossSignal | CrossAwait):
-            events.append(Event(work))
-        elif any(place.argument in workspaces for place in step.global_places):
-            if not isinstance(work, Transfer):
-                raise Doubt("more than copies touch a workspace")
-            events.append(Event(work, position, step.instruction.places[0].memory == "GM"))
-        position += len(step.global_places)
-    return events
+    time: int
+    store: Store | None  # None for a read, and for a write that a later one has touched
 
 
 class Exchange:
-    """Of one block. Raises `Doubt`, or `Fault` for a deadlock."""
+    """Raises `Doubt`, or `Fault` for a deadlock."""
 
-    def __init__(self, stretches: Mapping[CoreId, Sequence[TileTrace]], events: Callable[[Path], list[Event]]) -> None:
-        # For a stretch, by the position of each read of a workspace: the stores that it finds there.
-        self.deliveries: dict[Store, dict[int, list[Store]]] = defaultdict(dict)
-        self._events = events
-        self._flags = CrossCoreFlags[Clock](list(stretches), _latest)
+    def __init__(self, call: Call, outline: Outline, workspaces: Collection[int]) -> None:
+        # By the index of a read's address: the stores that it finds intact, and how many bytes on each one starts.
+        self.deliveries: dict[int, tuple[tuple[Store, int], ...]] = {}
+        self._buffers = {argument: call.arguments[argument] for argument in workspaces}
+        self._outline, self._copies = outline, 0
+        self._events = cache(self._events_of)
+        self._flags = CrossCoreFlags[Clock](list(outline.cores), _latest)
         self._sets = Counter[tuple[CoreId, int]]()
-        self._pipes: dict[tuple[CoreId, int], str] = {}  # that set each flag
-        self._last: dict[Use, tuple[int, Store]] = {}
-        self._overlapping: dict[Use, list[Use]] = {}
-        self._copies = 0
-        self._flags.run({core_id: self._follow(core_id, each) for core_id, each in stretches.items()})
-        if any(self._flags.counters.values()) or any(self._flags.unmatched.values()):
-            raise Doubt("a cross-core flag is left set")
+        self._ways: dict[tuple[CoreId, int], tuple[str, int]] = {}  # the pipe and the mode of each core's sets
+        self._pages: dict[Hashable, tuple[dict[Hashable, _Use], ...]] = defaultdict(lambda: ({}, {}))  # reads, writes
+        self._flags.run({core_id: self._follow(core_id) for core_id in outline.cores})
+        for core_id, _ in self._flags.left_set():
+            raise Doubt("a cross-core flag is left set", [core_id.block])
 
-    def extents(self) -> Iterator[tuple[int, int, int]]:
-        """Each workspace that the block uses, with the start and the end of its part."""
-        for argument in {use.argument for use in self._last}:
-            own = [use for use in self._last if use.argument == argument]
-            yield argument, min(use.start for use in own), max(use.end for use in own)
+    def _events_of(self, part: Path | Segment) -> list[tuple[Work, int, bool]]:
+        """The flags and the copies in a workspace, each with the place of its address, and whether it writes."""
+        events, position = list[tuple[Work, int, bool]](), 0
+        if isinstance(part, Path):
+            for segment in part.segments:
+                events += [(work, position + place, writes) for work, place, writes in self._events(segment)]
+                position += segment.address_count
+            return events
+        for step in part.steps:
+            work, shares = step.instruction.work, any(place.argument in self._buffers for place in step.global_places)
+            if work and (shares or isinstance(work, CrossSignal | CrossAwait)):
+                events.append((work, position, step.stores))
+            elif shares:
+                raise Inconclusive("the Matmul API uses a workspace")
+            position += len(step.global_places)
+        return events
 
-    def _follow(self, core_id: CoreId, stretches: Sequence[TileTrace]) -> Iterator[CrossAwait]:
+    def _follow(self, core_id: CoreId) -> Iterator[CrossAwait]:
         clock: Clock = {}
-        for index, (path, addresses, _) in enumerate(stretches):
+        for number, (path, start) in enumerate(self._outline.cores[core_id]):
             for work, position, writes in self._events(path):
                 if isinstance(work, Transfer):
-                    start = addresses[position]
-                    end = start + (work.rows - 1) * work.pitch_bytes + work.row_bytes
-                    self._copy(Use(work.argument, start, end, (core_id, work.pipe), writes), clock, index, position)
+                    self._copy(core_id, work, start + position, (core_id, number) if writes else None, clock)
                 elif isinstance(work, CrossSignal):
                     self._set(core_id, work, clock)
                 elif isinstance(work, CrossAwait):
@@ -94,35 +88,34 @@ class Exchange:
                     clock[core_id, work.flag] = clock.get((core_id, work.flag), 0) + 1
 
     def _set(self, core_id: CoreId, signal: CrossSignal, clock: Clock) -> None:
-        key = core_id, signal.flag
-        if signal.mode != CUBE_AND_VECTORS or self._pipes.setdefault(key, signal.pipe) != signal.pipe:
-            raise Doubt("a cross-core flag has another mode, or comes from two pipes")
+        key, way = (core_id, signal.flag), (signal.pipe, signal.mode)
+        if self._ways.setdefault(key, way) != way:
+            raise Doubt("a cross-core flag comes from two pipes, or in two modes", [core_id.block])
         self._sets[key] += 1
         for waiter in self._flags.parties(core_id, signal.mode)[1]:
             if self._sets[key] - clock.get((waiter, signal.flag), 0) > MOST_SETS:
-                raise Doubt("a cross-core flag's counter may overflow")
+                raise Doubt("a cross-core flag's counter may overflow", [core_id.block])
         self._flags.set(core_id, signal, clock | {(core_id, signal.pipe): self._copies})
 
-    def _copy(self, use: Use, clock: Clock, index: int, position: int) -> None:
-        earlier = [(*self._last[other], other) for other in self._others(use) if other in self._last]
-        if any((use.writes or other.writes) and clock.get(other.pipe, 0) < time for time, _, other in earlier):
-            raise Doubt("two copies may race in a workspace")
-        stretch = use.pipe[0], index
-        if not use.writes:  # what was there at an earlier read is taken for poison, which can only fail a right kernel
-            since = max((time for time, _, other in earlier if not other.writes), default=0)
-            self.deliveries[stretch][position] = [store for time, store, _ in sorted(earlier) if time > since]
+    def _copy(self, core_id: CoreId, work: Transfer, index: int, store: Store | None, clock: Clock) -> None:
         self._copies += 1
-        self._last[use] = self._copies, stretch
-
-    def _others(self, use: Use) -> list[Use]:
-        """The uses so far that share bytes with this one, and itself."""
-        if use not in self._overlapping:
-            self._overlapping[use] = [use]
-            for other, theirs in self._overlapping.items():
-                if other != use and other.argument == use.argument and other.start < use.end and use.start < other.end:
-                    theirs.append(use)
-                    self._overlapping[use].append(other)
-        return self._overlapping[use]
+        start, found = self._outline.addresses[index], {}
+        use = _Use(start, end := start + work.extent_bytes, (core_id, work.pipe), self._copies, store)
+        for page in range(start // PAGE_BYTES, (end - 1) // PAGE_BYTES + 1):
+            reads, writes = self._pages[self._buffers[work.argument], page]
+            for log in (reads, writes) if store else (writes,):
+                for key, earlier in [item for item in log.items() if item[1].start < end and start < item[1].end]:
+                    if clock.get(earlier.pipe, 0) < earlier.time:
+                        raise Doubt("two copies may race in a workspace", [core_id.block, earlier.pipe[0].block])
+                    if store:
+                        earlier.store = None
+                        if start <= earlier.start and earlier.end <= end:  # what follows this write follows that too
+                            del log[key]
+                    elif earlier.store:
+                        found[earlier.store] = earlier.start - start
+            (writes if store else reads)[start, end, use.pipe] = use
+        if not store:
+            self.deliveries[index] = tuple(sorted(found.items(), key=lambda item: item[1]))
 
 
 def _latest(one: Clock, other: Clock) -> Clock:

@@ -1,13 +1,16 @@
-"""Lists a block's instructions without running them, cut after each store.
+"""Lists the instructions of every core without running them.
 
-Addresses in global memory are kept apart from the rest, so that two tiles that do the same on other data share a
-`Path`. A loop that stays on the chip is listed once, which keeps the cost near the number of copies from GM.
+The kernel is gone through twice. One pass lists the steps, less their addresses in global memory (GM). Loops that do
+the same on other data are then equal, and are listed once. The other pass computes nothing but those addresses.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from array import array
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from itertools import accumulate
+from typing import Any
 
 from ascmm.simulator.call import Call, CoreId, Machine
 from ascmm.simulator.matmul_api import calls, model
@@ -15,6 +18,11 @@ from ascmm.simulator.matmul_api.model import MatmulState, Operand, Region, Templ
 from ascmm.simulator.memory import Place, Tile
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.running.core import Core
+from ascmm.simulator.timing.trace import Recorder, Stream
+
+
+class Inconclusive(Exception):
+    """The shortcut cannot check this kernel, so only a whole run can. Takes the reason."""
 
 
 @dataclass(frozen=True)
@@ -27,22 +35,24 @@ class IterateAll:
     template: Template
     tiling: tuple[tuple[str, int], ...]
     static: bool
+    work = None  # the API does not show its copies
 
-    def region(self, addresses: Sequence[int]) -> Region:
-        output, *operands = map(Operand, self.places, addresses)
-        named = dict(zip(self.operands, operands, strict=True))
-        return Region(self.location, MatmulState(self.template, dict(self.tiling), self.static, named), output)
+    def stored_tile(self, address: int) -> Tile:
+        tiling = dict(self.tiling)
+        return Tile(address // self.places[0].element_bytes, tiling["singleCoreM"], tiling["singleCoreN"], tiling["N"])
 
     def execute(self, core: Core, *addresses: int) -> None:
         """The blocks of a region differ only in the model's own offsets, so the last of each size stands for all."""
-        region = self.region(addresses)
+        output, *operands = map(Operand, self.places, addresses)
+        named = dict(zip(self.operands, operands, strict=True))
+        region = Region(self.location, MatmulState(self.template, dict(self.tiling), self.static, named), output)
         tiles = (region.tile(*block) for block in sorted(region.tile_indices()))
         core.wanted = set({(tile.rows, tile.columns): tile for tile in tiles}.values())
         model.compute(core, region)
 
 
 @dataclass(frozen=True, eq=False)
-class PlacedInstruction:
+class CoreStep:
     """An instruction with its addresses on the chip. None stands for one in GM."""
 
     instruction: Instruction | IterateAll
@@ -52,87 +62,114 @@ class PlacedInstruction:
     def global_places(self) -> list[Place]:
         return [place for place in self.instruction.places if place.memory == "GM"]
 
+    @cached_property
+    def stores(self) -> bool:
+        return self.addresses[:1] == (None,)
+
     def bind(self, global_addresses: Iterator[int]) -> list[int]:
         return [next(global_addresses) if address is None else address for address in self.addresses]
 
 
 @dataclass(frozen=True, eq=False)
+class Segment:
+    """Some dozen steps, such as those for one chunk of K. Only the last may store. Equal segments are one object."""
+
+    steps: tuple[CoreStep, ...]
+
+    @cached_property
+    def global_steps(self) -> list[CoreStep]:
+        return [step for step in self.steps if step.global_places]
+
+    @cached_property
+    def address_count(self) -> int:
+        return sum(len(step.global_places) for step in self.global_steps)
+
+
+@dataclass(frozen=True, eq=False)
 class Path:
-    """The steps from one store up to and including the next, or to the kernel's end."""
+    """The segments after one store, up to and including the next. Equal paths are one object."""
 
-    steps: tuple[PlacedInstruction, ...]
+    segments: tuple[Segment, ...]
+    store: CoreStep | None  # None for the path that ends a core
 
-
-class TileTrace(NamedTuple):
-    """One run of a path, with the GM addresses of its steps in order. The last of a block stores no tile."""
-
-    path: Path
-    addresses: list[int]
-    tile: Tile | None
+    @cached_property
+    def address_count(self) -> int:
+        return sum(segment.address_count for segment in self.segments)
 
 
-def outline(call: Call, blocks: Iterable[int]) -> Iterator[tuple[int, dict[CoreId, list[TileTrace]]]]:
-    """Each of these blocks, with the stretches of each of its cores."""
-    paths = _Paths()
-    for block in blocks:
-        outliners = [_Outliner(call, core_id, paths) for core_id in call.core_ids(block)]
-        for outliner in outliners:
-            call.program.outline(outliner)
-            outliner.cut(None)
-        yield block, {outliner.core_id: outliner.stretches for outliner in outliners}
+class Outline:
+    """`cores` has the paths of each core, each with the index at which its part of `addresses` starts."""
+
+    def __init__(self, call: Call) -> None:
+        self.addresses = array("q")
+        self.cores: dict[CoreId, list[tuple[Path, int]]] = {}
+        self.starts: dict[Path, list[int]] = defaultdict(list)  # of each run of a path, on any core
+        self.peeked: set[int] = set()  # the pointers through which the scalar unit reads
+        self.step: Callable[..., Any] = cache(lambda make, fields, addresses: CoreStep(make(*fields), addresses))
+        self._segments, self._path = cache(self._segments_of), cache(Path)
+        known = dict[Hashable, Any]()
+        for core_id in (core_id for block in range(call.blocks) for core_id in call.core_ids(block)):
+            call.program.outline(lister := _StepLister(call, core_id, known, self))
+            paths = list(self._paths(lister.shared(lister.close())))
+            starts = accumulate((path.address_count for path in paths), initial=len(self.addresses))
+            self.cores[core_id] = list(zip(paths, starts, strict=False))
+            for path, start in self.cores[core_id]:
+                self.starts[path].append(start)
+            call.program.list_addresses(_AddressLister(call, core_id, self.addresses))
+
+    def _segments_of(self, stream: Any) -> list[Segment]:
+        return [Segment(stream.works)] if stream.works else [s for part in stream.parts for s in self._segments(part)]
+
+    def _paths(self, stream: Stream) -> Iterator[Path]:
+        segments, start = tuple(self._segments(stream)), 0
+        for end, segment in enumerate(segments, 1):
+            if (last := segment.steps[-1]).stores:
+                yield self._path(segments[start:end], last)
+                start = end
+        yield self._path(segments[start:], None)
 
 
-class _Paths:
-    """Makes equal paths, and equal steps, one object. An entry is a path, or a step's maker, fields and addresses."""
+class _StepLister(Recorder):
+    """Records steps in place of work, and so shares what repeats as a trace does."""
 
-    def __init__(self) -> None:
-        self.loops: dict[Hashable, tuple[Any, Path]] = {}
-        self.of = cache(self._path)
-        self._step = cache(lambda make, fields, addresses: PlacedInstruction(make(*fields), addresses))
+    def __init__(self, call: Call, core_id: CoreId, known: dict[Hashable, Any], outline: Outline) -> None:
+        super().__init__(call, core_id, known)
+        self.peeked, self._step = outline.peeked, outline.step
 
-    def _path(self, entries: tuple[Any, ...]) -> Path:
-        steps: list[PlacedInstruction] = []
-        for entry in entries:
-            steps += entry.steps if isinstance(entry, Path) else [self._step(*entry)]
-        return Path(tuple(steps))
+    def step(self, make: Callable[..., Any], fields: Sequence[Any], addresses: Sequence[int | None]) -> None:
+        self.add(step := self._step(make, fields, addresses))
+        if step.stores:
+            self.flush()
 
-
-class _Outliner(Machine):
-    """The translated kernel appends to `entries` and `addresses` itself, since that is where the time goes."""
-
-    def __init__(self, call: Call, core_id: CoreId, paths: _Paths) -> None:
-        super().__init__(call, core_id)
-        self.stretches: list[TileTrace] = []
-        self.entries: list[Any] = []
-        self.addresses: list[int] = []
-        self._paths = paths
-
-    def section(self, body: Callable[..., Any], *arguments: Hashable) -> Any:
-        """`body(self, *arguments)`, which stays on the chip and depends on nothing else, run once."""
-        known = self._paths.loops.get(key := (body, arguments))
-        if known is None:
-            outer, self.entries = self.entries, []
-            known = self._paths.loops[key] = body(self, *arguments), self._paths.of(tuple(self.entries))
-            self.entries = outer
-        self.entries.append(known[1])
-        return known[0]
-
-    def store(self, instruction: Instruction, address: int) -> None:
-        self.cut(instruction.stored_tile(address))
+    def run(self, instruction: Instruction) -> None:
+        self.step(_itself, (instruction,), ())
 
     def iterate_all(self, region: Region) -> None:
-        matmul, tiling = region.matmul, region.matmul.tiling
-        places, addresses = zip(region.output, *matmul.operands.values(), strict=True)
-        state = tuple(matmul.operands), matmul.template, tuple(tiling.items()), matmul.static
-        self.entries.append((IterateAll, (region.location, places, *state), (None,) * len(places)))
-        self.addresses += addresses
-        rows, columns = tiling["singleCoreM"], tiling["singleCoreN"]
-        if rows > 0 and columns > 0:
-            self.cut(region.tile(0, 0)._replace(rows=rows, columns=columns))
-
-    def cut(self, tile: Tile | None) -> None:
-        self.stretches.append(TileTrace(self._paths.of(tuple(self.entries)), self.addresses, tile))
-        self.entries, self.addresses = [], []
+        matmul, places = region.matmul, tuple(each.place for each in _operands(region))
+        state = tuple(matmul.operands), matmul.template, tuple(matmul.tiling.items()), matmul.static
+        if places:
+            self.step(IterateAll, (region.location, places, *state), (None,) * len(places))
 
 
-calls.EXPANSIONS[_Outliner] = _Outliner.iterate_all
+class _AddressLister(Machine):
+    def __init__(self, call: Call, core_id: CoreId, addresses: "array[int]") -> None:
+        super().__init__(call, core_id)
+        self.addresses = addresses
+
+    def run(self, instruction: Instruction) -> None:
+        """The flags of a queue have no addresses."""
+
+    def iterate_all(self, region: Region) -> None:
+        self.addresses.extend(each.address for each in _operands(region))
+
+
+def _operands(region: Region) -> list[Operand]:
+    """The output first. An empty region has none."""
+    return [region.output, *region.matmul.operands.values()] if any(region.tile_indices()) else []
+
+
+def _itself(instruction: Instruction) -> Instruction:
+    return instruction
+
+
+calls.EXPANSIONS |= {_StepLister: _StepLister.iterate_all, _AddressLister: _AddressLister.iterate_all}

@@ -1,4 +1,4 @@
-"""Translates a kernel's IR into Python functions: one for its numbers, one for its timing, and one for its outline."""
+"""Translates a kernel's IR into Python functions: for its numbers, for its timing, and for its outline."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -46,9 +46,14 @@ class Program:
             self._compiled(_TileTracing if tiles else _Tracing)(machine)
 
     def outline(self, machine: object) -> None:
-        """List each instruction and its addresses, as `ascmm.simulator.proof.outline` describes."""
+        """Give each instruction, with its addresses on the chip, to `machine.step`."""
         with self._faults():
             self._compiled(_Outlining)(machine)
+
+    def list_addresses(self, machine: object) -> None:
+        """Append the addresses in GM, which `outline` leaves out, to `machine.addresses`."""
+        with self._faults():
+            self._compiled(_Addressing)(machine)
 
     @contextmanager
     def _faults(self) -> Iterator[None]:
@@ -174,22 +179,19 @@ class _TileTracing(_Tracing):
         return not issue.stores
 
 
-class _Outlining(_TileTracing):
+class _Outlining(_Tracing):
     def _issue(self, issue: Issue) -> str:
         if issue.peeks:  # the value steers the outline, and taking it checks its address
-            return ""
-        addresses, code = list(issue.addresses), []
+            return f"machine.peeked.add({self._instruction(issue)}.places[0].argument)"
+        addresses = list(issue.addresses)
         if issue.stores or issue.loads:
-            position = 0 if issue.stores else 1
-            code.append(f"machine.addresses.append({addresses[position]})")
-            addresses[position] = "None"
-        code.append(f"machine.entries.append(({self._name(issue.make)}, {_tuple(issue.fields)}, {_tuple(addresses)}))")
-        if issue.stores:
-            code.append(super()._issue(issue))
-        return "\n".join(code)
+            addresses[issue.loads] = "None"
+        return f"machine.step({self._name(issue.make)}, {_tuple(issue.fields)}, {_tuple(addresses)})"
 
-    def _repeats(self, issue: Issue) -> bool:
-        return not (issue.stores or issue.loads)
+
+class _Addressing(_Translation):
+    def _issue(self, issue: Issue) -> str:
+        return f"machine.addresses.append({issue.addresses[issue.loads]})" if issue.stores or issue.loads else ""
 
 
 def _repeatable(body: Body, repeats: Callable[[Issue], bool]) -> bool:

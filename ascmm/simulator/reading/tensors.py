@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import CORE_KINDS
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import Place
@@ -20,7 +21,13 @@ L2_HINTS = {
 
 @lowers("ascendc.local_tensor_v2")
 def _local_tensor(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
-    return Tensor(Place(MEMORIES[op.words[0]], element_type(op)), lowering.whole(operands[0]))
+    """CANN's debug build refuses a length that is not whole data blocks, at least one, within the memory."""
+    place, (address, length) = Place(MEMORIES[op.words[0]], element_type(op)), map(lowering.whole, operands)
+    most_bytes = max(kind.memories[place.memory].size_bytes for kind in CORE_KINDS if place.memory in kind.memories)
+    size = lowering.compute(f"{length} * {place.element_bits} // 8")
+    reason = f"a local tensor has {{}} bytes; CANN takes multiples of {BLOCK_BYTES}, from that up to {most_bytes}"
+    legal = f"0 < {size} <= {most_bytes} and {size} % {BLOCK_BYTES} == 0"
+    return Tensor(place, lowering.check(op, address, legal, reason, size))
 
 
 @lowers("ascendc.local_tensor_v3")

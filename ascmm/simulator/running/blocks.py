@@ -5,7 +5,7 @@ certainly finished, and an access to global memory is judged by that alone.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -14,13 +14,12 @@ import numpy as np
 from ascmm.hardware.architectures import SCALAR
 from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.flags import CrossCoreFlags
+from ascmm.simulator.flags import MOST_SETS, CrossCoreFlags
 from ascmm.simulator.memory import Buffer, Tile
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.sharing import AccessLog, GmAccess, Rows
 from ascmm.simulator.work import CrossAwait, CrossSignal
 
-MOST_SETS = 15  # that a flag's counter holds
 VERBS = {"read": ("reads", "reading"), "write": ("writes", "writing"), "add": ("adds to", "adding to")}
 
 # For a core and a pipe, the time of the latest instruction that has finished. For a core and a flag, its waits so far.
@@ -32,8 +31,13 @@ class Stamp(NamedTuple):
     signal: CrossSignal
 
 
-def execute(call: Call, blocks: Iterable[int] | None = None, wanted: Container[Tile] | None = None) -> list[Tile]:
-    """Run all blocks of a call, or some, and return the tiles that they stored. Raises `Fault`.
+def execute(
+    call: Call,
+    blocks: Iterable[int] | None = None,
+    wanted: Container[Tile] | None = None,
+    stored: Callable[[int, Tile], None] | None = None,
+) -> None:
+    """Run all blocks of a call, or some. Raises `Fault`. `stored` is told the pointer and the tile of each store.
 
     With `wanted`, the Matmul API computes those tiles alone. If that is empty, no kernel computes or stores anything,
     which makes a quick search for faults.
@@ -42,27 +46,23 @@ def execute(call: Call, blocks: Iterable[int] | None = None, wanted: Container[T
         core_id for block in (range(call.blocks) if blocks is None else blocks) for core_id in call.core_ids(block)
     ]
     with np.errstate(all="ignore"):  # the padding of a ragged tile is poison, and is multiplied like the rest
-        return _Execution(call, core_ids, wanted).run()
+        _Execution(call, core_ids).run(Core(call, core_id, wanted, stored) for core_id in core_ids)
 
 
 class _Execution:
-    def __init__(self, call: Call, core_ids: list[CoreId], wanted: Container[Tile] | None) -> None:
-        self._call, self._core_ids, self._wanted = call, core_ids, wanted
+    def __init__(self, call: Call, core_ids: list[CoreId]) -> None:
+        self._call = call
         self._flags = CrossCoreFlags[Stamp](core_ids, lambda one, other: Stamp(one.clock | other.clock, one.signal))
         self._clocks: dict[CoreId, Clock] = defaultdict(Counter)  # what each core has learnt from its waits
         self._last_sets: dict[tuple[CoreId, int], Stamp] = {}
         self._histories: dict[Buffer, AccessLog] = {}
-        self._tiles: list[Tile] = []
 
-    def run(self) -> list[Tile]:
-        self._flags.run({core_id: self._run_core(core_id) for core_id in self._core_ids})
-        for stamps in (*self._flags.counters.values(), *self._flags.unmatched.values()):
-            for _, signal in stamps:
-                raise Fault(signal.location, f"cross-core flag {signal.flag} is left set for the next kernel")
-        return self._tiles
+    def run(self, cores: Iterable[Core]) -> None:
+        self._flags.run({core.core_id: self._run_core(core) for core in cores})
+        for _, (_, signal) in self._flags.left_set():
+            raise Fault(signal.location, f"cross-core flag {signal.flag} is left set for the next kernel")
 
-    def _run_core(self, core_id: CoreId) -> Iterator[CrossAwait]:
-        core = Core(self._call, core_id, self._wanted)
+    def _run_core(self, core: Core) -> Iterator[CrossAwait]:
         core.watch = partial(self._access, core)
         for instruction in self._call.program.start(core):
             match work := instruction.work:
@@ -73,7 +73,6 @@ class _Execution:
                     yield work
                     self._take(core, work.flag)
         core.finish()
-        self._tiles += core.tiles
 
     def _set(self, core: Core, signal: CrossSignal) -> None:
         core_id, flag = core.core_id, signal.flag

@@ -22,7 +22,13 @@ def workspace(size_bytes: int) -> Buffer:
 
 
 class Core(Machine):
-    def __init__(self, call: Call, core_id: CoreId, wanted: Container[Tile] | None) -> None:
+    def __init__(
+        self,
+        call: Call,
+        core_id: CoreId,
+        wanted: Container[Tile] | None,
+        stored: Callable[[int, Tile], None] | None = None,
+    ) -> None:
         super().__init__(call, core_id)
         self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
         self.hazards = Hazards(self.kind, call.program.auto_sync)
@@ -32,7 +38,7 @@ class Core(Machine):
         self.row_major = False
         self.wanted = wanted
         self.computes = wanted is None or bool(wanted)
-        self.tiles: list[Tile] = []
+        self.stored = stored or (lambda argument, tile: None)
 
     def run(self, instruction: Instruction, *addresses: int) -> None:
         if instruction.needs and instruction.needs not in self.kind.features:
@@ -69,7 +75,7 @@ class Core(Machine):
     ) -> np.ndarray:
         """A strided array of on-chip data blocks; its last axis is their 32 bytes."""
         span = self._span(by, operand, addresses, counts, strides)
-        self.hazards.access(by.work.pipe, span, writes=False, ordered=ordered)
+        self.hazards.access(by.work.pipe, span, False, ordered)
         return self._view(span)
 
     def write(
@@ -82,7 +88,7 @@ class Core(Machine):
     ) -> np.ndarray:
         """As `read`, for the destination."""
         span = self._span(by, 0, addresses, counts, strides)
-        self.hazards.access(by.work.pipe, span, writes=True, ordered=ordered)
+        self.hazards.access(by.work.pipe, span, True, ordered)
         return self._view(span)
 
     def values(self, by: Instruction, operand: int, addresses: Sequence[int], count: int) -> np.ndarray:
@@ -109,14 +115,19 @@ class Core(Machine):
         new: np.ndarray | None = None,
     ) -> np.ndarray:
         """Rows of bytes in global memory, to "read", "write" or "add" to. A write may say what its `new` bytes are."""
-        buffer, end = self.call.arguments[place.argument], address + (count - 1) * pitch + length
+        buffer = self.buffer(location, place, address, (count - 1) * pitch + length)
+        if self.watch:
+            self.watch(buffer.whole or buffer, Rows(buffer.start + address, count, pitch, length), use, location, new)
+        return buffer.rows(address, count, pitch, length)
+
+    def buffer(self, location: str, place: Place, address: int, extent_bytes: int) -> Buffer:
+        """The one behind a pointer, which must hold these bytes."""
+        buffer, end = self.call.arguments[place.argument], address + extent_bytes
         size = buffer.size_bytes if isinstance(buffer, Buffer) else 0
         if not isinstance(buffer, Buffer) or address < 0 or end > size:
             name = self.call.program.names[place.argument]
             raise Fault(location, f"overflow: bytes {address} to {end} of {name}, which has {size}")
-        if self.watch:
-            self.watch(buffer.whole or buffer, Rows(buffer.start + address, count, pitch, length), use, location, new)
-        return buffer.rows(address, count, pitch, length)
+        return buffer
 
     def store(self, location: str, place: Place, address: int, pitch: int, values: np.ndarray) -> None:
         if self.atomic_dtype is None:
@@ -131,7 +142,7 @@ class Core(Machine):
         target = data.view(NUMPY_DTYPES[place.dtype])
         if self.computes:
             target[...] = target + values if self.atomic_dtype else values
-        self.tiles.append(Tile(address // size, rows, columns, pitch))
+        self.stored(place.argument, Tile(address // size, rows, columns, pitch))
 
     def _span(
         self, by: Instruction, operand: int, addresses: Sequence[int], counts: Sequence[int], strides: Sequence[int]
@@ -146,7 +157,7 @@ class Core(Machine):
             raise Fault(
                 by.location, f"overflow: bytes {address} to {end} of {memory}, which has {self.memories[memory].size}"
             )
-        return Span(memory, address // BLOCK_BYTES, counts, strides)
+        return Span(memory, address // BLOCK_BYTES, tuple(counts), tuple(strides))
 
     def _view(self, span: Span) -> np.ndarray:
         strides = [stride * BLOCK_BYTES for stride in span.strides]

@@ -8,7 +8,7 @@ from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import Tile
 
 
-def check_coverage(location: str, tiles: Sequence[Tile], m: int, n: int, *, accumulates: bool) -> None:
+def check_coverage(location: str, tiles: Sequence[Tile] | np.ndarray, m: int, n: int, *, accumulates: bool) -> None:
     """Every element of y[m, n] is written once or, where the kernel adds parts up, equally often."""
     offsets, rows, columns, pitches = np.array(tiles, np.int64).reshape(-1, 4).T
     top, left = np.divmod(offsets, n)

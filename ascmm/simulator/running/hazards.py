@@ -3,12 +3,11 @@
 The simulator runs instructions in program order, so a missing flag leaves the numbers right. Only this notices.
 """
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from copy import copy
+from functools import lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
-from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import CUBE, SCALAR, VECTOR, CoreKind
 from ascmm.simulator.faults import Fault
 
@@ -26,30 +25,26 @@ class Span(NamedTuple):
 
     memory: str
     start: int
-    counts: Sequence[int]
-    strides: Sequence[int]
+    counts: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 class Hazards:
     def __init__(self, kind: CoreKind, auto_sync: bool = False) -> None:
         """With `auto_sync`, the compiler orders a vector core's V pipe against itself, and all against its scalar."""
         self._automatic = auto_sync and VECTOR in kind.pipes
-        self._memories = kind.memories
         self._locations = [""]  # of each instruction so far; an index into this is a point in time
         self._last = dict.fromkeys(kind.pipes, 0)  # the time of each pipe's latest instruction
         # `_finished[a][b]` is the latest instruction of pipe b that pipe a has waited for.
         self._finished = {pipe: self._last.copy() for pipe in kind.pipes}
         self._raised: dict[Flag, tuple[dict[str, int], str]] = {}
+        self._taken: dict[Flag, tuple[str, int]] = {}  # the pipe and the time of each flag's latest wait
         self._full_units: dict[int, str] = {}  # fractals of L0C that wait for the fixpipe, each with its line
         self._locked: dict[int, tuple[str, str]] = {}  # each lock that is held: the pipe, and its line
         self._unlocked: dict[int, tuple[str, dict[str, int]]] = {}  # the pipe that held each last, and its clock then
-        self._touched: dict[str, dict[tuple[str, bool], np.ndarray]] = {memory: {} for memory in kind.memories}
-        self.accesses: list[tuple[Span, bool]] = []  # of the latest instruction, and whether each one writes
-
-    @property
-    def raised(self) -> frozenset[Flag | int]:
-        """The flags and the unit flags that wait to be taken, and the locks that are held."""
-        return frozenset([*self._raised, *self._full_units, *(Flag("lock", lock) for lock in self._locked)])
+        # By memory, pipe and whether it wrote: the time and the data blocks of each distinct access, oldest first.
+        self._touched: dict[str, dict[tuple[str, bool], dict[Hashable, tuple[int, int]]]] = {}
+        self.accesses: list[tuple[Span, bool, Container[str]]] = []  # of the latest instruction
 
     @property
     def latest(self) -> tuple[str, int]:
@@ -61,42 +56,42 @@ class Hazards:
         self._locations.append(location)
         self.accesses = []
 
-    def access(self, pipe: str, span: Span, *, writes: bool, ordered: Container[str]) -> None:
+    def access(self, pipe: str, span: Span, writes: bool, ordered: Container[str]) -> None:
         """Note an access by the pipe's latest instruction. It cannot overtake those of the `ordered` pipes."""
-        self.accesses.append((span, writes))
-        touched, now = self._touched[span.memory], self._last[pipe]
-        for (other, wrote), times in touched.items():
+        self.accesses.append((span, writes, ordered))
+        touched, now, blocks = self._touched.setdefault(span.memory, {}), self._last[pipe], blocks_of(span)
+        for (other, wrote), earlier in touched.items():
             # The scalar unit has what it reads before it issues anything more.
             if (writes or wrote) and other not in ordered and (other != SCALAR or (wrote and pipe != SCALAR)):
-                latest = int(view(times, span).max())
-                if not self.has_waited(pipe, other, latest):
-                    raise Fault(
-                        self._locations[now],
-                        f"race in {span.memory}: {pipe} {'writes' if writes else 'reads'} what {other} "
-                        f"may still be {'writing' if wrote else 'reading'} at {self._locations[latest]}",
-                    )
-        if (pipe, writes) not in touched:
-            touched[pipe, writes] = np.zeros(self._memories[span.memory].size_bytes // BLOCK_BYTES, np.int32)
-        view(touched[pipe, writes], span)[...] = now
+                for time, its_blocks in reversed(earlier.values()):
+                    if time <= self._finished[pipe][other]:
+                        break
+                    if blocks & its_blocks and not self.has_waited(pipe, other, time):
+                        raise Fault(
+                            self._locations[now],
+                            f"race in {span.memory}: {pipe} {'writes' if writes else 'reads'} what {other} "
+                            f"may still be {'writing' if wrote else 'reading'} at {self._locations[time]}",
+                        )
+        own = touched.setdefault((pipe, writes), {})
+        own.pop(span, None)
+        own[span] = now, blocks
 
-    def repeat(self, pipe: str, location: str, reads: Iterable[Span], writes: Iterable[Span]) -> None:
-        """Note an instruction whose accesses are known already."""
-        self.begin(pipe, location)
-        for span in reads:
-            self.access(pipe, span, writes=False, ordered=())
-        for span in writes:
-            self.access(pipe, span, writes=True, ordered=())
-
-    def set_flag(self, pipe: str, flag: Flag, location: str) -> None:
+    def set_flag(self, pipe: str, flag: Flag, location: str, *, by_library: bool = False) -> None:
+        """A flag is one bit, so its previous wait must be over. CANN's own queues do not keep to that rule."""
         if flag in self._raised:
             raise Fault(location, f"flag {flag} is set while it is still raised from {self._raised[flag][1]}")
+        waiter, time = self._taken.pop(flag, (SCALAR, 0))
+        if waiter != SCALAR and time > self._finished[pipe][waiter] and not by_library:
+            reason = f"flag {flag} may be set again before {waiter} has waited for it at {self._locations[time]}"
+            raise Fault(location, f"{reason}: give each buffer its own id, or let {pipe} wait for {waiter}")
         self._raised[flag] = self.clock(pipe), location
 
     def wait_flag(self, pipe: str, flag: Flag, location: str) -> None:
         if flag not in self._raised:
             raise Fault(location, f"deadlock: {pipe} waits for flag {flag}, which nothing has set")
-        clock, _ = self._raised.pop(flag)
-        self.learn(pipe, clock)
+        self.learn(pipe, self._raised.pop(flag)[0])
+        self.begin(pipe, location)
+        self._taken[flag] = pipe, self._last[pipe]
 
     def lock(self, pipe: str, lock: int, location: str) -> None:
         if lock in self._locked:
@@ -141,8 +136,7 @@ class Hazards:
 
     def barrier(self, pipes: Sequence[str]) -> None:
         for pipe in pipes:
-            for other in pipes:
-                self._finished[pipe][other] = self._last[other]
+            self._finished[pipe] = self._finished[pipe] | {other: self._last[other] for other in pipes}
 
     def finish(self) -> None:
         for flag, (_, location) in self._raised.items():
@@ -151,14 +145,54 @@ class Hazards:
             raise Fault(location, f"lock {lock} is left held for the next kernel")
         for location in self._full_units.values():
             raise Fault(location, "a unit flag is left raised for the next kernel")
-        for pipe, last in self._last.items():
-            if pipe != SCALAR and not self.has_waited(SCALAR, pipe, last):
+        logs = (log for touched in self._touched.values() for log in touched.items())
+        accesses = ((time, pipe) for (pipe, _), earlier in logs for time, _ in earlier.values() if pipe != SCALAR)
+        for time, pipe in sorted(accesses, reverse=True):
+            if not self.has_waited(SCALAR, pipe, time):
                 raise Fault(
-                    self._locations[last], "the kernel may end before this does: end it with a PIPE_ALL barrier"
+                    self._locations[time], "the kernel may end before this does: end it with a PIPE_ALL barrier"
                 )
 
+    def fork(self) -> "Hazards":
+        """A copy that goes its own way from here. The two share `_locations`, which only ever grows."""
+        twin = copy(self)
+        vars(twin).update({name: dict(value) for name, value in vars(self).items() if isinstance(value, dict)})
+        twin._touched = {at: {by: dict(log) for by, log in logs.items()} for at, logs in self._touched.items()}
+        return twin
 
-def view(times: np.ndarray, span: Span) -> np.ndarray:
-    """A span's part of an array that has one element for each data block of its memory."""
-    size = times.itemsize
-    return np.ndarray(span.counts, times.dtype, times, span.start * size, [stride * size for stride in span.strides])
+    def summarise(self) -> Hashable:
+        """All that decides which hazards later instructions meet, free of any times.
+
+        What matters of an access is only which pipes, raised flags and locks do not yet know that it has finished.
+        Accesses that are alike in that are merged here, which also keeps their logs short.
+        """
+        clocks: list[tuple[Hashable, dict[str, int]]] = [*self._finished.items()]
+        clocks += [(flag, clock) for flag, (clock, _) in self._raised.items()]
+        clocks += [((lock, pipe), clock) for lock, (pipe, clock) in self._unlocked.items()]
+
+        def unaware(pipe: str, time: int) -> frozenset[Hashable]:
+            return frozenset([name for name, clock in clocks if clock[pipe] < time])
+
+        facts: list[Hashable] = [*self._raised, *self._full_units, *self._locked.items()]
+        facts += [(flag, unaware(*wait)) for flag, wait in self._taken.items()]
+        for memory, touched in self._touched.items():
+            for (pipe, wrote), earlier in touched.items():
+                merged, since = dict[Hashable, tuple[int, int]](), 0
+                for time, blocks in reversed(earlier.values()):
+                    if since != (since := since | blocks):
+                        merged[unaware(pipe, time)] = time, since
+                touched[pipe, wrote] = dict(reversed(merged.items()))
+                facts += [(memory, pipe, wrote, names, blocks) for names, (_, blocks) in merged.items() if names]
+        return frozenset(facts)
+
+
+@lru_cache(maxsize=8192)
+def blocks_of(span: Span) -> int:
+    """One bit for each data block of the span's memory, set where the span lies."""
+    blocks = 1
+    for count, stride in zip(span.counts, span.strides, strict=True):
+        copies = 1
+        while copies < count:  # doubling, but for the last round
+            more = min(copies, count - copies)
+            blocks, copies = blocks | blocks << more * stride, copies + more
+    return blocks << span.start if all(span.counts) else 0

@@ -73,7 +73,7 @@ def _uses(trace: Trace, counts: Counter[Work]) -> list[Use]:
     depth_bytes = product_bytes / sum(
         round_up(rows, 16) * round_up(columns, 16) * count for (rows, columns), count in areas
     )
-    element_bytes = transferred_bytes(counts, FIXPIPE) / sum(tile.rows * tile.columns for tile in trace.all_tiles)
+    element_bytes = transferred_bytes(counts, FIXPIPE) / sum(tile.rows * tile.columns for tile in chain(*trace.tiles))
     uses: list[Use] = []
     for offset, rows, columns, pitch in tiles:
         row, column = divmod(offset, pitch)

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import chain
 from typing import Any
 
 from ascmm.hardware import BLOCK_BYTES
@@ -19,8 +18,6 @@ from ascmm.simulator.work import Compute, Work
 
 LEAF_LENGTH = 64  # below this, timing a run of instructions again is cheaper than looking it up
 BANK_GROUPS = 16  # UB's data blocks lie in them in turn, so each source of a repeat takes half
-
-Stores = list[tuple[int, Tile]]  # each with the index of the argument that it goes to
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,49 +40,22 @@ class Stream:
 
 
 class Trace:
-    """The stream of each core of a launch, and the tiles that it stores."""
+    """The stream of each core of a launch, and in a cube kernel the tiles that it stores."""
 
     def __init__(self, call: Call) -> None:
-        self._call = call
         self.core_ids = [core_id for block in range(call.blocks) for core_id in call.core_ids(block)]
-        # A vector core stores many small pieces. Its timing needs none of them, so they are listed only on request.
-        recordings = self._with_tiles if call.program.kernel_type == "cube" else self._record(tiles=False)
-        self.streams = [stream for stream, _ in recordings]
-
-    @cached_property
-    def tiles(self) -> list[list[Tile]]:
-        return [[tile for _, tile in stores] for _, stores in self._with_tiles]
-
-    @property
-    def all_tiles(self) -> list[Tile]:
-        return list(chain.from_iterable(self.tiles))
-
-    def tiles_of(self, argument: int, blocks: range | None = None) -> list[Tile]:
-        """The tiles that all blocks, or these, store through one of the kernel's pointers."""
-        seated = zip(self.core_ids, self._with_tiles, strict=True)
-        chosen = (stores for core_id, (_, stores) in seated if blocks is None or core_id.block in blocks)
-        return [tile for stores in chosen for target, tile in stores if target == argument]
-
-    @cached_property
-    def _with_tiles(self) -> list[tuple[Stream, Stores]]:
-        return self._record(tiles=True)
-
-    def _record(self, *, tiles: bool) -> list[tuple[Stream, Stores]]:
         known = dict[Hashable, Any]()
-        recorders = [Recorder(self._call, core_id, known) for core_id in self.core_ids]
-        for recorder in recorders:
-            self._call.program.trace(recorder, tiles=tiles)
-        return [(recorder.shared(recorder.close()), recorder.stores) for recorder in recorders]
-
-
-def record_trace(call: Call) -> Trace:
-    return Trace(call)
+        recorders = [Recorder(call, core_id, known) for core_id in self.core_ids]
+        for recorder in recorders:  # only the model of L2 for cube kernels needs tiles, and a vector core has many
+            call.program.trace(recorder, tiles=call.program.kernel_type == "cube")
+        self.streams = [recorder.shared(recorder.close()) for recorder in recorders]
+        self.tiles = [recorder.tiles for recorder in recorders]
 
 
 class Recorder(Machine):
     def __init__(self, call: Call, core_id: CoreId, known: dict[Hashable, Any]) -> None:
         super().__init__(call, core_id)
-        self.stores: Stores = []
+        self.tiles: list[Tile] = []
         self.turns: tuple[int, ...] = (0, 0, 0, 0)  # the buffers that the Matmul API used last
         self._known = known
         self._works: list[Work] = []
@@ -97,9 +67,12 @@ class Recorder(Machine):
     def extend(self, works: Iterable[Work]) -> None:
         self._works += works
 
+    def run(self, instruction: Instruction) -> None:
+        self._works += instruction.works
+
     def store(self, instruction: Instruction, address: int) -> None:
         self._works += instruction.works
-        self.stores.append((instruction.places[0].argument, instruction.stored_tile(address)))
+        self.tiles.append(instruction.stored_tile(address))
 
     def combine(self, instruction: Instruction, distance_bytes: int) -> None:
         """An instruction with two sources in UB, which lie that far apart."""
@@ -115,7 +88,7 @@ class Recorder(Machine):
             self._works, self._parts = outer
         result, stream = self._known[key]
         if stream.parts:
-            self._flush()
+            self.flush()
             self._parts.append(stream)
         else:
             self._works += stream.works
@@ -125,15 +98,15 @@ class Recorder(Machine):
     def cut(self) -> None:
         """Mark a place where the stream is likely to repeat."""
         if len(self._works) >= LEAF_LENGTH:
-            self._flush()
+            self.flush()
 
     def close(self) -> Stream:
         if not self._parts:
             return Stream(works=tuple(self._works))
-        self._flush()
+        self.flush()
         return self.shared(Stream(parts=tuple(self._parts)))
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._works:
             self._parts.append(self.shared(Stream(works=tuple(self._works))))
             self._works = []

@@ -1,0 +1,153 @@
+"""Looks for hazards on every core, at the price of running only what has not been seen before.
+
+A segment is run once for each state in which a core enters it. Addresses in GM play no part in the hazards within a
+core, so only their bounds are checked, for every copy.
+"""
+
+from collections.abc import Callable, Collection, Container, Hashable, Iterable
+from dataclasses import dataclass, field
+from itertools import repeat
+
+import numpy as np
+
+from ascmm.simulator.call import Call, CoreId
+from ascmm.simulator.faults import Fault, Unsupported
+from ascmm.simulator.instructions.rearranging import Gather
+from ascmm.simulator.memory import Tile
+from ascmm.simulator.proof.exchange import Doubt, Exchange
+from ascmm.simulator.proof.outline import CoreStep, Inconclusive, IterateAll, Outline, Path, Segment
+from ascmm.simulator.running.blocks import execute
+from ascmm.simulator.running.core import Core
+from ascmm.simulator.running.hazards import Hazards, Span
+from ascmm.simulator.work import ALL_CORES, CrossSignal, Multiply, Transfer
+
+
+@dataclass(eq=False)
+class CoreState:
+    """A core between two segments."""
+
+    hazards: Hazards
+    atomic_dtype: str | None
+    row_major: bool
+    successors: dict[Path | Segment, "CoreState"] = field(default_factory=dict)
+
+
+class HazardScan:
+    """Raises `Fault` for anything but wrong numbers that a whole run would find, or else `Inconclusive`."""
+
+    def __init__(self, call: Call, workspaces: Collection[int]) -> None:
+        """`workspaces` are the pointer arguments through which cores pass data."""
+        self.call, self.workspaces = call, workspaces
+        self.accesses: dict[CoreStep, list[tuple[Span, bool, Container[str]]]] = {}  # of each step, on the chip
+        self.atomic_dtypes: dict[CoreId, list[str | None]] = {}  # at the end of each path
+        self.stored_through: set[int] = set()  # pointer arguments
+        self._states: dict[Hashable, CoreState] = {}
+        self._cores = {core_id.kind: Core(call, core_id, ()) for core_id in call.core_ids(0)}
+        starts = {kind: self._state_of(core) for kind, core in self._cores.items()}
+        try:
+            self.outline = Outline(call)
+        except Unsupported as error:
+            raise Inconclusive("its addresses depend on what it computes") from error
+        self._addresses = np.frombuffer(self.outline.addresses, np.int64)
+        with np.errstate(all="ignore"):
+            self._check_copies()
+            try:
+                self.exchange = Exchange(call, self.outline, workspaces)
+                for core_id in self.outline.cores:
+                    self._scan(core_id, starts[core_id.kind])
+            except Doubt as doubt:
+                self.run_blocks(doubt.blocks, ())
+                raise Inconclusive(doubt.reason) from doubt
+
+    def tiles(self, arguments: Container[int]) -> np.ndarray:
+        """All that the cores store through these pointers, with the fields of a `Tile` in each row."""
+        found = [np.empty((0, len(Tile._fields)), np.int64)]
+        for path, starts in self.outline.starts.items():
+            if path.store and path.store.global_places[0].argument in arguments:
+                addresses = self._addresses[np.add(starts, path.address_count - len(path.store.global_places))]
+                found.append(np.column_stack(np.broadcast_arrays(*path.store.instruction.stored_tile(addresses))))
+        return np.vstack(found)
+
+    def run_blocks(
+        self, blocks: Iterable[int], wanted: Container[Tile], stored: Callable[[int, Tile], None] | None = None
+    ) -> None:
+        """The shortcut knows less than a real run, so only that can show a fault. Takes what `execute` does."""
+        segments = {segment for path in self.outline.starts for segment in path.segments}
+        works = {step.instruction.work for segment in segments for step in segment.steps}
+        together = any(isinstance(work, CrossSignal) and work.mode == ALL_CORES for work in works)
+        execute(self.call, None if together else sorted(set(blocks)), wanted, stored)
+
+    def _check_copies(self) -> None:
+        core, used = Core(self.call, self.call.core_ids(0)[0], ()), {False: set[object](), True: set[object]()}
+        core.atomic_dtype = ""
+        for path, starts in self.outline.starts.items():
+            self.stored_through.update([path.store.global_places[0].argument] if path.store else ())
+            table = self._addresses[np.add.outer(starts, np.arange(path.address_count))]
+            for extremes in (iter(table.min(0).tolist()), iter(table.max(0).tolist())):
+                for step in (step for segment in path.segments for step in segment.global_steps):
+                    instruction, place = step.instruction, step.global_places[0]
+                    if isinstance(instruction, IterateAll):
+                        addresses = step.bind(extremes)
+                        for each, address in zip(instruction.places, addresses, strict=True):
+                            core.buffer(instruction.location, each, address, 1)
+                        instruction.execute(core, *addresses)
+                    elif isinstance(work := instruction.work, Transfer):
+                        buffer = core.buffer(instruction.location, place, next(extremes), work.extent_bytes)
+                        if buffer.whole:
+                            raise Inconclusive("a pointer starts within its tensor")
+                        if place.argument not in self.workspaces:
+                            used[step.stores].add(buffer)
+                    else:
+                        raise Inconclusive("more than copies touch global memory")
+        if used[False] & used[True] or self.outline.peeked.intersection(self.workspaces):
+            raise Inconclusive("its cores pass data other than by copies in a workspace")
+
+    def _scan(self, core_id: CoreId, state: CoreState) -> None:
+        self.atomic_dtypes[core_id] = atomic_dtypes = []
+        core = self._cores[core_id.kind]
+        try:
+            for path, _ in self.outline.cores[core_id]:
+                state = state.successors.get(path) or self._follow(core, state, path)
+                atomic_dtypes.append(state.atomic_dtype)
+            self._restore(core, state)
+            core.finish()
+        except Fault as fault:
+            raise Doubt(str(fault), [core_id.block]) from fault
+
+    def _follow(self, core: Core, start: CoreState, path: Path) -> CoreState:
+        state = start
+        for segment in path.segments:
+            if segment not in state.successors:
+                self._restore(core, state)
+                for step in segment.steps:
+                    self._run(core, step)
+                state.successors[segment] = self._state_of(core)
+            state = state.successors[segment]
+        start.successors[path] = state
+        return state
+
+    def _run(self, core: Core, step: CoreStep) -> None:
+        instruction = step.instruction
+        if isinstance(instruction, Gather):
+            raise Inconclusive("what a gather reads depends on data")
+        if isinstance(instruction, IterateAll):
+            self.accesses[step] = []
+        elif instruction.crosses_cores:  # the exchange follows those
+            core.require(instruction)
+            self.accesses[step] = []
+        elif (accesses := self.accesses.get(step)) and not step.stores and not isinstance(instruction.work, Multiply):
+            core.hazards.begin(instruction.work.pipe, instruction.location)  # most steps: only their order is new
+            for access in accesses:
+                core.hazards.access(instruction.work.pipe, *access)
+        else:
+            core.run(instruction, *step.bind(repeat(0)))
+            self.accesses[step] = core.hazards.accesses if step.addresses else []
+
+    def _state_of(self, core: Core) -> CoreState:
+        modes = core.atomic_dtype, core.row_major
+        return self._states.setdefault(
+            (core.core_id.kind, core.hazards.summarise(), modes), CoreState(core.hazards, *modes)
+        )
+
+    def _restore(self, core: Core, state: CoreState) -> None:
+        core.hazards, core.atomic_dtype, core.row_major = state.hazards.fork(), state.atomic_dtype, state.row_major
