@@ -34,8 +34,8 @@ from ascmm.experts import even_counts
 from ascmm.hardware import make_target
 from ascmm.runtime import frontend
 from ascmm.search_spaces import registered, resolve
-from ascmm.user_kernels.call import Call
-from ascmm.user_kernels.tuning import family_of
+from ascmm.user_kernels.call import KernelCall
+from ascmm.user_kernels.checking import family_of
 
 
 class Subject(NamedTuple):
@@ -212,7 +212,7 @@ def judge_tunable(subject, path, seen):
     example = runpy.run_path(str(path))
     definition = example[path.stem].definition
     given = (example["arguments"](*sizes, **subject.fields) for sizes in (subject.small, subject.large))
-    calls = [Call(definition, definition.signature.bind(*arguments).arguments) for arguments in given]
+    calls = [KernelCall(definition, definition.signature.bind(*arguments).arguments) for arguments in given]
     try:
         emitted = frontend.lower(calls[0].launch(subject.config), TARGET.soc).source
     except Exception as error:
@@ -220,7 +220,8 @@ def judge_tunable(subject, path, seen):
 
     def verdict(call):
         def wrong_share(problem, config):
-            found = Simulation(problem, TARGET, config).outputs()["y"]
+            y = call.arrays["y"]
+            found = Simulation(problem, TARGET, config).outputs()["y"].view(y.dtype).reshape(y.shape)
             right = definition.ask("reference", call.arguments).astype(float)
             return (~np.isclose(found, right, rtol=1e-2, atol=1e-3)).mean()
 

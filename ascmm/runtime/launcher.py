@@ -9,10 +9,12 @@ import torch_npu
 from torch import Tensor
 
 from ascmm import runtime
+from ascmm.errors import InputError
 from ascmm.hardware import Target
 from ascmm.operations import operation_of
 from ascmm.records import AnyProblem, Config
 from ascmm.runtime import binaries
+from ascmm.runtime.layouts import ROW_MAJOR_FORMATS
 from ascmm.runtime.tensors import torch_dtype
 
 Run = Callable[..., Tensor]
@@ -69,15 +71,24 @@ def prepare(problem: AnyProblem, target: Target, config: Config, device_index: i
 
 
 def in_place(launch: runtime.Launch, soc: str, device_index: int) -> Callable[[Mapping[str, Tensor]], None]:
-    """As `prepare`, for a caller who has made the launch and brings all of its tensors."""
+    """As `prepare`, for a caller who has made the launch and brings all of its tensors, in any strides."""
     enqueue = bind(launch, soc, device_index)
 
     def run(tensors: Mapping[str, Tensor]) -> None:
+        require_row_major(tensors)
+        if current_device() == device_index:
+            return enqueue(current_stream(device_index), tensors, None, Tensor.data_ptr)
         with torch_npu.npu.device(device_index):
-            held = {name: tensor.contiguous() for name, tensor in tensors.items()}
-            enqueue(current_stream(device_index), held, None, Tensor.data_ptr)
+            return enqueue(current_stream(device_index), tensors, None, Tensor.data_ptr)
 
     return run
+
+
+def require_row_major(tensors: Mapping[str, Tensor]) -> None:
+    """The strides of a tensor in a private format, such as FRACTAL_NZ, do not describe its memory."""
+    for name, tensor in tensors.items():
+        if npu_format(tensor) not in ROW_MAJOR_FORMATS:
+            raise InputError(f"{name} is not in a row-major format; pass torch_npu.npu_format_cast({name}, 2)")
 
 
 def bind(launch: runtime.Launch, soc: str, device_index: int) -> binaries.Enqueue:

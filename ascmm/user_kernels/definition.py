@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import chain, count, product
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,7 +19,7 @@ from ascmm.user_kernels.revision import revision
 MOST_CONFIGS = 100_000  # `legal` is called for each
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Definition:
     kernel: Any
     name: str
@@ -30,6 +30,7 @@ class Definition:
     legal: Callable[..., Any] | None
     blocks: Callable[..., int] | int | None
     tolerance: float | None
+    verify: bool
 
     def __post_init__(self) -> None:
         if not self.space:
@@ -85,6 +86,21 @@ class Definition:
             return function(**{name: values[name] for name in self.names(role) if name in values})
         except Exception as error:
             raise self.error(f"{role} raised {type(error).__name__}: {error}") from error
+
+    def results(self, values: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+        """The right outputs. A reference returns one array, a tuple in the order of `outputs`, or a dict."""
+        result = self.ask("reference", values)
+        if not isinstance(result, Mapping):
+            several = isinstance(result, tuple) or (len(shapes) > 1 and isinstance(result, list))
+            result = dict(zip(chain(shapes, count()), result if several else [result], strict=False))
+        if result.keys() != shapes.keys():
+            raise self.error(f"reference gives {len(result)} results for the outputs {', '.join(shapes)}")
+        for name, shape in shapes.items():
+            if (found := np.asarray(result[name])).dtype.kind in "OUS":
+                raise self.error(f"reference gives {found.item(0)!r} for {name}, not an array")
+            if found.squeeze().shape != tuple(size for size in shape if size != 1):
+                raise self.error(f"reference gives the shape {found.shape}, but {name} has {shape}")
+        return {name: np.asarray(result[name]).reshape(shape) for name, shape in shapes.items()}
 
     def names(self, role: str) -> list[str]:
         return list(_named(getattr(self, role)))

@@ -5,54 +5,64 @@ import hashlib
 import inspect
 import linecache
 import re
+import sys
 from collections.abc import Iterator
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ascmm import provenance
-from ascmm.user_kernels.arrays import as_numpy, is_array
+from ascmm.user_kernels.memory import as_numpy, is_array
+
+# All other code is the user's, wherever it is installed.
+LIBRARIES = sys.stdlib_module_names | {"asc", "ascmm", "ml_dtypes", "numpy", "scipy", "torch", "torch_npu"}
+# Where a jit function, a decorator, a method or a property keeps its code.
+WRAPPED = ("fn", "default_options", "__wrapped__", "__func__", "__self__", "func", "fget", "pyfunc")
+OWN_DUNDERS = ("__call__", "__getattr__", "__getitem__", "__init__", "__post_init__")  # Python adds others by version
 
 
 def revision(*roots: Any) -> str:
-    """Covers the functions' code, and the helpers and constants that they name. Libraries are left out."""
-    return provenance.digest(" ".join(_describe(roots, set())))
-
-
-def _describe(value: Any, seen: set[int]) -> Iterator[str]:
-    if isinstance(value, int | float | str | bytes | Enum | None):
-        yield repr(value)
-    elif id(value) not in seen:
-        for part in _parts(value):
-            yield from _describe(part, seen | {id(value)})
+    """Covers the functions' code, and the helpers, classes and constants that they name."""
+    values, seen, words = list(roots), set(), []
+    for value in values:  # the list grows as parts are found
+        if isinstance(value, int | float | str | bytes | Enum | None):
+            words.append(repr(value))
+        elif isinstance(value, tuple) or id(value) not in seen:  # Python may or may not merge equal tuples
+            seen.add(id(value))
+            values += (parts := list(_parts(value)))
+            words.append(f"({len(parts)})")
+    return provenance.digest(" ".join(words))
 
 
 def _parts(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        yield from value
-    elif isinstance(value, dict):
-        yield from value.items()
+    if is_users_object := _is_users(type(value).__module__):
+        yield type(value)
+    if isinstance(value, list | tuple | dict):
+        yield from value.items() if isinstance(value, dict) else value
     elif isinstance(value, set | frozenset):
         yield from sorted(value, key=repr)
     elif is_array(value):  # its repr leaves out the middle
         yield from (tuple(value.shape), str(value.dtype), hashlib.sha256(as_numpy(value).tobytes()).digest())
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
-    elif inspect.isfunction(getattr(value, "fn", None)):  # `@asc.jit`
-        yield from (value.fn, getattr(value, "default_options", None))
-    elif inspect.isfunction(value) and _is_users(value.__code__.co_filename):
+    elif inspect.isfunction(value) and _is_users(value.__globals__.get("__name__", "")):
         yield from _function_parts(value)
     elif isinstance(value, ModuleType):
-        if _is_users(file := getattr(value, "__file__", None) or "") and file.endswith(".py"):
+        if _is_users(value.__name__) and (file := getattr(value, "__file__", None) or "").endswith(".py"):
             yield provenance.fingerprint(Path(file))
     elif inspect.isclass(value):
         yield value.__name__
-        if _is_users(getattr(inspect.getmodule(value), "__file__", None) or ""):
-            yield {name: each for name, each in vars(value).items() if not name.startswith("_")}
+        if _is_users(value.__module__):
+            yield from value.__bases__
+            yield from (each for each in vars(value).items() if each[0] in OWN_DUNDERS or each[0][:2] != "__")
+    elif is_users_object or isinstance(value, SimpleNamespace):
+        slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+        yield getattr(value, "__dict__", {}) | slots or _printed(value)
     else:
-        yield re.sub(r" at 0x\w+", "", repr(value))
+        wrapped = [getattr(value, name) for name in WRAPPED if hasattr(value, name)]
+        yield from wrapped if any(map(callable, wrapped)) else [_printed(value)]
 
 
 def _function_parts(function: Any) -> Iterator[Any]:
@@ -60,13 +70,24 @@ def _function_parts(function: Any) -> Iterator[Any]:
     code = function.__code__
     cells = (cell.cell_contents for cell in function.__closure__ or ())
     scope = function.__globals__ | dict(zip(code.co_freevars, cells, strict=True))
-    yield function.__defaults__
+    yield from (function.__defaults__, function.__kwdefaults__)
+    linecache.checkcache(code.co_filename)
     for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))):
         if isinstance(node, ast.FunctionDef | ast.Lambda) and _is_source_of(node, code):
             own = [node.args, node.body] if isinstance(node, ast.Lambda) else [node.args, *node.body]
-            yield from provenance.words(own)
-            names = {each.id for part in own for each in ast.walk(part) if isinstance(each, ast.Name)}
-            yield [(name, scope[name]) for name in sorted(names - set(code.co_varnames)) if name in scope]
+            yield " ".join(provenance.words(own))
+            nodes = [each for part in own for each in ast.walk(part)]
+            names = {each.id for each in nodes if isinstance(each, ast.Name)} - set(code.co_varnames)
+            yield _named(scope, names, {each.attr for each in nodes if isinstance(each, ast.Attribute)})
+
+
+def _named(scope: dict[str, Any], names: set[str], attributes: set[str]) -> dict[str, Any]:
+    """The values of these names. One of the user's modules stands for those of its attributes that the code uses."""
+    values = {name: scope[name] for name in sorted(names & scope.keys())}
+    for name, value in values.items():
+        if isinstance(value, ModuleType) and _is_users(value.__name__):
+            values[name] = _named(vars(value), attributes, attributes - {name}) or value
+    return values
 
 
 def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: Any) -> bool:
@@ -74,7 +95,9 @@ def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: Any) -> bool:
     return (first_line, getattr(node, "name", "<lambda>")) == (code.co_firstlineno, code.co_name)
 
 
-def _is_users(file: str) -> bool:
-    folders = Path(file).parents
-    library = {"site-packages", "dist-packages"} & {each.name for each in folders}
-    return bool(file) and not library and not {provenance.OUR_PACKAGE, Path(ast.__file__).parent} & set(folders)
+def _printed(value: Any) -> str:
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
+def _is_users(module: str) -> bool:
+    return module.partition(".")[0] not in LIBRARIES

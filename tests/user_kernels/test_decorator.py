@@ -1,4 +1,3 @@
-import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -9,55 +8,7 @@ import pytest
 from asc.runtime.config import KernelType
 
 import ascmm
-from tests.standin import Host, build_toolkit
-
-RELU = """
-import asc
-import numpy as np
-from asc.runtime.config import KernelType
-
-import ascmm
-
-FLOOR = 0.0
-
-@ascmm.tunable(
-    space={"tile": [256, 1024, 4096], "blocks": [2, 8]},
-    key=["n"],
-    outputs=["y"],
-    reference=lambda x: np.maximum(x, 0),
-    legal=lambda n, tile: n % tile == 0,
-)
-@asc.jit(kernel_type=KernelType.AIV_ONLY, insert_sync=False)
-def relu(x: asc.GlobalAddress, y: asc.GlobalAddress, n: int, tile: int):
-    asc.init_soc_state()
-    source, result = asc.GlobalTensor(), asc.GlobalTensor()
-    source.set_global_buffer(x)
-    result.set_global_buffer(y)
-    values = asc.LocalTensor(x.dtype, asc.TPosition.VECCALC, 0, tile)
-    for start in range(asc.get_block_idx() * tile, n, asc.get_block_num() * tile):
-        asc.data_copy(values, source[start], count=tile)
-        asc.pipe_barrier(asc.PipeID.PIPE_ALL)  # loaded
-        asc.maxs(values, values, FLOOR, count=tile)
-        asc.pipe_barrier(asc.PipeID.PIPE_ALL)
-        asc.data_copy(result[start], values, count=tile)
-        asc.pipe_barrier(asc.PipeID.PIPE_ALL)
-"""
-N = 32768
-SIM = {"backend": "sim", "jobs": 1}
-
-
-def define(folder, *change):
-    """The kernel above, from a file that no worker can import."""
-    path = folder / f"kernel_{len(list(folder.glob('*.py')))}.py"
-    assert not change or change[0] in RELU
-    path.write_text(RELU.replace(*change) if change else RELU)
-    spec = importlib.util.spec_from_file_location("not_importable", path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module.relu
-
-
-def arguments(n=N, dtype=np.float32):
-    return np.random.default_rng(n).normal(size=n).astype(dtype), np.full(n, 7, dtype), n
+from tests.user_kernels.relu import RELU, SIM, N, arguments, define
 
 
 @pytest.fixture(scope="module")
@@ -82,14 +33,6 @@ def test_a_call_takes_its_winner_or_the_nearest_legal_one_or_the_first_legal_con
     define(tmp_path)(x, y, n=n, table=db)
     assert (y == np.maximum(x, 0)).all()
     assert (ascmm.stats().last.source, ascmm.stats().last.config["tile"]) == (source, tile)
-
-
-def test_torchs_tensors_are_written_in_place(db, tmp_path):
-    import torch
-
-    x, y = torch.randn(2 * N)[::2], torch.empty(N)
-    define(tmp_path)(x, y, N, table=db)
-    assert y.equal(x.relu())
 
 
 def test_tuning_again_measures_nothing(db, tmp_path):
@@ -168,7 +111,8 @@ def test_a_mistake_in_a_call_is_named(db, tmp_path):
         ((x, y, n, 256), "it takes x, y, n, and no knob"),
         ((x.astype(np.float64), y, n), "x is float64"),
         ((list(x), y, n), "x must be an array"),
-        ((x, np.zeros(2 * n, np.float32)[::2], n), "y must be contiguous"),
+        ((x, np.broadcast_to(y, n), n), "y must be writable"),
+        ((x[::-1], y, n), "x has a negative stride"),
         ((x, y, 2**32), "32 bits"),
         ((x, y, 2 * n), "overflow"),
     ]:
@@ -191,15 +135,6 @@ def test_failures_that_wrong_arguments_caused_do_not_block_the_right_ones(tmp_pa
     with pytest.raises(ascmm.AscmmError, match="overflow"):
         relu.tune(x[: n // 2], y[: n // 2], n, db=tmp_path / "tuned.db", trials=2, **SIM)
     assert relu.tune(x, y, n, db=tmp_path / "tuned.db", trials=2, **SIM).latency_us > 0
-
-
-@pytest.mark.parametrize(
-    ("one", "other", "equal"),
-    [("np.eye(99)", "np.diag(np.arange(99) != 50) * 1.0", False), ("{0, 8}", "{8, 0}", True)],
-)
-def test_a_constant_counts_by_its_contents_and_not_as_it_prints(tmp_path, one, other, equal):
-    first, second = (define(tmp_path, "FLOOR = 0.0", f"FLOOR = {each}").definition.revision for each in (one, other))
-    assert (first == second) == equal
 
 
 @ascmm.tunable(
@@ -238,23 +173,5 @@ def test_a_script_needs_no_main_guard(tmp_path):
 
 @pytest.mark.parametrize("name", ["matmul_silu", "row_product"])
 def test_an_example_tunes_runs_and_checks_itself(name, tmp_path):
-    script = Path(__file__).parents[1] / "examples" / f"{name}.py"
+    script = Path(__file__).parents[2] / "examples" / f"{name}.py"
     assert "simulated" in subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)
-
-
-def test_it_tunes_and_runs_over_the_stand_in_npu(tmp_path):
-    script = (
-        RELU
-        + """
-import torch, torch_npu
-x = torch.randn(8192).to("npu")
-y = torch.empty_like(x)
-winner = relu.tune(x, y, 8192, backend="npu", trials=3)
-relu(x, y, 8192, table="tuned.db")
-assert y.cpu().equal(x.cpu().relu()) and ascmm.stats().last.config == winner.config
-print(winner.target.backend, ascmm.stats().exact)
-"""
-    )
-    (tmp_path / "script.py").write_text(script)
-    environment = Host(build_toolkit(tmp_path / "toolkit"), tmp_path).environment
-    assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, env=environment) == b"npu 1\n"

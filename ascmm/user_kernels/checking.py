@@ -1,0 +1,148 @@
+"""Compares a config with the kernel's `reference`, on copies of a call's memory: for the tuner, and at a first use."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ascmm.backends import sim
+from ascmm.checks import POISON
+from ascmm.checks.reference import Arrays, Reference, describe_wrong
+from ascmm.hardware import EMBEDDED, Target
+from ascmm.hardware.architectures import ARCHITECTURES
+from ascmm.operations import Operation, TensorSpec
+from ascmm.records import Config
+from ascmm.runtime import Launch, frontend
+from ascmm.search_spaces import Family
+from ascmm.simulator import NUMPY_DTYPES, Buffer, Fault, Unsupported, execute
+from ascmm.user_kernels.call import KernelCall
+from ascmm.user_kernels.memory import as_numpy
+
+MOSTLY = 0.75  # an array with one value in more of its elements than this can hide a fault
+# Random indices or counts could be out of range, so a kernel with one of these in its IR keeps its wider integers.
+STEERED_BY_DATA = re.compile("get_value|gather|scatter")
+INDEX_DTYPES = {"int16", "int32", "int64", "uint16", "uint32", "uint64"}
+
+
+def compare(call: KernelCall, config: Config, target: Target, npu: int | None) -> str | None:
+    """What is wrong with a config, on this NPU or else on the simulator; None if nothing is."""
+    launch, operation = call.launch(config.knobs), CallOperation(call, config.knobs, target.soc)
+    regions = {name: region.copy() for name, region in operation.regions.items()}
+    try:  # the simulator goes first: a hang costs a device many minutes, and an overflow harms other tensors
+        simulate(launch, target, regions)
+    except Fault as fault:
+        return str(fault)
+    except Unsupported:
+        if npu is None:
+            raise
+    if npu is not None:
+        from ascmm.runtime import launcher, tensors
+
+        copies = {name: tensors.to_torch(region).to(f"npu:{npu}") for name, region in operation.regions.items()}
+        launcher.in_place(launch, target.soc, npu)(copies)
+        regions = {name: as_numpy(copy) for name, copy in copies.items()}
+    return operation.mismatch(regions, operation.reference(call.problem, config.knobs))
+
+
+def simulate(launch: Launch, target: Target, regions: Arrays) -> None:
+    buffers = {name: Buffer(region) for name, region in regions.items()}
+    execute(sim.make_call(launch, replace(target, backend=EMBEDDED), buffers))
+
+
+def family_of(call: KernelCall, soc: str | None = None) -> Family:
+    """The call as the tuner takes it. It holds the answers of `legal` and `blocks`, so no worker has to ask them."""
+    space, configs = call.definition.space, list(filter(call.is_legal, call.definition.configs()))
+    if not configs:
+        raise call.no_legal_config()
+    frontend.make_picklable()
+    operation = CallOperation(call, configs[0], soc)
+    operation.reference(call.problem, configs[0])  # so that a mistake in the reference is named at once
+    launches = {tuple(knobs.values()): call.launch(knobs) for knobs in configs}
+    is_legal: Callable[..., Any] = np.vectorize(lambda *values: values in launches, [bool])
+    return Family(
+        call.definition.family,
+        knobs=dict.fromkeys(space, 0),
+        space=lambda problem, target: space,
+        complete=lambda problem, target, given: {**configs[0], **given},
+        rules=lambda problem, target, knobs: [(is_legal(*(knobs[name] for name in space)), "legal refuses it")],
+        plan=lambda problem, target, config: launches[tuple(config[name] for name in space)],
+        architectures=tuple(ARCHITECTURES),
+        revision=call.definition.revision,
+        operation=operation,
+    )
+
+
+class CallReference(Reference):
+    def mismatch(self, outputs: Arrays, config: Config) -> str | None:
+        operation: Any = self._operation
+        return operation.mismatch(outputs, self._expected(**{name: config[name] for name in operation.reference_knobs}))
+
+
+class CallOperation(Operation):
+    """Its tensors are the call's regions of memory, as bytes, so that views keep their strides and their overlaps."""
+
+    checked_by = f"{__name__}:CallReference"
+
+    def __init__(self, call: KernelCall, knobs: Mapping[str, int], soc: str | None) -> None:
+        self._definition = definition = replace(call.definition, legal=None)
+        self._pointers, self._layouts, self._values = call.pointers, call.layouts, call.values
+        self.name, self.tolerance = definition.family, definition.tolerance
+        self._read = [name for name in definition.names("reference") if name in call.arrays]
+        self.reference_knobs = [name for name in definition.names("reference") if name in definition.space]
+        self.regions = {name: np.full(size, POISON, np.int8) for name, size in call.region_bytes.items()}
+        for name, array in call.arrays.items():
+            if name in self._read or name not in definition.outputs:  # any other output starts as poison
+                self.view(name, self.regions)[...] = as_numpy(array)
+        may_steer = not soc or STEERED_BY_DATA.search(frontend.lower(call.launch(knobs), soc).ir)
+        for name in self._read:
+            if not (may_steer and self._pointers[name].dtype in INDEX_DTYPES):
+                _vary(self.view(name, self.regions), name)
+        for name in set(self._read) & set(definition.outputs):
+            # A reference may name an output only so that it starts with the caller's zeros. Those must stay.
+            varied, before = (array := self.view(name, self.regions)).copy(), self.reference(None, knobs)
+            array[...] = as_numpy(call.arrays[name])
+            if any(each.tobytes() != before[output].tobytes() for output, each in self.reference(None, knobs).items()):
+                array[...] = varied
+
+    def tensors(self, problem: Any) -> Sequence[TensorSpec]:
+        """Any input may steer the kernel, so each is an `index`, which is there when the kernel is timed."""
+        written = {self._pointers[name].operand for name in self._definition.outputs}
+        roles: dict[str, Any] = {name: "output" if name in written else "index" for name in self.regions}
+        return [TensorSpec(name, region.shape, "int8", roles[name]) for name, region in self.regions.items()]
+
+    def test_inputs(self, problem: Any) -> Arrays:
+        return self.regions
+
+    def view(self, name: str, regions: Arrays) -> np.ndarray:
+        pointer, (shape, strides) = self._pointers[name], self._layouts[name]
+        return np.ndarray(shape, NUMPY_DTYPES[pointer.dtype], regions[pointer.operand], pointer.offset_bytes, strides)
+
+    def reference(self, problem: Any, inputs: Mapping[str, Any]) -> Arrays:
+        knobs = {name: inputs[name] for name in self.reference_knobs}
+        arrays = {name: self.view(name, self.regions).copy() for name in self._read}
+        shapes = {name: self._layouts[name][0] for name in self._definition.outputs}
+        return self._definition.results({**self._values, **knobs, **arrays}, shapes)
+
+    def mismatch(self, regions: Arrays, right: Arrays) -> str | None:
+        """Why these regions are not as a right kernel leaves them; None if they are."""
+        for name, expected in right.items():
+            if (wrong := ~self.agrees(None, found := self.view(name, regions), expected)).any():
+                return describe_wrong(name, found, expected, wrong)
+        undone = {name: region.copy() for name, region in regions.items()}
+        for name, pointer in self._pointers.items():
+            if pointer.operand in undone and (name in self._definition.outputs or name not in self._read):
+                self.view(name, undone)[...] = self.view(name, self.regions)
+        changed = [name for name, region in undone.items() if (region != self.regions[name]).any()]
+        return f"it writes outside its outputs, in the memory of {changed[0]}" if changed else None
+
+
+def _vary(array: np.ndarray, name: str) -> None:
+    """Put random values in place of a warm-up's zeros, or of any value that fills most of the array."""
+    values = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)
+    common = float(np.median(values)) if values.size > 1 else 0.0  # a lone value, such as a scale, varies only if 0
+    where, generator = values == common, np.random.default_rng(list(name.encode()))
+    if (count := where.sum()) > MOSTLY * array.size:
+        bounds = {"i": (-8, 8), "u": (0, 2)}.get(array.dtype.kind)
+        array[where] = generator.integers(*bounds, count) if bounds else generator.normal(0, abs(common) or 1, count)
