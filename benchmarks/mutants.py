@@ -1,10 +1,10 @@
 """Whether the simulator's check lets a wrong kernel through.
 
-Makes single changes to the source of each kernel: an index, an operand, a bound, a branch or a flag. A seeded sample
+Makes single changes to the source of each kernel: an index, an operand, a bound, a branch or a call. A seeded sample
 of those that compile to other Ascend C is checked as the tuner would, on a small ragged shape and on a large real
 one. The truth is a run of every block, with every element compared; if that run faults, all of them count as wrong.
 
-Target: no mutant passes on a shape where 1% or more of its outputs are wrong. The exit status is 1 if one does.
+Target: no mutant passes on a shape where any of its outputs is wrong. The exit status is 1 if one does.
 """
 
 import ast
@@ -46,6 +46,7 @@ class Subject(NamedTuple):
     small: tuple[int, int, int] = (150, 272, 304)
     mutants: int = 25
     functions: tuple[str, ...] = ()  # to change; by default all of the file's
+    huge: bool = False  # a run of its large shape takes up to minutes, so it is made only for a mutant that passes
 
 
 def form(dtype, out_dtype="", bias=False, layout="nk", **later):
@@ -92,6 +93,16 @@ SUBJECTS = {
     "norm": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "norm"}, form("fp16", "fp16", True), PREFILL),
     "plain": Subject("examples/plain_matmul.py", PLAIN, form("fp16"), PREFILL, (150, 768, 192), mutants=40),
 }
+# Over 500,000 instructions with many experts, on cube cores and in a mixed kernel; and over 4 million copies.
+THIN, TINY = STACKED | {"tile_k": 32}, PLAIN | {"tile_m": 16, "tile_n": 16, "tile_k": 16}
+SUBJECTS |= {
+    name: Subject(file, config, fields, large, mutants=8, huge=True)
+    for name, file, config, fields, large in (
+        ("many-experts", SCHEDULERS, THIN, GROUPED | {"groups": 128}, (4096, 800, 1024)),
+        ("many-mixed", DEQUANTISING, W8A8 | {"sum_piece": 4}, DYNAMIC | {"groups": 64}, (8192, 1024, 256)),
+        ("many-copies", "examples/plain_matmul.py", TINY, form("fp16"), (1024, 1024, 8448)),
+    )
+}
 # Kernels under `@ascmm.tunable`. Their configs name no family, and their sizes go to the example's `arguments`.
 PIECES = {"blocks": 8, "piece_rows": 16, "piece_bytes": 1024, "stages": 2}
 RING = {"tile_m": 128, "tile_n": 64, "tile_k": 128, "stages": 2}
@@ -112,12 +123,9 @@ HOST_FUNCTIONS = {
     "tune_and_check",
     "main",
 }
-FLAG_CALLS = {"set_flag", "wait_flag", "pipe_barrier", "set_empty", "wait_empty", "set_full", "wait_full"}
-FLAG_CALLS |= {"cross_core_set_flag", "cross_core_wait_flag"}
 ARITHMETIC = {ast.Add: "-", ast.Sub: "+", ast.Mult: "+", ast.FloorDiv: "%", ast.Mod: "//"}
 COMPARISONS = {ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">", ast.Eq: "!=", ast.NotEq: "=="}
-PATIENCE_S = 10  # of CPU time: a mutant's loop may never end
-SERIOUS = 0.01
+PATIENCE_S, HUGE_PATIENCE_S = 10, 900  # of CPU time: a mutant's loop may never end
 
 
 class Mutant(NamedTuple):
@@ -128,36 +136,41 @@ class Mutant(NamedTuple):
 class Verdict(NamedTuple):
     problem: Problem
     status: str
-    wrong_share: float
+    wrong_share: float | None  # None if it was not needed
 
 
 @click.command(help=__doc__)
 @click.option("--only", multiple=True, type=click.Choice(list(SUBJECTS)), help="A subject to run; may be repeated.")
 @click.option("--mutants", type=click.IntRange(1), help="So many for each subject.")
+@click.option("--sample", type=click.IntRange(1), help="So many in all, drawn from the subjects by their usual shares.")
 @click.option("--seed", default=0)
-def main(only, mutants, seed):
-    totals = Counter()
-    for name in only or SUBJECTS:
-        subject, counts = SUBJECTS[name], Counter()
-        for mutant, verdicts in islice(judged(subject, seed), mutants or subject.mutants):
+def main(only, mutants, sample, seed):
+    totals, wanted = Counter(), Counter({name: mutants or SUBJECTS[name].mutants for name in only or SUBJECTS})
+    if sample:
+        wanted = Counter(random.Random(seed).sample(list(wanted.elements()), min(sample, wanted.total())))
+    for name, count in wanted.items():
+        counts = Counter()
+        for mutant, verdicts in islice(judged(SUBJECTS[name], seed), count):
             counts[outcome := classify(verdicts)] += 1
             if outcome != "caught":
-                shapes = "; ".join(f"{each.status}, {each.wrong_share:.2%} wrong" for each in verdicts)
+                shapes = "; ".join(f"{each.status}, {each.wrong_share or 0:.2%} wrong" for each in verdicts)
                 print(f"  {outcome}: {mutant.description} ({shapes})")
         print(f"{name}: {summary(counts)}", flush=True)
         totals += counts
     print(f"all: {summary(totals)}")
-    print(f"passed with {SERIOUS:.0%} or more of the outputs wrong: {totals['ESCAPED']} (target 0)")
+    print(f"passed with any output wrong: {totals['ESCAPED']} (target 0)")
     sys.exit(totals["ESCAPED"] > 0)
 
 
 def classify(verdicts):
     passed = [each.wrong_share for each in verdicts if each.status == "ok"]
     if any(passed):
-        return "ESCAPED" if max(passed) >= SERIOUS else "passed though slightly wrong"
+        return "ESCAPED"
     if len(passed) == len(verdicts):
         return "harmless"
-    return "caught" if any(each.wrong_share for each in verdicts) else "refused though its numbers are right"
+    if any(each.status == "unfinished" for each in verdicts):
+        return "not checked to the end"
+    return "refused though its numbers are right" if all(each.wrong_share == 0 for each in verdicts) else "caught"
 
 
 def summary(counts):
@@ -167,7 +180,7 @@ def summary(counts):
 def judged(subject, seed):
     """Mutants with their verdicts. Each gets a process of its own, in which to import it."""
     source = (ROOT / subject.file).read_text()
-    for problem in problems(subject) if "family" in subject.config else ():
+    for problem in problems(subject) if "family" in subject.config and not subject.huge else ():
         for counts in routings(problem):
             expected(problem, counts)  # before the forks, so that they share it
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
@@ -201,11 +214,14 @@ def judge(subject, source, seen):
             return str(error), []
         if emitted in seen:
             return emitted, []
-        config = Config(subject.config)
-        return emitted, [
-            Verdict(each, attempt(status, each, config, "crashed"), attempt(wrong_share, each, config, 1.0))
-            for each in problems(subject)
-        ]
+        config, verdicts = Config(subject.config), []
+        for problem, huge in zip(problems(subject), (False, subject.huge), strict=True):
+            patience_s = HUGE_PATIENCE_S if huge else PATIENCE_S
+            found = attempt(status, problem, config, "crashed", patience_s)
+            needed = not huge or (found == "ok" and seen)  # the original is only asked to pass
+            share = attempt(wrong_share, problem, config, 1.0, patience_s) if needed else None
+            verdicts.append(Verdict(problem, found, share))
+        return emitted, verdicts
 
 
 def judge_tunable(subject, path, seen):
@@ -234,12 +250,12 @@ def judge_tunable(subject, path, seen):
     return emitted, [] if emitted in seen else list(map(verdict, calls))
 
 
-def attempt(action, problem, config, on_error):
+def attempt(action, problem, config, on_error, patience_s=PATIENCE_S):
     def give_up(*_):
         raise TimeoutError
 
     signal.signal(signal.SIGVTALRM, give_up)
-    signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE_S)
+    signal.setitimer(signal.ITIMER_VIRTUAL, patience_s)
     try:
         return action(problem, config)
     except Exception:
@@ -249,7 +265,8 @@ def attempt(action, problem, config, on_error):
 
 
 def status(problem, config):
-    return SimBackend().check(problem, TARGET, config).status
+    result = SimBackend().check(problem, TARGET, config)
+    return "unfinished" if result.status == "ok" and not result.checked else result.status
 
 
 def wrong_share(problem, config):
@@ -278,6 +295,8 @@ def problems(subject):
 def mutate(source, names, generator):
     """Every single change of a file's kernel code, shuffled, with the kinds of change taking turns."""
     tree, lines, by_kind = ast.parse(source), source.splitlines(keepends=True), defaultdict(list)
+    if missing := set(names) - {getattr(node, "name", None) for node in ast.walk(tree)}:
+        raise click.ClickException(f"the kernel no longer has {', '.join(sorted(missing))}")
     for function in ast.walk(tree):
         if isinstance(function, ast.FunctionDef) and function.name in set(names or [function.name]) - HOST_FUNCTIONS:
             for kind, node, text in changes(function):
@@ -312,8 +331,8 @@ def changes(function):
                 yield from (("bound", stop, f"{ast.unparse(stop)} {sign} 1") for sign in "+-")
             case ast.If(test) | ast.IfExp(test):
                 yield from (("branch", test, constant) for constant in ("True", "False"))
-            case ast.Expr(ast.Call(ast.Attribute(attr=name))) if name in FLAG_CALLS:
-                yield "flag", node, "pass"
+            case ast.Expr(ast.Call()):  # a flag, a barrier or an instruction
+                yield "call", node, "pass"
 
 
 def look_alikes(function):
