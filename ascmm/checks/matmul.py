@@ -1,17 +1,32 @@
-"""Chooses how to check a matmul, by its size."""
+"""Checks a matmul. A small one is run whole. Of a large one, the tiles are sorted by pattern, and one of each is run.
 
-from collections.abc import Sequence
+A pattern is what a tile does and reads, in terms that do not change with its place in the output or its order of K.
+Moving a tile's rows in x, y and the token scale, moving its columns in y, the weight, the bias and the scale, or
+reordering K alike in x and the weight, turns a right tile into a right one and a wrong tile into a wrong one. So of the
+tiles with one pattern, the numbers of one speak for all. A tile that reads another's rows, pairs two parts of K that
+differ, or misses or repeats a part, has a pattern of its own. In a stack of products, a tile's place includes its
+product.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cache
+from itertools import groupby
+from math import prod
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 
+from ascmm.checks import POISON
 from ascmm.checks.operands import Operands
-from ascmm.checks.patterns import Prover
 from ascmm.checks.reference import Arrays, Reference, Traced
 from ascmm.experts import Counts, edge_counts
+from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import MTE2
-from ascmm.records import CUBE_VARIANTS, Config, Problem
-from ascmm.simulator import Buffer, Tile, check_coverage
-from ascmm.simulator.proof import HazardScan, Inconclusive
+from ascmm.records import CUBE_VARIANTS, DTYPE_BYTES, Config, Problem
+from ascmm.simulator import Buffer, Fault, Tile, check_coverage
+from ascmm.simulator.proof import Access, Formula, HazardScan, Inconclusive, Runner, derive
 from ascmm.simulator.work import Transfer
 
 # A problem up to these sizes is run whole. A larger one is proved, and run whole only if the proof cannot decide.
@@ -73,3 +88,185 @@ class MatmulReference(Reference):
     def check_stores(self, launch: Traced, tiles: Sequence[Tile] | np.ndarray) -> None:
         location, rows = launch.call.program.location, sum(self._operands.sizes)
         check_coverage(location, tiles, rows, self.problem.n, accumulates=launch.accumulates)
+
+
+class Storage(NamedTuple):
+    """How a tensor lies in memory, seen from the output."""
+
+    row_bytes: int = 0  # from what one row of y needs to what the next does
+    column_bytes: float = 0
+    pitch_bytes: int = 0  # of x and the weight, as the matrices that they are stored as
+    k_bytes: int = 0  # where those rows go down K, the bytes of K that each one holds
+    product_bytes: int = 0  # what the next product of a stack adds, beyond its rows
+    column_group: int = 1  # the columns that lie together, where a tile must start at the first
+    byte_values: int = 1  # 2 for int4, so that K counts in bytes of x
+
+
+class Part(NamedTuple):
+    """One store to a tile."""
+
+    formula: Formula
+    offsets: tuple[int, ...]  # its addresses, from where the tile's own data starts in each tensor
+    block: int
+    addresses: list[int]
+
+
+class Panel(NamedTuple):
+    """A rectangle of x or the weight: where it starts among the tile's rows or columns, and its bytes of K."""
+
+    position: int
+    k_start: int
+    k_end: int
+
+
+class Prover:
+    def __init__(self, operands: Operands, launch: Traced, scan: HazardScan) -> None:
+        self._operands, self._problem, self._scan, self._runner = operands, operands.problem, scan, Runner(launch.call)
+        self._y = launch.written["y"].reshape(-1, operands.problem.n)
+        self._blank, storages = POISON * (not launch.accumulates), _storages(operands, self._y.itemsize)
+        self._storages = {argument: storages[name] for argument, name in launch.tensors.items() if name in storages}
+        self._tops, self._pattern = np.array([each.top for each in operands.products]), cache(self._pattern_of)
+        if any(launch.tensors[argument] != "counts" for argument in scan.outline.peeked):
+            raise Inconclusive("its scalar unit reads operands")
+
+    def prove(self, stored: np.ndarray, most_instructions: int) -> None:
+        """Run one tile of each pattern. `stored` covers y evenly. Raises `Fault`, or `Inconclusive`."""
+        stores_each = (stored[:, 1] * stored[:, 2]).sum() // (sum(self._operands.sizes) * self._problem.n)
+        tiles, patterns = defaultdict[Tile, list[Part]](list), dict[Hashable, Tile]()
+        for formula, table in derive(self._scan).items():
+            for part in self._parts(formula, table, stores_each > 1):
+                tiles[formula.tile(part.addresses)].append(part)
+        for tile, parts in sorted(tiles.items(), key=lambda item: self._strip(item[0])):
+            if len(parts) != stores_each:
+                raise Inconclusive("it adds up tiles of different sizes")
+            patterns.setdefault(self._pattern(tuple(part[:2] for part in parts)), tile)
+        for _, strip in groupby(patterns.values(), lambda tile: self._strip(tile)[:-1]):
+            self._check({tile: tiles[tile] for tile in strip})
+            if self._runner.steps_run > most_instructions:
+                raise Inconclusive("its tiles are too unlike each other")
+
+    def _strip(self, tile: Tile) -> tuple[int, ...]:
+        """Tiles that differ only in the last of these share their columns of the weight, and so their reference."""
+        top, left = divmod(tile.offset, self._problem.n)
+        return self._operands.product_at(top).number, left, tile.columns, top
+
+    def _parts(self, formula: Formula, table: np.ndarray, adds: bool) -> Iterator[Part]:
+        """The first store with each set of offsets; where they add up to tiles, all of them."""
+        offsets, rows, _, _ = formula.tile(list(table.T))
+        top, left = np.divmod(offsets, self._problem.n)
+        index = self._tops.searchsorted(top, "right") - 1
+        if (index != self._tops.searchsorted(top + rows - 1, "right") - 1).any():
+            raise Inconclusive("a tile spans two products")
+        number, origins = np.array([each.number for each in self._operands.products])[index], {}
+        for argument in {access.argument for access in formula.accesses}:
+            each = self._storages[argument]
+            if (left % each.column_group).any() or (left * each.column_bytes % 1).any():
+                raise Inconclusive("a tile starts within a column group, or a byte")
+            origins[argument] = top * each.row_bytes + left * each.column_bytes + number * each.product_bytes
+        relative = table[:, 1:] - np.array([origins[access.argument] for access in formula.accesses], np.int64).T
+        firsts = dict[Hashable, int]()
+        for row, its_offsets in enumerate(relative):
+            if firsts.setdefault(its_offsets.tobytes(), row) == row or adds:
+                yield Part(formula, tuple(its_offsets.tolist()), int(table[row, 0]), table[row, 1:].tolist())
+
+    def _check(self, strip: dict[Tile, list[Part]]) -> None:
+        computed: dict[Tile, list[Part]] = {}  # of a region of the Matmul API, only some tiles are
+        for tile, parts in strip.items():
+            self._y[self._place(tile)] = self._blank
+            computed |= {each: parts for part in parts for each in self._runner.run(part.formula, part.addresses)}
+        for _, group in groupby(sorted(computed, key=self._strip), lambda tile: self._strip(tile)[:-1]):
+            if self._mismatch(*(tiles := list(group))):
+                wrong = next(filter(self._mismatch, tiles))
+                self._confirm(wrong, computed[wrong])
+
+    def _confirm(self, tile: Tile, parts: list[Part]) -> NoReturn:
+        """A formula can show that a tile is right, but not that it is wrong. That takes a real run, up to its store."""
+        self._y[self._place(tile)], missing = self._blank, list(parts)
+
+        def stored(argument: int, each: Tile) -> None:
+            if each == tile and argument not in self._scan.workspaces and missing.pop() and not missing:
+                mismatch, location = self._mismatch(tile), self._scan.call.program.location
+                raise Fault(location, mismatch) if mismatch else Inconclusive("a formula misses a step")
+
+        self._scan.run_blocks((part.block for part in parts), {tile}, stored)
+        raise Inconclusive("a real run stores other tiles")
+
+    def _place(self, tile: Tile) -> tuple[slice, slice]:
+        top, left = divmod(tile.offset, self._problem.n)
+        return slice(top, top + tile.rows), slice(left, left + tile.columns)
+
+    def _mismatch(self, *tiles: Tile) -> str | None:
+        """Of tiles with the same columns."""
+        rows, columns = np.r_[tuple(self._place(tile)[0] for tile in tiles)], self._place(tiles[0])[1]
+        return self._operands.mismatch(self._y[rows, columns], rows, np.r_[columns])
+
+    def _pattern_of(self, parts: tuple[tuple[Formula, tuple[int, ...]], ...]) -> Hashable:
+        reads = [self._locate(*pair) for each, offsets in parts for pair in zip(each.accesses, offsets, strict=True)]
+        if None in reads:  # its order of K is unknown, so only the same offsets are sure to be alike
+            return parts
+        return tuple(each for each, _ in parts), _renumber_k(reads, self._problem.k * self._problem.element_bytes)
+
+    def _locate(self, access: Access, offset: int) -> Panel | int | None:
+        """For a vector or y, the offset. None for a read of x or the weight that is no rectangle."""
+        storage, transfer = self._storages[access.argument], access.transfer
+        if not storage.pitch_bytes:
+            return offset
+        if not transfer or (transfer.rows > 1 and transfer.pitch_bytes != storage.pitch_bytes):
+            return None
+        down, across = divmod(offset, storage.pitch_bytes)
+        if storage.k_bytes and storage.row_bytes and across + transfer.row_bytes > storage.pitch_bytes:
+            # A panel of a transposed x, which starts above the piece that a vector core stores.
+            down, across = down + 1, across - storage.pitch_bytes
+        if (end := across + transfer.row_bytes) > storage.pitch_bytes:
+            return None
+        if (group := storage.column_group) > 1:
+            return None if (across | end) % BLOCK_BYTES else Panel(down, across // group, end // group)
+        if storage.k_bytes:
+            return Panel(across, down * storage.k_bytes, (down + transfer.rows) * storage.k_bytes)
+        return Panel(down, across * storage.byte_values, end * storage.byte_values)
+
+
+def _storages(operands: Operands, out_size: int) -> dict[str, Storage]:
+    problem, shape = operands.problem, operands.specs["weight"].shape
+    size, in_groups = problem.element_bytes, problem.layout in ("nz", "kn_nz")
+    k_bytes, group = problem.k * size, BLOCK_BYTES // size
+    pitch_bytes = prod(shape[-1 - in_groups :]) * size
+    byte_values = operands.weights_per_element
+    weights = {
+        "nk": Storage(column_bytes=pitch_bytes, byte_values=byte_values),
+        "kn": Storage(column_bytes=size / byte_values, k_bytes=size),
+        "nz": Storage(column_bytes=BLOCK_BYTES, k_bytes=BLOCK_BYTES),
+        "kn_nz": Storage(column_bytes=pitch_bytes // group, column_group=group),
+    }
+    x = {
+        "mk": Storage(row_bytes=k_bytes, pitch_bytes=k_bytes),
+        "km": Storage(size, 0, problem.m * size, size, product_bytes=problem.m * (k_bytes - size)),
+    }
+    bias_bytes, scale_bytes = DTYPE_BYTES[problem.bias_dtype], DTYPE_BYTES[problem.scale_dtype]
+    weight_bytes = shape[-2 - in_groups] * pitch_bytes
+    return {
+        "x": x["mk" if problem.m == 1 else problem.x_layout],  # a single row lies the same way in both
+        "weight": weights[problem.layout]._replace(pitch_bytes=pitch_bytes, product_bytes=weight_bytes),
+        "bias": Storage(column_bytes=bias_bytes, product_bytes=problem.n * bias_bytes),
+        "scale": Storage(column_bytes=scale_bytes, product_bytes=problem.n * scale_bytes),
+        "token_scale": Storage(row_bytes=DTYPE_BYTES["fp32"]),
+        "counts": Storage(),
+        "y": Storage(row_bytes=problem.n * out_size, column_bytes=out_size),
+    }
+
+
+def _renumber_k(reads: Sequence[Hashable], k_bytes: int) -> Hashable:
+    """Cut K at every panel's edges, and number the pieces in the order of their first use."""
+    panels = [read for read in reads if isinstance(read, Panel)]
+    edges = sorted({0, k_bytes, *(panel.k_start for panel in panels), *(panel.k_end for panel in panels)})
+    numbers: dict[int, int] = {}
+
+    def piece(index: int) -> Hashable:
+        start, end = edges[index], edges[index + 1]
+        return numbers.setdefault(start, len(numbers)), end - start, 0 <= start < k_bytes
+
+    def pieces(panel: Panel) -> Hashable:
+        indices = range(bisect_left(edges, panel.k_start), bisect_left(edges, panel.k_end))
+        return panel.position, tuple(map(piece, indices))
+
+    return tuple(pieces(read) if isinstance(read, Panel) else read for read in reads)

@@ -11,11 +11,9 @@ import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ascmm.arithmetic import round_up
 from ascmm.checks.reference import describe_wrong
 from ascmm.dtypes import DTYPES
 from ascmm.experts import Counts, skewed_counts
-from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.operations import MATMUL, TensorSpec
 from ascmm.records import Problem
 from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
@@ -23,14 +21,6 @@ from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
 PERIOD = 262_139  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
 PIECE = 512  # of an axis at a time, which keeps the reference's memory small
 SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a packed scale
-
-
-def pack_nz(weight: np.ndarray) -> np.ndarray:
-    """[N, K] as [K / C0, N, C0], where C0 is 32 bytes of elements; N and K are padded with zeros."""
-    (n, k), group = weight.shape, BLOCK_BYTES // weight.itemsize
-    padded = np.zeros((round_up(n, FRACTAL_ROWS), round_up(k, group)), weight.dtype)
-    padded[:n, :k] = weight
-    return np.ascontiguousarray(padded.reshape(len(padded), -1, group).transpose(1, 0, 2))
 
 
 class Product(NamedTuple):

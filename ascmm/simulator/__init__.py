@@ -6,8 +6,6 @@ from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, RepeatingBuffer, Tile
 from ascmm.simulator.reading.program import Program
 from ascmm.simulator.running.blocks import execute
-from ascmm.simulator.running.core import workspace
-from ascmm.simulator.running.coverage import check_coverage
-from ascmm.simulator.timing.activity import Activity
-from ascmm.simulator.timing.latency import Timing
+from ascmm.simulator.running.global_memory import check_coverage
+from ascmm.simulator.timing.latency import Activity, Timing
 from ascmm.simulator.timing.trace import Trace

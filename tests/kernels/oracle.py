@@ -3,8 +3,9 @@
 import ml_dtypes
 import numpy as np
 
+from ascmm.arithmetic import round_up
 from ascmm.backends import sim
-from ascmm.checks.operands import pack_nz
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.simulator import NUMPY_DTYPES
 from tests.kernels.strategies import TARGET
 
@@ -66,3 +67,11 @@ def assert_close(problem, y, expected):
 def assert_right(problem, config, counts=None):
     inputs, expected = example(problem, counts)
     assert_close(problem, sim.run(problem, TARGET, config, inputs), expected)
+
+
+def pack_nz(weight: np.ndarray) -> np.ndarray:
+    """[N, K] as [K / C0, N, C0], where C0 is 32 bytes of elements; N and K are padded with zeros."""
+    (n, k), group = weight.shape, BLOCK_BYTES // weight.itemsize
+    padded = np.zeros((round_up(n, FRACTAL_ROWS), round_up(k, group)), weight.dtype)
+    padded[:n, :k] = weight
+    return np.ascontiguousarray(padded.reshape(len(padded), -1, group).transpose(1, 0, 2))

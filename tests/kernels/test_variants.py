@@ -37,7 +37,7 @@ def run_with(problem, inputs, config=SMALL_TILES, **arguments):
     launch = runtime.plan(problem, TARGET, resolve(problem, TARGET, config))
     y = np.zeros((problem.batch * problem.m, problem.n), NUMPY_DTYPES[problem.out_dtype])
     buffers = {name: Buffer(np.ascontiguousarray(array)) for name, array in (inputs | {"y": y}).items()}
-    buffers |= {spec.name: simulator.workspace(spec.size_bytes) for spec in launch.workspaces}
+    buffers |= {spec.name: Buffer(np.full(spec.size_bytes, 0xFF, np.uint8)) for spec in launch.workspaces}
     simulator.execute(sim.make_call(replace(launch, arguments=launch.arguments | arguments), TARGET, buffers))
     return y
 

@@ -17,7 +17,7 @@ SOURCE_LINE = r"^mixed\.py:\d+"
 
 def squares(counts=(5, 3), stages=2, edit=str, **changes):
     x = np.random.default_rng(0).integers(-3, 4, (len(counts), max(counts), 16, 16)).astype(np.float16)
-    y, ring = np.zeros(x.shape, np.float32), simulator.workspace(len(counts) * stages * 1024).data.view(np.float32)
+    y, ring = np.zeros(x.shape, np.float32), np.full(len(counts) * stages * 256, np.nan, np.float32)
     arguments = {"x": x, "ring": ring, "y": y, "counts": np.array(counts, np.int32), "stride": max(counts)}
     arguments |= {"stages": stages, "ring_stride": stages * 256, "extra_work": 0} | changes
     return mixed.call(mixed.squares, len(counts), edit, **arguments), x, y
@@ -224,7 +224,7 @@ def test_sources_in_the_same_bank_groups_cost_a_second_cycle_a_repeat():
 
 def test_a_timeline_has_a_process_for_each_core_of_the_block():
     times = timing(squares()[0])
-    assert times.pipes == ("mte2", "mte1", "cube", "fixpipe", "scalar", "v.mte2", "vector", "mte3", "v.scalar")
+    assert tuple(times.busy_us) == ("mte2", "mte1", "cube", "fixpipe", "scalar", "v.mte2", "vector", "mte3", "v.scalar")
     events = trace_document(times, "squares")["traceEvents"]
     names = [event["args"]["name"] for event in events if event["name"] == "process_name"]
     assert names == [f"simulated: squares, {core}" for core in ("cube core 0", "vector core 0", "vector core 1")]

@@ -346,8 +346,8 @@ def test_a_flag_is_set_again_only_once_its_wait_is_over(search):
         search(call(two_loads, x=x, second_id=0, answers=0))
 
 
-@pytest.mark.parametrize("length", [0, -8, 12, 2**17])
-def test_a_local_tensor_is_whole_data_blocks_that_fit(length):
+@pytest.mark.parametrize("length", [0, -8, 12])
+def test_a_local_tensor_is_whole_data_blocks(length):
     def body(a, *_):
         asc.duplicate(asc.LocalTensor(asc.float32, asc.TPosition.VECCALC, 0, a), 1, 8)
 

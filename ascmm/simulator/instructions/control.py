@@ -1,7 +1,8 @@
-"""The instructions that move no data: flags, barriers and modes."""
+"""The instructions that move no data: flags, barriers, modes, and the buffer locks of the Ascend 950."""
 
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, ClassVar
 
 from ascmm.hardware.architectures import CORE_KINDS, SCALAR
 from ascmm.simulator.faults import Fault, Unsupported
@@ -10,7 +11,7 @@ from ascmm.simulator.reading.ir import IrOp, dtype_name
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Flag
-from ascmm.simulator.work import Await, Barrier, Signal, Work
+from ascmm.simulator.work import Await, Barrier, CrossAwait, CrossSignal, Signal, Work
 
 PIPE_NAMES = {name: pipe for kind in CORE_KINDS for pipe, name in kind.pipes.items()}
 TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
@@ -129,3 +130,84 @@ def _close_tpipe(lowering: Lowering, function: IrOp) -> None:
     for identifier in TPIPE_FLAGS:
         lowering.issue(function, WaitFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
     lowering.issue(function, PipeBarrier, Arguments(fixed=["all"]))
+
+
+@dataclass(frozen=True)
+class CrossCoreFlag(Instruction):
+    crosses_cores: ClassVar = True
+
+    def execute(self, core: Any, *addresses: int) -> None:
+        raise Unsupported(f"a cross-core flag on a core that runs alone ({self.location})")
+
+
+@dataclass(frozen=True)
+class CrossCoreSetFlag(CrossCoreFlag):
+    ir_names = ("ascendc.cross_core_set_flag",)
+    pipe: str
+    mode_id: int = within(0, 2)
+    flag_id: int = within(0, 15)
+
+    @classmethod
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
+        _, mode, pipe, *_ = op.words
+        return Arguments(fields=operands, fixed=[pipe.removeprefix("pipe_"), int(mode)])
+
+    def describe(self) -> CrossSignal:
+        if PIPE_NAMES.get(self.pipe, SCALAR) == SCALAR:
+            raise Fault(self.location, f"a cross-core flag cannot be set on PIPE_{self.pipe.upper()}")
+        return CrossSignal(PIPE_NAMES[self.pipe], self.flag_id, self.mode_id, self.location)
+
+
+@dataclass(frozen=True)
+class CrossCoreWaitFlag(CrossCoreFlag):
+    """The chip ignores a wait's mode and pipe: the core issues nothing more until the flag comes."""
+
+    ir_names = ("ascendc.cross_core_wait_flag",)
+    flag_id: int = within(0, 15)
+
+    @classmethod
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
+        return Arguments(fields=operands)
+
+    def describe(self) -> CrossAwait:
+        return CrossAwait(SCALAR, self.flag_id, self.location)
+
+
+LOCK, UNLOCK = "ascendc.get_buf", "ascendc.rls_buf"
+
+
+@dataclass(frozen=True)
+class Lock(Instruction):
+    needs = "buffer locks"
+    pipe: str
+    other_pipes: tuple[str, ...]  # that use this lock
+    lock: int = within(0, 31)
+
+    def describe(self) -> Work:
+        return Await(self.pipe, f"lock {self.lock} for {self.pipe}")
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        core.hazards.lock(self.pipe, self.lock, self.location)
+
+
+@dataclass(frozen=True)
+class Unlock(Lock):
+    @cached_property
+    def works(self) -> tuple[Work, ...]:
+        """It holds up only the other pipes: a pipe that locks again does not wait for itself."""
+        return tuple(Signal(self.pipe, f"lock {self.lock} for {other}") for other in self.other_pipes)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        core.hazards.unlock(self.pipe, self.lock, self.location)
+
+
+@lowers(LOCK, UNLOCK)
+def _lock(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    pipe, lock = _pipe_and_lock(op)
+    uses = (_pipe_and_lock(other) for other in lowering.function.walk() if other.name == LOCK)
+    others = tuple(sorted({user for user, its_lock in uses if its_lock == lock} - {pipe}))
+    lowering.issue(op, Lock if op.name == LOCK else Unlock, Arguments(fixed=[pipe, others, lock]))
+
+
+def _pipe_and_lock(op: IrOp) -> tuple[str, int]:
+    return PIPE_NAMES[op.words[0].removeprefix("pipe_")], int(op.words[1])

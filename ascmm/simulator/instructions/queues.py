@@ -15,11 +15,10 @@ from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.control import SetFlag, WaitFlag
 from ascmm.simulator.memory import Place
-from ascmm.simulator.reading.instruction import within
+from ascmm.simulator.reading.instruction import Invoke, Tensor, within
 from ascmm.simulator.reading.ir import IrOp, element_type
 from ascmm.simulator.reading.lowering import Lowering, lowers
-from ascmm.simulator.reading.statements import Invoke, Tensor
-from ascmm.simulator.reading.tensors import MEMORIES
+from ascmm.simulator.reading.values import MEMORIES
 
 EVENT_IDS = 8
 # For each position of a queue: the event that says a buffer is filled, and the one that says it is free again.

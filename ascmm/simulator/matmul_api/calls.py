@@ -9,12 +9,12 @@ from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Unsupported
 from ascmm.simulator.matmul_api import model, schedule
 from ascmm.simulator.memory import Place
+from ascmm.simulator.reading.instruction import Invoke, Tensor
 from ascmm.simulator.reading.ir import IrOp, dtype_name
 from ascmm.simulator.reading.lowering import Lowering, lowers
-from ascmm.simulator.reading.statements import Invoke, Tensor
 from ascmm.simulator.running.core import Core
-from ascmm.simulator.timing.crowding import Probe
 from ascmm.simulator.timing.trace import Recorder
+from ascmm.simulator.timing.traffic import Probe
 
 MATMUL_OPERANDS = {"set_tensor_a": "x", "set_tensor_b": "weight", "set_bias": "bias", "set_quant_vector": "scale"}
 METHODS = (*MATMUL_OPERANDS, "set_tail", "set_org_shape", "iterate_all", "end")

@@ -10,11 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ascmm.arithmetic import ceil_div, round_up
-from ascmm.hardware import BLOCK_BYTES, Chip
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS, Chip
 from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.dataflow import UINT16, dequantise, exact_product
-from ascmm.simulator.matmul_api import static
 from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
 from ascmm.simulator.running.core import Core
 
@@ -171,11 +170,11 @@ def _refuse_what_cann_gets_wrong(location: str, matmul: MatmulState) -> None:
 def _static_tiling(template: Template, chip: Chip) -> Tiling:
     base_m, base_n, base_k, m, n, k = template.static_sizes
     x, weight = (
-        static.Side(edge, ceil_div(extent, edge), edge * base_k * template.element_bytes)
+        Side(edge, ceil_div(extent, edge), edge * base_k * template.element_bytes)
         for edge, extent in ((base_m, m), (base_n, n))
     )
-    rounds, room_bytes = ceil_div(k, base_k), chip.l1_bytes - base_n * static.COLUMN_BYTES
-    a, b = static.choose_panels(x, weight, rounds, room_bytes, template.weight_layout == "kn" or base_m > base_n)
+    rounds, room_bytes = ceil_div(k, base_k), chip.l1_bytes - base_n * COLUMN_BYTES
+    a, b = choose_panels(x, weight, rounds, room_bytes, template.weight_layout == "kn" or base_m > base_n)
     tiling = {"baseM": base_m, "baseN": base_n, "baseK": base_k, "singleCoreM": m, "singleCoreN": n, "singleCoreK": k}
     tiling |= {"M": m, "N": n, "Ka": k, "Kb": k, "isBias": 1, "dbL0C": 1}
     tiling |= {"stepM": a.step, "stepKa": a.step_k, "depthA1": a.step * a.step_k * a.buffers}
@@ -205,3 +204,57 @@ def _check_tiling(location: str, template: Template, tiling: Tiling, chip: Chip)
     ):
         if used > size:
             raise Fault(location, f"overflow: the tiling needs {used} bytes of {memory}, which has {size}")
+
+
+LEAST_PANEL_FRACTALS = 32
+COLUMN_BYTES = 12  # it sets aside a bias and a scale for each column, used or not
+
+
+class Side(NamedTuple):
+    """One operand of a region."""
+
+    edge: int  # of a base block
+    blocks: int  # along its side of the output
+    block_bytes: int
+
+
+class Panels(NamedTuple):
+    step: int  # base blocks along the operand's side of the output
+    step_k: int
+    buffers: int
+
+
+def choose_panels(x: Side, weight: Side, rounds: int, room_bytes: int, x_first: bool) -> tuple[Panels, Panels]:
+    """How CANN fills L1 for a static tiling, after its matmul_constant_tiling_impl.h (8.5.0).
+
+    All of both operands if they fit, else all of one. Otherwise one gets deep panels and the other the rest.
+    """
+    x_bytes, weight_bytes = (side.blocks * rounds * side.block_bytes for side in (x, weight))
+    if x_bytes + weight_bytes <= room_bytes:
+        return Panels(x.blocks, rounds, 1), Panels(weight.blocks, rounds, 1)
+    # CANN stops deepening the streamed panel once MTE1 has this many rounds of work in it.
+    groups = x.block_bytes // (x.edge * BLOCK_BYTES)
+    moves = (groups if weight.edge > FRACTAL_ROWS else 1) + (x.edge // FRACTAL_ROWS if groups > 1 else 1)
+
+    def streamed(side: Side, room_bytes: int) -> Panels:
+        buffers = 2 if 2 * side.block_bytes <= room_bytes else 1
+        fitting = room_bytes // (buffers * side.block_bytes)
+        enough = max(ceil_div(LEAST_PANEL_FRACTALS, side.block_bytes // FRACTAL_BYTES), LEAST_PANEL_FRACTALS // moves)
+        step_k = _divisor(rounds, min(fitting, enough))
+        return Panels(_divisor(side.blocks, fitting // rounds) if step_k == rounds else 1, step_k, buffers)
+
+    if x_bytes + weight.block_bytes <= room_bytes:
+        return Panels(x.blocks, rounds, 1), streamed(weight, room_bytes - x_bytes)
+    if weight_bytes + x.block_bytes <= room_bytes:
+        return streamed(x, room_bytes - weight_bytes), Panels(weight.blocks, rounds, 1)
+
+    first, second = (x, weight) if x_first else (weight, x)
+    deep = _divisor(rounds, (room_bytes - 2 * second.block_bytes) // (2 * first.block_bytes))
+    # CANN divides what is left by the groups of a base block twice too often, so as a rule this is 1.
+    shallow = _divisor(deep, (room_bytes - 2 * deep * first.block_bytes) // (2 * second.block_bytes * groups**2))
+    return (Panels(1, deep, 2), Panels(1, shallow, 2)) if x_first else (Panels(1, shallow, 2), Panels(1, deep, 2))
+
+
+def _divisor(count: int, limit: int) -> int:
+    """The largest within the limit, or 1."""
+    return next((each for each in range(min(limit, count), 1, -1) if count % each == 0), 1)

@@ -1,7 +1,6 @@
 """A shortcut for a large kernel: follow every tile by its addresses, and run only what is new.
 
-`outline` lists the instructions, `scan` and `exchange` look for hazards within and between cores, and `derivation`
-finds what each stored tile is made from.
+`outline` lists the instructions, `scan` looks for hazards, and `derivation` finds what each tile is made from.
 """
 
 from ascmm.simulator.proof.derivation import Access, Formula, Runner, derive

@@ -7,7 +7,7 @@ the same on other data are then equal, and are listed once. The other pass compu
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
@@ -106,7 +106,7 @@ class Outline:
         self.starts: dict[Path, list[int]] = defaultdict(list)  # of each run of a path, on any core
         self.peeked: set[int] = set()  # the pointers through which the scalar unit reads
         self.step: Callable[..., Any] = cache(lambda make, fields, addresses: CoreStep(make(*fields), addresses))
-        self._segments, self._path = cache(self._segments_of), cache(Path)
+        self._segment, self._path = cache(lambda leaf: Segment(leaf.works)), cache(Path)
         known = dict[Hashable, Any]()
         for core_id in (core_id for block in range(call.blocks) for core_id in call.core_ids(block)):
             call.program.outline(lister := _StepLister(call, core_id, known, self))
@@ -117,11 +117,8 @@ class Outline:
                 self.starts[path].append(start)
             call.program.list_addresses(_AddressLister(call, core_id, self.addresses))
 
-    def _segments_of(self, stream: Any) -> list[Segment]:
-        return [Segment(stream.works)] if stream.works else [s for part in stream.parts for s in self._segments(part)]
-
     def _paths(self, stream: Stream) -> Iterator[Path]:
-        segments, start = tuple(self._segments(stream)), 0
+        segments, start = tuple(map(self._segment, stream.leaves)), 0
         for end, segment in enumerate(segments, 1):
             if (last := segment.steps[-1]).stores:
                 yield self._path(segments[start:end], last)
@@ -142,7 +139,7 @@ class _StepLister(Recorder):
             self.flush()
 
     def run(self, instruction: Instruction) -> None:
-        self.step(_itself, (instruction,), ())
+        self.step(replace, (instruction,), ())
 
     def iterate_all(self, region: Region) -> None:
         matmul, places = region.matmul, tuple(each.place for each in _operands(region))
@@ -166,10 +163,6 @@ class _AddressLister(Machine):
 def _operands(region: Region) -> list[Operand]:
     """The output first. An empty region has none."""
     return [region.output, *region.matmul.operands.values()] if any(region.tile_indices()) else []
-
-
-def _itself(instruction: Instruction) -> Instruction:
-    return instruction
 
 
 calls.EXPANSIONS |= {_StepLister: _StepLister.iterate_all, _AddressLister: _AddressLister.iterate_all}

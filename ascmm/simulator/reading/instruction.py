@@ -1,10 +1,12 @@
-"""What all instructions share. Defining a subclass with `ir_names` teaches it to the simulator.
+"""What a kernel is reduced to: statements, and the instructions that they issue.
 
-Fields are in the order of Ascend C's parameter structs. Addresses are in bytes, and come with each execution.
+A value is Python text: the name of a variable, or a literal. Defining a subclass of `Instruction` with `ir_names`
+teaches it to the simulator. Its fields are in the order of Ascend C's parameter structs. Addresses are in bytes, and
+come with each execution.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -12,8 +14,69 @@ from typing import Any, ClassVar, NamedTuple
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import Place, Tile
 from ascmm.simulator.reading.ir import IrOp
-from ascmm.simulator.reading.statements import Tensor
 from ascmm.simulator.work import Transfer, Work
+
+
+class Tensor(NamedTuple):
+    place: Place
+    address: str
+    bypasses_l2: str = "0"  # a kernel may decide this as it runs
+
+    def as_type(self, dtype: str) -> "Tensor":
+        return self._replace(place=self.place._replace(dtype=dtype))
+
+
+@dataclass(frozen=True)
+class Assign:
+    name: str
+    expression: str
+
+
+@dataclass(frozen=True)
+class Issue:
+    """An instruction. `make` builds it from its fields; the addresses affect its result, but not its time."""
+
+    make: Callable[..., Any]
+    fields: list[str]
+    addresses: list[str]
+    stores: bool = False  # its first address is in GM
+    loads: bool = False  # its second is
+    combines: bool = False  # its second and third are in UB, where their distance does affect its time
+    crosses_cores: bool = False
+    peeks: bool = False  # the scalar unit reads GM
+
+
+@dataclass(frozen=True)
+class Invoke:
+    """`function(machine, *arguments)`."""
+
+    function: Callable[..., None]
+    arguments: list[str]
+
+
+@dataclass(frozen=True)
+class Body:
+    statements: list["Statement"]
+    yields: list[str]
+
+
+@dataclass(frozen=True)
+class Loop:
+    index: str
+    bounds: list[str]
+    carried: dict[str, str]  # each variable that the body yields, with its first value
+    body: Body
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: str
+    results: list[str]
+    then: Body
+    otherwise: Body
+
+
+Statement = Assign | Issue | Invoke | Loop | Branch
 
 
 def within(least: int, most: int) -> Any:

@@ -12,9 +12,19 @@ from typing import Any
 
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import Place
-from ascmm.simulator.reading.instruction import Arguments, Instruction, decode
+from ascmm.simulator.reading.instruction import (
+    Arguments,
+    Assign,
+    Body,
+    Branch,
+    Instruction,
+    Issue,
+    Loop,
+    Statement,
+    Tensor,
+    decode,
+)
 from ascmm.simulator.reading.ir import IrOp
-from ascmm.simulator.reading.statements import Assign, Body, Branch, Issue, Loop, Statement, Tensor
 
 WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "return"}
 

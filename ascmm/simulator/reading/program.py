@@ -8,10 +8,9 @@ from textwrap import indent
 from typing import Any
 
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.reading import ir, parameters, scalars, tensors  # noqa: F401  (they register their operations)
-from ascmm.simulator.reading.instruction import Instruction
+from ascmm.simulator.reading import ir, values
+from ascmm.simulator.reading.instruction import Assign, Body, Branch, Instruction, Invoke, Issue, Loop, Statement
 from ascmm.simulator.reading.lowering import Lowering
-from ascmm.simulator.reading.statements import Assign, Body, Branch, Invoke, Issue, Loop, Statement
 
 
 class Program:
@@ -25,9 +24,9 @@ class Program:
         self.kernel_type, self.auto_sync = kernel_type, auto_sync
         function = ir.parse(ir_text)
         lowering = Lowering(function)
-        kinds = parameters.declare(lowering, function)
+        kinds = values.declare(lowering, function)
         self.location, self.names, self.signature = function.location, list(kinds), list(kinds.values())
-        statements, functions = lowering.lower(), scalars.FUNCTIONS | parameters.FUNCTIONS | lowering.functions
+        statements, functions = lowering.lower(), values.FUNCTIONS | lowering.functions
         self._compiled = cache(lambda translation: translation(functions).compile(statements))
 
     def start(self, machine: Any) -> Iterator[Instruction]:

@@ -17,7 +17,7 @@ from ascmm.simulator.faults import Fault
 from ascmm.simulator.flags import MOST_SETS, CrossCoreFlags
 from ascmm.simulator.memory import Buffer, Tile
 from ascmm.simulator.running.core import Core
-from ascmm.simulator.running.sharing import AccessLog, GmAccess, Rows
+from ascmm.simulator.running.global_memory import AccessLog, GmAccess, Rows
 from ascmm.simulator.work import CrossAwait, CrossSignal
 
 VERBS = {"read": ("reads", "reading"), "write": ("writes", "writing"), "add": ("adds to", "adding to")}

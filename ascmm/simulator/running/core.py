@@ -9,16 +9,11 @@ from ascmm.simulator.call import Call, CoreId, Machine
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile
 from ascmm.simulator.reading.instruction import Instruction
+from ascmm.simulator.running.global_memory import Rows
 from ascmm.simulator.running.hazards import Hazards, Span
-from ascmm.simulator.running.sharing import Rows
 from ascmm.simulator.work import Transfer
 
 POISON = 0xFF  # a NaN in every floating-point type
-
-
-def workspace(size_bytes: int) -> Buffer:
-    """Global memory that nobody has written yet, so that a read of it shows in the result."""
-    return Buffer(np.full(size_bytes, POISON, np.uint8))
 
 
 class Core(Machine):

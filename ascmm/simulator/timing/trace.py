@@ -35,6 +35,10 @@ class Stream:
         return counts
 
     @cached_property
+    def leaves(self) -> list["Stream"]:
+        return [self] if self.works else [leaf for part in self.parts for leaf in part.leaves]
+
+    @cached_property
     def weight(self) -> float:
         return sum(work.weight for work in self.works) + sum(part.weight for part in self.parts)
 
