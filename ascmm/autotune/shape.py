@@ -1,14 +1,14 @@
 """The tuning of one shape: baselines first, then the search, then the choice among the best few."""
 
+import logging
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ascmm.autotune import promotion
 from ascmm.autotune.outcome import Case, Untuned
-from ascmm.autotune.results import Results
 from ascmm.autotune.search.samplers import Search
 from ascmm.autotune.search.space import Space
 from ascmm.autotune.settings import MOST_TRIALS, Settings
@@ -16,8 +16,10 @@ from ascmm.backends import Backend
 from ascmm.db.store import Store
 from ascmm.hardware import Target
 from ascmm.lookup.neighbours import borrow
-from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Winner
-from ascmm.search_spaces import cann_default, default_configs, family, hand_rule
+from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Provenance, Trial, Winner
+from ascmm.search_spaces import cann_default, default_configs, family, hand_rule, legal_or_none
+
+log = logging.getLogger(__name__)
 
 SEARCH_SAMPLES = 10
 FINALISTS = 3
@@ -43,6 +45,76 @@ def first_guesses(
     if trials >= AMPLE_TRIALS and (tiling := cann_default(problem, target)) and tiling[0] == problem:
         known.append(tiling[1])
     return borrowed + allowed(known)
+
+
+class Results:
+    """What is known of one shape's configs under today's toolchain.
+
+    A config's latest trial counts, but a wrong one stays so until it passes a retry. Stale trials do not count.
+    """
+
+    def __init__(
+        self, store: Store, problem: AnyProblem, target: Target, provenances: Mapping[str, Provenance]
+    ) -> None:
+        self.problem, self.target = problem, target
+        self.by_config: dict[Config, Measurement] = {}
+        self._store, self._provenances = store, provenances
+        self._new: set[Config] = set()
+        for trial in filter(self._counts, trials := store.trials(problem, target)):
+            self.by_config[trial.config] = trial.measurement
+        wrong = {(each.config, each.provenance): each for each in trials if each.measurement.status == "wrong"}
+        for failure in (each for each in store.failures(problem, target) if each.status == "wrong"):
+            elsewhere = Trial(*failure[:4], Measurement("wrong", reason="a merged snapshot says so"))
+            if self._counts(trial := wrong.get((failure.config, failure.provenance), elsewhere)):
+                self.by_config[trial.config] = trial.measurement
+        self._inherited = set(self.by_config)
+
+    @property
+    def new_trials(self) -> int:
+        return len(self._new)
+
+    def failures(self) -> list[Config]:
+        return [config for config, result in self.by_config.items() if result.status != "ok"]
+
+    def record(self, configs: Sequence[Config], measurements: Sequence[Measurement]) -> None:
+        """A config that did not run is remembered for this run only."""
+        results = dict(zip(configs, measurements, strict=True))
+        ran = {config: result for config, result in results.items() if result.status != "not run"}
+        self._store.add_trials(
+            Trial(self.problem, self.target, config, self._provenances[config.family], measurement)
+            for config, measurement in ran.items()
+        )
+        self._new |= (ran.keys() - self._inherited) | (ran.keys() & self.failures())
+        self.by_config |= results
+        for config, result in results.items():  # said aloud, or a family that never works would lose unnoticed
+            if result.status == "not run":
+                log.warning("%s: a %s trial did not run: %s", self.problem, config.family, result.reason)
+            elif result.status != "ok":
+                log.warning("%s: a %s trial failed, %s: %s", self.problem, config.family, result.status, result.reason)
+            elif result.reason:
+                log.warning("%s: a %s trial was %s", self.problem, config.family, result.reason)
+
+    def not_run(self) -> Counter[str]:
+        """By family."""
+        return Counter(config.family for config, result in self.by_config.items() if result.status == "not run")
+
+    def ran(self) -> list[Config]:
+        return [config for config, result in self.by_config.items() if result.status != "not run"]
+
+    def _counts(self, trial: Trial) -> bool:
+        current = trial.provenance == self._provenances.get(trial.config.family)
+        # Without a time for the rival no kernel is served, so each run tries a failed one again.
+        is_failed_rival = trial.config == VENDOR and trial.measurement.status != "ok"
+        legal = current and legal_or_none(self.problem, self.target, trial.config) == trial.config
+        return legal and not is_failed_rival
+
+    def ranking(self) -> list[Config]:
+        """The configs that work, fastest first."""
+        working = (config for config, result in self.by_config.items() if result.status == "ok")
+        return sorted(working, key=lambda config: promotion.latency_us(self.by_config[config]))
+
+    def latency_us(self, config: Config) -> float | None:
+        return self.by_config[config].latency_us if config in self.by_config else None
 
 
 class ShapeTuner:

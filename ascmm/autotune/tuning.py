@@ -1,11 +1,14 @@
-"""`ascmm.tune`: checks its arguments, finds the devices, and starts the run."""
+"""`ascmm.tune`, and its run over many shapes: from the most urgent down, until all are done or the time is up."""
 
 import logging
 import math
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -13,24 +16,40 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ascmm import search_spaces
-from ascmm.autotune.outcome import Case, Outcome
-from ascmm.autotune.run import Progress, Run, log_progress
+from ascmm.autotune.outcome import OUT_OF_TIME, Case, Outcome, Tuned, Untuned
 from ascmm.autotune.search.samplers import SAMPLERS
+from ascmm.autotune.search.space import Space
 from ascmm.autotune.settings import MOST_TRIALS, Settings, read_space_file
+from ascmm.autotune.shape import ShapeTuner
 from ascmm.autotune.workers import open_pool
 from ascmm.autotune.workers.host import Host, WorkerOptions
+from ascmm.autotune.workers.pool import DevicePool
+from ascmm.autotune.workers.process import Halted
 from ascmm.db.listings import combined
+from ascmm.db.reader import read_winners
+from ascmm.db.store import Store
+from ascmm.db.verdicts import RETRY
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile, Target, load_profile, make_target
-from ascmm.records import KernelProblem, Listing, Problem, Shape
+from ascmm.operations import roofline_us
+from ascmm.records import KernelProblem, Listing, Problem, Shape, Winner
+from ascmm.search_spaces import families_named, family, load_plugin, why_unsupported, why_untunable
 from ascmm.shapes.reading import Workload
 from ascmm.shapes.values import DEFAULT_DTYPE, parse_size, parse_sizes
 
 log = logging.getLogger(__name__)
 
+FIRST_ROUND_TRIALS = 16
+FIRST_WAVE, LARGEST_WAVE = 8, 256
+NO_RIVAL = "the vendor's op failed, so nothing shows that this winner is faster, and it will not be served; run again"
+
 File = str | os.PathLike[str]
 Entry = File | Shape | Problem | KernelProblem | Sequence[int]
+Progress = Callable[[int, int, str], None]  # shapes ended, shapes in this round, a line about the last
+
+
+def log_progress(ended: int, total: int, line: str) -> None:
+    log.info("[%d/%d] %s", ended, total, line)
 
 
 def tune(
@@ -79,8 +98,8 @@ def tune(
     workload = Workload(dtype=dtype, layout=layout, m=m, tp=tp, ep=ep, engine=engine, **fields)
     listed, listings = _gather(_listed(shapes), workload)
     for path in _listed(plugins):
-        search_spaces.load_plugin(Path(path))
-    wanted = search_spaces.families_named(families)
+        load_plugin(Path(path))
+    wanted = families_named(families)
     knob_values = read_space_file(Path(space)) if space else {}
     profile = profile if isinstance(profile, Profile) else load_profile(Path(profile))
 
@@ -133,12 +152,12 @@ def _gather(entries: Iterable[Entry], workload: Workload) -> tuple[list[Shape], 
 
 def _usable_families(wanted: set[str], host: Host) -> tuple[str, ...]:
     """Those wanted, or else all. In one order however they are given, since the order numbers the candidates."""
-    absent = {name for name in host.provenances if search_spaces.family(name).needs_device and host.traits.simulated}
+    absent = {name for name in host.provenances if family(name).needs_device and host.traits.simulated}
     if refused := wanted & absent:
         raise InputError(f"{min(refused)} runs on the npu back end only, not on {host.backend}")
     names = tuple(sorted(wanted or host.provenances.keys() - absent))
     for name in names:
-        if reason := search_spaces.family(name).why_not_on(make_target(host.backend, host.soc)):
+        if reason := family(name).why_not_on(make_target(host.backend, host.soc)):
             log.warning("Skipping a family: %s", reason)
     return names
 
@@ -149,3 +168,152 @@ def _targets(host: Host, cores: int | str | Sequence[int], cache: str) -> list[T
     if max(counts) > host.cores:
         raise InputError(f"this host's {host.soc} has {host.cores} cube cores, so {max(counts)} cannot be used")
     return targets
+
+
+class Run:
+    """Making one reads the database, if there is one, and changes nothing."""
+
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        listings: Sequence[Listing],
+        db: Path,
+        pool: DevicePool,
+        settings: Settings,
+        trials: int,
+    ) -> None:
+        self._listings = listings
+        self._cases, self._db, self._pool, self._settings, self._trials = cases, db, pool, settings, trials
+        self._winners = {(each.problem, each.target): each for each in (read_winners(db) if db.exists() else [])}
+        self._untuned = {case: Untuned(case, why) for case in cases if (why := self._why_skipped(case))}
+        self._new_trials: Counter[Case] = Counter()
+        self._to_retry: set[Case] = set()
+        self._notes: dict[Case, str] = {}
+        if settings.retry_failed and db.exists():
+            with Store(db, read_only=True) as store:
+                self._to_retry = {case for case in cases if store.failures(*case.key)}
+
+    def dry_run(self) -> Outcome:
+        """What `run` would do."""
+        to_tune = []
+        for case in self._open_cases(self._trials):
+            if self._settings.knob_values and not (space := Space(*case.key, self._settings)).has_choices:
+                self._untuned[case] = Untuned(case, space.why_empty())
+            else:
+                state = "unfinished" if self._current(case) else "stale" if case.key in self._winners else "new"
+                to_tune.append(Untuned(case, state))
+        return self._outcome(to_tune)
+
+    def run(self, deadline: float, progress: Progress) -> Outcome:
+        """`deadline` is on the monotonic clock. Past it, shapes in flight have one trial's timeout to finish."""
+        self._pool.stop.at = deadline + self._pool.host.timeout_s
+        # The devices open first, so that a broken host leaves no new file.
+        with suppress(Halted), self._pool.started(len(self._open_cases(self._trials))), Store(self._db) as store:
+            store.begin_run(RETRY if self._settings.retry_failed else "tune")
+            for target in dict.fromkeys(case.target for case in self._cases):
+                self._store_listings(store, target)
+            try:
+                for trials in _rounds(self._trials, timed=deadline < math.inf):
+                    self._run_round(store, trials, deadline, progress)
+            finally:
+                self._pool.halt()  # its threads write to the store
+                self._notes = {case: _note(store, winner) for case in self._cases if (winner := self._current(case))}
+        return self._outcome([])
+
+    def _store_listings(self, store: Store, target: Target) -> None:
+        reasons = {case.shape.problem: each.reason for case, each in self._untuned.items() if case.target == target}
+        by_reason = defaultdict(list)
+        for shape, skipped, _ in self._listings:
+            by_reason[skipped or reasons.get(shape.problem, "")].append(shape)
+        for reason, shapes in by_reason.items():
+            store.add_shapes(shapes, target, skipped=reason)
+
+    def _run_round(self, store: Store, trials: int, deadline: float, progress: Progress) -> None:
+        cases, ended, backend = self._open_cases(trials), 0, self._pool.host.backend
+        tuner_for = partial(ShapeTuner, store, self._settings, trials, deadline)
+        for wave in _waves(cases):
+            if time.monotonic() > deadline:
+                return
+            winners = {key: each for key, each in sorted(self._winners.items()) if each.target.backend == backend}
+            tuners = [tuner_for(case, winners, retry=case in self._to_retry) for case in wave]
+            try:
+                for tuner, result in self._pool.run(ShapeTuner.run, tuners):
+                    if result:
+                        progress(ended := ended + 1, len(cases), f"{tuner.case}: {self._keep(tuner.case, result)}")
+            finally:
+                self._new_trials.update({tuner.case: tuner.new_trials for tuner in tuners})
+
+    def _keep(self, case: Case, result: Winner | Untuned) -> str:
+        """Keep a shape's result, and put it in a few words."""
+        self._to_retry.discard(case)
+        if isinstance(result, Untuned):
+            self._untuned[case] = result
+            return "no winner"
+        self._winners[case.key] = result
+        kind = "simulated" if result.target.simulated else "measured"
+        return f"{result.config.family}, {result.latency_us:.1f} us {kind}"
+
+    def _why_skipped(self, case: Case) -> str | None:
+        """Why none of the families can run the case."""
+        problem, target = case.key
+        kinds = [kind for kind in map(family, self._settings.families) if kind.computes(problem)]
+        kinds = [kind for kind in kinds if not kind.why_not_on(target)] or kinds  # the run has named those already
+        reasons = [why_unsupported(kind, problem, target) or "" for kind in kinds] or ["no family computes it"]
+        return why_untunable(problem) or ("; ".join(dict.fromkeys(reasons)) if all(reasons) else None)
+
+    def _current(self, case: Case) -> Winner | None:
+        winner = self._winners.get(case.key)
+        return winner if winner and self._settings.is_current(winner) else None
+
+    def _open_cases(self, trials: int) -> list[Case]:
+        def is_done(case: Case) -> bool:
+            return case.key in self._winners and self._settings.is_final(self._winners[case.key], trials)
+
+        cases = (case for case in self._cases if case not in self._untuned)
+        return sorted((case for case in cases if case in self._to_retry or not is_done(case)), key=self._urgency)
+
+    def _urgency(self, case: Case) -> tuple[int, float]:
+        """First what has no current winner, by its time in a forward pass; then by the time left to gain."""
+        floor_us = roofline_us(*case.key)
+        if winner := self._current(case):
+            return 1, -case.shape.count * (winner.latency_us - floor_us)
+        stale = self._winners.get(case.key)
+        return 0, -case.shape.count * (stale.latency_us if stale else floor_us)
+
+    def _outcome(self, to_tune: list[Untuned]) -> Outcome:
+        outcome = Outcome(self._pool.host.backend, self._pool.host.soc, to_tune=to_tune)
+        waiting = {each.case for each in to_tune}
+        for case in (case for case in self._cases if case not in waiting):
+            if case not in self._untuned and (winner := self._current(case)):
+                outcome.results.append(Tuned(case.shape, winner, self._new_trials[case], self._notes.get(case, "")))
+            else:
+                untuned = self._untuned.get(case, Untuned(case, OUT_OF_TIME))
+                outcome.skipped.append(replace(untuned, new_trials=self._new_trials[case]))
+        return outcome
+
+
+def _note(store: Store, winner: Winner) -> str:
+    """What a user should know of a winner, beside its time."""
+    if winner.target.traits.embedded:
+        return ""
+    if isinstance(winner.problem, Problem) and not winner.target.simulated and winner.vendor_us is None:
+        return NO_RIVAL
+    trials = (each for each in store.trials(winner.problem, winner.target) if each.config == winner.config)
+    return ["", *(each.measurement.reason for each in trials if each.measurement.checked)][-1]
+
+
+def _rounds(trials: int, timed: bool) -> Iterator[int]:
+    """The totals to reach in turn. Against the clock, every shape gets a few trials before any gets many."""
+    total = FIRST_ROUND_TRIALS
+    while timed and total < trials:
+        yield total
+        total *= 2
+    yield trials
+
+
+def _waves(cases: Sequence[Case]) -> Iterator[Sequence[Case]]:
+    """Groups that run side by side. A case learns only from earlier waves, which makes runs repeatable."""
+    start, size = 0, FIRST_WAVE
+    while wave := cases[start : start + size]:
+        yield wave
+        start, size = start + size, min(2 * size, LARGEST_WAVE)

@@ -18,7 +18,7 @@ from ascmm.shapes.values import parse_sizes
 
 if TYPE_CHECKING:  # the search takes a second to import, which --help should not
     from ascmm.autotune.outcome import Outcome
-    from ascmm.autotune.run import Progress
+    from ascmm.autotune.tuning import Progress
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +165,7 @@ def _progress() -> Iterator["Progress"]:
     from rich import progress as bars
     from rich.console import Console
 
-    from ascmm.autotune.run import log_progress
+    from ascmm.autotune.tuning import log_progress
 
     if not sys.stderr.isatty():
         yield log_progress
