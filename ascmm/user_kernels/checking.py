@@ -96,9 +96,9 @@ class CallOperation(Operation):
             if name in self._read or name not in definition.outputs:  # any other output starts as poison
                 self.view(name, self.regions)[...] = as_numpy(array)
         may_steer = not soc or STEERED_BY_DATA.search(frontend.lower(call.launch(knobs), soc).ir)
-        for name in self._read:
+        for place, name in enumerate(self._read):
             if not (may_steer and self._pointers[name].dtype in INDEX_DTYPES):
-                _vary(self.view(name, self.regions), name)
+                _vary(self.view(name, self.regions), place)
         for name in set(self._read) & set(definition.outputs):
             # A reference may name an output only so that it starts with the caller's zeros. Those must stay.
             varied, before = (array := self.view(name, self.regions)).copy(), self.reference(None, knobs)
@@ -123,7 +123,8 @@ class CallOperation(Operation):
         knobs = {name: inputs[name] for name in self.reference_knobs}
         arrays = {name: self.view(name, self.regions).copy() for name in self._read}
         shapes = {name: self._layouts[name][0] for name in self._definition.outputs}
-        return self._definition.results({**self._values, **knobs, **arrays}, shapes)
+        with np.errstate(all="ignore"):  # random values may overflow, or lie outside a function's domain
+            return self._definition.results({**self._values, **knobs, **arrays}, shapes)
 
     def mismatch(self, regions: Arrays, right: Arrays) -> str | None:
         """Why these regions are not as a right kernel leaves them; None if they are."""
@@ -138,11 +139,16 @@ class CallOperation(Operation):
         return f"it writes outside its outputs, in the memory of {changed[0]}" if changed else None
 
 
-def _vary(array: np.ndarray, name: str) -> None:
+def _vary(array: np.ndarray, place: int) -> None:
     """Put random values in place of a warm-up's zeros, or of any value that fills most of the array."""
     values = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)
-    common = float(np.median(values)) if values.size > 1 else 0.0  # a lone value, such as a scale, varies only if 0
-    where, generator = values == common, np.random.default_rng(list(name.encode()))
-    if (count := where.sum()) > MOSTLY * array.size:
-        bounds = {"i": (-8, 8), "u": (0, 2)}.get(array.dtype.kind)
-        array[where] = generator.integers(*bounds, count) if bounds else generator.normal(0, abs(common) or 1, count)
+    common = float(np.median(values)) if values.size > 1 else 0.0  # a lone value varies only if it is 0
+    where, generator = values == common, np.random.default_rng(place)
+    if (count := where.sum()) <= MOSTLY * array.size:
+        return
+    if array.dtype.kind in "iu":
+        array[where] = generator.integers(*(-8, 8) if array.dtype.kind == "i" else (0, 2), count)
+    elif common:  # it may be a scale, so it keeps its size, and its sign unless it is the first input
+        array[where] = common * generator.uniform(1, 2, count) * generator.choice([1, 1 if place else -1], count)
+    else:
+        array[where] = generator.normal(size=count)

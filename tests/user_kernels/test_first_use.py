@@ -122,6 +122,12 @@ def test_the_kernel_gets_the_memory_of_a_view(tmp_path, kind):
         relu(kind(whole)[:, 32:288], kind(y), y.size, 256)
 
 
+@pytest.mark.parametrize("empty", [np.zeros(0, np.float32), torch.zeros(0)])
+def test_an_empty_batch_is_a_launch_like_any_other(tmp_path, empty):
+    define(tmp_path)(empty, empty[:], 0)
+    assert ascmm.stats().last.problem.sizes == (("n", 0),)
+
+
 def test_a_kernel_may_not_write_an_input(tmp_path):
     relu = define(tmp_path, STORE, STORE + STORE.replace("result", "source"))
     with pytest.raises(ascmm.AscmmError, match="writes outside its outputs, in the memory of x"):
