@@ -58,7 +58,7 @@ class Catalogue:
     def __init__(self, findings: Findings, target: Target) -> None:
         """The winners are those of the target's chip and back end. The failures and passes are all of a file's."""
         self.winners, self.failures, self.passes = findings
-        self._wrong = {(each.problem, each.config) for each in self.failures if _bars_config(each, target)}
+        self._wrong = {(each.problem, _key(each.config)) for each in self.failures if _bars_config(each, target)}
         self._layers: dict[Hashable, dict[int, Winner]] = {}
         for winner in self.winners:
             layer, m = _layer(winner.problem, winner.target)
@@ -72,7 +72,7 @@ class Catalogue:
 
     def is_wrong(self, problem: AnyProblem, config: Config) -> bool:
         """Whether the file says that this config failed for this problem."""
-        return (problem, config) in self._wrong
+        return (problem, _key(config)) in self._wrong
 
     def choose(self, problem: AnyProblem, target: Target) -> Choice:
         if reason := why_untunable(problem):
@@ -119,6 +119,11 @@ class Catalogue:
 def _layer(problem: AnyProblem, target: Target) -> tuple[Hashable, int]:
     layer, m = operation_of(problem).layer(problem)
     return (layer, target.cores), m
+
+
+def _key(config: Config) -> Hashable:
+    """A config that was stored before a knob existed lacks it, and is the same as one that has it at 0."""
+    return frozenset((name, value) for name, value in config.items() if value)
 
 
 def _bars_config(failure: Verdict, target: Target) -> bool:
