@@ -273,6 +273,7 @@ def a_form_that_tuning_did_not_see_is_checked_and_its_failure_stops_every_form()
     grouped, batched = (Call(VARIANTS[name], "npu") for name in ("grouped w8a8", "batched"))
     heads_inside = batched.arguments["a"].transpose(0, 1).contiguous().transpose(0, 1)
     for call, changes, fault in [
+        (grouped, {"scale": grouped.arguments["scale"].bfloat16()}, {"scale_type": 1}),
         (grouped, {"counts": grouped.arguments["counts"].cumsum(0), "cumulative": True}, {"cumulative": 1}),
         (batched, {"a": heads_inside}, {"x_pitch": heads_inside.stride(1)}),
     ]:
