@@ -12,6 +12,7 @@ import torch
 import torch_npu
 
 import ascmm
+from ascmm.dispatch.operands import layout_of
 from ascmm.hardware import make_target
 from ascmm.search_spaces import default_config
 from tests.dispatch.calls import VARIANTS, Call, forget_checks, forget_routes
@@ -109,6 +110,8 @@ def test_a_graph_replays_with_its_workspace_and_other_counts(variant, table_of):
     ascmm.warm_up(table)
     if variant == "w4a8":  # the stand-in lacks the operators that would pack it on the device
         call.arguments["scale"] = ascmm.pack_scale(call.plain["scale"]).npu()
+        call(table)  # which reads that int64 scale, as a capture cannot
+        ascmm.reset_stats()
     with torch.npu.graph(graph):
         y = call(table)
     assert outcome() == "exact"
@@ -120,6 +123,17 @@ def test_a_graph_replays_with_its_workspace_and_other_counts(variant, table_of):
     graph.replay()
 
     call.assert_right(y)
+
+
+@torch.inference_mode()
+def test_an_nz_weight_is_read_only_in_the_shape_in_which_it_was_cast(table_of):
+    call = Call(ascmm.Problem(16, 64, 256, layout="nz"), "npu")
+    table, weight = table_of(call.problem, {"family": "direct"}), call.plain["weight"].npu()
+
+    call.assert_right(call(table))
+    assert outcome() == "exact" and torch_npu.get_npu_format(call.arguments["weight"]) == 29
+    assert layout_of(torch_npu.npu_format_cast(weight.view(128, 128), 29).view(64, 256)) is None
+    assert layout_of(torch_npu.npu_format_cast(weight, 29).mT) == "kn_nz"
 
 
 def test_a_launch_keeps_its_place_in_the_task_queue(table_of):
