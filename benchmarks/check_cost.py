@@ -10,6 +10,7 @@ import resource
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -26,13 +27,13 @@ TARGET, MOST_S = make_target(), 60
 @click.command(help=__doc__)
 @click.argument("config", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--tp", default=1, type=click.IntRange(1), help="The tensor-parallel size.")
-@click.option("--largest", type=click.IntRange(1), help="Only so many shapes of each list, by the size of x and y.")
+@click.option("--largest", type=click.IntRange(1), help="Only the largest M of so many layers, by the size of x and y.")
 @click.option("--knobs", default="{}", help='Knobs that replace the defaults, such as {"tile_m": 64}.')
 def main(config, tp, largest, knobs):
     logging.disable(logging.WARNING)
     lists = (tunable(config, tp, quantize) for quantize in ({}, {"quantize": "w8a8_dynamic"}))
     misses = 0
-    for problem in dict.fromkeys(problem for problems in lists for problem in problems[:largest]):
+    for problem in dict.fromkeys(problem for problems in lists for problem in first_layers(problems, largest)):
         default = default_config(problem, TARGET)
         chosen = legal_or_none(problem, TARGET, {"family": default.family, **json.loads(knobs)}) or default
         start_s = time.process_time()
@@ -44,6 +45,14 @@ def main(config, tp, largest, knobs):
     peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"unfinished, or over {MOST_S} s: {misses} (target 0); at most {peak_mib:.0f} MiB")
     sys.exit(misses > 0)
+
+
+def first_layers(problems, count):
+    """The first problem of each of the first `count` layers; with no count, all problems."""
+    layers = {}
+    for problem in problems:
+        layers.setdefault(replace(problem, m=1), problem)
+    return list(layers.values())[:count] if count else problems
 
 
 def tunable(config, tp, quantize):
