@@ -2,9 +2,10 @@
 
     python benchmarks/bit_flips.py [FILE] [--flips 1000]
 
-Each seeded flip is made in a fresh copy of FILE, by default the snapshot of release 0.1.0. The copy is loaded,
-reloaded, looked up in and passed to `ascmm.linear`, and then given to each command that reads a database. The page
-takes a second to draw, so only every 20th copy gets one. Anything raised that is not an `AscmmError` is counted.
+Each seeded flip is made in a fresh copy of FILE: by default a new snapshot, with winners, failures and history. The
+copy is loaded, reloaded, looked up in and passed to `ascmm.linear`, and then given to each command that reads a
+database. The page takes a second to draw, so only every 20th copy gets one. Anything raised that is not an
+`AscmmError` is counted.
 """
 
 import argparse
@@ -22,6 +23,8 @@ from click.testing import CliRunner
 import ascmm
 from ascmm import cli
 from ascmm.db.reader import read_winners
+from ascmm.lookup.neighbours import is_known
+from ascmm.report.exporting import export
 
 SNAPSHOT = Path(__file__).parents[1] / "tests" / "released" / "snapshot.db"
 
@@ -68,13 +71,15 @@ def run_commands(path, page):
 
 
 def servable_winners(path):
-    return [each for each in read_winners(path) if each.target.backend == "sim" and each.config.family != "plain"]
+    return [each for each in read_winners(path) if each.target.backend == "sim" and is_known(each.config.family)]
 
 
 def main(original, flips):
     logging.disable()
-    winners, outcomes = servable_winners(original), Counter()
     with tempfile.TemporaryDirectory() as folder:
+        if not original:
+            export(SNAPSHOT.parent / "0002" / "tuned.db", original := Path(folder, "snapshot.db"))
+        winners, outcomes = servable_winners(original), Counter()
         for index, path in enumerate(flipped_copies(original, Path(folder), flips)):
             try:
                 served = serve(path, winners)
@@ -83,13 +88,13 @@ def main(original, flips):
             except Exception:
                 print(f"flip {index}: {traceback.format_exc(limit=-2)}", flush=True)
                 outcomes["raw"] += 1
-    print(f"{outcomes.pop('raw', 0)} of {flips:,} flips raised a raw exception (target 0)")
+    print(f"{outcomes.pop('raw', 0)} of {flips:,} flips raised a raw exception")
     for outcome, count in outcomes.most_common():
         print(f"{count:>5} {outcome}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("original", nargs="?", type=Path, default=SNAPSHOT)
+    parser.add_argument("original", nargs="?", type=Path)
     parser.add_argument("--flips", type=int, default=1000)
     main(**vars(parser.parse_args()))

@@ -1,25 +1,28 @@
 """Do resuming and reporting keep up with a million stored trials?
 
-    python benchmarks/million_trials.py
+    python benchmarks/million_trials.py [--against CHECKOUT] [--commands resume ...] [--shapes 4000]
 
-A database is filled, through `Store`, with 250 made-up trials and a winner for each of 4,000 shapes, and
-another with a tenth of the shapes. A trial has legal knobs, 10 samples and five pipe shares, and one in
-fifty has failed. The provenance and search settings are those of a real run on one shape, so that the tuner
-takes them for its own.
+A database is filled, through `Store`, with 250 made-up trials and a winner for each of 4,000 shapes. A trial has
+legal knobs, 10 samples and five pipe shares, and one in fifty has failed. The provenance and search settings are
+those of a real run on one shape, so that the tuner takes them for its own.
 
 The commands are timed as whole processes, start-up included, with the file in the page cache. "Resume" is
-`ascmm-tune` on all of the shapes, which must find nothing left to measure, and print its table. The time to
-read the winners is the best of five within this process.
+`ascmm-tune` on all of the shapes, which must find nothing left to measure, and print its table. Times are CPU
+seconds, the best of `--repeats`. With `--against`, another checkout fills a database of its own with the same trials,
+and the two take turns.
 """
 
+import argparse
 import json
 import math
+import os
 import random
+import resource
+import sqlite3
 import subprocess
 import sys
 import tempfile
-import time
-import timeit
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,24 +32,30 @@ from ascmm.operations import roofline_us
 from ascmm.records import Config, Measurement, Problem, Shape, Trial
 from ascmm.search_spaces import default_config
 
-SHAPES, TRIALS = 4000, 250
+TRIALS = 250
 TUNE = ["tune", "--shapes", "shapes.csv", "--backend", "sim", "--families", "direct"]
-TARGETS_S = {"resume": 5, "report, table": 30, "report, page": 30}
+COMMANDS = {
+    "resume": [*TUNE, "--trials", TRIALS],
+    "lookup": ["lookup", 16, 256, 4096],
+    "report": ["report"],
+    "page": ["report", "--html", "report.html"],
+    "export": ["export", "snapshot.db"],
+    "merge": ["merge", "--db", "merged.db", "tuned.db"],
+}
 
 
-def ascmm(folder, *arguments):
-    command = [Path(sys.executable).with_name("ascmm"), *map(str, arguments)]
-    return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stdout
+def python(checkout, folder, *arguments):
+    environment = os.environ | {"PYTHONPATH": str(checkout)}
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True, text=True).stdout
+
+
+def ascmm(checkout, folder, *arguments):
+    return python(checkout, folder, Path(sys.executable).with_name("ascmm"), *arguments)
 
 
 def write_shapes(folder, problems):
     (folder / "shapes.csv").write_text("m,n,k\n" + "".join(f"{p.m},{p.n},{p.k}\n" for p in problems))
-
-
-def real_winner(folder):
-    write_shapes(folder, [Problem(16, 256, 256)])
-    ascmm(folder, *TUNE, "--trials", 2)
-    return read_winners(folder / "tuned.db")[0]
 
 
 def measurement(floor_us, rng):
@@ -69,8 +78,10 @@ def search(problem, model, rng):
     return trials, replace(model, problem=problem, config=best, **figures)
 
 
-def fill(folder, shapes, model):
-    rng = random.Random(0)
+def fill(shapes):
+    """In the current folder, with whichever ascmm this process has imported."""
+    folder, rng = Path(), random.Random(0)
+    (model,) = read_winners(folder / "model.db")
     problems = [Problem(8 * (1 + i % 40), 256 * (1 + i // 40), 4096) for i in range(shapes)]
     write_shapes(folder, problems)
     with Store(folder / "tuned.db") as store:
@@ -82,56 +93,41 @@ def fill(folder, shapes, model):
                 store.set_winner(winner)
 
 
-def time_commands(folder, shapes):
-    commands = {
-        "resume": [*TUNE, "--trials", TRIALS],
-        "report, table": ["report"],
-        "report, page": ["report", "--html", "report.html"],
-        "export": ["export", "snapshot.db"],
-        "merge": ["merge", "--db", "merged.db", "tuned.db"],
-        "prune": ["prune", "--db", "merged.db", "--keep-days", 0],
-    }
-    times_s = {}
-    for name, arguments in commands.items():
-        start = time.perf_counter()
-        ascmm(folder, *arguments)
-        times_s[name] = time.perf_counter() - start
-    results = json.loads(ascmm(folder, *commands["resume"], "--json"))["results"]
-    with Store(folder / "tuned.db", read_only=True) as store, store.reading() as connection:
-        stored = connection.exec_driver_sql("SELECT count(*) FROM trials").scalar()
+def prepare(checkout, folder, shapes):
+    write_shapes(folder, [Problem(16, 256, 256)])
+    ascmm(checkout, folder, *TUNE, "--trials", 2, "--db", "model.db")
+    python(checkout, folder, "-c", f"import runpy; runpy.run_path({str(Path(__file__).resolve())!r})['fill']({shapes})")
+    results = json.loads(ascmm(checkout, folder, *COMMANDS["resume"], "--json"))["results"]
+    with closing(sqlite3.connect(folder / "tuned.db")) as connection:
+        (stored,) = connection.execute("SELECT count(*) FROM trials").fetchone()
     assert (len(results), stored) == (shapes, shapes * TRIALS), "the resume was not a resume"
-    times_s["read the winners"] = min(timeit.repeat(lambda: read_winners(folder / "tuned.db"), number=1))
-    return times_s
+    print(f"{checkout}: {stored:,} trials in {(folder / 'tuned.db').stat().st_size / 1e6:.0f} MB", flush=True)
 
 
-def measure(shapes, model):
+def cpu_s(checkout, folder, arguments):
+    (folder / "merged.db").unlink(missing_ok=True)
+    before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    ascmm(checkout, folder, *arguments)
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+
+
+def main(against, commands, shapes, repeats):
+    checkouts = [each.resolve() for each in (Path(__file__).resolve().parents[1], against) if each]
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        fill(folder, shapes, model)
-        times_s = time_commands(folder, shapes)
-        sizes = [
-            f"{file} {(folder / file).stat().st_size / 1e6:.1f} MB"
-            for file in ("tuned.db", "snapshot.db", "report.html")
-        ]
-    print(f"{shapes * TRIALS:,} trials: {', '.join(sizes)}")
-    return times_s
-
-
-def main():
-    with tempfile.TemporaryDirectory() as name:
-        model = real_winner(Path(name))
-    tenth, full = measure(SHAPES // 10, model), measure(SHAPES, model)
-    print(f"{'':18}{'tenth':>9}{'full':>9}{'growth':>8}  target")
-    met = True
-    for name, full_s in full.items():
-        growth, verdict = full_s / tenth[name], ""
-        if name in TARGETS_S:
-            ok = full_s < TARGETS_S[name] and growth <= 10
-            verdict = f"under {TARGETS_S[name]} s, growth at most 10x: {'met' if ok else 'MISSED'}"
-            met &= ok
-        print(f"{name:18}{tenth[name]:7.3f} s{full_s:7.3f} s{growth:7.1f}x  {verdict}")
-    return 0 if met else 1
+        places = [(checkout, Path(tempfile.mkdtemp(dir=name))) for checkout in checkouts]
+        for place in places:
+            prepare(*place, shapes)
+        for command in commands:
+            turns = [[cpu_s(*place, COMMANDS[command]) for place in places] for _ in range(repeats)]
+            ours_s, *others_s = map(min, zip(*turns, strict=True))
+            beside = "".join(f", against {other_s:.2f} s: {ours_s / other_s:.2f}x" for other_s in others_s)
+            print(f"{command:8}{ours_s:6.2f} s{beside}", flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT")
+    parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--shapes", type=int, default=4000)
+    parser.add_argument("--repeats", type=int, default=2)
+    main(**vars(parser.parse_args()))

@@ -15,7 +15,7 @@ from ascmm.errors import InputError
 from ascmm.records import Shape
 from ascmm.report.exporting import export
 from benchmarks import bit_flips
-from tests.db.samples import NPU, PROBLEM, execute, run, stored_trials, trial, winner
+from tests.db.samples import NPU, PROBLEM, SIM, execute, run, stored_trials, trial, winner
 from tests.released import HERE
 
 OTHER = replace(PROBLEM, m=32)
@@ -66,6 +66,15 @@ def test_a_damaged_trial_is_left_out(db, damage):
     execute(db, f"UPDATE trials SET {damage} WHERE latency_us = 6")
     assert stored_trials(db) == [trial(16, 5.0)]
     assert len(ascmm.trials(db)) == 1
+
+
+def test_a_trial_is_checked_when_it_is_read_and_not_when_the_file_is_opened(db, caplog):
+    execute(db, "UPDATE trials SET samples_us = '[1' WHERE latency_us = 6")
+    with Store(db) as store:
+        assert store.trials(PROBLEM, SIM) == [trial(16, 5.0)] and not caplog.text
+        assert store.trials(OTHER, SIM) == [] and "damaged" in caplog.text
+    with pytest.raises(InputError, match="damaged"):
+        merge(db, [HERE / "snapshot.db"])
 
 
 def test_damage_that_leaves_no_winner_is_an_error_and_a_reload_keeps_the_old_table(db):
