@@ -59,6 +59,8 @@ def compare(
             typical = _typical_output(fallback.product(inputs._replace(bias=None), out_dtype))
             if inputs.bias is not None and inputs.bias.is_floating_point():
                 inputs.bias.mul_(typical)  # or it could drown the products
+        elif problem.batch > 1:  # torch.bmm would read NZ through a legacy operator, which has to be compiled
+            inputs = inputs.without_nz()
         expected = fallback.product(inputs, out_dtype)
         # Fresh memory may still hold the right values from an earlier check.
         tensors["y"] = torch.empty(expected.shape, dtype=out_dtype, device=device)
