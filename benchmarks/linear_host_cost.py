@@ -45,7 +45,8 @@ def table_in(folder):
 def calls_by_name():
     """The vendor's calls, each followed by ours with what `ascmm.stats()` must say of them, and the target."""
     x, weight, stack = empty(SERVED, K), empty(N, K), empty(STACK, N, K)
-    x8, weight8, scale = empty(SERVED, K, dtype=torch.int8), empty(K, N, dtype=torch.int8), empty(N, dtype=torch.int64)
+    x8, weight8 = empty(SERVED, K, dtype=torch.int8), empty(K, N, dtype=torch.int8)
+    scale = ascmm.pack_scale(torch.ones(N)).npu()
     counts, a, b = empty(STACK, dtype=torch.int64), empty(STACK, SERVED, K), empty(STACK, K, N)
     grouped = partial(torch_npu.npu_grouped_matmul, group_list=counts, group_list_type=1, group_type=0, split_item=2)
     return {
