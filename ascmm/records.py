@@ -227,6 +227,7 @@ class Shape:
     name: str = ""
     count: int = 1
     origin: Origin = field(default=Origin(), compare=False, repr=False)
+    live_share: float = 1.0  # of the M rows. Under expert parallelism the others are padding, which no expert gets
 
     def __post_init__(self) -> None:
         _normalise(self, int, "count")

@@ -4,7 +4,7 @@
 
 Beside each input `STEM.csv` or `STEM.json` under FOLDER stands `STEM.expected.csv`, with the columns
 m,n,k,dtype,count. Each input is read with M = 1 for models. Its counts are summed over bias, layout and
-output dtype, which the lists leave out; `unknown` in a list is the default dtype; and an empty list
+output dtype, which the lists leave out; `unknown` in a list is fp16; and an empty list
 stands for a file that must be refused. The lists hold no grouped or batched matmuls.
 
 The configs of `MODELS` are found under FOLDER as `NAME.config.json`. For W8A8, every projection and expert
@@ -45,7 +45,7 @@ def expected_counts(path):
 def read_counts(path):
     counts = Counter()
     try:
-        for shape in ascmm.read_shapes([path], m=[1]):
+        for shape in ascmm.read_shapes([path], m=[1], dtype="fp16"):
             problem = shape.problem
             if problem.groups == problem.batch == 1:
                 counts[problem.m, problem.n, problem.k, problem.dtype] += shape.count

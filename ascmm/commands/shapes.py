@@ -17,7 +17,7 @@ reading_options = options.together(
         metavar="LIST",
         multiple=True,
         help="M for models, and for entries that name none: sizes such as 1,16, or the sets decode and prefill."
-        "  [default for a model: decode,prefill]",
+        "  [default for a model: those that its server can reach]",
     ),
     click.option(
         "--engine",
@@ -29,6 +29,7 @@ reading_options = options.together(
         "--tp", metavar="LIST", multiple=True, default=["1"], help="Tensor-parallel sizes for models, such as 1,8."
     ),
     click.option("--ep", metavar="N", help="Each rank holds 1/N of the experts, whole.  [default: all, split by --tp]"),
+    click.option("--speculative", metavar="N", help="Draft tokens a step, under speculative decoding.  [default: 0]"),
     click.option("--dtype", metavar="DTYPE", help="The type of x, for entries that name none.  [default: fp16]"),
     *(option for name, option in options.FIELD_OPTIONS.items() if name != "dtype"),
 )

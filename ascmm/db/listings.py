@@ -75,14 +75,17 @@ def combined(shapes: Iterable[Shape]) -> dict[AnyProblem, Shape]:
     """One shape a problem, with all of its names and the sum of its counts. Of a model's steps, one counts."""
     names: dict[AnyProblem, dict[str, None]] = defaultdict(dict)
     counts: dict[AnyProblem, Counter[Origin]] = defaultdict(Counter)
+    live_shares: dict[AnyProblem, float] = defaultdict(float)
     for shape in shapes:
         names[shape.problem][shape.name] = None
+        live_shares[shape.problem] = max(live_shares[shape.problem], shape.live_share)
         counts[shape.problem][shape.origin.without_times()] += shape.count
     return {
         problem: Shape(
             problem,
             ", ".join(filter(None, names[problem])),
             sum({(origin.source, origin.workload): count for origin, count in counts[problem].items()}.values()),
+            live_share=live_shares[problem],
         )
         for problem in names
     }

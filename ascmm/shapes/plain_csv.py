@@ -13,7 +13,7 @@ from ascmm.errors import InputError
 from ascmm.records import Shape
 from ascmm.shapes.table import Header, as_text, column_name, find_header, from_text, read_records
 from ascmm.shapes.text_file import YAML_LINE, SkipRow, TextFile, error_at, located
-from ascmm.shapes.values import FIELDS, PARSERS, SPELLINGS, TIMES, Defaults, split_shape
+from ascmm.shapes.values import CALL_FIELDS, FIELDS, PARSERS, SPELLINGS, TIMES, Defaults, Sweep, split_shape
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,8 @@ def write_shapes(shapes: Iterable[Shape], stream: IO[str]) -> None:
     writer = csv.DictWriter(stream, list(FIELDS), lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
     for shape in shapes:
-        row = shape.problem.to_dict() | {"name": as_text(shape.name), "count": shape.count}
+        row = shape.problem.to_dict() | {field: getattr(shape, field) for field in CALL_FIELDS}
+        row["name"] = as_text(shape.name)
         writer.writerow({field: str(cell).lower() if isinstance(cell, bool) else cell for field, cell in row.items()})
 
 
@@ -47,7 +48,7 @@ def text_to_append(shapes: Iterable[Shape], first_line: str) -> str:
     return rows if header == first_line.rstrip() else text.getvalue()
 
 
-def read(file: TextFile, defaults: Defaults) -> Iterator[Shape] | None:
+def read(file: TextFile, defaults: Defaults) -> Iterator[Sweep] | None:
     if _names_sizes(header := find_header(file.first_lines, COLUMNS)):
         return _read_rows(file, header, defaults)
     for number, line in list(file.first_lines.items())[:2]:  # the first may be a title
@@ -67,7 +68,7 @@ def _names_sizes(header: Header) -> bool:
     return "shape" in fields or len(fields & set("mnk")) >= 2
 
 
-def _read_rows(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Shape]:
+def _read_rows(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Sweep]:
     if _BLAS_COLUMNS.issubset(header.columns):
         raise error_at(file.path, header.line, f"these are results of hipblaslt-bench or rocblas-bench. {COLUMN_MAJOR}")
     with located(file.path, header.line):
@@ -83,7 +84,7 @@ def _read_rows(file: TextFile, header: Header, defaults: Defaults) -> Iterator[S
                 raise SkipRow("not a matmul")
             if "shape" in cells:
                 cells |= split_shape(cells.pop("shape"))
-            yield from defaults.expand(**{field: PARSERS[field](cell) for field, cell in cells.items()})
+            yield defaults.expand(**{field: PARSERS[field](cell) for field, cell in cells.items()})
 
 
 def _choose_columns(present: list[str], defaults: Defaults) -> dict[str, str]:

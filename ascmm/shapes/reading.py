@@ -3,8 +3,9 @@
 import logging
 import os
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from ascmm.shapes.coverage import Coverage
 from ascmm.shapes.models import config as model_config
 from ascmm.shapes.models.quantisation import DESCRIPTION
 from ascmm.shapes.text_file import MAX_ROWS, YAML_LINE, TextFile, error_at, open_text
-from ascmm.shapes.values import MAX_COUNT, MAX_SHAPES, Defaults, digest, why_unused
+from ascmm.shapes.values import MAX_COUNT, MAX_SHAPES, Defaults, Sweep, digest, why_unused
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +45,15 @@ _NOT_READ = [
 ]
 
 PathLike = str | os.PathLike[str]
-Counts = Counter[tuple[AnyProblem, str, Origin]]  # by problem and name
+Entries = dict[tuple[AnyProblem, str, Origin], Listing]  # of one file, by problem and name
 
 
 def read_shapes(paths: PathLike | Iterable[PathLike], **options: Any) -> list[Shape]:
     """The shapes in these files, in order of first appearance. Equal problems merge, and their counts add.
 
     The keywords, which may be any field of `Problem` but n and k, apply to entries that name none. `m` may hold
-    the names `decode` and `prefill`; a model with no M gets both. `tp`, `ep` and `engine` say how a model is
-    served. Skipped rows are logged as warnings, and bad input raises InputError.
+    the names `decode` and `prefill`; a model with no M gets both. `tp`, `ep`, `engine` and `speculative` say how a
+    model is served. Skipped rows are logged as warnings, and bad input raises InputError.
     """
     workload = Workload(**options)
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
@@ -67,42 +68,57 @@ class Workload:
         self.defaults = Defaults.of_options(options)
         self.coverage: list[Coverage] = []
         self._shapes: dict[AnyProblem, Shape] = {}
-        self._files: list[tuple[str, Counts]] = []
+        self._files: list[tuple[str, Entries]] = []
+        self._waiting: deque[tuple[Path, Entries, Iterable[Shape], str]] = deque()
         self._unread: dict[tuple[str, int], Listing] = {}
         self._rows = self._imports = 0
 
     def read(self, path: PathLike) -> None:
-        path = Path(path)
         self._imports = 0
-        for shape in self._read_file(path, self.defaults):
-            first = self._shapes.get(shape.problem)
-            name, count = (first.name or shape.name, first.count + shape.count) if first else (shape.name, shape.count)
-            self._shapes[shape.problem] = shape = Shape(shape.problem, name, count)
-            self._rows += 1
-            if shape.count > MAX_COUNT:
-                raise error_at(path, None, f"the count of {shape.problem} is over the limit of {MAX_COUNT:,}")
-            if len(self._shapes) > MAX_SHAPES:
-                raise error_at(path, None, f"the list is over the limit of {MAX_SHAPES:,} different shapes")
-            if self._rows > MAX_ROWS:
-                raise error_at(path, None, f"the list is over the limit of {MAX_ROWS:,} rows once expanded")
+        self._read_file(Path(path), self.defaults)
+        self._build()
 
     def finish(self) -> list[Shape]:
         """The list, once every file is read."""
         for key in self.defaults.unused:
             log.warning("--%s has no effect: %s", key.replace("_", "-"), why_unused(key))
-        return list(self._shapes.values())
+        return [replace(shape, origin=Origin()) for shape in self._shapes.values()]
 
     def listings(self) -> list[Listing]:
         """Each model's own names and counts, unmerged, and then the rows that were skipped."""
-        shapes = {}
-        for source, counts in self._files:
-            layers = f"#{digest({Shape(problem, name).layer for problem, name, _ in counts})}"
-            for (problem, name, origin), count in counts.items():
+        listings = {}
+        for source, entries in self._files:
+            layers = f"#{digest({each.shape.layer for each in entries.values()})}"
+            for (problem, name, origin), (shape, skipped, _) in entries.items():
                 whose = Origin(source, origin.workload or layers, origin.tokens)
-                shapes[problem, name, whose] = Shape(problem, name, count, whose)
-        return [*map(Listing, shapes.values()), *self._unread.values()]
+                listings[problem, name, whose] = Listing(replace(shape, origin=whose), skipped)
+        return [*listings.values(), *self._unread.values()]
 
-    def _read_file(self, path: Path, defaults: Defaults, importers: tuple[Path, ...] = ()) -> Iterator[Shape]:
+    def _queue(self, path: Path, entries: Entries, found: Shape | Sweep) -> None:
+        """A sweep over several M waits until the file ends, so that a list past the limit is refused quickly."""
+        sweep = Sweep([0], lambda _: found) if isinstance(found, Shape) else found
+        self._rows += len(sweep.sizes)
+        if self._rows > MAX_ROWS:
+            raise error_at(path, None, f"the list is over the limit of {MAX_ROWS:,} rows once expanded")
+        self._waiting.append((path, entries, sweep, sweep.why_left_out))
+        if len(self._waiting) == len(sweep.sizes) == 1:
+            self._build()
+
+    def _build(self) -> None:
+        while self._waiting:
+            path, entries, shapes, why_left_out = self._waiting.popleft()
+            for shape in shapes:
+                earlier = entries.get(key := (shape.problem, shape.name, shape.origin))
+                entries[key] = Listing(_merged(earlier.shape if earlier else None, shape), why_left_out)
+                if why_left_out:
+                    continue
+                self._shapes[shape.problem] = shape = _merged(self._shapes.get(shape.problem), shape)
+                if shape.count > MAX_COUNT:
+                    raise error_at(path, None, f"the count of {shape.problem} is over the limit of {MAX_COUNT:,}")
+                if len(self._shapes) > MAX_SHAPES:
+                    raise error_at(path, None, f"the list is over the limit of {MAX_SHAPES:,} different shapes")
+
+    def _read_file(self, path: Path, defaults: Defaults, importers: tuple[Path, ...] = ()) -> None:
         if os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises on a name that is too long
             path /= "config.json"
         elif path.name.startswith(DESCRIPTION):
@@ -111,20 +127,17 @@ class Workload:
             raise InputError(f"imports are over the limit of {MAX_IMPORTS:,} files or {MAX_IMPORT_DEPTH} levels")
         self._imports += 1
 
-        usable, here, own = False, Origin(os.path.abspath(path)), Counts()  # noqa: PTH100, since links must stay
-        self._files.append((here.source, own))
+        rows_before, here = self._rows, Origin(os.path.abspath(path))  # noqa: PTH100, since links must stay
+        self._files.append((here.source, own := Entries()))
         with open_text(path) as file:
             if any(map(path.samefile, importers)):
                 raise error_at(path, None, "the file imports itself, in a cycle")
             read_import = partial(self._read_file, importers=(*importers, path))
             try:
-                for shape in _read_by_content(file, defaults, read_import) if file.first_lines else ():
-                    usable = True
-                    if not shape.origin.source:  # a shape from an imported file already has its source
-                        own[shape.problem, shape.name, shape.origin] += shape.count
-                    yield Shape(shape.problem, shape.name, shape.count, here) if importers else shape
+                for found in _read_by_content(file, defaults, read_import) if file.first_lines else ():
+                    self._queue(path, own, found)
             except InputError:
-                if not usable:
+                if self._rows == rows_before:
                     _refuse_if_known(file)
                 raise
         self.coverage += file.coverage
@@ -134,10 +147,18 @@ class Workload:
             log.warning("%s: skipped %s line %d): %s", path, which, line := file.first_skipped_line[reason], reason)
             unread = Shape(KernelProblem(UNREAD, {"line": line}), "", rows, here)
             self._unread[here.source, line] = Listing(unread, reason)
-        if not usable:
+        if self._rows == rows_before:
             _refuse_if_known(file)
             why = f"; every matmul was skipped ({'; '.join(file.skipped_rows)})" if file.skipped_rows else ""
             raise error_at(path, None, f"the file holds no usable shape{why}")
+
+
+def _merged(first: Shape | None, second: Shape) -> Shape:
+    """Two listings of one problem. It is timed with the most live rows that either has."""
+    if first is None:
+        return second
+    live_share = max(first.live_share, second.live_share)
+    return replace(first, name=first.name or second.name, count=first.count + second.count, live_share=live_share)
 
 
 def _refuse_if_known(file: TextFile) -> None:
@@ -147,7 +168,7 @@ def _refuse_if_known(file: TextFile) -> None:
             raise error_at(file.path, None, f"this is {what}. {advice}") from None
 
 
-def _read_by_content(file: TextFile, defaults: Defaults, read_file: Callable[..., Iterator[Shape]]) -> Iterable[Shape]:
+def _read_by_content(file: TextFile, defaults: Defaults, read_file: Callable[..., None]) -> Iterable[Shape | Sweep]:
     for read in READERS:
         if (shapes := read(file, defaults)) is not None:
             return shapes

@@ -9,19 +9,27 @@ from typing import Any
 
 import yaml
 
-from ascmm.records import Shape
 from ascmm.shapes.plain_csv import COLUMNS
 from ascmm.shapes.table import column_name
 from ascmm.shapes.text_file import TextFile, located
-from ascmm.shapes.values import DEFAULTS, PARSERS, Defaults, parse_option, parse_sizes_in_file, split_shape, why_unused
+from ascmm.shapes.values import (
+    DEFAULTS,
+    PARSERS,
+    Defaults,
+    Sweep,
+    parse_option,
+    parse_sizes_in_file,
+    split_shape,
+    why_unused,
+)
 from ascmm.shapes.yaml_file import Node, parse_yaml
 
 log = logging.getLogger(__name__)
 
-ReadFile = Callable[[Path, Defaults], Iterator[Shape]]  # reads a file that this one names
+ReadFile = Callable[[Path, Defaults], None]  # adds the shapes of a file that this one names
 
 
-def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
+def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Sweep]:
     root = parse_yaml(file)
     is_mapping = isinstance(root.parsed, yaml.MappingNode)
     sections = _given(root, ["shapes", "models", "import", *DEFAULTS]) if is_mapping else {"shapes": root}
@@ -29,11 +37,11 @@ def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Sh
     for section, node in sections.items():
         for entry in node.items():
             if section == "shapes":
-                yield from _read_shape(entry, defaults)
+                yield _read_shape(entry, defaults)
             elif section == "models":
-                yield from _read_model(entry, defaults, read_file)
+                _read_model(entry, defaults, read_file)
             elif section == "import":
-                yield from _follow(entry, defaults, read_file)
+                _follow(entry, defaults, read_file)
     _warn_of_unused(defaults, sections)
 
 
@@ -43,7 +51,7 @@ def _given(node: Node, keys: Collection[str]) -> dict[str, Node]:
     return {key: value for key, value in pairs.items() if not value.is_null}
 
 
-def _read_shape(entry: Node, defaults: Defaults) -> list[Shape]:
+def _read_shape(entry: Node, defaults: Defaults) -> Sweep:
     nodes = _given(entry, [*PARSERS, "shape"]) if isinstance(entry.parsed, yaml.MappingNode) else {"shape": entry}
     if "shape" in nodes:
         if nodes.keys() & set("mnk"):
@@ -66,7 +74,7 @@ def _split(shape: Node) -> dict[str, Node]:
     return dict(zip("mnk", shape.items(), strict=True))
 
 
-def _read_model(entry: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
+def _read_model(entry: Node, defaults: Defaults, read_file: ReadFile) -> None:
     nodes = {"config": entry} if isinstance(entry.parsed, yaml.ScalarNode) else _given(entry, ["config", *DEFAULTS])
     if "config" not in nodes:
         raise entry.error("a model needs `config`, the path of its config.json")
@@ -74,17 +82,17 @@ def _read_model(entry: Node, defaults: Defaults, read_file: ReadFile) -> Iterato
     if "dtype" in values:  # a model is often served in another dtype than its config names
         values["served_dtype"] = values["dtype"]
     defaults = Defaults(values, defaults)
-    yield from _follow(nodes["config"], defaults, read_file)
+    _follow(nodes["config"], defaults, read_file)
     _warn_of_unused(defaults, {key: node for key, node in nodes.items() if key != "dtype"})
 
 
-def _follow(link: Node, defaults: Defaults, read_file: ReadFile) -> Iterator[Shape]:
+def _follow(link: Node, defaults: Defaults, read_file: ReadFile) -> None:
     text = link.parse(str)
     if "\0" in text:
         raise link.error("a path cannot hold a null character")
     path = os.path.expanduser(text.replace("\\", "/"))  # noqa: PTH111, since Path's raises on an unknown user
     with located(link.path, link.line):
-        yield from read_file(link.path.parent / path, defaults)
+        read_file(link.path.parent / path, defaults)
 
 
 def _default_values(nodes: dict[str, Node]) -> dict[str, Any]:

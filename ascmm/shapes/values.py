@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from hashlib import sha256
 from reprlib import repr as brief
@@ -97,6 +97,15 @@ def _parse_flag(text: str, what: str) -> bool:
     return flag
 
 
+def _parse_amount(text: str, what: str, limit: float) -> float:
+    """Also as a spreadsheet prints it: `0,25` or `25%`."""
+    number = text.strip(QUOTES).replace(",", ".").removesuffix("%").strip()
+    amount = float(number) / (100 if "%" in text else 1) if _DECIMAL.fullmatch(number) else 0.0
+    if not 0 < amount <= limit:
+        raise InputError(f"{what} must be above 0 and at most {limit:g}, not {brief(text)}")
+    return amount
+
+
 def parse_name(text: str) -> str:
     """One line with no control characters, since names are printed to terminals."""
     return " ".join(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text).split())
@@ -123,7 +132,10 @@ def _parser(field: dataclasses.Field[Any]) -> Callable[[str], Any]:
 
 # The fields of a shape, which YAML keys and CSV columns share, in the order in which they are written.
 FIELDS = {field.name: _parser(field) for field in dataclasses.fields(Problem)}
-FIELDS |= {"count": partial(parse_size, what="count", limit=MAX_COUNT), "name": parse_name}
+# These tell how a problem is called, and are no part of it.
+CALL_FIELDS: dict[str, Callable[[str], Any]] = {"count": partial(parse_size, what="count", limit=MAX_COUNT)}
+CALL_FIELDS |= {"live_share": partial(_parse_amount, what="live_share", limit=1)}
+FIELDS |= CALL_FIELDS | {"name": parse_name}
 # The layouts may also be given as the transposes of a row-major op(A) @ op(B), where A is x and B is the weight.
 TRANSPOSES = {key: partial(_parse_flag, what=key) for key in ("trans_a", "trans_b")}
 PARSERS: dict[str, Callable[[str], Any]] = FIELDS | TRANSPOSES
@@ -154,20 +166,36 @@ DEFAULT_DTYPE: str = _Unsaid("fp16")
 # What an option, or a key at the top of a YAML file, can give to the entries below it.
 FIELD_DEFAULTS = {name: field.default for name, field in OPTION_FIELDS.items()}
 DEFAULTS = FIELD_DEFAULTS | {"dtype": DEFAULT_DTYPE, "m": (), "tp": (1,), "ep": 1, "engine": "vllm"}
+DEFAULTS |= {"speculative": 0}
 
 
 def parse_option(key: str, text: str) -> Any:
     """The value of one of `DEFAULTS`, other than the lists m and tp."""
     if key == "engine":
         return _one_of(text, key, ENGINES)
+    if key == "speculative" and text.strip() == "0":
+        return 0
     return FIELDS[key](text) if key in FIELDS else parse_size(text, key)
 
 
 def why_unused(key: str) -> str:
-    if key in ("tp", "ep", "engine"):
-        return f"it is for the config of a model{' with experts' * (key == 'ep')}, whose entry names none"
+    if key in ("tp", "ep", "engine", "speculative"):
+        kind = {"ep": " with experts", "speculative": " that vLLM serves"}.get(key, "")
+        return f"it is for the config of a model{kind}, whose entry names none"
     why = f"every entry has its own {key}"
     return f"{why}. To serve a model in another, give that in a `models` entry" if key == "dtype" else why
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Sweep:
+    """One entry of a file at each of its M. Its shapes can be counted before they are built, which is slow."""
+
+    sizes: Sequence[int]
+    shape_at: Callable[[int], Shape]
+    why_left_out: str = ""  # of the list to tune. A report still shows it
+
+    def __iter__(self) -> Iterator[Shape]:
+        return map(self.shape_at, self.sizes)
 
 
 class Defaults:
@@ -201,7 +229,7 @@ class Defaults:
             self.unused.remove(key)
         return self._given[key]
 
-    def expand(self, *, name: str = "", count: int = 1, **fields: Any) -> list[Shape]:
+    def expand(self, **fields: Any) -> Sweep:
         """An entry's shapes: one if it has an M, and otherwise one for each default M."""
         sizes = [fields.pop("m")] if "m" in fields else self["m"]
         if missing := [size for size in "nk" if size not in fields]:
@@ -212,7 +240,8 @@ class Defaults:
             if key in fields:
                 fields[field] = _transposed_layout(key, layouts[fields.pop(key)], fields.get(field))
         fields |= {key: self[key] for key in FIELD_DEFAULTS if key not in fields}
-        return [Shape(Problem(m, **fields), name, count) for m in sizes]
+        call = {key: fields.pop(key) for key in (*CALL_FIELDS, "name") if key in fields}
+        return Sweep(sizes, lambda m: Shape(Problem(m, **fields), **call))
 
 
 def _transposed_layout(key: str, implied: str, named: str | None) -> str:

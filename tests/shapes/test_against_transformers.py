@@ -42,6 +42,7 @@ MODELS = [
     ("DeepseekV3ForCausalLM", DEEPSEEK),
     ("DeepseekV32ForCausalLM", DEEPSEEK),
     ("DeepseekV4ForCausalLM", EXPERTS | {"n_routed_experts": 8, "o_groups": 2}),
+    ("Ernie4_5_MoeForCausalLM", GQA | {"moe_intermediate_size": 80, "moe_num_experts": 8}),
     ("GptOssForCausalLM", GQA),
     ("Qwen3NextForCausalLM", GQA | EXPERTS),
     ("Qwen3_5ForCausalLM", GQA),

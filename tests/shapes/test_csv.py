@@ -67,6 +67,7 @@ def test_every_way_of_saving_gives_the_same_list(listed, text):
         (CLEAN.replace("k,", "kk,"), "line 1: the header has no column 'k'"),
         (CLEAN.replace("dtype", "M"), "line 1: the header has the column 'm' twice"),
         ("A title\n\nm,n,k,bias\n1,2,3,maybe\n", "line 4: bias must be true or false"),
+        ("m,n,k,live_share\n1,2,3,4\n", "line 2: live_share must be above 0 and at most 1"),
         ("m,n,k,layout,trans_b\n1,2,3,kn,T\n", "line 2: trans_b says that the layout is nk"),
         ("transA,transB,m,n,k,lda,a_type\nT,N,1,2,3,3,f16_r\n", "line 1: .* column-major"),
         ("16,4096,512\n", "line 1: .* needs a header row"),
@@ -102,7 +103,9 @@ def test_any_field_may_be_an_option(listed):
     }
 
 
-@pytest.mark.parametrize("option", [{"dtype": "fp16"}, {"m": 4}, {"tp": 2}, {"ep": 2}, {"engine": "transformers"}])
+@pytest.mark.parametrize(
+    "option", [{"dtype": "fp16"}, {"m": 4}, {"tp": 2}, {"ep": 2}, {"engine": "transformers"}, {"speculative": 2}]
+)
 def test_an_option_that_has_no_effect_says_so(listed, caplog, option):
     assert listed(CLEAN, **option) == listed(CLEAN)
     [message] = caplog.messages

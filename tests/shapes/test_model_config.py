@@ -77,8 +77,8 @@ def test_latent_attention_is_absorbed_in_decode_only(listed, layers):
     ("options", "problem"),
     [
         ({"tp": 2}, "40x512x56 bf16 kn groups=20"),
-        ({"tp": 4, "ep": 4}, "10x512x112 bf16 kn groups=5"),
-        ({"tp": 2, "ep": 4}, "20x512x112 bf16 kn groups=5"),
+        ({"tp": 4, "ep": 4}, "40x512x112 bf16 kn groups=5"),
+        ({"tp": 2, "ep": 4}, "80x512x112 bf16 kn groups=5"),
         ({"layout": "nz"}, "40x512x112 bf16 kn_nz groups=20"),
         ({"engine": "transformers"}, "40x512x112 bf16 nk groups=20"),
     ],
@@ -97,6 +97,7 @@ def test_vllm_packs_neither_the_head_nor_the_absorbed_values(read):
         "expert_down": "kn_nz",
         "lm_head": "nk",
         "qkv_a": "nk",
+        "router": "nk",
     }
 
 
@@ -143,13 +144,12 @@ def test_the_class_name_serves_where_there_is_no_model_type(layers):
     assert layers(LLAMA | {"model_type": None, "architectures": ["LlamaForCausalLM"]}) == layers(LLAMA)
 
 
-def test_m_is_decode_and_prefill_unless_given(read):
+def test_m_has_named_sets(read):
     def sizes(m):
         return {shape.problem.m for shape in read(json.dumps(LLAMA), m=m)}
 
     assert sizes(["decode"]) == {1, 2, 4, *range(8, 257, 8)}
     assert sizes(["prefill", 3]) == {3, 512, 1024, 2048, 4096, 8192, 16384}
-    assert sizes(None) == sizes("decode,prefill")
 
 
 @pytest.mark.parametrize(("entry", "dtype"), [("", "bf16"), (", dtype: int8", "int8")])
@@ -165,7 +165,7 @@ def test_yaml_names_a_models_folder(read, tmp_path, entry, dtype):
 @pytest.mark.parametrize(
     ("changes", "tp", "message"),
     [
-        ({"model_type": "mamba"}, 1, r"unknown architecture .*mamba.*ascmm\.record"),
+        ({"model_type": "mamba"}, 1, r"unknown architecture .*mamba.*ASCMM_MISSES"),
         ({}, 3, "tp 3 does not divide the model's 8 attention heads"),
         ({"hidden_size": None}, 1, "the config has no hidden_size"),
         ({"num_attention_heads": 0}, 1, "num_attention_heads must be a positive whole number"),

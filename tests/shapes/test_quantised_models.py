@@ -62,7 +62,7 @@ def test_modelslim_describes_each_layer(kinds, caplog, prefix):
 def test_experts_are_quantised_and_their_router_is_not(kinds):
     experts = [f"mlp.experts.{index}.{part}_proj" for index in range(20) for part in ("gate", "up", "down")]
     found = kinds(DEEPSEEK, described("W8A8_DYNAMIC", experts))
-    assert found["expert_gate_up", f"{DYNAMIC} groups=20"] == found["router", FLOAT] == 2
+    assert found["expert_down", f"{DYNAMIC} groups=20"] == found["router", "fp32 nk"] == 2
 
 
 def test_compressed_tensors_leaves_what_it_ignores(kinds, caplog):

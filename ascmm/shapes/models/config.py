@@ -5,148 +5,189 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ascmm.arithmetic import ceil_div
 from ascmm.dtypes import DTYPES, parse_dtype
 from ascmm.errors import InputError
-from ascmm.records import Origin, Problem, Shape
+from ascmm.records import Origin, Problem, Shape, as_matmul
 from ascmm.schemes import find_scheme
 from ascmm.shapes.coverage import Coverage, Portion
+from ascmm.shapes.models import server
 from ascmm.shapes.models.families import Model, find_model
 from ascmm.shapes.models.layers import Linear, Rank, linears
 from ascmm.shapes.models.quantisation import FLOAT, Quantisation, QuantisationOf, find_quantisation
 from ascmm.shapes.text_file import TextFile, located
-from ascmm.shapes.values import M_SETS, MAX_DIMENSION, Defaults, digest
+from ascmm.shapes.values import MAX_DIMENSION, Defaults, Sweep, digest
 
 log = logging.getLogger(__name__)
 
-MOST_DECODE_TOKENS = max(M_SETS["decode"])  # a larger M is taken for a prefill
+MAX_DRAFT_TOKENS = 15  # vllm-ascend's attention decodes at most 16 tokens of a request
 _CONFIG_KEY = re.compile(r"""["'](model_type|architectures|hidden_size|_class_name)["']\s*:""")
 
-Calls = Counter[tuple[Linear, Quantisation]]  # in a forward pass
+
+class LayerCall(NamedTuple):
+    linear: Linear
+    scheme: Quantisation
+    times: int  # in a forward pass
 
 
-def read(file: TextFile, defaults: Defaults) -> Iterator[Shape] | None:
+@dataclass(frozen=True)
+class ForwardPass:
+    """The calls that one rank makes."""
+
+    rank: Rank
+    calls: list[LayerCall]
+    dtype: str
+    layout: str
+
+    def shape(self, call: LayerCall, workload: str, tokens: int) -> Shape:
+        linear, scheme, times = call
+        m, live_share = server.rows(self.rank, linear, tokens)
+        types: dict[str, Any] = {"dtype": linear.dtype or self.dtype}
+        if scheme.weight_dtype:
+            out_dtype = scheme.out_dtype or self.dtype
+            types = {"dtype": scheme.x_dtype, "weight_dtype": scheme.weight_dtype}
+            types["out_dtype"] = out_dtype if find_scheme(scheme.x_dtype, scheme.weight_dtype, out_dtype).name else ""
+        problem = Problem(
+            *(m, linear.n, linear.k),
+            bias=linear.bias,
+            layout=self._layout(linear, scheme),
+            token_scale=scheme.token_scale,
+            groups=linear.groups,
+            batch=linear.batch,
+            **types,
+        )
+        name = f"tp{self.rank.tp}.{linear.name}"
+        return Shape(problem, name, times, Origin("", workload, tokens), live_share=live_share)
+
+    def makes(self, call: LayerCall, tokens: int) -> bool:
+        return call.linear.phase != ("prefill" if server.is_decode(self.rank, tokens) else "decode")
+
+    def sweeps(self, workload: str, sizes: list[int]) -> Iterator[Sweep]:
+        for call in self.calls:
+            made, shape = [m for m in sizes if self.makes(call, m)], partial(self.shape, call, workload)
+            yield Sweep([m for m in made if m > call.linear.fused_up_to], shape)
+            yield Sweep([m for m in made if m <= call.linear.fused_up_to], shape, server.FUSED)
+
+    def weight_bytes(self, tokens: int) -> Iterator[Portion]:
+        """A step reads only the experts that get a row."""
+        for call in (call for call in self.calls if self.makes(call, tokens)):
+            (linear, scheme, times), shape = call, self.shape(call, "", tokens)
+            problem = as_matmul(shape.problem)
+            matrices = problem.batch * min(problem.groups, math.ceil(round(problem.m * shape.live_share, 6)))
+            bits = scheme.bits or DTYPES.get(problem.weight_dtype, DTYPES["fp16"]).bits
+            why_not = server.FUSED if tokens <= linear.fused_up_to else ""
+            why_not = why_not if scheme.exact else f"quantised with {scheme.name}"
+            yield Portion(linear.name, times * matrices * problem.n * problem.k * bits / 8, problem, why_not)
+
+    def _layout(self, linear: Linear, scheme: Quantisation) -> str:
+        """vllm-ascend packs quantised weights. Under `weight_nz_mode` 2, which `nz` stands for, 16-bit ones too."""
+        if self.rank.is_vllm:
+            if scheme.weight_dtype or (linear.packable and self.layout == "nz"):
+                return "kn_nz"
+            if linear.dtype == "fp32" or linear.n == 1:
+                return "nk"
+        return linear.layout or self.layout
+
+
+def read(file: TextFile, defaults: Defaults) -> list[Sweep] | None:
     if not (file.head.lstrip().startswith(("{", "//", "/*", "```")) and _CONFIG_KEY.search(file.head)):
         return None
     config, engine = file.json(), defaults["engine"]
     with located(file.path):
         model = find_model(config)
-        dtype = _choose_dtype(file, model, defaults)
+        dtype = _choose_dtype(file.path, model, defaults)
         scheme_of = find_quantisation(model, file.path.parent, engine)
         ep = defaults["ep"] if model.experts else 1
-        ranks = {tp: _count_calls(Rank(model, engine, tp, ep), scheme_of) for tp in defaults["tp"]}
+        speculative = defaults["speculative"] if engine == "vllm" else 0
+        if speculative > MAX_DRAFT_TOKENS:
+            raise InputError(f"speculative is {speculative}, over the limit of {MAX_DRAFT_TOKENS}")
+        ranks = [Rank(model, engine, tp, ep, speculative) for tp in defaults["tp"]]
+        passes = [ForwardPass(rank, _count_calls(rank, scheme_of), dtype, defaults["layout"]) for rank in ranks]
     if "vision_config" in config:
-        log.warning("%s: only the language model is listed; ascmm.record finds the rest", file.path)
-    _warn_of_schemes(file, next(iter(ranks.values())), dtype)
+        log.warning("%s: only the language model is listed; a miss log finds the rest", file.path)
+    if speculative and model.get("num_nextn_predict_layers") and model.flag("mtp_differs"):
+        log.warning("%s: the layers for multi-token prediction are not listed; a miss log finds them", file.path)
+    _warn_of_schemes(file.path, passes[0])
 
-    sizes = defaults["m"] or M_SETS["decode"] + M_SETS["prefill"]
-    step_tokens = max((m for m in sizes if m <= MOST_DECODE_TOKENS), default=min(sizes))
-    for tp, calls in ranks.items():
-        work = [
-            _work(linear, scheme, problem, count)
-            for (linear, scheme), count in calls.items()
-            if (problem := _problem(linear, scheme, step_tokens, dtype, defaults))
-        ]
-        file.coverage.append(Coverage(f"{file.path}, tp {tp}", f"the weight bytes of a {step_tokens}-token step", work))
-    workloads = {tp: _workload(calls, tp, ep, dtype, defaults) for tp, calls in ranks.items()}
-    return (
-        Shape(problem, f"tp{tp}.{linear.name}", count, Origin("", workloads[tp], m))
-        for tp, calls in ranks.items()
-        for (linear, scheme), count in calls.items()
-        for m in sizes
-        if (problem := _problem(linear, scheme, m, dtype, defaults))
-    )
+    sweeps: list[Sweep] = []
+    for each in passes:
+        sizes = list(server.step_sizes(each.rank, defaults["m"]))
+        tokens = max((m for m in sizes if m <= server.MOST_REQUESTS), default=min(sizes))
+        measure = f"the weight bytes of a {tokens}-token step"
+        file.coverage.append(Coverage(f"{file.path}, tp {each.rank.tp}", measure, list(each.weight_bytes(tokens))))
+        sweeps += each.sweeps(_workload(each, "served_dtype" in defaults), sizes)
+    return sweeps
 
 
-def _workload(calls: Calls, tp: int, ep: int, dtype: str, defaults: Defaults) -> str:
+def _workload(forward: ForwardPass, names_dtype: bool) -> str:
     """How the model is served, and a digest of its matmuls that is the same whichever M are listed."""
-    engine = defaults["engine"]
-    words = {f"tp {tp}": True, f"ep {ep}": ep > 1, engine: engine != "vllm", dtype: "served_dtype" in defaults}
-    words |= {f"a stand-in for {scheme.name}": True for _, scheme in calls if not scheme.exact}
-    steps = (1, MOST_DECODE_TOKENS + 1)
+    rank = forward.rank
+    words = {f"tp {rank.tp}": True, f"ep {rank.ep}": rank.ep > 1, rank.engine: not rank.is_vllm}
+    words |= {f"speculative {rank.speculative}": rank.speculative > 0, forward.dtype: names_dtype}
+    words |= {f"a stand-in for {call.scheme.name}": True for call in forward.calls if not call.scheme.exact}
     matmuls = (
-        (call[0].name, _problem(*call, m, dtype, defaults), count) for call, count in calls.items() for m in steps
+        (call.linear.name, forward.shape(call, "", m).problem, call.times)
+        for call in forward.calls
+        for m in (1, server.MOST_REQUESTS + 1)
     )
     return f"{', '.join(word for word in words if words[word])}#{digest(matmuls)}"
 
 
-def _choose_dtype(file: TextFile, model: Model, defaults: Defaults) -> str:
+def _choose_dtype(path: Path, model: Model, defaults: Defaults) -> str:
     if "served_dtype" in defaults:
         return defaults["served_dtype"]
-    if (named := model.get("dtype", "torch_dtype")) in (None, "auto"):
-        if "dtype" not in defaults:
-            log.warning("%s: the config names no dtype, so it is listed as fp16; --dtype gives another", file.path)
+    named, is_vllm = model.get("dtype", "torch_dtype"), defaults["engine"] == "vllm"
+    dtype = None if named in (None, "auto") else parse_dtype(str(named))
+    if dtype and not (dtype == "fp32" and is_vllm):  # vLLM lowers fp32 to 16 bits, unless it is told not to
+        return dtype
+    if "dtype" in defaults:
         return defaults["dtype"]
-    dtype = parse_dtype(str(named))
-    if dtype == "fp32" and defaults["engine"] == "vllm":
-        log.warning(
-            "%s: listed as fp32, which vLLM lowers to 16 bits unless told; a `models` entry takes a dtype", file.path
-        )
-    return dtype
+    pools = model.flag("encoder") or model.task == "Model" or model.task.endswith("Classification")
+    stored = dtype or _dtype_of_weights(path.parent)
+    chosen = stored if stored in ("fp16", "bf16") else "bf16" if is_vllm and not pools else "fp16"
+    log.warning("%s: the config names no 16-bit dtype, so it is listed as %s; --dtype gives another", path, chosen)
+    return chosen
 
 
-def _count_calls(rank: Rank, scheme_of: QuantisationOf) -> Calls:
-    calls: Calls = Counter()
+def _dtype_of_weights(folder: Path) -> str | None:
+    """Where a config names no dtype, vLLM goes by the weights. A safetensors file starts with their list."""
+    for path in sorted(folder.glob("*.safetensors"))[:1]:
+        with path.open("rb") as stream:
+            found = set(re.findall(rb'"dtype": ?"(B?F16|F32)"', stream.read(2**20)))
+        return parse_dtype(found.pop().decode()) if len(found) == 1 else None
+    return None
+
+
+def _count_calls(rank: Rank, scheme_of: QuantisationOf) -> list[LayerCall]:
+    calls: Counter[tuple[Linear, Quantisation]] = Counter()
     for index, linear in linears(rank):
         if max(linear.n, linear.k) > MAX_DIMENSION:
             raise InputError(f"{linear.name} is {linear.n}x{linear.k}, over the limit of {MAX_DIMENSION:,}")
         scheme, *others = dict.fromkeys(scheme_of(index, module) for module in linear.modules) or [FLOAT]
         if others:
             scheme = Quantisation(f"a mix of {scheme.name} and {others[0].name}, which vLLM cannot fuse")
-        calls[linear._replace(bias=linear.bias or scheme.offset_bias), scheme] += 1
+        call = linear._replace(bias=linear.bias or scheme.offset_bias), scheme
+        calls[server.as_served(rank, *call, partial(scheme_of, index)) if rank.is_vllm else call] += 1
 
     # Where only rank 0 adds the bias, a server runs two problems. They share one rank's calls, as the ranks do.
     for (linear, scheme), count in list(calls.items()):
         if linear.bias and linear.splits_k and rank.tp > 1 and rank.is_vllm:
             calls[linear, scheme] = on_rank_0 = ceil_div(count, rank.tp)
             calls[linear._replace(bias=False), scheme] += max(count - on_rank_0, 1)
-    return calls
+    return [LayerCall(*call, times) for call, times in calls.items()]
 
 
-def _warn_of_schemes(file: TextFile, calls: Calls, dtype: str) -> None:
-    doubtful: dict[Quantisation, dict[str, None]] = {}
-    for linear, scheme in calls:
+def _warn_of_schemes(path: Path, forward: ForwardPass) -> None:
+    doubtful: dict[tuple[str, str], dict[str, None]] = {}
+    for linear, scheme, _ in forward.calls:
         if scheme.assumed or not scheme.exact:
-            doubtful.setdefault(scheme, {})[linear.name] = None
-    for scheme, names in doubtful.items():
-        listed = f"int8 x {scheme.weight_dtype} with a scale per column" if scheme.weight_dtype else dtype
-        log.warning("%s: listed as %s, but quantised with %s: %s", file.path, listed, scheme.name, ", ".join(names))
-
-
-def _problem(linear: Linear, scheme: Quantisation, tokens: int, dtype: str, defaults: Defaults) -> Problem | None:
-    """None if a step of so many tokens does not make this call."""
-    if linear.phase == ("prefill" if tokens <= MOST_DECODE_TOKENS else "decode"):
-        return None
-    stored: dict[str, Any] = {"dtype": linear.dtype or dtype}
-    if scheme.weight_dtype:
-        out_dtype = dtype if find_scheme("int8", scheme.weight_dtype, dtype).name else ""
-        stored = {"dtype": "int8", "weight_dtype": scheme.weight_dtype, "out_dtype": out_dtype}
-    return Problem(
-        *(math.ceil(tokens * linear.rows_per_token), linear.n, linear.k),
-        bias=linear.bias,
-        layout=_layout(linear, scheme, defaults),
-        token_scale=scheme.token_scale,
-        groups=linear.groups,
-        batch=linear.batch,
-        **stored,
-    )
-
-
-def _layout(linear: Linear, scheme: Quantisation, defaults: Defaults) -> str:
-    """vllm-ascend packs quantised weights. Under its `weight_nz_mode` 2, which `nz` stands for, 16-bit ones too."""
-    if defaults["engine"] == "vllm":
-        if scheme.weight_dtype or (linear.packable and defaults["layout"] == "nz"):
-            return "kn_nz"
-        if linear.dtype == "fp32" or linear.n == 1:
-            return "nk"
-    return linear.layout or defaults["layout"]
-
-
-def _work(linear: Linear, scheme: Quantisation, problem: Problem, count: int) -> Portion:
-    """A step reads only the experts that get a row."""
-    weights = count * problem.batch * min(problem.groups, problem.m) * problem.n * problem.k
-    bits = scheme.bits or DTYPES.get(problem.weight_dtype, DTYPES["fp16"]).bits
-    why_not = "" if scheme.exact else f"quantised with {scheme.name}"
-    return Portion(linear.name, weights * bits / 8, problem, why_not)
+            quantised = f"{scheme.x_dtype} x {scheme.weight_dtype} with a scale per column"
+            listed = quantised if scheme.weight_dtype else forward.dtype
+            doubtful.setdefault((listed, scheme.name), {})[linear.name] = None
+    for (listed, scheme_name), names in doubtful.items():
+        log.warning("%s: listed as %s, but quantised with %s: %s", path, listed, scheme_name, ", ".join(names))

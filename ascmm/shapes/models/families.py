@@ -16,10 +16,20 @@ class ModelFamily:
     fused: tuple[str, ...] = ()  # the projections that are one module even in transformers
     renamed: dict[str, str] = field(default_factory=dict)  # patterns of our module names, and its checkpoints' names
     fp32_router: tuple[str, ...] = ()  # the engines that compute its router in fp32
+    keys: dict[str, str] = field(default_factory=dict)  # its config's keys, and the ones that we read them as
+
+    def respelt(self, config: dict[str, Any]) -> dict[str, Any]:
+        return config | {ours: config[theirs] for theirs, ours in self.keys.items() if theirs in config}
 
 
 _QWEN2 = {"qkv_bias": True, "attention_out_bias": False}
-_QWEN3_NEXT = {"head_dim": 256, "attn_output_gate": True, "full_attention_interval": 4, "shared_expert_gate": True}
+_QWEN3_NEXT = {
+    "head_dim": 256,
+    "attn_output_gate": True,
+    "full_attention_interval": 4,
+    "shared_expert_gate": True,
+    "mtp_num_hidden_layers": 1,
+}
 _GLM = {"attention_out_bias": False, "attention_bias": True, "head_dim": 128}
 _GEMMA4 = {"head_dim": 256, "global_head_dim": 512, "hidden_size_per_layer_input": 256, "mlp_beside_experts": True}
 _CLASSIC = {"gated_mlp": False, "attention_bias": True, "mlp_bias": True}
@@ -44,6 +54,23 @@ _BERT = {
     r"mlp\.down_proj": "output.dense",
 }
 
+_ERNIE_KEYS = {
+    "moe_num_experts": "num_experts",
+    "moe_k": "num_experts_per_tok",
+    "moe_num_shared_experts": "n_shared_experts",
+    "moe_layer_start_index": "first_k_dense_replace",
+    "moe_layer_interval": "decoder_sparse_step",
+}
+_LING_KEYS = {"num_shared_experts": "n_shared_experts", "moe_shared_expert_intermediate_size": "shared_expert_width"}
+_STEP_KEYS = {
+    "num_attention_groups": "num_key_value_heads",
+    "moe_num_experts": "num_experts",
+    "moe_top_k": "num_experts_per_tok",
+    "share_expert_dim": "shared_expert_intermediate_size",
+}
+# Their layer for multi-token prediction is not a copy of their last layer.
+_OWN_MTP = {"mtp_differs": True, "attention_out_bias": False, "shared_mlp_bias": False}
+
 _FAMILIES = {
     "llama mistral ministral ministral3 granite olmo olmo2 olmo3 olmoe cohere cohere2 smollm3": ModelFamily(),
     "stablelm yi internlm3 minicpm minicpm3 exaone4 deepseek qwen3_moe qwen3_vl_moe qwen3_omni_moe": ModelFamily(),
@@ -53,9 +80,9 @@ _FAMILIES = {
     "phi3": ModelFamily(fused=("qkv", "gate_up")),
     "baichuan": ModelFamily(fused=("qkv",), renamed={"qkv_proj": "W_pack"}),
     "internlm2": ModelFamily(fused=("qkv",), renamed=_INTERNLM),
-    "deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2": ModelFamily(fp32_router=("transformers",)),
-    "deepseek_v4": ModelFamily(renamed={"self_attn": "attn", "mlp": "ffn"} | _W123, fp32_router=("vllm",)),
-    "qwen2 qwen2_vl qwen2_5_vl qwen2_5_omni": ModelFamily(_QWEN2),
+    "deepseek_v2 deepseek_v3 deepseek_v32 kimi_k2": ModelFamily(fp32_router=ENGINES),
+    "deepseek_v4": ModelFamily(_OWN_MTP, renamed={"self_attn": "attn", "mlp": "ffn"} | _W123, fp32_router=("vllm",)),
+    "qwen2 qwen2_vl qwen2_5_vl qwen2_5_omni mimo": ModelFamily(_QWEN2),
     "qwen2_moe": ModelFamily(_QWEN2 | {"shared_expert_gate": True}, renamed=_ONE_SHARED),
     "qwen3 qwen3_vl ernie4_5 hunyuan_v1_dense": ModelFamily({"head_dim": 128}),
     "qwen3_next": ModelFamily(_QWEN3_NEXT, ("in_qkvz", "in_ba"), _ONE_SHARED),
@@ -67,6 +94,25 @@ _FAMILIES = {
     "glm4v": ModelFamily(_QWEN2, ("gate_up",)),
     "glm4_moe glm4v_moe": ModelFamily({"attention_out_bias": False}, fp32_router=ENGINES),
     "glm4_moe_lite glm_moe_dsa": ModelFamily(fp32_router=ENGINES),
+    "pangu_embedded": ModelFamily(),
+    "pangu_ultra_moe": ModelFamily({"latent_attention": True, "shared_mlp_bias": False}),
+    "pangu_pro_moe_v2": ModelFamily({"shared_mlp_bias": False}, keys={"v_channels": "value_dim"}),
+    "ernie4_5_moe": ModelFamily(_OWN_MTP, fp32_router=ENGINES, keys=_ERNIE_KEYS),
+    "bailing_moe bailing_moe_v2": ModelFamily(
+        {"mtp_differs": True},
+        ("qkv",),
+        {"self_attn": "attention", "qkv_proj": "query_key_value", "o_proj": "dense"},
+        keys=_LING_KEYS,
+    ),
+    "mimo_v2 mimo_v2_flash": ModelFamily(
+        _OWN_MTP, fp32_router=ENGINES, keys={"v_head_dim": "value_dim", "moe_router_dtype": "router_dtype"}
+    ),
+    "step3p5 step3p7": ModelFamily(
+        _OWN_MTP | {"first_k_dense_replace": 1},
+        renamed={r"mlp\.shared_experts": "moe.share_expert", r"mlp\.experts": "moe.experts"},
+        fp32_router=ENGINES,
+        keys=_STEP_KEYS,
+    ),
     "chatglm": ModelFamily({}, ("qkv", "gate_up"), {"self_attn": "self_attention"} | _MEGATRON),
     "llama4": ModelFamily(
         {"n_shared_experts": 1, "head_dim": 128, "experts_see_all_tokens": True, "expert_layout": "kn"},
@@ -83,6 +129,11 @@ _FAMILIES = {
     ),
     "bert roberta xlm_roberta camembert vit": ModelFamily(_CLASSIC | {"encoder": True}, renamed=_BERT),
 }
+_FAMILY_OF = {name: family for names, family in _FAMILIES.items() for name in names.split()}
+
+# A draft model has the model_type of its layers. Only the name of its class says that it drafts.
+_DRAFT = re.compile(r"Eagle3|P?[Ee]agle(?!2)|DFlash|Medusa|MTP")
+_DRAFT_FAMILIES = {"eagle": ("llama",), "eagle3": ("llama", "qwen3"), "dflash": ("qwen3",)}
 
 # transformers saves a nested config without the sizes that equal its class's defaults.
 _SIZE_KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
@@ -102,6 +153,7 @@ class Model:
     family: ModelFamily
     task: str  # what its class name says after the model's own: `ForCausalLM`, `Model`; or nothing
     nested: bool  # in a multimodal config
+    draft: str  # `eagle`, `eagle3` or `dflash`, for a model that drafts tokens for another
 
     @property
     def experts(self) -> int:
@@ -111,11 +163,15 @@ class Model:
 
     def of_layer(self, index: int) -> "Model":
         """With the values that the config gives for this layer alone."""
-        own = self.get("per_layer_config")
-        for key in (f"{index:0{digits}}" for digits in range(1, 5)):
-            if isinstance(own, dict) and isinstance(own.get(key), dict):
-                return replace(self, values=self.values | own[key])
-        return self
+        own: Any = {}
+        if isinstance(layers := self.get("per_layer_config"), dict):
+            own = next((layers[key] for digits in range(1, 5) if (key := f"{index:0{digits}}") in layers), {})
+        elif self.item("hybrid_layer_pattern", index) == "1":  # MiMo's layers with a sliding window
+            own = {key.removeprefix("swa_"): value for key, value in self.values.items() if key.startswith("swa_")}
+            own = {"v_head_dim": None} | own
+        elif isinstance(other := self.get("attention_other_setting"), dict):  # Step's
+            own = other if self.item("layer_types", index) == other.get("attention_type") else {}
+        return replace(self, values=self.values | self.family.respelt(own)) if own and isinstance(own, dict) else self
 
     def stored_name(self, module: str) -> str:
         """What this family's checkpoints call one of Llama's or DeepSeek's modules."""
@@ -151,7 +207,7 @@ class Model:
 def find_model(config: dict[str, Any]) -> Model:
     """A multimodal config nests its language model's, which inherits the keys that it lacks, and the dtype."""
     nested = False
-    for key in ("thinker_config", "text_config", "llm_config", "language_config"):
+    for key in ("thinker_config", "text_config", "llm_config", "language_config", "transformer_layer_config"):
         if isinstance(inner := config.get(key), dict):
             dtypes = (each.get(name) for each in (config, inner) for name in ("dtype", "torch_dtype"))
             dtype = next((dtype for dtype in dtypes if dtype not in (None, "auto")), None)
@@ -161,16 +217,19 @@ def find_model(config: dict[str, Any]) -> Model:
     class_name = str(classes[0] if isinstance(classes, list) else classes)[:80]
     class_stem, *task = re.split(r"(For[A-Z].*|LMHeadModel|Model)$", class_name)
     model_type = str(config.get("model_type") or "")[:80]
-    for model_types, family in _FAMILIES.items():
-        for known in model_types.split():
-            if _bare(known) == _bare(model_type or class_stem):
-                unsaved = _NESTED_DEFAULTS.get(known, {}) if nested else {}
-                names_head = not nested and known != "chatglm"  # ChatGLMModel does have a language head
-                return Model(family.implied | unsaved | config, family, "".join(task) if names_head else "", nested)
-    raise InputError(
-        f"unknown architecture {class_name!r} (model_type {model_type!r}). Run the model once inside "
-        '`with ascmm.record("shapes.csv"):`, on any device, and use that file'
-    )
+    known = next((name for given in (model_type, class_stem) for name in _FAMILY_OF if _bare(name) == _bare(given)), "")
+    draft = found[0].lower() if (found := _DRAFT.search(class_name)) else ""
+    if not known or (draft and known not in _DRAFT_FAMILIES.get(draft, ())):
+        raise InputError(
+            f"unknown architecture {class_name!r} (model_type {model_type!r}). Run the server once with "
+            "ASCMM_MISSES=shapes.csv in its environment, send it your usual requests, and use that file"
+        )
+    for key in ("eagle_config", "dflash_config") if draft else ():
+        config = config | config[key] if isinstance(config.get(key), dict) else config
+    family, unsaved = _FAMILY_OF[known], _NESTED_DEFAULTS.get(known, {}) if nested else {}
+    names_head = not (nested or draft or known == "chatglm")  # ChatGLMModel does have a language head
+    values = family.implied | unsaved | family.respelt(config)
+    return Model(values, family, "".join(task) if names_head else "", nested, draft)
 
 
 def _bare(model_type: str) -> str:

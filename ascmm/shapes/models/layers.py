@@ -1,11 +1,13 @@
 """The matmuls of a transformer, as one rank of an engine runs them: fused, padded and split."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal, NamedTuple
 
 from ascmm.arithmetic import ceil_div, round_up
+from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.shapes.models.families import Model
 
@@ -28,6 +30,9 @@ class Linear(NamedTuple):
     groups: int = 1
     batch: int = 1
     rows_per_token: Fraction = Fraction(1)
+    routed: bool = False  # its rows are the tokens' choices of experts
+    clamped: bool = False  # by an activation for which the server has no fused operator
+    fused_up_to: float = 0  # in steps of up to so many tokens, it runs inside an operator that we cannot serve
     phase: Literal["both", "decode", "prefill"] = "both"
     splits_k: bool = False  # the ranks' outputs are added up, so one rank alone adds the bias
 
@@ -38,6 +43,7 @@ class Rank:
     engine: str
     tp: int
     ep: int
+    speculative: int  # draft tokens a step
 
     @property
     def hidden(self) -> int:
@@ -46,6 +52,11 @@ class Rank:
     @property
     def is_vllm(self) -> bool:
         return self.engine == "vllm"
+
+    @property
+    def request_tokens(self) -> int:
+        """Of one request, in a decode step."""
+        return 1 + self.speculative
 
     def split(self, total: int, what: str) -> int:
         if total % self.tp:
@@ -76,7 +87,36 @@ def linears(rank: Rank) -> Iterator[tuple[int | None, Linear]]:
         yield None, Linear("per_layer_inputs", rank.split(layers * width, "per-layer channels"), rank.hidden)
     if (streams := model.size("hc_mult", default=0)) and not rank.is_vllm:
         yield None, Linear("stream_head", streams, streams * rank.hidden, dtype="fp32")
-    yield from ((None, linear) for linear in _head(rank))
+    yield from ((None, linear) for linear in (_draft_ends(rank, layers) if model.draft else _head(rank)))
+    if model.size("num_nextn_predict_layers", "mtp_num_hidden_layers", default=0) and not model.flag("mtp_differs"):
+        for _ in range(rank.speculative):
+            yield from _multi_token_prediction(rank, layers)
+
+
+def _multi_token_prediction(rank: Rank, layers: int) -> Iterator[tuple[int | None, Linear]]:
+    """What drafts one token: a projection of the hidden state and the embedding, one more layer, and the head."""
+    fc = Linear("draft_fc", rank.hidden, 2 * rank.hidden, layout="nk")
+    is_split = rank.model.get("mtp_num_hidden_layers")  # Qwen's
+    yield None, fc._replace(n=rank.split(fc.n, "channels"), layout="") if is_split else fc
+    yield from ((layers, linear) for linear in _layer(rank, layers - 1, shares_kv=False))
+    for head in _head(rank):
+        yield None, head._replace(name="draft_head", rows_per_token=Fraction(1, rank.request_tokens))
+
+
+def _draft_ends(rank: Rank, layers: int) -> Iterator[Linear]:
+    """A draft model's projection of its target's hidden states, and its head."""
+    model, hidden = rank.model, rank.hidden
+    keys = "eagle_aux_hidden_state_layer_ids", "target_layer_ids", "layer_ids"
+    states = max(len(model.texts(key)) for key in keys) or {"eagle": 2, "eagle3": 3, "dflash": layers}[model.draft]
+    if model.flag("use_aux_hidden_state", default=True):
+        width = model.size("target_hidden_size", default=hidden) * model.size("num_aux_hidden_states", default=states)
+        yield Linear("fc", hidden, width)
+    rows = 1  # of a request that reach the head
+    if model.draft == "dflash":  # it drafts all tokens at once, and projects K and V of all layers in one matmul
+        rows = max(rank.speculative, 1)
+        qkv, out, *_ = _attention(replace(rank, engine="vllm"), "", shares_kv=False)
+        yield Linear("context_kv", layers * (qkv.n - out.k), hidden, bias=qkv.bias, layout="nk")
+    yield from (head._replace(rows_per_token=Fraction(rows, rank.request_tokens)) for head in _head(rank))
 
 
 def _layer(rank: Rank, index: int, shares_kv: bool) -> Iterator[Linear]:
@@ -87,11 +127,11 @@ def _layer(rank: Rank, index: int, shares_kv: bool) -> Iterator[Linear]:
         yield from _gated_delta_net(rank)
     elif model.get("o_lora_rank"):
         yield from _compressed_attention(rank, index, kind)
-    elif model.get("kv_lora_rank"):
+    elif model.get("kv_lora_rank", "latent_attention"):
         yield from _latent_attention(rank)
         yield from _indexer(rank, index)
     else:
-        yield from _attention(rank, kind, shares_kv)
+        yield from _attention(rank, kind, shares_kv, inputs=2 if model.draft == "eagle3" and index == 0 else 1)
 
     experts = model.experts if model.experts and _is_sparse(model, index) else 0
     if not experts or model.flag("mlp_beside_experts"):
@@ -99,7 +139,7 @@ def _layer(rank: Rank, index: int, shares_kv: bool) -> Iterator[Linear]:
         width = model.size(*keys, default=4 * hidden if model.get("n_embd") else None)
         yield from _mlp(rank, "", "mlp", width * (2 if shares_kv and model.flag("use_double_wide_mlp") else 1))
     if experts:
-        yield from _mixture(rank, experts)
+        yield from _mixture(rank, index, experts)
 
     if width := model.size("hidden_size_per_layer_input", default=0):
         yield Linear("per_layer_gate", width, hidden, ("per_layer_input_gate",))
@@ -109,30 +149,36 @@ def _layer(rank: Rank, index: int, shares_kv: bool) -> Iterator[Linear]:
         yield from 2 * [Linear("stream_mix", (2 + streams) * streams, streams * hidden, dtype="fp32")]
 
 
-def _attention(rank: Rank, kind: str, shares_kv: bool) -> Iterator[Linear]:
+def _attention(rank: Rank, kind: str, shares_kv: bool, inputs: int = 1) -> Iterator[Linear]:
+    """`inputs` is how many hidden states it reads, side by side."""
     model, hidden = rank.model, rank.hidden
     heads = model.size("num_attention_heads", "n_head")
     kv_heads = model.size("num_key_value_heads", default=heads)
     if model.flag("multi_query_attention"):
         kv_heads = model.size("multi_query_group_num")
     head_dim = model.size("head_dim", "kv_channels", default=0) or max(hidden // heads, 1)
+    if model.get("param_sink_number"):  # openPangu Pro
+        head_dim = model.size("qk_nope_dim") + model.size("qk_rope_dim")
     k_is_v = kind == "full_attention" and model.flag("attention_k_eq_v")
     if kind == "full_attention" and not model.get("per_layer_config"):
         head_dim = model.size("global_head_dim", default=head_dim)
         kv_heads = model.size("num_global_key_value_heads", default=kv_heads) if k_is_v else kv_heads
 
-    q_width = rank.split(heads, "attention heads") * head_dim
+    heads, value_dim = rank.split(heads, "attention heads"), model.size("value_dim", default=head_dim)
     # With more ranks than KV heads, several ranks hold a copy of the same one.
-    kv_width = head_dim * (1 if rank.tp % kv_heads == 0 else rank.split(kv_heads, "KV heads"))
-    widths = {"q": q_width * (2 if model.flag("attn_output_gate") else 1), "k": kv_width, "v": kv_width}
-    bias = model.flag("qkv_bias", "add_qkv_bias", "use_qkv_bias", "attention_bias", *_ANY_BIAS)
+    kv_heads = 1 if rank.tp % kv_heads == 0 else rank.split(kv_heads, "KV heads")
+    q_width = heads * head_dim * (2 if model.flag("attn_output_gate") else 1)
+    widths = {"q": q_width, "k": kv_heads * head_dim, "v": kv_heads * value_dim}
+    bias = model.flag("use_qkv_bias") or model.flag("qkv_bias", "add_qkv_bias", "attention_bias", *_ANY_BIAS)
     stored = "q" if shares_kv else "qk" if k_is_v else "qkv"
-    projections = [Linear(part, widths[part], hidden, (f"self_attn.{part}_proj",), bias) for part in stored]
+    projections = [Linear(part, widths[part], inputs * hidden, (f"self_attn.{part}_proj",), bias) for part in stored]
     if rank.is_vllm:  # its weight has all three parts, also where K and V are one, or come from an earlier layer
-        projections += [Linear(part, kv_width, hidden) for part in "kv" if part not in stored]
+        projections += [Linear(part, widths[part], hidden) for part in "kv" if part not in stored]
     yield from rank.fuse("qkv", "self_attn.qkv_proj", *projections)
     out_bias = model.flag("attention_out_bias", "attention_bias", *_ANY_BIAS)
-    yield Linear("o", hidden, q_width, ("self_attn.o_proj",), out_bias, splits_k=True)
+    yield Linear("o", hidden, heads * value_dim, ("self_attn.o_proj",), out_bias, splits_k=True)
+    if model.flag("use_head_wise_attn_gate"):
+        yield Linear("head_gate", heads, hidden, ("self_attn.g_proj",))
 
 
 def _gated_delta_net(rank: Rank) -> Iterator[Linear]:
@@ -218,7 +264,7 @@ def _compressed_attention(rank: Rank, index: int, kind: str) -> Iterator[Linear]
 def _mlp(rank: Rank, prefix: str, module: str, width: int) -> Iterator[Linear]:
     model, hidden = rank.model, rank.hidden
     width = rank.split(width, f"{prefix.replace('_', ' ')}MLP channels")
-    bias = model.flag("mlp_bias", "use_bias", "add_bias_linear")
+    bias = model.flag(f"{prefix}mlp_bias", "mlp_bias", "use_bias", "add_bias_linear")
     gate, up = (Linear(prefix + part, width, hidden, (f"{module}.{part}_proj",), bias) for part in ("gate", "up"))
     if model.flag("gated_mlp", default=True):
         yield from rank.fuse(f"{prefix}gate_up", f"{module}.gate_up_proj", gate, up)
@@ -231,24 +277,31 @@ def _is_sparse(model: Model, index: int) -> bool:
     """Whether this layer of a model with experts has them."""
     if kind := model.item("mlp_layer_types", index):
         return kind != "dense"
+    if isinstance(model.get("moe_layer_freq"), list):
+        return model.item("moe_layer_freq", index) not in ("", "0")
+    if listed := model.get("moe_layers_enum"):
+        return str(index) in re.findall(r"\d+", str(listed))
     if isinstance(model.get("moe_layers"), list):
         return str(index) in model.texts("moe_layers")
     return (
         index >= model.size("first_k_dense_replace", default=0)
+        and (model.get("moe_layer_end_index") in (None, -1) or index <= model.size("moe_layer_end_index", default=0))
         and index % model.size("moe_layer_freq", default=1) == 0
         and (index + 1) % model.size("decoder_sparse_step", "interleave_moe_layer_step", default=1) == 0
         and str(index) not in model.texts("mlp_only_layers")
     )
 
 
-def _mixture(rank: Rank, experts: int) -> Iterator[Linear]:
+def _mixture(rank: Rank, index: int, experts: int) -> Iterator[Linear]:
     model, hidden = rank.model, rank.hidden
-    router_dtype = "fp32" if rank.engine in model.family.fp32_router else ""
+    router_dtype = model.get("router_dtype") or ("fp32" if rank.engine in model.family.fp32_router else "")
+    router_dtype = router_dtype and parse_dtype(str(router_dtype))
     yield Linear("router", experts, hidden, bias=model.flag("expert_bias"), dtype=router_dtype)
     width = model.size("moe_intermediate_size", "expert_intermediate_size", "intermediate_size")
-    yield from _routed_experts(rank, experts, width)
+    clamped = model.item("swiglu_limits", index) not in ("", "None", "0", "0.0")
+    yield from (linear._replace(clamped=clamped) for linear in _routed_experts(rank, experts, width))
 
-    shared_width = model.size("n_shared_experts", default=0) * width
+    shared_width = model.size("n_shared_experts", default=0) * model.size("shared_expert_width", default=width)
     if shared_width := shared_width or model.size("shared_expert_intermediate_size", default=0):
         yield from _mlp(rank, "shared_", "mlp.shared_experts", shared_width)
         if model.flag("shared_expert_gate"):
@@ -261,16 +314,16 @@ def _routed_experts(rank: Rank, experts: int, width: int) -> Iterator[Linear]:
         raise InputError(f"ep {rank.ep} does not divide the model's {experts} experts")
     if rank.ep == 1:
         width = rank.split(width, "expert channels")
-    # A rank gets 1/ep of the choices, of the tokens of all the ep/tp copies of the model that share the experts.
-    rows = Fraction(model.size("num_experts_per_tok", "experts_per_token", "top_k_experts"), min(rank.tp, rank.ep))
+    rows = Fraction(model.size("num_experts_per_tok", "experts_per_token", "top_k_experts"))
     modules = "mlp.experts.0.gate_proj", "mlp.experts.0.up_proj"
-    first = Linear("expert_gate_up", 2 * width, hidden, modules, groups=experts // rank.ep, rows_per_token=rows)
+    first = Linear("expert_gate_up", 2 * width, hidden, modules, groups=experts // rank.ep)
+    first = first._replace(rows_per_token=rows, routed=True)
     if rank.is_vllm:
         first = first._replace(layout="kn", packable=True, bias=model.flag("expert_bias"))
     else:  # which adds a bias after the product
         first = first._replace(layout="kn" if model.get("expert_layout") == "kn" else "nk")
         if model.flag("experts_see_all_tokens"):
-            first = first._replace(groups=1, batch=first.groups, rows_per_token=Fraction(1))
+            first = first._replace(groups=1, batch=first.groups, rows_per_token=Fraction(1), routed=False)
     yield first
     yield first._replace(name="expert_down", n=hidden, k=width, modules=("mlp.experts.0.down_proj",))
 
@@ -290,7 +343,9 @@ def _head(rank: Rank) -> Iterator[Linear]:
     elif task != "Model" and (task or not encoder):
         if encoder:
             yield Linear("head_transform", hidden, hidden, bias=True)
-        vocabulary = model.size("padded_vocab_size" if model.get("padded_vocab_size") else "vocab_size")
+        vocabulary = model.size("draft_vocab_size", "padded_vocab_size", default=0) or model.size("vocab_size")
         vocabulary = round_up(vocabulary, VLLM_VOCABULARY_UNIT) if rank.is_vllm else vocabulary
-        bias, layout = encoder or model.flag("lm_head_bias"), "nk" if rank.is_vllm else ""  # vLLM never packs it
-        yield Linear("lm_head", ceil_div(vocabulary, rank.tp), hidden, ("lm_head",), bias, layout=layout)
+        bias = encoder or model.flag("lm_head_bias")
+        head = Linear("lm_head", ceil_div(vocabulary, rank.tp), hidden, ("lm_head",), bias)
+        # vLLM never packs it, and gives it only the rows to sample from. No prefill has more of those than a decode.
+        yield head._replace(layout="nk", phase="both" if encoder else "decode") if rank.is_vllm else head

@@ -1,8 +1,10 @@
 """Which scheme each module of a checkpoint is quantised with: by ModelSlim, compressed-tensors or MindIE."""
 
+import fnmatch
 import os
 import re
 from collections.abc import Callable
+from itertools import combinations
 from pathlib import Path
 from reprlib import repr as brief
 from typing import Any, NamedTuple
@@ -19,7 +21,9 @@ class Quantisation(NamedTuple):
     """How a weight is stored, and what that makes of its matmul."""
 
     name: str
-    weight_dtype: str = ""  # int8 or int4, with int8 x. Without one, the layer is listed in the model's dtype
+    x_dtype: str = ""
+    weight_dtype: str = ""  # without these two, the layer is listed in the model's dtype
+    out_dtype: str = ""  # if it is not the model's
     token_scale: bool = False
     offset_bias: bool = False  # the zero point of x is folded into an int32 bias
     exact: bool = False  # the listed problem is the one that runs
@@ -33,20 +37,21 @@ class Quantisation(NamedTuple):
 
 
 FLOAT = Quantisation("FLOAT", exact=True)
-STATIC = Quantisation("W8A8", "int8", offset_bias=True, exact=True)
-DYNAMIC = Quantisation("W8A8_DYNAMIC", "int8", token_scale=True, exact=True)
-INT4 = Quantisation("W4A8_DYNAMIC", "int4", token_scale=True)  # it has a correction term, and may have scales along K
+STATIC = Quantisation("W8A8", "int8", "int8", offset_bias=True, exact=True)
+DYNAMIC = Quantisation("W8A8_DYNAMIC", "int8", "int8", token_scale=True, exact=True)
+INT4 = Quantisation("W4A8_DYNAMIC", "int8", "int4", token_scale=True, exact=True)  # with a scale per column
+INT4_GROUPS = INT4._replace(name="W4A8_PER_GROUP_DYNAMIC", exact=False)  # with a scale for each group of K
 # W8A8S has sparse weights, stored densely. A mixed checkpoint runs dynamically, except on a node that only decodes.
-_SCHEMES = {scheme.name: scheme for scheme in (FLOAT, STATIC, DYNAMIC, INT4)}
+_SCHEMES = {scheme.name: scheme for scheme in (FLOAT, STATIC, DYNAMIC, INT4, INT4_GROUPS)}
 _SCHEMES |= {"W8A8S": STATIC, "W8A8_MIX": DYNAMIC, "W8A8_PDMIX": DYNAMIC}
 
-QuantisationOf = Callable[
-    [int | None, str], Quantisation
-]  # from a layer's index, and a module's name as `Linear` has it
+# From a layer's index, and a module's name as `Linear` has it.
+QuantisationOf = Callable[[int | None, str], Quantisation]
 
 _WEIGHT = re.compile(
     r"(?:.*?\b(?:layers?|h)\.(?P<index>\d{1,6})\.(?P<module>.+?)|(?:.*\.)?(?:lm_)?head)(?:\.weight(?:_packed)?)?"
 )
+_SPARING_KEYS = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
 _OTHER_TOWER = re.compile(r"visual|vision|audio|talker|mtp")
 # Where checkpoints keep a language model's layers, alone and beside other towers.
 _LAYERS = ("model.layers", "transformer.h", "transformer.encoder.layers", "gpt_neox.layers", "layers")
@@ -66,11 +71,14 @@ def find_quantisation(model: Model, folder: Path, engine: str) -> QuantisationOf
         return _described(model, config)
     if named:
         return _assumed(model)
-    if "config_groups" in config and engine == "vllm":  # transformers turns the weights back to floats
+    if not config and os.path.isfile(path := folder / "hf_quant_config.json"):  # noqa: PTH113, as above
+        with open_text(path) as file:
+            inner = file.json().get("quantization")
+        config = inner if isinstance(inner, dict) and inner.get("quant_algo") else {}
+    # ModelOpt's config has groups too. transformers turns the weights of compressed-tensors back to floats.
+    if "config_groups" in config and "quant_algo" not in config and engine == "vllm":
         return _compressed_tensors(model, config)
-    if not config:
-        return lambda _index, _module: FLOAT
-    return _other_method(model, config)
+    return _other_method(model, config) if config else lambda _index, _module: FLOAT
 
 
 def _scheme(name: str, module: str) -> Quantisation:
@@ -78,7 +86,7 @@ def _scheme(name: str, module: str) -> Quantisation:
     name = name.strip()[:40].upper()
     scheme = _SCHEMES.get(name, Quantisation(name))
     if ".experts." not in module:
-        return Quantisation(name) if scheme is INT4 else scheme
+        return Quantisation(name) if scheme in (INT4, INT4_GROUPS) else scheme
     return DYNAMIC if scheme is STATIC else scheme
 
 
@@ -93,7 +101,8 @@ def _described(model: Model, description: dict[str, Any]) -> QuantisationOf:
         stacked = re.sub(r"experts\.0\.(gate|up)_", "experts.gate_up_", module).replace("experts.0.", "experts.")
         for spelling in model.stored_name(module), module, stacked:
             if name := names.get((index, spelling)):
-                return _scheme(name, module)
+                scheme = _scheme(name, module)
+                return INT4_GROUPS if scheme is INT4 and description.get("group_size", 256) else scheme
         return FLOAT if index is None else Quantisation(f"a scheme that {DESCRIPTION}.json does not name")
 
     return scheme_of
@@ -114,14 +123,19 @@ def _assumed(model: Model) -> QuantisationOf:
 
 def _other_method(model: Model, config: dict[str, Any]) -> QuantisationOf:
     """Such as fp8 or AWQ. We run none of them, so only the name and the modules that it spares matter."""
-    method = str(config.get("quant_method") or "an unnamed method") + (
-        f" int{config['bits']}" if "bits" in config else ""
-    )
-    spared = config.get("modules_to_not_convert")
-    spared = [str(name).rpartition("*")[2] for name in spared] if isinstance(spared, list) else []
+    method = str(config.get("quant_algo") or config.get("quant_method") or "an unnamed method").lower()
+    method += f" int{config['bits']}" if "bits" in config else ""
+    spared = {str(name) for key in _SPARING_KEYS if isinstance(config.get(key), list) for name in config[key]}
+    wildcards = re.compile("|".join(fnmatch.translate(f"*.{name}.*") for name in spared if "*" in name) or "(?!)")
+
+    def is_spared(name: str) -> bool:
+        """By whole parts of its name: `gate` spares the router, and not `gate_proj`."""
+        parts = name.split(".")
+        runs = (".".join(parts[start:end]) for start, end in combinations(range(len(parts) + 1), 2))
+        return not spared.isdisjoint(runs) or bool(wildcards.match(f"..{name}."))
 
     def scheme_of(index: int | None, module: str) -> Quantisation:
-        if index is None or any(name and name in f".{module}" for name in spared):
+        if index is None or any(map(is_spared, _full_names(model, index, module))):
             return FLOAT
         return Quantisation(str((".experts." in module and model.get("expert_dtype")) or method)[:40])
 
@@ -136,10 +150,9 @@ def _compressed_tensors(model: Model, config: dict[str, Any]) -> QuantisationOf:
         schemes = [(_group_scheme(group), matches) for group, matches in groups]
     except (AttributeError, KeyError, TypeError):
         raise InputError("the config_groups of quantization_config are not as compressed-tensors writes them") from None
-    prefixes = _NESTED_LAYERS if model.nested else _LAYERS
 
     def scheme_of(index: int | None, module: str) -> Quantisation:
-        names = [f"{prefix}.{index}.{model.stored_name(module)}" for prefix in prefixes]
+        names = _full_names(model, index, module)
         if index is None or is_ignored(names):  # vllm-ascend never quantises the head by this config
             return FLOAT
         for candidates in names, ["Linear", "FusedMoE"] if ".experts." in module else ["Linear"]:
@@ -151,6 +164,10 @@ def _compressed_tensors(model: Model, config: dict[str, Any]) -> QuantisationOf:
     return scheme_of
 
 
+def _full_names(model: Model, index: int | None, module: str) -> list[str]:
+    return [f"{prefix}.{index}.{model.stored_name(module)}" for prefix in (_NESTED_LAYERS if model.nested else _LAYERS)]
+
+
 def _group_scheme(group: dict[str, Any]) -> str:
     """The scheme under ModelSlim's name."""
     weights, inputs = group["weights"], group.get("input_activations") or {}
@@ -159,7 +176,7 @@ def _group_scheme(group: dict[str, Any]) -> str:
         name += f"_FP{weights['num_bits']}"
     elif inputs.get("symmetric") is False:
         name += "_ASYMMETRIC"
-    elif weights.get("strategy") not in (None, "channel", "tensor") and name == "W8A8":
+    elif weights.get("strategy") not in (None, "channel", "tensor") and name in ("W8A8", "W4A8"):
         name += "_PER_GROUP"
     return name + "_DYNAMIC" * bool(inputs.get("dynamic"))
 
