@@ -42,8 +42,8 @@ def shapes(files: tuple[Path, ...], **defaults: Any) -> None:
     """List the matmul shapes in FILES, as CSV.
 
     A file may be a shapes.yaml, a Hugging Face config.json or its folder, an Ascend profile
-    (kernel_details.csv, op_summary_*.csv), a TunableOp, AITER or msTuner file, or any CSV with
-    m, n and k columns. The options apply to entries that do not say. For a model or a profile,
+    (its folder, its database, kernel_details.csv or op_summary_*.csv), a TunableOp, AITER or msTuner
+    file, or any CSV with m, n and k columns. The options apply to entries that do not say. For a model or a profile,
     stderr says what share of its work can be tuned.
     """
     workload = Workload(**defaults)

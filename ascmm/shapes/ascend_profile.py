@@ -1,18 +1,25 @@
-"""The Ascend profiler's kernel_details.csv and op_summary_*.csv, where each row is one kernel call.
+"""The Ascend profiler's kernel_details.csv, op_summary_*.csv and database, where each row is one kernel call.
 
 A row gives the operator's type and its tensors. The matmul is worked out from those.
 """
 
 import re
+import sqlite3
 import sys
-from dataclasses import dataclass
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import islice, product
 from math import prod
 from operator import itemgetter
+from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
-from ascmm.records import Problem, Shape
+from ascmm.records import AnyProblem, Origin, Problem, Shape
 from ascmm.schemes import find_scheme
 from ascmm.shapes.coverage import NOT_A_MATMUL, Coverage, Portion
 from ascmm.shapes.table import Header, find_header, split_rows
@@ -23,6 +30,14 @@ MAX_PROFILE_BYTES = 8 * 2**30
 _TYPE_COLUMNS = ("optype", "type")
 _TIME_COLUMNS = ("duration(us)", "taskduration(us)")
 _TENSOR_COLUMNS = [side + part for side in ("input", "output") for part in ("shapes", "datatypes", "formats")]
+# What a profile's folder may hold, best first. They all describe the same calls.
+_PROFILE_FILES = ("kernel_details.csv", "op_summary*.csv", "ascend_pytorch_profiler*.db", "msprof*.db")
+_TEXTS = ", ".join(
+    f"coalesce((SELECT CAST(value AS TEXT) FROM STRING_IDS WHERE id = {column}), 'N/A')"
+    for column in ("optype", *_TENSOR_COLUMNS)
+)
+_TASKS = f"""SELECT CAST((endNs - startNs) / 1000.0 AS TEXT), {_TEXTS}
+             FROM COMPUTE_TASK_INFO LEFT JOIN TASK USING (globalTaskId)"""
 NO_SHAPES = (
     "no shapes were recorded, as at profiler level 0. Profile again at level 1 or above, with "
     "torch_npu.profiler._ExperimentalConfig(profiler_level=ProfilerLevel.Level1) or msprof --task-time=l1"
@@ -45,6 +60,27 @@ _TRANSPOSES = re.compile(r"_(true|false)_(true|false)")
 
 
 Call = tuple[str, ...]  # an operator's type, and for a matmul the cells of `_TENSOR_COLUMNS`
+TimedCall = tuple[int, Call, float]  # its line, and its time in us
+
+
+def find_profiles(folder: Path) -> list[Path]:
+    """One for each rank or run that the folder holds."""
+    for name in _PROFILE_FILES:
+        if found := sorted(path for depth in range(4) for path in folder.glob("*/" * depth + name)):
+            return found
+    return []
+
+
+def read_database(file: TextFile) -> list[Shape]:
+    try:
+        with closing(sqlite3.connect(f"{file.path.absolute().as_uri()}?mode=ro&immutable=1", uri=True)) as database:
+            rows = enumerate(database.execute(_TASKS), start=1)
+            return _shapes(
+                file, ((row, _call(op, tensors), _duration_us(us or "")) for row, (us, op, *tensors) in rows)
+            )
+    except sqlite3.Error as error:
+        message = f"this database is no whole Ascend profile with shapes ({error}); give kernel_details.csv of level 1"
+        raise error_at(file.path, None, message) from None
 
 
 def read(file: TextFile, _defaults: Defaults) -> list[Shape] | None:
@@ -56,49 +92,71 @@ def read(file: TextFile, _defaults: Defaults) -> list[Shape] | None:
         raise error_at(file.path, None, NO_SHAPES)
     if missing := [column for column in _TENSOR_COLUMNS if column not in columns]:
         raise error_at(file.path, header.line, f"the profile has no column {missing[0]!r}")
+    return _shapes(file, _timed_calls(file, header))
 
-    shapes, work = [], []
-    for (op, *tensors), calls in _total_calls(file, header).items():
-        name = parse_name(op)
-        if not _may_be_matmul(op):
-            work.append(Portion(name, calls.time_us, why_not=NOT_A_MATMUL))
-            continue
-        try:
-            shapes.append(Shape(_work_out(op, tensors), name, calls.count))
-            work.append(Portion(name, calls.time_us, shapes[-1].problem))
-        except SkipRow as reason:
-            file.skip(str(reason), calls.first_line, calls.count)
-            work.append(Portion(name, calls.time_us, why_not=str(reason)))
-    if any(each.amount for each in work):
-        file.coverage.append(Coverage(str(file.path), "the kernel time", work))
-    return shapes
+
+def _timed_calls(file: TextFile, header: Header) -> Iterator[TimedCall]:
+    type_at, time_at = (_position(header, columns) for columns in (_TYPE_COLUMNS, _TIME_COLUMNS))
+    tensor_cells = itemgetter(*map(header.columns.index, _TENSOR_COLUMNS))
+    width = 1 + max(map(header.columns.index, _TENSOR_COLUMNS))
+    for line, row in split_rows(file, header, islice(file.stream_lines(MAX_PROFILE_BYTES), header.line, None)):
+        if type_at < len(row) and (op := row[type_at].strip()):
+            time_us = _duration_us(row[time_at]) if time_at < len(row) else 0.0
+            yield line, _call(op, tensor_cells(row) if len(row) >= width else ()), time_us
+
+
+def _call(op: str, tensors: Iterable[str]) -> Call:
+    return (op, *tensors) if _may_be_matmul(op) else (op,)
 
 
 @dataclass(slots=True)
 class _Calls:
     first_line: int
     count: int = 0
-    time_us: float = 0.0
+    total_us: float = 0.0
+    times_us: "array[float]" = field(default_factory=lambda: array("d"))  # kept for matmuls only
 
 
-def _total_calls(file: TextFile, header: Header) -> dict[Call, _Calls]:
+def _total_calls(file: TextFile, timed_calls: Iterable[TimedCall]) -> dict[Call, _Calls]:
     """Equal calls are added up as they stream by, so that each is worked out once."""
-    type_at, time_at = (_position(header, columns) for columns in (_TYPE_COLUMNS, _TIME_COLUMNS))
-    tensor_cells = itemgetter(*map(header.columns.index, _TENSOR_COLUMNS))
-    width = 1 + max(map(header.columns.index, _TENSOR_COLUMNS))
     totals: dict[Call, _Calls] = {}
-    for line, row in split_rows(file, header, islice(file.stream_lines(MAX_PROFILE_BYTES), header.line, None)):
-        if len(row) <= type_at or not (op := row[type_at].strip()):
-            continue
-        call = (op, *tensor_cells(row)) if len(row) >= width and _may_be_matmul(op) else (op,)
+    for line, call, time_us in timed_calls:
         if (calls := totals.get(call)) is None:
             calls = totals[call] = _Calls(line)
             if len(totals) > MAX_SHAPES:
                 raise error_at(file.path, line, f"over the limit of {MAX_SHAPES:,} different calls")
         calls.count += 1
-        if time_at < len(row):
-            calls.time_us += _duration_us(row[time_at])
+        calls.total_us += time_us
+        if time_us and len(call) > 1:
+            calls.times_us.append(time_us)
     return totals
+
+
+def _shapes(file: TextFile, timed_calls: Iterable[TimedCall]) -> list[Shape]:
+    shapes, work = [], []
+    times_us: dict[AnyProblem, array[float]] = defaultdict(lambda: array("d"))
+    for (op, *tensors), calls in _total_calls(file, timed_calls).items():
+        name = parse_name(op)
+        if not _may_be_matmul(op):
+            work.append(Portion(name, calls.total_us, why_not=NOT_A_MATMUL))
+            continue
+        try:
+            problem = _work_out(op, tensors)
+        except SkipRow as reason:
+            file.skip(str(reason), calls.first_line, calls.count)
+            work.append(Portion(name, calls.total_us, why_not=str(reason)))
+        else:
+            shapes.append(Shape(problem, name, calls.count))
+            work.append(Portion(name, calls.total_us, problem))
+            times_us[problem] += calls.times_us
+    if total_us := sum(each.amount for each in work):
+        file.coverage.append(Coverage(str(file.path), "the kernel time", work))
+    origins = {
+        problem: Origin(profiled_us=median(times), profiled_sum_us=sum(times), profile_total_us=total_us)
+        for problem, times in times_us.items()
+        if times
+    }
+    return [replace(shape, origin=origins.get(shape.problem, Origin())) for shape in shapes]
 
 
 def _position(header: Header, names: tuple[str, ...]) -> int:

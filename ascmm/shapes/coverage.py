@@ -45,6 +45,7 @@ class Coverage:
         return {
             "source": self.source,
             "measure": self.measure,
+            "total": sum(each.amount for each in self.work),
             "tunable_share": _remainder(left),
             "untunable": [each._asdict() for each in left],
         }

@@ -1,12 +1,13 @@
-"""The files of PyTorch's TunableOp and CATLASS's msTuner. AITER's are plain CSV."""
+"""The files of PyTorch's TunableOp and CATLASS's msTuner, and AITER's lists of experts. Its others are plain CSV."""
 
 import re
+from functools import partial
 
 from ascmm.dtypes import parse_dtype
 from ascmm.records import Problem, Shape
 from ascmm.shapes.table import find_header, read_records
 from ascmm.shapes.text_file import SkipRow, TextFile
-from ascmm.shapes.values import Defaults, parse_size, recorded_dtype
+from ascmm.shapes.values import Defaults, parse_flag, parse_size, recorded_dtype
 
 _TUNABLEOP_CELL = re.compile(r'(^[ "]*|[,;\t]"?)(Validator\b|[a-z]+TunableOp_)', re.MULTILINE | re.IGNORECASE)
 # Two cells in either order, as in GemmAndBiasTunableOp_Half_TN,tn_4096_16_1024_ld_1024_1024_4096
@@ -16,6 +17,8 @@ _TUNABLEOP_ROW = re.compile(
     re.IGNORECASE,
 )
 _BETWEEN_DTYPES = re.compile(r"_(?!e\d|x2)")  # Float8_e4m3fn_Float8_e4m3fn_BFloat16 is three
+
+_AITER_SIZES = ("token", "modeldim", "interdim", "expert", "topk")
 
 _MSTUNER_COLUMNS = {*"mnkabc", "description"}
 # CATLASS's A is [M, K] and its B is [K, N], so a column-major B is a weight stored as [N, K].
@@ -56,6 +59,26 @@ def _tunableop_problem(row: re.Match[str]) -> Problem:
         token_scale="_rw_1" in options,  # row-wise scales
         batch=parse_size(batch[1], "the batch") if batch else 1,
     )
+
+
+def read_aiter_experts(file: TextFile, defaults: Defaults) -> list[Shape] | None:
+    """A row is a layer of experts, which is two grouped matmuls."""
+    header = find_header(file.first_lines, _AITER_SIZES)
+    if not set(header.columns).issuperset(_AITER_SIZES):
+        return None
+    shapes = []
+    for line, record in read_records(file, header):
+        with file.at(line):
+            tokens, hidden, width, experts, top_k = (parse_size(record[size], size) for size in _AITER_SIZES)
+            m, quantised = parse_size(str(tokens * top_k), "token x topk"), record["qtype"].lower()
+            out_dtype = recorded_dtype(record["dtype"] or defaults["dtype"])
+            dtype, weight_dtype = (recorded_dtype(record[column] or out_dtype) for column in ("qdtypea", "qdtypew"))
+            expert = partial(Problem, dtype=dtype, out_dtype=out_dtype, layout=defaults["layout"], groups=experts)
+            expert = partial(expert, weight_dtype=weight_dtype, token_scale=quantised.endswith("per_token"))
+            is_gated = parse_flag(record["useg1u1"] or "1", "use_g1u1")
+            shapes.append(Shape(expert(m, width * (2 if is_gated else 1), hidden), "expert_gate_up"))
+            shapes.append(Shape(expert(m, hidden, width), "expert_down"))
+    return shapes
 
 
 def read_mstuner(file: TextFile, defaults: Defaults) -> list[Shape] | None:

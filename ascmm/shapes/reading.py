@@ -28,6 +28,7 @@ MAX_IMPORT_DEPTH = 10
 READERS = (
     model_config.read,
     other_tuners.read_mstuner,
+    other_tuners.read_aiter_experts,
     plain_csv.read,
     ascend_profile.read,
     other_tuners.read_tunableop,
@@ -82,7 +83,7 @@ class Workload:
         """The list, once every file is read."""
         for key in self.defaults.unused:
             log.warning("--%s has no effect: %s", key.replace("_", "-"), why_unused(key))
-        return [replace(shape, origin=Origin()) for shape in self._shapes.values()]
+        return [replace(shape, origin=shape.origin._replace(workload="", tokens=0)) for shape in self._shapes.values()]
 
     def listings(self) -> list[Listing]:
         """Each model's own names and counts, unmerged, and then the rows that were skipped."""
@@ -90,7 +91,7 @@ class Workload:
         for source, entries in self._files:
             layers = f"#{digest({each.shape.layer for each in entries.values()})}"
             for (problem, name, origin), (shape, skipped, _) in entries.items():
-                whose = Origin(source, origin.workload or layers, origin.tokens)
+                whose = origin._replace(source=source, workload=origin.workload or layers)
                 listings[problem, name, whose] = Listing(replace(shape, origin=whose), skipped)
         return [*listings.values(), *self._unread.values()]
 
@@ -120,8 +121,11 @@ class Workload:
 
     def _read_file(self, path: Path, defaults: Defaults, importers: tuple[Path, ...] = ()) -> None:
         if os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises on a name that is too long
-            path /= "config.json"
-        elif path.name.startswith(DESCRIPTION):
+            config = path / "config.json"
+            for each in ([] if os.path.lexists(config) else ascend_profile.find_profiles(path)) or [config]:
+                self._read_file(each, defaults, importers)
+            return
+        if path.name.startswith(DESCRIPTION):
             path = path.with_name("config.json")
         if len(importers) > MAX_IMPORT_DEPTH or self._imports > MAX_IMPORTS:
             raise InputError(f"imports are over the limit of {MAX_IMPORTS:,} files or {MAX_IMPORT_DEPTH} levels")
@@ -134,7 +138,7 @@ class Workload:
                 raise error_at(path, None, "the file imports itself, in a cycle")
             read_import = partial(self._read_file, importers=(*importers, path))
             try:
-                for found in _read_by_content(file, defaults, read_import) if file.first_lines else ():
+                for found in _read_by_content(file, defaults, read_import):
                     self._queue(path, own, found)
             except InputError:
                 if self._rows == rows_before:
@@ -169,6 +173,8 @@ def _refuse_if_known(file: TextFile) -> None:
 
 
 def _read_by_content(file: TextFile, defaults: Defaults, read_file: Callable[..., None]) -> Iterable[Shape | Sweep]:
+    if not file.first_lines:
+        return ascend_profile.read_database(file) if file.is_database else []
     for read in READERS:
         if (shapes := read(file, defaults)) is not None:
             return shapes

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -18,7 +19,10 @@ MAX_TABLE_BYTES = 256 * 2**20
 MAX_LINE_CHARACTERS = 2**20
 MAX_DOCUMENT_CHARACTERS = 4 * 2**20  # YAML and JSON, which are held whole
 HEAD_CHARACTERS = 2**16
-NOT_TEXT = "the file is not UTF-8 text; save it with the encoding UTF-8 (from a spreadsheet, as CSV UTF-8)"
+SAMPLE_BYTES = 4 * 2**20  # from which the encoding is told
+ENCODINGS = ["utf_8", "gb18030", "utf_16"]  # GB18030 includes GBK
+NOT_TEXT = "the file is not text in UTF-8, GBK or UTF-16 with a BOM; save it as UTF-8 (from a spreadsheet, CSV UTF-8)"
+_FENCE = re.compile(r"^[ \t]*(```|~~~)+[ \w]*$", re.MULTILINE)  # of Markdown, pasted with the text between
 COMMENT = re.compile(r"#(?![,;\t]|N/A|[A-Z/0]+[!?])")  # not a column of row numbers, or a formula's #REF!
 YAML_LINE = re.compile(r"""\s*(---|%YAML|-(\s|$)|[\[{]|["']?\w+["']?\s*:)""")
 
@@ -30,10 +34,12 @@ class SkipRow(Exception):
 class TextFile:
     """A file whose `head` tells its format. Then read it by `text`, `json`, `lines` or `stream_lines`, once."""
 
-    def __init__(self, path: Path, stream: TextIO) -> None:
+    def __init__(self, path: Path, stream: TextIO, *, is_database: bool = False) -> None:
         self.path = path
+        self.is_database = is_database  # of SQLite. It then has no text
         self._stream = stream
-        self.head = stream.read(HEAD_CHARACTERS) + stream.readline(MAX_LINE_CHARACTERS)
+        head = stream.read(HEAD_CHARACTERS) + stream.readline(MAX_LINE_CHARACTERS)
+        self.head = _FENCE.sub("", head.removeprefix("\ufeff"))
         if "\0" in self.head:
             raise error_at(path, None, NOT_TEXT)
         numbered = enumerate(self.head.split("\n"), start=1)
@@ -60,7 +66,7 @@ class TextFile:
         text = self.head + self._stream.read(limit_characters)
         if len(text) > limit_characters:
             raise error_at(self.path, None, f"the file is over the limit of {limit_characters >> 20} MiB for its kind")
-        return text
+        return _FENCE.sub("", text)
 
     def json(self, limit_characters: int = MAX_DOCUMENT_CHARACTERS) -> dict[str, Any]:
         text = self.text(limit_characters)
@@ -95,12 +101,27 @@ class TextFile:
 @contextmanager
 def open_text(path: Path) -> Iterator[TextFile]:
     try:
-        with path.open(encoding="utf-8-sig") as stream:
-            yield TextFile(path, stream)
+        with io.BufferedReader(io.FileIO(path), SAMPLE_BYTES) as raw:
+            if (sample := raw.peek()).startswith(b"SQLite format 3\0"):
+                yield TextFile(path, io.StringIO(), is_database=True)
+            else:
+                yield TextFile(path, io.TextIOWrapper(raw, _encoding(path, sample)))
     except OSError as error:
         raise error_at(path, None, f"cannot read the file: {error.strerror}") from None
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise error_at(path, None, NOT_TEXT) from None
+
+
+def _encoding(path: Path, sample: bytes) -> str:
+    from charset_normalizer import from_bytes  # a server writes shapes, and must not need this for it
+
+    if len(sample) < path.stat().st_size or not path.is_file():
+        sample = sample.rpartition(b"\n")[0]  # so that it does not end inside a character
+    # Tables are no prose, so no match is dropped for looking messy, and the order of ENCODINGS decides.
+    matches = from_bytes(sample, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not matches:
+        raise error_at(path, None, NOT_TEXT)
+    return min((match.encoding for match in matches), key=ENCODINGS.index)
 
 
 @contextmanager

@@ -91,7 +91,7 @@ def recorded_dtype(text: str) -> str:
         raise SkipRow("an unknown dtype") from None
 
 
-def _parse_flag(text: str, what: str) -> bool:
+def parse_flag(text: str, what: str) -> bool:
     if (flag := _FLAGS.get(text.strip(QUOTES).lower())) is None:
         raise InputError(f"{what} must be true or false, not {brief(text)}")
     return flag
@@ -127,7 +127,7 @@ def _parser(field: dataclasses.Field[Any]) -> Callable[[str], Any]:
         return parse_dtype
     if choices := field.metadata.get("choices"):
         return partial(_one_of, what=field.name, choices=choices)
-    return partial(_parse_flag if field.type is bool else parse_size, what=field.name)
+    return partial(parse_flag if field.type is bool else parse_size, what=field.name)
 
 
 # The fields of a shape, which YAML keys and CSV columns share, in the order in which they are written.
@@ -137,7 +137,7 @@ CALL_FIELDS: dict[str, Callable[[str], Any]] = {"count": partial(parse_size, wha
 CALL_FIELDS |= {"live_share": partial(_parse_amount, what="live_share", limit=1)}
 FIELDS |= CALL_FIELDS | {"name": parse_name}
 # The layouts may also be given as the transposes of a row-major op(A) @ op(B), where A is x and B is the weight.
-TRANSPOSES = {key: partial(_parse_flag, what=key) for key in ("trans_a", "trans_b")}
+TRANSPOSES = {key: partial(parse_flag, what=key) for key in ("trans_a", "trans_b")}
 PARSERS: dict[str, Callable[[str], Any]] = FIELDS | TRANSPOSES
 
 # Other names of keys and columns, in lower case with no separators. Of two for one field, the earlier counts.

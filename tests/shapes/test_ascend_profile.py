@@ -1,6 +1,10 @@
+import sqlite3
+from contextlib import closing
+
 import pytest
 
-from ascmm import InputError
+from ascmm import InputError, read_shapes
+from ascmm.shapes.reading import Workload
 
 TENSORS = "Input Shapes,Input Data Types,Input Formats,Output Shapes,Output Data Types,Output Formats"
 HEADER = f"Name,Type,Duration(us),{TENSORS}\n"
@@ -123,3 +127,50 @@ def test_level_0_says_how_to_profile_again(read, text):
 def test_a_format_that_is_not_read_is_named(read, text, message):
     with pytest.raises(InputError, match=message):
         read(text)
+
+
+def write_table(path, times_us):
+    calls = [row(op, "8,64;96,64", "8,96").replace("1.5", str(us)) for op, us in times_us]
+    path.write_text(HEADER + "".join(calls))
+
+
+def write_database(path, times_us):
+    columns = "inputShapes, inputDataTypes, inputFormats, outputShapes, outputDataTypes, outputFormats"
+    texts = ['"8,64;96,64"', "FLOAT16;FLOAT16", "ND;ND", '"8,96"', "FLOAT16", "ND", *(op for op, _ in times_us)]
+    with closing(sqlite3.connect(path)) as database, database:
+        database.execute("CREATE TABLE STRING_IDS (id INTEGER PRIMARY KEY, value TEXT)")
+        database.execute(f"CREATE TABLE COMPUTE_TASK_INFO (globalTaskId, opType, {columns})")
+        database.execute("CREATE TABLE TASK (globalTaskId, startNs, endNs)")
+        database.executemany("INSERT INTO STRING_IDS VALUES (?, ?)", enumerate(texts))
+        for task, (_, us) in enumerate(times_us):
+            database.execute("INSERT INTO COMPUTE_TASK_INFO VALUES (?, ?, 0, 1, 2, 3, 4, 5)", (task, 6 + task))
+            database.execute("INSERT INTO TASK VALUES (?, 7000, ?)", (task, 7000 + 1000 * us))
+
+
+@pytest.mark.parametrize("given", ["the file", "its folder"])
+@pytest.mark.parametrize(
+    ("name", "write"), [("kernel_details.csv", write_table), ("ascend_pytorch_profiler_0.db", write_database)]
+)
+def test_a_profile_keeps_each_matmuls_median_and_its_total(tmp_path, name, write, given):
+    (folder := tmp_path / "run #1_ascend_pt/ASCEND_PROFILER_OUTPUT").mkdir(parents=True)
+    write(folder / name, [("MatMulV2", 90), ("MatMulV2", 4), ("Add", 23), ("MatMulV3", 3)])
+    workload = Workload()
+    workload.read(folder / name if given == "the file" else tmp_path)
+    [shape] = workload.finish()
+    assert (str(shape.problem), shape.count) == ("8x96x64 fp16 nk", 3)
+    origins = {shape.origin, *(each.shape.origin for each in workload.listings())}
+    assert {(each.profiled_us, each.profiled_sum_us, each.profile_total_us) for each in origins} == {(4, 97, 120)}
+    assert [path.name for path in folder.iterdir()] == [name]
+
+
+def test_a_folder_with_both_forms_counts_each_call_once(tmp_path):
+    write_table(tmp_path / "kernel_details.csv", [("MatMulV2", 1)])
+    write_database(tmp_path / "ascend_pytorch_profiler_0.db", [("MatMulV2", 1)])
+    assert [shape.count for shape in read_shapes(tmp_path)] == [1]
+
+
+def test_another_database_is_named_as_one(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "other.db")) as database:
+        database.execute("CREATE TABLE winners (id)")
+    with pytest.raises(InputError, match=r"other\.db: this database is no whole Ascend profile"):
+        read_shapes(tmp_path / "other.db")

@@ -57,5 +57,5 @@ def test_bad_input_exits_2_and_lists_nothing(cli):
 
 
 def test_importing_the_package_loads_no_yaml():
-    code = "import sys, ascmm.shapes; print(sorted({'yaml', 'click', 'numpy'} & set(sys.modules)))"
+    code = "import sys, ascmm.shapes; print(sorted({'yaml', 'click', 'numpy', 'charset_normalizer'} & {*sys.modules}))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -73,13 +73,28 @@ def test_every_way_of_saving_gives_the_same_list(listed, text):
         ("16,4096,512\n", "line 1: .* needs a header row"),
         ("m,n,k\n", "no usable shape"),
         ("", "no usable shape"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
-        (CLEAN.encode("utf-16-le"), "not UTF-8"),
+        (CLEAN.encode("utf-16-le"), "not text in UTF-8"),
+        (CLEAN.encode() + b"# caf\xe9\n", "not text in UTF-8"),
     ],
 )
 def test_bad_input_names_file_line_and_cause(read, text, message):
     with pytest.raises(InputError, match=f"input.*{message}"):
         read(text)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "gbk", "utf-16"])
+@pytest.mark.parametrize("name", ["注意力输出投影", "门", "×"])
+def test_a_name_reads_the_same_in_each_encoding(read, encoding, name):
+    text = f"name\tm\tn\tk\r\n{name}\t1\t2\t3\r\n"
+    assert read(text.encode(encoding)) == [Shape(Problem(1, 2, 3), name)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16"])
+@pytest.mark.parametrize("sample_bytes", [60, 61, 62])
+def test_the_encoding_is_told_from_the_start_of_a_long_file(read, monkeypatch, encoding, sample_bytes):
+    monkeypatch.setattr("ascmm.shapes.text_file.SAMPLE_BYTES", sample_bytes)
+    text = "m,n,k,name\n" + "1,2,3,注意力输出投影\n" * 20
+    assert read(text.encode(encoding)) == [Shape(Problem(1, 2, 3), "注意力输出投影", 20)]
 
 
 def test_a_bare_list_of_shapes_needs_no_header(listed):

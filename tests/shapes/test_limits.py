@@ -39,6 +39,16 @@ def test_too_many_rows_are_refused_before_any_is_parsed(read, top):
         read(top + "1,2,3\n" * 1_000_000)
 
 
+@pytest.mark.parametrize(
+    "entries", ["shapes:\n- {n: 1, k: 1}\n" + "- {n: 2, k: 1}\n" * 1000, f"import: {['l.csv'] * 11}"]
+)
+def test_a_list_that_expands_past_the_limit_is_refused_before_it_is_built(read, tmp_path, monkeypatch, entries):
+    (tmp_path / "l.csv").write_text("n,k\n" + "1,1\n" * 100)
+    monkeypatch.setattr("ascmm.shapes.values.Problem", None)
+    with pytest.raises(InputError, match="1,000,000 rows once expanded"):
+        read(f"m: {list(range(1, 1001))}\n{entries}")
+
+
 def test_rows_are_limited_even_where_they_merge(read, monkeypatch):
     monkeypatch.setattr(reading, "MAX_ROWS", 100)
     with pytest.raises(InputError, match="100 rows"):

@@ -69,3 +69,15 @@ def test_mstuner_keeps_groups_and_layouts(listed):
 )
 def test_aiter(listed, text, problem):
     assert listed(text) == {problem: 1}
+
+
+def test_a_row_of_aiters_experts_is_two_grouped_matmuls(listed):
+    text = "token,model_dim,inter_dim,expert,topk,dtype,q_dtype_a,q_dtype_w,q_type,use_g1u1\n"
+    text += "4,64,24,8,3,torch.bfloat16,torch.bfloat16,torch.bfloat16,QuantType.No,1\n"
+    text += "1,64,24,8,2,torch.float16,torch.int8,torch.int8,QuantType.per_Token,0\n"
+    assert list(listed(text)) == [
+        "12x48x64 bf16 nk groups=8",
+        "12x64x24 bf16 nk groups=8",
+        "2x24x64 int8>fp16 nk token_scale groups=8",
+        "2x64x24 int8>fp16 nk token_scale groups=8",
+    ]

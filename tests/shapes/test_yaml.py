@@ -13,6 +13,8 @@ CLEAN = "shapes:\n  - [128, 512, 256]   # M, N, K\n  - {m: 1, n: 64, k: 32, dtyp
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         f"# m, n, k\n---\n{CLEAN}---\n",
+        f"```yaml\n{CLEAN}```\n",
+        f"# 形状\n~~~\n{CLEAN}~~~".encode("gbk"),
         CLEAN.upper(),
         CLEAN.replace(" ", "\N{NO-BREAK SPACE}"),
         CLEAN.removeprefix("shapes:\n"),

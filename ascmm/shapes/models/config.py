@@ -95,7 +95,7 @@ class ForwardPass:
 
 
 def read(file: TextFile, defaults: Defaults) -> list[Sweep] | None:
-    if not (file.head.lstrip().startswith(("{", "//", "/*", "```")) and _CONFIG_KEY.search(file.head)):
+    if not (file.head.lstrip().startswith(("{", "//", "/*")) and _CONFIG_KEY.search(file.head)):
         return None
     config, engine = file.json(), defaults["engine"]
     with located(file.path):
