@@ -9,7 +9,7 @@ from ascmm.dtypes import DTYPES
 from ascmm.errors import InputError
 from ascmm.experts import busy_experts
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target
-from ascmm.schemes import LAYOUTS, Scheme, find_scheme
+from ascmm.schemes import EPILOGUES, LAYOUTS, Scheme, find_scheme
 
 X_LAYOUTS = ("mk", "km")
 # These are in every problem's name, and have a column each in a database. The others show only where they are set.
@@ -65,6 +65,9 @@ class Problem:
     token_scale: bool = _option(False, "An int8 x has a scale for each row.")
     groups: int = _option(1, "Experts, each with its own weight, that share the M rows.")
     batch: int = _option(1, "So many separate products, as in torch.bmm.")
+    epilogue: str = _option(
+        "none", "swiglu_quant: SwiGLU of N's two halves, as int8 with a scale for each row.", EPILOGUES
+    )
     operation: ClassVar[str] = "matmul"
 
     def __post_init__(self) -> None:
@@ -74,6 +77,8 @@ class Problem:
             object.__setattr__(self, "weight_dtype", _same_as(self.dtype))
         if not self.out_dtype:
             object.__setattr__(self, "out_dtype", next(iter(self.scheme.outputs), self.dtype))
+        if self.epilogue != "none" and self.scheme.is_fused:  # its x always has one, whether or not that is said
+            object.__setattr__(self, "token_scale", True)
 
     def __str__(self) -> str:
         dtypes = self.dtype if self.out_dtype == self.dtype else f"{self.dtype}>{self.out_dtype}"
@@ -96,7 +101,11 @@ class Problem:
 
     @property
     def scheme(self) -> Scheme:
-        return find_scheme(self.dtype, self.weight_dtype, self.out_dtype)
+        return find_scheme(self.dtype, self.weight_dtype, self.out_dtype, self.epilogue)
+
+    @property
+    def out_columns(self) -> int:
+        return self.n // 2 if self.scheme.is_fused else self.n
 
     @property
     def is_stack(self) -> bool:
@@ -149,9 +158,8 @@ class Problem:
     def least_traffic_bytes(self) -> int:
         """Each operand read once and the output written once. Of the experts, those that get rows."""
         weight_bytes = busy_experts(self.m, self.groups) * self.n * self.k * DTYPES[self.weight_dtype].bits // 8
-        return self.batch * (
-            self.m * (self.k * self.element_bytes + self.n * DTYPE_BYTES[self.out_dtype]) + weight_bytes
-        )
+        row_bytes = self.k * self.element_bytes + self.out_columns * DTYPE_BYTES[self.out_dtype]
+        return self.batch * (self.m * row_bytes + weight_bytes)
 
 
 SIZE_FIELDS = tuple(each.name for each in fields(Problem) if each.type is int)

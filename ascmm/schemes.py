@@ -9,6 +9,7 @@ from functools import cache
 LAYOUTS = ("nk", "kn", "nz", "kn_nz")
 STACK_LAYOUTS = ("nk", "kn", "kn_nz")
 SCALES = ("fp32", "bf16", "fp16", "uint64")  # uint64 is packed: an fp32's bits in the low half
+EPILOGUES = ("none", "swiglu_quant")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Scheme:
     expert_layouts: tuple[str, ...] = ()  # with none, there is no grouped matmul
     batch_layouts: tuple[str, ...] = ()
     vendor: VendorOp | None = None
+    epilogue: str = "none"
 
     @property
     def is_exact(self) -> bool:
@@ -47,10 +49,20 @@ class Scheme:
         """Whether the weight must be widened to x's type before the cube can multiply it."""
         return self.weight != self.x
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether it goes on to `silu(first half of N) * second half`, and quantises each row of that to int8."""
+        return self.epilogue == "swiglu_quant"
+
 
 def _floating(dtype: str, outputs: tuple[str, ...]) -> Scheme:
     stacks = {"expert_layouts": STACK_LAYOUTS, "batch_layouts": STACK_LAYOUTS}
     return Scheme(dtype, dtype, dtype, "fp32", outputs, dtype, (), LAYOUTS, **stacks, vendor=VendorOp((dtype,)))
+
+
+def _fused(plain: Scheme, vendor: VendorOp | None) -> Scheme:
+    name, epilogue = f"{plain.name} with SwiGLU", "swiglu_quant"
+    return replace(plain, name=name, outputs=("int8",), layouts=STACK_LAYOUTS, vendor=vendor, epilogue=epilogue)
 
 
 _HALVES = "fp16", "bf16"
@@ -60,6 +72,9 @@ _INT8 = Scheme(
     vendor=VendorOp(("int32", *_HALVES), longest_axis=65535, expert_nz_multiples=(16, 32)),
 )  # fmt: skip
 _W8A8 = replace(_INT8, name="W8A8", outputs=_HALVES, scales=SCALES)
+# torch_npu's W4A8 op wants a scale for each 256 of K, and a term that is computed from the weight in advance
+# (aclnnQuantMatmulV5.md). Our calls have neither, so the fallback unpacks the weight for the int8 op.
+_W4A8 = replace(_W8A8, name="W4A8", weight="int4", layouts=STACK_LAYOUTS, vendor=None)
 SCHEMES = (
     _floating("fp16", ("fp16", "fp32")),
     _floating("bf16", ("bf16", "fp32")),
@@ -71,23 +86,23 @@ SCHEMES = (
     ),
     _INT8,
     _W8A8,
-    # torch_npu's W4A8 op wants a scale for each 256 of K, and a term that is computed from the weight in advance
-    # (aclnnQuantMatmulV5.md). Our calls have neither, so the fallback unpacks the weight for the int8 op.
-    replace(_W8A8, name="W4A8", weight="int4", layouts=("nk", "kn"), expert_layouts=(), vendor=None),
+    _W4A8,
+    _fused(_W8A8, vendor=None),
+    _fused(_W4A8, vendor=None),
 )  # fmt: skip
 X_DTYPES = tuple(dict.fromkeys(scheme.x for scheme in SCHEMES))
 
 
 @cache
-def schemes_of(x: str, weight: str) -> tuple[Scheme, ...]:
-    return tuple(scheme for scheme in SCHEMES if (scheme.x, scheme.weight) == (x, weight))
+def schemes_of(x: str, weight: str, epilogue: str = "none") -> tuple[Scheme, ...]:
+    return tuple(scheme for scheme in SCHEMES if (scheme.x, scheme.weight, scheme.epilogue) == (x, weight, epilogue))
 
 
 @cache
-def find_scheme(x: str, weight: str, output: str = "") -> Scheme:
+def find_scheme(x: str, weight: str, output: str = "", epilogue: str = "none") -> Scheme:
     """The scheme of these types; without `output`, the first that has the others.
 
     Files may list any types. Those that no row has get a scheme with no name, which allows nothing.
     """
-    fitting = (scheme for scheme in schemes_of(x, weight) if output in ("", *scheme.outputs))
+    fitting = (scheme for scheme in schemes_of(x, weight, epilogue) if output in ("", *scheme.outputs))
     return next(fitting, Scheme("", x, weight, sums="", outputs=(), layouts=()))

@@ -18,10 +18,11 @@ LOW_HALF = 2**32 - 1
 VENDOR_BITS = 0x3FF << 37  # npu_trans_quant_param sets bit 46, and keeps an offset for int8 outputs in the 9 below
 LARGEST_NUMBER = 2 * 10**8  # a larger integer may have the bits of a packed scale
 
+_PLAIN = [scheme for scheme in SCHEMES if not scheme.is_fused]
 SCHEMES_OF_OP = {
     "linear": [scheme for scheme in SCHEMES if not scheme.is_exact],
-    "quant_linear": [scheme for scheme in SCHEMES if scheme.is_exact],
-    "grouped_linear": [scheme for scheme in SCHEMES if scheme.expert_layouts or not scheme.widens],
+    "quant_linear": [scheme for scheme in _PLAIN if scheme.is_exact],
+    "grouped_linear": [scheme for scheme in _PLAIN if scheme.expert_layouts or not scheme.widens],
     "bmm": [scheme for scheme in SCHEMES if scheme.batch_layouts],
 }
 # By the op, the type of x, the weight's own type if it has one, and whether there is a scale.

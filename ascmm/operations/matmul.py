@@ -14,7 +14,7 @@ from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target, chip
 from ascmm.operations import matmul_baselines
 from ascmm.operations.base import Operation, TensorSpec
 from ascmm.records import X_LAYOUTS, Problem
-from ascmm.schemes import LAYOUTS, X_DTYPES, schemes_of
+from ascmm.schemes import EPILOGUES, LAYOUTS, X_DTYPES, schemes_of
 
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
 
@@ -32,18 +32,17 @@ class Matmul(Operation[Problem]):
         m, n, k = problem.m, problem.n, problem.k
         batch = (problem.batch,) if problem.batch > 1 else ()
         stack = (problem.groups,) if problem.groups > 1 else batch
-        optional = {
+        wanted = {
+            TensorSpec("x", (*batch, k, m) if problem.x_layout == "km" else (*batch, m, k), problem.dtype): True,
+            TensorSpec("weight", (*stack, *_weight_shape(problem)), problem.dtype): True,
             TensorSpec("bias", (*stack, n), problem.bias_dtype): problem.bias,
             TensorSpec("scale", (*stack, n), problem.scale_dtype): problem.scaled,
             TensorSpec("token_scale", (m,), "fp32"): problem.token_scale,
             TensorSpec("counts", stack, "int64", "index"): problem.groups > 1,
+            TensorSpec("y", (*batch, m, problem.out_columns), problem.out_dtype, "output"): True,
+            TensorSpec("y_scale", (m,), "fp32", "output"): problem.scheme.is_fused,
         }
-        return [
-            TensorSpec("x", (*batch, k, m) if problem.x_layout == "km" else (*batch, m, k), problem.dtype),
-            TensorSpec("weight", (*stack, *_weight_shape(problem)), problem.dtype),
-            *(spec for spec, is_there in optional.items() if is_there),
-            TensorSpec("y", (*batch, m, n), problem.out_dtype, "output"),
-        ]
+        return [spec for spec, is_there in wanted.items() if is_there]
 
     def why_untunable(self, problem: Problem) -> str | None:
         return next((reason for holds, reason in _rules(problem) if not holds), None)
@@ -94,20 +93,25 @@ def _stored_axes(problem: Problem) -> tuple[int, int]:
 
 def _weight_shape(problem: Problem) -> tuple[int, ...]:
     """Of one weight. int4 is stored as bytes, which pair values along the last axis."""
-    lines, length = _stored_axes(problem)
+    lines, values = _stored_axes(problem)
+    length = ceil_div(values * DTYPES[problem.weight_dtype].bits, DTYPES[problem.dtype].bits)
     if problem.layout in ("nz", "kn_nz"):
         group = BLOCK_BYTES // problem.element_bytes
         return ceil_div(length, group), round_up(lines, FRACTAL_ROWS), group
-    return lines, ceil_div(length * DTYPES[problem.weight_dtype].bits, DTYPES[problem.dtype].bits)
+    return lines, length
 
 
 def _rules(problem: Problem) -> Iterator[tuple[bool, str]]:
     """Each rule may take those before it for granted."""
     dtype, scheme, sizes = problem.dtype, problem.scheme, (problem.m, problem.n, problem.k)
     yield dtype in X_DTYPES, f"{dtype} is not supported; use one of {', '.join(X_DTYPES)}"
-    outputs = [output for each in schemes_of(dtype, problem.weight_dtype) for output in each.outputs]
-    yield bool(outputs), f"{problem.weight_dtype} weights with {dtype} x are not supported"
-    operands = f"{problem.weight_dtype} weights" if scheme.widens else f"{dtype} inputs"
+    weight, epilogue = problem.weight_dtype, problem.epilogue
+    yield bool(schemes_of(dtype, weight)), f"{weight} weights with {dtype} x are not supported"
+    yield epilogue in EPILOGUES, f"unknown epilogue {epilogue!r}; use {' or '.join(EPILOGUES)}"
+    outputs = [output for each in schemes_of(dtype, weight, epilogue) for output in each.outputs]
+    yield bool(outputs), f"the epilogue {epilogue} needs an int8 x, not {dtype}"
+    operands = f"{weight} weights" if scheme.widens else f"{dtype} inputs"
+    operands += f" with {epilogue}" * (epilogue != "none")
     yield problem.out_dtype in outputs, f"{operands} give {' or '.join(outputs)}, not {problem.out_dtype}"
     yield problem.layout in LAYOUTS, f"unknown weight layout {problem.layout!r}; use one of {', '.join(LAYOUTS)}"
     yield problem.x_layout in X_LAYOUTS, f"unknown x_layout {problem.x_layout!r}; use {' or '.join(X_LAYOUTS)}"
@@ -116,6 +120,9 @@ def _rules(problem: Problem) -> Iterator[tuple[bool, str]]:
     yield 1 <= problem.groups <= MOST_GROUPS, f"groups is from 1 to {MOST_GROUPS:,}"
     yield problem.batch >= 1, "batch must be positive"
     yield problem.scaled or not problem.token_scale, "a token scale needs int8 inputs, and fp16 or bf16 output"
+    if scheme.is_fused:
+        yield problem.n % 2 == 0, f"with {epilogue}, N counts the gate and the up columns together, so it is even"
+        yield problem.x_layout == "mk" and not problem.bias, f"with {epilogue}, there is a plain x and no bias"
 
     kind, layouts = "matmul", scheme.layouts
     if problem.groups > 1:

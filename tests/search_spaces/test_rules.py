@@ -14,12 +14,13 @@ from ascmm.search_spaces.legality import why_unsupported, why_untunable
 
 TARGET = make_target()
 SIZES = st.integers(1, 300) | st.integers(1, 40000)
+PLAIN_SCHEMES = [each for each in SCHEMES if not each.widens and not each.is_fused]
 PROBLEMS = st.builds(
     lambda m, n, k, types, bias, layout: Problem(m, n, k, *types, bias, layout),
     SIZES,
     SIZES,
     SIZES,
-    st.sampled_from([(each.x, out) for each in SCHEMES if not each.widens for out in each.outputs]),
+    st.sampled_from([(each.x, out) for each in PLAIN_SCHEMES for out in each.outputs]),
     st.booleans(),
     st.sampled_from(LAYOUTS),
 )

@@ -16,10 +16,10 @@ def test_the_list_goes_to_stdout_and_skipped_rows_to_stderr(cli, tmp_path):
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = cli("shapes", "a.yaml", "b.csv", "--m", "1,16", "--dtype", "bfloat16", env=ascii_only)
     assert done.stdout.splitlines() == [
-        "m,n,k,dtype,out_dtype,bias,layout,x_layout,weight_dtype,token_scale,groups,batch,count,live_share,name",
-        "1,64,32,bf16,bf16,false,nk,mk,bf16,false,1,1,1,1.0,门",
-        "16,64,32,bf16,bf16,false,nk,mk,bf16,false,1,1,2,1.0,门",
-        "16,64,32,fp8,fp8,false,nk,mk,fp8,false,1,8,1,1.0,",
+        "m,n,k,dtype,out_dtype,bias,layout,x_layout,weight_dtype,token_scale,groups,batch,epilogue,count,live_share,name",
+        "1,64,32,bf16,bf16,false,nk,mk,bf16,false,1,1,none,1,1.0,门",
+        "16,64,32,bf16,bf16,false,nk,mk,bf16,false,1,1,none,2,1.0,门",
+        "16,64,32,fp8,fp8,false,nk,mk,fp8,false,1,8,none,1,1.0,",
     ]
     assert (done.returncode, done.stderr) == (0, "b.csv: skipped 1 row (on line 4): commented out with #\n")
 
