@@ -15,7 +15,10 @@ from tests import standin
 
 HERE = Path(__file__).parent
 CANN_VERSION = "9.1.0"  # the first whose format cast is an aclnn operator on the 910B
-LIBRARIES = "acl_op_compiler acl_tdt_channel ascend_hal ge_runner graph hccl nnopbase opapi"
+LIBRARIES = (  # those of torch_npu, and those of vllm-ascend
+    "acl_op_compiler acl_tdt_channel ascend_hal ge_runner graph hccl nnopbase opapi "
+    "ascend_dump ascendalog c_sec error_manager ge_common_base mmpa platform profapi register unified_dlog"
+)
 MSPROF_SCRIPT = "tools/profiler/profiler_tool/analysis/msprof/msprof.py"
 
 

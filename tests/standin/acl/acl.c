@@ -133,15 +133,53 @@ SUCCEED(aclrtDestroyStream) SUCCEED(aclrtDestroyStreamForce) SUCCEED(aclrtSetStr
 SUCCEED(aclrtSetDeviceSatMode) SUCCEED(aclrtSetStreamOverflowSwitch) SUCCEED(aclrtSetOpWaitTimeout)
 SUCCEED(aclrtGetLastError) SUCCEED(aclrtPeekAtLastError) SUCCEED(aclrtSetStreamAttribute) SUCCEED(HcclSetConfig)
 
-/* The wheel links to these, and no test needs them: older operators, dumps, and memory shared between processes. */
-REFUSE(aclCreateDataBuffer) REFUSE(aclDestroyDataBuffer) REFUSE(aclCreateTensorDesc) REFUSE(aclDestroyTensorDesc)
+/* The older way to call an operator. torch_npu 2.10 casts a format so, by the operator Identity. */
+Tensor *aclCreateTensorDesc(int dtype, int axes, const word *shape, int format) {
+    word strides[MOST_AXES];
+    for (word axis = axes, stride = 1; axis--; stride *= shape[axis]) strides[axis] = stride;
+    return aclCreateTensor(shape, axes, dtype, strides, 0, format, shape, axes, 0);
+}
+int32_t aclSetTensorFormat(Tensor *tensor, int format) { tensor->format = format; return 0; }
+int32_t aclSetTensorShape(Tensor *tensor, int axes, const word *stored) {
+    memcpy(tensor->stored, stored, (tensor->stored_axes = axes) * sizeof(word));
+    return 0;
+}
+void *aclCreateDataBuffer(void *data) { return data; }
+static Tensor *copy_at(const Tensor *tensor, word data) {
+    Tensor *copy = memcpy(malloc(sizeof *copy), tensor, sizeof *copy);
+    copy->data = data;
+    return copy;
+}
+int32_t aclopCompileAndExecute(const char *name, int input_count, Tensor **inputs, word *input_data, int output_count,
+                               Tensor **outputs, word *output_data, word attributes, int engine, int flag, word path,
+                               word stream) {
+    if (strcmp(name, "Identity")) return 207000;
+    Tensor *source = copy_at(*inputs, *input_data), *target = copy_at(*outputs, *output_data);
+    return put_off((Work){"identity", {WORD source, WORD target, stream}});
+}
+DESTROY(aclDestroyTensorDesc) SUCCEED(aclDestroyDataBuffer) SUCCEED(aclSetTensorDescName) SUCCEED(aclSetTensorPlaceMent)
+SUCCEED(aclopCreateAttr) SUCCEED(aclopDestroyAttr) SUCCEED(aclopSetAttrBool) SUCCEED(aclopSetAttrString)
+
+/* vllm-ascend's C++ extension registers its own kernels when it is loaded. None of them is launched. */
+SUCCEED(CheckLogLevel) SUCCEED(DlogRecord) SUCCEED(MsprofStr2Id) SUCCEED(mmGetTid) SUCCEED(strcpy_s)
+SUCCEED(rtFunctionGetMetaInfo) SUCCEED(rtFunctionGetMetaInfoSize) SUCCEED(aclrtRegStreamStateCallback)
+SUCCEED(aclrtBinaryLoadFromData) SUCCEED(aclrtBinaryUnLoad)
+REFUSE(aclrtBinaryGetFunctionByEntry) REFUSE(aclrtCreateContext) REFUSE(aclrtCtxGetCurrentDefaultStream)
+REFUSE(aclrtGetDeviceInfo) REFUSE(aclrtGetHardwareSyncAddr) REFUSE(aclrtLaunchHostFunc) REFUSE(aclrtMemcpyBatchAsync)
+REFUSE(aclrtLaunchKernelWithHostArgs) REFUSE(aclrtMemGetAllocationGranularity)
+REFUSE(_ZN2fe13PlatFormInfos13GetLocalMemBwERKNS_12LocalMemTypeERm) REFUSE(_ZNK2fe13PlatFormInfos10GetCoreNumEv)
+REFUSE(_ZN2fe13PlatFormInfos15GetLocalMemSizeERKNS_12LocalMemTypeERm) REFUSE(_ZN2fe19PlatformInfoManager8InstanceEv)
+REFUSE(_ZN2fe13PlatFormInfos20SetCoreNumByCoreTypeERKSs)
+REFUSE(_ZN2fe13PlatFormInfos22GetPlatformResWithLockERKSsS2_RSs)
+REFUSE(_ZN2fe19PlatformInfoManager24InitRuntimePlatformInfosERKSs)
+REFUSE(_ZN2fe19PlatformInfoManager31GetRuntimePlatformInfosByDeviceERKjRNS_13PlatFormInfosEb)
+
+/* The wheels link to these, and no test needs them: older operators, dumps, and memory shared between processes. */
 REFUSE(aclGetTensorDescDimV2) REFUSE(aclGetTensorDescFormat) REFUSE(aclGetTensorDescNumDims)
-REFUSE(aclGetTensorDescType) REFUSE(aclSetTensorDescName) REFUSE(aclSetTensorFormat) REFUSE(aclSetTensorPlaceMent)
-REFUSE(aclSetTensorShape) REFUSE(aclopCompileAndExecute) REFUSE(aclopCreateAttr) REFUSE(aclopDestroyAttr)
-REFUSE(aclopSetAttrBool) REFUSE(aclopSetAttrDataType) REFUSE(aclopSetAttrFloat) REFUSE(aclopSetAttrInt)
-REFUSE(aclopSetAttrListBool) REFUSE(aclopSetAttrListFloat) REFUSE(aclopSetAttrListInt) REFUSE(aclopSetAttrString)
+REFUSE(aclGetTensorDescType) REFUSE(aclopSetAttrDataType) REFUSE(aclopSetAttrFloat) REFUSE(aclopSetAttrInt)
+REFUSE(aclopSetAttrListBool) REFUSE(aclopSetAttrListFloat) REFUSE(aclopSetAttrListInt)
 REFUSE(aclopSetAttrListListInt) REFUSE(aclmdlInitDump) REFUSE(aclmdlSetDump) REFUSE(aclmdlFinalizeDump)
-REFUSE(aclrtBinaryGetFunction) REFUSE(aclrtBinaryLoadFromData) REFUSE(aclrtGetFunctionAddr) REFUSE(aclrtProcessReport)
+REFUSE(aclrtBinaryGetFunction) REFUSE(aclrtGetFunctionAddr) REFUSE(aclrtProcessReport)
 REFUSE(aclrtDeviceCanAccessPeer) REFUSE(aclrtDeviceEnablePeerAccess) REFUSE(aclrtDeviceGetBareTgid)
 REFUSE(aclrtMallocPhysical) REFUSE(aclrtFreePhysical) REFUSE(aclrtMapMem) REFUSE(aclrtUnmapMem)
 REFUSE(aclrtReserveMemAddress) REFUSE(aclrtReleaseMemAddress) REFUSE(aclrtMemExportToShareableHandle)

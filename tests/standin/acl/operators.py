@@ -54,8 +54,13 @@ class Descriptor(ctypes.Structure):
         shape, strides, memory = self.shape[: self.axes], self.strides[: self.axes], self.memory()
         if self.format != FRACTAL_NZ:
             return memory.as_strided(shape, strides, self.offset)
-        padded = memory.movedim(-4, -2).flatten(-4, -3).flatten(-2)  # from [..., columns / c0, rows / 16, 16, c0]
+        padded = unblocked(memory)
         return (padded.mT if strides[-2] < strides[-1] else padded)[..., : shape[-2], : shape[-1]]
+
+
+def unblocked(blocks):
+    """The padded matrix that FRACTAL_NZ stores as [..., columns / c0, rows / 16, 16, c0]."""
+    return blocks.movedim(-4, -2).flatten(-4, -3).flatten(-2)
 
 
 def bind(name, words):
@@ -66,7 +71,7 @@ def bind(name, words):
     described = {each.name: getattr(value, "__self__", None) for each, value in zip(parameters, arguments, strict=True)}
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         _check(name, described)
-    return partial(_run, name, operator, arguments), words[len(readers) :]
+    return partial(run, name, operator, arguments), words[len(readers) :]
 
 
 def _check(name, described):
@@ -82,7 +87,7 @@ def _check(name, described):
     return rules.check_quant_matmul(x, weight, is_nz)
 
 
-def _run(name, operator, arguments):
+def run(name, operator, arguments):
     output = operator(*(each() if callable(each) else each for each in arguments))
     if output is None:
         board.run_operator(name.removeprefix("aclnn"))
@@ -219,6 +224,10 @@ def aclnnLeScalar(a, b: scalar, out):
 
 def aclnnEqTensor(a, b, out):
     out.copy_(a == b)
+
+
+def aclnnSWhere(condition, a, b, out):
+    out.copy_(torch.where(condition, a, b))
 
 
 def aclnnAll(x, _axes, _keep, out):

@@ -5,6 +5,7 @@ import ctypes
 import inspect
 import threading
 from ctypes import c_float, c_int32, c_uint64
+from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -27,6 +28,9 @@ _working = threading.RLock()
 _handles = count(0x7F34_0000_0000, 64)
 _executors = {}  # an operator with its arguments, between the two halves of its call
 _graphs = {}  # the tasks of each; while it is captured, they are in board.captures too
+_groups = {}  # by handle
+_group_starts = {}  # where in its graph the group begins that a stream is capturing
+_waiting = []  # graphs that were replayed, and have not run yet
 _event_times_us = {}
 _profile_folder = None
 
@@ -35,14 +39,27 @@ class Work(ctypes.Structure):
     _fields_ = [("name", ctypes.c_char_p), ("words", c_uint64 * 8)]
 
 
+@dataclass
+class TaskGroup:
+    """Tasks of a graph that are replaced before each replay."""
+
+    tasks: list
+    is_updated: bool = False
+
+    def __call__(self):
+        self.is_updated = False
+        for task in self.tasks:
+            task()
+
+
 def answer(name, device, address):
     board.thread.device = None if device < 0 else device
     if not name.endswith("GetWorkspaceSize"):  # that half of an operator's call does not reach the device
-        _finish_backlog()
+        finish_backlog()
     return _call(name, list((c_uint64 * MOST_WORDS).from_address(address))) or 0
 
 
-def _finish_backlog():
+def finish_backlog():
     # This runs inside any of torch's calls, whose modes are not meant for the device's own arithmetic.
     with _working, torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         while _library.take_work(ctypes.byref(work := Work())):
@@ -169,9 +186,46 @@ def aclmdlRICaptureEnd(stream, graph):
     _word(graph).value = _graph_of(board.captures.pop(stream))
 
 
+def aclmdlRICaptureTaskGrpBegin(stream):
+    _group_starts[stream] = len(board.captures[stream])
+
+
+def aclmdlRICaptureTaskGrpEnd(stream, handle):
+    tasks, start = board.captures[stream], _group_starts.pop(stream)
+    _groups[_new_handle(handle)] = group = TaskGroup(tasks[start:])
+    tasks[start:] = [group]
+
+
+def aclmdlRICaptureTaskUpdateBegin(stream, handle):
+    group = _groups[handle]
+    board.captures[stream] = group.tasks = []
+    group.is_updated = True
+
+
+def aclmdlRICaptureTaskUpdateEnd(stream):
+    del board.captures[stream]
+    _replay_what_is_ready()
+
+
 def aclmdlRIExecuteAsync(graph):
-    for task in _graphs[graph]:
-        task()
+    _waiting.append(_graphs[graph])
+    _replay_what_is_ready()
+
+
+def _replay_what_is_ready():
+    """vllm-ascend replays a graph first, and updates its task groups next. Events hold the device back until then."""
+    while _waiting and all(task.is_updated for task in _waiting[0] if isinstance(task, TaskGroup)):
+        board.record("replay")
+        for task in _waiting.pop(0):
+            task()
+
+
+def captured_tasks():
+    return [task for tasks in _graphs.values() for task in tasks]
+
+
+def identity(source, target, stream):
+    board.submit(stream, operators.bind("aclnnNpuFormatCast", [source, target])[0])
 
 
 def aclprofInit(folder, length):
