@@ -51,7 +51,9 @@ def check(tensors: Tensors, options: Options) -> torch.dtype:
         check_beside(x, name, tensor, shape[:-1] if name in ("bias", "scale") else None)
     if is_grouped and ((counts := tensors["counts"]).dtype is not torch.int64 or counts.shape != shape[:1]):
         raise InputError(f"counts is int64 of [{shape[0]}], one per expert, not {counts.dtype} of {list(counts.shape)}")
-    if "bias" in tensors and tensors["bias"].dtype is not torch_dtype(scheme.bias):
+    # torch_npu's grouped op wants the bias of 16-bit experts in fp32, so servers pass it so.
+    bias_dtypes = torch_dtype(scheme.bias), torch_dtype(scheme.sums if is_grouped else scheme.bias)
+    if "bias" in tensors and tensors["bias"].dtype not in bias_dtypes:
         raise InputError(f"bias is {scheme.bias} with x of {scheme.x}, not {tensors['bias'].dtype}")
     _check_scales(x, tensors.get("scale"), tensors.get("token_scale"))
     return output_dtype(tensors, options)

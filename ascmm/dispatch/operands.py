@@ -233,6 +233,8 @@ def reading_of(problem: Problem, tensors: Tensors, options: Options) -> Reading:
     conversions = {name: COPY for name, each in tensors.items() if not (each.is_contiguous() or is_in_place.get(name))}
     # One expert is a plain matmul, which may as well compute the unspecified rows.
     arguments = {"cumulative": 1} if options.cumulative and problem.groups > 1 else {}
+    if problem.bias and tensors["bias"].dtype is not (bias_dtype := torch_dtype(problem.scheme.bias)):
+        conversions["bias"] = Conversion(lambda bias: bias.contiguous().to(bias_dtype))
     if problem.token_scale and tensors["token_scale"].dtype is not torch.float32:
         conversions["token_scale"] = TO_FP32
     if problem.scaled:

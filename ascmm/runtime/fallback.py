@@ -166,8 +166,8 @@ def _by_vendor(inputs: MatmulInputs, out_dtype: torch.dtype) -> Tensor:
 def _as_taken(inputs: MatmulInputs, out_dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
     """The bias and the scale, in the types that torch_npu's manual lists for the 910B."""
     x, bias, scale, is_grouped = inputs.x, inputs.bias, inputs.scale, inputs.counts is not None
-    if is_grouped and bias is not None and bias.dtype is torch.bfloat16:
-        bias = bias.float()
+    if is_grouped and bias is not None and x.is_floating_point():
+        bias = bias.float() if x.dtype is torch.bfloat16 else bias.to(x.dtype)
     if scale is None:  # npu_quant_matmul asks for one even for int32 sums
         needs_one = not x.is_floating_point() and not is_grouped
         return bias, torch.ones(1, dtype=torch.float32, device=x.device) if needs_one else None
