@@ -2,7 +2,7 @@
 
     python -m tests.standin.acl --idle python benchmarks/vllm_host_cost.py
 
-It needs the wheels of tests/stack. Device work costs nothing, as in linear_host_cost.py. Each op is timed without its
+It needs torch_npu's wheel. Device work costs nothing, as in linear_host_cost.py. Each op is timed without its
 hook, then with it: where the vendor wins, and where our kernel runs. The best of 200 rounds counts.
 """
 
@@ -14,11 +14,10 @@ from pathlib import Path
 
 import torch
 import torch_npu
-import vllm_ascend.ops  # noqa: F401
 
 import ascmm
 from ascmm.records import VENDOR, Problem
-from ascmm.servers import hooks, vllm_worker
+from ascmm.servers import hooks
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
@@ -41,7 +40,7 @@ def empty(*shape, dtype=torch.float16):
 
 def call_of(kind, m):
     if kind == "linear":
-        return partial(torch.ops.vllm.unquantized_gemm, empty(m, K), empty(N, K))
+        return partial(torch.nn.functional.linear, empty(m, K), empty(N, K))
     if kind == "W8A8":
         weight = torch_npu.npu_format_cast(empty(K, N, dtype=torch.int8), torch_npu.Format.FRACTAL_NZ)
         tensors = empty(m, K, dtype=torch.int8), weight, empty(N, dtype=torch.int64)
@@ -71,8 +70,9 @@ def main():
     for kind in FIELDS:
         ascmm.reset_stats()
         times_us = [time_us(call_of(kind, VENDOR_WINS))]
-        with vllm_worker.serving_linear(table) if kind == "linear" else hooks.serving(kind, table):
-            times_us += [time_us(call_of(kind, m)) for m in (VENDOR_WINS, SERVED)]
+        (hooked := hooks.Hooks(table)).install()
+        times_us += [time_us(call_of(kind, m)) for m in (VENDOR_WINS, SERVED)]
+        hooked.remove(*hooked.kinds)
         assert ascmm.stats().exact == ascmm.stats().fallbacks["vendor wins"] == ROUNDS * CALLS
         print(f"{kind:10}" + "".join(f"{each:9.1f} us" for each in times_us))
 

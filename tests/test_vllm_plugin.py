@@ -6,9 +6,9 @@ from importlib import metadata
 
 import pytest
 
-from ascmm.servers.vllm import register
+from ascmm.servers.vllm import describe_server, register
 
-KNOWN = {"vllm": "0.23.0+empty", "vllm-ascend": "0.23.0rc1"}
+INSTALLED = {"vllm": "0.35.0", "vllm-ascend": "0.35.0rc1"}
 
 
 def test_without_a_table_it_says_nothing_and_loads_nothing():
@@ -21,10 +21,8 @@ def test_without_a_table_it_says_nothing_and_loads_nothing():
     ("versions", "invariant", "reason"),
     [
         ({"vllm": "0.23.0"}, "0", "vllm-ascend is not installed"),
-        (KNOWN | {"vllm-ascend": "0.24.0"}, "", "knows vllm-ascend 0.23, and this is 0.24.0"),
-        (KNOWN | {"vllm": "0.230.1"}, "0", "this is 0.230.1"),
-        (KNOWN, "1", "VLLM_BATCH_INVARIANT"),
-        (KNOWN, "0", "vllm.v1"),  # a broken install
+        (INSTALLED, "1", "VLLM_BATCH_INVARIANT"),
+        (INSTALLED, "0", "vllm"),  # a broken install
     ],
 )
 def test_it_stands_down_in_one_line(versions, invariant, reason, monkeypatch, caplog):
@@ -42,3 +40,9 @@ def test_it_stands_down_in_one_line(versions, invariant, reason, monkeypatch, ca
 
     [line] = caplog.messages
     assert line.startswith("ascmm is off: ") and reason in line
+
+
+def test_a_host_without_a_server_has_no_hooks_to_describe(monkeypatch):
+    monkeypatch.setattr("ascmm.servers.vllm.PACKAGES", ("numpy", "no-such-server"))
+
+    assert describe_server() == ({"numpy": metadata.version("numpy"), "no-such-server": None}, {})

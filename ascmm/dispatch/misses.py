@@ -105,3 +105,9 @@ def is_logging() -> bool:
 def note(problem: Problem) -> None:
     if current := _log:
         current.note(problem)
+
+
+def flush() -> None:
+    """Write all the counts now. A server may be killed at any time."""
+    if current := _log:
+        current.flush()

@@ -25,15 +25,16 @@ def warm_up(table: TableLike = None, *, m: Sizes = (), device: Device = None, mo
     `model` if that has one, and else one that is made for it. Returns how many shapes will run one of our kernels in a
     captured graph.
     """
-    found = find(table)
-    return len(served_problems(found, m, device, model)) if found else 0
-
-
-def served_problems(table: Table, m: Sizes, device: Device, model: nn.Module | None) -> set[Problem]:
-    """`warm_up`, which names the problems."""
-    place = torch.empty(0, device=device or ("npu" if hasattr(torch, "npu") else "cpu")).device
-    winners = [each for each in table.winners if each.target.cores == table.cores]
+    if not (found := find(table)):
+        return 0
+    winners = [each for each in found.winners if each.target.cores == found.cores]
     tuned, sizes = [each.problem for each in winners if isinstance(each.problem, Problem)], as_sizes(m, "m")
+    return len(warm(found, {*tuned, *(replace(problem, m=size) for problem in tuned for size in sizes)}, device, model))
+
+
+def warm(table: Table, problems: set[Problem], device: Device, model: nn.Module | None) -> set[Problem]:
+    """`warm_up` for these problems. Returns those that will run one of our kernels in a graph."""
+    place = torch.empty(0, device=device or ("npu" if hasattr(torch, "npu") else "cpu")).device
     matrices = [each.data for each in (model.parameters() if model else ()) if each.dim() > 1 and each.device == place]
     weights = {(view.shape, view.dtype, layout_of(view)): view for each in matrices for view in (each, each.mT)}
 
@@ -42,7 +43,6 @@ def served_problems(table: Table, m: Sizes, device: Device, model: nn.Module | N
         weight = None if problem.scheme.widens else weights.get((shape, torch_dtype(problem.dtype), problem.layout))
         return all(_passes(table, place, weight, Reading(problem, {}, form)) for form in _forms(problem))
 
-    problems = {*tuned, *(replace(problem, m=size) for problem in tuned for size in sizes)}
     return set(filter(is_served, sorted(problems)))
 
 

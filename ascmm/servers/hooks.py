@@ -1,12 +1,13 @@
-"""Hooks on torch_npu's matmuls, for any server.
+"""Hooks on the matmul ops of torch and torch_npu, for any server.
 
-A hook replaces the NPU kernel of a torch op, and falls back to the kernel that it replaced. The op itself stays, so
-traced graphs, fusion passes and compile caches are the same with and without it. Our kernels read the server's
-weights and scales where they lie: nothing is copied, so nothing can go stale.
+A hook replaces the NPU kernel of an op, and falls back to the kernel that it replaced. The op itself stays, so traced
+graphs, fusion passes and compile caches are the same with and without it. Hooks go by what the installed packages
+have, not by their versions.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+import inspect
+import re
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,156 +16,125 @@ from torch import Tensor
 
 from ascmm.dispatch.counting import count_fallback
 from ascmm.dispatch.first_use import this_thread
-from ascmm.dispatch.operands import BMM, Options, present, problem_of
 from ascmm.dispatch.ops import try_kernel
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, chip
 from ascmm.lookup.table import Table
-from ascmm.records import DTYPE_BYTES, Problem
+from ascmm.records import Problem
+from ascmm.servers.calls import READERS, UNSUPPORTED, Call, Detour, Reader
+from ascmm.servers.census import Census
 
 NPU = "PrivateUse1"
-OUTPUT_DTYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}  # the ops take torch's number for a type
-TOTALS, COUNTS = 0, 1  # what a group list holds
-GROUPS_DIVIDE_M, ONE_OUTPUT = 0, (2, 3)  # a grouped matmul's `group_type`, and its `split_item`
+FUSED = "fused"  # the kind of the hooks that only count
+# Any other op of the vendor's that multiplies by a weight does more: an activation, a collective, attention's inputs.
+FUSED_OP = re.compile(r"(npu|_C_ascend)::(?!\w*(backward|grad))\w*(matmul|_mm|gmm|mla_pr|ffn|mega_moe)\w*")
+WEIGHT_ARGUMENT = re.compile(r"\w*weight(\d|_dq|_uq_qr|_uk|_dkv_kr)?|w(dqkv|uq|uk)?|x2|mat2|other|tensor_b")
 
 
-def kind_of(problem: Problem) -> str:
-    """Each kind of matmul has its own hooks."""
-    if problem.is_stack:
-        return "experts" if problem.groups > 1 else "batched"
-    return "W8A8" if problem.scheme.is_exact else "linear"
+class Hooks:
+    """They last as long as this object. Without a table, every call is a miss and stays with the server."""
 
+    def __init__(self, table: Table | None, census: Census | None = None) -> None:
+        self.table, self.census = table, census
+        self._libraries: dict[str, dict[str, torch.library.Library]] = {}  # by kind, and by op
 
-def serving(kind: str, table: Table) -> ExitStack:
-    """Send torch_npu's matmuls of this kind to the table, until the result is closed."""
-    with ExitStack() as undo:
-        for op, ours in HOOKS[kind].items():
-            _try_first(undo, op, partial(ours, table))
-        return undo.pop_all()
+    @property
+    def kinds(self) -> list[str]:
+        return list(self._libraries)
 
+    def install(self) -> None:
+        """Hook each op that fits and has no hook yet. A server may load more ops at any time."""
+        readers = {
+            (kind, op): read for kind, ops in READERS.items() for op, read in ops.items() if not why_unfit(op, read)
+        }
+        known = {op for ops in READERS.values() for op in ops}
+        fused = (op for op in fused_ops() if op not in known) if self.census else ()
+        readers |= {(FUSED, op): partial(_leave, f"fused in {op.partition('::')[2]}") for op in fused}
+        for (kind, op), read in readers.items():
+            if op not in self._libraries.setdefault(kind, {}):
+                self._libraries[kind][op] = self._hook(kind, op, read)
 
-def counting(fused_ops: Iterable[str]) -> ExitStack:
-    """Count the calls of those of these ops that exist, until the result is closed."""
-    with ExitStack() as undo:
-        for op in fused_ops:
-            namespace, name = op.split("::")
-            if hasattr(getattr(torch.ops, namespace), name):
-                _try_first(undo, op, partial(_leave, f"fused in {name}"))
-        return undo.pop_all()
+    def remove(self, *kinds: str) -> None:
+        for kind in kinds:
+            for library in self._libraries.pop(kind).values():
+                library._destroy()
 
+    def _hook(self, kind: str, op: str, read: Reader) -> torch.library.Library:
+        theirs, weights_of = torch.library.get_kernel(op, NPU).call_boxed, _weights_reader(op)
 
-def _try_first(undo: ExitStack, op: str, ours: Callable[..., Any]) -> None:
-    """`ours` takes the op's arguments, and gives None where the op's own kernel is to run."""
-    theirs = torch.library.get_kernel(op, NPU).call_boxed
+        def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+            if this_thread.is_checking:
+                result = None
+            elif self.census:
+                call = read(*arguments, **options)
+                with self.census.noting(kind, list(weights_of(arguments, options)), call):
+                    result = self._try(call)
+            else:
+                result = self._try(read(*arguments, **options))
+            return theirs(keys, *arguments, **options) if result is None else result
 
-    def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
+        namespace, name = op.split("::")
+        library = torch.library.Library(namespace, "IMPL")
+        library.impl(name, kernel, NPU, with_keyset=True, allow_override=True)
+        return library
+
+    def _try(self, call: Call | str) -> Any:
+        """The op's result; or None, where none of our kernels ran. Counts either."""
+        if isinstance(call, str):
+            return count_fallback(call)
+        tensors, options, as_result, detour = call
         try:
-            result = None if this_thread.is_checking else ours(*arguments, **options)
+            if detour and self.table and _eats_gain(detour, self.table, call.problem()):
+                return count_fallback(detour.reason)
+            y = try_kernel(tensors, options, self.table)
         except InputError:  # the op takes more types and shapes than we do, and has its own errors for the rest
-            count_fallback("unsupported call")
-            result = None
-        return theirs(keys, *arguments, **options) if result is None else result
-
-    replace_kernel(undo, op, kernel, with_keyset=True)
+            return count_fallback(UNSUPPORTED)
+        return as_result(y) if as_result and y is not None else y
 
 
-def replace_kernel(undo: ExitStack, op: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
-    namespace, name = op.split("::")
-    library = undo.enter_context(torch.library._scoped_library(namespace, "IMPL"))
-    library.impl(name, kernel, NPU, with_keyset=with_keyset, allow_override=True)
+def why_unfit(op: str, read: Reader) -> str:
+    """Why a reader could misread the calls of this op, as it is installed here; "" if it fits."""
+    if op not in torch._C._dispatch_get_all_op_names() or not torch._C._dispatch_has_kernel_for_dispatch_key(op, NPU):
+        return "there is no such op for the NPU"
+    arguments, parameters = _arguments(op), inspect.signature(read).parameters.values()
+    if sum(not each.kwarg_only for each in arguments) != sum(
+        each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters
+    ):
+        return "it takes other positional arguments"
+    defaults = {each.name: each.default_value for each in arguments if each.kwarg_only and each.has_default_value()}
+    if any(each.kwarg_only for each in arguments) and not any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return "it takes keyword arguments"
+    for each in parameters:
+        if each.kind is each.KEYWORD_ONLY and defaults.get(each.name, each) != each.default:
+            return f"it has no argument {each.name} with the default {each.default}"
+    return ""
 
 
-# Each of these takes its op's arguments, and gives None where none of our kernels ran. A server holds a weight as
-# [K, N], so each passes on a transposed view. An argument with the op's default value is not passed at all, so any
-# `others` ask for something that we do not have.
+def fused_ops() -> list[str]:
+    ops = filter(FUSED_OP.fullmatch, torch._C._dispatch_get_registrations_for_dispatch_key(NPU))
+    return [op for op in ops if any(WEIGHT_ARGUMENT.fullmatch(each.name) for each in _arguments(op))]
 
 
-def quant_matmul(
-    table: Table,
-    x: Tensor,
-    weight: Tensor,
-    scale: Tensor,
-    *,
-    pertoken_scale: Tensor | None = None,
-    bias: Tensor | None = None,
-    output_dtype: int = -1,
-    **others: Any,
-) -> Tensor | None:
-    if others or weight.dim() != 2 or (out_dtype := OUTPUT_DTYPES.get(output_dtype)) is None:
-        return _leave("unsupported call")
-    if bias is not None and bias.is_floating_point():  # we would need a second kernel to add it
-        return _leave("fused with a floating-point bias")
-    used = None if out_dtype is torch.int32 else scale  # int32 sums are not scaled
-    tensors = present(x=x, weight=weight.mT, bias=bias, scale=used, token_scale=pertoken_scale)
-    return try_kernel(tensors, Options("quant_linear", out_dtype), table)
+def _arguments(op: str) -> list[torch.Argument]:
+    return torch._C._get_schema(op, "").arguments
 
 
-def grouped_matmul(
-    table: Table,
-    x: Sequence[Tensor],
-    weight: Sequence[Tensor],
-    *,
-    bias: Sequence[Tensor] | None = None,
-    scale: Sequence[Tensor] | None = None,
-    per_token_scale: Sequence[Tensor] | None = None,
-    group_list: Tensor | None = None,
-    split_item: int = 0,
-    group_type: int | None = None,
-    group_list_type: int = TOTALS,
-    output_dtype: int | None = None,
-    **others: Any,
-) -> list[Tensor] | None:
-    if len(weight) != 1:  # as under dynamic load balancing
-        return _leave("a tensor for each expert")
-    is_plain = group_type == GROUPS_DIVIDE_M and split_item in ONE_OUTPUT and group_list_type in (TOTALS, COUNTS)
-    out_dtype = OUTPUT_DTYPES.get(output_dtype or -1)
-    if others or not is_plain or group_list is None or len(x) != 1 or weight[0].dim() != 3:
-        return _leave("unsupported call")
-    if out_dtype is None and (output_dtype is not None or not x[0].is_floating_point()):
-        return _leave("unsupported call")
-    vectors = {"bias": bias, "scale": scale, "token_scale": per_token_scale}
-    tensors = {"x": x[0], "weight": weight[0].mT, "counts": group_list}
-    tensors |= {name: listed[0] for name, listed in vectors.items() if listed}
-    y = try_kernel(tensors, Options("grouped_linear", out_dtype, group_list_type == TOTALS), table)
-    return None if y is None else [y]
+def _weights_reader(op: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Iterator[Tensor]]:
+    names = [each.name for each in _arguments(op)]
+
+    def weights_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Iterator[Tensor]:
+        for name, value in (*zip(names, arguments, strict=False), *options.items()):
+            if value is not None and WEIGHT_ARGUMENT.fullmatch(name):
+                yield from value if isinstance(value, list) else [value]
+
+    return weights_of
 
 
-def bmm(table: Table, a: Tensor, b: Tensor) -> Tensor | None:
-    return try_kernel({"x": a, "weight": b}, BMM, table)
+def _leave(reason: str, /, *_: Any, **__: Any) -> str:
+    return reason
 
 
-def transpose_batchmatmul(
-    table: Table,
-    x: Tensor,
-    weight: Tensor,
-    *,
-    perm_x1: Sequence[int] = (0, 1, 2),
-    perm_y: Sequence[int] = (),
-    **others: Any,
-) -> Tensor | None:
-    """Its result is [M, B, N], where ours is [B, M, N]. The gain has to pay for the copy between them."""
-    if others or tuple(perm_y) != (1, 0, 2) or x.dim() != 3 or weight.dim() != 3:
-        return _leave("unsupported call")
-    x = x.permute(*perm_x1)
-    if x.numel() and x.shape[1] > 1 and _copy_eats_gain(table, problem_of({"x": x, "weight": weight}, BMM)):
-        return _leave("fused with a transpose")
-    y = bmm(table, x, weight)
-    return None if y is None else y.transpose(0, 1).contiguous()
-
-
-@lru_cache(1024)
-def _copy_eats_gain(table: Table, problem: Problem) -> bool:
-    moved_bytes = 2 * problem.batch * problem.m * problem.n * DTYPE_BYTES[problem.out_dtype]
-    copy_us = SHIPPED_PROFILE.launch_us + moved_bytes / chip(table.soc).hbm_gb_s / 1000
-    return 0 < table.choose(problem).gain_us <= copy_us
-
-
-def _leave(reason: str, /, *_: Any, **__: Any) -> Any:
-    count_fallback(reason)
-
-
-HOOKS: dict[str, dict[str, Callable[..., Any]]] = {
-    "W8A8": {"npu::npu_quant_matmul": quant_matmul},
-    "experts": {"npu::npu_grouped_matmul": grouped_matmul},
-    "batched": {"aten::bmm": bmm, "npu::npu_transpose_batchmatmul": transpose_batchmatmul},
-}
+@lru_cache(4096)
+def _eats_gain(detour: Detour, table: Table, problem: Problem | None) -> bool:
+    detour_us = detour.ops * SHIPPED_PROFILE.launch_us + detour.moved_bytes / chip(table.soc).hbm_gb_s / 1000
+    return problem is not None and 0 < table.choose(problem).gain_us <= detour_us

@@ -6,62 +6,89 @@ Nothing here may stop a server: whatever goes wrong is one line in its log.
 import logging
 import os
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from importlib import metadata
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 log = logging.getLogger("vllm.ascmm")  # under vLLM's own logger, which has its format and level
 
-KNOWN_RELEASE = "0.23"  # of both vllm and vllm-ascend
+PACKAGES = "vllm", "vllm-ascend", "torch", "torch_npu"
+# Every executor starts its workers through this class. vllm-ascend's own is too heavy to import in each process.
+WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
+WORKER = "vllm_ascend.worker.worker:NPUWorker"
+WORKER_METHODS = "load_model", "get_model", "compile_or_warm_up_model", "execute_model", "shutdown"
+
+
+class Server(NamedTuple):
+    versions: dict[str, str | None]  # None for a package that is not installed
+    hooks: dict[str, str]  # why each does not fit this server, or ""
 
 
 def register() -> None:
-    """Have each worker serve the table in ASCMM_DB, once it has its device."""
-    if not (path := os.environ.get("ASCMM_DB")):
+    """Have each worker serve the table in ASCMM_DB, and log to ASCMM_MISSES what it lacks. One of them is enough."""
+    path = os.environ.get("ASCMM_DB")
+    if not path and not os.environ.get("ASCMM_MISSES"):
         return
-    if reason := _why_not():
-        log.warning("ascmm is off: %s", reason)
-    else:
-        _or_log(_watch_workers, path)
-
-
-def _why_not() -> str | None:
     if os.environ.get("VLLM_BATCH_INVARIANT", "0").strip() not in ("", "0"):
-        return "VLLM_BATCH_INVARIANT is set, and a tuned kernel's sums depend on the batch size"
-    for package in ("vllm-ascend", "vllm"):
-        try:
-            version = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            return f"{package} is not installed"
-        if not version.startswith(f"{KNOWN_RELEASE}."):
-            return f"it knows {package} {KNOWN_RELEASE}, and this is {version}"
-    return None
+        log.warning("ascmm is off: VLLM_BATCH_INVARIANT is set, and a tuned kernel's sums depend on the batch size")
+    elif not _version("vllm-ascend"):
+        log.warning("ascmm is off: vllm-ascend is not installed")
+    else:
+        attempt(partial(_watch_workers, path))
 
 
-def _watch_workers(path: str) -> None:
-    # Every executor starts its workers through this class. vllm-ascend's own is too heavy to import everywhere.
-    from vllm.v1.worker.worker_base import WorkerWrapperBase
+def describe_server() -> Server:
+    """The server that is installed here, and which of our hooks fit it. It imports vllm-ascend, which takes a while."""
+    versions = {package: _version(package) for package in PACKAGES}
+    if not all(versions.values()):
+        return Server(versions, {})
+    methods = [f"{WRAPPER}.init_device", *(f"{WORKER}.{name}" for name in WORKER_METHODS)]
+    hooks = {name.partition(":")[2]: _failure(partial(resolve_name, name)) for name in methods}
 
-    init_device = WorkerWrapperBase.init_device
+    from ascmm.servers.calls import READERS
+    from ascmm.servers.hooks import why_unfit
+
+    return Server(versions, hooks | {op: why_unfit(op, read) for ops in READERS.values() for op, read in ops.items()})
+
+
+def attempt(step: Callable[[], Any]) -> bool:
+    if reason := _failure(step):
+        log.warning("ascmm is off: %s", reason)
+    return not reason
+
+
+def _watch_workers(path: str | None) -> None:
+    wrapper_class = resolve_name(WRAPPER)
+    init_device = wrapper_class.init_device
 
     @wraps(init_device)
-    def init_device_and_serve(wrapper: Any) -> None:
-        init_device(wrapper)
-        _or_log(_serve, wrapper.worker, path)
+    def init_device_and_serve(wrapper: Any, *arguments: Any, **options: Any) -> Any:
+        result = init_device(wrapper, *arguments, **options)
+        attempt(partial(_serve, wrapper.worker, path))
+        return result
 
     init_device_and_serve.serves_ascmm = True  # type: ignore[attr-defined]
     if not hasattr(init_device, "serves_ascmm"):  # vLLM may load a plug-in twice
-        WorkerWrapperBase.init_device = init_device_and_serve
+        wrapper_class.init_device = init_device_and_serve
 
 
-def _serve(worker: Any, path: str) -> None:
-    from ascmm.servers.vllm_worker import serve
+def _serve(worker: Any, path: str | None) -> None:
+    from ascmm.servers.vllm_worker import Plugin
 
-    serve(worker, path)
+    worker.ascmm = Plugin(worker, path)
 
 
-def _or_log(step: Callable[..., None], *arguments: Any) -> None:
+def _failure(step: Callable[[], Any]) -> str:
     try:
-        step(*arguments)
+        step()
     except Exception as error:
-        log.warning("ascmm is off: %s", " ".join(str(error).split()) or type(error).__name__)
+        return " ".join(str(error).split()) or type(error).__name__
+    return ""
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -1,121 +1,112 @@
-"""One vLLM worker's start: hook its matmuls, check our kernels before the graphs' capture, and log what is served."""
+"""One vLLM worker: hook its matmuls, check our kernels before its graphs are captured, and log what is served."""
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import ExitStack
-from pathlib import Path
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
-from unittest import mock
-
-import torch
-from torch import Tensor
 
 from ascmm.dispatch import misses
-from ascmm.dispatch.counting import stats
-from ascmm.dispatch.operands import LINEAR
-from ascmm.dispatch.ops import try_kernel
-from ascmm.dispatch.warming import served_problems
+from ascmm.dispatch.warming import warm
 from ascmm.lookup.active import local_soc, use
-from ascmm.lookup.table import Table, load
-from ascmm.servers import hooks
+from ascmm.lookup.table import load
+from ascmm.servers.calls import READERS
+from ascmm.servers.census import LAUNCHED, NOT_TUNED, Census, Share, outcomes
+from ascmm.servers.hooks import FUSED, Hooks, why_unfit
+from ascmm.servers.vllm import attempt
 
 log = logging.getLogger("vllm.ascmm.worker")
 
-# Matmuls that the server does in one kernel with an activation, a collective, attention's inputs or a dequantisation.
-FUSED = (
-    "_C_ascend::batch_matmul_transpose",
-    "_C_ascend::dispatch_ffn_combine",
-    "_C_ascend::dispatch_gmm_combine_decode",
-    "_C_ascend::grouped_matmul_swiglu_quant_v2",
-    "_C_ascend::grouped_matmul_swiglu_quant_weight_nz",
-    "_C_ascend::grouped_matmul_swiglu_quant_weight_nz_tensor_list",
-    "_C_ascend::matmul_allreduce_add_rmsnorm",
-    "_C_ascend::mla_preprocess",
-    "npu::npu_mm_all_reduce_base",
-    "npu::npu_mm_reduce_scatter_base",
-    "npu::npu_weight_quant_batchmatmul",
-)
+UNFIT = NOT_TUNED, "stale", "estimate", "other chip"  # the outcomes that tuning for this model and host would change
+MOST_UNFIT = 0.1  # of the weight bytes, before a warning
+FIRST_REPORT = 10  # after so many steps, and again at each tenfold
 
 
-def serve(worker: Any, path: str) -> None:
-    """Raises, and leaves the server as it was, if the table cannot be read or a hook does not fit."""
-    table = load(path, soc=local_soc())
-    capture_graphs = worker.compile_or_warm_up_model
-    with ExitStack() as undo:
-        installed = {kind: undo.enter_context(hooks.serving(kind, table)) for kind in hooks.HOOKS}
-        installed["linear"] = undo.enter_context(serving_linear(table))
-        undo.pop_all()
-    use(table)
-    worker.ascmm_hooks = installed  # they last as long as the worker
+class Plugin:
+    """It follows one worker through its life. An error of ours takes the hooks off, and the server goes on."""
 
-    def compile_or_warm_up_model() -> Any:
-        try:
-            problems = served_problems(table, _captured_rows(worker.vllm_config), "npu", worker.get_model())
-            installed["fused"] = hooks.counting(FUSED)  # only now has vllm-ascend loaded its own operators
-        except Exception as error:
-            log.warning("ascmm cannot compile ahead of the graphs: %s", error)
-            return capture_graphs()
-        result = capture_graphs()
-        served = Counter(map(hooks.kind_of, problems & {winner.problem for winner in table.winners}))
-        log.info("%s", _summary(table.path, served))
-        # A hook costs host time on every eager call. One that only counts has now done its job.
-        if not misses.is_logging():
-            for kind in installed.keys() - served.keys():
-                installed[kind].close()
-        return result
+    def __init__(self, worker: Any, path: str | None) -> None:
+        self.worker, self.table = worker, use(load(path, soc=local_soc())) if path else None
+        self.census = Census(self.table)
+        self.hooks = Hooks(self.table, self.census)
+        self._steps, self._next_report, self._at_start = 0, FIRST_REPORT, Counter[str]()
+        self._is_off = False
+        # Not before the load: vllm-ascend tries some layers out then, at a size that no request has.
+        self._around("load_model", after=self.hooks.install)
+        self._around("compile_or_warm_up_model", before=self._prepare, after=self._settle)
+        self._around("execute_model", after=self._count_step)
+        self._around("shutdown", before=misses.flush)
 
-    worker.compile_or_warm_up_model = compile_or_warm_up_model
+    def _prepare(self) -> None:
+        self.hooks.install()  # only now has vllm-ascend loaded its own operators
+        for kind, readers in READERS.items():
+            for op, read in readers.items():
+                if reason := why_unfit(op, read):
+                    log.warning("ascmm leaves the %s matmuls of %s to the server: %s", kind, op, reason)
+        self._warm_up()
 
+    def _warm_up(self) -> None:
+        """Sizes between the tuned ones are checked in the eager run that vLLM makes before each capture."""
+        if self.table:
+            warm(self.table, self.census.tuned_problems(), "npu", self.worker.get_model())
 
-def serving_linear(table: Table) -> ExitStack:
-    """Send vLLM's unquantised layers to the table, until the result is closed."""
-    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-    from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
-    from vllm_ascend.ops.linear import unquantized_gemm
+    def _settle(self) -> None:
+        """The graphs keep their kernels. From here on a hook sees eager calls only, and costs each some host time."""
+        self.hooks.census = None
+        self._warm_up()
+        for kind in self.hooks.kinds:
+            if kind == FUSED or not (misses.is_logging() or self.census.eager_gain_us(kind) > 0):
+                self.hooks.remove(kind)
+        self._describe_model()
+        self._at_start = outcomes()
+        misses.flush()
 
-    def try_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-        tensors = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
-        return try_kernel(tensors, LINEAR, table)
+    def _describe_model(self) -> None:
+        if not self.table:
+            log.info("ascmm has no table. It lists this model's matmuls in ASCMM_MISSES, for ascmm-tune")
+            return
+        shares = self.census.shares(self.hooks.kinds)
+        ours = shares.pop(LAUNCHED, Share(0, 0))
+        left = Counter({outcome: share.weight_bytes for outcome, share in shares.items()})
+        log.info(
+            "ascmm runs %.0f%% of this model's matmul calls and %.0f%% of its weight bytes, from %s. "
+            "Bytes left to the server: %s. Hooks kept for eager steps: %s.",
+            *(100 * ours.calls, 100 * ours.weight_bytes, self.table.path),
+            ", ".join(f"{outcome} {share:.0%}" for outcome, share in left.most_common()) or "none",
+            ", ".join(self.hooks.kinds) or "none",
+        )
+        if (unfit := sum(left[outcome] for outcome in UNFIT)) > MOST_UNFIT:
+            largest = max(self.census.untuned(), key=lambda layer: layer.weight_bytes, default=None)
+            log.warning(
+                "%s does not fit this model on this host: it has no current winner for %.0f%% of the weight bytes%s. "
+                "Tune the model's folder with --backend npu and the server's --tp and --ep, or tune its ASCMM_MISSES.",
+                *(self.table.path, 100 * unfit, f", such as {largest.problem}" if largest else ""),
+            )
 
-    def gemm(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = try_linear(x, weight, bias)
-        return unquantized_gemm(x, weight, bias) if y is None else y
+    def _count_step(self) -> None:
+        self._steps += 1
+        if self._steps == self._next_report and self.hooks.kinds:
+            self._next_report *= 10
+            counts = outcomes() - self._at_start
+            ours, left = counts.pop(LAUNCHED, 0), [f"{reason} {calls}" for reason, calls in counts.most_common()]
+            line = "ascmm after %d steps: %d eager calls ran its kernels. Left to the server: %s."
+            log.info(line, self._steps, ours, ", ".join(left) or "none")
 
-    # The head goes through no op of its own.
-    def head(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = None if torch.compiler.is_compiling() else try_linear(x, layer.weight, bias)
-        return servers_head(method, layer, x, bias) if y is None else y
+    def _around(self, name: str, before: Callable[[], Any] = bool, after: Callable[[], Any] = bool) -> None:
+        if not (method := getattr(self.worker, name, None)):
+            log.warning("ascmm cannot follow this worker's %s: there is no such method", name)
+            return
 
-    # Nor do the few layers that vllm-ascend leaves to vLLM's own classes, such as DeepSeek's router.
-    def linear(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if x.dim() != 2:  # the op is traced as if x were a matrix
-            return servers_linear(method, layer, x, bias)
-        return torch.ops.vllm.unquantized_gemm(x, layer.weight, bias)
+        @wraps(method)
+        def followed(*arguments: Any, **options: Any) -> Any:
+            self._safely(before)
+            result = method(*arguments, **options)
+            self._safely(after)
+            return result
 
-    servers_linear, servers_head = UnquantizedLinearMethod.apply, UnquantizedEmbeddingMethod.apply
-    with ExitStack() as undo:
-        undo.enter_context(mock.patch.object(UnquantizedLinearMethod, "apply", linear))
-        undo.enter_context(mock.patch.object(UnquantizedEmbeddingMethod, "apply", head))
-        hooks.replace_kernel(undo, "vllm::unquantized_gemm", gemm)
-        return undo.pop_all()
+        setattr(self.worker, name, followed)
 
-
-def _captured_rows(vllm_config: Any) -> list[int]:
-    """The M of the matmuls in the graphs. Experts get a row for each token and each expert that it chose."""
-    tokens = vllm_config.compilation_config.cudagraph_capture_sizes or []
-    chosen = getattr(vllm_config.model_config.hf_text_config, "num_experts_per_tok", None) or 1
-    return sorted({*tokens, *(size * chosen for size in tokens)})
-
-
-def _summary(path: Path, served: Mapping[str, int]) -> str:
-    counts = stats()
-    return (
-        f"ascmm serves {sum(served.values())} tuned shapes from {path} ({_listed(served)}). "
-        f"So far {counts.exact + counts.nearest + counts.default} calls ran its kernels, and "
-        f"{sum(counts.fallbacks.values())} stayed with the server ({_listed(counts.fallbacks)})."
-    )
-
-
-def _listed(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{name} {count}" for name, count in sorted(counts.items())) or "none"
+    def _safely(self, step: Callable[[], Any]) -> None:
+        if not self._is_off and not attempt(step):
+            self._is_off = True
+            self.hooks.remove(*self.hooks.kinds)

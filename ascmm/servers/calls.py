@@ -1,0 +1,143 @@
+"""The matmul ops of torch and torch_npu, read as calls of ours.
+
+Each reader takes its op's arguments. It gives the call, or the reason why none of our kernels can stand in for it.
+torch does not pass an argument that has the op's default value, so any `others` ask for something that we lack.
+A server holds a weight as [K, N], so each reader passes on a transposed view. Nothing is kept from call to call: our
+kernels read the server's weights and scales where they lie, so nothing can go stale.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascmm.dispatch import arguments
+from ascmm.dispatch.operands import BMM, LINEAR, Options, Tensors, present, problem_of
+from ascmm.errors import InputError
+from ascmm.records import Problem
+from ascmm.runtime.tensors import DTYPE_NAMES
+
+UNSUPPORTED = "unsupported call"
+OUTPUT_DTYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}  # the ops take torch's number for a type
+TOTALS, COUNTS = 0, 1  # what a group list holds
+GROUPS_DIVIDE_M, ONE_OUTPUT = 0, (2, 3)  # a grouped matmul's `group_type`, and its `split_item`
+
+
+class Detour(NamedTuple):
+    """Work on the device that the server's op does without. Our gain has to pay for it."""
+
+    reason: str
+    ops: int
+    moved_bytes: int = 0
+
+
+class Call(NamedTuple):
+    tensors: Tensors
+    options: Options
+    as_result: Callable[[Tensor], Any] | None = None  # from our output to the op's
+    detour: Detour | None = None
+
+    def problem(self) -> Problem | None:
+        """None for types and sizes that no problem has."""
+        try:
+            return problem_of(
+                self.tensors, self.options, out_dtype=DTYPE_NAMES[arguments.output_dtype(self.tensors, self.options)]
+            )
+        except (InputError, KeyError):
+            return None
+
+
+def matmul(x: Tensor, weight: Tensor) -> Call | str:
+    """Every unquantised layer ends here or in `addmm`, whichever class or compiler calls `F.linear` for it."""
+    return Call({"x": x, "weight": weight.t()}, LINEAR) if weight.dim() == 2 and x.dim() > 1 else UNSUPPORTED
+
+
+def addmm(bias: Tensor, x: Tensor, weight: Tensor, **others: Any) -> Call | str:
+    return UNSUPPORTED if others or weight.dim() != 2 else Call({"x": x, "weight": weight.t(), "bias": bias}, LINEAR)
+
+
+def quant_matmul(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    *,
+    pertoken_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    output_dtype: int | None = None,
+    **others: Any,
+) -> Call | str:
+    if others or weight.dim() != 2 or output_dtype not in OUTPUT_DTYPES:
+        return UNSUPPORTED
+    if bias is not None and bias.is_floating_point():  # we would need a second kernel to add it
+        return "fused with a floating-point bias"
+    out_dtype = OUTPUT_DTYPES[output_dtype]
+    used = None if out_dtype is torch.int32 else scale  # int32 sums are not scaled
+    tensors = present(x=x, weight=weight.mT, bias=bias, scale=used, token_scale=pertoken_scale)
+    return Call(tensors, Options("quant_linear", out_dtype))
+
+
+def grouped_matmul(
+    x: Sequence[Tensor],
+    weight: Sequence[Tensor],
+    *,
+    bias: Sequence[Tensor] | None = None,
+    scale: Sequence[Tensor] | None = None,
+    per_token_scale: Sequence[Tensor] | None = None,
+    group_list: Tensor | None = None,
+    split_item: int = 0,
+    group_type: int | None = None,
+    group_list_type: int = TOTALS,
+    output_dtype: int | None = None,
+    **others: Any,
+) -> Call | str:
+    if len(weight) != 1:  # as under dynamic load balancing
+        return "a tensor for each expert"
+    is_plain = group_type == GROUPS_DIVIDE_M and split_item in ONE_OUTPUT and group_list_type in (TOTALS, COUNTS)
+    out_dtype = OUTPUT_DTYPES.get(output_dtype or -1)
+    if others or not is_plain or group_list is None or len(x) != 1 or weight[0].dim() != 3:
+        return UNSUPPORTED
+    if out_dtype is None and (output_dtype is not None or not x[0].is_floating_point()):
+        return UNSUPPORTED
+    vectors = {"bias": bias, "scale": scale, "token_scale": per_token_scale}
+    tensors = {"x": x[0], "weight": weight[0].mT, "counts": group_list}
+    tensors |= {name: listed[0] for name, listed in vectors.items() if listed}
+    # The server widens the model's 16-bit bias for this op. We pay for that, and for narrowing it again.
+    casts = Detour("fused with an fp32 bias", ops=2) if bias and bias[0].dtype is torch.float32 else None
+    return Call(tensors, Options("grouped_linear", out_dtype, group_list_type == TOTALS), lambda y: [y], casts)
+
+
+def bmm(a: Tensor, b: Tensor) -> Call | str:
+    return Call({"x": a, "weight": b}, BMM)
+
+
+def transpose_batchmatmul(
+    x: Tensor,
+    weight: Tensor,
+    *,
+    perm_x1: Sequence[int] | None = None,
+    perm_y: Sequence[int] | None = None,
+    **others: Any,
+) -> Call | str:
+    """Its result is [M, B, N], where ours is [B, M, N]."""
+    if others or tuple(perm_y or ()) != (1, 0, 2) or x.dim() != 3 or weight.dim() != 3:
+        return UNSUPPORTED
+    batch, rows, _ = (x := x.permute(*perm_x1) if perm_x1 else x).shape
+    copy = Detour("fused with a transpose", ops=1, moved_bytes=2 * batch * rows * weight.shape[2] * x.itemsize)
+    return Call({"x": x, "weight": weight}, BMM, lambda y: y.transpose(0, 1).contiguous(), copy if rows > 1 else None)
+
+
+Reader = Callable[..., Call | str]
+
+READERS: dict[str, dict[str, Reader]] = {  # by kind of matmul, and by op
+    "linear": {"aten::matmul": matmul, "aten::mm": matmul, "aten::addmm": addmm},
+    "W8A8": {"npu::npu_quant_matmul": quant_matmul},
+    "experts": {"npu::npu_grouped_matmul": grouped_matmul},
+    "batched": {"aten::bmm": bmm, "npu::npu_transpose_batchmatmul": transpose_batchmatmul},
+}
+
+
+def kind_of(problem: Problem) -> str:
+    if problem.is_stack:
+        return "experts" if problem.groups > 1 else "batched"
+    return "W8A8" if problem.scheme.is_exact else "linear"
