@@ -1,0 +1,188 @@
+"""The hooks on the real torch_npu's ops, with no engine. These also run on the newest release of the server."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import torch_npu
+from torch.nn import functional as F
+
+import ascmm
+from ascmm import Problem
+from ascmm.hardware import make_target
+from ascmm.search_spaces import default_config
+from ascmm.servers import calls, hooks
+from ascmm.servers.census import HOOK_US
+from ascmm.servers.vllm_worker import Plugin
+from tests.dispatch.samples import winner, write
+
+GRAPH_ROWS, EAGER_ROWS = 4, 32
+LINEAR = Problem(GRAPH_ROWS, 64, 128, "bf16")
+W8A8 = Problem(GRAPH_ROWS, 64, 128, "int8", "bf16", layout="kn", token_scale=True)
+EXPERTS = Problem(8, 64, 128, "bf16", bias=True, layout="kn", groups=4)
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return (torch.randn(shape) / 8 if dtype.is_floating_point else torch.randint(-99, 99, shape)).to(dtype).npu()
+
+
+class Worker:
+    """It has a linear and a W8A8 layer."""
+
+    def load_model(self):
+        self.weights = random(64, 128), random(128, 64, dtype=torch.int8), random(64)
+        self.inputs = random(64, 128), random(64, 128, dtype=torch.int8), random(64, dtype=torch.float32)
+
+    def get_model(self):
+        return torch.nn.Module()
+
+    def execute_model(self, rows):
+        (weight, weight8, scale), (x, x8, token_scale) = self.weights, (each[:rows] for each in self.inputs)
+        F.linear(x, weight)
+        torch_npu.npu_quant_matmul(x8, weight8, scale, pertoken_scale=token_scale, output_dtype=torch.bfloat16)
+
+    def compile_or_warm_up_model(self):
+        Worker.execute_model(self, GRAPH_ROWS)
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            Worker.execute_model(self, GRAPH_ROWS)
+
+    def shutdown(self):
+        pass
+
+
+@pytest.fixture
+def table_of(tmp_path):
+    """From each problem's gain over the vendor's op."""
+
+    def make(gains_us):
+        ours = (winner(each, default_config(each, make_target()), backend="npu") for each in gains_us)
+        winners = [replace(each, vendor_us=each.latency_us + gains_us[each.problem]) for each in ours]
+        return write(tmp_path / "tuned.db", winners)
+
+    return make
+
+
+@pytest.fixture
+def start(caplog):
+    """Gives a worker that has captured its graphs, and counts afresh from there."""
+    plugins = []
+
+    def started(path):
+        plugins.append(Plugin(worker := Worker(), path))
+        worker.load_model()
+        worker.compile_or_warm_up_model()
+        ascmm.reset_stats()
+        return worker
+
+    with caplog.at_level(logging.INFO, "vllm.ascmm"), torch.inference_mode():
+        yield started
+    ascmm.use(None)
+    for plugin in plugins:
+        plugin.hooks.remove(*plugin.hooks.kinds)
+
+
+@pytest.mark.parametrize(("eager_gain_us", "launches"), [(HOOK_US + 8 - 1, 1), (HOOK_US + 8 + 1, 2)])
+def test_a_hook_stays_only_if_it_gains_more_than_its_host_time(eager_gain_us, launches, start, table_of, caplog):
+    gains_us = {LINEAR: 500, W8A8: 500, replace(W8A8, m=EAGER_ROWS): 500, replace(LINEAR, m=EAGER_ROWS): eager_gain_us}
+
+    start(table_of(gains_us)).execute_model(EAGER_ROWS)
+
+    assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (launches, {})
+    [line] = caplog.messages
+    assert "runs 100% of this model's matmul calls" in line
+
+
+def test_a_missing_op_turns_off_only_its_own_kind(start, table_of, caplog, monkeypatch):
+    monkeypatch.setitem(calls.READERS, "linear", {"npu::renamed_matmul": calls.matmul})
+
+    start(table_of({W8A8: 500, replace(W8A8, m=EAGER_ROWS): 500})).execute_model(EAGER_ROWS)
+
+    assert ascmm.stats().exact == 1
+    assert "leaves the linear matmuls of npu::renamed_matmul to the server: there is no such op" in caplog.messages[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ("Tensor x, Tensor weight, *, int[]? perm_x1=None, int[]? perm_y=None, int new=0", ""),
+        ("Tensor x, Tensor weight, int new=0, *, int[]? perm_x1=None, int[]? perm_y=None", "positional"),
+        ("Tensor x, Tensor weight, *, int[]? perm_x1=None", "no argument perm_y"),
+        ("Tensor x, Tensor weight, *, int[] perm_x1=[1, 0, 2], int[]? perm_y=None", "no argument perm_x1"),
+    ],
+)
+def test_an_op_whose_arguments_changed_is_not_hooked(arguments, reason):
+    with torch.library._scoped_library("later", "DEF") as library:
+        library.define(f"product({arguments}) -> Tensor")
+        library.impl("product", torch.bmm, hooks.NPU)
+
+        found = hooks.why_unfit("later::product", calls.transpose_batchmatmul)
+
+    assert reason in found and bool(found) == bool(reason)
+
+
+def test_fused_ops_are_found_by_what_they_take():
+    wanted = "grouped_matmul_swiglu_quant grouped_matmul_swiglu_quant_v2 mla_prolog_v2 mla_prolog_v3 mm_all_reduce_base"
+    assert {f"npu::npu_{name}" for name in wanted.split()} <= set(hooks.fused_ops())
+    assert "npu::npu_ffn_to_attention" not in hooks.fused_ops()
+
+
+@pytest.mark.parametrize(("gain_us", "fallbacks"), [(500, {}), (1, {"fused with an fp32 bias": 1})])
+def test_experts_are_served_with_the_fp32_bias_that_a_server_passes(gain_us, fallbacks, table_of):
+    x, weight, bias, counts = (
+        random(8, 128),
+        random(4, 128, 64),
+        random(4, 64).float(),
+        torch.tensor([3, 0, 4, 1]).npu(),
+    )
+    options = {"bias": [bias], "group_list": counts, "split_item": 2, "group_type": 0, "group_list_type": 1}
+    [expected] = torch_npu.npu_grouped_matmul([x], [weight], **options)
+    (hooked := hooks.Hooks(ascmm.load(table_of({EXPERTS: gain_us})))).install()
+    ascmm.reset_stats()
+
+    [y] = torch_npu.npu_grouped_matmul([x], [weight], **options)
+
+    hooked.remove(*hooked.kinds)
+    assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (not fallbacks, fallbacks)
+    torch.testing.assert_close(y.cpu(), expected.cpu())
+
+
+def test_misses_are_on_disk_once_the_worker_has_started_and_once_it_has_shut_down(start, tmp_path):
+    with ascmm.log_misses(path := tmp_path / "misses.csv"):
+        worker = start(None)
+        assert {shape.problem for shape in ascmm.read_shapes(path)} == {LINEAR, W8A8}
+        worker.execute_model(EAGER_ROWS)
+        worker.shutdown()
+        assert {shape.problem.m for shape in ascmm.read_shapes(path)} == {GRAPH_ROWS, EAGER_ROWS}
+
+
+def test_an_error_of_ours_takes_the_hooks_off(start, table_of, caplog, monkeypatch):
+    monkeypatch.setattr(Worker, "get_model", lambda _: {}["the model"])
+
+    start(table_of({LINEAR: 500})).execute_model(GRAPH_ROWS)
+
+    assert caplog.messages == ["ascmm is off: 'the model'"]
+    assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (0, {})
+
+
+def test_every_hook_fits_the_installed_server(tmp_path):
+    script = """
+import json, sys
+from unittest import mock
+from ascmm.servers.vllm import describe_server
+# These come with CANN, or are built against it.
+sys.modules |= dict.fromkeys("acl acl.rt fla_npu fla_npu.ops fla_npu.ops.ascendc".split(), mock.MagicMock())
+sys.modules["vllm.cumem_allocator"] = None  # PyPI has vLLM for CUDA, and a server has it built for no device
+print(json.dumps(describe_server()))
+"""
+    environment = os.environ | {"HOME": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+
+    assert result.returncode == 0, result.stderr
+    versions, reasons = json.loads(result.stdout.splitlines()[-1])
+    assert all(versions.values()) and {"NPUWorker.load_model", "npu::npu_quant_matmul"} <= reasons.keys()
+    assert {hook: reason for hook, reason in reasons.items() if reason} == {}
