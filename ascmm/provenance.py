@@ -33,8 +33,8 @@ def current(backend: str, kernel: str, profile: Profile = SHIPPED_PROFILE) -> Pr
 
 
 def is_stale(stored: Provenance, backend: str, kernel: str) -> bool:
-    """Whether a server should distrust a row. It loads no profile, so the row's own is not held against it."""
-    return replace(stored, profile="") != current(backend, kernel)
+    """Whether a server should distrust a row. It knows no profile or routing, so it compares neither."""
+    return replace(stored, profile="", live_rows="") != current(backend, kernel)
 
 
 def seems_stale(stored: Provenance, backend: str, kernel: str) -> bool:

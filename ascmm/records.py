@@ -113,6 +113,11 @@ class Problem:
         return self.groups * self.batch > 1
 
     @property
+    def live_rows(self) -> int:
+        """The rows that hold a token when it is timed. See `PaddedProblem`."""
+        return self.m
+
+    @property
     def element_bytes(self) -> int:
         return DTYPE_BYTES[self.dtype]
 
@@ -157,9 +162,19 @@ class Problem:
     @property
     def least_traffic_bytes(self) -> int:
         """Each operand read once and the output written once. Of the experts, those that get rows."""
-        weight_bytes = busy_experts(self.m, self.groups) * self.n * self.k * DTYPES[self.weight_dtype].bits // 8
+        weight_bytes = busy_experts(self.live_rows, self.groups) * self.n * self.k * DTYPES[self.weight_dtype].bits // 8
         row_bytes = self.k * self.element_bytes + self.out_columns * DTYPE_BYTES[self.out_dtype]
-        return self.batch * (self.m * row_bytes + weight_bytes)
+        return self.batch * (self.live_rows * row_bytes + weight_bytes)
+
+
+@dataclass(frozen=True, slots=True)
+class PaddedProblem(Problem):
+    """A grouped matmul as it is timed under expert parallelism, where the experts get only the first of its M rows.
+
+    It is never a key. Results are stored under the plain problem, and their provenance has the live rows.
+    """
+
+    live_rows: int = 0
 
 
 SIZE_FIELDS = tuple(each.name for each in fields(Problem) if each.type is int)
@@ -198,6 +213,12 @@ class KernelProblem:
 
 
 AnyProblem = Problem | KernelProblem
+
+
+def with_live_rows(problem: AnyProblem, rows: int) -> AnyProblem:
+    """The problem to time, if only so many of its rows are live."""
+    is_padded = isinstance(problem, Problem) and problem.groups > 1 and 0 < rows < problem.m
+    return PaddedProblem(**asdict(problem), live_rows=rows) if is_padded else problem
 
 
 def as_matmul(problem: AnyProblem) -> Problem:
@@ -266,6 +287,7 @@ class Provenance:
     kernel: str = ""
     torch_npu: str = ""
     checks: str = ""  # the version of the checks that a config had to pass
+    live_rows: str = ""  # of a `PaddedProblem`
 
 
 class Config(dict[str, Any]):
@@ -357,3 +379,8 @@ class Winner:
     tied: bool = False  # the closest rival could not be told from it
     search: str = ""  # a digest of the settings of the search that chose it
     trials: int = 0  # the budget of that search
+
+    @property
+    def timed_problem(self) -> AnyProblem:
+        rows = self.provenance.live_rows
+        return with_live_rows(self.problem, int(rows)) if rows.isdecimal() else self.problem

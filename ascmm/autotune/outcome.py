@@ -1,11 +1,13 @@
 """What a run is asked to tune, and what it reports."""
 
+import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ascmm.hardware import BACKEND_TRAITS, Target
 from ascmm.operations import roofline_us
-from ascmm.records import AnyProblem, Listing, Shape, Winner
+from ascmm.records import AnyProblem, Listing, Shape, Winner, with_live_rows
 from ascmm.shapes.coverage import Coverage
 
 OUT_OF_TIME = "the time budget ran out"
@@ -21,6 +23,11 @@ class Case:
     @property
     def key(self) -> tuple[AnyProblem, Target]:
         return self.shape.problem, self.target
+
+    @cached_property
+    def timed_problem(self) -> AnyProblem:
+        rows = round(getattr(self.shape.problem, "m", 0) * self.shape.live_share, 6)  # 0.1 x 30 is a little over 3
+        return with_live_rows(self.shape.problem, math.ceil(rows))
 
     def __str__(self) -> str:
         return f"{self.shape.problem} on {self.target.cores} cores"
@@ -90,7 +97,7 @@ def _tuned(tuned: Tuned) -> dict[str, Any]:
         "tied": winner.tied,
         "baseline_us": winner.baseline_us,
         "vendor_us": winner.vendor_us,
-        "roofline_us": roofline_us(winner.problem, winner.target),
+        "roofline_us": roofline_us(winner.timed_problem, winner.target),
         "new_trials": tuned.new_trials,
         "note": tuned.note or None,
     }

@@ -57,7 +57,7 @@ class SlowdownTest:
         return Finding(winner, "slower" if slower else "ok", now_us)
 
     def retime(self, winner: Winner, device: Backend) -> Finding:
-        problem, target = winner.problem, winner.target
+        problem, target = winner.timed_problem, winner.target
         try:
             config = resolve(problem, target, winner.config)
         except IllegalConfig as error:
@@ -111,13 +111,13 @@ def check_winners(
 
 def compare_databases(db: Path, old: Path, tolerance: float = TOLERANCE) -> list[Finding]:
     """Each winner of `old`, beside the time of the one that `db` has for the same problem and target."""
-    now, before = {(each.problem, each.target): each for each in _winners(db)}, _winners(old)
-    if not any((each.problem, each.target) in now for each in before):
+    now, before = {(each.timed_problem, each.target): each for each in _winners(db)}, _winners(old)
+    if not any((each.timed_problem, each.target) in now for each in before):
         raise InputError(f"{db} and {old} have no shape on the same target, so there is nothing to compare")
     test = SlowdownTest(len(before), tolerance)
     return [
         test.compare(winner, successor.latency_us, successor.spread_us)
-        if (successor := now.get((winner.problem, winner.target)))
+        if (successor := now.get((winner.timed_problem, winner.target)))
         else Finding(winner, "unchecked", reason=f"{db} has no winner for it")
         for winner in before
     ]
@@ -137,7 +137,7 @@ def _reopen(db: Path, findings: Sequence[Finding], host: Host) -> None:
             if not finding.measurement:
                 continue
             winner = finding.winner
-            provenance = host.provenances[winner.config.family]
+            provenance = replace(host.provenances[winner.config.family], live_rows=winner.provenance.live_rows)
             if finding.status == "slower":
                 store.set_winner(replace(winner, search=""))
             else:

@@ -50,13 +50,14 @@ class Settings:
 
     def is_current(self, winner: Winner) -> bool:
         """Whether a stored winner still holds. If its plugin is not loaded, only its toolchain is compared."""
+        provenance = replace(winner.provenance, live_rows="")
         if winner.config.family not in self.provenances:
-            return not self.deterministic and replace(winner.provenance, kernel="") in self.provenances.values()
-        return winner.provenance == self.provenances[winner.config.family] and self.incumbent(winner) is not None
+            return not self.deterministic and replace(provenance, kernel="") in self.provenances.values()
+        return provenance == self.provenances[winner.config.family] and self.incumbent(winner) is not None
 
     def is_final(self, winner: Winner, trials: int) -> bool:
-        """Whether the search that chose a stored winner has left nothing for one of so many trials to do."""
-        return self.is_current(winner) and winner.search == self.digest(winner.problem) and winner.trials >= trials
+        """Whether the search that chose a current winner has left nothing for one of so many trials to do."""
+        return winner.search == self.digest(winner.problem) and winner.trials >= trials
 
     def digest(self, problem: AnyProblem) -> str:
         """A hash of the search settings. If it is unchanged, the shape is not tuned again."""

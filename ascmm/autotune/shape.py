@@ -16,7 +16,7 @@ from ascmm.backends import Backend
 from ascmm.db.store import Store
 from ascmm.hardware import Target
 from ascmm.lookup.neighbours import borrow
-from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Provenance, Trial, Winner
+from ascmm.records import VENDOR, AnyProblem, Config, Measurement, PaddedProblem, Provenance, Shape, Trial, Winner
 from ascmm.search_spaces import cann_default, default_configs, family, hand_rule, legal_or_none
 
 log = logging.getLogger(__name__)
@@ -53,12 +53,13 @@ class Results:
     A config's latest trial counts, but a wrong one stays so until it passes a retry. Stale trials do not count.
     """
 
-    def __init__(
-        self, store: Store, problem: AnyProblem, target: Target, provenances: Mapping[str, Provenance]
-    ) -> None:
-        self.problem, self.target = problem, target
+    def __init__(self, store: Store, case: Case, provenances: Mapping[str, Provenance]) -> None:
+        self._key = problem, target = case.key
+        self.problem, self.target = case.timed_problem, target
+        live_rows = str(self.problem.live_rows) if isinstance(self.problem, PaddedProblem) else ""
+        self.provenances = {name: replace(each, live_rows=live_rows) for name, each in provenances.items()}
         self.by_config: dict[Config, Measurement] = {}
-        self._store, self._provenances = store, provenances
+        self._store = store
         self._new: set[Config] = set()
         for trial in filter(self._counts, trials := store.trials(problem, target)):
             self.by_config[trial.config] = trial.measurement
@@ -81,7 +82,7 @@ class Results:
         results = dict(zip(configs, measurements, strict=True))
         ran = {config: result for config, result in results.items() if result.status != "not run"}
         self._store.add_trials(
-            Trial(self.problem, self.target, config, self._provenances[config.family], measurement)
+            Trial(*self._key, config, self.provenances[config.family], measurement)
             for config, measurement in ran.items()
         )
         self._new |= (ran.keys() - self._inherited) | (ran.keys() & self.failures())
@@ -102,7 +103,7 @@ class Results:
         return [config for config, result in self.by_config.items() if result.status != "not run"]
 
     def _counts(self, trial: Trial) -> bool:
-        current = trial.provenance == self._provenances.get(trial.config.family)
+        current = trial.provenance == self.provenances.get(trial.config.family)
         # Without a time for the rival no kernel is served, so each run tries a failed one again.
         is_failed_rival = trial.config == VENDOR and trial.measurement.status != "ok"
         legal = current and legal_or_none(self.problem, self.target, trial.config) == trial.config
@@ -125,12 +126,12 @@ class ShapeTuner:
     ) -> None:
         self.case, self._store, self._settings, self._retry = case, store, settings, retry
         self._trials, self._deadline, self._winners = trials, deadline, winners
-        self._problem, self._target = problem, target = case.key
-        self._results = self._rule_results = Results(store, problem, target, settings.provenances)
+        self._problem, self._target = problem, target = case.timed_problem, case.target
+        self._results = self._rule_results = Results(store, case, settings.provenances)
         self._rule: Config | None
         rule_problem, self._rule = hand_rule(problem, target) or (problem, None)
         if rule_problem != problem:
-            self._rule_results = Results(store, rule_problem, target, settings.provenances)
+            self._rule_results = Results(store, Case(Shape(rule_problem), target), settings.provenances)
 
         self._incumbent = settings.incumbent(winners[case.key]) if case.key in winners else None
         # These are timed whatever the settings. In a tie, the first of them wins.
@@ -164,7 +165,7 @@ class ShapeTuner:
             winner = replace(winner, search=self._search_digest(), trials=trials)
             self._store.set_winner(winner)
             return winner
-        self._store.drop_winner(self._problem, self._target)
+        self._store.drop_winner(*self.case.key)
         return Untuned(self.case, self._why_all_failed(), failed=True)
 
     def _shortlist(self, device: Backend, seeds: list[Config]) -> list[Config]:
@@ -226,7 +227,8 @@ class ShapeTuner:
     def _or_stored(self, winner: Winner | None) -> Winner | None:
         """The stored winner stays if it is the faster and could not run: its plugin is not loaded, say."""
         stored = self._winners.get(self.case.key)
-        if not stored or not self._settings.is_current(stored) or self._incumbent in self._results.ran():
+        is_current = stored and stored.timed_problem == self._problem and self._settings.is_current(stored)
+        if not stored or not is_current or self._incumbent in self._results.ran():
             return winner
         return winner if winner and winner.latency_us < stored.latency_us else stored
 
@@ -240,7 +242,7 @@ class ShapeTuner:
         return Winner(
             *self.case.key,
             config,
-            self._settings.provenances[config.family],
+            self._results.provenances[config.family],
             latency_us=promotion.latency_us(timing),
             spread_us=promotion.spread_us(timing.samples_us),
             baseline_us=self._rule_results.latency_us(self._rule) if self._rule else None,

@@ -197,7 +197,10 @@ class Run:
         """What `run` would do."""
         to_tune = []
         for case in self._open_cases(self._trials):
-            if self._settings.knob_values and not (space := Space(*case.key, self._settings)).has_choices:
+            if (
+                self._settings.knob_values
+                and not (space := Space(case.timed_problem, case.target, self._settings)).has_choices
+            ):
                 self._untuned[case] = Untuned(case, space.why_empty())
             else:
                 state = "unfinished" if self._current(case) else "stale" if case.key in self._winners else "new"
@@ -263,18 +266,20 @@ class Run:
 
     def _current(self, case: Case) -> Winner | None:
         winner = self._winners.get(case.key)
-        return winner if winner and self._settings.is_current(winner) else None
+        is_current = winner and winner.timed_problem == case.timed_problem and self._settings.is_current(winner)
+        return winner if is_current else None
 
     def _open_cases(self, trials: int) -> list[Case]:
         def is_done(case: Case) -> bool:
-            return case.key in self._winners and self._settings.is_final(self._winners[case.key], trials)
+            winner = self._current(case)
+            return winner is not None and self._settings.is_final(winner, trials)
 
         cases = (case for case in self._cases if case not in self._untuned)
         return sorted((case for case in cases if case in self._to_retry or not is_done(case)), key=self._urgency)
 
     def _urgency(self, case: Case) -> tuple[int, float]:
         """First what has no current winner, by its time in a forward pass; then by the time left to gain."""
-        floor_us = roofline_us(*case.key)
+        floor_us = roofline_us(case.timed_problem, case.target)
         if winner := self._current(case):
             return 1, -case.shape.count * (winner.latency_us - floor_us)
         stale = self._winners.get(case.key)

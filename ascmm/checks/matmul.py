@@ -21,7 +21,7 @@ import numpy as np
 from ascmm.checks import POISON
 from ascmm.checks.operands import Operands
 from ascmm.checks.reference import Arrays, Reference, Traced
-from ascmm.experts import Counts, edge_counts
+from ascmm.experts import Counts, edge_counts, skewed_counts
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import MTE2
 from ascmm.records import CUBE_VARIANTS, DTYPE_BYTES, Config, Problem
@@ -48,7 +48,10 @@ class MatmulReference(Reference):
 
     def others(self) -> list[Reference]:
         m, groups = self.problem.m, self.problem.groups
-        return [MatmulReference(self.problem, counts) for counts in edge_counts(m, groups)] if groups > 1 else []
+        if groups == 1:
+            return []
+        unpadded = [skewed_counts(m, groups)] if self.problem.live_rows < m else []  # a server may fill every row
+        return [MatmulReference(self.problem, counts) for counts in (*unpadded, *edge_counts(m, groups))]
 
     def array(self, name: str) -> np.ndarray:
         return self._operands.array(name)
@@ -60,7 +63,9 @@ class MatmulReference(Reference):
         if self.problem.variants <= CUBE_VARIANTS and not self.problem.is_stack:
             return None
         specs, share = self._operands.specs, len(self._operands.products) / len(self._operands.sizes)
-        return {name: specs[name].size_bytes * share for name in ("weight", "bias", "scale") if name in specs}
+        shares = dict.fromkeys(("weight", "bias", "scale"), share)
+        shares |= dict.fromkeys(("x", "token_scale", "y"), self.problem.live_rows / self.problem.m)
+        return {name: specs[name].size_bytes * shares[name] for name in shares if name in specs}
 
     def mismatch(self, outputs: Arrays, config: Config) -> str | None:
         return self._operands.whole_mismatch(outputs["y"].reshape(-1, self.problem.n))

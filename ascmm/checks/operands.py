@@ -45,8 +45,8 @@ class Operands:
     @cached_property
     def sizes(self) -> Counts:
         """The rows of each expert, or of each member of a batch."""
-        m, groups = self.problem.m, self.problem.groups
-        return (self.counts or skewed_counts(m, groups)) if groups > 1 else (m,) * self.problem.batch
+        rows, groups = self.problem.live_rows, self.problem.groups
+        return (self.counts or skewed_counts(rows, groups)) if groups > 1 else (rows,) * self.problem.batch
 
     @property
     def weights_per_element(self) -> int:

@@ -10,7 +10,7 @@ FORMAT = "0003"  # the newest migration
 ADDED_COLUMNS = {
     ("0002", "problems"): "'' AS extra",
     ("0002", "shapes"): "'' AS source, '' AS workload, '' AS skipped, 0 AS tokens",
-    ("0003", "provenances"): "'' AS torch_npu, '' AS checks",
+    ("0003", "provenances"): "'' AS torch_npu, '' AS checks, '' AS live_rows",
     ("0003", "shapes"): "NULL AS profiled_us, NULL AS profiled_sum_us, NULL AS profile_total_us",
 }
 

@@ -24,6 +24,7 @@ SOUND_FIGURES = f"""
     AND ifnull(nullif(baseline_us, 0), 1) {A_TIME} AND ifnull(nullif(vendor_us, 0), 1) {A_TIME}
     AND typeof(bounding_pipe) = 'text' AND tied IN (0, 1) AND typeof(search) = 'text' AND typeof(trials) = 'integer'
 """
+_LATER_COLUMNS = ("torch_npu", "checks", "live_rows")
 _NO_MATMUL = {"m": 0, "n": 0, "k": 0, "dtype": "", "out_dtype": "", "bias": False, "layout": ""}
 
 
@@ -45,7 +46,7 @@ def columns_of(record: Any) -> dict[str, Any]:
         return {"json": json.dumps(record)}
     if not isinstance(record, Problem | KernelProblem):
         columns = {name: getattr(record, name) for name in record.__slots__}
-        return {name: value for name, value in columns.items() if value or name not in ("torch_npu", "checks")}
+        return {name: value for name, value in columns.items() if value or name not in _LATER_COLUMNS}
     columns = {name: getattr(record, name, blank) for name, blank in _NO_MATMUL.items()}
     return columns | {"extra": json.dumps(extra, sort_keys=True)} if (extra := record.non_defaults()) else columns
 

@@ -73,7 +73,7 @@ provenances = Table(
     metadata,
     _id(),
     *_required(Text, "cann", "pyasc", "simulator", "profile", "kernel"),
-    *(Column(name, Text, nullable=False, server_default="") for name in ("torch_npu", "checks")),
+    *(Column(name, Text, nullable=False, server_default="") for name in ("torch_npu", "checks", "live_rows")),
 )
 configs = Table("configs", metadata, _id(), *_required(Text, "json"))
 runs = Table(

@@ -146,7 +146,7 @@ def compute_us(problem: Problem, target: Target) -> float:
     """The time of the multiplications at the peak rate of the target's cores."""
     facts = chip(target.soc)
     macs_per_us = target.cores * facts.clock_mhz * facts.macs_per_cycle(problem.element_bytes)
-    return problem.batch * problem.m * problem.n * problem.k / macs_per_us
+    return problem.batch * problem.live_rows * problem.n * problem.k / macs_per_us
 
 
 MATMUL = Matmul()

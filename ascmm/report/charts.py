@@ -131,4 +131,4 @@ def _svg(axes: Axes) -> str:
 
 
 def _matmul(result: Result) -> Problem:
-    return as_matmul(result.winner.problem)
+    return as_matmul(result.winner.timed_problem)

@@ -122,7 +122,7 @@ def _change(change: Change, places: _Numbering, configs: _Numbering) -> dict[str
 
 
 def _toolchain(provenance: Provenance) -> str:
-    versions = asdict(replace(provenance, kernel=""))
+    versions = asdict(replace(provenance, kernel="", live_rows=""))
     return ", ".join(f"{part} {version}" for part, version in versions.items() if version)
 
 

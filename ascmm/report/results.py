@@ -171,7 +171,7 @@ class Result:
     @property
     def roofline_us(self) -> float | None:
         """None for an operation that is not loaded."""
-        return roofline_us(self.winner.problem, self.winner.target) or None
+        return roofline_us(self.winner.timed_problem, self.winner.target) or None
 
     @property
     def roofline_share(self) -> float | None:

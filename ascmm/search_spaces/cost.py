@@ -73,7 +73,8 @@ def accumulation_us(problem: Problem, target: Target, profile: Profile) -> float
 def _share(problem: Problem, plan: Schedule) -> Share:
     region_m = least(where(plan.region_m > 0, plan.region_m, plan.tile_m), tallest(problem))
     region_n = least(where(plan.region_n > 0, plan.region_n, plan.tile_n), problem.n)
-    all_rows, down, across = problem.batch * problem.m, row_tiles(problem, region_m), ceil_div(problem.n, region_n)
+    all_rows = problem.batch * problem.live_rows
+    down, across = row_tiles(problem, region_m), ceil_div(problem.n, region_n)
     units = down * across * plan.split_k
     regions = ceil_div(units, plan.blocks)
     tiles_m, tiles_n = ceil_div(region_m, plan.tile_m), ceil_div(region_n, plan.tile_n)
@@ -166,7 +167,8 @@ def _multiply_cycles(problem: Problem, target: Target, plan: Schedule, share: Sh
 def _hbm_bytes(problem: Problem, target: Target, plan: Schedule) -> Number:
     """Each input once, and again for each pass over it that L2 cannot bridge."""
     facts, size = chip(target.soc), problem.element_bytes
-    l2_bytes, x_bytes, weight_bytes = (facts.l2_mib * 2**20, problem.m * problem.k * size, problem.n * problem.k * size)
+    l2_bytes = facts.l2_mib * 2**20
+    x_bytes, weight_bytes = problem.live_rows * problem.k * size, problem.n * problem.k * size
     if problem.is_stack:
         x_bytes, weight_bytes = x_bytes * problem.batch, weight_bytes * product_heights(problem).total()
     if problem.scheme.widens:  # vector cores read those, and the cube core finds them widened in L2

@@ -19,7 +19,7 @@ SUM_BYTES = 4
 def product_heights(problem: Problem) -> Counter[int]:
     """How many products have so many rows: the experts as they are timed, or the members of a batch."""
     if problem.groups > 1:
-        return Counter(filter(None, skewed_counts(problem.m, problem.groups)))
+        return Counter(filter(None, skewed_counts(problem.live_rows, problem.groups)))
     return Counter({problem.m: problem.batch})
 
 

@@ -11,7 +11,7 @@ import pytest
 from ascmm import BackendError, Config, Problem, runtime
 from ascmm.backends import DeviceFault, open_backend, sim
 from ascmm.backends.base import blaming
-from ascmm.records import VENDOR, Measurement
+from ascmm.records import VENDOR, Measurement, with_live_rows
 from ascmm.simulator import Unsupported
 from tests.backends.conftest import on
 
@@ -255,3 +255,14 @@ def test_a_device_takes_one_tuner_under_any_numbering(bench):
 def test_a_device_that_is_not_there_is_named(bench):
     with pytest.raises(BackendError, match="no NPU 2: this host shows 2"):
         open_backend("npu", bench.target.soc, device=2)
+
+
+def test_padded_experts_are_timed_with_their_live_rows(bench):
+    experts = Problem(256, 64, 128, groups=4)
+
+    def times(problem):
+        return bench.backend.measure(problem, bench.target, [Config(family="direct", tile_m=16), VENDOR], samples=1)
+
+    (ours, rival), (whole, _) = times(with_live_rows(experts, 16)), times(experts)
+
+    assert ours.checked and rival.checked and ours.latency_us < whole.latency_us

@@ -31,7 +31,7 @@ def upgrade() -> None:
     sqlite.execute(f"DELETE FROM trials WHERE {HOST_FAILURE}")
     sqlite.execute(VERDICTS)
     sqlite.execute(f"INSERT OR IGNORE INTO verdicts {IMPLIED_VERDICTS}")
-    for column in ("torch_npu", "checks"):
+    for column in ("torch_npu", "checks", "live_rows"):
         sqlite.execute(f"ALTER TABLE provenances ADD COLUMN {column} TEXT DEFAULT '' NOT NULL")
     for column in ("profiled_us", "profiled_sum_us", "profile_total_us"):
         sqlite.execute(f"ALTER TABLE shapes ADD COLUMN {column} FLOAT")
