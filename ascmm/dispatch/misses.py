@@ -72,10 +72,14 @@ class MissLog(AbstractContextManager["MissLog"]):
     def _append(self, shapes: list[Shape]) -> None:
         try:
             refuse_to_replace(self.path)
-            with self.path.open("a+", encoding="utf-8", errors="replace") as file:
+            with self.path.open("a+b", buffering=0) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 file.seek(0)
-                file.write(text_to_append(shapes, first_line=file.readline(1000)))
+                rows = text_to_append(shapes, first_line=file.readline(1000).decode(errors="replace")).encode()
+                size = file.seek(0, os.SEEK_END)
+                if file.write(rows) < len(rows):  # half a row would read as another shape
+                    file.truncate(size)
+                    log.warning("%s: cannot log misses: the disk is full", self.path)
         except OSError as error:
             log.warning("%s: cannot log misses: %s", self.path, error.strerror)
         except AscmmError as error:

@@ -1,5 +1,6 @@
 import errno
 import multiprocessing
+import resource
 import time
 from unittest import mock
 
@@ -110,6 +111,19 @@ def test_misses_reach_the_file_while_the_server_runs(path, empty_table, monkeypa
         while not (path.exists() and path.stat().st_size) and time.monotonic() < deadline:
             time.sleep(0.01)
         assert counts(path) == {Problem(3, 16, 16): 1}
+
+
+def test_a_full_disk_leaves_no_half_row_in_the_log(path):
+    def log_until_full():
+        with ascmm.log_misses(path) as log:
+            log.note(Problem(1, 16, 16))
+            log.flush()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 8,) * 2)
+            log.note(Problem(2, 16, 4096))
+
+    (child := multiprocessing.get_context("fork").Process(target=log_until_full)).start()
+    child.join()
+    assert path.read_text().endswith("\n") and [each.problem.m for each in ascmm.read_shapes(path)] == [1]
 
 
 def test_many_ranks_share_one_log(path, empty_table):
