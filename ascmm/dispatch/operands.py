@@ -14,7 +14,7 @@ from ascmm.errors import InputError
 from ascmm.operations.matmul import MOST_ELEMENTS, vendor_takes
 from ascmm.records import Problem
 from ascmm.runtime import layouts
-from ascmm.runtime.fallback import MatmulInputs
+from ascmm.runtime.fallback import MatmulInputs, cast_to_nz
 from ascmm.runtime.tensors import DTYPE_NAMES, MATMUL_DTYPES, SCALE_DTYPES, npu_format, span, torch_dtype
 from ascmm.schemes import SCHEMES
 
@@ -72,12 +72,10 @@ def pack(weight: Tensor, layout: str = "nz") -> Tensor | PackedWeight:
     problem = Problem(1, n, k, MATMUL_DTYPES[weight.dtype], layout=layout, groups=prod(stack))
     if weight.device.type != "npu" or not vendor_takes(problem):
         return PackedWeight.of(weight, layout)
-    torch_npu = sys.modules["torch_npu"]
-    torch_npu.npu.config.allow_internal_format = True  # or the cast does nothing
     stored = weight.detach() if layout == "nz" else weight.detach().mT
     if npu_format(stored) not in layouts.ROW_MAJOR_FORMATS:  # a cast to the same format would make no copy
-        stored = torch_npu.npu_format_cast(stored, layouts.ND)
-    cast = torch_npu.npu_format_cast(stored.contiguous(), layouts.FRACTAL_NZ)
+        stored = sys.modules["torch_npu"].npu_format_cast(stored, layouts.ND)
+    cast = cast_to_nz(stored)
     return cast if layout == "nz" else cast.mT
 
 

@@ -111,10 +111,8 @@ class Rival:
     def _as_loaded(self, inputs: MatmulInputs) -> MatmulInputs:
         problem, op = self._problem, self._problem.scheme.vendor
         if inputs.packing and op and problem.layout in op.layouts:
-            torch.npu.config.allow_internal_format = True  # type: ignore[attr-defined]  # or no cast to NZ happens
             plain = from_blocks(inputs.weight, problem.n, problem.k, inputs.packing)
-            is_kn = problem.layout == "kn_nz"
-            cast = _cast(plain.mT.contiguous(), FRACTAL_NZ).mT if is_kn else _cast(plain, FRACTAL_NZ)
+            cast = cast_to_nz(plain.mT).mT if problem.layout == "kn_nz" else cast_to_nz(plain)
             inputs = inputs._replace(weight=cast, packing="")
         if vendor_takes(problem):
             bias, scale = _as_taken(inputs, self._out_dtype)
@@ -232,6 +230,18 @@ def _expert_by_expert(inputs: MatmulInputs, out_dtype: torch.dtype) -> Tensor:
             own = (starts[expert] <= row) & (row < ends[expert])
             y = torch.where(own, product(inputs.member(expert, slice(None)), out_dtype), y)
     return y
+
+
+def cast_to_nz(tensor: Tensor) -> Tensor:
+    """torch_npu casts only while `allow_internal_format` is on. That changes other ops too, so it is put back."""
+    import torch_npu
+
+    was_allowed = torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") != b"disable"
+    torch_npu.npu.config.allow_internal_format = True
+    try:
+        return _cast(tensor.contiguous(), FRACTAL_NZ)
+    finally:
+        torch_npu.npu.config.allow_internal_format = was_allowed
 
 
 def _cast(tensor: Tensor, to_format: int) -> Tensor:

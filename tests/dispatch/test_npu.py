@@ -150,6 +150,14 @@ def a_whole_fractal_nz_weight_is_read_and_other_private_formats_go_to_torch():
 
 
 @scenario
+def packing_leaves_torch_npus_settings_alone():
+    for allowed in (True, False):
+        torch.npu.config.allow_internal_format = allowed
+        ascmm.pack(operands(16)[1])
+        assert torch.npu.config.allow_internal_format == allowed
+
+
+@scenario
 def bmm_reads_a_fractal_nz_weight():
     call = Call(problem := Problem(9, 40, 70, "bf16", layout="kn_nz", batch=3), "npu", vendors_nz=True)
     call.assert_right(call(table_of(winner(problem, backend="npu", vendor_us=500.0))))

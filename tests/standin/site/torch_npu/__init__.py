@@ -18,6 +18,7 @@ __version__ = "2.13.0"
 
 _C = sys.modules["torch_npu._C"] = SimpleNamespace(
     _npu_getCurrentRawStream=npu.raw_stream,
+    _npu_getOption=lambda name: b"enable" if getattr(npu.config, name.lower()) else b"disable",
     _npu_getDeviceWithoutSet=npu.device_if_set,
     _tensor_construct_from_storage=as_cast,
 )
