@@ -14,8 +14,8 @@ from ascmm.backends import Backend
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.records import Measurement, Trial, Winner
-from ascmm.search_spaces import IllegalConfig, resolve
+from ascmm.records import VENDOR, Measurement, Trial, Winner
+from ascmm.search_spaces import IllegalConfig, legal_or_none, resolve
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,10 @@ def _reopen(db: Path, findings: Sequence[Finding], host: Host) -> None:
             winner = finding.winner
             provenance = replace(host.provenances[winner.config.family], live_rows=winner.provenance.live_rows)
             if finding.status == "slower":
-                store.set_winner(replace(winner, search=""))
+                # One that is no longer faster than its rival is not launched until both are timed again.
+                has_lost = winner.config != VENDOR and (finding.latency_us or 0) >= (winner.vendor_us or math.inf)
+                store.set_winner(replace(winner, search="", vendor_us=None if has_lost else winner.vendor_us))
             else:
                 store.drop_winner(winner.problem, winner.target)
-            store.add_trials([Trial(winner.problem, winner.target, winner.config, provenance, finding.measurement)])
+            config = legal_or_none(winner.problem, winner.target, winner.config) or winner.config  # as it was run
+            store.add_trials([Trial(winner.problem, winner.target, config, provenance, finding.measurement)])

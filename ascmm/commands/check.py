@@ -35,7 +35,7 @@ REGRESSION_EXIT_CODE, UNCHECKED_EXIT_CODE = 3, 4
     is_flag=True,
     help="Store the regressions for the report, withdraw winners that fail, and have the next tune decide again.",
 )
-@click.option("--snapshot", type=options.FILE, help="Export the winners that were seen to be right to this snapshot.")
+@click.option("--snapshot", type=options.FILE, help="Also export the winners that were right. Implies --reopen.")
 @options.backend
 @options.soc
 @options.profile
@@ -58,6 +58,7 @@ def check(
         raise click.UsageError(f"--{'reopen' if reopen else 'snapshot'} needs fresh times, and --against takes none")
     if snapshot:
         refuse_to_replace(snapshot, [db], snapshot=True)
+        reopen = True  # or the snapshot would not say what failed, and a merge could bring that back
     with tune.interruptible("interrupted"):
         if against:
             findings = compare_databases(db, against, tolerance / 100)

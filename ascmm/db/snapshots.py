@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from sqlalchemy import Connection, Table, bindparam, select
+from sqlalchemy import Connection, bindparam, select
 
 from ascmm.db import migrations, schema
 from ascmm.db.listings import public_source
@@ -12,15 +12,6 @@ from ascmm.records import Winner
 
 
 def snapshot(connection: Connection, only: Iterable[Winner] | None) -> bytes:
-    contents = _contents(connection, only)
-    for run in contents[schema.runs]:
-        run["host"] = ""
-    for shape in contents[schema.shapes]:
-        shape["source"] = public_source(shape["source"])
-    return migrations.new_database(contents, page_bytes=1024)  # every table takes a page, even if empty
-
-
-def _contents(connection: Connection, only: Iterable[Winner] | None) -> dict[Table, list[dict[str, Any]]]:
     """With the verdicts and the history, a merge of snapshots chooses as a merge of their databases would."""
     contents = {
         table: [row._asdict() for row in connection.execute(select(table).order_by(table.c.at_ns))]
@@ -29,14 +20,21 @@ def _contents(connection: Connection, only: Iterable[Winner] | None) -> dict[Tab
     if only is not None:
         wanted = {(row_id(each.target), row_id(each.problem)): row_id(each.config) for each in only}
         withheld = {_key(row) for row in contents[schema.winners] if wanted.get(_key(row)) != row["config_id"]}
+        # Of their history only the withdrawals stay, since a merge would make a winner of any other row.
+        drops = (row for row in contents[schema.winner_history] if row["config_id"] is None)
+        withdrawals = {uuid for row in drops for uuid in (row["uuid"], row["replaces"])}
         for table in (schema.winners, schema.winner_history):
-            contents[table] = [row for row in contents[table] if _key(row) not in withheld]
+            contents[table] = [r for r in contents[table] if _key(r) not in withheld or r["uuid"] in withdrawals]
     kept = [row for rows in contents.values() for row in rows]
     for table in (schema.problems, schema.targets, schema.provenances, schema.configs, schema.runs):
         ids = {row.get(f"{table.name[:-1]}_id") for row in kept}
         used = table.c.id.in_(bindparam("ids", [i for i in ids if i is not None], literal_execute=True))
         contents[table] = [row._asdict() for row in connection.execute(select(table).where(used))]
-    return contents
+    for run in contents[schema.runs]:
+        run["host"] = ""
+    for shape in contents[schema.shapes]:
+        shape["source"] = public_source(shape["source"])
+    return migrations.new_database(contents, page_bytes=1024)  # every table takes a page, even if empty
 
 
 def _key(row: dict[str, Any]) -> tuple[int, int]:

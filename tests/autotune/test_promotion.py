@@ -11,7 +11,7 @@ from ascmm.autotune.regressions import SlowdownTest, check_winners
 from ascmm.autotune.workers import WorkerOptions
 from ascmm.commands.check import check
 from ascmm.commands.database import report
-from ascmm.db.reader import read_winners
+from ascmm.db.reader import read_findings, read_winners
 from ascmm.hardware import make_target
 from ascmm.records import Config, Measurement, Problem, Provenance, Winner
 from ascmm.search_spaces import default_config, hand_rule
@@ -117,6 +117,22 @@ def test_reopening_a_slower_winner_gives_its_rivals_another_final(fake, db):
     fake.times_us = [(old.config, 2 * old.latency_us)]
     assert [finding.status for finding in check_winners(db, WorkerOptions(), reopen=True)] == ["slower"]
     assert tuned(db, backend="npu", trials=6).winner.config != old.config
+
+
+def test_a_winner_that_fell_behind_the_vendors_op_loses_its_evidence_until_the_next_tune(fake, db):
+    old = tuned(db, backend="npu", trials=3).winner
+    for time_us, is_served in ((old.vendor_us / 2, True), (old.vendor_us * 2, False)):
+        fake.times_us = [(old.config, time_us)]
+        check_winners(db, WorkerOptions(), reopen=True)
+        assert (ascmm.load(db).choose(old.problem).gain_us > 0) == is_served
+    fake.times_us = []
+    assert tuned(db, backend="npu", trials=3).winner.vendor_us
+
+
+def test_the_snapshot_of_a_check_says_what_failed(fake, db, tmp_path):
+    fake.lie = tuned(db, trials=3).winner.config
+    assert run_check("--db", db, "--snapshot", tmp_path / "winners.db").exit_code == 3
+    assert {each.config for each in read_findings(tmp_path / "winners.db").failures} == {fake.lie}
 
 
 @pytest.mark.parametrize("backend", ["sim", "npu"])

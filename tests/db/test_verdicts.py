@@ -106,6 +106,15 @@ def test_a_withheld_winner_does_not_come_back_by_a_merge(db, tmp_path):
     assert read_winners(tmp_path / "part.db") == read_winners(tmp_path / "all.db") == [kept]
 
 
+def test_withholding_a_winner_does_not_hide_that_an_earlier_one_was_withdrawn(db, tmp_path):
+    first = snapshot_of(run(db, winner(16, 5.0)))
+    withdraw(db)
+    with Store(run(db, winner(32, 6.0)), read_only=True) as store:
+        (tmp_path / "part.db").write_bytes(store.snapshot(only=[]))
+    merge(tmp_path / "all.db", [first, tmp_path / "part.db"])
+    assert (read_winners(tmp_path / "all.db"), failed(tmp_path / "all.db")) == ([], {(16, "withdrawn")})
+
+
 def test_nothing_published_names_a_host_or_a_folder_and_models_stay_apart(db, tmp_path, monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "secret-box.example")
     reason = "bisheng -I/opt/secret/include '/home/secret user/my secret/k.cpp:3' on secret-box, in /home/secret: 1/2"
