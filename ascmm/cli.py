@@ -13,7 +13,7 @@ import click
 from ascmm.errors import AscmmError
 
 COMMANDS = ["tune", "shapes", "measure", "lookup", "report", "explain", "check", "export", "merge", "prune"]
-COMMANDS += ["calibrate", "doctor"]
+COMMANDS += ["calibrate", "doctor", "run"]
 
 
 class Commands(click.Group):

@@ -170,7 +170,7 @@ def make_call(launch: Launch, target: Target, buffers: Mapping[str, Buffer]) -> 
         if isinstance(value, Pointer):
             buffer = buffers.get(value.operand)
             return buffer and buffer.starting_at(value.offset_bytes)
-        return value if isinstance(value, int | float) else value.pack()
+        return value if isinstance(value, int | float | np.generic) else value.pack()
 
     lowered = frontend.lower(launch, target.soc)
     program = _program(lowered.ir, lowered.kernel_type, lowered.auto_sync)

@@ -141,10 +141,18 @@ def lower(launch: Launch, soc: str) -> Lowered:
 def variant(launch: Launch) -> tuple[Any, ...]:
     """Equal for two launches that one binary can serve."""
     constants = _constant_names(launch.kernel)
-    return launch.kernel, *(
-        value if name in constants or isinstance(value, Pointer) else type(value)
+    values = (
+        _as_key(value) if name in constants else value if isinstance(value, Pointer) else type(value)
         for name, value in launch.arguments.items()
     )
+    return launch.kernel, repr(launch.options), *values
+
+
+def _as_key(constant: Any) -> Hashable:
+    """1, 1.0 and True are equal, but compile differently. A dtype has no hash, so its name stands in."""
+    if isinstance(constant, list | tuple):
+        return type(constant), *map(_as_key, constant)
+    return type(constant), constant if isinstance(constant, Hashable) else str(constant)
 
 
 def runtime_arguments(launch: Launch) -> dict[str, Any]:
@@ -204,7 +212,7 @@ def _naming_the_line() -> Iterator[None]:
 
 
 def _run_front_end(launch: Launch, soc: str) -> Lowered:
-    kernel, options = launch.kernel, dict(launch.kernel.default_options)
+    kernel, options = launch.kernel, {**launch.kernel.default_options, **launch.options}
     # PyAsc 1.1.1 counts a kernel's lines as if its decorators took one.
     def_line = kernel.starting_line_number + [line.split()[:1] for line in kernel.src].index(["def"])
     kernel.location.line_offset = def_line - kernel.node.lineno

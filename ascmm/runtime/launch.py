@@ -1,7 +1,7 @@
 """A kernel with its arguments: what a family's `plan` gives to a back end."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
@@ -35,6 +35,7 @@ class Launch:
     # The kernel adds into its output, so the back end passes a zeroed buffer of `problem.sum_dtype` and casts it after.
     accumulates: bool = False
     workspaces: tuple[TensorSpec, ...] = ()  # further tensors, which the back end allocates
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the compiler, over those of `@asc.jit`
 
     def tensors(self, problem: AnyProblem) -> list[TensorSpec]:
         """The problem's tensors as the kernel sees them, and its workspaces."""
