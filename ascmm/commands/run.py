@@ -14,7 +14,7 @@ from ascmm.runner import machine
 from ascmm.runner.launches import Launches, LaunchFailed
 from ascmm.runner.tiler import Tiler
 
-OUR_FILES = (os.path.dirname(ascmm.__file__) + os.sep, "<frozen runpy>", runpy.__file__)
+OUR_FILES = (f"{Path(ascmm.__file__).parent}{os.sep}", "<frozen runpy>", runpy.__file__)
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -34,7 +34,7 @@ def run(soc: str | None, pad: int, trace: Path | None, is_module: bool, script: 
 
     The exit code is the script's, or 1 after a fault.
     """
-    if not is_module and not os.path.exists(script):
+    if not is_module and not Path(script).exists():
         raise InputError(f"{script}: no such file")
     if trace:
         trace.mkdir(parents=True, exist_ok=True)
@@ -49,12 +49,12 @@ def run(soc: str | None, pad: int, trace: Path | None, is_module: bool, script: 
 
 def _run_as_python(script: str, arguments: tuple[str], is_module: bool) -> str | int | None:
     sys.argv = [script, *arguments]
-    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script))
+    sys.path[0] = str(Path.cwd() if is_module else Path(script).resolve().parent)
     try:
         if is_module:
             runpy.run_module(script, run_name="__main__", alter_sys=True)
         else:
-            runpy.run_path(os.path.abspath(script), run_name="__main__")
+            runpy.run_path(str(Path(script).absolute()), run_name="__main__")
     except SystemExit as ending:
         return ending.code
     except Exception as error:

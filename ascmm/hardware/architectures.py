@@ -74,9 +74,11 @@ ARCHITECTURES = {
                 l0c_kib=256,
                 bias_table_kib=4,
                 l0a_by_columns=True,
-                features=("buffer locks", "32-bit row pitches", "two-dimensional loads"),
+                features=("buffer locks", "32-bit row pitches", "two-dimensional loads", "flags of mode 4"),
             ),
-            "vector": _vector_core(ub_kib=248, features=("buffer locks", "counts without masks")),
+            "vector": _vector_core(
+                ub_kib=248, features=("buffer locks", "counts without masks", "more types", "flags of mode 4")
+            ),
         },
         profile="profile_950.json",
         needs_pyasc_dev=True,

@@ -12,6 +12,7 @@ from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, chip
 
 BASE_EDGE = 128  # two such blocks of sums fit UB, where a kernel may ask for them
 ELEMENT_BYTES = {"DT_FLOAT": 4, "DT_INT8": 1, "DT_INT4": 1}  # the others have 2
+TILERS = ("MatmulApiTiling", "MultiCoreMatmulTiling", "BatchMatmulTiling")
 ENUMS = ("CubeFormat", "DataType", "DequantType", "MatrixMadType", "MatrixTraverse", "ScheduleType", "TPosition")
 
 
@@ -129,7 +130,7 @@ def _share(size: int, edge: int, parts: int) -> int:
 def host_library() -> SimpleNamespace:
     """The classes that `asc.lib.host` looks up by name. A platform is only the name of its chip."""
     enums = {name: Enum(name, list(type.__getattribute__(vars(wrappers)[name], "__annotations__"))) for name in ENUMS}  # type: ignore[misc]
-    tilers = dict.fromkeys(("MatmulApiTiling", "MultiCoreMatmulTiling", "BatchMatmulTiling"), Tiler)
+    tilers = {name: type(name, (Tiler,), {}) for name in TILERS}
     platforms = SimpleNamespace(get_instance=lambda soc="Ascend910B1": soc)
     settings = type("MatmulConfigParams", (), {"__init__": lambda *args, **kwargs: None})
     return SimpleNamespace(**enums, **tilers, PlatformAscendCManager=platforms, MatmulConfigParams=settings)

@@ -9,6 +9,8 @@ from ascmm.simulator.faults import Fault
 from ascmm.simulator.memory import Buffer
 from ascmm.simulator.reading.program import Program
 
+MOST_BLOCKS = 65535
+
 
 class CoreId(NamedTuple):
     """Which core of a launch this is."""
@@ -32,10 +34,17 @@ class Call:
     chip: Chip
 
     def __post_init__(self) -> None:
-        most = {"vector": SUB_BLOCKS * self.chip.cores, "mixed": self.chip.cores}.get(self.program.kernel_type)
-        if most and not 1 <= self.blocks <= most:
+        # More blocks than cores take turns, unless they wait for each other.
+        take_turns = self.program.kernel_type == "vector" and not self.program.joins_all_cores
+        most = MOST_BLOCKS if take_turns or self.program.kernel_type == "cube" else self.resident_blocks
+        if not 1 <= self.blocks <= most:
             kernel = f"a {self.program.kernel_type} kernel on {self.chip.soc}"
             raise Fault(self.program.location, f"{kernel} takes 1 to {most} blocks, not {self.blocks}")
+
+    @property
+    def resident_blocks(self) -> int:
+        """As many as the chip runs at a time."""
+        return self.chip.cores * (SUB_BLOCKS if self.program.kernel_type == "vector" else 1)
 
     def core_ids(self, block: int) -> list[CoreId]:
         """The cores that run a block."""

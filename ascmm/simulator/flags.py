@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 
 from ascmm.simulator.call import CoreId
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.work import ALL_CORES, VECTOR_PAIR, CrossAwait, CrossSignal
+from ascmm.simulator.work import ALL_CORES, ONE_VECTOR, VECTOR_PAIR, CrossAwait, CrossSignal
 
 MOST_SETS = 15  # that a flag's counter holds
 
@@ -69,6 +69,8 @@ class CrossCoreFlags(Generic[Stamp]):
         block = [other for other in self._core_ids if other.block == core_id.block]
         if len(block) == 1:
             return block, []
+        if mode >= ONE_VECTOR:
+            block = [other for other in block if other.kind == "cube" or other.sub_block == mode - ONE_VECTOR]
         if mode == VECTOR_PAIR:
             pair = [other for other in block if other.kind == "vector"]
             return pair, pair

@@ -11,7 +11,7 @@ from ascmm.hardware.architectures import CUBE, FIXPIPE
 
 # The cycles of one repeat, for each class of vector operation. "unary" has at most one source tensor, as casts,
 # broadcasts and arithmetic with a scalar do; "exp" also stands for logarithms and square roots.
-REPEAT_CYCLES = {"unary": 1, "binary": 1, "exp": 2, "divide": 4, "reduce": 7, "gather": 8}
+REPEAT_CYCLES = {"unary": 1, "binary": 1, "exp": 2, "divide": 4, "reduce": 7, "gather": 8, "library": 2}
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,8 +111,10 @@ class Await(Work):
 
 
 # The modes of a cross-core flag: among all cores of one kind, between the two vector cores of a block, or from the cube
-# core to both of those and back.
-ALL_CORES, VECTOR_PAIR, CUBE_AND_VECTORS = range(3)
+# core to both of those and back. The 950's mode 4 joins the cube core with one vector core; here, 4 is for the first
+# of them and 5 for the second, whose flags are numbered from 16 on both sides.
+ALL_CORES, VECTOR_PAIR, CUBE_AND_VECTORS, ONE_VECTOR = 0, 1, 2, 4
+FLAGS_PER_VECTOR = 16
 
 
 @dataclass(frozen=True, eq=False)

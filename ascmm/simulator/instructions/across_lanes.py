@@ -7,10 +7,11 @@ import numpy as np
 
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
-from ascmm.hardware.architectures import VECTOR
+from ascmm.hardware.architectures import VECTOR, CoreKind
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.lanes import (
     FLOATS,
+    INTEGERS,
     MOVABLE,
     REPEAT_BLOCKS,
     UINT8,
@@ -46,9 +47,8 @@ class Brcb(Instruction):
         target, source, repeats, strides = operands
         return Arguments([target, source], [repeats, *strides])
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_dtype(self, self.places, MOVABLE)
+    def check(self, kind: CoreKind) -> None:
+        require_dtype(self, kind, self.places, MOVABLE)
 
     def describe(self) -> Compute:
         return Compute(VECTOR, "unary", self.repeat_times)
@@ -76,9 +76,8 @@ class Gather(Lanewise):
             walk = [*walk[:-1], ["1", walk[-1]]]
         return Arguments([target, source, offsets], lane_fields(form, walk), [name, form], [base])
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_dtype(self, self.places[:2], MOVABLE)
+    def check(self, kind: CoreKind) -> None:
+        require_dtype(self, kind, self.places[:2], MOVABLE)
 
     @property
     def width(self) -> int:
@@ -120,9 +119,8 @@ class MaskedCopy(Elementwise):
         form = "mask" if len(walk) == 3 else "bits"  # the ends of its two names are the other way round
         return Arguments([target, source], lane_fields(form, walk), ["copy", form]) if sets_mask == "1" else None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_dtype(self, self.places, MOVABLE)
+    def check(self, kind: CoreKind) -> None:
+        require_dtype(self, kind, self.places, MOVABLE)
 
     def describe(self) -> Compute:
         return self.compute_work("unary")
@@ -142,9 +140,8 @@ class Transpose(Instruction):
     def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         return Arguments(operands)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_dtype(self, self.places, ("fp16", "int16", "uint16"))
+    def check(self, kind: CoreKind) -> None:
+        require_dtype(self, kind, self.places, ("fp16", "int16", "uint16"))
 
     def describe(self) -> Compute:
         return Compute(VECTOR, "unary", FRACTAL_ROWS // REPEAT_BLOCKS)
@@ -177,9 +174,8 @@ VALUE_INDEX, INDEX_VALUE, ONLY_VALUE, ONLY_INDEX = range(4)  # ReduceOrder
 
 @dataclass(frozen=True)
 class Reduction(Lanewise):
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_dtype(self, self.places, FLOATS)
+    def check(self, kind: CoreKind) -> None:
+        require_dtype(self, kind, self.places, FLOATS, INTEGERS if self.form == "count" else ())
 
     def describe(self) -> Compute:
         return self.compute_work("reduce" if self.name.startswith(("whole", "reduce")) else "unary")
@@ -191,7 +187,8 @@ class Reduction(Lanewise):
     def groups(self, core: Core, addresses: tuple[int, ...], size: int) -> np.ndarray:
         """The source in groups of `size` lanes, for each repeat."""
         values = self.load(1, core.read(self, 1, addresses, *self.walk(1)))
-        lanes = np.full((len(values), round_up(self.reach, self.width)), self.fold[1], values.dtype)
+        absent = self.fold[1] if values.dtype.kind == "f" or not self.fold[1] else values.flat[0]
+        lanes = np.full((len(values), round_up(self.reach, self.width)), absent, values.dtype)
         lanes[:, self.lanes] = values
         return lanes.reshape(len(values), -1, size)
 
@@ -272,6 +269,7 @@ class ReduceAll(Reduction):
     def execute(self, core: Core, *addresses: int) -> None:
         if self.reach:
             by_repeat = self.tree(self.groups(core, addresses, self.width))[0]
-            if not self.name.endswith("sum"):  # the others keep a value and an index for each repeat there
+            # On the 910B, max and min keep a value and an index for each repeat there.
+            if not self.name.endswith("sum") and "more types" not in core.kind.features:
                 self.results(core, addresses[2], 2 * len(by_repeat), BLOCK_BYTES)[...] = np.nan
             self.results(core, addresses[0], 1, by_repeat.itemsize)[0] = self.fold[0].accumulate(by_repeat)[-1]

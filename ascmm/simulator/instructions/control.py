@@ -4,17 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-from ascmm.hardware.architectures import CORE_KINDS, SCALAR
+import numpy as np
+
+from ascmm.hardware.architectures import CORE_KINDS, SCALAR, CoreKind
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.reading.instruction import Arguments, Instruction, within
+from ascmm.simulator.reading.instruction import Arguments, Instruction, only, within
 from ascmm.simulator.reading.ir import IrOp, dtype_name
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Flag
-from ascmm.simulator.work import Await, Barrier, CrossAwait, CrossSignal, Signal, Work
+from ascmm.simulator.work import FLAGS_PER_VECTOR, ONE_VECTOR, Await, Barrier, CrossAwait, CrossSignal, Signal, Work
 
 PIPE_NAMES = {name: pipe for kind in CORE_KINDS for pipe, name in kind.pipes.items()}
-TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
+ATOMIC_FOLDS: dict[str, np.ufunc] = {"add": np.add, "max": np.maximum, "min": np.minimum}
 
 
 @dataclass(frozen=True)
@@ -84,20 +86,23 @@ class PipeBarrier(Instruction):
 
 @dataclass(frozen=True)
 class SetAtomic(Instruction):
-    """Sets the type in which stores add to GM; with none, they overwrite."""
+    """Sets how and in which type stores combine with what GM holds; with no type, they overwrite."""
 
-    ir_names = ("ascendc.set_atomic_add", "ascendc.set_atomic_none", "ascendc.init_soc_state")
+    ir_names = (*(f"ascendc.set_atomic_{fold}" for fold in (*ATOMIC_FOLDS, "none")), "ascendc.init_soc_state")
     dtype: str
+    fold: str
 
     @classmethod
     def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
-        return Arguments(fixed=[dtype_name(op.words[2].rstrip("}")) if op.name == "ascendc.set_atomic_add" else ""])
+        if (fold := op.name.rpartition("_")[2]) in ATOMIC_FOLDS:
+            return Arguments(fixed=[dtype_name(op.attribute("dtype") or ""), fold])
+        return Arguments(fixed=["", "add"])
 
     def describe(self) -> Work:
         return Work(SCALAR)
 
     def execute(self, core: Core, *addresses: int) -> None:
-        core.atomic_dtype = self.dtype
+        core.atomic_dtype, core.atomic_fold = self.dtype, ATOMIC_FOLDS[self.fold]
 
 
 @dataclass(frozen=True)
@@ -116,20 +121,6 @@ class SetRowMajor(Instruction):
 
     def execute(self, core: Core, *addresses: int) -> None:
         core.row_major = bool(self.enabled)
-
-
-@lowers("ascendc.pipe")
-def _open_tpipe(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    lowering.issue(op, SetAtomic, Arguments(fixed=[""]))
-    for identifier in TPIPE_FLAGS:
-        lowering.issue(op, SetFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
-    lowering.endings["TPipe"] = _close_tpipe
-
-
-def _close_tpipe(lowering: Lowering, function: IrOp) -> None:
-    for identifier in TPIPE_FLAGS:
-        lowering.issue(function, WaitFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
-    lowering.issue(function, PipeBarrier, Arguments(fixed=["all"]))
 
 
 @dataclass(frozen=True)
@@ -174,6 +165,36 @@ class CrossCoreWaitFlag(CrossCoreFlag):
 
 
 LOCK, UNLOCK = "ascendc.get_buf", "ascendc.rls_buf"
+
+
+@dataclass(frozen=True)
+class SetPairFlag(CrossCoreSetFlag):
+    """Mode 4, between the cube core and one of its vector cores."""
+
+    mode_id: int = only(ONE_VECTOR)
+    flag_id: int = within(0, 2 * FLAGS_PER_VECTOR - 1)
+
+    def check(self, kind: CoreKind) -> None:
+        if "flags of mode 4" not in kind.features:
+            raise Fault(self.location, "the chip has no cross-core flags of mode 4")
+
+    def describe(self) -> CrossSignal:
+        mode = ONE_VECTOR + self.flag_id // FLAGS_PER_VECTOR
+        return CrossSignal(PIPE_NAMES[self.pipe], self.flag_id, mode, self.location)
+
+
+@dataclass(frozen=True)
+class WaitPairFlag(CrossCoreWaitFlag):
+    flag_id: int = within(0, 2 * FLAGS_PER_VECTOR - 1)
+
+
+@lowers("ascendc.cross_core_set_flag", "ascendc.cross_core_wait_flag")
+def _pair_flag(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    if op.words[1] != str(ONE_VECTOR):
+        return NotImplemented
+    kind = SetPairFlag if "set" in op.name else WaitPairFlag
+    flag = lowering.compute(f"{operands[0]} + {FLAGS_PER_VECTOR} * machine.core_id.sub_block")
+    return lowering.issue(op, kind, kind.decode(op, [flag]))
 
 
 @dataclass(frozen=True)

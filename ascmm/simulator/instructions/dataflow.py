@@ -15,7 +15,7 @@ from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS
 from ascmm.hardware.architectures import CUBE, FIXPIPE, MTE1, MTE2, SUM_FRACTAL_BYTES
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Tile
-from ascmm.simulator.reading.instruction import Arguments, Instruction, only, transfer, within
+from ascmm.simulator.reading.instruction import Arguments, Instruction, decode, only, transfer, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
@@ -200,7 +200,7 @@ class Fill(Instruction):
 class Mmad(Instruction):
     ir_names = ("ascendc.mmad", "ascendc.mmad_with_bias", MMAD_BF16)
     routes: ClassVar = {("L0C", "L0A", "L0B"), ("L0C", "L0A", "L0B", "BT")}
-    m: int = within(2, 4095)  # 1 makes the cube read A as a flat vector
+    m: int = within(1, 4095)
     n: int = within(1, 4095)
     k: int = within(1, 4095)
     unit_flag: int = within(0, 3)
@@ -215,6 +215,8 @@ class Mmad(Instruction):
         return Arguments([sums, *inputs], parameters)
 
     def describe(self) -> Multiply:
+        if self.m == 1:
+            raise Unsupported(f"an Mmad of one row, for which the cube reads A as a flat vector ({self.location})")
         size = self.places[1].element_bytes
         return Multiply(CUBE, round_up(self.m, 16), round_up(self.n, 16), round_up(self.k, BLOCK_BYTES // size), size)
 
@@ -278,7 +280,7 @@ class Fixpipe(Instruction):
         if op.spelling == FIXPIPE_BF16:
             out, sums, parameters = operands
             return Arguments([out.as_type("bf16"), sums], parameters)
-        row_major = operands[-1] == ["1"]
+        row_major = operands[-1] == ["1"] and "fixpipe_params_c310" not in op.text
         return Arguments(operands[:-2], operands[-2]) if row_major else None
 
     def stored_tile(self, address: int) -> Tile:
@@ -295,6 +297,8 @@ class Fixpipe(Instruction):
     def execute(self, core: Core, *addresses: int) -> None:
         out, sums = self.places[:2]
         scaled = self.quant_pre == QUANT_MODES["VDEQF16"]
+        if self.quant_pre not in QUANT_MODES.values():
+            raise Unsupported(f"Fixpipe's mode {self.quant_pre} ({self.location})")
         if CONVERSIONS.get((sums.dtype, out.dtype)) != self.quant_pre or scaled != (len(self.places) == 3):
             raise Fault(self.location, f"Fixpipe's mode {self.quant_pre} does not turn {sums.dtype} into {out.dtype}")
         groups = ceil_div(self.n_size, 16)
@@ -309,7 +313,58 @@ class Fixpipe(Instruction):
             values = np.maximum(values, 0)
         if scaled:
             values = dequantise(values, core.values(self, 2, addresses, ceil_div(self.n_size, 4))[: self.n_size])
-        core.store(self.location, out, addresses[0], self.dst_stride, values)
+        self.deliver(core, addresses, values)
+
+    def deliver(self, core: Core, addresses: tuple[int, ...], values: np.ndarray) -> None:
+        core.store(self.location, self.places[0], addresses[0], self.dst_stride, values)
+
+
+@dataclass(frozen=True)
+class FixpipeOnChip(Fixpipe):
+    """The 950's Fixpipe into L1, or into the UB of one vector core, or half into each."""
+
+    ir_names = ("ascendc.fixpipe",)
+    routes: ClassVar = {("UB", "L0C"), ("L1", "L0C")}
+    writes_other_cores: ClassVar = True
+    split: int = within(0, 2)  # not at all, by rows or by columns
+    sub_block: int = within(0, 1)
+    row_major: int = within(0, 1)  # or else NZ
+
+    @classmethod
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
+        if "fixpipe_params_c310" not in op.text:
+            return None
+        target, sums, parameters, (layout, *_) = operands
+        return Arguments([target, sums], [*parameters, layout])
+
+    @cached_property
+    def work(self) -> Move:
+        return Move(FIXPIPE, self.m_size * self.n_size * self.places[0].element_bytes, self.places[0].memory)
+
+    def deliver(self, core: Core, addresses: tuple[int, ...], values: np.ndarray) -> None:
+        place = self.places[0]
+        pitch, skew = divmod(self.dst_stride * place.element_bytes, BLOCK_BYTES)
+        parts = np.array_split(values, 2, axis=self.split - 1) if self.split else [values]
+        if skew or parts[0].shape != parts[-1].shape or parts[0].shape[1] % FRACTAL_ROWS:
+            raise Unsupported(f"a Fixpipe to {place.memory} that splits a data block ({self.location})")
+        for sub_block, part in enumerate(parts, start=0 if self.split else self.sub_block):
+            data = np.ascontiguousarray(part, NUMPY_DTYPES[place.dtype]).view(np.uint8)
+            width = FRACTAL_ROWS * place.element_bytes // BLOCK_BYTES
+            counts = (len(data), 1, data.shape[1] // BLOCK_BYTES) if self.row_major else (len(data), -1, width)
+            data = data.reshape(*counts, BLOCK_BYTES)
+            layout = addresses, data.shape[:3], (pitch, 0, 1) if self.row_major else (width, pitch, 1)
+            target = core.write(self, *layout) if place.memory == "L1" else core.write_other(sub_block, self, *layout)
+            target[...] = data
+
+
+@lowers("ascendc.fixpipe")
+def _tile_fixpipe(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    """The tile API stores an empty rectangle for a tile that lies wholly outside its tensor."""
+    if "direction" not in op.text:
+        return NotImplemented
+    columns, rows, *_ = operands[2]
+    with lowering.only_if(f"{rows} != 0 != {columns}"):
+        return lowering.issue(op, *decode(op, operands))
 
 
 @lowers(SET_UNIT_FLAG)

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from ascmm.hardware.architectures import CoreKind
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.lanes import (
+    ALL_INTEGERS,
+    ANY_TYPE,
     FLOATS,
+    INTEGERS,
     MOVABLE,
     Elementwise,
     forms,
@@ -28,7 +32,6 @@ from ascmm.simulator.work import Compute
 
 NUMBERS = (*FLOATS, "int16", "int32")
 SHORTS = ("int16", "uint16")
-INTEGERS = (*SHORTS, "int32", "uint32")
 
 
 class LaneFunction(NamedTuple):
@@ -36,6 +39,7 @@ class LaneFunction(NamedTuple):
     function: Callable[..., Any]
     dtypes: tuple[str, ...]
     cost: str  # a key of `work.REPEAT_CYCLES`
+    on_950: tuple[str, ...] = ()  # the types that it adds
 
 
 def _relu(x: np.ndarray) -> np.ndarray:
@@ -43,36 +47,38 @@ def _relu(x: np.ndarray) -> np.ndarray:
 
 
 FORMULAS = {
-    "add": LaneFunction("tt", np.add, NUMBERS, "binary"),
-    "sub": LaneFunction("tt", np.subtract, NUMBERS, "binary"),
-    "mul": LaneFunction("tt", np.multiply, NUMBERS, "binary"),
-    "div": LaneFunction("tt", np.divide, FLOATS, "divide"),
-    "max": LaneFunction("tt", np.maximum, NUMBERS, "binary"),
-    "min": LaneFunction("tt", np.minimum, NUMBERS, "binary"),
-    "and": LaneFunction("tt", np.bitwise_and, SHORTS, "binary"),
-    "or": LaneFunction("tt", np.bitwise_or, SHORTS, "binary"),
+    "add": LaneFunction("tt", np.add, NUMBERS, "binary", ANY_TYPE),
+    "sub": LaneFunction("tt", np.subtract, NUMBERS, "binary", ANY_TYPE),
+    "mul": LaneFunction("tt", np.multiply, NUMBERS, "binary", (*INTEGERS, "int64", "uint64", "bf16")),
+    "div": LaneFunction("tt", np.divide, FLOATS, "divide", INTEGERS),
+    "max": LaneFunction("tt", np.maximum, NUMBERS, "binary", ANY_TYPE),
+    "min": LaneFunction("tt", np.minimum, NUMBERS, "binary", ANY_TYPE),
+    "and": LaneFunction("tt", np.bitwise_and, SHORTS, "binary", ALL_INTEGERS),
+    "or": LaneFunction("tt", np.bitwise_or, SHORTS, "binary", ALL_INTEGERS),
     "add_relu": LaneFunction("tt", lambda a, b: _relu(a + b), (*FLOATS, "int16"), "binary"),
     "sub_relu": LaneFunction("tt", lambda a, b: _relu(a - b), (*FLOATS, "int16"), "binary"),
     "mul_add_dst": LaneFunction("dtt", lambda d, a, b: a.astype(d.dtype) * b + d, FLOATS, "binary"),
     "fused_mul_add": LaneFunction("dtt", lambda d, a, b: a * d + b, FLOATS, "binary"),
     "fused_mul_add_relu": LaneFunction("dtt", lambda d, a, b: _relu(a * d + b), FLOATS, "binary"),
-    "adds": LaneFunction("ts", np.add, NUMBERS, "unary"),
-    "muls": LaneFunction("ts", np.multiply, NUMBERS, "unary"),
-    "maxs": LaneFunction("ts", np.maximum, NUMBERS, "unary"),
-    "mins": LaneFunction("ts", np.minimum, NUMBERS, "unary"),
+    "adds": LaneFunction("ts", np.add, NUMBERS, "unary", ANY_TYPE),
+    "muls": LaneFunction("ts", np.multiply, NUMBERS, "unary", (*INTEGERS, "int64", "uint64", "bf16")),
+    "subs": LaneFunction("ts", np.subtract, (), "unary", (*NUMBERS, "bf16", "int64", "uint64")),
+    "divs": LaneFunction("ts", np.divide, (), "divide", FLOATS),
+    "maxs": LaneFunction("ts", np.maximum, NUMBERS, "unary", ANY_TYPE),
+    "mins": LaneFunction("ts", np.minimum, NUMBERS, "unary", ANY_TYPE),
     "leaky_relu": LaneFunction("ts", lambda x, slope: np.where(x >= 0, x, x * slope), FLOATS, "unary"),
-    "shift_left": LaneFunction("ts", np.left_shift, INTEGERS, "unary"),
-    "shift_right": LaneFunction("ts", np.right_shift, INTEGERS, "unary"),
+    "shift_left": LaneFunction("ts", np.left_shift, INTEGERS, "unary", ALL_INTEGERS),
+    "shift_right": LaneFunction("ts", np.right_shift, INTEGERS, "unary", ALL_INTEGERS),
     "axpy": LaneFunction("dts", lambda d, x, a: x.astype(d.dtype) * a + d, FLOATS, "binary"),
-    "abs": LaneFunction("t", np.abs, FLOATS, "unary"),
-    "relu": LaneFunction("t", _relu, (*FLOATS, "int32"), "unary"),
-    "not": LaneFunction("t", np.invert, SHORTS, "unary"),
+    "abs": LaneFunction("t", np.abs, FLOATS, "unary", ("int8", "int16", "int32", "int64")),
+    "relu": LaneFunction("t", _relu, (*FLOATS, "int32"), "unary", ("int64",)),
+    "not": LaneFunction("t", np.invert, SHORTS, "unary", ALL_INTEGERS),
     "exp": LaneFunction("t", np.exp, FLOATS, "exp"),
     "ln": LaneFunction("t", np.log, FLOATS, "exp"),
     "sqrt": LaneFunction("t", np.sqrt, FLOATS, "exp"),
     "rsqrt": LaneFunction("t", lambda x: 1 / np.sqrt(x), FLOATS, "unary"),
     "reciprocal": LaneFunction("t", np.reciprocal, FLOATS, "unary"),
-    "duplicate": LaneFunction("s", lambda value: value, MOVABLE, "unary"),
+    "duplicate": LaneFunction("s", lambda value: value, MOVABLE, "unary", ANY_TYPE),
 }
 WIDENING = {"axpy", "mul_add_dst"}  # these also add products of fp16 to fp32
 ACCUMULATING = {"add", "sub", "mul", "max", "min", "add_relu", "sub_relu"}
@@ -97,11 +103,11 @@ class Arithmetic(Elementwise):
             walk = [*walk[:-2], [walk[-2], unsigned(walk[-1])]]
         return Arguments(operands[:tensors], lane_fields(form, walk), [name, form], operands[tensors:given])
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self, kind: CoreKind) -> None:
+        formula = FORMULAS[self.name]
         target, *sources = (place.dtype for place in self.places)
         if not (self.name in WIDENING and target == "fp32" and set(sources) == {"fp16"}):
-            require_dtype(self, self.places, FORMULAS[self.name].dtypes)
+            require_dtype(self, kind, self.places, formula.dtypes, formula.on_950)
 
     @property
     def reads_destination(self) -> bool:
@@ -148,6 +154,14 @@ CASTS: dict[str, dict[str, tuple[str, ...]]] = {
     "bf16": {"int32": ROUNDED, "fp32": EXACT},
     "fp32": {"int16": ROUNDED, "int32": ROUNDED, "int64": ROUNDED, "fp16": MODES, "bf16": ROUNDED, "fp32": ROUNDED},
 }
+CASTS_OF_950: dict[str, dict[str, tuple[str, ...]]] = {  # some of those that it adds
+    "int8": {"int16": EXACT, "int32": EXACT},
+    "uint8": {"uint16": EXACT, "uint32": EXACT},
+    "int16": {"int32": EXACT},
+    "uint16": {"uint32": EXACT},
+    "fp16": {"bf16": ROUNDED},
+    "bf16": {"fp16": ROUNDED},
+}
 
 # How kernels cast the types that PyAsc lacks: with a count, or with a mask, the repeats and the strides.
 REINTERPRETED = {"bfloat16_t": "bf16", "AscendC::int4b_t": "int4"}
@@ -175,9 +189,13 @@ class Cast(Elementwise):
                 require_own_mask(op)
         return Arguments(tensors, [*lane_fields(form, operands[2:]), mode], ["cast", form])
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self, kind: CoreKind) -> None:
         target, source = (place.dtype for place in self.places)
+        if "more types" in kind.features:
+            modes = CASTS.get(source, {}).get(target) or CASTS_OF_950.get(source, {}).get(target, ())
+            if MODES[self.round_mode] not in modes:
+                raise Unsupported(f"this cast from {source} to {target} ({self.location})")
+            return
         if (source, target) == ("int32", "fp16"):
             raise Fault(self.location, "a cast from int32 to fp16 needs SetDeqScale; go through fp32")
         if not (modes := CASTS.get(source, {}).get(target)):

@@ -13,7 +13,7 @@ import numpy as np
 
 from ascmm.arithmetic import ceil_div
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.hardware.architectures import VECTOR
+from ascmm.hardware.architectures import VECTOR, CoreKind
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Place
 from ascmm.simulator.reading.instruction import Instruction, within
@@ -28,6 +28,9 @@ FORMS = {"l0": "mask", "l1": "bits", "l2": "count"}  # by the end of an operatio
 
 FLOATS = ("fp16", "fp32")
 MOVABLE = (*FLOATS, "bf16", "int16", "uint16", "int32", "uint32")  # for the instructions that compute nothing
+INTEGERS = ("int16", "uint16", "int32", "uint32")
+ALL_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+ANY_TYPE = (*ALL_INTEGERS, "bf16")  # with those of the 910B, all that the 950 has
 
 
 class Walk(NamedTuple):
@@ -164,7 +167,10 @@ class Elementwise(Lanewise):
         in_turn = self.rewrites
         for operand, walk in enumerate(self.walks[1:], start=1):
             distance = (addresses[operand] - addresses[0]) // BLOCK_BYTES
-            shared = -walk.extent < distance < self.walks[0].extent and _overlaps(self, operand, distance)
+            shared = -walk.extent < distance < self.walks[0].extent
+            if shared:
+                shared, spoilt, reason = _overlap(self, operand, distance)
+                core.spoil(spoilt << addresses[0] // BLOCK_BYTES, Fault(self.location, f"overlap: {reason}"))
             in_turn |= shared and self.accumulates
             # Where a source is also the destination, the write has already been checked against earlier instructions.
             sources.append((operand, core.read(self, operand, addresses, *walk, {VECTOR} if shared else ())))
@@ -175,20 +181,27 @@ class Elementwise(Lanewise):
 
 
 @lru_cache(maxsize=1024)
-def _overlaps(by: Elementwise, operand: int, distance: int) -> bool:
-    """Whether a source, `distance` data blocks after the destination, shares any with it. Raises unless it may.
+def _overlap(by: Elementwise, operand: int, distance: int) -> tuple[bool, int, str]:
+    """Whether a source, `distance` data blocks after the destination, shares any with it.
 
-    Within a repeat the two must coincide or be disjoint, and no repeat may read what an earlier one writes.
+    Within a repeat the two must coincide or be disjoint, and no repeat may read what an earlier one writes. If not, the
+    chip still runs, but some results are left to chance. Also returns a bit for each of their data blocks, and why.
     """
-    written: set[int] = set()
+    written, spoilt, reason = set[int](), set[int](), ""
     targets, sources = _blocks_by_repeat(by, 0, 0), _blocks_by_repeat(by, operand, distance)
     for target, source in zip(targets, sources, strict=True):
-        if not set(target).isdisjoint(source) and (target != source[: len(target)] or _widens(by, operand)):
-            raise Fault(by.location, f"overlap: a source of {by.name} partly covers its destination")
-        if not written.isdisjoint(source) and not (operand == 2 and by.accumulates):
-            raise Fault(by.location, f"overlap: a repeat of {by.name} reads what an earlier one writes")
+        in_place = target == source[: len(target)] and not _widens(by, operand)
+        for index, block in enumerate(source):
+            if block in target and not in_place:
+                reason = f"a source of {by.name} partly covers its destination"
+            elif block in written and not (operand == 2 and by.accumulates):
+                reason = f"a repeat of {by.name} reads what an earlier one writes"
+            else:
+                continue
+            first, end = index * len(target) // len(source), ceil_div((index + 1) * len(target), len(source))
+            spoilt.update(target[first:end])
         written.update(target)
-    return any(not written.isdisjoint(source) for source in sources)
+    return any(not written.isdisjoint(source) for source in sources), sum(1 << block for block in spoilt), reason
 
 
 def _widens(by: Lanewise, operand: int) -> bool:
@@ -211,11 +224,17 @@ def _unpack(blocks: np.ndarray, dtype: str) -> np.ndarray:
     return np.stack([pairs << 4 >> 4, pairs >> 4], axis=-1).reshape(len(rows), -1)
 
 
-def require_dtype(by: Instruction, places: Sequence[Place], dtypes: Sequence[str]) -> None:
-    """These operands must all have the same type, and one of these."""
-    given = dict.fromkeys(place.dtype for place in places)
-    if len(given) > 1 or places[0].dtype not in dtypes:
-        raise Fault(by.location, f"the chip has no {by.title} of {' and '.join(given)}; it takes {', '.join(dtypes)}")
+def require_dtype(
+    by: Instruction, kind: CoreKind, places: Sequence[Place], dtypes: Sequence[str], on_950: Sequence[str] = ()
+) -> None:
+    """These operands must all have the same type, and one of these. The 950's list is not known to be whole."""
+    given, has_more = dict.fromkeys(place.dtype for place in places), "more types" in kind.features
+    if len(given) == 1 and (places[0].dtype in dtypes or (has_more and places[0].dtype in on_950)):
+        return
+    what = f"{by.title} of {' and '.join(given)}"
+    if has_more:
+        raise Unsupported(f"{what} ({by.location})")
+    raise Fault(by.location, f"the chip has no {what}" + f"; it takes {', '.join(dtypes)}" * bool(dtypes))
 
 
 def forms(*names: str) -> tuple[str, ...]:
@@ -230,7 +249,7 @@ def name_and_form(op: IrOp) -> tuple[str, str]:
 
 def require_own_mask(op: IrOp) -> None:
     if "isSetMask" not in op.text:
-        raise Unsupported(f"{op.name} with is_set_mask=False ({op.location})")
+        raise Unsupported(f"{name_and_form(op)[0]} with is_set_mask=False ({op.location})")
 
 
 def lane_fields(form: str, operands: Sequence[Any]) -> list[str]:

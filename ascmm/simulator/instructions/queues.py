@@ -12,17 +12,18 @@ from typing import Any, NamedTuple
 from ascmm.arithmetic import round_up
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.simulator.call import Machine
-from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.instructions.control import SetFlag, WaitFlag
+from ascmm.simulator.faults import Fault
+from ascmm.simulator.instructions.control import PipeBarrier, SetAtomic, SetFlag, WaitFlag
 from ascmm.simulator.memory import Place
-from ascmm.simulator.reading.instruction import Invoke, Tensor, within
+from ascmm.simulator.reading.instruction import Arguments, Invoke, Tensor, within
 from ascmm.simulator.reading.ir import IrOp, element_type
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.reading.values import MEMORIES
 
 EVENT_IDS = 8
 # For each position of a queue: the event that says a buffer is filled, and the one that says it is free again.
-EVENTS = {"vecin": ("mte2_v", "v_mte2"), "vecout": ("v_mte3", "mte3_v")}
+EVENTS = {"vecin": ("mte2_v", "v_mte2"), "vecout": ("v_mte3", "mte3_v"), "veccalc": ("mte2_mte3", "mte3_mte2")}
+TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,12 @@ class TPipe:
             for slot in ring.slots:
                 self._reclaim(location, queue, slot)
 
+    def reset(self, location: str) -> None:
+        """Forget all buffers and event ids."""
+        self._used_bytes = 0
+        self._rings.clear()
+        self._taken.clear()
+
     def _ring(self, location: str, queue: Queue) -> SlotRing:
         if queue not in self._rings:
             raise Fault(location, "this queue or buffer has had no init_buffer")
@@ -176,15 +183,16 @@ def _declare(lowering: Lowering, op: IrOp, operands: list[Any]) -> Queue | None:
     position, *rest = (word.strip("<>") for word in op.words[1:])
     if op.name == "ascendc.tbuf" and MEMORIES.get(position) == "UB":
         return Queue(op.results[0], position)
-    if op.name == "ascendc.queue" and position in EVENTS and rest != ["0"]:
+    if op.name == "ascendc.que_bind" and [position, *rest[:1]] == ["vecin", "vecout"]:
+        position, rest = "veccalc", rest[1:]  # from UB to UB, so it has the same events
+    if position in EVENTS and len(rest) == 1 and rest != ["0"]:
         return Queue(op.results[0], position, int(rest[0]))
     return None
 
 
 def _queue(lowering: Lowering, op: IrOp, operand: int) -> Queue:
     if (queue := lowering.values[op.values[operand]]) is None:
-        declaration = lowering.makers[op.values[operand]]
-        raise Unsupported(f"the queue or buffer {declaration.name}{declaration.text.strip(' :')} ({op.location})")
+        raise lowering.makers[op.values[operand]].unsupported()
     return queue
 
 
@@ -210,10 +218,51 @@ def _take(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
 def _give(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     queue, tensor = _queue(lowering, op, 0), operands[1]
     if not queue.depth:
-        raise Unsupported(f"{op.name} on a TBuf ({op.location})")
+        raise op.unsupported()
     _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [queue], tensor.address)
 
 
 @lowers("ascendc.pipe.fetch_event_id", "ascendc.pipe.alloc_event_id")
 def _event_id(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     return _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [op.words[1]])
+
+
+@lowers("ascendc.pipe.release_event_id")
+def _release_event_id(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    """The IR gives the event only as a number here, so it is taken from where the id was made."""
+    _call(lowering, op, TPipe.release_event_id, [lowering.makers[op.values[1]].words[1]], operands[1])
+
+
+@lowers("ascendc.pipe", "ascendc.pipe.init")
+def _open(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    if operands:
+        _call(lowering, op, TPipe.reset, [])
+    lowering.issue(op, SetAtomic, Arguments(fixed=["", "add"]))
+    for identifier in TPIPE_FLAGS:
+        lowering.issue(op, SetFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
+    lowering.endings["TPipe"] = _close
+
+
+def _close(lowering: Lowering, op: IrOp) -> None:
+    for identifier in TPIPE_FLAGS:
+        lowering.issue(op, WaitFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
+    lowering.issue(op, PipeBarrier, Arguments(fixed=["all"]))
+
+
+@lowers("ascendc.pipe.destroy")
+def _destroy_early(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    _destroy(lowering, op)
+    _close(lowering, op)
+    lowering.endings.pop("TPipe", None)  # until `init` builds it again
+
+
+@lowers("ascendc.pipe.reset")
+def _reset(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    _destroy(lowering, op)
+    _call(lowering, op, TPipe.reset, [])
+    lowering.issue(op, SetAtomic, Arguments(fixed=["", "add"]))
+
+
+@lowers("ascendc.get_tpipe_ptr")
+def _the_pipe(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    """A core has only one."""

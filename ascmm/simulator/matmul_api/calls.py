@@ -6,8 +6,7 @@ from functools import partial
 from typing import Any
 
 from ascmm.simulator.call import Machine
-from ascmm.simulator.faults import Unsupported
-from ascmm.simulator.matmul_api import model, schedule
+from ascmm.simulator.matmul_api import clients, model, schedule
 from ascmm.simulator.memory import Place
 from ascmm.simulator.reading.instruction import Invoke, Tensor
 from ascmm.simulator.reading.ir import IrOp, dtype_name
@@ -17,13 +16,17 @@ from ascmm.simulator.timing.trace import Recorder
 from ascmm.simulator.timing.traffic import Probe
 
 MATMUL_OPERANDS = {"set_tensor_a": "x", "set_tensor_b": "weight", "set_bias": "bias", "set_quant_vector": "scale"}
-METHODS = (*MATMUL_OPERANDS, "set_tail", "set_org_shape", "iterate_all", "end")
+METHODS = (*MATMUL_OPERANDS, "set_tail", "set_single_shape", "set_org_shape", "disable_bias")
+METHODS += ("init", "iterate_all", "get_tensor_c", "end")
+REGISTER = "ascendc.regist_matmul_obj"
 
-# What each kind of machine does with the region of an `iterate_all`.
-EXPANSIONS: dict[type[Machine], Callable[[Any, model.Region], None]] = {
-    Core: model.compute,
-    Recorder: schedule.record_region,
-    Probe: schedule.probe_region,
+# What each kind of machine, on each kind of core, does with a region.
+EXPANSIONS: dict[tuple[type[Machine], str], Callable[[Any, model.Region], None]] = {
+    (Core, "cube"): model.compute,
+    (Core, "vector"): clients.compute,
+    (Recorder, "cube"): schedule.record_region,
+    (Recorder, "vector"): clients.request,
+    (Probe, "cube"): schedule.probe_region,
 }
 
 
@@ -33,11 +36,11 @@ def _template(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
         return NotImplemented
     types = re.findall(r"(\w+), (\d) : i32, (\w+), (true|false)", op.text)
     config = dict(re.findall(r"(\w+) = (\w+)", op.text))
-    (_, a_format, element, a_transposed), (_, b_format, _, b_transposed), (_, c_format, _, _) = types
+    (a_place, a_format, element, _), (b_place, b_format, _, b_transposed), (_, c_format, _, _) = types
     layout = {("0", "true"): "nk", ("0", "false"): "kn", ("1", "true"): "nz"}.get((b_format, b_transposed))
-    plain = {kind[0] for kind in types} == {"gm"} and (a_format, a_transposed, c_format) == ("0", "false", "0")
+    plain = (a_place, b_place, a_format, c_format) == ("gm", "gm", "0", "0")
     if not plain or not layout or config["do_norm"] == config["do_multi_data_load"]:
-        raise Unsupported(f"a Matmul object with these types or this schedule ({op.location})")
+        raise op.unsupported()
     switches = ("do_multi_data_load", "en_unit_flag", "enable_kdim_reorder_load", "intrinsics_check")
     mdl, unit_flag, k_reorder, long_rows = (config[switch] == "true" for switch in switches)
     sizes = tuple(int(config[f"{kind}_{side}"]) for kind in ("basic", "single_core") for side in "mnk")
@@ -45,31 +48,81 @@ def _template(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     return model.Template(element_bytes, layout, mdl, unit_flag, k_reorder, long_rows, sizes)
 
 
-@lowers("ascendc.regist_matmul_obj", *(f"ascendc.matmul.{method}" for method in METHODS))
+@lowers(REGISTER)
+def _register(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    _, _, template, *tiling = operands
+    if lowering.kernel_type == "vector" or _count(lowering, REGISTER) > 1:
+        raise op.unsupported()
+    if lowering.kernel_type == "mixed":
+        lowering.add(Invoke(clients.serve, []))
+        lowering.go_on_if(op, "machine.core_id.kind == 'vector'")
+    if tiling or not _count(lowering, "ascendc.matmul.init"):
+        lowering.add(Invoke(partial(model.register, op.location, template), [f"{each}._asdict()" for each in tiling]))
+
+
+@lowers("ascendc.ffts_cross_core_sync")
+def _workspace_is_ready(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    """PyAsc adds this for the API's own start, which is not modelled."""
+    return None if _count(lowering, REGISTER) else NotImplemented
+
+
+def _count(lowering: Lowering, name: str) -> int:
+    return sum(op.name == name for op in lowering.function.walk())
+
+
+@lowers("scf.while")
+def _iterate(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    """`with matmul.iterate() as count` is a loop over the region's tiles."""
+    (test, *_), (*body, _) = op.regions
+    if test.name != "ascendc.matmul.iterate":
+        return NotImplemented
+    _, *switches = (lowering.values[value] for value in test.values)
+    if switches != ["0", "1"]:  # partial sums, or no waiting
+        raise test.unsupported()
+    lowering.add(Invoke(model.start_iterating, []))
+    tiles = lowering.assign("len(machine.matmul.steps)")
+    lowering.values |= {"%first": "0", "%tiles": tiles, "%step": "1"}
+    body.append(IrOp("end of a step", "", []))
+    lowering.loop(IrOp("scf.for", f"{op.values[0]} = %first to %tiles step %step", [], op.location, [body]))
+    return [tiles]
+
+
+@lowers("end of a step")
+def _step(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    lowering.add(Invoke(model.step, []))
+
+
+@lowers(*(f"ascendc.matmul.{method}" for method in METHODS))
 def _method(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    lowering.add(_invocation(op, operands))
+    lowering.add(_invocation(lowering, op, operands))
 
 
-def _invocation(op: IrOp, operands: list[Any]) -> Invoke:
-    function: Callable[..., None]
-    match op.name.removeprefix("ascendc.").removeprefix("matmul."), operands[1:]:
-        case "regist_matmul_obj", [_, template, *tiling]:
-            return Invoke(partial(model.register, op.location, template), tiling)
-        case "end", _:
-            return Invoke(model.end, [])
-        case "set_tail", sizes:
+def _invocation(lowering: Lowering, op: IrOp, operands: list[Any]) -> Invoke:
+    template, *arguments = operands
+    match op.name.removeprefix("ascendc.matmul."), arguments:
+        case "init", [tiling]:
+            return Invoke(partial(model.register, op.location, template), [f"{tiling}._asdict()"])
+        case "end" | "disable_bias" as name, _:
+            return Invoke(getattr(model, name), [])
+        case "set_tail" | "set_single_shape", sizes:
             return Invoke(partial(model.set_sizes, ("singleCoreM", "singleCoreN", "singleCoreK")), sizes)
-        case "set_org_shape", [m, n, k]:
-            return Invoke(partial(model.set_sizes, ("M", "N", "Ka", "Kb")), [m, n, k, k])
-        case name, [Tensor(place, address, _), *_] if name in MATMUL_OPERANDS:
-            function = partial(model.set_operand, MATMUL_OPERANDS[name], place)
-        case "iterate_all", [Tensor(place, address, _), "0", *_]:
-            function = partial(iterate_all, op.location, place)
-        case _:
-            raise Unsupported(f"this use of {op.name} ({op.location})")
-    return Invoke(function, [address])
+        case "set_org_shape", [m, n, k_a, *more]:
+            k_b, k_c = [*(more or [k_a]), "0"][:2]  # the last is the output's pitch, if that is not N
+            return Invoke(partial(model.set_sizes, ("M", "N", "Ka", "Kb", "Kc")), [m, n, k_a, k_b, k_c])
+        case "set_tensor_b", [_, "0"] if template.weight_layout == "nz":
+            pass
+        case name, [Tensor(Place("GM") as place, address, _), *transposed] if name in MATMUL_OPERANDS:
+            return Invoke(partial(model.set_operand, MATMUL_OPERANDS[name], place), [address, *transposed])
+        case "iterate_all", [Tensor(Place("GM") as place, address, _), "0", *switches] if switches[:1] != ["1"]:
+            return Invoke(partial(iterate_all, op.location, place), [address])
+        case "get_tensor_c", [Tensor(place, address, _), "0", sequential, "1"]:
+            to_ub = place.memory == "UB" and lowering.kernel_type == "mixed"
+            if (to_ub, sequential) == (True, "1") or (place.memory, sequential) == ("GM", "0"):
+                return Invoke(partial(iterate_all, op.location, place, whole=False), [address])
+    raise op.unsupported()
 
 
-def iterate_all(location: str, place: Place, machine: Machine, address: int) -> None:
-    region = model.next_region(location, machine.matmul, model.Operand(place, address))
-    EXPANSIONS[type(machine)](machine, region)
+def iterate_all(location: str, place: Place, machine: Machine, address: int, *, whole: bool = True) -> None:
+    """If not `whole`, only the current tile of an `iterate` loop."""
+    region = model.next_region(location, machine.matmul, model.Operand(place, address), whole=whole)
+    EXPANSIONS[type(machine), machine.core_id.kind](machine, region)

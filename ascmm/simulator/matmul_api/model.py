@@ -4,7 +4,8 @@ This checks a kernel's offsets and tiling, and not CANN's code. `schedule` model
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class Template:
     k_reorder: bool
     long_rows: bool
     static_sizes: tuple[int, ...]  # base M, N and K, then the region's; zeros for a run-time tiling
-    x_layout: str = "mk"  # only the timing knows others
+    x_layout: str = "mk"
 
 
 class Operand(NamedTuple):
@@ -47,26 +48,20 @@ class MatmulState:
     static: bool
     operands: dict[str, Operand] = field(default_factory=dict)
     used: bool = False  # it has run a region since it was registered or ended
+    steps: list[tuple[int, int]] = field(default_factory=list)  # of an `iterate` loop: the tiles, from the current one
 
 
 @dataclass(frozen=True)
 class Region:
-    """The part of the output that one `iterate_all` computes."""
+    """The part of the output that one `iterate_all` computes or, with `only`, one tile of that."""
 
     location: str
     matmul: MatmulState
     output: Operand
+    only: tuple[int, int] | None = None
 
-    def tile_indices(self) -> Iterator[tuple[int, int]]:
-        """The (row, column) index of each tile (CANN's base block), in the order of the schedule."""
-        tiling = self.matmul.tiling
-        down, across = (ceil_div(tiling[f"singleCore{side}"], tiling[f"base{side}"]) for side in "MN")
-        along_n = tiling["iterateOrder"] == 1
-        walked, grouped, group_step = (across, down, tiling["stepM"]) if along_n else (down, across, tiling["stepN"])
-        for group in range(0, grouped, group_step):
-            for walk in range(walked):
-                for member in range(group, min(group + group_step, grouped)):
-                    yield (member, walk) if along_n else (walk, member)
+    def tile_indices(self) -> list[tuple[int, int]]:
+        return [self.only] if self.only else list(_tile_order(self.matmul.tiling))
 
     def tile(self, row: int, column: int) -> Tile:
         tiling = self.matmul.tiling
@@ -76,34 +71,71 @@ class Region:
             min(tiling["baseN"], tiling["singleCoreN"] - left),
         )
         start = self.output.address // self.output.place.element_bytes
-        return Tile(start + top * tiling["N"] + left, rows, columns, tiling["N"])
+        pitch = tiling.get("Kc") or tiling["N"]
+        return Tile(start + top * pitch + left, rows, columns, pitch)
+
+
+def _tile_order(tiling: Tiling) -> Iterator[tuple[int, int]]:
+    """The (row, column) index of each tile (CANN's base block), in the order of the schedule."""
+    down, across = (ceil_div(tiling[f"singleCore{side}"], tiling[f"base{side}"]) for side in "MN")
+    along_n = tiling["iterateOrder"] == 1
+    walked, grouped, group_step = (across, down, tiling["stepM"]) if along_n else (down, across, tiling["stepN"])
+    for group in range(0, grouped, group_step):
+        for walk in range(walked):
+            for member in range(group, min(group + group_step, grouped)):
+                yield (member, walk) if along_n else (walk, member)
 
 
 def register(location: str, template: Template, machine: Machine, tiling: Tiling | None = None) -> None:
-    if machine.call.program.kernel_type != "cube":
-        raise Unsupported(f"a Matmul object that vector cores call; it has only matmul_cube_only ({location})")
     if tiling is None and not all(template.static_sizes):
         raise Fault(location, "the Matmul object has no tiling, so CANN never initialises it")
     checked = dict(tiling) if tiling else _static_tiling(template, machine.call.chip)
+    # PyAsc's own tests leave these at 0, and pass on devices. Only MDL reads the steps along K.
+    optional = ("dbL0A", "dbL0B", "dbL0C", *(() if template.mdl else ("stepKa", "stepKb")))
+    checked |= {name: checked[name] or 1 for name in optional}
     _check_tiling(location, template, checked, machine.call.chip)
     machine.matmul = MatmulState(template, checked, static=tiling is None)
 
 
 def set_sizes(names: tuple[str, ...], machine: Machine, *sizes: int) -> None:
-    machine.matmul.tiling |= {name: size for name, size in zip(names, sizes, strict=True) if size != -1}
+    given = {name: size for name, size in zip(names, sizes, strict=True) if size != -1}
+    machine.matmul.tiling = machine.matmul.tiling | given
 
 
-def set_operand(name: str, place: Place, machine: Machine, address: int) -> None:
-    machine.matmul.operands[name] = Operand(place, address)
+def set_operand(name: str, place: Place, machine: Machine, address: int, transposed: int | None = None) -> None:
+    """The object's types only allow a transposed operand. This call says whether it is one."""
+    matmul = machine.matmul
+    matmul.operands = matmul.operands | {name: Operand(place, address)}
+    if transposed is None:
+        return
+    if name == "x" and matmul.template.x_layout != (layout := "km" if transposed else "mk"):
+        matmul.template = replace(matmul.template, x_layout=layout)
+    if name == "weight" and matmul.template.weight_layout not in ("nz", layout := "nk" if transposed else "kn"):
+        matmul.template = replace(matmul.template, weight_layout=layout)
 
 
-def next_region(location: str, matmul: MatmulState, output: Operand) -> Region:
-    pitch = max(matmul.tiling["Ka"], matmul.tiling["N"] if matmul.template.weight_layout == "kn" else 0)
+def disable_bias(machine: Machine) -> None:
+    machine.matmul.operands = {name: each for name, each in machine.matmul.operands.items() if name != "bias"}
+
+
+def start_iterating(machine: Machine) -> None:
+    machine.matmul.steps = list(_tile_order(machine.matmul.tiling))
+
+
+def step(machine: Machine) -> None:
+    del machine.matmul.steps[0]
+
+
+def next_region(location: str, matmul: MatmulState, output: Operand, *, whole: bool) -> Region:
+    if not whole and not matmul.steps:
+        raise Unsupported(f"get_tensor_c outside `with matmul.iterate()` ({location})")
+    x_pitch = matmul.tiling["M" if matmul.template.x_layout == "km" else "Ka"]
+    pitch = max(x_pitch, matmul.tiling["N"] if matmul.template.weight_layout == "kn" else 0)
     if pitch > UINT16 and not matmul.template.long_rows:
         raise Fault(location, f"a row pitch of {pitch} is cut to 16 bits without intrinsics_check")
     _refuse_what_cann_gets_wrong(location, matmul)
     matmul.used = True
-    return Region(location, matmul, output)
+    return Region(location, copy(matmul), output, None if whole else matmul.steps[0])
 
 
 def end(machine: Machine) -> None:
@@ -111,7 +143,13 @@ def end(machine: Machine) -> None:
 
 
 def compute(core: Core, region: Region) -> None:
-    """Store the region's product, a tile at a time."""
+    place = region.output.place
+    for tile, sums in products(core, region):
+        core.store(region.location, place, tile.offset * place.element_bytes, tile.pitch, sums)
+
+
+def products(core: Core, region: Region) -> Iterator[tuple[Tile, np.ndarray]]:
+    """The region's product, a tile at a time."""
     tiling, operands = region.matmul.tiling, region.matmul.operands
     depth = tiling["singleCoreK"]
 
@@ -135,16 +173,18 @@ def compute(core: Core, region: Region) -> None:
         return groups.reshape(-1, columns, group).transpose(1, 0, 2).reshape(columns, -1)[:, :depth]
 
     for row, column in region.tile_indices():
-        tile, left = region.tile(row, column), column * tiling["baseN"]
+        tile, top, left = region.tile(row, column), row * tiling["baseM"], column * tiling["baseN"]
         if core.wanted is None or tile in core.wanted:
-            x = read("x", row * tiling["baseM"] * tiling["Ka"], tile.rows, tiling["Ka"], depth)
+            if region.matmul.template.x_layout == "km":
+                x = read("x", top, depth, tiling["M"], tile.rows).T
+            else:
+                x = read("x", top * tiling["Ka"], tile.rows, tiling["Ka"], depth)
             sums = exact_product(x, weight(left, tile.columns))
             if tiling["isBias"] and "bias" in operands:
                 sums += read("bias", left, 1, 0, tile.columns)
             if "scale" in operands:
                 sums = dequantise(sums, read("scale", left, 1, 0, tile.columns))
-            place = region.output.place
-            core.store(region.location, place, tile.offset * place.element_bytes, tile.pitch, sums)
+            yield tile, sums
 
 
 def _refuse_what_cann_gets_wrong(location: str, matmul: MatmulState) -> None:

@@ -57,7 +57,8 @@ def record_region(recorder: Recorder, region: Region) -> None:
     matmul, tiling = region.matmul, region.matmul.tiling
     if not recorder.tiles:
         recorder.add(_work(Overhead, SCALAR, "api_start_cycles", matmul.static))
-    recorder.add(_work(Overhead, SCALAR, "api_region_cycles", matmul.static))
+    if region.only in (None, (0, 0)):
+        recorder.add(_work(Overhead, SCALAR, "api_region_cycles", matmul.static))
     for row, column in region.tile_indices():
         tile = region.tile(row, column)
         plan = TilePlan(

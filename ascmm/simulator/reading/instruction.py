@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
+from ascmm.hardware.architectures import CoreKind
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import Place, Tile
 from ascmm.simulator.reading.ir import IrOp
@@ -112,6 +113,7 @@ class Instruction:
     places: tuple[Place, ...]  # the destination, then the sources
     routes: ClassVar[set[tuple[str, ...]]] = {()}  # the memories that `places` may lie in
     needs: ClassVar[str] = ""  # one of a `CoreKind`'s features
+    writes_other_cores: ClassVar[bool] = False  # its destination may be in their memory
     crosses_cores: ClassVar[bool] = False  # it needs the other cores, so the kernel yields it to its caller
 
     # Operations and `asc.inline` fragments. A fragment is spelt out again here, not imported from the kernel, so
@@ -137,6 +139,9 @@ class Instruction:
                 raise Unsupported(f"{name} with {each.name}={value} ({self.location})")
             if (limits := each.metadata.get("range")) and not limits[0] <= value <= limits[1]:
                 raise Fault(self.location, f"{name}.{each.name} is {value}; the field holds {limits[0]} to {limits[1]}")
+
+    def check(self, kind: CoreKind) -> None:
+        """Raise unless this kind of core has it for the types of its operands."""
 
     @property
     def title(self) -> str:

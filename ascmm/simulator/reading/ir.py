@@ -1,16 +1,20 @@
 """Reads the text form of PyAsc's IR, which has one operation per line, into a tree."""
 
+import ast
+import linecache
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from textwrap import shorten
 
 from ascmm.dtypes import DTYPES
 from ascmm.simulator.faults import Unsupported
 
 DTYPE_NAMES = {dtype.ir: name for name, dtype in DTYPES.items()}
 INLINE = "emitasc.verbatim"  # what `asc.inline` becomes
+FUSED = ("emitasc.vec_scope", "emitasc.vf_for")
 VALUE = re.compile(r"%[\w.-]+(?:#\d+)?")
 OPERATION = re.compile(r"(?:(%[\w.-]+)(?::(\d+))? = )?\"?([\w.]*)\"?(.*)")
 LOCATION = re.compile(r" loc\((#\w+)\)$")
@@ -23,6 +27,7 @@ class IrOp:
     results: list[str]
     location: str = ""  # file:line in the kernel's source
     regions: list[list["IrOp"]] = field(default_factory=list)
+    source: tuple[str, int] = ("", 0)  # that file's path, and the line
 
     @property
     def values(self) -> list[str]:
@@ -49,8 +54,13 @@ class IrOp:
             yield from operation.walk()
 
     def unsupported(self) -> Unsupported:
-        what = f"the inline code {self.spelling!r}" if self.name == INLINE else f"the operation {self.name}"
-        return Unsupported(f"{what} ({self.location})")
+        """Names it as the author wrote it, since the compiler's own names mean little to them."""
+        if self.name == INLINE:
+            return Unsupported(f"the inline code {self.spelling!r} ({self.location})")
+        if self.name in FUSED or self.name.endswith(("_reg", "reg_tensor", "get_phy_addr_v2")):
+            return Unsupported(f"the code that vf_fusion=True or inline_vf makes ({self.location})")
+        name = re.sub(r"^\w+\.|_l\d$", "", self.name)
+        return Unsupported(f"{_statement(*self.source) or name} ({self.location})")
 
 
 def parse(text: str) -> IrOp:
@@ -65,11 +75,12 @@ def parse(text: str) -> IrOp:
         if line.startswith("}") and line.endswith("{"):
             stack[-1].regions.append([])
         elif line.startswith("}"):
-            stack.pop().location = _source_line(alias, aliases)
+            _locate(stack.pop(), alias, aliases)
         elif match := OPERATION.fullmatch(line):
             result, count, name, rest = match.groups()
             results = [f"{result}#{index}" for index in range(int(count))] if count else [result] * bool(result)
-            stack[-1].regions[-1].append(operation := IrOp(name, rest, results, _source_line(alias, aliases)))
+            stack[-1].regions[-1].append(operation := IrOp(name, rest, results))
+            _locate(operation, alias, aliases)
             if line.endswith("{"):
                 operation.regions.append([])
                 stack.append(operation)
@@ -92,13 +103,26 @@ def element_type(op: IrOp) -> str:
     return dtype_name(re.findall(r"x([a-z]+\d+)>", op.text)[-1], op.location)
 
 
-def _source_line(alias: re.Match[str] | None, aliases: dict[str, str]) -> str:
-    """The line of an operation and, where it was inlined, of the call that led there."""
-    lines = _lines(alias[1], aliases) if alias else []
-    return ", called from ".join(lines[:2])
+def _locate(op: IrOp, alias: re.Match[str] | None, aliases: dict[str, str]) -> None:
+    """Give it its line and, where it was inlined, that of the call that led there."""
+    if lines := _lines(alias[1], aliases) if alias else []:
+        op.source = lines[0]
+        op.location = ", called from ".join(f"{Path(path).name}:{line}" for path, line in lines[:2])
 
 
-def _lines(alias: str, aliases: dict[str, str]) -> list[str]:
+def _lines(alias: str, aliases: dict[str, str]) -> list[tuple[str, int]]:
     if place := re.fullmatch(r'"(.*)":(\d+):\d+', aliases[alias]):
-        return [f"{Path(place[1]).name}:{place[2]}"]
+        return [(place[1], int(place[2]))]
     return [line for inner in re.findall(r"#\w+", aliases[alias]) for line in _lines(inner, aliases)]
+
+
+def _statement(path: str, line: int) -> str:
+    """The innermost statement on a line of a file, or the head of it; "" for a whole function, or a lost file."""
+    try:
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(path))))
+    except SyntaxError:  # a cell of a notebook, or a file that has been edited since
+        return ""
+    around = [node for node in nodes if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0)]
+    if not around or isinstance(around[-1], ast.FunctionDef):
+        return ""
+    return f"`{shorten(ast.unparse(around[-1]).splitlines()[0], 160)}`"

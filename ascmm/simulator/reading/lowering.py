@@ -5,7 +5,7 @@ Control flow is lowered here. Instructions declare their names, and anything els
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any
@@ -27,6 +27,8 @@ from ascmm.simulator.reading.instruction import (
 from ascmm.simulator.reading.ir import IrOp
 
 WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "return"}
+CORE_BLOCKS = {"ascendc.if_aic": "cube", "ascendc.if_aiv": "vector"}
+FIRST_VECTOR_ONLY = '"if (AscendC::GetSubBlockIdx() != 0) return;"'  # the tile API starts a mixed kernel with this
 
 Handler = Callable[["Lowering", IrOp, list[Any]], Any]
 HANDLERS: dict[str, list[Handler]] = {}
@@ -52,8 +54,8 @@ def lowers(*names: str, updates: bool = False, operand: int = 0) -> Callable[[Ha
 class Lowering:
     """Values of the IR map to Python text, a `Tensor`, a struct's fields, or what a handler gave."""
 
-    def __init__(self, function: IrOp) -> None:
-        self.function = function
+    def __init__(self, function: IrOp, kernel_type: str) -> None:
+        self.function, self.kernel_type = function, kernel_type
         self.statements: list[Statement] = []
         self.values: dict[str, Any] = {}
         self.makers: dict[str, IrOp] = {}  # the operation that gave each value
@@ -62,10 +64,12 @@ class Lowering:
         self.functions: dict[str, Callable[..., Any]] = {}  # that expressions call, by name
         self._names = (f"v{number}" for number in count())
         self._computed: ChainMap[str, str] = ChainMap()
+        self._rest = ExitStack()
 
     def lower(self) -> list[Statement]:
         """The kernel's statements, once its arguments are in `values`."""
-        self._operations(self.function.regions[0])
+        with self._rest:
+            self._operations(self.function.regions[0])
         for ending in self.endings.values():
             ending(self, self.function)
         return self.statements
@@ -80,6 +84,12 @@ class Lowering:
         yield
         outer.append(Branch(condition, [], Body(self.statements, []), Body([], [])))
         self.statements = outer
+
+    def go_on_if(self, op: IrOp, condition: str) -> None:
+        """Otherwise the core returns from the kernel here."""
+        if len(self._computed.maps) > 1:  # within a loop or a branch
+            raise op.unsupported()
+        self._rest.enter_context(self.only_if(self.compute(condition)))
 
     def assign(self, expression: str) -> str:
         """A new variable that holds what the expression gives at this point."""
@@ -131,7 +141,7 @@ class Lowering:
                 result: Any = None if op.name in WITHOUT_EFFECT else self._operation(op, operands)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 # PyAsc has more overloads than any handler expects. Operands of other kinds end up here.
-                raise Unsupported(f"this use of {op.spelling} ({op.location})") from error
+                raise op.unsupported() from error
             if op.spelling in UPDATES:
                 self.values[op.values[UPDATES[op.spelling]]] = result
             self.values.update(zip(op.results, result if op.regions else [result], strict=False))
@@ -144,15 +154,19 @@ class Lowering:
                 return result
         match op.name:
             case "scf.for":
-                return self._loop(op)
+                return self.loop(op)
             case "scf.if":
                 return self._branch(op, operands[0])
+            case name if name in CORE_BLOCKS:
+                return self._branch(op, self.compute(f"machine.core_id.kind == {CORE_BLOCKS[name]!r}"))
+            case "emitc.verbatim" if op.text.strip() == FIRST_VECTOR_ONLY:
+                return self.go_on_if(op, "machine.core_id.sub_block == 0")
             case "scf.while":
                 *test, condition = op.regions[0]
                 location = (test[-1] if test else self.makers.get(condition.values[0], op)).location
                 if not test:
                     raise Fault(location, "PyAsc makes `while` test the values from before the loop; use `for`")
-                raise Unsupported(f"the operation scf.while ({location})")
+                raise Unsupported(f"this `while` loop ({location})")
         return self.issue(op, *decode(op, operands))
 
     def _region(self, operations: Iterable[IrOp], updated: list[str]) -> tuple[list[Statement], list[Any]]:
@@ -179,7 +193,7 @@ class Lowering:
         self.values.update(zip(updated, results[len(op.results) :], strict=True))
         return results
 
-    def _loop(self, op: IrOp) -> list[Any]:
+    def loop(self, op: IrOp) -> list[Any]:
         index, *values = op.values
         bounds, updated = [self.values[value] for value in values[:3]], self._updated(op)
         if not bounds[2].isdigit() or bounds[2] == "0":

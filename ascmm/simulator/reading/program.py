@@ -22,8 +22,10 @@ class Program:
 
     def __init__(self, ir_text: str, kernel_type: str = "cube", auto_sync: bool = False) -> None:
         self.kernel_type, self.auto_sync = kernel_type, auto_sync
+        self.joins_all_cores = bool(re.search(r"cross_core_set_flag \S+, 0,", ir_text))
+        self.writes_other_cores = "copy_direction<co1, vec" in ir_text
         function = ir.parse(ir_text)
-        lowering = Lowering(function)
+        lowering = Lowering(function, kernel_type)
         kinds = values.declare(lowering, function)
         self.location, self.names, self.signature = function.location, list(kinds), list(kinds.values())
         statements, functions = lowering.lower(), values.FUNCTIONS | lowering.functions

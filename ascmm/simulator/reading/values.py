@@ -5,8 +5,10 @@ widened, narrowed or used as an offset. Floats are numpy's scalars, which round 
 """
 
 import ast
+import math
 import re
 import struct
+from collections import namedtuple
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from ascmm.simulator.reading.ir import DTYPE_NAMES, IrOp, dtype_name, element_ty
 from ascmm.simulator.reading.lowering import Lowering, lowers
 
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+SCALAR_MATHS = "sqrt exp exp2 log log2 sin cos tan sinh cosh tanh floor ceil"
 EXPRESSIONS = {
     "arith.addi": "{0} + {1}",
     "arith.subi": "{0} - {1}",
@@ -42,6 +45,13 @@ EXPRESSIONS = {
     "arith.mulf": "{0} * {1}",
     "arith.divf": "{0} / {1}",
     "arith.negf": "-{0}",
+    "arith.maximumf": "np.maximum({0}, {1})",
+    "arith.minimumf": "np.minimum({0}, {1})",
+    "math.absf": "abs({0})",
+    "math.absi": "abs({0})",
+    "math.rsqrt": "np.reciprocal(np.sqrt({0}))",
+    "math.erf": "type({0})(math.erf({0}))",
+    **{f"math.{name}": f"np.{name}({{0}})" for name in SCALAR_MATHS.split()},
     "arith.select": "{1} if {0} else {2}",
     "ascendc.get_block_idx": "machine.core_id.number",
     "ascendc.get_block_num": "machine.call.blocks",
@@ -67,7 +77,13 @@ def truncate(value: np.floating) -> int:
 
 # What the expressions may call: these, and each dtype by its name.
 FUNCTIONS: dict[str, Any] = {name: dtype.type for name, dtype in NUMPY_DTYPES.items()}
-FUNCTIONS |= {function.__name__: function for function in (quotient, fail, truncate)}
+FUNCTIONS |= {function.__name__: function for function in (quotient, fail, truncate)} | {"np": np, "math": math}
+PROPERTIES = {  # of `asc.property`
+    "DEFAULT_C0_SIZE": str(BLOCK_BYTES),
+    "ONE_BLK_SIZE": str(BLOCK_BYTES),
+    "TOTAL_L1_SIZE": "machine.call.chip.l1_bytes",
+    "TOTAL_L0C_SIZE": "machine.call.chip.l0c_bytes",
+}
 
 
 def int32(lowering: Lowering, op: IrOp, value: str, reason: str = "int32 arithmetic overflows: it gives {}") -> str:
@@ -77,6 +93,8 @@ def int32(lowering: Lowering, op: IrOp, value: str, reason: str = "int32 arithme
 
 @lowers("arith.constant", "emitc.constant")
 def _constant(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
+    if named := re.search(r'opaque<"(?:\w*::)*(\w+)">', op.text):
+        return lowering.compute(PROPERTIES[named[1]])
     text, kind = op.attribute("value") or op.words[0], op.words[-1]
     if re.fullmatch(r"u?i\d+|index|true|false", kind):
         return str(int({"true": "1", "false": "0"}.get(text, text)))
@@ -92,12 +110,24 @@ def _variable(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
     return {"true": "1", "false": "0"}[op.words[0]]
 
 
+@lowers("memref.alloca")
+def _array(lowering: Lowering, op: IrOp, operands: list[Any]) -> list[None]:
+    return [None] * int(re.findall(r"memref<(\d+)x", op.text)[0])
+
+
 @lowers("memref.load")
+def _load(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
+    return operands[0] if op.text.endswith("memref<1xi1>") else operands[0][int(operands[1])]
+
+
 @lowers("memref.store", updates=True, operand=1)
-def _load_or_store(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
-    if not op.text.endswith("memref<1xi1>"):
-        raise op.unsupported()
-    return operands[0]
+def _store(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    """An array is modelled only where it is filled at fixed places, in the loop or branch that made it."""
+    value, array, index = operands
+    if op.text.endswith("memref<1xi1>"):
+        return value
+    (changed := array.copy())[int(index)] = value
+    return changed
 
 
 @lowers(*EXPRESSIONS, "arith.cmpi", "arith.cmpf")
@@ -148,6 +178,7 @@ def _cast_to_integer(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
 
 
 MEMORIES = {at: name for kind in CORE_KINDS for name, memory in kind.memories.items() for at in memory.positions}
+POSITIONS = ("gm", "a1", "a2", "b1", "b2", "c1", "c2", "co1", "co2", "vecin", "vecout", "veccalc")  # as TPosition
 L2_HINTS = {
     f"$0.SetL2CacheHint{accesses}(AscendC::CacheMode::CACHE_MODE_{mode})": bypasses
     for accesses in ("", "<AscendC::CacheRwMode::RW>")
@@ -206,10 +237,42 @@ def _hint(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
     return operands[0]._replace(bypasses_l2=L2_HINTS[op.spelling])
 
 
-@lowers("ascendc.global_tensor.set_l2_cache_hint")
-def _inverted_hint(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    inline = next(iter(L2_HINTS))
-    raise Fault(op.location, f"PyAsc swaps the modes of set_l2_cache_hint; write asc.inline({inline!r}, [tensor])")
+@lowers("ascendc.global_tensor.set_l2_cache_hint", updates=True)
+def _swapped_hint(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
+    """PyAsc swaps the two modes on the way to the IR, and the chip does what the IR says."""
+    return operands[0]._replace(bypasses_l2=str(int("disable" in op.text.lower())))
+
+
+@lowers(*(f"ascendc.local_tensor.set_{name}" for name in ("user_tag", "shape_info", "size", "buffer_len")))
+@lowers(*(f"ascendc.local_tensor.get_{name}" for name in ("size", "length", "phy_addr")))
+@lowers("ascendc.global_tensor.get_phy_addr")
+def _bookkeeping(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    """These move no data. A result has no value, so that only its use is refused."""
+
+
+def setting(lowering: Lowering, tensor: str, name: str) -> Any:
+    """What the kernel's one `set_<name>` on this value of the IR has set."""
+    setters = (op for op in lowering.function.walk() if op.name == f"ascendc.local_tensor.set_{name}")
+    (value,) = {op.values[1] for op in setters if op.values[0] == tensor}
+    return lowering.values[value]
+
+
+@lowers("ascendc.local_tensor.get_user_tag")
+def _user_tag(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
+    return setting(lowering, op.values[0], "user_tag")
+
+
+@lowers("ascendc.local_tensor.get_position")
+def _position(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
+    words = re.findall(r"\w+", lowering.makers[op.values[0]].text)
+    (position,) = set(words).intersection(POSITIONS)
+    return str(POSITIONS.index(position))
+
+
+@lowers("ascendc.local_tensor.set_addr_with_offset", updates=True)
+def _set_address(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
+    tensor, other, offset = operands
+    return element(lowering, other, offset).as_type(tensor.place.dtype)
 
 
 PARAMETER = re.compile(r'(%arg\d+): ([^%]*?) \{[^%]*<kernel_arg explicit>\} loc\("(\w+)"')
@@ -228,12 +291,15 @@ NAMED_FIELDS = {
     "fixpipe_params_v220": "nSize mSize srcStride dstStride reluEn quantPre deqScalar ndNum srcNdStride dstNdStride "
     "unitFlag isChannelSplit",
 }
+NAMED_FIELDS["fixpipe_params_c310"] = NAMED_FIELDS["fixpipe_params_v220"] + " dualDstCtl subBlockId"
 DEFAULTS = {"cmatrixInitVal": "1", "ndNum": "1"}  # CANN's, where they are not 0
 
 
-def unpack_tiling(data: bytes) -> dict[str, int]:
-    names = TILING_FIELDS.split()
-    return dict(zip(names, struct.unpack_from(f"<{len(names)}i", data), strict=True))
+CubeTiling = namedtuple("CubeTiling", TILING_FIELDS)  # type: ignore[misc]
+
+
+def unpack_tiling(data: bytes) -> CubeTiling:
+    return CubeTiling._make(struct.unpack_from(f"<{len(CubeTiling._fields)}i", data))
 
 
 FUNCTIONS |= {"unpack_tiling": unpack_tiling, "frombuffer": np.frombuffer}
@@ -286,14 +352,19 @@ def _fields(lowering: Lowering, data: str, layout: np.dtype, offset: int) -> Any
 
 @lowers("ascendc.construct")
 def _construct(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    if op.words[0] == "!ascendc.cube_tiling()":
+        return lowering.compute(f"unpack_tiling(bytes({4 * len(CubeTiling._fields)}))")
     is_enumerator = re.match(r"\s*!ascendc\.(quant_mode_t|co2_layout)\(", op.text)
     return operands[0] if is_enumerator else operands
 
 
 @lowers("emitasc.init_struct")
-def _init_struct(lowering: Lowering, op: IrOp, operands: list[Any]) -> list[Any]:
-    names = NAMED_FIELDS[re.findall(r"!ascendc\.(\w+)", op.text)[0]].split()
+def _init_struct(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    kind = re.findall(r"!ascendc\.(\w+)", op.text)[0]
     given = dict(zip(re.findall(r'"(\w+)" =', op.text), operands, strict=True))
+    if kind not in NAMED_FIELDS:
+        return given
+    names = NAMED_FIELDS[kind].split()
     if given.keys() - names:
         raise op.unsupported()
     return [given.get(name, DEFAULTS.get(name, "0")) for name in names]
@@ -311,6 +382,14 @@ def _member(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
         return owner[name]
     if isinstance(owner, list):  # a struct that the kernel built
         return owner[re.findall(r'"(\w+)"', op.text.rpartition("[")[2]).index(name)]
-    if name not in TILING_FIELDS.split():
-        raise Unsupported(f"the tiling's field {name} ({op.location})")
-    return lowering.compute(f"{owner}[{name!r}]")
+    if name not in CubeTiling._fields:
+        raise op.unsupported()
+    return lowering.compute(f"{owner}.{name}")
+
+
+@lowers("emitasc.set_member", updates=True)
+def _set_member(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    (owner, value), name = operands, op.words[1].strip('"')
+    if not isinstance(owner, str):
+        return owner | {name: value}
+    return lowering.compute(f"{owner}._replace({name}={value})") if name in CubeTiling._fields else owner

@@ -6,7 +6,7 @@ certainly finished, and an access to global memory is judged by that alone.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ from ascmm.simulator.flags import MOST_SETS, CrossCoreFlags
 from ascmm.simulator.memory import Buffer, Tile
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.global_memory import AccessLog, GmAccess, Rows
-from ascmm.simulator.work import CrossAwait, CrossSignal
+from ascmm.simulator.running.hazards import Span, blocks_of
+from ascmm.simulator.work import ONE_VECTOR, CrossAwait, CrossSignal
 
 VERBS = {"read": ("reads", "reading"), "write": ("writes", "writing"), "add": ("adds to", "adding to")}
 
@@ -46,28 +47,37 @@ def execute(
         core_id for block in (range(call.blocks) if blocks is None else blocks) for core_id in call.core_ids(block)
     ]
     with np.errstate(all="ignore"):  # the padding of a ragged tile is poison, and is multiplied like the rest
-        _Execution(call, core_ids).run(Core(call, core_id, wanted, stored) for core_id in core_ids)
+        _Execution(call, core_ids).run(partial(Core, call, wanted=wanted, stored=stored))
 
 
 class _Execution:
     def __init__(self, call: Call, core_ids: list[CoreId]) -> None:
-        self._call = call
+        self._call, self._core_ids = call, core_ids
         self._flags = CrossCoreFlags[Stamp](core_ids, lambda one, other: Stamp(one.clock | other.clock, one.signal))
         self._clocks: dict[CoreId, Clock] = defaultdict(Counter)  # what each core has learnt from its waits
         self._last_sets: dict[tuple[CoreId, int], Stamp] = {}
         self._histories: dict[Buffer, AccessLog] = {}
+        # By core and memory, where cores write each other's: the latest access of each span by each pipe.
+        self._on_chip: dict[tuple[CoreId, str], dict[tuple[Span, CoreId, str, str], GmAccess]] = defaultdict(dict)
 
-    def run(self, cores: Iterable[Core]) -> None:
-        self._flags.run({core.core_id: self._run_core(core) for core in cores})
+    def run(self, make_core: Callable[[CoreId], Core]) -> None:
+        make_core = cache(make_core) if self._call.program.writes_other_cores else make_core
+        self._flags.run({core_id: self._run_core(core_id, make_core) for core_id in self._core_ids})
         for _, (_, signal) in self._flags.left_set():
-            raise Fault(signal.location, f"cross-core flag {signal.flag} is left set for the next kernel")
+            if signal.mode < ONE_VECTOR:  # the tile API's compiler leaves those set, so the chip may not mind
+                raise Fault(signal.location, f"cross-core flag {signal.flag} is left set for the next kernel")
 
-    def _run_core(self, core: Core) -> Iterator[CrossAwait]:
+    def _run_core(self, core_id: CoreId, make_core: Callable[[CoreId], Core]) -> Iterator[CrossAwait]:
+        core = make_core(core_id)
         core.watch = partial(self._access, core)
+        if self._call.program.writes_other_cores:
+            core.watch_chip = partial(self._access_on_chip, core)
+            core.vector_cores = list(map(make_core, self._call.core_ids(core_id.block)[1:]))
         for instruction in self._call.program.start(core):
             match work := instruction.work:
                 case CrossSignal():
                     core.require(instruction)
+                    instruction.check(core.kind)
                     self._set(core, work)
                 case CrossAwait():
                     yield work
@@ -100,16 +110,18 @@ class _Execution:
         core.hazards.learn(SCALAR, {pipe: clock[core.core_id, pipe] * (pipe != SCALAR) for pipe in core.kind.pipes})
 
     def _access(self, core: Core, buffer: Buffer, rows: Rows, use: str, location: str, new: np.ndarray | None) -> None:
-        if hasattr(core, "matmul"):  # the Matmul API orders its own copies, out of sight
+        uses_api = hasattr(core, "matmul")
+        if uses_api and core.core_id.kind == "cube":  # the Matmul API orders its own copies, out of sight
             return
         if buffer not in self._histories:
             self._histories[buffer] = AccessLog(buffer.size_bytes)
         pipe, time = core.hazards.latest
         history, overwritten = self._histories[buffer], None
         # Vector kernels often let the pieces of two cores overlap. Where both store the same bytes, either may be last.
-        if new is not None and self._call.program.kernel_type == "vector":
+        if new is not None and (uses_api or self._call.program.kernel_type == "vector"):
             overwritten = history.writers(rows, buffer.rows(*rows) != new)
-        for earlier in history.add(rows, GmAccess(core.core_id, pipe, use, time, location)):
+        access = GmAccess(core.core_id, pipe, use, time, location)
+        for earlier in history.add(rows, access):
             if earlier.core_id == core.core_id:
                 in_order = earlier.pipe == SCALAR and (earlier.use == "read" or pipe == SCALAR)
                 ordered = in_order or core.hazards.has_waited(pipe, earlier.pipe, earlier.time)
@@ -118,9 +130,24 @@ class _Execution:
             else:
                 ordered = earlier.time <= self._clocks[core.core_id][earlier.core_id, earlier.pipe]
             if not ordered:
-                name = self._call.program.names[self._call.arguments.index(buffer)]
-                raise Fault(
-                    location,
-                    f"race in {name}: {pipe} of {core.core_id} {VERBS[use][0]} what {earlier.pipe} "
-                    f"of {earlier.core_id} may still be {VERBS[earlier.use][1]} at {earlier.location}",
-                )
+                raise _race(self._name_of(buffer), access, earlier)
+
+    def _access_on_chip(self, core: Core, owner: CoreId, span: Span, writes: bool, location: str) -> None:
+        (pipe, time), log = core.hazards.latest, self._on_chip[owner, span.memory]
+        access = GmAccess(core.core_id, pipe, "write" if writes else "read", time, location)
+        for (its_span, other, _, use), earlier in log.items():
+            meets = other != core.core_id and (writes or use == "write") and blocks_of(span) & blocks_of(its_span)
+            if meets and earlier.time > self._clocks[core.core_id][other, earlier.pipe]:
+                raise _race(f"{span.memory} of {owner}", access, earlier)
+        log[span, core.core_id, pipe, access.use] = access
+
+    def _name_of(self, buffer: Buffer) -> str:
+        return self._call.program.names[self._call.arguments.index(buffer)]
+
+
+def _race(memory: str, access: GmAccess, earlier: GmAccess) -> Fault:
+    return Fault(
+        access.location,
+        f"race in {memory}: {access.pipe} of {access.core_id} {VERBS[access.use][0]} what {earlier.pipe} "
+        f"of {earlier.core_id} may still be {VERBS[earlier.use][1]} at {earlier.location}",
+    )

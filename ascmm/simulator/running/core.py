@@ -6,11 +6,11 @@ import numpy as np
 
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.simulator.call import Call, CoreId, Machine
-from ascmm.simulator.faults import Fault
+from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.running.global_memory import Rows
-from ascmm.simulator.running.hazards import Hazards, Span
+from ascmm.simulator.running.hazards import Hazards, Span, blocks_of
 from ascmm.simulator.work import Transfer
 
 POISON = 0xFF  # a NaN in every floating-point type
@@ -28,8 +28,13 @@ class Core(Machine):
         self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
         self.hazards = Hazards(self.kind, call.program.auto_sync)
         self.watch: Callable[..., None] | None = None  # is told of each access to GM
+        # Where cores write each other's memory: what is told of each access on the chip, and the block's vector cores.
+        self.watch_chip: Callable[[CoreId, Span, bool, str], None] | None = None
+        self.vector_cores: list[Core] = []
+        self._spoilt: list[tuple[int, Fault]] = []
         # Unknown until the kernel resets it. Vector kernels, as PyAsc's tutorials write them, rely on it being off.
         self.atomic_dtype: str | None = "" if call.program.kernel_type == "vector" else None
+        self.atomic_fold: np.ufunc = np.add
         self.row_major = False
         self.wanted = wanted
         self.computes = wanted is None or bool(wanted)
@@ -38,25 +43,45 @@ class Core(Machine):
     def run(self, instruction: Instruction, *addresses: int) -> None:
         if instruction.needs and instruction.needs not in self.kind.features:
             raise Fault(instruction.location, f"{self.call.chip.soc} has no {instruction.needs}")
-        if addresses:
-            self.require(instruction)
-            self.hazards.begin(instruction.work.pipe, instruction.location)
+        if not addresses:
+            instruction.execute(self)
+            return
+        self.require(instruction)
+        instruction.check(self.kind)
+        self.hazards.begin(instruction.work.pipe, instruction.location)
+        earlier, self._spoilt = self._spoilt, []
         instruction.execute(self, *addresses)
+        for blocks, fault in earlier:
+            self._follow(blocks, fault)
+        if self.watch_chip:
+            for span, writes, _ in self.hazards.accesses:
+                self.watch_chip(self.core_id, span, writes, instruction.location)
+
+    def spoil(self, blocks: int, fault: Fault) -> None:
+        """These data blocks of UB, one bit each, hold results that are left to chance. It is a fault to read them."""
+        if blocks:
+            self._spoilt.append((blocks, fault))
+
+    def _follow(self, blocks: int, fault: Fault) -> None:
+        if any(not writes and blocks & blocks_of(span) for span, writes, _ in self.hazards.accesses):
+            raise fault
+        for span, _, _ in self.hazards.accesses:
+            blocks &= ~blocks_of(span)
+        self.spoil(blocks, fault)
 
     def require(self, instruction: Instruction) -> None:
-        """Raise `Fault` unless this kind of core has the instruction's pipe and memories."""
-        memories = {place.memory for place in instruction.places} - {"GM"}
+        """Raise unless this kind of core has the instruction's pipe and memories."""
+        memories = {place.memory for place in instruction.places[instruction.writes_other_cores :]} - {"GM"}
         for missing in ({instruction.work.pipe} - self.kind.pipes.keys()) or (memories - self.memories.keys()):
-            raise Fault(
-                instruction.location,
-                f"{type(instruction).__name__} runs on {self.core_id}, which has no {missing}: "
-                "check the kernel's type, and its ascend_is_aic and ascend_is_aiv",
-            )
+            what = f"{instruction.title} on {self.core_id}, which has no {missing}"
+            if self.call.program.kernel_type == "mixed" and instruction.places:  # CANN leaves most of those out
+                raise Unsupported(f"{what}: put it under ascend_is_aic or ascend_is_aiv ({instruction.location})")
+            raise Fault(instruction.location, f"{what}: check the kernel's type, and its ascend_is_aic")
 
     def finish(self) -> None:
         self.hazards.finish()
         if self.atomic_dtype or self.row_major:
-            mode = "atomic adds" if self.atomic_dtype else "the cube's layout transform"
+            mode = "atomic stores" if self.atomic_dtype else "the cube's layout transform"
             raise Fault(self.call.program.location, f"the kernel leaves {mode} switched on")
 
     def read(
@@ -85,6 +110,16 @@ class Core(Machine):
         span = self._span(by, 0, addresses, counts, strides)
         self.hazards.access(by.work.pipe, span, True, ordered)
         return self._view(span)
+
+    def write_other(
+        self, sub_block: int, by: Instruction, addresses: Sequence[int], counts: Sequence[int], strides: Sequence[int]
+    ) -> np.ndarray:
+        """As `write`, in the memory of one of the block's vector cores."""
+        if not self.watch_chip:
+            raise Unsupported(f"a copy to a vector core from a core that runs alone ({by.location})")
+        other = self.vector_cores[sub_block]
+        self.watch_chip(other.core_id, span := other._span(by, 0, addresses, counts, strides), True, by.location)
+        return other._view(span)
 
     def values(self, by: Instruction, operand: int, addresses: Sequence[int], count: int) -> np.ndarray:
         """Consecutive data blocks, as a flat array of the operand's type."""
@@ -132,11 +167,13 @@ class Core(Machine):
         size, (rows, columns) = place.element_bytes, values.shape
         use = "add" if self.atomic_dtype else "write"
         copied = use == "write" and self.core_id.kind == "vector"
-        new = np.ascontiguousarray(values).view(np.uint8) if copied and self.computes else None
+        new = (
+            np.ascontiguousarray(values, NUMPY_DTYPES[place.dtype]).view(np.uint8) if copied and self.computes else None
+        )
         data = self.rows(location, place, address, rows, pitch * size, columns * size, use, new)
-        target = data.view(NUMPY_DTYPES[place.dtype])
+        target = data.view(dtype)
         if self.computes:
-            target[...] = target + values if self.atomic_dtype else values
+            target[...] = self.atomic_fold(target, values) if self.atomic_dtype else values
         self.stored(place.argument, Tile(address // size, rows, columns, pitch))
 
     def _span(

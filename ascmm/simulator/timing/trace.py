@@ -47,11 +47,16 @@ class Trace:
     """The stream of each core of a launch, and in a cube kernel the tiles that it stores."""
 
     def __init__(self, call: Call) -> None:
-        self.core_ids = [core_id for block in range(call.blocks) for core_id in call.core_ids(block)]
+        kernel_type = call.program.kernel_type
+        blocks = min(call.blocks, call.resident_blocks) if kernel_type == "vector" else call.blocks
+        self.core_ids = [core_id for block in range(blocks) for core_id in call.core_ids(block)]
         known = dict[Hashable, Any]()
         recorders = [Recorder(call, core_id, known) for core_id in self.core_ids]
         for recorder in recorders:  # only the model of L2 for cube kernels needs tiles, and a vector core has many
-            call.program.trace(recorder, tiles=call.program.kernel_type == "cube")
+            call.program.trace(recorder, tiles=kernel_type == "cube")
+            for block in range(recorder.core_id.block + blocks, call.blocks, blocks):  # those that wait for this core
+                (recorder.core_id,), recorder.tpipe = call.core_ids(block), None
+                call.program.trace(recorder, tiles=False)
         self.streams = [recorder.shared(recorder.close()) for recorder in recorders]
         self.tiles = [recorder.tiles for recorder in recorders]
 
@@ -61,6 +66,7 @@ class Recorder(Machine):
         super().__init__(call, core_id)
         self.tiles: list[Tile] = []
         self.turns: tuple[int, ...] = (0, 0, 0, 0)  # the buffers that the Matmul API used last
+        self.requests: list[Any] = []  # the regions that a vector core has asked that API for
         self._known = known
         self._works: list[Work] = []
         self._parts: list[Stream] = []
