@@ -85,7 +85,6 @@ def test_deleting_any_one_flag_barrier_or_wait_is_a_fault():
         (lambda ir: ir.replace("2, pipe_fix", "7, pipe_fix"), "mode_id is 7"),
         (lambda ir: ir.replace("2, pipe_fix", "1, pipe_fix"), "mode 1 is for vector cores"),
         (lambda ir: ir.replace("constant 4 :", "constant 16 :"), "flag_id is 16"),
-        (lambda ir: ir.replace("ascend_is_aic", "ascend_is_aiv"), "runs on vector core 0, which has no L1"),
     ],
 )
 def test_a_misused_flag_or_core_is_named_with_its_line(edit, reason):

@@ -213,14 +213,13 @@ def test_while_loops():
     line = next(number for number, text in enumerate(Path(__file__).read_text().splitlines(), 1) if "while re" in text)
     with pytest.raises(Fault, match=rf"^test_vector_programs\.py:{line}: .*from before the loop"):
         run(count_up, n=4)
-    with pytest.raises(Unsupported, match=rf"scf\.while \({SOURCE_LINE}"):
+    with pytest.raises(Unsupported, match=rf"`while` loop \({SOURCE_LINE}"):
         run(poll, x=np.ones(1, np.int32))
 
 
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        (lambda x, y, n, wide, f: in_gm(x).set_l2_cache_hint(asc.CacheMode.CACHE_MODE_DISABLE), "swaps the modes"),
         (lambda x, y, n, wide, f: in_gm(y).set_value(0, n * f), r"cuts the float 0\.5"),
         (lambda x, y, n, wide, f: in_gm(y).set_value(0, 1.0 / n), "integer division"),
         (lambda x, y, n, wide, f: in_gm(y).set_value(0, n << -n), "shifts by -4 bits"),
@@ -234,13 +233,13 @@ def test_silent_miscompiles(body, reason):
 @pytest.mark.parametrize(
     ("body", "name"),
     [
-        (lambda *_: asc.scatter(*[in_ub(asc.uint32)] * 3, 0, 8), "ascendc.scatter_l2"),
+        (lambda *_: asc.scatter(*[in_ub(asc.uint32)] * 3, 0, 8), "run scatter in `body"),
         (lambda *_: asc.exp(*[in_ub(asc.half)] * 2, 8, 1, asc.UnaryRepeatParams(), is_set_mask=False), "is_set_mask"),
-        (lambda *_: asc.reduce_max(*[in_ub(asc.half)] * 3, count=8, cal_index=True), "ascendc.reduce_max_l2"),
+        (lambda *_: asc.reduce_max(*[in_ub(asc.half)] * 3, count=8, cal_index=True), "run reduce_max in"),
         (lambda *_: asc.inline("AscendC::Erf($0, $0)", [in_ub(asc.half)]), "AscendC::Erf"),
         (lambda a, *_: asc.inline(BYPASS, [a]), "SetL2CacheHint"),
         (lambda *_: asc.duplicate(asc.LocalTensor(asc.half, asc.TPosition.A1, 0, 16), 0, 8), "duplicate between L1"),
-        (lambda *_: asc.TQue(asc.TPosition.A1, 1).alloc_tensor(asc.half).set_value(0, 1), "ascendc.queue"),
+        (lambda *_: asc.TQue(asc.TPosition.A1, 1).alloc_tensor(asc.half).set_value(0, 1), r"run `body\(a, b, c\)`"),
     ],
 )
 def test_what_is_not_modelled_is_refused_by_name_and_line(body, name):

@@ -193,9 +193,9 @@ def _overlap(by: Elementwise, operand: int, distance: int) -> tuple[bool, int, s
         in_place = target == source[: len(target)] and not _widens(by, operand)
         for index, block in enumerate(source):
             if block in target and not in_place:
-                reason = f"a source of {by.name} partly covers its destination"
+                reason = reason or f"a source of {by.name} partly covers its destination"
             elif block in written and not (operand == 2 and by.accumulates):
-                reason = f"a repeat of {by.name} reads what an earlier one writes"
+                reason = reason or f"a repeat of {by.name} reads what an earlier one writes"
             else:
                 continue
             first, end = index * len(target) // len(source), ceil_div((index + 1) * len(target), len(source))

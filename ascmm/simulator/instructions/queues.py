@@ -183,9 +183,7 @@ def _declare(lowering: Lowering, op: IrOp, operands: list[Any]) -> Queue | None:
     position, *rest = (word.strip("<>") for word in op.words[1:])
     if op.name == "ascendc.tbuf" and MEMORIES.get(position) == "UB":
         return Queue(op.results[0], position)
-    if op.name == "ascendc.que_bind" and [position, *rest[:1]] == ["vecin", "vecout"]:
-        position, rest = "veccalc", rest[1:]  # from UB to UB, so it has the same events
-    if position in EVENTS and len(rest) == 1 and rest != ["0"]:
+    if op.name == "ascendc.queue" and position in EVENTS and rest != ["0"]:
         return Queue(op.results[0], position, int(rest[0]))
     return None
 

@@ -59,8 +59,10 @@ class IrOp:
             return Unsupported(f"the inline code {self.spelling!r} ({self.location})")
         if self.name in FUSED or self.name.endswith(("_reg", "reg_tensor", "get_phy_addr_v2")):
             return Unsupported(f"the code that vf_fusion=True or inline_vf makes ({self.location})")
-        name = re.sub(r"^\w+\.|_l\d$", "", self.name)
-        return Unsupported(f"{_statement(*self.source) or name} ({self.location})")
+        name, statement = re.sub(r"^\w+\.|_l\d$", "", self.name), _statement(*self.source)
+        if statement and name not in statement and re.search(r"_l\d$", self.name):  # a helper hides it
+            statement = f"{name} in {statement}"
+        return Unsupported(f"{statement or name} ({self.location})")
 
 
 def parse(text: str) -> IrOp:

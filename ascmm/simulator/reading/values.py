@@ -239,8 +239,8 @@ def _hint(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
 
 @lowers("ascendc.global_tensor.set_l2_cache_hint", updates=True)
 def _swapped_hint(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
-    """PyAsc swaps the two modes on the way to the IR, and the chip does what the IR says."""
-    return operands[0]._replace(bypasses_l2=str(int("disable" in op.text.lower())))
+    """PyAsc emits DISABLE for NORMAL, which is its 0, and the reverse. That changes the time alone."""
+    return operands[0]._replace(bypasses_l2={"0": "1", "1": "0"}[op.attribute("mode") or "0"])
 
 
 @lowers(*(f"ascendc.local_tensor.set_{name}" for name in ("user_tag", "shape_info", "size", "buffer_len")))

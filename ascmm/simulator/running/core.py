@@ -73,9 +73,9 @@ class Core(Machine):
         """Raise unless this kind of core has the instruction's pipe and memories."""
         memories = {place.memory for place in instruction.places[instruction.writes_other_cores :]} - {"GM"}
         for missing in ({instruction.work.pipe} - self.kind.pipes.keys()) or (memories - self.memories.keys()):
-            what = f"{instruction.title} on {self.core_id}, which has no {missing}"
+            what = f"{instruction.title} runs on {self.core_id}, which has no {missing}"
             if self.call.program.kernel_type == "mixed" and instruction.places:  # CANN leaves most of those out
-                raise Unsupported(f"{what}: put it under ascend_is_aic or ascend_is_aiv ({instruction.location})")
+                raise Unsupported(f"code outside ascend_is_aic and ascend_is_aiv: {what} ({instruction.location})")
             raise Fault(instruction.location, f"{what}: check the kernel's type, and its ascend_is_aic")
 
     def finish(self) -> None:
@@ -167,9 +167,8 @@ class Core(Machine):
         size, (rows, columns) = place.element_bytes, values.shape
         use = "add" if self.atomic_dtype else "write"
         copied = use == "write" and self.core_id.kind == "vector"
-        new = (
-            np.ascontiguousarray(values, NUMPY_DTYPES[place.dtype]).view(np.uint8) if copied and self.computes else None
-        )
+        dtype = NUMPY_DTYPES[place.dtype]
+        new = np.ascontiguousarray(values, dtype).view(np.uint8) if copied and self.computes else None
         data = self.rows(location, place, address, rows, pitch * size, columns * size, use, new)
         target = data.view(dtype)
         if self.computes:
