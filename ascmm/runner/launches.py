@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from asc.codegen.errors import CodegenError
 from asc.codegen.specialization import PointerArgType
 
 from ascmm import simulator
@@ -49,6 +50,8 @@ class Launches:
             failure = f"fault: {fault}"
         except Unsupported as error:
             failure = f"unsupported: the simulator cannot run {error.args[0]}"
+        except CodegenError as error:  # its frames hold freed IR, and pytest would crash as it prints them
+            raise error.with_traceback(None) from None
         self.outcomes[kernel.__name__, soc, launch.blocks, failure] += 1
         raise LaunchFailed(failure)  # outside the handlers, so that no traceback of ours hangs on it
 

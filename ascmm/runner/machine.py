@@ -60,19 +60,24 @@ def _install_torch_npu(current_soc: Callable[[], str]) -> None:
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # a real torch_npu would look for its driver
     import torch
 
+    npu_device = torch.device("cpu")  # told from the host by its identity alone
     on_npu = WeakSet[Any]()  # the storages that were asked for there
+
+    def is_npu(value: Any) -> bool:
+        return value is npu_device or (isinstance(value, str) and value.partition(":")[0] == "npu")
 
     class OnHost(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             __tracebackhide__ = True
-            if func is torch.device and args[:1] == ("npu",):
-                return func("cpu")
-            named = {name: _host(value) for name, value in (kwargs or {}).items()}
-            result = func(*map(_host, args), **named)
-            moves = any(map(_is_npu, (*args, *(kwargs or {}).values())))
-            if func is torch.Tensor.to and moves and result is args[0] and result.untyped_storage() not in on_npu:
-                result = result.clone()  # a script may keep the original as its reference
-            if moves and isinstance(result, torch.Tensor):
+            names_npu = any(map(is_npu, (*args, *(kwargs or {}).values())))
+            if func is torch.device and names_npu:
+                return npu_device
+            named = {name: "cpu" if is_npu(value) else value for name, value in (kwargs or {}).items()}
+            result = func(*("cpu" if is_npu(value) else value for value in args), **named)
+            arrives = func is torch.Tensor.to and names_npu and result.untyped_storage() not in on_npu
+            if (arrives or func is torch.Tensor.cpu) and result is args[0]:
+                result = result.clone()  # a move makes a copy, which a script may keep as its reference
+            if names_npu and isinstance(result, torch.Tensor):
                 on_npu.add(result.untyped_storage())
             return result
 
@@ -91,14 +96,6 @@ def _install_torch_npu(current_soc: Callable[[], str]) -> None:
     for kind in (torch.Tensor, torch.nn.Module):
         kind.npu = lambda self, *args, **kwargs: self.to("npu")  # type: ignore[union-attr]
     OnHost().__enter__()
-
-
-def _is_npu(value: Any) -> bool:
-    return isinstance(value, str) and value.partition(":")[0] == "npu"
-
-
-def _host(value: Any) -> Any:
-    return "cpu" if _is_npu(value) else value
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -106,8 +106,8 @@ def test_misused_unit_flags_are_caught(monkeypatch, old, new, reason):
 
 def test_a_fault_in_a_later_tile_of_a_large_problem_is_caught(monkeypatch):
     def edit(ir):  # L0C's stage counter never wraps
-        wrap = r"(%\w+) = arith.select %\w+, (%\w+), %c0_i32 .*(\s+scf.yield \S+ \S+ \1 : i32, i32, i32)"
-        return re.sub(wrap, r"\1 = arith.addi \2, %c0_i32\3", ir)
+        stage = re.search(r"set_flag m_fix, (%\w+)", ir)[1]
+        return re.sub(rf"{stage} = arith.remsi (%\w+), %\w+", rf"{stage} = arith.addi \1, %c0_i32", ir)
 
     config = {"family": "direct", "tile_m": 128, "tile_n": 128, "l0c_stages": 2}
     assert "deadlock" in verdict(monkeypatch, Problem(4096, 384, 256), config, edit).reason
@@ -167,8 +167,8 @@ def test_reading_past_an_operand_is_caught():
 
 def test_a_swap_of_loop_variables_is_refused(monkeypatch):
     def edit(ir):
-        loop = re.search(r"iter_args\((%\w+) = \S+ (%\w+) = \S+ (%\w+)", ir)
-        return re.sub(r"scf.yield \S+ \S+ \S+ : i32, i32, i32", f"scf.yield {loop[2]}, {loop[1]}, {loop[3]}", ir)
+        loop = re.search(r"iter_args\((%\w+) = \S+ (%\w+) =", ir)
+        return re.sub(r"scf.yield \S+ \S+ : i32, i32", f"scf.yield {loop[2]}, {loop[1]}", ir)
 
     assert "miscompiles" in verdict(monkeypatch, SMALL, PIPELINED, edit).reason
 

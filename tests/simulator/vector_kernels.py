@@ -11,7 +11,7 @@ from ascmm.runtime import Launch, Pointer, frontend
 from ascmm.simulator import NUMPY_DTYPES
 
 SOC = "Ascend910B3"
-SOURCE_LINE = r"\w*vector_\w+\.py:\d+"
+SOURCE_LINE = r"(\w*vector_\w+|test_library)\.py:\d+"
 IMAGE_BYTES = 16384
 
 vector_kernel = asc.jit(kernel_type=KernelType.AIV_ONLY, insert_sync=False, auto_sync=False)

@@ -48,6 +48,7 @@ MATHS = {
 FOLDS: dict[str, Callable[..., Any]] = {"sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min}
 REDUCED_AXES = {"1": 1, "2": 0}  # by the number of the pattern: AR and RA
 COMPARISONS = (np.less, np.greater, np.equal, np.less_equal, np.greater_equal, np.not_equal)  # in CMPMODE's order
+NCHW_TO_NHWC, NHWC_TO_NCHW = "11", "12"  # of TransposeType
 SPREAD = Routine(lambda x: x, 1)
 
 Operand = tuple[Tensor, Sequence[str]]  # with its shape
@@ -125,6 +126,14 @@ def _reduce(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
 def _broadcast(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     target, source, *sizes = operands
     _call(lowering, op, SPREAD, [(target, sizes[: len(sizes) // 2])], [(source, sizes[len(sizes) // 2 :])])
+
+
+@lowers("ascendc.transpose_ext")
+def _transpose(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    target, source, _, (images, channels, height, width, kind) = operands
+    sides = [channels, f"{height} * {width}"][:: {NCHW_TO_NHWC: 1, NHWC_TO_NCHW: -1}[kind]]
+    routine = Routine(lambda x: x.swapaxes(1, 2), 2)
+    _call(lowering, op, routine, [(target, [images, *sides[::-1]])], [(source, [images, *sides])])
 
 
 @lowers("ascendc.duplicate_l2")
