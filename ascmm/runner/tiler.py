@@ -129,7 +129,7 @@ def _share(size: int, edge: int, parts: int) -> int:
 
 def host_library() -> SimpleNamespace:
     """The classes that `asc.lib.host` looks up by name. A platform is only the name of its chip."""
-    enums = {name: Enum(name, list(type.__getattribute__(vars(wrappers)[name], "__annotations__"))) for name in ENUMS}  # type: ignore[misc]
+    enums = {name: Enum(name, list(type.__getattribute__(vars(wrappers)[name], "__annotations__"))) for name in ENUMS}
     tilers = {name: type(name, (Tiler,), {}) for name in TILERS}
     platforms = SimpleNamespace(get_instance=lambda soc="Ascend910B1": soc)
     settings = type("MatmulConfigParams", (), {"__init__": lambda *args, **kwargs: None})

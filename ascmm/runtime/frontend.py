@@ -148,7 +148,7 @@ def variant(launch: Launch) -> tuple[Any, ...]:
     return launch.kernel, repr(launch.options), *values
 
 
-def _as_key(constant: Any) -> Hashable:
+def _as_key(constant: Any) -> tuple[Any, ...]:
     """1, 1.0 and True are equal, but compile differently. A dtype has no hash, so its name stands in."""
     if isinstance(constant, list | tuple):
         return type(constant), *map(_as_key, constant)

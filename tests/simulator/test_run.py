@@ -75,7 +75,7 @@ def test_a_script_for_the_npu_runs_and_keeps_its_arguments_and_exit_code(run, tm
     done = run("--pad", "32", "--trace", "traces", "script.py", "--soc", "16")
     assert done.returncode == 7, done.stderr
     assert "double[1] on Ascend910B4, 2 times: " in done.stdout
-    assert "us simulated, busiest pipe mte" in done.stdout
+    assert "us simulated, busiest pipe vector" in done.stdout
     assert "ascmm's own" in done.stdout
     assert [bool(json.loads(path.read_text())["traceEvents"]) for path in (tmp_path / "traces").iterdir()] == [True] * 2
 

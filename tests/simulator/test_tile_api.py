@@ -88,29 +88,25 @@ def silu_of(sums, y, row):
     tile.copy_out((x / (tile.exp(-x) + 1)).to(asc.float16), y, [row, 0])
 
 
-def split_silu(by):
-    def store(sums, y, row):
-        with tile.cv_strategy(getattr(tile.DistribMode, by)):
-            silu_of(sums, y, row)
-
-    return store
-
-
 @tile.jit
-def matmul_silu(x_pointer, w_pointer, y_pointer, m: int, k: int, store: asc.ConstExpr):
+def matmul_silu(x_pointer, w_pointer, y_pointer, m: int, k: int, split: asc.ConstExpr):
     x, w = tile.global_tensor(x_pointer, [m, k]), tile.global_tensor(w_pointer, [k, 64])
     block = tile.block_idx() // tile.sub_block_num()  # a block's vector cores have a number each
     for row in tile.range(32 * block, m, 32 * tile.block_num()):
         sums = tile.zeros_acc([32, 64], asc.float32)
         for start in tile.range(0, k, 32):
             tile.matmul_acc(sums, tile.copy_in(x, [row, start], [32, 32]), tile.copy_in(w, [start, 0], [32, 64]))
-        store(sums, tile.global_tensor(y_pointer, [m, 64]), row)
+        if split is None:
+            silu_of(sums, tile.global_tensor(y_pointer, [m, 64]), row)
+        else:
+            with tile.cv_strategy(split):
+                silu_of(sums, tile.global_tensor(y_pointer, [m, 64]), row)
 
 
-@pytest.mark.parametrize(("store", "vectors"), [(silu_of, 1), (split_silu("SplitByM"), 2), (split_silu("SplitByN"), 2)])
-def test_a_matmul_hands_its_sums_to_one_vector_core_or_both(store, vectors):
+@pytest.mark.parametrize("split", [None, tile.DistribMode.SplitByM, tile.DistribMode.SplitByN], ids=str)
+def test_a_matmul_hands_its_sums_to_one_vector_core_or_both(split):
     x, w, y = randoms(150, 80, dtype=torch.half), randoms(80, 64, dtype=torch.half), torch.zeros(150, 64).half()
-    launch(matmul_silu, 2, x, w, y, 150, 80, store, cv_ratio=vectors)
+    launch(matmul_silu, 2, x, w, y, 150, 80, split, cv_ratio=1 if split is None else 2)
     torch.testing.assert_close(y, functional.silu(x.float() @ w.float()).half())
 
 
@@ -124,4 +120,4 @@ def test_without_a_wait_the_two_cores_race_in_ub(monkeypatch, pipe):
 
     monkeypatch.setattr(frontend, "lower", without_waits)
     with pytest.raises(LaunchFailed, match="race in UB of vector core 0"):
-        launch(matmul_silu, 1, x, x, x.clone(), 64, 64, silu_of, cv_ratio=1)
+        launch(matmul_silu, 1, x, x, x.clone(), 64, 64, None, cv_ratio=1)

@@ -260,7 +260,7 @@ class Mmad(Instruction):
 class Fixpipe(Instruction):
     """L0C to row-major GM, with the scale in L1 as a third tensor."""
 
-    ir_names = ("ascendc.fixpipe", "ascendc.fixpipe_with_workspace", FIXPIPE_BF16)
+    ir_names: ClassVar[tuple[str, ...]] = ("ascendc.fixpipe", "ascendc.fixpipe_with_workspace", FIXPIPE_BF16)
     routes: ClassVar = {("GM", "L0C"), ("GM", "L0C", "L1")}
     n_size: int = within(1, 4095)
     m_size: int = within(1, 8192)

@@ -198,7 +198,7 @@ class Cast(Elementwise):
             return
         if (source, target) == ("int32", "fp16"):
             raise Fault(self.location, "a cast from int32 to fp16 needs SetDeqScale; go through fp32")
-        if not (modes := CASTS.get(source, {}).get(target)):
+        if not (modes := CASTS.get(source, {}).get(target, ())):
             raise Fault(self.location, f"the chip has no cast from {source} to {target}, though PyAsc emits one")
         if (mode := MODES[self.round_mode]) not in modes:
             legal = ", ".join(f"CAST_{each}" for each in modes)

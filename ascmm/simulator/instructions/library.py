@@ -95,7 +95,12 @@ def _as_tuple(results: Any) -> tuple[Any, ...]:
 
 
 def _call(
-    lowering: Lowering, op: IrOp, routine: Routine, outputs: list[Operand], sources: list[Operand], *scalars: str
+    lowering: Lowering,
+    op: IrOp,
+    routine: Routine,
+    outputs: Sequence[Operand],
+    sources: Sequence[Operand],
+    *scalars: str,
 ) -> None:
     tensors, shapes = zip(*outputs, *sources, strict=True)
     text = ", ".join(f"({', '.join(shape)},)" for shape in shapes)

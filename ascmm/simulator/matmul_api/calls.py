@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ascmm.simulator.call import Machine
+from ascmm.simulator.faults import Unsupported
 from ascmm.simulator.matmul_api import clients, model, schedule
 from ascmm.simulator.memory import Place
 from ascmm.simulator.reading.instruction import Invoke, Tensor
@@ -125,4 +126,6 @@ def _invocation(lowering: Lowering, op: IrOp, operands: list[Any]) -> Invoke:
 def iterate_all(location: str, place: Place, machine: Machine, address: int, *, whole: bool = True) -> None:
     """If not `whole`, only the current tile of an `iterate` loop."""
     region = model.next_region(location, machine.matmul, model.Operand(place, address), whole=whole)
-    EXPANSIONS[type(machine), machine.core_id.kind](machine, region)
+    if not (expand := EXPANSIONS.get((type(machine), machine.core_id.kind))):
+        raise Unsupported(f"a proof of a Matmul object that vector cores call ({location})")
+    expand(machine, region)

@@ -165,4 +165,7 @@ def _operands(region: Region) -> list[Operand]:
     return [region.output, *region.matmul.operands.values()] if any(region.tile_indices()) else []
 
 
-calls.EXPANSIONS |= {_StepLister: _StepLister.iterate_all, _AddressLister: _AddressLister.iterate_all}
+calls.EXPANSIONS |= {
+    (_StepLister, "cube"): _StepLister.iterate_all,
+    (_AddressLister, "cube"): _AddressLister.iterate_all,
+}
