@@ -57,6 +57,8 @@ class Launches:
 
     def _simulate(self, launch: Launch, target: Target) -> str:
         launch, regions = _with_pointers(launch)
+        if {**launch.kernel.default_options, **launch.options}.get("always_compile"):  # its globals may have changed
+            frontend.lower(launch, target.soc, anew=True)
         padding = np.full(self._pad_bytes, simulator.POISON, np.uint8)
         copies = {name: Buffer(np.concatenate([region, padding])) for name, region in regions.items()}
         simulator.execute(sim.make_call(launch, target, copies))

@@ -129,18 +129,18 @@ _lowered: dict[Hashable, Lowered] = {}
 _builder_lock = threading.Lock()  # PyAsc generates code through one global builder
 
 
-def lower(launch: Launch, soc: str) -> Lowered:
-    """Compile a launch's kernel to IR and Ascend C, once for each variant."""
+def lower(launch: Launch, soc: str, *, anew: bool = False) -> Lowered:
+    """Compile a launch's kernel to IR and Ascend C, once for each variant, or else `anew`."""
     key = variant(launch), soc
     with _builder_lock:
-        if key not in _lowered:
+        if anew or key not in _lowered:
             _lowered[key] = _run_front_end(launch, soc)
     return _lowered[key]
 
 
 def variant(launch: Launch) -> tuple[Any, ...]:
     """Equal for two launches that one binary can serve."""
-    constants = _constant_names(launch.kernel)
+    constants = _constants(launch)
     values = (
         _as_key(value) if name in constants else value if isinstance(value, Pointer) else type(value)
         for name, value in launch.arguments.items()
@@ -150,6 +150,7 @@ def variant(launch: Launch) -> tuple[Any, ...]:
 
 def _as_key(constant: Any) -> tuple[Any, ...]:
     """1, 1.0 and True are equal, but compile differently. A dtype has no hash, so its name stands in."""
+    constant = asc.ConstExpr.unwrap(constant)
     if isinstance(constant, list | tuple):
         return type(constant), *map(_as_key, constant)
     return type(constant), constant if isinstance(constant, Hashable) else str(constant)
@@ -157,7 +158,7 @@ def _as_key(constant: Any) -> tuple[Any, ...]:
 
 def runtime_arguments(launch: Launch) -> dict[str, Any]:
     """The arguments that the binary takes, in its order."""
-    constants = _constant_names(launch.kernel)
+    constants = _constants(launch)
     return {name: launch.arguments[name] for name in _parameters(launch.kernel) if name not in constants}
 
 
@@ -176,6 +177,12 @@ def _declared(pointer: Pointer) -> Any:
 @cache
 def _parameters(kernel: Any) -> list[str]:
     return list(inspect.signature(kernel.fn).parameters)
+
+
+def _constants(launch: Launch) -> set[str]:
+    """The parameters that are declared as constants, or are given one."""
+    given = {name for name, value in launch.arguments.items() if isinstance(value, asc.ConstExpr)}
+    return _constant_names(launch.kernel) | given
 
 
 @cache

@@ -92,6 +92,11 @@ def test_a_misused_flag_or_core_is_named_with_its_line(edit, reason):
         execute(squares(edit=edit)[0])
 
 
+def test_code_on_the_wrong_kind_of_core_is_not_judged_since_cann_leaves_it_out():
+    with pytest.raises(simulator.Unsupported, match="runs on vector core 0, which has no L1"):
+        execute(squares(edit=lambda ir: ir.replace("ascend_is_aic", "ascend_is_aiv"))[0])
+
+
 def test_blocks_that_share_a_ring_race():
     with pytest.raises(Fault, match=r"race in ring: fixpipe of cube core 1 writes what .* core 0"):
         execute(squares(ring_stride=0)[0])

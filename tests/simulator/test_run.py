@@ -7,6 +7,7 @@ import asc
 import numpy as np
 import pytest
 import torch
+from asc.language.core.struct import Field, Struct
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -118,6 +119,29 @@ def test_an_input_may_be_read_only_and_options_may_come_with_the_launch():
     assert np.array_equal(x, y)
     with pytest.raises(LaunchFailed, match="runs on cube core 0"):
         Launches().run(copy, SOC, 1, x, y, asc.uint8, [32], kernel_type=asc.runtime.config.KernelType.AIC_ONLY)
+
+
+class Sizes(Struct):
+    count = Field(asc.int32)
+
+
+START = 0
+
+
+@asc.jit(always_compile=True)
+def fill(y: asc.GlobalAddress, empty: asc.GlobalAddress, sizes: Sizes, wanted: bool, value, step: asc.ConstExpr):
+    if wanted:
+        for index in range(START, sizes.count, step):
+            in_gm(y).set_value(index, value)
+
+
+def test_structs_numbers_constants_and_globals_that_change(monkeypatch):
+    for start in (0, 1):
+        monkeypatch.setitem(globals(), "START", start)
+        y = np.zeros(4, np.float16)
+        Launches().run(fill, SOC, 1, y, torch.empty(0), Sizes(count=4), True, np.float16(1.5), 2)
+        assert y[start::2].tolist() == [1.5, 1.5]
+        assert not y[1 - start :: 2].any()
 
 
 def test_more_blocks_than_cores_take_turns():

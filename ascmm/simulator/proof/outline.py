@@ -142,6 +142,8 @@ class _StepLister(Recorder):
         self.step(replace, (instruction,), ())
 
     def iterate_all(self, region: Region) -> None:
+        if region.only:
+            raise Inconclusive("it takes the Matmul API's tiles one by one")
         matmul, places = region.matmul, tuple(each.place for each in _operands(region))
         state = tuple(matmul.operands), matmul.template, tuple(matmul.tiling.items()), matmul.static
         if places:
