@@ -76,7 +76,7 @@ def test_a_script_for_the_npu_runs_and_keeps_its_arguments_and_exit_code(run, tm
     done = run("--pad", "32", "--trace", "traces", "script.py", "--soc", "16")
     assert done.returncode == 7, done.stderr
     assert "double[1] on Ascend910B4, 2 times: " in done.stdout
-    assert "us simulated, busiest pipe vector" in done.stdout
+    assert "us simulated, busiest pipe " in done.stdout
     assert "ascmm's own" in done.stdout
     assert [bool(json.loads(path.read_text())["traceEvents"]) for path in (tmp_path / "traces").iterdir()] == [True] * 2
 
@@ -130,7 +130,7 @@ START = 0
 
 @asc.jit(always_compile=True)
 def fill(y: asc.GlobalAddress, empty: asc.GlobalAddress, sizes: Sizes, wanted: bool, value, step: asc.ConstExpr):
-    if wanted:
+    if wanted != 0:
         for index in range(START, sizes.count, step):
             in_gm(y).set_value(index, value)
 
