@@ -8,6 +8,8 @@ from typing import Any
 from ascmm.hardware import BACKEND_TRAITS, Target
 from ascmm.operations import roofline_us
 from ascmm.records import AnyProblem, Listing, Shape, Winner, with_live_rows
+from ascmm.report.results import Section
+from ascmm.report.serving import Service
 from ascmm.shapes.coverage import Coverage
 
 OUT_OF_TIME = "the time budget ran out"
@@ -39,6 +41,8 @@ class Tuned:
     winner: Winner
     new_trials: int
     note: str = ""  # what its check left out, or why it will not be served
+    service: Service = field(default_factory=Service)  # what a server with default settings would do with it
+    profiled_us: float | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Outcome:
     to_tune: list[Untuned] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)  # of each model and profile
     listings: list[Listing] = field(default_factory=list)  # the names and counts of each model, unmerged
+    sections: list[Section] = field(default_factory=list)  # what a report says of this run
 
     @property
     def new_trials(self) -> int:
@@ -100,4 +105,6 @@ def _tuned(tuned: Tuned) -> dict[str, Any]:
         "roofline_us": roofline_us(winner.timed_problem, winner.target),
         "new_trials": tuned.new_trials,
         "note": tuned.note or None,
+        "profiled_us": tuned.profiled_us,
+        **tuned.service.to_dict(),
     }

@@ -33,6 +33,7 @@ from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile, Target, load_profile, make_target
 from ascmm.operations import roofline_us
 from ascmm.records import KernelProblem, Listing, Problem, Shape, Winner
+from ascmm.report.results import run_sections
 from ascmm.search_spaces import families_named, family, load_plugin, why_unsupported, why_untunable
 from ascmm.shapes.reading import Workload
 from ascmm.shapes.values import DEFAULT_DTYPE, parse_size, parse_sizes
@@ -41,7 +42,6 @@ log = logging.getLogger(__name__)
 
 FIRST_ROUND_TRIALS = 16
 FIRST_WAVE, LARGEST_WAVE = 8, 256
-NO_RIVAL = "the vendor's op failed, so nothing shows that this winner is faster, and it will not be served; run again"
 
 File = str | os.PathLike[str]
 Entry = File | Shape | Problem | KernelProblem | Sequence[int]
@@ -114,7 +114,16 @@ def tune(
         trials = trials or (MOST_TRIALS if sampler == "exhaustive" else host.traits.default_trials)
         run = Run(cases, listings, Path(db), pool, settings, min(int(trials), MOST_TRIALS))
         outcome = run.dry_run() if dry_run else run.run(deadline, progress)
-    return replace(outcome, coverage=workload.coverage, listings=listings)
+    return _as_reported(replace(outcome, coverage=workload.coverage, listings=listings), Path(db))
+
+
+def _as_reported(outcome: Outcome, db: Path) -> Outcome:
+    """Adds what the report says of each winner, so that the two always agree."""
+    sections = run_sections(db, [each.winner for each in outcome.results], outcome.listings)
+    reported = {result.winner: result for section in sections for result in section.results.values()}
+    pairs = ((each, reported[each.winner]) for each in outcome.results)
+    results = [replace(each, note=its.note, service=its.service, profiled_us=its.profiled_us) for each, its in pairs]
+    return replace(outcome, results=results, sections=sections)
 
 
 def _require_positive(**amounts: float | None) -> None:
@@ -188,7 +197,6 @@ class Run:
         self._untuned = {case: Untuned(case, why) for case in cases if (why := self._why_skipped(case))}
         self._new_trials: Counter[Case] = Counter()
         self._to_retry: set[Case] = set()
-        self._notes: dict[Case, str] = {}
         if settings.retry_failed and db.exists():
             with Store(db, read_only=True) as store:
                 self._to_retry = {case for case in cases if store.failures(*case.key)}
@@ -220,7 +228,6 @@ class Run:
                     self._run_round(store, trials, deadline, progress)
             finally:
                 self._pool.halt()  # its threads write to the store
-                self._notes = {case: _note(store, winner) for case in self._cases if (winner := self._current(case))}
         return self._outcome([])
 
     def _store_listings(self, store: Store, target: Target) -> None:
@@ -290,21 +297,11 @@ class Run:
         waiting = {each.case for each in to_tune}
         for case in (case for case in self._cases if case not in waiting):
             if case not in self._untuned and (winner := self._current(case)):
-                outcome.results.append(Tuned(case.shape, winner, self._new_trials[case], self._notes.get(case, "")))
+                outcome.results.append(Tuned(case.shape, winner, self._new_trials[case]))
             else:
                 untuned = self._untuned.get(case, Untuned(case, OUT_OF_TIME))
                 outcome.skipped.append(replace(untuned, new_trials=self._new_trials[case]))
         return outcome
-
-
-def _note(store: Store, winner: Winner) -> str:
-    """What a user should know of a winner, beside its time."""
-    if winner.target.traits.embedded:
-        return ""
-    if isinstance(winner.problem, Problem) and not winner.target.simulated and winner.vendor_us is None:
-        return NO_RIVAL
-    trials = (each for each in store.trials(winner.problem, winner.target) if each.config == winner.config)
-    return ["", *(each.measurement.reason for each in trials if each.measurement.checked)][-1]
 
 
 def _rounds(trials: int, timed: bool) -> Iterator[int]:

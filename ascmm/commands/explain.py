@@ -33,7 +33,7 @@ def explain(db: Path, problem: Problem, as_json: bool, **wanted: Any) -> None:
     if as_json:
         click.echo(json.dumps(_document(why), indent=2))
     else:
-        tables.show(tables.explanation_table(why))
+        tables.show(tables.explanation_tables([why]))
 
 
 def _document(why: Explanation) -> dict[str, Any]:
@@ -51,6 +51,7 @@ def _document(why: Explanation) -> dict[str, Any]:
         "tied_with": why.tied_with and why.tied_with.config,
         "bounding_pipe": why.bounding_pipe,
         "pipe_shares": why.pipe_shares,
+        "note": why.note or None,
         "tried": why.tried,
         "failures": [
             {"status": status, "reason": reason, "config": failed[-1], "configs": len(failed)}

@@ -10,7 +10,9 @@ import click
 from ascmm.commands import options
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.table import load
-from ascmm.records import Problem
+from ascmm.records import Problem, Shape
+from ascmm.report.serving import Service, service_of
+from ascmm.report.words import REASONS
 
 
 @click.command()
@@ -21,9 +23,10 @@ from ascmm.records import Problem
 @options.plugin
 @options.as_json
 def lookup(problem: Problem, db: Path, cores: int | None, as_json: bool, **wanted: Any) -> None:
-    """Print the config that a server would be given for M x N x K."""
-    choice = load(db, **wanted).choose(problem, cores)
-    click.echo(json.dumps(_document(choice), indent=2) if as_json else _text(choice))
+    """Print the config that a server would be given for M x N x K, and whether it would launch it."""
+    table = load(db, **wanted)
+    service = service_of(table, choice := table.choose(problem, cores), Shape(problem))
+    click.echo(json.dumps(_document(choice) | service.to_dict(), indent=2) if as_json else _text(choice, service))
 
 
 def _document(choice: Choice) -> dict[str, Any]:
@@ -40,7 +43,7 @@ def _document(choice: Choice) -> dict[str, Any]:
     }
 
 
-def _text(choice: Choice) -> str:
+def _text(choice: Choice, service: Service) -> str:
     target, winner = choice.target, choice.winner
     if winner is None:
         source = "default: no tuned config fits, so these are the family's defaults"
@@ -53,6 +56,7 @@ def _text(choice: Choice) -> str:
         f"target  {target}",
         f"config  {choice.config}",
         f"source  {source}",
+        f"served  {service.served}" + (f": {REASONS.get(reason, reason)}" if (reason := service.not_served) else ""),
     ]
     stale = "stale   timed with another CANN, PyAsc, simulator or kernel; tune again"
     return "\n".join(lines + [stale] * choice.stale)

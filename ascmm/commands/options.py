@@ -1,7 +1,8 @@
 """Options that several commands share, so that they are spelt and explained alike."""
 
+import re
 from collections.abc import Callable
-from dataclasses import Field, fields
+from dataclasses import Field
 from functools import partial, reduce, wraps
 from pathlib import Path
 from typing import Any
@@ -107,11 +108,23 @@ def _field_option(field: Field[Any]) -> Callable[..., Any]:
 FIELD_OPTIONS = {name: _field_option(field) for name, field in OPTION_FIELDS.items()}
 
 
-def problem(command: Callable[..., None]) -> Callable[..., None]:
+def _sizes(context: click.Context, argument: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
+    """Three numbers, or 16x4096x512 as a report prints it."""
+    texts: list[Any] = (
+        re.split(r"\s*[x\N{MULTIPLICATION SIGN}*]\s*|\s+", " ".join(given).strip().lower()) if given else []
+    )
+    if len(texts) != 3 and (texts or argument.required):
+        raise click.BadParameter("give M, N and K, as 16 4096 512 or 16x4096x512")
+    return {name: SIZE.convert(text, argument, context) for name, text in zip("mnk", texts, strict=False)}
+
+
+def problem(command: Callable[..., None], required: bool = True) -> Callable[..., None]:
     """Adds M, N, K and an option for each other field of a `Problem`. The command gets them as `problem`."""
 
     @wraps(command)
-    def with_problem(**given: Any) -> None:
-        command(problem=Problem(**{field.name: given.pop(field.name) for field in fields(Problem)}), **given)
+    def with_problem(sizes: dict[str, Any], **given: Any) -> None:
+        others = {name: given.pop(name) for name in OPTION_FIELDS}
+        command(problem=Problem(**sizes, **others) if sizes else None, **given)
 
-    return together(*(click.argument(name, type=SIZE) for name in "mnk"), *FIELD_OPTIONS.values())(with_problem)
+    sizes = click.argument("sizes", metavar="M N K", nargs=-1, required=required, callback=_sizes)
+    return together(sizes, *FIELD_OPTIONS.values())(with_problem)

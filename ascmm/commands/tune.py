@@ -185,10 +185,10 @@ def _progress() -> Iterator["Progress"]:
 
 
 def _print_results(outcome: "Outcome") -> None:
-    from ascmm.report.tables import show, winners_table
+    from ascmm.report.tables import report_table, show
 
     results = outcome.results
-    show(winners_table([each.winner for each in results], [each.shape for each in outcome.listings]))
+    show(report_table(outcome.sections, list_skipped=False))
     for coverage in outcome.coverage:
         click.echo(coverage)
     click.echo(f"{len(results)} tuned, {len(outcome.skipped)} skipped; {outcome.new_trials} new trials.")

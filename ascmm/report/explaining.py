@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import quantiles
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from ascmm.db.store import Store, driver, records_by_id
 from ascmm.db.verdicts import failed_rows
 from ascmm.errors import InputError
 from ascmm.hardware import BACKENDS, Target, chip
-from ascmm.records import VENDOR, AnyProblem, Config, Problem, Provenance, Winner, as_matmul
+from ascmm.records import OPTION_FIELDS, VENDOR, AnyProblem, Config, Problem, Provenance, Winner, as_matmul
 from ascmm.report import words
 from ascmm.search_spaces import cann_default, hand_rule
 
@@ -77,6 +77,7 @@ class Explanation:
     tied_with: Contender | None = None
     bounding_pipe: str = ""
     pipe_shares: Mapping[str, float] = field(default_factory=dict)
+    note: str = ""  # what the winner's check left out
 
     @property
     def timings(self) -> list[tuple[str, Contender]]:
@@ -136,8 +137,8 @@ class Explainer:
         # On a device, the finalists are those with the most samples.
         tied_with = max(rivals, key=lambda rival: rival.samples or 0, default=None) if winner.tied else None
         baselines = list(self._baselines(winner, trials))
-        pipes = winner.bounding_pipe, json.loads(own.pipe_shares) if own else {}
-        return Explanation(problem, self._target, len(trials), failures, best, rivals, baselines, tied_with, *pipes)
+        facts = winner.bounding_pipe, json.loads(own.pipe_shares) if own else {}, own.reason if own else ""
+        return Explanation(problem, self._target, len(trials), failures, best, rivals, baselines, tied_with, *facts)
 
     def trials(self, problem: AnyProblem, winner: Winner | None) -> dict[Config, StoredTrial]:
         """Each config's latest trial, or the one that found it wrong. Other toolchains and kernels are left out."""
@@ -179,36 +180,54 @@ def _timing(config: Config | None, row: StoredTrial) -> Contender:
 
 
 def find_tuned(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[AnyProblem, Target, Winner | None]:
-    """The problem, where it was tuned, and its winner there. Bare sizes also find the only problem that has them.
+    """The problem, where it was tuned, and its winner there. A field at its default may be left for the file to say."""
 
-    Of several targets, the one that a lookup would take: closest to a device, cold, and with the most cores.
-    """
-    wanted["soc"] = wanted.get("soc") and chip(wanted["soc"]).soc
-    held = _tuned_with_sizes_of(store, problem)
-    bare = isinstance(problem, Problem) and problem == Problem(problem.m, problem.n, problem.k)
-    if bare and len({each for each, _ in held}) == 1:
-        problem = held[0][0]
-    found = [
-        target
-        for each, target in held
-        if each == problem and all(value in (None, getattr(target, name)) for name, value in wanted.items())
-    ]
-    if not found:
-        asked = "".join(f", {name} {value}" for name, value in wanted.items() if value)
-        others = "".join(f"\n  {each} on {target}" for each, target in held[:20])
-        raise InputError(f"{store.path} holds no result for {problem}{asked}" + (others and f". It holds:{others}"))
-    if len(chips := sorted({target.soc for target in found})) > 1:
-        raise InputError(f"{store.path} holds {problem} for several chips; choose a soc of {', '.join(chips)}")
-    target = max(found, key=lambda each: (BACKENDS.index(each.backend), each.cache == "cold", each.cores))
-    return problem, target, next((winner for winner in store.winners(target) if winner.problem == problem), None)
+    def sizes(each: AnyProblem) -> Any:
+        return (each.m, each.n, each.k) if isinstance(each, Problem) else each
+
+    held = _tuned(store, lambda each: sizes(each) == sizes(problem))
+    targets = _targets(store, held, wanted)
+    named = _options(problem)
+    fitting = [problem] if problem in targets else [each for each in targets if named <= _options(each)]
+    if len(fitting) > 1:
+        choices = "".join(f"\n  {' '.join(sorted(_options(each)))}" for each in fitting[:20])
+        raise InputError(f"{store.path} holds {len(fitting)} problems of {words.sizes(problem)}. Add one of:{choices}")
+    if not fitting:
+        raise _no_result(store, str(problem), wanted, [f"{each} on {target}" for each, target in held])
+    target = targets[found := fitting[0]]
+    return found, target, next((winner for winner in store.winners(target) if winner.problem == found), None)
 
 
-def _tuned_with_sizes_of(store: Store, problem: AnyProblem) -> list[tuple[AnyProblem, Target]]:
+def _options(problem: AnyProblem) -> set[str]:
+    """Those that a command needs to name it, beside its sizes."""
+    if not isinstance(problem, Problem):
+        return set()
+    usual = Problem(1, 1, 1, problem.dtype).to_dict() | {"dtype": OPTION_FIELDS["dtype"].default}
+    unusual = {name: value for name in OPTION_FIELDS if (value := getattr(problem, name)) != usual[name]}
+    return {f"--{name.replace('_', '-')} {value}".removesuffix(" True") for name, value in unusual.items()}
+
+
+def _targets(store: Store, held: list[tuple[AnyProblem, Target]], wanted: dict[str, Any]) -> dict[AnyProblem, Target]:
+    """For each problem, the target that a lookup would take: closest to a device, cold, and with the most cores."""
+    wanted = wanted | {"soc": wanted.get("soc") and chip(wanted["soc"]).soc}
+    found = [pair for pair in held if all(value in (None, getattr(pair[1], name)) for name, value in wanted.items())]
+    if len(chips := sorted({target.soc for _, target in found})) > 1:
+        raise InputError(f"{store.path} holds this for several chips; choose a soc of {', '.join(chips)}")
+    found.sort(key=lambda pair: (pair[0], BACKENDS.index(pair[1].backend), pair[1].cache == "cold", pair[1].cores))
+    return dict(found)
+
+
+def _no_result(store: Store, subject: str, wanted: dict[str, Any], held: list[str]) -> InputError:
+    asked = "".join(f", {name} {value}" for name, value in wanted.items() if value)
+    others = "".join(f"\n  {words.printable(each)}" for each in held[:20])
+    return InputError(f"{store.path} holds no result for {subject}{asked}" + (others and f". It holds:{others}"))
+
+
+def _tuned(store: Store, is_wanted: Callable[[AnyProblem], bool]) -> list[tuple[AnyProblem, Target]]:
     """Leaves out problems that have trials only because another problem's hand rule was timed on them."""
     with store.reading() as connection:
         problems, targets = records_by_id(connection, Problem), records_by_id(connection, Target)
-        sizes = [getattr(problem, axis, None) for axis in "mnk"]
-        alike = [key for key, each in problems.items() if [getattr(each, axis, None) for axis in "mnk"] == sizes]
+        alike = [key for key, each in problems.items() if is_wanted(each)]
 
         def pairs(table: Table) -> set[tuple[AnyProblem, Target]]:
             query = select(*table.c["problem_id", "target_id"]).where(table.c.problem_id.in_(alike)).distinct()

@@ -9,9 +9,11 @@ from typing import Any
 
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
-from ascmm.hardware import make_target
+from ascmm.hardware import Target, make_target
 from ascmm.records import BASIC_FIELDS, Config, Problem, Provenance, Winner
-from ascmm.report.results import Result, Section, Step, stored_sections
+from ascmm.report.results import Result, Section, stored_sections
+from ascmm.report.steps import Step
+from ascmm.report.words import VENDORS_OP
 from ascmm.shapes.table import as_text
 
 _FIGURES = ("config", "latency_us", "spread_us", "baseline_us", "vendor_us", "bounding_pipe", "tied")
@@ -35,17 +37,31 @@ def export(db: Path | str, output: Path | str) -> int:
 
 def to_json(sections: list[Section]) -> str:
     steps = [_step(section, step) for section in sections for step in section.steps]
-    return json.dumps({"results": _records(sections), "steps": steps}, indent=2) + "\n"
+    profiles = [
+        {"model": model, **_target(section.target), **forecast._asdict()}
+        for section in sections
+        for model, forecast in section.forecasts.items()
+    ]
+    return json.dumps({"results": _records(sections), "steps": steps, "profiles": profiles}, indent=2) + "\n"
+
+
+def _target(target: Target) -> dict[str, Any]:
+    return asdict(target) | {"simulated": target.simulated}
 
 
 def _step(section: Section, step: Step) -> dict[str, Any]:
     shapes = [
-        {"name": shape.name, "count": shape.count, **shape.problem.to_dict()}
-        | {"latency_us": winner and winner.latency_us, "skipped": skipped or None}
-        for shape, winner, skipped in step.rows
+        {"name": shape.name, "count": shape.count, **shape.problem.to_dict(), **service.to_dict()}
+        | {
+            "latency_us": winner and winner.latency_us,
+            "profiled_us": shape.origin.profiled_us,
+            "skipped": skipped or None,
+        }
+        for shape, winner, skipped, service, _ in step.rows
     ]
-    target = asdict(section.target) | {"simulated": section.target.simulated}
-    return {"model": step.model, "m": step.m or None, **target, **step.gain(section.target)._asdict(), "shapes": shapes}
+    gain = step.gain()
+    figures = {"baseline": VENDORS_OP if gain.baseline_us else "", **gain._asdict()}
+    return {"model": step.model, "m": step.m or None, **_target(section.target), **figures, "shapes": shapes}
 
 
 def _records(sections: list[Section]) -> list[dict[str, Any]]:
@@ -67,10 +83,11 @@ def _record(result: Result) -> dict[str, Any]:
         **dict.fromkeys(BASIC_FIELDS),  # null for a kernel that is no matmul
         **winner.problem.to_dict(),
         "count": result.count,
-        **asdict(winner.target),
-        "simulated": winner.target.simulated,
+        **_target(winner.target),
         **{name: getattr(winner, name) for name in _FIGURES},
-        **{name: getattr(result, name) for name in ("roofline_us", "stale", "slower_us")},
+        **{name: getattr(result, name) for name in ("roofline_us", "stale", "slower_us", "profiled_us")},
+        **result.service.to_dict(),
+        "note": result.note or None,
         **asdict(winner.provenance),
     }
 

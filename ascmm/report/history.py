@@ -1,91 +1,104 @@
-"""What a target's history tells: what the last run changed, and how the search went."""
+"""What a target's history tells: what each night changed, and how the search went."""
 
 from dataclasses import dataclass, replace
+from datetime import date, datetime, time, timedelta
+from functools import cache
 from math import inf
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import select
 
 from ascmm.db import schema
 from ascmm.db.merging import winners_from_history
 from ascmm.db.rows import parse_config, row_id
 from ascmm.db.store import Store, records_by_id
+from ascmm.db.verdicts import END_OF_TIME_NS
 from ascmm.hardware import Target
 from ascmm.records import AnyProblem, Config, Problem, Provenance, Winner
 from ascmm.report.explaining import Failure, group_failures
 
+NIGHTS = 7  # the most that a page offers
 LEAST_CHANGE = 0.02  # a smaller change in a winner's time is not shown
-KINDS = ("dropped", "replaced", "timed again", "new")  # in the order that they deserve attention
+KINDS = ("withdrawn", "replaced", "timed again", "new")  # in the order that they deserve attention
 
 
-@dataclass(frozen=True)
-class Change:
+class PastWinner(NamedTuple):
+    config: Config
+    latency_us: float
+    spread_us: float
+
+
+class Change(NamedTuple):
     problem: AnyProblem
-    winner: Winner | None
-    old_config: Config | None = None
-    old_us: float | None = None
+    old: PastWinner | None
+    new: PastWinner | None
 
     @property
     def kind(self) -> str:
-        if self.winner is None:
-            return "dropped"
-        if self.old_config is None:
-            return "new"
-        return "timed again" if self.winner.config == self.old_config else "replaced"
+        if not self.old or not self.new:
+            return "new" if self.new else "withdrawn"
+        return "timed again" if self.new.config == self.old.config else "replaced"
 
     @property
     def growth(self) -> float:
         """The change of latency as a share of the old one."""
-        return self.winner.latency_us / self.old_us - 1 if self.winner and self.old_us else 0.0
+        return self.new.latency_us / self.old.latency_us - 1 if self.old and self.new else 0.0
 
     @property
     def is_real(self) -> bool:
         """Another config, or a time that moved by more than noise does."""
-        if self.kind != "timed again":
+        if not self.old or not self.new or self.kind == "replaced":
             return True
-        assert self.winner and self.old_us
-        return abs(self.growth) > max(LEAST_CHANGE, self.winner.spread_us / self.old_us)
+        return abs(self.growth) > max(LEAST_CHANGE, self.new.spread_us / self.old.latency_us)
 
 
-@dataclass(frozen=True)
-class LastRun:
-    started_ns: int
-    finished: bool
-    first: bool
+class Period(NamedTuple):
+    """From noon of its first day to noon of its last, in local time. A night's commands count together."""
+
+    first_day: date
+    last_day: date
     changes: list[Change]
 
 
-def last_run(store: Store, target: Target, winners: list[Winner]) -> LastRun | None:
-    """None where there is no history to tell from, and for a snapshot, whose runs name no host."""
-    target_id = row_id(target)
+def periods_of(store: Store, target: Target) -> list[Period]:
+    """The latest nights in which a winner changed, newest first, and then all of those together."""
+    target_id, day = row_id(target), timedelta(days=1)
     with store.reading() as connection:
-        runs = _latest_runs(connection, target_id)
-        if not runs or not connection.execute(select(schema.winner_history).limit(1)).first():
-            return None
-        started_ns = min(run.started_ns for run in runs)
         problems = records_by_id(connection, Problem)
-        before = {
-            problems[row.problem_id]: (parse_config(row.json), row.latency_us)
-            for row in winners_from_history(connection, started_ns).values()
+        moments = connection.scalars(select(schema.winner_history.c.at_ns).filter_by(target_id=target_id))
+        evenings = sorted({(datetime.fromtimestamp(at_ns // 10**9) - day / 2).date() for at_ns in moments})
+
+    @cache
+    def winners_before(place: int) -> dict[AnyProblem, PastWinner]:
+        noon_ns = int(datetime.combine(evenings[place], time(12)).timestamp()) * 10**9 if evenings[place:] else None
+        with store.reading() as connection:
+            rows = winners_from_history(connection, noon_ns or END_OF_TIME_NS).values()
+        return {
+            problems[row.problem_id]: PastWinner(parse_config(row.json), row.latency_us, row.spread_us)
+            for row in rows
             if row.target_id == target_id
         }
-    now = {winner.problem: winner for winner in winners}
-    pairs = (Change(problem, now.get(problem), *before.get(problem, ())) for problem in now | before)
-    changes = [change for change in pairs if change.is_real]
-    changes.sort(key=lambda change: (KINDS.index(change.kind), -abs(change.growth)))
-    return LastRun(started_ns, all(run.ended_ns for run in runs), not before, changes)
+
+    def period(first: int, last: int) -> Period:
+        old, new = winners_before(first), winners_before(last + 1)
+        changes = [change for each in new | old if (change := Change(each, old.get(each), new.get(each))).is_real]
+        changes.sort(key=lambda change: (KINDS.index(change.kind), -abs(change.growth)))
+        return Period(evenings[first], evenings[last] + day, changes)
+
+    shown = range(len(evenings))[-NIGHTS:]
+    nights = [night for place in reversed(shown) if (night := period(place, place)).changes]
+    return [*nights, period(shown[0], shown[-1])] if len(nights) > 1 else nights
 
 
-def _latest_runs(connection: Connection, target_id: int) -> list[Row[Any]]:
-    """The last run that listed shapes for the target, and those of other hosts that were going on then."""
-    runs, shapes = schema.runs, schema.shapes
-    listed_by = select(shapes.c.run_id).filter_by(target_id=target_id, skipped="")
-    query = select(runs).where(runs.c.id.in_(listed_by), runs.c.host != "").order_by(runs.c.started_ns.desc())
-    if not (last := connection.execute(query).first()):
-        return []
-    overlapping = select(runs).where(runs.c.started_ns <= last.started_ns, runs.c.ended_ns > last.started_ns)
-    return [last, *connection.execute(overlapping)]
+def latest_run(store: Store, target: Target) -> tuple[int, bool] | None:
+    """When the last run that listed shapes for the target began, and whether it has ended."""
+    runs = schema.runs.c
+    listed_by = select(schema.shapes.c.run_id).filter_by(target_id=row_id(target))
+    query = select(runs.started_ns, runs.ended_ns).where(runs.id.in_(listed_by)).order_by(runs.started_ns.desc())
+    with store.reading() as connection:
+        run = connection.execute(query).first()
+    return (run.started_ns, bool(run.ended_ns)) if run else None
 
 
 @dataclass(frozen=True)

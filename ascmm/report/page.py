@@ -14,11 +14,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
-from ascmm.records import AnyProblem, Config, Problem, Provenance
+from ascmm.hardware import Target
+from ascmm.records import AnyProblem, Problem, Provenance
 from ascmm.report import charts, words
 from ascmm.report.explaining import Contender, Explainer, Explanation
-from ascmm.report.history import Change, last_run, search_of
-from ascmm.report.results import Result, Section, stored_sections, where_unread
+from ascmm.report.forecast import saved_us
+from ascmm.report.history import Change, latest_run, periods_of, search_of
+from ascmm.report.results import Result, Section, stored_sections
+from ascmm.report.steps import Row, where_unread
 
 
 class _Numbering(dict[Any, int]):
@@ -34,7 +37,7 @@ def write_page(db: Path | str, output: Path | str) -> None:
         refuse_to_replace(output, [store.path])
         targets = [_target(store, section, configs) for section in stored_sections(store)]
     report = {"targets": targets, "configs": list(configs), "pipes": words.PIPES, "baselines": words.BASELINES}
-    report["mostly_idle"] = words.MOSTLY_IDLE
+    report |= {"mostly_idle": words.MOSTLY_IDLE, "reasons": words.REASONS}
     environment = Environment(loader=PackageLoader("ascmm.report"), autoescape=True, undefined=StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     template = environment.get_template("page.html")
@@ -46,17 +49,17 @@ def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, An
     winners = [result.winner for result in results.values()]
     steps = [
         {"model": step.model, "m": step.m, "total_us": step.total_us, "unread_rows": step.unread_rows}
-        | step.gain(target)._asdict()
-        | {"rows": [(places[shape.problem], shape.name, shape.count, skipped) for shape, _, skipped in step.rows]}
+        | step.gain()._asdict()
+        | {"partial": step.is_partial, "rows": [_row(row, places, target) for row in step.rows]}
         for step in section.steps
     ]
-    run, search = last_run(store, target, winners), search_of(store, target, winners)
-    history = run and {
-        "began": _moment(run.started_ns),
-        "finished": run.finished,
-        "first": run.first,
-        "changes": [_change(change, places, configs) for change in run.changes if not run.first],
-    }
+    unread_rows = {step.model: step.unread_rows for step in section.steps}
+    profiles = [(model, words.outlook(each, target, unread_rows[model])) for model, each in section.forecasts.items()]
+    periods = [
+        {"name": f"{first:%a %d %b} to {last:%a %d %b %Y}", "changes": [_change(c, places, configs) for c in changes]}
+        for first, last, changes in periods_of(store, target)
+    ]
+    run, search, withdrawn = latest_run(store, target), search_of(store, target, winners), section.withdrawn
     failures = [
         {
             "status": status,
@@ -70,22 +73,33 @@ def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, An
     explainer, shapes = Explainer(store, target), []
     for problem in places:
         why = explainer.explain(problem, results[problem].winner if problem in results else None)
-        shapes.append(_shape(problem) | _why(why, configs) | (_figures(results[problem]) if why.winner else {}))
+        figures = _figures(results[problem]) if why.winner else {"withdrawn": problem in withdrawn}
+        shapes.append(_shape(problem) | _why(why, configs) | figures)
     return {
         "label": str(target),
         "group": str(replace(target, cores=0)),  # equal where only the core count differs
         "cores": target.cores,
         "simulated": target.simulated,
         "source": words.source_of_times(target),
+        "verdict": words.verdict(section),
+        "profiles": profiles,
         "shapes": shapes,
         "steps": steps,
         "unread": [(where_unread(each.shape), each.skipped) for each in section.unread],
-        "history": history,
+        "periods": periods,
+        "run": run and f"The latest run began on {_moment(run[0])}{'' if run[1] else ' and has not finished'}.",
         "trials": search.trials,
         "failures": failures,
         "toolchains": Counter(_toolchain(winner.provenance) for winner in winners).most_common(),
         "charts": charts.charts_of(list(results.values()), search.progress, target),
     }
+
+
+def _row(row: Row, places: _Numbering, target: Target) -> tuple[Any, ...]:
+    shape, service = row.shape, row.service
+    profiled = shape.origin.profiled_us and (shape.origin.profiled_us, row.roofline_us, *saved_us(row, target))
+    listed = places[shape.problem], shape.name, shape.count, row.skipped
+    return *listed, round(row.total_us, 4), service.served, service.not_served, profiled
 
 
 def _shape(problem: AnyProblem) -> dict[str, Any]:
@@ -98,6 +112,7 @@ def _figures(result: Result) -> dict[str, Any]:
     baseline = words.VENDORS_OP if winner.vendor_us else words.baseline_name(winner.problem)
     figures = {"us": winner.latency_us, "brief": words.brief(winner.config), "tied": winner.tied}
     figures |= {"baseline": baseline, "baseline_us": winner.vendor_us or winner.baseline_us}
+    figures |= {"note": result.note, **result.service.to_dict()}
     return figures | {"roofline": result.roofline_share, "stale": result.stale, "slower_us": result.slower_us}
 
 
@@ -116,9 +131,9 @@ def _why(why: Explanation, configs: _Numbering) -> dict[str, Any]:
 
 
 def _change(change: Change, places: _Numbering, configs: _Numbering) -> dict[str, Any]:
-    new: Config | None = change.winner.config if change.winner else None
-    facts = {"shape": places[change.problem], "kind": change.kind, "old_us": change.old_us}
-    return facts | {"old": configs[change.old_config], "new": configs[new]}
+    old, new = (each and (configs[each.config], each.latency_us) for each in (change.old, change.new))
+    brief = change.new and words.brief(change.new.config)
+    return {"shape": places[change.problem], "kind": change.kind, "old": old, "new": new, "brief": brief}
 
 
 def _toolchain(provenance: Provenance) -> str:

@@ -1,163 +1,31 @@
-"""What a report says of a target: each winner with its name and count, and the steps that the shapes make up.
+"""What a report says of a target. The tuner's summary, the tables, the page and the JSON all show these records."""
 
-A step is one forward pass of one model at one M. Only the times within one step may be added up.
-"""
-
-import re
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import PurePath
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any
 
-from sqlalchemy import and_, select
+from sqlalchemy import Select, and_, select
 
-from ascmm import provenance
 from ascmm.db import schema
-from ascmm.db.listings import combined, title
+from ascmm.db.listings import combined
 from ascmm.db.rows import row_id
 from ascmm.db.store import Store, records_by_id
-from ascmm.errors import InputError
 from ascmm.hardware import Target
+from ascmm.lookup.table import Table, load
 from ascmm.operations import roofline_us
 from ascmm.operations.matmul import MATMUL
-from ascmm.records import UNREAD, AnyProblem, Listing, Problem, Provenance, Shape, Winner
-from ascmm.report.words import VENDORS_OP, baseline_name
+from ascmm.records import UNREAD, AnyProblem, Listing, Problem, Shape, Winner
+from ascmm.report.forecast import Forecast, forecasts_of
+from ascmm.report.serving import Service, is_stale, service_of_layer
+from ascmm.report.steps import Row, Step, steps_of, unread_rows
 from ascmm.schemes import X_DTYPES
-from ascmm.search_spaces import fingerprint
 
-NO_WINNER = "no config has passed yet, the run ended first, or the winner was dropped"
-
-# In a list, a name such as `llama-3.1-8b.tp2.qkv` starts with its model. One such as `mlp.up` starts with a module.
-_MODULE = r"model|layers?|blocks?|h|\w*att(?:n|ention)|mlp|ffn|moe|\w*experts?|(?:en|de)coder|transformer|torch|aten"
-_MODEL = re.compile(rf"(?!(?:{_MODULE}|tp|)[_\d]*\.)[^.,]+(?:(?<=\d)\.\d[^.,]*)*\.(?:tp\d+\.)?|tp\d+\.", re.IGNORECASE)
-
-
-class Row(NamedTuple):
-    shape: Shape
-    winner: Winner | None
-    skipped: str = ""  # why it has no winner
-
-    @property
-    def total_us(self) -> float:
-        return self.shape.count * self.winner.latency_us if self.winner else 0.0
-
-
-class Gain(NamedTuple):
-    """Both times are of the same shapes: those that have a winner, and a time for the baseline if one is named."""
-
-    baseline: str
-    baseline_us: float | None
-    tuned_us: float
-    uncovered: float  # the other shapes' share of the step. A lower bound: one with no winner counts at its roofline
-
-    @property
-    def speed_up(self) -> float | None:
-        return self.baseline_us and self.baseline_us / self.tuned_us
-
-
-@dataclass(frozen=True)
-class Step:
-    model: str
-    m: int  # its tokens; 0 for the kernels that are no matmuls
-    rows: list[Row]  # the costliest first
-    unread_rows: int = 0  # of its model's file, which may belong to any step
-
-    @property
-    def total_us(self) -> float:
-        return sum(row.total_us for row in self.rows)
-
-    def gain(self, target: Target) -> Gain:
-        """Against the vendor's op if that was measured for any of the shapes."""
-        won = [(row.shape.count, row.winner) for row in self.rows if row.winner and row.shape.count]
-        against = "vendor_us" if any(winner.vendor_us for _, winner in won) else "baseline_us"
-        compared = [(count, winner) for count, winner in won if getattr(winner, against)]
-        names = {VENDORS_OP if against == "vendor_us" else baseline_name(winner.problem) for _, winner in compared}
-        tuned_us = sum(count * winner.latency_us for count, winner in compared or won)
-        all_us = sum(row.total_us or row.shape.count * _least_us(row.shape.problem, target) for row in self.rows)
-        return Gain(
-            " and ".join(sorted(names, reverse=True)),
-            sum(count * getattr(winner, against) for count, winner in compared) or None,
-            tuned_us,
-            1 - tuned_us / all_us if all_us and len(compared or won) < len(self.rows) else 0.0,
-        )
-
-
-def steps_of(listings: Sequence[Listing], winners: Iterable[Winner]) -> list[Step]:
-    """Of one target, by model and then M. Winners that nothing lists make up a model of their own."""
-    won = {winner.problem: winner for winner in winners}
-    latest = {(each.shape.problem, each.shape.name, each.shape.origin): each for each in listings}
-    unlisted = won.keys() - {problem for problem, _, _ in latest}
-    models: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
-    for shape, skipped, _ in [*latest.values(), *(Listing(Shape(problem)) for problem in sorted(unlisted))]:
-        if shape.problem.operation != UNREAD:
-            named = not shape.origin.tokens and _MODEL.match(shape.name)
-            winner = won.get(shape.problem)
-            key = shape.origin.source, shape.origin.workload, named[0][:-1] if named else ""
-            models[key].append(Row(shape, winner, "" if winner else skipped or NO_WINNER))
-    unread = Counter[str]()
-    for shape, _, _ in unread_rows(listings):
-        unread[shape.origin.source] += shape.count
-    return [
-        Step(name, m, sorted(rows, key=lambda row: -row.total_us), unread[source])
-        for name, ((source, _, _), model) in zip(_model_names(list(models)), models.items(), strict=True)
-        for m, rows in sorted(_by_tokens(model).items(), key=lambda item: item[0] or float("inf"))
-    ]
-
-
-def unread_rows(listings: Sequence[Listing]) -> list[Listing]:
-    """The rows that a reader could make no problem of, when it last read their file."""
-    read_ns = {each.shape.origin.source: each.at_ns for each in listings if not each.skipped}
-    unread = (each for each in listings if each.shape.problem.operation == UNREAD)
-    return [each for each in unread if each.at_ns >= read_ns.get(each.shape.origin.source, 0)]
-
-
-def where_unread(shape: Shape) -> str:
-    rows = f"{shape.count:,} rows from " if shape.count > 1 else ""
-    return f"{title(shape.origin.source)}, {rows}line {shape.problem.to_dict()['sizes']['line']}"
-
-
-def _model_names(keys: Sequence[tuple[str, str, str]]) -> list[str]:
-    """Short, and all different: files of one name get their folder's, and then a number."""
-    sources = Counter(map(title, {source for source, _, _ in keys}))
-    names, seen = [], Counter[str]()
-    for source, workload, prefix in keys:
-        file = title(source)
-        if sources[file] > 1:
-            folders = (part for part in reversed(PurePath(source).parent.parts) if part != file)
-            file = str(PurePath(next(folders, ""), file))
-        name = ", ".join(filter(None, [file, workload.rpartition("#")[0], prefix])) or "shapes from no file"
-        seen[name] += 1
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
-    return names
-
-
-def _by_tokens(rows: Sequence[Row]) -> Mapping[int, list[Row]]:
-    """A model's config says which step a shape is in. In a list, the step is the shape's M, except for experts.
-
-    Their M is a multiple of the tokens. If they have as many sizes as the other layers, the sizes pair up in order.
-    """
-    matmuls = [row.shape.problem for row in rows if isinstance(row.shape.problem, Problem)]
-    plain = sorted({problem.m for problem in matmuls if problem.groups == 1})
-    experts: dict[Hashable, set[Problem]] = defaultdict(set)
-    for problem in (problem for problem in matmuls if problem.groups > 1):
-        experts[MATMUL.layer(problem)[0]].add(problem)
-    paired = (zip(sorted(layer), plain, strict=True) for layer in experts.values() if len(layer) == len(plain))
-    tokens: dict[AnyProblem, int] = {problem: m for pairs in paired for problem, m in pairs}
-    steps = defaultdict(list)
-    for row in rows:
-        listed = row.shape.problem
-        steps[row.shape.origin.tokens or tokens.get(listed) or getattr(listed, "m", 0)].append(row)
-    return steps
-
-
-def _least_us(problem: AnyProblem, target: Target) -> float:
-    """A type that the cube cannot multiply counts as one of 16 bits."""
-    if isinstance(problem, Problem) and MATMUL.why_untunable(problem):
-        dtype = problem.dtype if problem.dtype in X_DTYPES else "fp16"
-        problem = replace(problem, dtype=dtype, weight_dtype="", out_dtype="")
-    return roofline_us(problem, target)
+NO_WINNER = "no config has passed yet, or the run ended first"
+WITHDRAWN = "its winner failed, and was withdrawn"
+NO_RIVAL = "the vendor's op failed, so nothing shows that this winner is faster, and it will not be served; run again"
 
 
 @dataclass(frozen=True)
@@ -165,8 +33,11 @@ class Result:
     winner: Winner
     name: str = ""
     count: int = 1
+    service: Service = Service()  # noqa: RUF009, since it is frozen
     stale: bool = False
     slower_us: float | None = None  # its time when `check` last found it slower
+    profiled_us: float | None = None
+    note: str = ""  # what its check left out, or that its rival failed
 
     @property
     def roofline_us(self) -> float | None:
@@ -180,57 +51,114 @@ class Result:
 
 @dataclass(frozen=True)
 class Section:
-    """What a report says of one target. Nothing is summed or ranked across targets."""
+    """Nothing is summed or ranked across targets."""
 
     target: Target
     results: dict[AnyProblem, Result]  # in the order of the workload
     steps: list[Step]
+    forecasts: dict[str, Forecast]  # for the models that are profiles
     unread: list[Listing]
 
+    @property
+    def rows(self) -> list[Row]:
+        return [row for step in self.steps for row in step.rows]
 
-def section_of(target: Target, winners: list[Winner], listings: list[Listing]) -> Section:
-    shapes = combined(each.shape for each in listings if not each.skipped)
-    won = {winner.problem: winner for winner in winners}
-    results = {
-        problem: Result(won[problem], each.name, each.count) for problem, each in shapes.items() if problem in won
-    }
-    results |= {problem: Result(winner) for problem, winner in won.items() if problem not in results}
-    return Section(target, results, steps_of(listings, winners), unread_rows(listings))
+    @property
+    def withdrawn(self) -> set[AnyProblem]:
+        return {row.shape.problem for row in self.rows if row.skipped == WITHDRAWN}
 
 
 def stored_sections(store: Store) -> list[Section]:
     """Measured targets first, and of a chip's core counts the largest."""
-    winners, is_stale, sections = store.winners(), cache(_is_stale), []
-    for target in sorted(store.targets(), key=lambda each: (each.simulated, each.backend, each.soc, -each.cores)):
-        own = [winner for winner in winners if winner.target == target]
-        sections.append(section := section_of(target, own, store.listings(target)))
-        slower_us = _slower_times_us(store, target)
-        for problem, result in section.results.items():
-            stale = is_stale(result.winner.provenance, target.backend, result.winner.config.family)
-            section.results[problem] = replace(result, stale=stale, slower_us=slower_us.get(problem))
-    return sections
+    targets = sorted(store.targets(), key=lambda each: (each.simulated, each.backend, each.soc, -each.cores))
+    return list(_sections(store, store.winners(), {target: store.listings(target) for target in targets}))
 
 
-def _is_stale(stored: Provenance, backend: str, family: str) -> bool:
-    """As far as this machine can tell: reports are also written where there is no CANN, or no plugin."""
-    try:
-        kernel = fingerprint(family)
-    except InputError:
-        kernel = stored.kernel
-    return provenance.seems_stale(stored, backend, kernel)
+def run_sections(db: Path | str, winners: list[Winner], listings: list[Listing]) -> list[Section]:
+    """The same for one run alone: the shapes that it listed, and their winners."""
+    if not winners:
+        return []
+    with Store(db, read_only=True) as store:
+        return list(_sections(store, winners, {winner.target: listings for winner in winners}))
 
 
-def _slower_times_us(store: Store, target: Target) -> dict[AnyProblem, float]:
-    """The trials that `check --reopen` stored for winners which no tune has decided again."""
-    winner, trial, run = schema.winners.c, schema.trials.c, schema.runs.c
-    same = (trial[name] == winner[name] for name in ("target_id", "problem_id", "config_id"))
-    query = (
-        select(winner.problem_id, trial.latency_us)
-        .join_from(schema.winners, schema.trials, and_(*same, trial.at_ns > winner.at_ns))
-        .join(schema.runs, run.id == trial.run_id)
-        .where(winner.target_id == row_id(target), run.command == "check", trial.status == "ok")
-        .order_by(trial.at_ns)
+def _sections(store: Store, winners: list[Winner], listings: dict[Target, list[Listing]]) -> Iterator[Section]:
+    chips = {winner.target.soc for winner in winners}
+    table_for = cache(lambda soc: load(store.path, soc=soc) if soc in chips else None)  # as a server does
+    for target, listed in listings.items():
+        won = {winner.problem: winner for winner in winners if winner.target == target}
+        rows, unread = list(_rows(store, table_for(target.soc), target, listed, won)), unread_rows(listed)
+        steps = steps_of(rows, unread)
+        yield Section(target, _results(store, target, rows), steps, forecasts_of(steps, target), unread)
+
+
+def _rows(
+    store: Store, table: Table | None, target: Target, listings: Iterable[Listing], won: dict[AnyProblem, Winner]
+) -> Iterator[Row]:
+    """Winners that nothing lists get a row with no name."""
+    latest = {(each.shape.problem, each.shape.name, each.shape.origin.without_times()): each for each in listings}
+    unlisted = won.keys() - {problem for problem, _, _ in latest}
+    history = schema.winner_history.c
+    dropped = _by_problem(
+        store, select(history.problem_id, history.config_id).filter_by(target_id=row_id(target)).order_by(history.at_ns)
     )
+    for listing in [*latest.values(), *(Listing(Shape(problem)) for problem in sorted(unlisted))]:
+        if (problem := listing.shape.problem).operation != UNREAD:
+            winner = won.get(problem)
+            skipped = "" if winner else listing.skipped or (WITHDRAWN if dropped.get(problem, 0) is None else NO_WINNER)
+            service = service_of_layer(table, target, listing, winner)
+            yield Row(
+                listing.shape, winner, skipped, service, _least_us(winner.timed_problem if winner else problem, target)
+            )
+
+
+def _least_us(problem: AnyProblem, target: Target) -> float:
+    """A type that the cube cannot multiply counts as one of 16 bits."""
+    if isinstance(problem, Problem) and MATMUL.why_untunable(problem):
+        dtype = problem.dtype if problem.dtype in X_DTYPES else "fp16"
+        problem = replace(problem, dtype=dtype, weight_dtype="", out_dtype="")
+    return roofline_us(problem, target)
+
+
+def _results(store: Store, target: Target, rows: list[Row]) -> dict[AnyProblem, Result]:
+    """Layers that share a winner may be served differently. The one that is served best speaks for it."""
+    layers: dict[Winner, list[Row]] = defaultdict(list)
+    for row in rows:
+        if row.winner:
+            layers[row.winner].append(row)
+    trial, run = schema.trials.c, schema.runs.c
+    checks = select(run.id).filter_by(command="check")
+    since = trial.at_ns > schema.winners.c.at_ns  # and so no tune has decided the shape again
+    slower_us = _of_winners(store, target, trial.latency_us, since, trial.run_id.in_(checks))
+    notes = {} if target.traits.embedded else _of_winners(store, target, trial.reason, trial.checked)
+    results = {}
+    for winner, own in layers.items():
+        problem, shape = winner.problem, combined(row.shape for row in own)[winner.problem]
+        has_no_rival = isinstance(problem, Problem) and not target.simulated and winner.vendor_us is None
+        results[problem] = Result(
+            *(winner, shape.name, shape.count),
+            service=max((row.service for row in own), key=lambda each: (each.saved_us, each.not_served != "fused")),
+            stale=is_stale(winner),
+            slower_us=slower_us.get(problem),
+            profiled_us=next(filter(None, (row.shape.origin.profiled_us for row in reversed(own))), None),
+            note=NO_RIVAL if has_no_rival else notes.get(problem, ""),
+        )
+    return results
+
+
+def _of_winners(store: Store, target: Target, column: Any, *conditions: Any) -> dict[AnyProblem, Any]:
+    """A column of the latest trial of each winner's config that passed and meets the conditions."""
+    winner, trial = schema.winners.c, schema.trials.c
+    same = (trial[name] == winner[name] for name in ("target_id", "problem_id", "config_id"))
+    query = select(winner.problem_id, column).join_from(schema.winners, schema.trials, and_(*same, *conditions))
+    return _by_problem(
+        store, query.where(winner.target_id == row_id(target), trial.status == "ok").order_by(trial.at_ns)
+    )
+
+
+def _by_problem(store: Store, query: Select[Any, Any]) -> dict[AnyProblem, Any]:
+    """The query gives a problem's id and a value. The last value of each problem counts."""
     with store.reading() as connection:
-        problems = records_by_id(connection, Problem)
-        return {problems[problem_id]: latency_us for problem_id, latency_us in connection.execute(query)}
+        found = connection.execute(query).all()
+        problems = records_by_id(connection, Problem) if found else {}
+    return {problems[problem_id]: value for problem_id, value in found}

@@ -14,44 +14,49 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from ascmm.records import Listing, Shape, Winner
 from ascmm.report import words
 from ascmm.report.explaining import Contender, Explanation
-from ascmm.report.results import Row, Section, Step, section_of, where_unread
+from ascmm.report.results import WITHDRAWN, Section
+from ascmm.report.serving import Service
+from ascmm.report.steps import Row, Step, where_unread
 from ascmm.report.words import duration, percent, printable, ratio
 
 _PIPE_COLUMNS = 1000  # in a file or a pipe nothing wraps, so that a shape is one line for grep
-_SPARE_COLUMNS = ("roof-\nline", "count", "count x\ntime")  # left out, in this order, where a terminal is narrow
-
-
-def winners_table(winners: Iterable[Winner], shapes: Iterable[Shape] = ()) -> RenderableType:
-    """As a run ends. `shapes` gives the winners their names, counts and models."""
-    winners, listings = list(winners), list(map(Listing, shapes))
-    targets = dict.fromkeys(winner.target for winner in winners)
-    sections = [section_of(each, [w for w in winners if w.target == each], listings) for each in targets]
-    return report_table(sections, list_skipped=False)
+_SPARE_COLUMNS = (
+    "roof-\nline",
+    "count",
+    "count x\ntime",
+    "vs\nrule",
+)  # left out, in this order, where a terminal is narrow
 
 
 def report_table(sections: Sequence[Section], *, list_skipped: bool = True) -> RenderableType:
-    """For each target, a table a model, and below it the gain at each M."""
+    """For each target, a table a model, and below it the gain at each M or over the whole profile."""
     parts: list[RenderableType] = []
     for section in sections:
-        parts += [Text(), Text(str(section.target), "bold"), Text(words.source_of_times(section.target))]
+        parts += [Text(), Text(str(section.target), "bold")]
+        parts += _lines(filter(None, [words.verdict(section), words.source_of_times(section.target)]))
         for model, alike in groupby(section.steps, attrgetter("model")):
             steps = list(alike)
-            if rows := [_cells(section, step, row) for step in steps for row in step.rows if row.winner]:
-                grid = _grid(rows, texts=("name", "MxNxK", "type", "winner", "state"))
-                parts += [Text(), Text(printable(model), "bold"), grid]
-                parts += [Text(_gain(section, step)) for step in steps if step.m]
+            shown = [(step, row) for step in steps for row in step.rows if row.winner or row.service.is_served]
+            rows = [_cells(section, step, row) for step, row in shown]
+            if rows or model in section.forecasts:
+                parts += [Text(), Text(printable(model), "bold")]
+                parts += [_grid(rows, texts=("name", "MxNxK", "type", "winner", "state", "served"))] if rows else []
+                parts += _lines(_gains(section, steps))
         notes = [*_notes(section), *(_skipped(section) if list_skipped else ())]
         parts += _lines([""] * bool(notes) + notes)
     return Group(*parts[1:])
 
 
-def explanation_table(why: Explanation) -> RenderableType:
+def explanation_tables(explanations: Iterable[Explanation]) -> RenderableType:
+    return Group(*[part for why in explanations for part in (Text(), _explanation(why))][1:])
+
+
+def _explanation(why: Explanation) -> RenderableType:
     lines = [str(why.target), words.source_of_times(why.target), "", why.summary]
     if why.winner:
-        lines += [f"Winner: {why.winner.config}"]
+        lines += [f"Winner: {why.winner.config}", *[f"It was {why.note}."] * bool(why.note)]
     if pipe := why.bounding_pipe:
         shares = sorted(why.pipe_shares.items(), key=lambda item: -item[1])
         busy = ", ".join(f"{name} {percent(share)}" for name, share in shares if share)
@@ -70,22 +75,36 @@ def show(table: RenderableType) -> None:
 
 
 def _cells(section: Section, step: Step, row: Row) -> dict[str, str]:
-    result = section.results[row.shape.problem]
-    winner = result.winner
-    return {
+    problem, profiled_us = row.shape.problem, row.shape.origin.profiled_us
+    cells = {
         "name": printable(row.shape.name),
-        "MxNxK": words.sizes(winner.problem) if step.m else "",
-        "type": words.form(winner.problem) if step.m else str(winner.problem),
-        "winner": words.brief(winner.config) + " ~" * winner.tied,
-        "state": ", ".join(["stale"] * result.stale + ["slower"] * bool(result.slower_us)),
+        "MxNxK": words.sizes(problem) if step.m else "",
+        "type": words.form(problem) if step.m else printable(str(problem)),
+        "winner": "borrowed",
+        "state": "",
+        "served": _served(row.service) if step.m else "",
         "count": f"{row.shape.count:,}",
-        "time\n(us)": f"{winner.latency_us:.1f}",
-        "count x\ntime": f"{row.total_us:.1f}",
-        "of\nstep": percent(row.total_us and row.total_us / step.total_us),
-        "vs\nvendor": ratio(winner.vendor_us and winner.vendor_us / winner.latency_us),
-        "vs\nrule": ratio(winner.baseline_us and winner.baseline_us / winner.latency_us),
-        "roof-\nline": percent(result.roofline_share),
+        "profiled\n(us)": f"{profiled_us:.1f}" if profiled_us else "",
+        "roofline\n(us)": f"{row.roofline_us:.1f}" if profiled_us else "",
     }
+    if not (winner := row.winner):
+        return cells
+    result = section.results[problem]
+    is_stale = result.stale and row.service.not_served != "stale"  # which says so already
+    return cells | {
+        "winner": words.brief(winner.config) + " ~" * winner.tied,
+        "state": ", ".join(["stale"] * is_stale + ["slower"] * bool(result.slower_us)),
+        "time\n(us)": f"{winner.latency_us:.1f}",
+        "count x\ntime": "" if profiled_us else f"{row.total_us:.1f}",
+        "of\nstep": percent(step.share(row)) if step.m and not profiled_us else "",
+        "vs\nvendor": ratio(winner.vendor_us and winner.vendor_us / winner.latency_us),
+        "vs\nrule": "" if profiled_us else ratio(winner.baseline_us and winner.baseline_us / winner.latency_us),
+        "roof-\nline": "" if profiled_us else percent(result.roofline_share),
+    }
+
+
+def _served(service: Service) -> str:
+    return service.served if service.is_served else f"no: {service.not_served}"
 
 
 def _timing_cells(why: Explanation, role: str, timing: Contender) -> dict[str, str]:
@@ -106,7 +125,7 @@ def _lines(lines: Iterable[str]) -> list[Text]:
 
 def _grid(rows: Sequence[dict[str, str]], *, texts: Sequence[str]) -> RenderableType:
     """Without the columns that are empty. Those that are not `texts` are figures."""
-    columns = {heading: [row[heading] for row in rows] for heading in rows[0]}
+    columns = {heading: [row.get(heading, "") for row in rows] for heading in max(rows, key=len)}
     return _Grid({heading: cells for heading, cells in columns.items() if any(cells)}, columns.keys() - set(texts))
 
 
@@ -147,30 +166,47 @@ class _Grid:
         return table
 
 
-def _gain(section: Section, step: Step) -> str:
-    gain = step.gain(section.target)
+def _gains(section: Section, steps: list[Step]) -> list[str]:
+    """A profile counts the calls of all its steps together, so it has one answer."""
+    if forecast := section.forecasts.get(steps[0].model):
+        return words.outlook(forecast, section.target, steps[0].unread_rows)
+    return [f"M = {step.m:,}: {_gain(step, section.target.simulated)}." for step in steps if step.m]
+
+
+def _gain(step: Step, simulated: bool) -> str:
+    gain = step.gain()
+    at_least, at_most = ("at least ", "at most ") if gain.untimed_us else ("", "")
     if not gain.tuned_us:
-        return f"M = {step.m:,}: nothing is tuned."
-    line = f"M = {step.m:,}: {duration(gain.tuned_us)} a step{' (simulated)' * section.target.simulated}"
-    if gain.baseline_us:
-        line += f", {ratio(gain.speed_up)} the speed of {gain.baseline} ({duration(gain.baseline_us)})"
-    share = f"at least {percent(gain.uncovered)}" if gain.uncovered >= 0.01 else "some"
-    return line + (f"; {share} of the step is not covered." if gain.uncovered else ".")
+        return "nothing is tuned"
+    if not gain.baseline_us or not gain.saved_us:
+        time = duration((gain.baseline_us or gain.tuned_us) + gain.untimed_us)
+        return f"a server saves nothing; the matmuls take {at_least}{time} a step{' (simulated)' * simulated}"
+    line = (
+        f"a server saves {duration(gain.saved_us)} of {at_least}{duration(gain.baseline_us + gain.untimed_us)} a step"
+    )
+    line += f", {at_most}{ratio(gain.speed_up)} the speed of {words.VENDORS_OP}"
+    return line + f"; {percent(gain.uncovered)} of the step is not served" * bool(gain.uncovered)
 
 
 def _notes(section: Section) -> Iterator[str]:
     results = section.results.values()
     if any(result.winner.tied for result in results):
-        yield "~ tied with its closest rival, which `ascmm explain M N K` names"
+        yield "~ tied with its closest rival, which `ascmm explain` names"
+    services = (row.service for step in section.steps if step.m for row in step.rows if row.winner)
+    for reason in dict.fromkeys(service.not_served for service in services if service.not_served):
+        yield f"{reason}: {words.REASONS.get(reason, 'see the log of the server')}."
     if stale := sum(result.stale for result in results):
         yield f"{stale:,} stale: the toolchain or the kernel has changed since; tune again."
     if slower := sum(bool(result.slower_us) for result in results):
         yield f"{slower:,} slower than shown, as `ascmm check` found; tune again."
+    if withdrawn := len(section.withdrawn):
+        yield f"{withdrawn:,} withdrawn: {WITHDRAWN}; tune again."
+    yield from (f"{result.winner.problem}: {result.note}" for result in results if result.note)
 
 
 def _skipped(section: Section) -> Iterator[str]:
     for step in section.steps:
-        for shape, _, reason in (row for row in step.rows if row.skipped):
+        for shape, _, reason, *_ in (row for row in step.rows if row.skipped):
             yield f"Not tuned: {' '.join(filter(None, [shape.name, str(shape.problem)]))} ({step.model}): {reason}"
     for each in section.unread:
         yield f"Not read: {where_unread(each.shape)}: {each.skipped}"

@@ -1,16 +1,37 @@
-"""How the table and the page spell things."""
+"""How the tables and the page spell things."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ascmm.hardware import Target, chip
 from ascmm.records import AnyProblem, Config, Problem
+
+if TYPE_CHECKING:  # `ascmm lookup` needs these words, and no SQLAlchemy
+    from ascmm.report.forecast import Forecast
+    from ascmm.report.results import Section
 
 VENDORS_OP, HAND_RULE, CATLASS = "the vendor's op", "the hand rule", "CATLASS's tiling"
 BASELINES = {
     VENDORS_OP: "The vendor's op is what torch_npu runs without ascmm.",
     HAND_RULE: "The hand rule is the fixed tiling of PyAsc's example, not what a server runs: tune on an NPU for that.",
     CATLASS: "CATLASS's tiling, from the vendor's template library, runs on our kernel where the hand rule has none.",
+}
+REASONS = {  # why a layer is not served
+    "estimate": "its time is simulated",
+    "stale": "CANN, PyAsc, torch_npu or the kernel has changed since it was timed; tune again",
+    "vendor wins": "the vendor's op was the fastest",
+    "no evidence": "it was not measured to be faster than the vendor's op",
+    "found wrong": "its config failed a later check; tune again",
+    "host time": "it saves less than a launch costs the host, so it runs only inside a captured graph",
+    "fused": "the server runs it inside an operator of its own",
+    "fused with a floating-point bias": "the server's op adds a bias that would take us a second kernel",
+    "fused with an fp32 bias": "it saves less than converting the bias would take",
+    "fused with a transpose": "it saves less than transposing its output would take",
+    "unsupported call": "the plug-in has no hook for this kind of matmul; ascmm's own torch ops can run it",
+    "not a matmul": "only your own program launches it",
+    "other target": "a server takes the winners for a cold L2 and the most cores",
+    "plugin not installed": "a server knows only the kernel families that are installed as packages",
+    "not tuned": "it has no winner",
 }
 PIPES = {
     "mte2": "loads from global memory",
@@ -34,6 +55,43 @@ def baseline_name(problem: AnyProblem) -> str:
 def source_of_times(target: Target) -> str:
     caveat = chip(target.soc).design.caveat if target.traits.embedded else ""
     return f"Times are {target.traits.source_of_times}. {caveat}".strip()
+
+
+def verdict(section: "Section") -> str:
+    """The first thing to know of a target's matmuls."""
+    served = [result.service.served for problem, result in section.results.items() if isinstance(problem, Problem)]
+    if not served:
+        return ""
+    if section.target.simulated:
+        return (
+            "A server would use none of these winners, because their times are simulated. Any gain is an estimate. "
+            "For a table to serve, tune on the NPU."
+        )
+    used, in_graphs = len(served) - served.count("no"), served.count("in graphs")
+    line = f"A server would use {f'{used:,}' if used else 'none'} of these {len(served):,} winners"
+    return line + (f", {in_graphs:,} of them only in captured graphs." if in_graphs else ".")
+
+
+def outlook(forecast: "Forecast", target: Target, unread_rows: int) -> list[str]:
+    """The answer for a profile, and then what it rests on."""
+
+    def part(time_us: float) -> str:
+        return percent(time_us / forecast.total_us, 1)
+
+    low, high = forecast.low_saved_us, forecast.high_saved_us
+    saving = f"{part(low)} to {part(high)} ({duration(low)} to {duration(high)})" if high else "none"
+    unread = f" That leaves out {unread_rows:,} calls that are fused or could not be read." * bool(unread_rows)
+    below = (
+        f"{forecast.below_roofline:,} of its matmuls beat the roofline and add nothing to these savings: "
+        "their experts had few rows, their weights were in L2, or the chip is another."
+    )
+    return [
+        f"{'Estimated' if target.simulated else 'Expected'} saving: {saving} of this profile's kernel time.",
+        f"Matmuls take {part(forecast.matmuls_us)} of its {duration(forecast.total_us)}.{unread}",
+        f"No kernel could save more than {part(forecast.most_saved_us)} ({duration(forecast.most_saved_us)}).",
+        f"This holds only if the profile is from an {target.soc}; name its chip with --soc.",
+        *[below] * bool(forecast.below_roofline),
+    ]
 
 
 def brief(config: Config) -> str:

@@ -121,7 +121,7 @@ def test_reports_and_exports_hold_every_winner(db, tmp_path, winners):
 def test_the_page_holds_every_winner(tmp_path, winners):
     command("report", "--html", tmp_path / "page.html")
     report = json.loads(re.search("const report = (.*);", (tmp_path / "page.html").read_text())[1])
-    names = {name for target in report["targets"] for step in target["steps"] for _, name, _, _ in step["rows"]}
+    names = {name for target in report["targets"] for step in target["steps"] for _, name, *_ in step["rows"]}
     assert names >= {each["name"] for each in winners}
 
 

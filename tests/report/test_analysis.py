@@ -1,4 +1,4 @@
-"""What the page says of the last run and of the search."""
+"""What the page says of the nights and of the search."""
 
 from dataclasses import replace
 
@@ -7,56 +7,57 @@ import pytest
 from ascmm.db.merging import merge
 from ascmm.db.store import Store
 from ascmm.records import Config, Problem, Shape
-from ascmm.report.history import last_run, search_of
+from ascmm.report.history import periods_of, search_of
 from ascmm.report.words import contrast
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, run, trial, winner
+from tests.report.samples import let_days_pass
 
 A, B, C, D, E = PROBLEMS = [Problem(m, 64, 64) for m in range(1, 6)]
 SHAPES = [Shape(problem) for problem in PROBLEMS]
 
 
-def analyse(analysis, path):
+def search_in(path):
     with Store(path, read_only=True) as store:
-        return analysis(store, SIM, store.winners(SIM))
+        return search_of(store, SIM, store.winners(SIM))
 
 
 def changes(path):
-    return [(change.problem, change.kind, change.growth) for change in analyse(last_run, path).changes]
+    with Store(path, read_only=True) as store:
+        periods = periods_of(store, SIM)
+    return [[(change.problem, change.kind, change.growth) for change in period.changes] for period in periods]
 
 
-def test_changes_are_those_of_the_last_tuning_and_the_check_after_it(tmp_path):
+def test_a_night_holds_all_of_its_commands_and_earlier_nights_stay(tmp_path):
     db = run(tmp_path / "tuned.db", *SHAPES, *(winner(16, 8.0, problem=problem) for problem in (A, B, C, D)))
-    assert analyse(last_run, db).first
-    run(db, *SHAPES, winner(32, 6.0, problem=A), winner(32, 4.0, problem=A), winner(16, 8.0, problem=E))
+    run(let_days_pass(db, 3), *SHAPES, winner(32, 6.0, problem=A), winner(32, 4.0, problem=A))
+    run(db, *SHAPES, winner(16, 8.0, problem=E), winner(16, 8.01, problem=D))
     with Store(db) as check:
         check.set_winner(winner(16, 10.0, problem=B))
         check.drop_winner(C, SIM)
-    run(db, *SHAPES, winner(16, 1.0, target=NPU), target=NPU)
-    assert changes(db) == [(C, "dropped", 0), (A, "replaced", -0.5), (B, "timed again", 0.25), (E, "new", 0)]
-    assert changes(run(db, *SHAPES)) == []
+    run(let_days_pass(db), *SHAPES, winner(16, 1.0, target=NPU), target=NPU)
+    last, first, together = changes(run(db, *SHAPES))
+    assert last == [(C, "withdrawn", 0), (A, "replaced", -0.5), (B, "timed again", 0.25), (E, "new", 0)]
+    assert set(first) == {(problem, "new", 0) for problem in (A, B, C, D)}
+    assert set(together) == {(problem, "new", 0) for problem in (A, B, D, E)}
 
 
-def test_hosts_that_tuned_at_the_same_time_count_as_one_run(tmp_path):
-    a = run(tmp_path / "a.db", *SHAPES, winner(16, 8.0, problem=A))
-    with Store(a) as store:
-        store.add_shapes(SHAPES, SIM)
-        store.set_winner(winner(32, 4.0, problem=A))
-        b = run(tmp_path / "b.db", *SHAPES, winner(16, 8.0, problem=B))
-    merge(a, [b])
-    assert changes(a) == [(A, "replaced", -0.5), (B, "new", 0)]
+def test_the_changes_of_several_hosts_are_those_of_one_night(tmp_path):
+    a = let_days_pass(run(tmp_path / "a.db", *SHAPES, winner(16, 8.0, problem=A)))
+    merge(run(a, winner(32, 4.0, problem=A)), [run(tmp_path / "b.db", *SHAPES, winner(16, 8.0, problem=B))])
+    assert changes(a)[0] == [(A, "replaced", -0.5), (B, "new", 0)]
 
 
 def test_progress_counts_distinct_configs_and_no_wrong_stale_or_stand_in_time(tmp_path):
     trials = [trial(16, 8.0), trial(32, 1.0), trial(16, 8.0), trial(64, 4.0), trial(32, status="wrong")]
     trials += [trial(128, 2.0, provenance=replace(TOOLCHAIN, cann="8.1")), trial(16, 3.0, problem=A)]
-    progress = analyse(search_of, run(tmp_path / "tuned.db", *trials, winner(64, 4.0))).progress
+    progress = search_in(run(tmp_path / "tuned.db", *trials, winner(64, 4.0))).progress
     assert progress[0.5].to_dict() == pytest.approx({1: 2, 2: 2, 3: 1})
 
 
 def test_failures_that_differ_only_in_numbers_count_as_one(tmp_path):
     reasons = [(PROBLEM, "L0B needs 70000 bytes"), (A, "L0B needs 131072 bytes"), (A, "L1 needs 600000 bytes")]
     trials = [trial(16, status="illegal", reason=reason, problem=problem) for problem, reason in reasons]
-    search = analyse(search_of, run(tmp_path / "tuned.db", *trials, trial(16, 5.0)))
+    search = search_in(run(tmp_path / "tuned.db", *trials, trial(16, 5.0)))
     summary = [
         (failure.reason.split()[0], len(failure.subjects), len({*failure.subjects})) for failure in search.failures
     ]

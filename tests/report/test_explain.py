@@ -85,6 +85,26 @@ def test_a_shape_that_is_not_held_is_refused_with_those_of_its_sizes(db, cli):
     assert result.returncode == 2 and f"It holds:\n  {EXPERTS} on {SIM}" in result.stderr
 
 
+@pytest.mark.parametrize("sizes", ["16x4096x4096", "16 x 4096 X 4096", "16×4096×4096", "16*4096*4096"])
+def test_sizes_may_be_written_as_a_report_prints_them(db, sizes):
+    assert ask(db, sizes) == ask(db, "16 4096 4096")
+
+
+@pytest.mark.parametrize("arguments", ["16x4096", "16x0x4096", "16xax4096", "", "1 2 3 --kernel relu"])
+def test_other_sizes_are_refused(db, arguments):
+    assert CliRunner().invoke(explain, [*arguments.split(), "--db", db]).exit_code == 2
+
+
+def test_problems_of_the_same_sizes_are_named_with_the_options_that_choose_them(tmp_path):
+    problems = Problem(16, 64, 64, "bf16", layout="nz"), EXPERTS
+    db = run(tmp_path / "tuned.db", *(winner(16, 5.0, problem=each) for each in problems))
+    with pytest.raises(ascmm.InputError, match="holds 2 problems of 16x64x64") as error:
+        ask(db, "16x64x64")
+    for options, problem in zip(str(error.value).splitlines()[1:], problems, strict=True):
+        assert ask(db, f"16x64x64 {options}").startswith(f"{problem}\n")
+    assert ask(db, "16x64x64 --dtype int8").startswith(f"{EXPERTS}\n")
+
+
 def test_bare_sizes_find_the_only_problem_and_not_its_hand_rules_stand_in(tmp_path):
     db = tmp_path / "tuned.db"
     (tuned,) = ascmm.tune([(16, 64, 64)], db, dtype="bf16", backend="sim", trials=3, jobs=1).results

@@ -7,9 +7,10 @@ import pytest
 
 import ascmm
 from ascmm.db.store import Store
-from ascmm.records import Listing, Problem, Shape
+from ascmm.records import Problem, Shape
 from ascmm.report.exporting import to_json
-from ascmm.report.results import steps_of, stored_sections
+from ascmm.report.results import stored_sections
+from ascmm.report.steps import Row, steps_of
 from ascmm.report.tables import report_table, show
 from ascmm.shapes import write_shapes
 from ascmm.shapes.reading import Workload
@@ -123,7 +124,7 @@ def test_experts_belong_to_the_step_of_their_tokens(tmp_path, through_csv):
     ],
 )
 def test_a_name_may_start_with_its_model(names, models):
-    assert len(steps_of([Listing(Shape(PROBLEM, name)) for name in names.split()], [])) == models
+    assert len(steps_of(Row(Shape(PROBLEM, name)) for name in names.split())) == models
 
 
 def test_a_run_stores_what_it_and_the_reader_skipped(tmp_path, capsys):
@@ -133,5 +134,5 @@ def test_a_run_stores_what_it_and_the_reader_skipped(tmp_path, capsys):
         show(report_table([section()]))
         printed = capsys.readouterr().out
         assert "Not tuned: odd 16x16x16 fp64 nk (shapes.csv): fp64 is not supported" in printed
-        assert "of the step is not covered" in printed
+        assert "the matmuls take at least" in printed
         assert ("Not read: shapes.csv, line 4: a row of totals" in printed) == unread

@@ -1,4 +1,6 @@
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from rich.console import Console
@@ -8,15 +10,17 @@ from ascmm.db.store import Store
 from ascmm.operations import roofline_us
 from ascmm.records import Problem, Shape
 from ascmm.report.results import stored_sections
-from ascmm.report.tables import winners_table
+from ascmm.report.tables import report_table
 from ascmm.search_spaces import fingerprint
 from tests.db.samples import NPU, PROBLEM, SIM, run, winner
 
 
 def render(winners, shapes=(), width=80):
     console = Console(width=width, color_system=None)
-    with console.capture() as capture:
-        console.print(winners_table(winners, shapes))
+    with TemporaryDirectory() as folder:
+        db = run(Path(folder, "tuned.db"), *shapes, *winners, target=winners[0].target)
+        with Store(db) as store, console.capture() as capture:
+            console.print(report_table(stored_sections(store)))
     return capture.get()
 
 
@@ -25,13 +29,10 @@ def test_a_row_gives_count_times_latency_and_no_total_adds_different_m():
     head, other = Problem(16, 16, 16), Problem(1, 16, 16)
     winners = [winner(16, latency_us, baseline_us=latency_us * 1.5), winner(16, 2.5 * latency_us, problem=head)]
     text = render([*winners, winner(16, 1e3, problem=other)], [Shape(PROBLEM, "qkv", 10)], width=200)
-    row = f"qkv 16x4096x4096 fp16 direct 16x256x64 10 {latency_us:.1f} {10 * latency_us:.1f} 80% 1.50x 50%"
+    row = f"fp16 direct 16x256x64 stale no: estimate 10 {latency_us:.1f} {10 * latency_us:.1f} 80% 1.50x 50%"
     assert row in " ".join(text.split())
-    assert text.splitlines()[-2:] == [
-        "M = 1: 1.00 ms a step (simulated).",
-        f"M = 16: {10 * latency_us:.1f} us a step (simulated), 1.50x the speed of the hand rule "
-        f"({15 * latency_us:.1f} us); at least 20% of the step is not covered.",
-    ]
+    assert "M = 1: a server saves nothing; the matmuls take 1.00 ms a step (simulated)." in text
+    assert f"M = 16: a server saves nothing; the matmuls take {12.5 * latency_us:.1f} us a step (simulated)." in text
 
 
 @pytest.mark.parametrize("target", [SIM, NPU])
@@ -44,13 +45,13 @@ def test_no_figure_is_cut_at_80_columns():
     wide = winner(128, 123456.7, problem=problem, target=NPU, baseline_us=2e6, vendor_us=2e5, tied=True)
     text = render([wide], [Shape(problem, "model.layers.0.self_attn.qkv_proj")])
     assert max(map(len, text.splitlines())) <= 80
-    assert {"8192x152064x28672", "123456.7", "16.20x", "1.62x", "tied"} <= set(text.split())
+    assert {"8192x152064x28672", "123456.7", "1.62x", "tied"} <= set(text.split())
 
 
 @pytest.mark.parametrize("width", [80, 200])
 def test_a_name_is_neither_markup_nor_a_terminal_code(width):
-    text = render([winner(16, 5.0)], [Shape(PROBLEM, "[/red]:smile:\x1b[2J " + "long " * 9)], width)
-    assert "[/red]:smile: [2J" in text
+    text = render([winner(16, 5.0)], [Shape(PROBLEM, "[/b]:a:\x1b[2J " + "long " * 9)], width)
+    assert "[/b]:a:" in text and "[2J" in text and "\x1b" not in text
 
 
 def test_piped_output_has_a_line_a_shape_under_its_own_target(cli, tmp_path):
@@ -59,7 +60,7 @@ def test_piped_output_has_a_line_a_shape_under_its_own_target(cli, tmp_path):
     measured, simulated = cli("report").stdout.split(str(SIM))
     assert "npu" in measured and "direct 32x256x64" in measured and "simulated" not in measured
     lines = [" ".join(line.split()) for line in simulated.splitlines()]
-    assert f"{name} 16x4096x4096 fp16 direct 16x256x64 stale 1 5.0 5.0 100% 423%" in lines
+    assert f"{name} 16x4096x4096 fp16 direct 16x256x64 stale no: estimate 1 5.0 5.0 100% 423%" in lines
 
 
 @pytest.mark.parametrize(
@@ -79,8 +80,3 @@ def test_a_winner_is_stale_by_what_this_machine_can_tell(tmp_path, monkeypatch, 
     db = run(tmp_path / "tuned.db", winner(16, 5.0, target=NPU, provenance=stored, family=family), target=NPU)
     with Store(db, read_only=True) as store:
         assert [result.stale for result in stored_sections(store)[0].results.values()] == [stale]
-
-
-def test_the_headline_is_against_the_vendor_where_that_was_measured():
-    text = render([winner(16, 6.0, target=NPU, baseline_us=60.0, vendor_us=3.0)])
-    assert text.splitlines()[-1] == "M = 16: 6.0 us a step, 0.50x the speed of the vendor's op (3.0 us)."

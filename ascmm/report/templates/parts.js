@@ -6,9 +6,17 @@ function h(selector, ...parts) {
   element.classList.add(...classes.filter(Boolean));
   for (const part of parts.flat(Infinity)) {
     if (part?.constructor === Object) Object.assign(element, part);
-    else if (part) element.append(part);
+    else if (part) element.append(...breakable(part));
   }
   return element;
+}
+
+// A word never breaks, unless it is too long for a phone's column. Then it breaks at the best joint that it has.
+const PIECE = /\S{1,16}(?:\s+|$)|\S{1,15}[./,]|\S{1,15}[_>=-]|\S{1,16}(?=[A-Z][a-z]|x\d)|\S{16}|\s+/gu;
+
+function breakable(part) {
+  if (typeof part !== "string" || !/\S{17}/.test(part)) return [part];
+  return part.match(PIECE).flatMap((piece) => [piece, document.createElement("wbr")]);
 }
 
 const formats = [0, 1, 2].map((digits) => new Intl.NumberFormat("en", { minimumFractionDigits: digits, maximumFractionDigits: digits }));
@@ -20,7 +28,7 @@ const signed = (share) => (Math.abs(share) < 0.0005 ? "same" : `${share > 0 ? "+
 const tone = (speedUp) => (speedUp >= 1.005 ? "good" : speedUp && speedUp < 0.995 ? "bad" : "");
 const speed = (before_us, now_us) => before_us && now_us && h(`b.${tone(before_us / now_us)}`, ratio(before_us / now_us));
 const note = (...text) => h("p.note", text);
-const tag = (text, style = "") => h(`span.tag.${style}`, text);
+const tag = (text, style = "") => [" ", h(`span.tag.${style}`, text)]; // the space keeps a copy's words apart
 const bar = (...shares) => h("span.bar", shares.map((share) => h("i", { style: `width:${100 * Math.min(share, 1)}%` })));
 
 function duration(time_us) {
@@ -38,11 +46,12 @@ const PAGE_ROWS = 15, MORE_ROWS = 100;
 const collator = new Intl.Collator("en", { numeric: true });
 
 // A column is [heading, classes, cell, key]; one with a key sorts. `n` is a figure, and `wide` is left out on a phone.
-function table(columns, rows, first = rows.slice(0, PAGE_ROWS)) {
+// `first` are the rows to show before "Show more". The order of a table with a `name` is kept in the address.
+function table(columns, rows, { first, name } = {}) {
   columns = columns.filter(Boolean);
-  const body = h("tbody"), more = h("button.link", { onclick: showMore });
+  const body = h("tbody"), more = h("button.link", { onclick: showMore }), orderKey = `${name}-order`;
   const headings = columns.map(([heading, classes, , key], place) =>
-    h(`th.${classes}`, { scope: "col" }, key ? h("button", { onclick: () => sort(headings[place], key) }, heading) : heading));
+    h(`th.${classes}`, { scope: "col" }, key ? h("button", { onclick: () => turn(place) }, heading) : heading));
 
   function draw(shown) {
     body.replaceChildren(...shown.map((row) => h("tr", columns.map(([, classes, cell]) => h(`td.${classes}`, cell(row))))));
@@ -53,32 +62,44 @@ function table(columns, rows, first = rows.slice(0, PAGE_ROWS)) {
   function showMore() {
     const shown = body.rows.length;
     draw(rows.slice(0, shown + MORE_ROWS));
-    Object.assign(body.rows[shown], { tabIndex: -1 }).focus(); // the button may be gone, and Tab goes on from here
+    focusOn(body.rows[shown]);
   }
 
-  function sort(heading, key) {
-    const direction = heading.ariaSort === "descending" || (!heading.ariaSort && !heading.matches(".n")) ? 1 : -1;
-    for (const each of headings) each.ariaSort = each !== heading ? null : direction > 0 ? "ascending" : "descending";
-    const compare = heading.matches(".n") ? (a, b) => a - b : collator.compare;
-    const keyed = rows.map((row) => [key(row), row]);
-    keyed.sort(([a], [b]) => !a - !b || direction * compare(a, b)); // empty cells go last both ways
+  function sort(place, direction) {
+    headings.forEach((each, at) => (each.ariaSort = at !== place ? null : direction > 0 ? "ascending" : "descending"));
+    const compare = headings[place].matches(".n") ? (a, b) => a - b : collator.compare;
+    const isEmpty = (value) => !value && value !== 0;
+    const keyed = rows.map((row) => [columns[place][3](row), row]);
+    keyed.sort(([a], [b]) => isEmpty(a) - isEmpty(b) || direction * compare(a, b)); // empty cells go last both ways
     rows = keyed.map(([, row]) => row);
+  }
+
+  function turn(place) {
+    const { ariaSort } = headings[place], isUp = ariaSort ? ariaSort === "descending" : !headings[place].matches(".n");
+    sort(place, isUp ? 1 : -1);
+    if (name) remember({ [orderKey]: (isUp ? "" : "-") + columns[place][0] });
     draw(rows.slice(0, body.rows.length));
   }
 
-  draw(first);
+  const order = state[orderKey] ?? "", sorted = columns.findIndex(([heading, , , key]) => key && heading === order.replace(/^-/, ""));
+  if (sorted >= 0) sort(sorted, order.startsWith("-") ? -1 : 1);
+  draw(first ?? rows.slice(0, PAGE_ROWS));
   return h("div", h("div.scroll", h("table", h("thead", h("tr", headings)), body)), more);
 }
+
+// For the first of what a button has added. The button may be gone, and Tab goes on from here.
+const focusOn = (element) => Object.assign(element, { tabIndex: -1 }).focus();
 
 // Every word must match. Sizes match whole: m=16 is not M = 160, nor 1x6144x4096 part of 11x6144x4096.
 function matcher(query) {
   const tidy = query.toLowerCase().replace(/(\d),(?=\d{3}\b)/g, "$1").replace(/(\d)\s*[x×*]\s*(?=\d)/g, "$1x").replace(/\s*=\s*/g, "=");
   const tests = tidy.split(/[\s,]+/).filter(Boolean).map((word) => {
-    const [, name, value] = word.match(/^(\w+)=(\d+)$/) ?? [];
-    if (name) return (shape) => shape.sizes[name] === Number(value) || shape.form.split(" ").includes(word);
+    const [, name, value] = word.match(/^([^=]+)=(\d+)$/) ?? [], isShown = (shape) => ` ${shape.words} `.includes(` ${word} `);
+    const isInStep = (shape) => name === "m" && shape.uses.some((use) => use.step.m === Number(value)); // experts have more rows
+    if (name) return (shape) => shape.sizes[name] === Number(value) || isInStep(shape) || isShown(shape);
     if (/^\d+(x\d+)*x?$/.test(word)) {
       const whole = `x${word.replace(/x?$/, "x")}`, inName = new RegExp(`(?<!\\d)${word}(?!\\d)`);
-      return (shape) => `x${Object.values(shape.sizes).join("x")}x`.includes(whole) || shape.uses.some((use) => inName.test(use.name));
+      return (shape) => `x${Object.values(shape.sizes).join("x")}x`.includes(whole) || isShown(shape) || shape.uses.some((use) => inName.test(use.name));
     }
     return (shape) => shape.words.includes(word);
   });
@@ -92,7 +113,7 @@ function filtered(name, columns, shapes) {
   function draw() {
     const found = shapes.filter(matcher(input.value));
     count.textContent = found.length ? `${number(found.length)} of ${some(shapes.length, "shape")}` : `No shape matches “${input.value}”.`;
-    place.replaceChildren(found.length ? table(columns, found) : "");
+    place.replaceChildren(found.length ? table(columns, found, { name }) : "");
   }
   input.oninput = () => (draw(), remember({ [name]: input.value }));
   draw();
@@ -102,7 +123,9 @@ function filtered(name, columns, shapes) {
 // What the reader chose is kept in the address, so that Back, a reload and a shared link show the same.
 let state = {};
 
-function remember(changes) {
+// With `isNewEntry`, Back undoes the change.
+function remember(changes, isNewEntry = false) {
   state = Object.fromEntries(Object.entries({ ...state, ...changes }).filter(([, value]) => value));
-  history.replaceState(null, "", `#${new URLSearchParams(state)}`);
+  if (isNewEntry) history.pushState({ isOurs: true }, "", `#${new URLSearchParams(state)}`);
+  else history.replaceState(history.state, "", `#${new URLSearchParams(state)}`);
 }

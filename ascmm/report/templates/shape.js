@@ -3,14 +3,23 @@
 const dialog = document.querySelector("dialog");
 const names = (shape) => [...new Set(shape.uses.map((use) => use.name).filter(Boolean))].join(", ");
 const stepName = (step) => (step.m ? `M = ${number(step.m)}` : "other kernels");
-const marks = (shape) => [shape.tied && "tie", shape.stale && "stale", shape.slower_us && "slower", !shape.us && "not tuned"].filter(Boolean);
+const marks = (shape) => [
+  shape.tied && "tie", shape.stale && "stale", shape.slower_us && "slower", shape.note && "with a note",
+  shape.withdrawn ? "withdrawn" : !shape.us && "not tuned",
+].filter(Boolean);
+const modelsOf = (shape) => [...new Set(shape.uses.map((use) => use.step.model))];
+const servedText = ({ served, not_served }) => (served === "no" ? `no: ${not_served}` : served);
+const servedCell = (each) => each.served && each.not_served !== "not a matmul"
+  && h(`span.served.${each.served === "no" ? "" : "good"}`, { title: report.reasons[each.not_served] ?? "" }, servedText(each));
 const tags = (shape) => marks(shape).map((mark) => tag(mark, mark === "tie" ? "" : "bad"));
-const chips = (texts) => h("span.knobs", texts.map((text) => h("code", text)));
+const chips = (texts) => h("span.knobs", texts.map((text) => [h("code", text), " "]));
 const spelt = (config) => Object.entries(config).map(([knob, value]) => (knob === "family" ? value : `${knob}=${value}`));
 
 function shapeCell(shape, name = names(shape)) {
   return [h("button", { onclick: () => openShape(shape) }, name || shape.size), h("small", name ? shape.id : shape.form)];
 }
+
+const shapeWithModels = (shape) => [shapeCell(shape), h("small.models", modelsOf(shape).join("; "))];
 
 function changedKnobs(old, now) {
   if (!old || !now) return chips(old || now ? spelt(old ?? now) : []);
@@ -49,6 +58,8 @@ function openShape(shape) {
     h("h2", { id: "shape-title" }, shape.id, kindTag(), tags(shape)),
     note([names(shape), target.label].filter(Boolean).join(" · ")),
     h("p.verdict", shape.summary || `Not tuned: ${[...reasons].join("; ") || "it has no winner"}.`),
+    shape.served && h("p.service", h("b", `Served: ${shape.served}. `), shape.not_served && `Reason: ${report.reasons[shape.not_served] ?? shape.not_served}.`),
+    shape.note && h("p.bad", `Note: ${shape.note}.`),
     shape.slower_us && h("p.bad", `ascmm check has since found it slower: ${duration(shape.slower_us)}.`),
     shape.us && timingsTable(shape),
     part(`Bound by ${shape.pipe}`, shape.pipe, () => [
@@ -67,14 +78,19 @@ function openShape(shape) {
     ], shape.failures)),
     part("By core count", hasPeers(shape), () => table(coreColumns(shapeTimeOn), [shape])),
     part("Used by", shape.uses.length, () => table([
-      ["Layer", "", (use) => [use.name, h("small", `${use.step.model}, ${stepName(use.step)}`)]],
+      ["Layer", "", (use) => [use.name, h("small", `${use.step.model}, ${stepName(use.step)}`), h("small", servedCell(use))]],
       ["Count", "n", (use) => number(use.count)],
       ["Of the step", "n", (use) => percent(use.share)],
     ], shape.uses)),
   ));
-  remember({ shape: shape.id });
+  if (state.shape !== shape.id) remember({ shape: shape.id }, true);
   dialog.showModal();
 }
 
-dialog.onclose = () => dialog.open || remember({ shape: "" });
+// An open dialog is an entry of the browser's history, so that Back closes it. One that a link opened is not.
+dialog.onclose = () => {
+  if (dialog.open || !state.shape) return;
+  if (history.state?.isOurs) history.back();
+  else remember({ shape: "" });
+};
 dialog.onclick = (event) => event.target === dialog && dialog.close(); // on the backdrop
