@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +12,36 @@ from ascmm.commands import options
 from ascmm.db.store import Store
 from ascmm.records import Problem
 from ascmm.report import tables
-from ascmm.report.explaining import Contender, Explainer, Explanation, find_tuned
+from ascmm.report.explaining import Contender, Explainer, Explanation, explain_kernel, find_tuned
 
 
 @click.command()
 @options.db
-@options.problem
+@partial(options.problem, required=False)
+@click.option("--kernel", metavar="NAME", help="A kernel of @ascmm.tunable, in place of M, N and K.")
 @click.option("--cores", type=options.SIZE, help="The core count to explain.  [default: the most that it was tuned on]")
 @options.held_target
 @options.plugin
 @options.as_json
-def explain(db: Path, problem: Problem, as_json: bool, **wanted: Any) -> None:
-    """Show why the winner of M x N x K won.
+def explain(db: Path, problem: Problem | None, kernel: str | None, as_json: bool, **wanted: Any) -> None:
+    """Show why the winner of M x N x K won, or each winner of your own kernel.
 
     Prints its closest rivals and the baselines, the knobs in which they differ, the pipe that bounds it, and the
     configs that failed. If only one tuned problem has these sizes, they are enough.
     """
+    if bool(problem) == bool(kernel):
+        raise click.UsageError("give either M N K or --kernel NAME")
     with Store(db, read_only=True) as store:
-        tuned, target, winner = find_tuned(store, problem, **wanted)
-        why = Explainer(store, target).explain(tuned, winner)
+        if problem:
+            tuned, target, winner = find_tuned(store, problem, **wanted)
+            explanations = [Explainer(store, target).explain(tuned, winner)]
+        else:
+            explanations = explain_kernel(store, str(kernel), **wanted)
     if as_json:
-        click.echo(json.dumps(_document(why), indent=2))
+        documents = list(map(_document, explanations))
+        click.echo(json.dumps({"kernel": kernel, "results": documents} if kernel else documents[0], indent=2))
     else:
-        tables.show(tables.explanation_tables([why]))
+        tables.show(tables.explanation_tables(explanations))
 
 
 def _document(why: Explanation) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from ascmm.hardware import BACKENDS, Target, chip
 from ascmm.records import OPTION_FIELDS, VENDOR, AnyProblem, Config, Problem, Provenance, Winner, as_matmul
 from ascmm.report import words
 from ascmm.search_spaces import cann_default, hand_rule
+from ascmm.search_spaces.registry import USER_KERNEL
 
 RIVALS = 3
 _NUMBER = re.compile(r"(?<![A-Za-z])\d+(\.\d+)?(e[-+]?\d+)?")  # but not the 0 of L0B
@@ -196,6 +197,18 @@ def find_tuned(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[AnyPro
         raise _no_result(store, str(problem), wanted, [f"{each} on {target}" for each, target in held])
     target = targets[found := fitting[0]]
     return found, target, next((winner for winner in store.winners(target) if winner.problem == found), None)
+
+
+def explain_kernel(store: Store, name: str, **wanted: Any) -> list[Explanation]:
+    """For each key of a user's kernel, or each problem of a plugin's operation."""
+    held = _tuned(store, lambda each: not isinstance(each, Problem))
+    own = [(problem, target) for problem, target in held if problem.operation in (name, USER_KERNEL + name)]
+    if not (targets := _targets(store, own, wanted)):
+        kernels = dict.fromkeys(f"{each.operation.removeprefix(USER_KERNEL)} on {target}" for each, target in held)
+        raise _no_result(store, f"the kernel {name}", wanted, list(kernels))
+    explainers = {target: Explainer(store, target) for target in set(targets.values())}
+    winners = {(winner.problem, winner.target): winner for winner in store.winners()}
+    return [explainers[target].explain(problem, winners.get((problem, target))) for problem, target in targets.items()]
 
 
 def _options(problem: AnyProblem) -> set[str]:

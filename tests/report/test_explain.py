@@ -10,9 +10,11 @@ from click.testing import CliRunner
 
 import ascmm
 from ascmm.commands.explain import explain
-from ascmm.records import VENDOR, KernelProblem, Measurement, Problem
+from ascmm.records import VENDOR, KernelProblem, Measurement, Problem, Trial
+from ascmm.report.page import write_page
 from ascmm.search_spaces import hand_rule
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, run, trial, winner
+from tests.report.test_page import find, texts, visit
 
 EXPERTS, RELU = Problem(16, 64, 64, "int8", "bf16", token_scale=True, groups=4), KernelProblem("relu", {"n": 8})
 
@@ -103,6 +105,27 @@ def test_problems_of_the_same_sizes_are_named_with_the_options_that_choose_them(
     for options, problem in zip(str(error.value).splitlines()[1:], problems, strict=True):
         assert ask(db, f"16x64x64 {options}").startswith(f"{problem}\n")
     assert ask(db, "16x64x64 --dtype int8").startswith(f"{EXPERTS}\n")
+
+
+def test_a_users_kernel_has_its_rivals_pipes_and_failures_for_each_key(tmp_path, browser):
+    small, large = (KernelProblem("jit:norm", {"rows": rows}, {"x": "fp16"}) for rows in (8, 64))
+    best = winner(16, 5.0, problem=small, family="jit:norm", bounding_pipe="vector")
+    results = [(small, 16, Measurement("ok", 5.0, pipe_shares={"vector": 0.8})), (small, 32, Measurement("ok", 6.0))]
+    results += [(problem, 64, Measurement("wrong", reason="a race on UB")) for problem in (small, large)]
+    trials = (Trial(problem, SIM, config(tile, "jit:norm"), TOOLCHAIN, result) for problem, tile, result in results)
+    db = run(tmp_path / "tuned.db", *trials, best, trial(16, 3.0, problem=RELU))
+
+    won, lost = json.loads(ask(db, "--kernel norm --json"))["results"]
+    assert (won["rivals"][0]["differs"], won["pipe_shares"], lost["winner"]) == ({"tile_m": 32}, {"vector": 0.8}, None)
+    assert [each["failures"][0]["reason"] for each in (won, lost)] == ["a race on UB"] * 2
+    with pytest.raises(ascmm.InputError, match=r"no result for the kernel nrom. It holds:\n  norm on"):
+        ask(db, "--kernel nrom")
+
+    write_page(db, tmp_path / "report.html")
+    visit(browser, tmp_path / "report.html")
+    find(browser, "#why td button").click()
+    for shown in ask(db, "--kernel norm"), texts(browser, "dialog")[0]:
+        assert all(words in shown for words in ("rival", "+20.0%", "Bound by vector", "80%", "a race on UB"))
 
 
 def test_bare_sizes_find_the_only_problem_and_not_its_hand_rules_stand_in(tmp_path):
