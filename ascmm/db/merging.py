@@ -1,6 +1,6 @@
 """Joins the databases of several hosts, and chooses the same winners whatever their order."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -49,25 +49,21 @@ def merge(db: Path | str, sources: Iterable[Path | str]) -> Merged:
             connection.exec_driver_sql("INSERT OR IGNORE INTO main.winner_history SELECT * FROM main.winners")
             for source in stores:
                 if not source.path.samefile(into.path):
-                    for table, rows in _batches(source):
-                        _add(connection, "winner_history" if table == "winners" else table, rows)
+                    _copy(source, connection)
             return Merged(connection.execute(count_trials).scalar_one() - old_trials, _update_winners(connection))
 
 
-def _batches(source: Store) -> Iterator[tuple[str, list[tuple[Any, ...]]]]:
+def _copy(source: Store, into: Connection) -> None:
     """Rows as SQLite holds them: decoding a million trials only to encode them again would be slow."""
     with source.reading() as connection:
         for table in schema.metadata.sorted_tables:
-            query = f"SELECT {', '.join(table.columns.keys())} FROM {table.name}"
-            for rows in connection.exec_driver_sql(query).partitions(_BATCH_ROWS):
-                yield table.name, list(map(tuple, rows))
-
-
-def _add(connection: Connection, table: str, rows: list[tuple[Any, ...]]) -> None:
-    places = ", ".join("?" * len(rows[0]))
-    resolution = _ON_CONFLICT.get(table, "DO NOTHING")
-    key = ", ".join(schema.metadata.tables[table].primary_key.columns.keys())
-    connection.exec_driver_sql(f"INSERT INTO main.{table} VALUES ({places}) ON CONFLICT ({key}) {resolution}", rows)
+            name, columns = "winner_history" if table is schema.winners else table.name, table.columns.keys()
+            key = ", ".join(schema.metadata.tables[name].primary_key.columns.keys())
+            add = f"""INSERT INTO main.{name} VALUES ({", ".join("?" * len(columns))})
+                      ON CONFLICT ({key}) {_ON_CONFLICT.get(name, "DO NOTHING")}"""
+            stored = connection.exec_driver_sql(f"SELECT {', '.join(columns)} FROM {table.name}")
+            for rows in stored.partitions(_BATCH_ROWS):
+                into.exec_driver_sql(add, list(map(tuple, rows)))
 
 
 def _update_winners(connection: Connection) -> int:

@@ -25,6 +25,12 @@ SOUND_FIGURES = f"""
     AND typeof(bounding_pipe) = 'text' AND tied IN (0, 1) AND typeof(search) = 'text' AND typeof(trials) = 'integer'
 """
 _LATER_COLUMNS = ("torch_npu", "checks", "live_rows")
+_COLUMNS = {
+    "problems": (*BASIC_FIELDS, "extra"),
+    "targets": Target.__slots__,
+    "provenances": Provenance.__slots__,
+    "configs": ("json",),
+}
 _NO_MATMUL = {"m": 0, "n": 0, "k": 0, "dtype": "", "out_dtype": "", "bias": False, "layout": ""}
 
 
@@ -72,16 +78,30 @@ def sound_winners(connection: sqlite3.Connection) -> list[Winner]:
 
 def sound_records(connection: sqlite3.Connection, table: str, condition: str = "1") -> dict[int, Any]:
     """By id, the rows of `problems`, `targets`, `provenances` or `configs` that are sound."""
-    build, names = _BUILDERS[table]
+    names = _COLUMNS[table]
     rows = fetch(connection, f"SELECT id, {', '.join(names)} FROM {as_newest(connection, table)} WHERE {condition}")
     records = _released_problems(rows) if table == "problems" else {}
     for key, *values in (row for row in rows if row[0] not in records):
         with suppress(TypeError, ValueError):
-            if record := build(key, dict(zip(names, values, strict=True))):
+            if record := _record(table, key, dict(zip(names, values, strict=True))):
                 records[key] = record
                 if table == "problems" and not values[-1]:  # the short cut missed it, so its id is outdated
                     records[row_id(record)] = record
     return records
+
+
+def _record(table: str, key: int, columns: dict[str, Any]) -> AnyProblem | Target | Provenance | Config | None:
+    match table:
+        case "problems":
+            return _problem(key, columns)
+        case "targets" if _digest_of(columns) == key:
+            return Target(**columns)
+        case "configs" if config_id(columns["json"]) == key:
+            return parse_config(columns["json"])
+        # A changed provenance only makes its winners stale, which is no reason to leave them out.
+        case "provenances" if all(isinstance(value, str) for value in columns.values()):
+            return Provenance(**columns)
+    return None
 
 
 def _problem(key: int, columns: dict[str, Any]) -> AnyProblem | None:
@@ -97,33 +117,12 @@ def _problem(key: int, columns: dict[str, Any]) -> AnyProblem | None:
     return KernelProblem("newer-matmul", {name: str(value) for name, value in (columns | extra).items()})
 
 
-def _target(key: int, columns: dict[str, Any]) -> Target | None:
-    return Target(**columns) if _digest_of(columns) == key else None
-
-
-def _provenance(_key: int, columns: dict[str, Any]) -> Provenance | None:
-    """A changed one only makes its winners stale, which is no reason to leave them out."""
-    return Provenance(**columns) if all(isinstance(value, str) for value in columns.values()) else None
-
-
-def _config(key: int, columns: dict[str, Any]) -> Config | None:
-    return parse_config(columns["json"]) if config_id(columns["json"]) == key else None
-
-
 @lru_cache(maxsize=1 << 14)
 def config_id(text: Any) -> int | None:
     """The id that a stored config should have, or None if it is no config."""
     with suppress(TypeError, ValueError):
         return row_id(parse_config(text))
     return None
-
-
-_BUILDERS: dict[str, Any] = {
-    "problems": (_problem, (*BASIC_FIELDS, "extra")),
-    "targets": (_target, Target.__slots__),
-    "provenances": (_provenance, Provenance.__slots__),
-    "configs": (_config, ["json"]),
-}
 
 
 def _released_problems(rows: list[Any]) -> dict[int, Problem]:

@@ -34,6 +34,11 @@ def _stamp(*, primary_key: bool) -> list[Column[Any]]:
     ]
 
 
+def _subject() -> list[Column[Any]]:
+    references = (Column(f"{noun}_id", ForeignKey(f"{noun}s.id"), nullable=False) for noun in ("config", "provenance"))
+    return [*_key(), *_stamp(primary_key=True), *references]
+
+
 def _choice(*, nullable: bool) -> list[Column[Any]]:
     return [
         Column("replaces", LargeBinary),  # the uuid of the winner before this one
@@ -89,10 +94,7 @@ runs = Table(
 trials = Table(
     "trials",
     metadata,
-    *_key(),
-    *_stamp(primary_key=True),
-    Column("config_id", ForeignKey("configs.id"), nullable=False),
-    Column("provenance_id", ForeignKey("provenances.id"), nullable=False),
+    *_subject(),
     *_required(Text, "status"),
     Column("latency_us", Float),
     *_required(Text, "reason"),
@@ -102,15 +104,7 @@ trials = Table(
 )
 # The trials that a server must know of, in short: failures, retries that cleared one, and passes of users' kernels.
 verdicts = Table(
-    "verdicts",
-    metadata,
-    *_key(),
-    *_stamp(primary_key=True),
-    Column("config_id", ForeignKey("configs.id"), nullable=False),
-    Column("provenance_id", ForeignKey("provenances.id"), nullable=False),
-    Column("latency_us", Float),
-    *_required(Text, "status"),
-    sqlite_with_rowid=False,
+    "verdicts", metadata, *_subject(), Column("latency_us", Float), *_required(Text, "status"), sqlite_with_rowid=False
 )
 # The names that one call of `add_shapes` gave a problem share their stamp.
 shapes = Table(

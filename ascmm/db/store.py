@@ -16,7 +16,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, QueuePool, Row, Table, and_, create_engine, func, select, true
+from sqlalchemy import Connection, QueuePool, Row, Table, TextClause, create_engine, func, select, text, true
 from sqlalchemy.dialects.sqlite import insert
 
 from ascmm.db import files, formats, migrations, reader, rows, schema, snapshots, verdicts, views
@@ -132,7 +132,7 @@ class Store:
         with self._recording() as connection:
             self._add_records(connection, [x for t in trials for x in (t.problem, t.target, t.config, t.provenance)])
             keys = {(trial.problem, trial.target) for trial in trials}
-            start_ns = max(_next_ns(connection, schema.trials, _of(schema.trials, *key)) for key in keys)
+            start_ns = max(_next_ns(connection, schema.trials, _of(*key)) for key in keys)
             batch = [
                 self._stamp(trial.problem, trial.target, at_ns)
                 | {"config_id": row_id(trial.config), "provenance_id": row_id(trial.provenance)}
@@ -141,7 +141,7 @@ class Store:
                 for at_ns, trial in enumerate(trials, start_ns)
             ]
             connection.execute(insert(schema.trials), batch)
-            retried = [_of_ids(*key) for key in keys if self._command == verdicts.RETRY]
+            retried = [_of(*key).text for key in keys if self._command == verdicts.RETRY]
             failed = {row[:4] for where in retried for row in verdicts.failed_rows(driver(connection), where)}
             for trial, row in zip(trials, batch, strict=True):
                 subject = row["target_id"], row["problem_id"], row["config_id"], row["provenance_id"]
@@ -173,7 +173,7 @@ class Store:
             select(schema.configs.c.json, table.c.provenance_id)
             .add_columns(*(table.c[field.name] for field in fields(Measurement)))
             .join_from(table, schema.configs)
-            .where(_of(table, problem, target))
+            .where(_of(problem, target))
             .order_by(table.c.at_ns, table.c.uuid)
         )
         with self.reading() as connection:
@@ -193,7 +193,7 @@ class Store:
     def failures(self, problem: AnyProblem, target: Target) -> list[Verdict]:
         """Those that still stand, each under its own provenance. Merged snapshots bring some that have no trial."""
         with self.reading() as connection:
-            found = verdicts.failed_rows(driver(connection), _of_ids(problem, target))
+            found = verdicts.failed_rows(driver(connection), _of(problem, target).text)
             return verdicts.as_records(driver(connection), found)
 
     def all_trials(self, backend: str | None = None) -> Iterator[Trial]:
@@ -329,10 +329,10 @@ class Store:
         self, connection: Connection, key: tuple[AnyProblem, Target], old: Row[Any] | None, choice: dict[str, Any]
     ) -> dict[str, Any]:
         """Take a shape's winner away, and note what replaces it: nothing, if `choice` is empty."""
-        at_ns = _next_ns(connection, schema.winner_history, _of(schema.winner_history, *key))
+        at_ns = _next_ns(connection, schema.winner_history, _of(*key))
         row = self._stamp(*key, at_ns) | {"replaces": old.uuid if old else None} | choice
         connection.execute(insert(schema.winner_history), row)
-        connection.execute(schema.winners.delete().where(_of(schema.winners, *key)))
+        connection.execute(schema.winners.delete().where(_of(*key)))
         return row
 
 
@@ -345,16 +345,12 @@ def driver(connection: Connection) -> Any:
     return connection.connection.driver_connection
 
 
-def _of(table: Table, problem: AnyProblem, target: Target) -> Any:
-    return and_(table.c.target_id == row_id(target), table.c.problem_id == row_id(problem))
-
-
-def _of_ids(problem: AnyProblem, target: Target) -> str:
-    return f"target_id = {row_id(target)} AND problem_id = {row_id(problem)}"
+def _of(problem: AnyProblem, target: Target) -> TextClause:
+    return text(f"target_id = {row_id(target)} AND problem_id = {row_id(problem)}")
 
 
 def _winner_row(connection: Connection, problem: AnyProblem, target: Target) -> Row[Any] | None:
-    query = select(schema.winners).where(_of(schema.winners, problem, target))
+    query = select(schema.winners).where(_of(problem, target))
     return connection.execute(query, execution_options=_THROUGH_VIEWS).first()
 
 
