@@ -18,7 +18,7 @@ from ascmm.servers.calls import Call, kind_of
 
 LAUNCHED = "launched"  # any other outcome of a call is the reason why it stayed with the server
 NOT_TUNED = "not tuned"
-HOOK_US = 15  # what a hook adds to the host time of an eager call that it leaves: benchmarks/vllm_host_cost.py
+HOOK_US = 15  # the host time that a hook adds to an eager call, rounded up from benchmarks/vllm_host_cost.py
 
 
 @dataclass

@@ -5,6 +5,7 @@ An engine changes its process for good, so each process gets one call.
 
 # ruff: noqa: E402
 import gc
+import json
 import logging
 import os
 import re
@@ -34,11 +35,12 @@ os.environ |= {  # vLLM reads some of these when it is imported
 
 import torch
 import torch_npu
-from vllm import LLM, EngineArgs, ModelRegistry, SamplingParams
+from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
+from vllm import LLM, EngineArgs, SamplingParams
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
-from vllm.plugins import load_general_plugins
 from vllm.usage.usage_lib import UsageContext
 
 current_platform.pre_register_and_update()
@@ -47,9 +49,10 @@ import tests.stack.model_ops  # noqa: F401
 from tests.stack.scenario import Launch, Outcome, Rank
 from tests.standin.acl import runtime as acl
 
-MODELS = {"Qwen3ForCausalLM": "qwen3", "Glm4MoeForCausalLM": "glm4_moe", "DeepseekV3ForCausalLM": "deepseek_v2"}
-CLASSES = {name: getattr(import_module(f"vllm.model_executor.models.{file}"), name) for name, file in MODELS.items()}
+for _module in "qwen3", "glm4_moe", "deepseek_v2":
+    import_module(f"vllm.model_executor.models.{_module}")
 import_module("vllm_ascend.patch.worker")
+registry._run_in_subprocess = lambda look_at_class: look_at_class()  # a new process would import everything again
 
 TUNERS_OWN = "alembic", "matplotlib", "optuna", "sqlalchemy", "threadpoolctl"  # serving must not need them
 MATMUL_OPERANDS = re.compile(r".*(proj|proj_with_mqa|experts|gate|lm_head)\.(w\d+_)?(weight|weight_scale|deq_scale)")
@@ -62,7 +65,7 @@ OPTIONS = {
     "enable_prefix_caching": False,
 }
 
-log_lines, launches = [], set()  # of this process
+log_lines, asked, launches = [], set(), set()  # of this process
 
 
 class KeepLines(logging.Handler):
@@ -76,7 +79,7 @@ def run(folder, options, prompts, environment):
     sys.modules.update(dict.fromkeys(TUNERS_OWN))
     logging.getLogger("vllm.ascmm").addHandler(KeepLines())
     _watch_launches()
-    _load_plugins()
+    _declare_config(folder)
     ascend = {"enable_cpu_binding": False} | options.get("additional_config", {})
     llm = LLM(str(folder), **OPTIONS | options | {"additional_config": ascend})
     try:
@@ -91,7 +94,6 @@ def run(folder, options, prompts, environment):
 
 def default_steps(folder, options):
     """The tokens in each graph that `vllm serve` captures by default, and in its largest step."""
-    _load_plugins()
     config = EngineArgs(str(folder), skip_tokenizer_init=True, **options).create_engine_config(
         UsageContext.OPENAI_API_SERVER
     )
@@ -100,10 +102,10 @@ def default_steps(folder, options):
     return config.compilation_config.cudagraph_capture_sizes, config.scheduler_config.max_num_batched_tokens
 
 
-def _load_plugins():
-    load_general_plugins()
-    for name, model in CLASSES.items():  # or vLLM starts a process to look at the class
-        ModelRegistry.register_model(name, model)
+def _declare_config(folder):
+    """A real checkpoint of a model that transformers lacks brings a class for its config."""
+    if (model_type := json.loads((folder / "config.json").read_text())["model_type"]) not in CONFIG_MAPPING:
+        AutoConfig.register(model_type, type("Config", (PretrainedConfig,), {"model_type": model_type}))
 
 
 def _generate(llm, prompts):
@@ -116,8 +118,9 @@ def _watch_launches():
     from ascmm.dispatch.counting import stats  # only now, as the dispatcher reads the environment when it is imported
     from ascmm.servers import hooks
 
-    def try_kernel(*arguments, original=hooks.try_kernel):
-        if (y := original(*arguments)) is not None:
+    def try_kernel(tensors, options, table, original=hooks.try_kernel):
+        asked.add(hooks.Call(tensors, options).problem())
+        if (y := original(tensors, options, table)) is not None:
             launches.add(Launch(stats().last.problem, stats().last.source, torch.npu.is_current_stream_capturing()))
         return y
 
@@ -133,7 +136,7 @@ def _describe(worker):
     fused = sorted(layer.weight_bytes for layer in layers if layer.kind == "fused")
     operators = (task.args[0] for task in acl.captured_tasks() if getattr(task, "func", None) is acl.operators.run)
     vendors = {name for name in operators if re.search("matmul|mm", name, re.IGNORECASE)}
-    return Rank(launches, vendors, fused, log_lines)
+    return Rank(asked, launches, vendors, fused, log_lines)
 
 
 @register_model_loader("seeded")

@@ -24,6 +24,7 @@ class Launch(NamedTuple):
 
 
 class Rank(NamedTuple):
+    asked: set[Problem]  # of the plug-in, whether or not it launched a kernel
     launches: set[Launch]  # of our kernels: in the graphs, and for the prompts
     vendors_in_graphs: set[str]  # CANN's matmuls that the stand-in holds in a graph
     fused_bytes: list[int]  # of each weight that went to a fused op
@@ -72,10 +73,15 @@ class Scenario:
 
     def _options(self):
         ngrams = {"method": "ngram", "num_speculative_tokens": self.drafts, "prompt_lookup_max": 1}
+        drafter = (
+            {"method": "mtp", "num_speculative_tokens": self.drafts}
+            if "num_nextn_predict_layers" in self.config
+            else ngrams
+        )
         return self.options | {
             "tensor_parallel_size": self.tp,
             "enable_expert_parallel": self.ep > 1,
-            "speculative_config": ngrams if self.drafts else None,
+            "speculative_config": drafter if self.drafts else None,
             "additional_config": {"weight_nz_mode": self.nz_mode},
         }
 

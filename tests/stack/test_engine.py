@@ -121,7 +121,7 @@ def test_the_default_list_has_the_graphs_of_a_default_server(drafts, tmp_path):
 
 def test_the_log_describes_the_model(compared, table):
     [rank] = compared("mla w8a8")[1].ranks
-    fused, all_bytes, layers = 4 * 128 * 128, 244_736, 11
+    fused, all_bytes, layers = 4 * 128 * 128, 292_864, 11  # added up by hand from the config
 
     assert rank.log[0] == (
         f"INFO ascmm runs {1 - 1 / layers:.0%} of this model's matmul calls and {1 - fused / all_bytes:.0%} of its "
