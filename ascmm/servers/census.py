@@ -50,7 +50,7 @@ class Census:
         layer = self.layers.setdefault(tuple(each.data_ptr() for each in weights), Layer(kind))
         layer.weight_bytes = sum(each.nbytes for each in weights)
         layer.problem = None if isinstance(call, str) else call.problem()
-        layer.outcome = next(iter(outcomes() - before))
+        layer.outcome = next(iter(outcomes() - before), layer.outcome)
         if weights and is_capturing(weights[0].device):
             layer.in_graphs[layer.problem] = layer.outcome
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ascmm.dispatch.counting import count_fallback
 from ascmm.dispatch.first_use import this_thread
@@ -124,8 +125,8 @@ def _weights_reader(op: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Iter
 
     def weights_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Iterator[Tensor]:
         for name, value in (*zip(names, arguments, strict=False), *options.items()):
-            if value is not None and WEIGHT_ARGUMENT.fullmatch(name):
-                yield from value if isinstance(value, list) else [value]
+            if WEIGHT_ARGUMENT.fullmatch(name):  # a flag may have such a name too
+                yield from (each for each in tree_leaves(value) if isinstance(each, Tensor))
 
     return weights_of
 

@@ -27,8 +27,7 @@ SCENARIOS = {
     "moe w8a8 eager filled later": Scenario(MOE, W8A8, options=EAGER | FILLED_LATER),
     "mla bf16 eager": Scenario(MLA, options=EAGER),
     "mla w8a8": Scenario(MLA, W8A8, prefill_sizes=(len(PROMPT),)),
-    # With every token of the vocabulary in its prompt, a request always has a draft.
-    "mla bf16 speculative": Scenario(MLA | {"vocab_size": len(PROMPT)}, drafts=2),
+    "mla bf16 speculative": Scenario(MLA | {"num_nextn_predict_layers": 1}, drafts=2),
 }
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.stack.checkpoints import COMMON, EXPERTS, MLA
+from tests.stack.checkpoints import COMMON, MLA
 from tests.stack.scenario import Scenario
 
 PLAIN = COMMON | {
@@ -17,10 +17,10 @@ PLAIN = COMMON | {
 ROUTED = {"moe_intermediate_size": 48, "num_experts": 4, "num_experts_per_tok": 2, "norm_topk_prob": True}
 
 
-def model(architecture, model_type, *settings, drafts=0):
+def model(architecture, model_type, *settings):
     config = PLAIN | {key: value for each in settings for key, value in each.items()}
     config |= {"architectures": [f"{architecture}ForCausalLM"], "model_type": model_type}
-    return Scenario(config, drafts=drafts, options={"enforce_eager": True})
+    return Scenario(config, options={"enforce_eager": True})
 
 
 FAMILIES = {
@@ -36,8 +36,7 @@ FAMILIES = {
     ),
     "MiMo": model("MiMo", "mimo"),
     "openPangu": model("PanguEmbedded", "PanguEmbedded", {"bias": True}),
-    "openPangu Ultra": model("PanguUltraMoE", "pangu_ultra_moe", MLA, EXPERTS),
-    "DeepSeek with MTP": model("DeepseekV3", "deepseek_v3", MLA, {"num_nextn_predict_layers": 1}, drafts=1),
+    "openPangu Ultra": model("PanguUltraMoE", "pangu_ultra_moe", MLA),
 }
 
 

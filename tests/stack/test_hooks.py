@@ -17,7 +17,7 @@ from ascmm import Problem
 from ascmm.hardware import make_target
 from ascmm.search_spaces import default_config
 from ascmm.servers import calls, hooks
-from ascmm.servers.census import HOOK_US
+from ascmm.servers.census import HOOK_US, Census
 from ascmm.servers.vllm_worker import Plugin
 from tests.dispatch.samples import winner, write
 
@@ -129,6 +129,19 @@ def test_fused_ops_are_found_by_what_they_take():
     wanted = "grouped_matmul_swiglu_quant grouped_matmul_swiglu_quant_v2 mla_prolog_v2 mla_prolog_v3 mm_all_reduce_base"
     assert {f"npu::npu_{name}" for name in wanted.split()} <= set(hooks.fused_ops())
     assert "npu::npu_ffn_to_attention" not in hooks.fused_ops()
+
+
+def test_a_fused_op_of_a_later_release_is_counted_with_its_weights():
+    x, weight, census = random(4, 128), random(128, 64), Census(None)
+    with torch.library._scoped_library("_C_ascend", "FRAGMENT") as library:
+        library.define("later_gmm(Tensor x, Tensor[] weight, Tensor weight_scale, bool turn_weight) -> Tensor")
+        library.impl("later_gmm", lambda x, *_: x.clone(), hooks.NPU)
+        (hooked := hooks.Hooks(None, census)).install()
+        y = torch.ops._C_ascend.later_gmm(x, [weight, weight], x, True)
+        hooked.remove(*hooked.kinds)
+
+    [layer] = census.layers.values()
+    assert (layer.outcome, layer.weight_bytes) == ("fused in later_gmm", 2 * weight.nbytes) and y.cpu().equal(x.cpu())
 
 
 @pytest.mark.parametrize(("gain_us", "fallbacks"), [(500, {}), (1, {"fused with an fp32 bias": 1})])
