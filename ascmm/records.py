@@ -152,6 +152,8 @@ class Problem:
     @property
     def column_unit(self) -> int:
         """The multiple to which a block's width is held. Bytes are transposed in squares of 32."""
+        if self.layout == "kn_nz" and self.scheme.widens:
+            return BLOCK_BYTES * 8 // DTYPES[self.weight_dtype].bits  # a whole column group
         return self.depth_unit if self.layout in ("kn", "kn_nz") else FRACTAL_ROWS
 
     @property

@@ -56,8 +56,8 @@ class Scheme:
 
 
 def _floating(dtype: str, outputs: tuple[str, ...]) -> Scheme:
-    stacks = {"expert_layouts": STACK_LAYOUTS, "batch_layouts": STACK_LAYOUTS}
-    return Scheme(dtype, dtype, dtype, "fp32", outputs, dtype, (), LAYOUTS, **stacks, vendor=VendorOp((dtype,)))
+    single = Scheme(dtype, dtype, dtype, "fp32", outputs, bias=dtype, vendor=VendorOp((dtype,)))
+    return replace(single, expert_layouts=STACK_LAYOUTS, batch_layouts=STACK_LAYOUTS)
 
 
 def _fused(plain: Scheme, vendor: VendorOp | None) -> Scheme:

@@ -37,21 +37,26 @@ def hazards(problem: AnyProblem, target: Target, config: Config) -> Measurement:
     return _simulate(problem, target, config, SHIPPED_PROFILE, executes=True)
 
 
-def run(
+def run(*arguments: Any, **named: Any) -> np.ndarray:
+    """The first output of `run_all`."""
+    return next(iter(run_all(*arguments, **named).values()))
+
+
+def run_all(
     problem: AnyProblem,
     target: Target,
     config: Config,
     inputs: Mapping[str, np.ndarray | None],
-    arguments: Mapping[str, int] | None = None,
-) -> np.ndarray:
-    """The first output, for these inputs. `arguments` replace those of the launch by name."""
+    arguments: Mapping[str, float] | None = None,
+) -> Arrays:
+    """The outputs by name, for these inputs. `arguments` replace those of the launch by name."""
     launch = runtime.plan(problem, target, resolve(problem, target, config))
     launch = replace(launch, arguments={**launch.arguments, **(arguments or {})})
     arrays = {name: np.ascontiguousarray(array) for name, array in inputs.items() if array is not None}
     arrays |= _zeros(launch, problem)
     simulator.execute(make_call(launch, target, {name: Buffer(array) for name, array in arrays.items()}))
-    output = reference_for(problem).outputs[0]
-    return arrays[output.name].astype(NUMPY_DTYPES[output.dtype], copy=False)
+    outputs = reference_for(problem).outputs
+    return {spec.name: arrays[spec.name].astype(NUMPY_DTYPES[spec.dtype], copy=False) for spec in outputs}
 
 
 class Simulation:
@@ -119,14 +124,15 @@ class Simulation:
         if reference.prove(launch, compares):
             return
         outputs = self.outputs(reference, lambda *store: stores.append(store))
-        pointers = launch.pointers(*(spec.name for spec in reference.outputs))
-        reference.check_stores(launch, [tile for argument, tile in stores if argument in pointers])
+        for name, *_ in reference.outputs:
+            reference.check_stores(launch, name, [tile for argument, tile in stores if self._tensors[argument] == name])
         if compares and (mismatch := reference.mismatch(outputs, self.config)):
             raise Fault(self._call.program.location, mismatch)
 
     def _with_inputs(self, reference: Reference, written: Arrays) -> Call:
         inputs = {spec.name: reference.buffer(spec.name) for spec in reference.inputs}
-        return make_call(self._launch, self.target, inputs | {name: Buffer(each) for name, each in written.items()})
+        launch = replace(self._launch, arguments={**self._launch.arguments, **reference.arguments})
+        return make_call(launch, self.target, inputs | {name: Buffer(each) for name, each in written.items()})
 
     def _operand_bytes(self) -> dict[str, float] | None:
         if (touched := self._reference.touched_bytes()) is None:

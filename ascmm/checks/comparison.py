@@ -1,10 +1,11 @@
 """Compares every element of an output where it lies, with another output or with a reference made in pieces."""
 
 from collections.abc import Iterable, Iterator
-from math import sqrt
+from math import inf, sqrt
 
 import torch
 from torch import Tensor
+from torch.nn.functional import silu
 
 from ascmm.checks import POISON
 from ascmm.runtime.fallback import EXACT_DEPTH, PIECE_ELEMENTS, MatmulInputs
@@ -12,6 +13,7 @@ from ascmm.runtime.layouts import scale_as
 
 ROUNDINGS = 2  # of the output's type, in units of its last place: one for the result, one for a narrowed scale
 SUM_ERROR = 2**-22  # K additions in fp32 are off by less than this, times sqrt(K), times the size of their sum
+ACTIVATION_ERROR = 2**-11  # of SwiGLU on a device, whose exponential and division are not exact
 
 Piece = tuple[int, int, Tensor, Tensor | float]  # first row, first column, right values, and the error of their sums
 
@@ -28,7 +30,32 @@ def mismatch(found: Tensor, expected: Tensor, depth: int = 1) -> str | None:
     return matmul_mismatch(found, pieces)
 
 
-def matmul_mismatch(y: Tensor, pieces: Iterable[Piece]) -> str | None:
+def quantised_mismatch(y: Tensor, y_scale: Tensor, expected: Tensor, steps: float = 0.5) -> str | None:
+    """Why the outputs of `swiglu_quant` are not these fp32 activations of their first rows; None if they are.
+
+    A value may be so many `steps` from the right one. That takes 1 where `expected` has been quantised itself.
+    """
+    for top in range(0, len(expected), height := max(1, PIECE_ELEMENTS // max(1, expected.shape[1]))):
+        part, tiny = expected[top : top + height], torch.finfo(torch.float32).tiny
+        scales = part.abs().amax(1, keepdim=True) / 127
+        scale_piece = top, 0, scales, scales * ACTIVATION_ERROR + tiny
+        value_piece = top, 0, part / scales.clamp(min=tiny), steps + 2 * 127 * ACTIVATION_ERROR
+        if reason := matmul_mismatch(y_scale[:, None], [scale_piece], "y_scale") or matmul_mismatch(y, [value_piece]):
+            return reason
+    return None
+
+
+def reference_activations(inputs: MatmulInputs, limit: float = inf) -> Tensor:
+    """SwiGLU of the right product, in fp32, for the rows that some expert gets."""
+    rows = len(inputs.x) if inputs.counts is None else int(inputs.ends()[-1])
+    product = inputs.x.new_zeros(rows, inputs.n if inputs.packing else inputs.weight.shape[-2], dtype=torch.float32)
+    for top, left, values, _ in reference_pieces(inputs):
+        product[top : top + len(values), left : left + values.shape[1]] = values
+    gate, up = product.chunk(2, 1)
+    return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+def matmul_mismatch(y: Tensor, pieces: Iterable[Piece], name: str = "y") -> str | None:
     """Why `y` differs from these pieces; None if it does not. The rows of a batch are numbered through."""
     for top, left, expected, error in pieces:
         found = y.flatten(0, -2)[top : top + len(expected), left : left + expected.shape[1]]
@@ -37,8 +64,8 @@ def matmul_mismatch(y: Tensor, pieces: Iterable[Piece]) -> str | None:
             excess = (found.float() - expected).abs() - ROUNDINGS * kind.eps * (expected.abs() + kind.tiny)
             right = excess <= error
         else:
-            right = found == expected
-        if not right.all() and (reason := _describe(found.cpu(), expected.cpu(), right.cpu(), top, left)):
+            right = (found - expected).abs() <= error if expected.is_floating_point() else found == expected
+        if not right.all() and (reason := _describe(name, found.cpu(), expected.cpu(), right.cpu(), top, left)):
             return reason
     return None
 
@@ -72,12 +99,14 @@ def _reference(inputs: MatmulInputs, rows: slice) -> tuple[Tensor, Tensor | floa
     return sums, 0 if is_exact else 2 * SUM_ERROR * x.norm(dim=1, keepdim=True) * weight.norm(dim=1).max()
 
 
-def _describe(found: Tensor, expected: Tensor, right: Tensor, top: int, left: int) -> str | None:
+def _describe(name: str, found: Tensor, expected: Tensor, right: Tensor, top: int, left: int) -> str | None:
     """Names the first wrong element. An infinity or a NaN is right where the same is expected."""
-    wrong = ~(right | (found == expected.to(found.dtype)) | (found.isnan() & expected.isnan()))
+    wrong = ~right
+    if found.is_floating_point():
+        wrong &= (found != expected.to(found.dtype)) & ~(found.isnan() & expected.isnan())
     if not wrong.any():
         return None
     row, column = wrong.nonzero()[0].tolist()
     unwritten = (found[row, column].reshape(1).view(torch.uint8) == POISON).all()
     what = "was never written" if unwritten else f"is {found[row, column]:.6g}, not {expected[row, column]:.6g}"
-    return f"y[{top + row}, {left + column}] {what}; {wrong.sum()} of {wrong.numel()} values checked are wrong"
+    return f"{name}[{top + row}, {left + column}] {what}; {wrong.sum()} of {wrong.numel()} values checked are wrong"

@@ -5,22 +5,23 @@ Moving a tile's rows in x, y and the token scale, moving its columns in y, the w
 reordering K alike in x and the weight, turns a right tile into a right one and a wrong tile into a wrong one. So of the
 tiles with one pattern, the numbers of one speak for all. A tile that reads another's rows, pairs two parts of K that
 differ, or misses or repeats a part, has a pattern of its own. In a stack of products, a tile's place includes its
-product.
+product. With SwiGLU all this holds for the activations, and `quantised_rows` checks the step from those to the outputs.
 """
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import groupby
-from math import prod
+from math import inf, prod
 from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from ascmm.checks import POISON
-from ascmm.checks.operands import Operands
+from ascmm.checks import POISON, quantised_rows
+from ascmm.checks.operands import Operands, pieces
 from ascmm.checks.reference import Arrays, Reference, Traced
+from ascmm.dtypes import DTYPES
 from ascmm.experts import Counts, edge_counts, skewed_counts
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import MTE2
@@ -41,17 +42,20 @@ STORE_COPIES = 10  # following a store costs as much as following so many loads
 class MatmulReference(Reference):
     problem: Problem
 
-    def __init__(self, problem: Problem, counts: Counts = ()) -> None:
+    def __init__(self, problem: Problem, counts: Counts = (), limit: float = inf) -> None:
         """`counts` replace the routing with which a grouped matmul is timed."""
         super().__init__(problem)
-        self._operands = Operands(problem, counts)
+        self._operands = Operands(problem, counts, limit)
+        self.arguments = {"limit": limit} if limit < inf else {}
 
     def others(self) -> list[Reference]:
-        m, groups = self.problem.m, self.problem.groups
+        """With SwiGLU they have a limit, of about the size of a typical gate of the test inputs."""
+        m, groups, is_fused = self.problem.m, self.problem.groups, self.problem.scheme.is_fused
+        limit = 2.0 ** (DTYPES[self.problem.weight_dtype].bits - 6) if is_fused else inf
         if groups == 1:
-            return []
+            return [MatmulReference(self.problem, limit=limit)] if is_fused else []
         unpadded = [skewed_counts(m, groups)] if self.problem.live_rows < m else []  # a server may fill every row
-        return [MatmulReference(self.problem, counts) for counts in (*unpadded, *edge_counts(m, groups))]
+        return [MatmulReference(self.problem, counts, limit) for counts in (*unpadded, *edge_counts(m, groups))]
 
     def array(self, name: str) -> np.ndarray:
         return self._operands.array(name)
@@ -68,31 +72,52 @@ class MatmulReference(Reference):
         return {name: specs[name].size_bytes * shares[name] for name in shares if name in specs}
 
     def mismatch(self, outputs: Arrays, config: Config) -> str | None:
-        return self._operands.whole_mismatch(outputs["y"].reshape(-1, self.problem.n))
+        if not self.problem.scheme.is_fused:
+            return self._operands.whole_mismatch(outputs["y"].reshape(-1, self.problem.n))
+        for rows in pieces(sum(self._operands.sizes)):
+            parts = [self._operands.expected(rows, columns) for columns in pieces(self.problem.out_columns)]
+            if reason := quantised_rows.mismatch(outputs, rows, np.hstack(parts)):
+                return reason
+        return None
 
     def prove(self, launch: Traced, compares: bool) -> bool:
         counts = launch.counts
-        if self.problem.least_traffic_bytes <= WHOLE_RUN_BYTES and counts.total() <= WHOLE_RUN_INSTRUCTIONS:
+        is_small = self.problem.least_traffic_bytes <= WHOLE_RUN_BYTES and counts.total() <= WHOLE_RUN_INSTRUCTIONS
+        if is_small and not self.problem.scheme.is_fused:  # a few rows would say little about how a maximum is found
             return False
         copies = sum(counts[w] * (1 if w.pipe == MTE2 else STORE_COPIES) for w in counts if isinstance(w, Transfer))
         try:
             if copies > MOST_COPIES_FOLLOWED:
                 raise Inconclusive("it has too many copies to follow")
-            scan = HazardScan(launch.call, launch.pointers(*launch.written.keys() - {"y"}))
-            if scan.stored_through - launch.pointers(*launch.written):
-                raise Inconclusive("it writes to an input")
-            self.check_stores(launch, tiles := scan.tiles(launch.pointers("y")))
-            if compares:
-                Prover(self._operands, launch, scan).prove(tiles, MOST_INSTRUCTIONS_RUN)
+            self._prove(launch, compares)
         except Inconclusive:
             if counts.total() > MOST_INSTRUCTIONS_RUN:
                 raise
             return False
         return True
 
-    def check_stores(self, launch: Traced, tiles: Sequence[Tile] | np.ndarray) -> None:
+    def _prove(self, launch: Traced, compares: bool) -> None:
+        result, outputs = self._operands.result_name, [spec.name for spec in self.outputs]
+        if result not in launch.written:
+            raise Inconclusive(f"it has no workspace called {result}")
+        rings, staged = launch.written.keys() - {result, *outputs}, {result} - {*outputs}
+        scan = HazardScan(launch.call, launch.pointers(*rings), launch.pointers(*staged))
+        if scan.stored_through - launch.pointers(*launch.written):
+            raise Inconclusive("it writes to an input")
+        tiles = {name: scan.tiles(launch.pointers(name)) for name in (result, *outputs)}
+        for name, stored in tiles.items():
+            self.check_stores(launch, name, stored)
+        if compares:
+            formulas = derive(scan)
+            later = [each for each in formulas if launch.tensors[each.accesses[-1].argument] != result]
+            if later:
+                quantised_rows.prove(launch, {each: formulas.pop(each) for each in later})
+            Prover(self._operands, launch, scan).prove(formulas, tiles[result], MOST_INSTRUCTIONS_RUN)
+
+    def check_stores(self, launch: Traced, name: str, tiles: Sequence[Tile] | np.ndarray) -> None:
         location, rows = launch.call.program.location, sum(self._operands.sizes)
-        check_coverage(location, tiles, rows, self.problem.n, accumulates=launch.accumulates)
+        shape = (1, rows) if name == "y_scale" else (rows, self.problem.out_columns)
+        check_coverage(location, tiles, *shape, accumulates=launch.accumulates, name=name)
 
 
 class Storage(NamedTuple):
@@ -127,18 +152,19 @@ class Panel(NamedTuple):
 class Prover:
     def __init__(self, operands: Operands, launch: Traced, scan: HazardScan) -> None:
         self._operands, self._problem, self._scan, self._runner = operands, operands.problem, scan, Runner(launch.call)
-        self._y = launch.written["y"].reshape(-1, operands.problem.n)
+        self._width = operands.problem.out_columns
+        self._y = launch.written[operands.result_name].reshape(-1, self._width)
         self._blank, storages = POISON * (not launch.accumulates), _storages(operands, self._y.itemsize)
         self._storages = {argument: storages[name] for argument, name in launch.tensors.items() if name in storages}
         self._tops, self._pattern = np.array([each.top for each in operands.products]), cache(self._pattern_of)
         if any(launch.tensors[argument] != "counts" for argument in scan.outline.peeked):
             raise Inconclusive("its scalar unit reads operands")
 
-    def prove(self, stored: np.ndarray, most_instructions: int) -> None:
+    def prove(self, formulas: Mapping[Formula, np.ndarray], stored: np.ndarray, most_instructions: int) -> None:
         """Run one tile of each pattern. `stored` covers y evenly. Raises `Fault`, or `Inconclusive`."""
-        stores_each = (stored[:, 1] * stored[:, 2]).sum() // (sum(self._operands.sizes) * self._problem.n)
+        stores_each = (stored[:, 1] * stored[:, 2]).sum() // (sum(self._operands.sizes) * self._width)
         tiles, patterns = defaultdict[Tile, list[Part]](list), dict[Hashable, Tile]()
-        for formula, table in derive(self._scan).items():
+        for formula, table in formulas.items():
             for part in self._parts(formula, table, stores_each > 1):
                 tiles[formula.tile(part.addresses)].append(part)
         for tile, parts in sorted(tiles.items(), key=lambda item: self._strip(item[0])):
@@ -152,19 +178,20 @@ class Prover:
 
     def _strip(self, tile: Tile) -> tuple[int, ...]:
         """Tiles that differ only in the last of these share their columns of the weight, and so their reference."""
-        top, left = divmod(tile.offset, self._problem.n)
+        top, left = divmod(tile.offset, self._width)
         return self._operands.product_at(top).number, left, tile.columns, top
 
     def _parts(self, formula: Formula, table: np.ndarray, adds: bool) -> Iterator[Part]:
         """The first store with each set of offsets; where they add up to tiles, all of them."""
         offsets, rows, _, _ = formula.tile(list(table.T))
-        top, left = np.divmod(offsets, self._problem.n)
+        top, left = np.divmod(offsets, self._width)
         index = self._tops.searchsorted(top, "right") - 1
         if (index != self._tops.searchsorted(top + rows - 1, "right") - 1).any():
             raise Inconclusive("a tile spans two products")
         number, origins = np.array([each.number for each in self._operands.products])[index], {}
         for argument in {access.argument for access in formula.accesses}:
-            each = self._storages[argument]
+            if not (each := self._storages.get(argument)):
+                raise Inconclusive("a tile is made from an output")
             if (left % each.column_group).any() or (left * each.column_bytes % 1).any():
                 raise Inconclusive("a tile starts within a column group, or a byte")
             origins[argument] = top * each.row_bytes + left * each.column_bytes + number * each.product_bytes
@@ -189,7 +216,7 @@ class Prover:
         self._y[self._place(tile)], missing = self._blank, list(parts)
 
         def stored(argument: int, each: Tile) -> None:
-            if each == tile and argument not in self._scan.workspaces and missing.pop() and not missing:
+            if each == tile and argument in self._storages and missing.pop() and not missing:
                 mismatch, location = self._mismatch(tile), self._scan.call.program.location
                 raise Fault(location, mismatch) if mismatch else Inconclusive("a formula misses a step")
 
@@ -197,7 +224,7 @@ class Prover:
         raise Inconclusive("a real run stores other tiles")
 
     def _place(self, tile: Tile) -> tuple[slice, slice]:
-        top, left = divmod(tile.offset, self._problem.n)
+        top, left = divmod(tile.offset, self._width)
         return slice(top, top + tile.rows), slice(left, left + tile.columns)
 
     def _mismatch(self, *tiles: Tile) -> str | None:
@@ -225,7 +252,8 @@ class Prover:
         if (end := across + transfer.row_bytes) > storage.pitch_bytes:
             return None
         if (group := storage.column_group) > 1:
-            return None if (across | end) % BLOCK_BYTES else Panel(down, across // group, end // group)
+            k_start, k_end = (edge * storage.byte_values // group for edge in (across, end))
+            return None if (across | end) % BLOCK_BYTES else Panel(down, k_start, k_end)
         if storage.k_bytes:
             return Panel(across, down * storage.k_bytes, (down + transfer.rows) * storage.k_bytes)
         return Panel(down, across * storage.byte_values, end * storage.byte_values)
@@ -234,14 +262,14 @@ class Prover:
 def _storages(operands: Operands, out_size: int) -> dict[str, Storage]:
     problem, shape = operands.problem, operands.specs["weight"].shape
     size, in_groups = problem.element_bytes, problem.layout in ("nz", "kn_nz")
-    k_bytes, group = problem.k * size, BLOCK_BYTES // size
-    pitch_bytes = prod(shape[-1 - in_groups :]) * size
     byte_values = operands.weights_per_element
+    k_bytes, group = problem.k * size, BLOCK_BYTES * byte_values // size
+    pitch_bytes = prod(shape[-1 - in_groups :]) * size
     weights = {
         "nk": Storage(column_bytes=pitch_bytes, byte_values=byte_values),
         "kn": Storage(column_bytes=size / byte_values, k_bytes=size),
         "nz": Storage(column_bytes=BLOCK_BYTES, k_bytes=BLOCK_BYTES),
-        "kn_nz": Storage(column_bytes=pitch_bytes // group, column_group=group),
+        "kn_nz": Storage(column_bytes=pitch_bytes // group, column_group=group, byte_values=byte_values),
     }
     x = {
         "mk": Storage(row_bytes=k_bytes, pitch_bytes=k_bytes),
@@ -256,7 +284,7 @@ def _storages(operands: Operands, out_size: int) -> dict[str, Storage]:
         "scale": Storage(column_bytes=scale_bytes, product_bytes=problem.n * scale_bytes),
         "token_scale": Storage(row_bytes=DTYPE_BYTES["fp32"]),
         "counts": Storage(),
-        "y": Storage(row_bytes=problem.n * out_size, column_bytes=out_size),
+        operands.result_name: Storage(row_bytes=problem.out_columns * out_size, column_bytes=out_size),
     }
 
 

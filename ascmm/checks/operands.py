@@ -4,6 +4,7 @@ from bisect import bisect
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import accumulate, groupby, product
+from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
 PERIOD = 262_139  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
 PIECE = 512  # of an axis at a time, which keeps the reference's memory small
 SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a packed scale
+ACTIVATION_ERROR = 2**-14  # of SwiGLU in fp32, whose exponential magnifies the roundings of a large gate
 
 
 class Product(NamedTuple):
@@ -37,6 +39,7 @@ class Operands:
 
     problem: Problem
     counts: Counts = ()  # of a grouped matmul; by default the routing that is timed
+    limit: float = inf  # of SwiGLU
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
@@ -73,11 +76,16 @@ class Operands:
     def buffer(self, name: str) -> Buffer:
         return RepeatingBuffer(self.period(name), self.specs[name].size_bytes)
 
+    @property
+    def result_name(self) -> str:
+        """The tensor that a kernel's tiles go to. SwiGLU's are fp32 activations, which a later step quantises."""
+        return "activations" if self.problem.scheme.is_fused else "y"
+
     def mismatch(self, y: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> str | None:
-        """Why `y`, the output at these rows and columns, is wrong; None if it is right."""
+        """Why `y`, the result at these rows and columns, is wrong; None if it is right."""
         expected = self.expected(rows, columns)
         wrong = self.wrong(y, expected)
-        return describe_wrong("y", y, expected, wrong, rows, columns) if wrong.any() else None
+        return describe_wrong(self.result_name, y, expected, wrong, rows, columns) if wrong.any() else None
 
     def whole_mismatch(self, y: np.ndarray) -> str | None:
         """As `mismatch`, for all rows that belong to a product, a part at a time."""
@@ -85,7 +93,14 @@ class Operands:
         return next(filter(None, (self.mismatch(y[np.ix_(*part)], *part) for part in parts)), None)
 
     def expected(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The output at these ascending rows and these columns, in double precision."""
+        """The result at these ascending rows and these columns, in double precision."""
+        if not self.problem.scheme.is_fused:
+            return self._product(rows, columns)
+        gate, up = np.hsplit(self._product(rows, np.r_[columns, columns + self.problem.out_columns]), 2)
+        gate, up = np.minimum(gate, self.limit), np.clip(up, -self.limit, self.limit)
+        return gate * np.exp(-np.logaddexp(0, -gate)) * up
+
+    def _product(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         parts = []
         for (number, _, _), members in groupby(rows.tolist(), self.product_at):
             own = np.array(list(members))
@@ -103,6 +118,8 @@ class Operands:
         problem = self.problem
         if problem.scheme.is_exact and not problem.scaled:
             return np.zeros_like(expected)
+        if problem.scheme.is_fused:
+            return np.abs(expected) * ACTIVATION_ERROR + 2**-60
         rounding = float(ml_dtypes.finfo(NUMPY_DTYPES[problem.out_dtype]).eps)
         if problem.scaled:
             return np.abs(expected) * (rounding + SCALE_ERROR * (problem.scale_dtype == "uint64")) + 2**-24
@@ -120,7 +137,7 @@ class Operands:
         layout, shape = self.problem.layout, self.specs["weight"].shape
         lines, along = (depth, columns) if layout in ("kn", "kn_nz") else (columns, depth)
         if layout in ("nz", "kn_nz"):
-            groups, height, group = shape[-3:]
+            (groups, height), group = shape[-3:-1], shape[-1] * self.weights_per_element
             starts, offsets = (
                 (number * groups * height + lines) * group,
                 along // group * height * group + along % group,

@@ -33,6 +33,8 @@ class Traced(NamedTuple):
 class Reference:
     """Works from the operation's own `reference`. A subclass can check large problems with less work."""
 
+    arguments: Mapping[str, float] = {}  # that replace those of the launch
+
     def __init__(self, problem: AnyProblem) -> None:
         self.problem, self._operation = problem, operation_of(problem)
         self.inputs = [spec for spec in self._operation.tensors(problem) if not spec.is_written]
@@ -40,7 +42,7 @@ class Reference:
         self._expected = lru_cache(maxsize=1)(self._compute)
 
     def others(self) -> list["Reference"]:
-        """The same inputs with other values in the `index` tensors. They are checked too, but not timed."""
+        """The same inputs with other `index` tensors or `arguments`. They are checked too, but not timed."""
         return []
 
     def touched_bytes(self) -> dict[str, float] | None:
@@ -76,8 +78,8 @@ class Reference:
         """Check a launch without running all of it. False asks for a whole run. `Inconclusive` gives up."""
         return False
 
-    def check_stores(self, launch: Traced, tiles: Sequence[Tile]) -> None:
-        """Raise `Fault` if it cannot be right that a launch stores these tiles to its outputs."""
+    def check_stores(self, launch: Traced, name: str, tiles: Sequence[Tile]) -> None:
+        """Raise `Fault` if it cannot be right that a launch stores these tiles to this output."""
 
     @cached_property
     def _given(self) -> Arrays:

@@ -75,7 +75,7 @@ class CompileOptions:
 
 
 class Tiling(NamedTuple):
-    """A kernel's integer arguments. One that it does not take keeps its default, which the compiler folds away."""
+    """A kernel's numeric arguments. One that it does not take keeps its default, which the compiler folds away."""
 
     m: int
     n: int
@@ -107,6 +107,10 @@ class Tiling(NamedTuple):
     sum_piece: int = 0
     weight_stages: int = 0
     weight_piece: int = 0
+    # Of SwiGLU.
+    gate_n: int = 0  # the width of the gate's tiles
+    up_lead: int = 0  # a tile of the up columns starts so many columns early
+    limit: float = 0
 
 
 class GlobalTensors(NamedTuple):
@@ -121,6 +125,8 @@ class GlobalTensors(NamedTuple):
     token_scale: GlobalTensor = None
     sum_ring: GlobalTensor = None
     weight_ring: GlobalTensor = None
+    activations: GlobalTensor = None
+    y_scale: GlobalTensor = None
 
 
 def global_tensors(*pointers: asc.GlobalAddress) -> GlobalTensors:

@@ -41,6 +41,12 @@ def write_to_ring(
     SUM_RING.set_full()
 
 
+def ring_stage(tiling: Tiling, gm: GlobalTensors, turn: int) -> GlobalTensor:
+    """Where a vector core finds the block's tile number `turn`."""
+    length = tiling.tile_m * sum_pitch(tiling.tile_n)
+    return rings.stage_of(gm.sum_ring, rings.vector_block(), turn, tiling.sum_stages, length)
+
+
 def for_each_buffer(action: Callable[[BufferFlags, int], None]) -> None:
     for buffer in range(SUM_BUFFERS):
         action(UB_SUMS, buffer)
@@ -52,8 +58,7 @@ def dequantise(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, turn: int, opt
     """A vector core's half of the block's tile number `turn`."""
     top, height = rings.own_half(tile.rows)
     pitch, pieces = sum_pitch(tiling.tile_n), ceil_div(height, tiling.sum_piece)
-    stage = rings.stage_of(gm.sum_ring, rings.vector_block(), turn, tiling.sum_stages, tiling.tile_m * pitch)
-    first_buffer = turn * pieces % SUM_BUFFERS
+    stage, first_buffer = ring_stage(tiling, gm, turn), turn * pieces % SUM_BUFFERS
     SUM_RING.wait_full()
     for index in range(pieces):
         row, buffer = top + index * tiling.sum_piece, (first_buffer + index) % SUM_BUFFERS
@@ -71,8 +76,8 @@ def dequantise(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, turn: int, opt
         UB_RESULTS.set_full(buffer)
 
         UB_RESULTS.wait_full(buffer)
-        sizes = asc.DataCopyExtParams(piece.rows, 2 * piece.columns, 0, 2 * (tiling.n - piece.columns), 0)
-        asc.data_copy_pad(gm.y[options.scheduler.y_offset(tiling, piece)], in_ub(asc.float16, ub.results), sizes)
+        y, results = gm.y[options.scheduler.y_offset(tiling, piece)], in_ub(asc.float16, ub.results)
+        rings.store_rows(y, tiling.n, results, padded(piece.columns), piece.rows, piece.columns)
         UB_RESULTS.set_empty(buffer)
     SUM_RING.set_empty()
 

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
+from math import inf
 
 import asc
 from asc import ConstExpr, GlobalAddress
 from asc.runtime.config import KernelType
 
 from ascmm.hardware import Target
-from ascmm.kernels import dequantising, direct, pipeline, rings, widening
+from ascmm.kernels import dequantising, direct, pipeline, rings, swiglu, widening
 from ascmm.kernels.arguments import CompileOptions, GlobalTensors, Tiling, global_tensors
 from ascmm.kernels.buffers import BufferFlags
 from ascmm.kernels.rings import SUM_RING
@@ -17,11 +18,11 @@ from ascmm.operations import TensorSpec
 from ascmm.records import Config, Problem
 from ascmm.runtime import Launch
 from ascmm.runtime.frontend import inlined
-from ascmm.search_spaces.mixed import as_stored, sum_pitch, weight_pitch
+from ascmm.search_spaces.mixed import as_stored, gate_width, sum_pitch, up_lead, weight_pitch
 
 
 def plan(problem: Problem, target: Target, config: Config) -> Launch:
-    """A caller may replace the arguments `cumulative` and, where vector cores scale the sums, `scale_type`."""
+    """A caller may replace the arguments `cumulative`, `limit` and, where vector cores scale the sums, `scale_type`."""
     options, workspaces = direct.compile_options(problem, config), []
     rows, columns, depth, blocks = (config[name] for name in ("tile_m", "tile_n", "tile_k", "blocks"))
     if problem.scaled_by_vectors:
@@ -33,9 +34,14 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
         lines, length = as_stored(columns, depth, problem.layout)
         shape = blocks, config["weight_stages"], lines, weight_pitch(length)
         workspaces.append(TensorSpec("weight_ring", shape, "int8", "workspace"))
-    arguments = {"scale_type": 0, "weight_stages": 0, "weight_piece": 0}
+    if problem.scheme.is_fused:
+        scheduler = swiglu.GroupPairScheduler() if problem.groups > 1 else swiglu.PairScheduler()
+        options = replace(options, scheduler=scheduler)
+        workspaces.append(TensorSpec("activations", (problem.m, problem.out_columns), "fp32", "workspace"))
+    arguments = {"scale_type": 0, "limit": inf, "weight_stages": 0, "weight_piece": 0}
+    arguments |= {"gate_n": gate_width(problem, columns), "up_lead": up_lead(problem)}
     arguments |= direct.launch_arguments(problem, config, options)
-    more = direct.pointers(token_scale="fp32", sum_ring="int32", weight_ring="int8")
+    more = direct.pointers(token_scale="fp32", sum_ring="int32", weight_ring="int8", activations="fp32", y_scale="fp32")
     if options.dequantises:
         more |= direct.pointers(scale="int8")  # as bytes, since its type is known only at run time
     return Launch(ascmm_mixed, blocks, arguments | more, workspaces=tuple(workspaces))
@@ -45,19 +51,22 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
 def ascmm_mixed(
     x_pointer: GlobalAddress, weight_pointer: GlobalAddress, y_pointer: GlobalAddress, bias_pointer: GlobalAddress,
     scale_pointer: GlobalAddress, counts_pointer: GlobalAddress, token_scale_pointer: GlobalAddress,
-    sum_ring_pointer: GlobalAddress, weight_ring_pointer: GlobalAddress, m: int, n: int, k: int,
+    sum_ring_pointer: GlobalAddress, weight_ring_pointer: GlobalAddress, activations_pointer: GlobalAddress,
+    y_scale_pointer: GlobalAddress, m: int, n: int, k: int,
     tile_m: int, tile_n: int, tile_k: int, base_k: int, l1_stages: int, l0_stages: int, l0c_stages: int,
     swizzle: int, stagger: int, keep_x: int, groups: int, cumulative: int, scale_type: int,
-    sum_stages: int, sum_piece: int, weight_stages: int, weight_piece: int, options: ConstExpr,
+    sum_stages: int, sum_piece: int, weight_stages: int, weight_piece: int,
+    gate_n: int, up_lead: int, limit: float, options: ConstExpr,
 ) -> None:  # fmt: skip
     tiling = Tiling(
         m, n, k, tile_m, tile_n, tile_k, base_k, l1_stages, l0_stages, l0c_stages, swizzle, stagger,
         keep_x=keep_x, groups=groups, cumulative=cumulative, scale_type=scale_type,
         sum_stages=sum_stages, sum_piece=sum_piece, weight_stages=weight_stages, weight_piece=weight_piece,
+        gate_n=gate_n, up_lead=up_lead, limit=limit,
     )  # fmt: skip
     gm = global_tensors(
         x_pointer, weight_pointer, y_pointer, bias_pointer, scale_pointer, counts_pointer, token_scale_pointer,
-        sum_ring_pointer, weight_ring_pointer,
+        sum_ring_pointer, weight_ring_pointer, activations_pointer, y_scale_pointer,
     )  # fmt: skip
     if asc.ascend_is_aic():
         run_cube_core(tiling, gm, options)
@@ -89,10 +98,12 @@ def run_vector_core(tiling: Tiling, gm: GlobalTensors, options: CompileOptions) 
             SUM_RING.set_empty()
 
     each = partial(serve_tile, tiling, gm, options=options)
-    tiles = options.scheduler.run(tiling, gm, rings.vector_block(), prefetch, each)
+    tiles, rows = options.scheduler.run(tiling, gm, rings.vector_block(), prefetch, each)
 
     if options.scheme.widens:
         widening.wait_for_ring(tiling, tiles)
+    if options.scheme.is_fused:
+        swiglu.quantise(tiling, gm, rows)
     if options.dequantises:
         dequantising.for_each_buffer(BufferFlags.wait_empty)
     if options.scheme.widens:
@@ -112,6 +123,9 @@ def serve_tile(
     if options.scheme.widens:  # noqa: SIM102 (decided at compile time, and the next at run time)
         if has_next:
             widening.widen(tiling, gm, next_tile, turn + 1, options)
-    if options.dequantises:
+    if options.scheme.is_fused:
+        if turn % 2 == 1:
+            swiglu.activate(tiling, gm, tile, turn, options)
+    elif options.dequantises:
         dequantising.dequantise(tiling, gm, tile, turn, options)
     return l1_stage, l0_stage

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import asc
 from asc import GlobalTensor, LocalTensor, PipeID, TPosition
 
-from ascmm.hardware import SUB_BLOCKS
+from ascmm.hardware import BLOCK_BYTES, SUB_BLOCKS
 from ascmm.kernels.arguments import ceil_div, least
 from ascmm.search_spaces.mixed import UB_BYTES
 
 CUBE_AND_VECTORS = 2  # the mode of a cross-core flag: it comes from the cube core, or from both vector cores
+ALL_ALIKE = 0  # in this mode it comes from all launched cores of one kind
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,14 @@ class RingFlags:
 
 SUM_RING = RingFlags(0, 1, PipeID.PIPE_FIX)  # tiles of int32 sums, from the cube core
 WEIGHT_RING = RingFlags(2, 3, PipeID.PIPE_MTE3)  # panels of int8 weights, from the vector cores
+BARRIER_FLAG = 4
+
+
+def wait_for_all_vector_cores() -> None:
+    """Until those of every block have come here, and all that they stored is in global memory."""
+    asc.pipe_barrier(PipeID.PIPE_ALL)
+    asc.cross_core_set_flag(BARRIER_FLAG, ALL_ALIKE, PipeID.PIPE_MTE3)
+    asc.cross_core_wait_flag(BARRIER_FLAG, ALL_ALIKE, PipeID.PIPE_S)
 
 
 def stage_of(ring: GlobalTensor, block: int, turn: int, stages: int, length: int) -> GlobalTensor:
@@ -63,7 +72,18 @@ def in_ub(dtype: asc.DataType, address: int) -> LocalTensor:
     return LocalTensor(dtype, TPosition.VECCALC, address, (UB_BYTES - address) // dtype.sizeof())
 
 
-def load_rows(target: LocalTensor, source: GlobalTensor, rows: int, row_bytes: int, gap_bytes: int = 0) -> None:
+def load_rows(
+    target: LocalTensor, source: GlobalTensor, rows: int, row_bytes: int, gap_bytes: int = 0, target_gap_blocks: int = 0
+) -> None:
     """Copy rows of any length to UB, where each starts on a data block."""
-    sizes = asc.DataCopyExtParams(rows, row_bytes, gap_bytes, 0, 0)
+    sizes = asc.DataCopyExtParams(rows, row_bytes, gap_bytes, target_gap_blocks, 0)
     asc.data_copy_pad(target, source, sizes, asc.DataCopyPadExtParams(source.dtype, False, 0, 0, 0))
+
+
+def store_rows(
+    target: GlobalTensor, target_pitch: int, source: LocalTensor, source_pitch: int, rows: int, columns: int
+) -> None:
+    """Copy a matrix from UB, where each row starts on a data block. Sizes are in elements."""
+    size = source.dtype.sizeof()
+    gaps = (source_pitch - columns) * size // BLOCK_BYTES, (target_pitch - columns) * size
+    asc.data_copy_pad(target, source, asc.DataCopyExtParams(rows, columns * size, *gaps, 0))

@@ -66,8 +66,10 @@ class BlockScheduler:
     """For one product, of contiguous operands. An operand is stored in lines, which lie a pitch apart."""
 
     @inlined
-    def run(self, tiling: Tiling, gm: GlobalTensors, core: int, prefetch: Prefetch | None, run_tile: RunTile) -> int:
-        """Go through a core's tiles, and return their number.
+    def run(
+        self, tiling: Tiling, gm: GlobalTensors, core: int, prefetch: Prefetch | None, run_tile: RunTile
+    ) -> tuple[int, int]:
+        """Go through a core's tiles. Return their number, and the rows of x that all cores' tiles cover.
 
         It calls `prefetch(tile)` for the first, and `run_tile(turn, tile, next_tile, has_next, l1_stage, l0_stage)` for
         each. That returns the two stages for its next call. `turn` counts the core's earlier tiles.
@@ -80,7 +82,7 @@ class BlockScheduler:
         for unit in range(core, units, cores):
             tile, next_tile = self.tile(tiling, unit, core), self.tile(tiling, least(unit + cores, units - 1), core)
             l1_stage, l0_stage = run_tile(unit // cores, tile, next_tile, unit + cores < units, l1_stage, l0_stage)
-        return ceil_div(units - core, cores)
+        return ceil_div(units - core, cores), tiling.m
 
     def tile(self, tiling: Tiling, unit: int, core: int) -> WorkTile:
         return locate(tiling, tiling.m, unit, core)
@@ -112,7 +114,9 @@ class GroupScheduler(BlockScheduler):
     """For groups of x's rows, each with its own weight. Every core reads all counts, and finds its own tiles."""
 
     @inlined
-    def run(self, tiling: Tiling, gm: GlobalTensors, core: int, prefetch: Prefetch | None, run_tile: RunTile) -> int:
+    def run(
+        self, tiling: Tiling, gm: GlobalTensors, core: int, prefetch: Prefetch | None, run_tile: RunTile
+    ) -> tuple[int, int]:
         """With `prefetch`, a tile is held back until the next one is found. Without it, no tile has a next one."""
         cores = asc.get_block_num()
         l1_stage, l0_stage, top, found, first_unit = variables(0, 0, 0, 0, core)
@@ -137,7 +141,7 @@ class GroupScheduler(BlockScheduler):
             if found > 0:
                 last = locate_in_group(tiling, held_group, held_top, held_rows, held_unit, core)
                 run_tile(found - 1, last, last, False, l1_stage, l0_stage)
-        return found
+        return found, top
 
     def weight_offset(self, tiling: Tiling, tile: WorkTile, line: int, options: CompileOptions) -> int:
         whole_groups = ceil_div(tiling.n, options.c0) * options.c0

@@ -1,7 +1,8 @@
 """Widens int4 weights to int8, since the cube multiplies no mixed types.
 
 Each vector core takes half of a panel's lines, a piece of `weight_piece` lines at a time, and puts them into a ring.
-A line is a row of the weight as it is stored: along K for `nk`, and along N for `kn`.
+A line is a row of the weight as it is stored: along K for `nk`, and along N for `kn`. In `kn_nz` it is a row of
+a column group, so there a panel is widened as strips of one column group each. In the others it is a single strip.
 """
 
 from collections.abc import Callable
@@ -9,13 +10,23 @@ from collections.abc import Callable
 import asc
 from asc import GlobalTensor, HardEvent, LocalTensor, PipeID
 
+from ascmm.hardware import BLOCK_BYTES
 from ascmm.kernels import cube, rings
-from ascmm.kernels.arguments import CompileOptions, GlobalTensors, Tiling, ceil_div, least, padded
+from ascmm.kernels.arguments import CompileOptions, GlobalTensors, Tiling, ceil_div, least, padded, wide
 from ascmm.kernels.buffers import BufferFlags
 from ascmm.kernels.rings import WEIGHT_RING, in_ub
 from ascmm.kernels.schedulers import WorkTile, find_chunk
 from ascmm.runtime.frontend import inlined
-from ascmm.search_spaces.mixed import SUM_BUFFERS, WEIGHT_BUFFERS, as_stored, sum_buffer, weight_buffer, weight_pitch
+from ascmm.search_spaces.mixed import (
+    INT4_GROUP,
+    SUM_BUFFERS,
+    WEIGHT_BUFFERS,
+    as_stored,
+    strip_width,
+    sum_bytes,
+    weight_buffer,
+    weight_pitch,
+)
 
 CAST_FROM_INT4 = "AscendC::Cast($0, $1.ReinterpretCast<AscendC::int4b_t>(), AscendC::RoundMode::CAST_NONE, $2)"
 
@@ -30,10 +41,12 @@ def read_from_ring(
 ) -> None:  # fmt: skip
     """The cube core's part, as a pipeline's `copy_weight`."""
     stage = ring_stage(tiling, gm, asc.get_block_idx(), number, options)
-    lines, length = as_stored(tile.columns, depth, options.layout)
+    width = strip_width(tile.columns, options.layout)
+    lines, length = as_stored(width, depth, options.layout)
     height = padded(tile.columns) if options.weight_along_k else tiling.tile_k
     WEIGHT_RING.wait_full()
-    cube.copy_rows(l1_b, height, stage, lines, length, weight_pitch(length), options.c0)
+    for start in range(0, tile.columns * tiling.tile_k, width * tiling.tile_k):
+        cube.copy_rows(l1_b[start], height, stage[start], lines, length, weight_pitch(length), options.c0)
     WEIGHT_RING.set_empty()
 
 
@@ -58,24 +71,39 @@ def wait_for_ring(tiling: Tiling, tiles: int) -> None:
 @inlined
 def widen(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, turn: int, options: CompileOptions) -> None:
     """A vector core's half of the panels of the block's tile number `turn`, in the cube's order."""
-    chunks = ceil_div(tile.depth, tiling.tile_k)
-    pitch_bytes = ceil_div(as_stored(tiling.n, tiling.k, options.layout)[1], 2)
+    chunks, width = ceil_div(tile.depth, tiling.tile_k), strip_width(tile.columns, options.layout)
+    strips = ceil_div(tile.columns, width)
     for chunk in range(chunks):
         k, depth = find_chunk(tile, chunk, tiling.tile_k)
-        first_line, start = as_stored(tile.column, k, options.layout)
-        lines, length = as_stored(tile.columns, depth, options.layout)
-        number, source = turn * chunks + chunk, gm.weight[first_line * pitch_bytes + start // 2]
+        lines, length = as_stored(width, depth, options.layout)
+        number = turn * chunks + chunk
         stage = ring_stage(tiling, gm, rings.vector_block(), number, options)
         top, height = rings.own_half(lines)
         pieces = ceil_div(height, tiling.weight_piece)
-        first_buffer = number * pieces % WEIGHT_BUFFERS
+        first_buffer = number * strips * pieces % WEIGHT_BUFFERS
         if number >= tiling.weight_stages:  # the first round need not wait for the cube core to start
             WEIGHT_RING.wait_empty()
-        for index in range(pieces):
-            line, buffer = top + index * tiling.weight_piece, (first_buffer + index) % WEIGHT_BUFFERS
-            rows, target = least(tiling.weight_piece, top + height - line), stage[line * weight_pitch(length)]
-            widen_piece(tiling, source[line * pitch_bytes], pitch_bytes, target, rows, length, buffer, options)
+        for strip in range(strips):
+            source, pitch_bytes = find_strip(tiling, gm, tile.product, tile.column + strip * width, k, options.layout)
+            for index in range(pieces):
+                line = top + index * tiling.weight_piece
+                buffer = (first_buffer + strip * pieces + index) % WEIGHT_BUFFERS
+                rows = least(tiling.weight_piece, top + height - line)
+                target = stage[strip * width * tiling.tile_k + line * weight_pitch(length)]
+                widen_piece(tiling, source[line * pitch_bytes], pitch_bytes, target, rows, length, buffer, options)
         WEIGHT_RING.set_full()
+
+
+def find_strip(
+    tiling: Tiling, gm: GlobalTensors, product: int, column: int, k: int, layout: str
+) -> tuple[GlobalTensor, int]:
+    """Where a strip of the packed weight starts, and the bytes from one of its lines to the next."""
+    if layout == "kn_nz":
+        group = wide(product) * ceil_div(tiling.n, INT4_GROUP) + column // INT4_GROUP
+        return gm.weight[(group * padded(tiling.k) + k) * BLOCK_BYTES], BLOCK_BYTES
+    (lines, length), (line, start) = as_stored(tiling.n, tiling.k, layout), as_stored(column, k, layout)
+    pitch_bytes = ceil_div(length, 2)
+    return gm.weight[(wide(product) * lines + line) * pitch_bytes + start // 2], pitch_bytes
 
 
 @inlined
@@ -84,12 +112,16 @@ def widen_piece(
     options: CompileOptions,
 ) -> None:  # fmt: skip
     """No cast goes from int4 to int8, so this goes through fp16."""
-    start = sum_buffer(tiling.sum_piece, tiling.tile_n, SUM_BUFFERS - 1).end * options.dequantises
-    ub = weight_buffer(start, tiling.weight_piece, as_stored(tiling.tile_n, tiling.tile_k, options.layout)[1], buffer)
+    start = sum_bytes(tiling.sum_piece, tiling.tile_n, options.scheme) * options.dequantises
+    longest = as_stored(strip_width(tiling.tile_n, options.layout), tiling.tile_k, options.layout)[1]
+    ub = weight_buffer(start, tiling.weight_piece, longest, buffer)
     packed, halves, widened = in_ub(asc.int8, ub.packed), in_ub(asc.float16, ub.halves), in_ub(asc.int8, ub.widened)
     row_bytes, count = ceil_div(length, 2), rows * weight_pitch(length)
     UB_PACKED.wait_empty(buffer)
-    rings.load_rows(packed, source, rows, row_bytes, pitch_bytes - row_bytes)
+    if options.layout == "kn_nz":  # its lines have no gaps, and one long copy is faster than many short ones
+        rings.load_rows(packed, source, 1, rows * row_bytes)
+    else:
+        rings.load_rows(packed, source, rows, row_bytes, pitch_bytes - row_bytes)
     UB_PACKED.set_full(buffer)
 
     UB_PACKED.wait_full(buffer)

@@ -5,12 +5,14 @@ Their cube cores run `direct`'s pipeline, and so keep to its rules. A piece is w
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
-from ascmm.arithmetic import Number, ceil_div, least, most
+from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up
 from ascmm.hardware import BLOCK_BYTES, SUB_BLOCKS, Target
 from ascmm.hardware.rates import LINE_BYTES
 from ascmm.records import Problem
+from ascmm.schemes import Scheme
 from ascmm.search_spaces import direct, sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 
@@ -21,7 +23,10 @@ SUM_BUFFERS, WEIGHT_BUFFERS = 2, 3
 MOST_RING_STAGES = 8
 MOST_REPEATS = 255  # of a vector instruction; also its longest stride, in data blocks
 SUM_PIECE_VALUES, WEIGHT_PIECE_VALUES = 4096, 16384  # by default; both fit UB together
+ROW_VALUES, MOST_ROWS = 12288, 64  # of a piece of whole rows, to quantise
+INT4_GROUP = 2 * BLOCK_BYTES  # the columns of a column group in NZ form
 SUM_KNOBS, WEIGHT_KNOBS = {"sum_stages": 1, "sum_piece": 1}, {"weight_stages": 1, "weight_piece": 1}  # least values
+WEIGHT_PIECES = {"nk": [8, 16, 32, 64], "kn": [16, 32, 64, 128], "kn_nz": [128, 256]}  # to search
 FIXED = {"split_k": 1, "x_tile_k": 0}  # the knobs of `direct` that they lack
 
 
@@ -46,15 +51,43 @@ class WeightBuffer(NamedTuple):
     end: Number
 
 
-def sum_buffer(rows: Number, columns: Number, index: Number) -> SumBuffer:
+class RowBuffer(NamedTuple):
+    """The addresses of a piece of whole rows. All buffers share what follows `scales`."""
+
+    values: Number
+    results: Number
+    scales: Number
+    scratch: Number
+    maxima: Number
+    factors: Number
+    spread: Number  # the factors, a data block each
+
+
+def sum_buffer(rows: Number, columns: Number, index: Number, sides: int = 1, side: int = 0) -> SumBuffer:
+    """For SwiGLU a piece has two `sides`, gate and up. They share their results, which are then fp32."""
     # Two sources are read at once only if they lie half of the banks apart.
     scales = _whole(rows * columns * 4, BANKS_BYTES) + BANKS_BYTES // 2
     stored_scales = scales + _whole(columns * 4, BANKS_BYTES)
     spread = stored_scales + _whole(columns * 8, BANKS_BYTES)
     token_scales = spread + _whole(rows, 8) * BLOCK_BYTES
-    results = token_scales + _whole(rows * 4, BLOCK_BYTES)
-    size = _whole(results + rows * columns * 2, BANKS_BYTES)
-    return SumBuffer(*(index * size + at for at in (0, scales, stored_scales, spread, token_scales, results, size)))
+    side_bytes = _whole(token_scales + rows * 4, BANKS_BYTES)
+    results = sides * side_bytes + BANKS_BYTES // 2
+    size = _whole(results + sides * rows * columns * 2, BANKS_BYTES)
+    inputs = (side * side_bytes + at for at in (0, scales, stored_scales, spread, token_scales))
+    return SumBuffer(*(index * size + at for at in (*inputs, results, size)))
+
+
+def sum_bytes(rows: Number, columns: Number, scheme: Scheme) -> Number:
+    """Of all buffers for sums. They come first in UB."""
+    return sum_buffer(rows, columns, SUM_BUFFERS - 1, sides=1 + scheme.is_fused).end
+
+
+def row_buffer(index: Number) -> RowBuffer:
+    """These take the place of all other buffers, once the last tile is done."""
+    vector = 4 * MOST_ROWS
+    own, shared = accumulate([0, 4 * ROW_VALUES, ROW_VALUES]), accumulate([0, 4 * ROW_VALUES, vector, vector])
+    size = 5 * ROW_VALUES + vector
+    return RowBuffer(*(index * size + at for at in own), *(SUM_BUFFERS * size + at for at in shared))
 
 
 def weight_buffer(start: Number, lines: Number, length: Number, index: Number) -> WeightBuffer:
@@ -71,12 +104,27 @@ def sum_pitch(columns: Number) -> Number:
 
 def weight_pitch(length: Number) -> Number:
     """Of a panel in UB and in its ring: a line of int4 values takes whole data blocks."""
-    return _whole(length, 2 * BLOCK_BYTES)
+    return _whole(length, INT4_GROUP)
 
 
 def as_stored(along_n: Number, along_k: Number, layout: str) -> tuple[Number, Number]:
     """Two sizes or places in a weight, as they are across its lines and along them."""
     return (along_n, along_k) if layout in ("nk", "nz") else (along_k, along_n)
+
+
+def strip_width(columns: Number, layout: str) -> Number:
+    """The columns of a panel that are widened together."""
+    return INT4_GROUP if layout == "kn_nz" else columns
+
+
+def up_lead(problem: Problem) -> int:
+    """Where the weight's lines run along N, a tile starts on a whole unit. So a tile of the up columns starts early."""
+    return problem.out_columns % problem.column_unit if problem.scheme.is_fused and problem.layout != "nk" else 0
+
+
+def gate_width(problem: Problem, tile_n: Number) -> Number:
+    """It leaves room for that early start."""
+    return tile_n - round_up(up_lead(problem), problem.column_unit)
 
 
 def _whole(size: Number, unit: int) -> Number:
@@ -85,28 +133,39 @@ def _whole(size: Number, unit: int) -> Number:
 
 
 def cube_part(problem: Problem) -> Problem:
-    """What the cube cores compute."""
+    """What the cube cores share out. With SwiGLU that is half of N, since each tile brings its pair."""
     out_dtype = problem.sum_dtype if problem.scaled_by_vectors else problem.out_dtype
-    return replace(problem, out_dtype=out_dtype, weight_dtype="", token_scale=False)
+    n = problem.out_columns + round_up(up_lead(problem), problem.column_unit)
+    return replace(problem, n=n, out_dtype=out_dtype, weight_dtype="", token_scale=False, epilogue="none")
+
+
+def _legal_width(problem: Problem, columns: Number) -> Number:
+    unit = problem.column_unit
+    return most(round_down(columns, unit), round_up(up_lead(problem), unit) + unit)
 
 
 def space(problem: Problem, target: Target) -> dict[str, Sequence[int]]:
     values = {name: each for name, each in direct.space(cube_part(problem), target).items() if name not in FIXED}
-    if not problem.scheme.widens:
-        half = ceil_div(sizes.tallest(problem), SUB_BLOCKS)
-        return {**values, "sum_stages": [2, 4], "sum_piece": sizes.covering(half, [8, 16, 32], 1)}
-    if problem.layout == "nk":
-        return {**values, "weight_stages": [2, 4], "weight_piece": [8, 16, 32, 64]}
-    # A line of such a panel is only tile_n / 2 bytes, and memory is slow to give short ones.
-    widths = sorted({*values["tile_n"], *sizes.covering(problem.n, [384, 512, 1024], problem.column_unit)})
-    return {**values, "tile_n": widths, "weight_stages": [2, 4], "weight_piece": [16, 32, 64, 128]}
+    unit, widths = problem.column_unit, values["tile_n"]
+    if problem.scheme.widens and problem.layout == "kn":  # a line is only tile_n / 2 bytes, and short ones are slow
+        widths = [*widths, *sizes.covering(problem.out_columns, [384, 512, 1024], unit)]
+    values["tile_n"] = sorted({_legal_width(problem, round_up(width, unit)) for width in widths})
+    if problem.scheme.widens:
+        return {**values, "weight_stages": [2, 4], "weight_piece": WEIGHT_PIECES[problem.layout]}
+    half, sides = ceil_div(sizes.tallest(problem), SUB_BLOCKS), 1 + problem.scheme.is_fused
+    pieces = sizes.covering(half, [8 // sides, 16 // sides, 32 // sides], 1)
+    return {**values, "sum_stages": [2 * sides, 4 * sides], "sum_piece": pieces}
 
 
 def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
-    knobs = {"sum_stages": 2, **direct.complete(cube_part(problem), target, {**given, **FIXED})}
-    knobs.setdefault("sum_piece", _piece(knobs["tile_m"], knobs["tile_n"], SUM_PIECE_VALUES))
+    cube, sides, given = cube_part(problem), 1 + problem.scheme.is_fused, {**given, **FIXED}
+    if "tile_n" not in given:
+        given["tile_n"] = _legal_width(problem, direct.complete(cube, target, given)["tile_n"])
+    knobs = {"sum_stages": 2 * sides, **direct.complete(cube, target, given)}
+    sum_values = least(SUM_PIECE_VALUES // sides, MOST_REPEATS * knobs["tile_n"])
+    knobs.setdefault("sum_piece", _piece(knobs["tile_m"], knobs["tile_n"], sum_values))
     if problem.scheme.widens:
-        lines, length = as_stored(knobs["tile_n"], knobs["tile_k"], problem.layout)
+        lines, length = as_stored(strip_width(knobs["tile_n"], problem.layout), knobs["tile_k"], problem.layout)
         knobs.setdefault("weight_stages", 4)
         knobs.setdefault("weight_piece", _piece(lines, weight_pitch(length), WEIGHT_PIECE_VALUES))
     return knobs
@@ -115,27 +174,39 @@ def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
 def _piece(lines: Number, length: Number, values: int) -> Number:
     """Cut a vector core's half of the lines into equal pieces of at most so many values, and give a piece's lines."""
     half = ceil_div(lines, SUB_BLOCKS)
-    return ceil_div(half, ceil_div(half, most(1, least(MOST_REPEATS, values // length))))
+    return ceil_div(half, ceil_div(half, most(1, values // length)))
 
 
 def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     yield from direct.rules(cube_part(problem), target, {**knobs, **FIXED})
-    ub_bytes = 0
+    ub_bytes, unit = 0, problem.column_unit
+    yield knobs["tile_n"] % unit == 0, f"tile_n must be a multiple of {unit}"
+    if problem.scheme.is_fused:
+        yield knobs["sum_stages"] >= 2, "the ring must hold a pair of tiles, so sum_stages is at least 2"
+        yield knobs["keep_x"] == 0, "keep_x is not for SwiGLU"
+        yield gate_width(problem, knobs["tile_n"]) > 0, f"N / 2 is no multiple of {unit}, so tile_n must be above that"
     if problem.scaled_by_vectors:
         yield knobs["sum_stages"] <= MOST_RING_STAGES, f"a ring has at most {MOST_RING_STAGES} stages"
         yield knobs["sum_piece"] <= MOST_REPEATS, f"sum_piece is at most {MOST_REPEATS} rows"
         yield knobs["tile_n"] // 8 <= MOST_REPEATS, f"vector cores scale at most {8 * MOST_REPEATS} columns"
-        ub_bytes = sum_buffer(knobs["sum_piece"], knobs["tile_n"], SUM_BUFFERS - 1).end
+        ub_bytes = sum_bytes(knobs["sum_piece"], knobs["tile_n"], problem.scheme)
     if problem.scheme.widens:
         yield knobs["weight_stages"] <= MOST_RING_STAGES, f"a ring has at most {MOST_RING_STAGES} stages"
-        _, length = as_stored(knobs["tile_n"], knobs["tile_k"], problem.layout)
+        _, length = as_stored(strip_width(knobs["tile_n"], problem.layout), knobs["tile_k"], problem.layout)
         ub_bytes = weight_buffer(ub_bytes, knobs["weight_piece"], length, WEIGHT_BUFFERS - 1).end
     yield ub_bytes <= UB_BYTES, "the pieces overflow UB"
 
 
 def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
     own = {name: knobs[name] for name in (*SUM_KNOBS, *WEIGHT_KNOBS) if name in knobs}
+    if problem.scheme.is_fused:
+        own["region_n"] = 2 * gate_width(problem, knobs["tile_n"])
     return replace(direct.schedule(problem, target, {**knobs, **FIXED}), **own)
+
+
+def _why_too_wide(problem: Problem) -> str | None:
+    too_wide = problem.scheme.is_fused and problem.out_columns > ROW_VALUES
+    return f"a row of SwiGLU must fit UB, so N is at most {2 * ROW_VALUES:,}" if too_wide else None
 
 
 W8A8 = Family(
@@ -145,19 +216,19 @@ W8A8 = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.mixed:plan",
-    revision="eaf240d0f42c",
+    revision="bfceffc244cc",
     unsupported=lambda problem, target: (
-        None if problem.scaled_by_vectors else "w8a8 is for int8 with a token scale, or to bf16"
+        _why_too_wide(problem) if problem.scaled_by_vectors else "w8a8 is for int8 with a token scale, or to bf16"
     ),
     schedule=schedule,
-    variants=frozenset({"token_scale", "int8_to_bf16", "kn_nz", "x_layout", "groups"}),
+    variants=frozenset({"token_scale", "int8_to_bf16", "kn_nz", "x_layout", "groups", "epilogue"}),
     plain=False,
 )
 W4A8 = replace(
     W8A8,
     name="w4a8",
-    revision="387de06d0000",
+    revision="a4752d01e5c2",
     knobs={**W8A8.knobs, **WEIGHT_KNOBS},
-    unsupported=lambda problem, target: None if problem.scheme.widens else "w4a8 is for int4 weights",
-    variants=frozenset({"weight_dtype", "token_scale", "int8_to_bf16", "x_layout"}),
+    unsupported=lambda problem, target: _why_too_wide(problem) if problem.scheme.widens else "w4a8 is for int4 weights",
+    variants=W8A8.variants | {"weight_dtype"},
 )

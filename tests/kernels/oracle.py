@@ -15,7 +15,7 @@ def stored(problem, weight):
     lines = weight.T if problem.layout.startswith("kn") else weight
     if problem.weight_dtype == "int4":
         lines = np.pad(lines, ((0, 0), (0, lines.shape[1] % 2)))
-        return lines[:, ::2] & 15 | lines[:, 1::2] << 4
+        lines = lines[:, ::2] & 15 | lines[:, 1::2] << 4
     return pack_nz(lines) if problem.layout.endswith("nz") else lines
 
 

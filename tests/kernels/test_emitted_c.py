@@ -23,6 +23,7 @@ from ascmm.search_spaces import resolve
 from tests.kernels.strategies import TARGET
 from tests.kernels.test_mixed import MIXED_FORMS, family_of
 from tests.kernels.test_numbers import DIRECT_FORMS, MATMUL_API_FORMS
+from tests.kernels.test_swiglu import FUSED_FORMS
 from tests.kernels.test_variants import FORMS
 
 INCLUDE = Path(__file__).with_name("include")
@@ -61,9 +62,9 @@ def test_the_emitted_code_of_a_variant_is_valid_cpp(fields):
     assert syntax_errors(source(Problem(64, 256, 1024, **fields), family="direct")) == ""
 
 
-@pytest.mark.parametrize("fields", [MIXED_FORMS[index] for index in (3, 4, 5)], ids=str)
+@pytest.mark.parametrize("fields", [*MIXED_FORMS[3:6], FUSED_FORMS[1]], ids=str)
 def test_the_emitted_code_of_a_mixed_kernel_is_valid_cpp(fields):
-    problem = Problem(64, 256, 1024, "int8", **fields)
+    problem = Problem(64, 256, 1024, **fields | {"dtype": "int8"})
     assert syntax_errors(source(problem, family=family_of(problem), unit_flag=0)) == ""
 
 

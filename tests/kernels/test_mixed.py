@@ -25,6 +25,9 @@ MIXED_FORMS = [
     {"out_dtype": "bf16", "bias": True, "token_scale": True, "groups": 5},
     {"out_dtype": "fp16", "bias": True, "weight_dtype": "int4"},
     {"out_dtype": "bf16", "layout": "kn", "x_layout": "km", "weight_dtype": "int4", "token_scale": True},
+    {"out_dtype": "bf16", "layout": "kn_nz", "weight_dtype": "int4", "token_scale": True, "groups": 5},
+    {"out_dtype": "fp16", "bias": True, "layout": "kn_nz", "weight_dtype": "int4"},
+    {"out_dtype": "fp16", "weight_dtype": "int4", "groups": 5},
 ]
 
 

@@ -17,8 +17,8 @@ PINNED = {
     "direct": ("96796ccc4af6", "96796ccc4af6"),
     "norm": ("a1d54881a2fb", "07f94d801246"),
     "mdl": ("a1d54881a2fb", "a1d54881a2fb"),
-    "w8a8": ("eaf240d0f42c", "eaf240d0f42c"),
-    "w4a8": ("387de06d0000", "387de06d0000"),
+    "w8a8": ("bfceffc244cc", "bfceffc244cc"),
+    "w4a8": ("a4752d01e5c2", "a4752d01e5c2"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),
@@ -29,6 +29,8 @@ PROBLEMS = [
     Problem(300, 1000, 520, "int8", "bf16", layout="kn_nz", token_scale=True),
     Problem(300, 1000, 520, "int8", "bf16", True, token_scale=True, groups=5),
     Problem(300, 1000, 520, "int8", "bf16", False, "kn", "km", "int4", token_scale=True),
+    Problem(300, 1000, 520, "int8", layout="kn_nz", groups=5, epilogue="swiglu_quant"),
+    Problem(300, 1000, 520, "int8", layout="kn_nz", weight_dtype="int4", groups=5, epilogue="swiglu_quant"),
     Problem(100, 272, 1056, "int8", "fp16", True, "kn_nz", "km"),
     Problem(100, 272, 1056, "bf16", layout="kn_nz", groups=4),
     Problem(100, 272, 1056, "fp32", layout="kn", x_layout="km", batch=4),
@@ -62,7 +64,7 @@ def canonical(source):
 def spelt(argument):
     if isinstance(argument, Pointer):
         return argument.operand
-    return argument if isinstance(argument, int) else bytes(argument.pack())
+    return argument if isinstance(argument, int | float) else bytes(argument.pack())
 
 
 @pytest.mark.skipif(pyasc_is_dev(), reason="pinned for PyAsc 1.1.1; another build is stale by its own version")

@@ -35,6 +35,13 @@ def test_every_problem_has_a_legal_default(problem, cores):
         assert why_unsupported(family(name), problem, target) or resolve(problem, target, {"family": name})
 
 
+@given(SIZES, st.integers(1, 12288), SIZES, st.sampled_from(["nk", "kn", "kn_nz"]), st.sampled_from(["int8", "int4"]))
+def test_fused_and_4_bit_experts_have_a_legal_default_and_baseline(m, width, k, layout, weight_dtype):
+    fused = Problem(m, 2 * width, k, "int8", layout=layout, weight_dtype=weight_dtype, epilogue="swiglu_quant")
+    for problem in (fused, replace(fused, groups=7), replace(fused, groups=7, epilogue="none", out_dtype="bf16")):
+        assert default_config(problem, TARGET) and hand_rule(problem, TARGET)
+
+
 @given(PROBLEMS, st.sampled_from([{"x_layout": "km"}, {"groups": 3}, {"groups": 1024}, {"batch": 2, "x_layout": "km"}]))
 def test_every_variant_has_a_legal_default_and_baseline(plain, fields):
     if not why_untunable(problem := replace(plain, **fields)):

@@ -56,10 +56,11 @@ class Exchange:
     byte from its first to its last. So what it clears is safe, and what it doubts takes a real run.
     """
 
-    def __init__(self, call: Call, outline: Outline, workspaces: Collection[int]) -> None:
+    def __init__(self, call: Call, outline: Outline, workspaces: Collection[int], staged: Collection[int]) -> None:
         # By the index of a read's address: the stores that it finds intact, and how many bytes on each one starts.
         self.deliveries: dict[int, tuple[tuple[Store, int], ...]] = {}
-        self._buffers = {argument: call.arguments[argument] for argument in workspaces}
+        self._buffers = {argument: call.arguments[argument] for argument in (*workspaces, *staged)}
+        self._staged, self._staged_writes, self._staged_is_read = staged, Clock(), False
         self._outline, self._copies = outline, 0
         self._events = cache(self._events_of)
         self._flags = CrossCoreFlags[Clock](list(outline.cores), _latest)
@@ -91,7 +92,9 @@ class Exchange:
         clock: Clock = {}
         for number, (path, start) in enumerate(self._outline.cores[core_id]):
             for work, position, writes in self._events(path):
-                if isinstance(work, Transfer):
+                if isinstance(work, Transfer) and work.argument in self._staged:
+                    self._staged_copy(core_id, work, writes, clock)
+                elif isinstance(work, Transfer):
                     self._copy(core_id, work, start + position, (core_id, number) if writes else None, clock)
                 elif isinstance(work, CrossSignal):
                     self._set(core_id, work, clock)
@@ -109,6 +112,17 @@ class Exchange:
             if self._sets[key] - clock.get((waiter, signal.flag), 0) > MOST_SETS:
                 raise Doubt("a cross-core flag's counter may overflow", [core_id.block])
         self._flags.set(core_id, signal, clock | {(core_id, signal.pipe): self._copies})
+
+    def _staged_copy(self, core_id: CoreId, work: Transfer, writes: bool, clock: Clock) -> None:
+        """Every write must have finished before any read, whatever their addresses."""
+        self._copies += 1
+        if writes:
+            self._staged_writes[core_id, work.pipe] = self._copies
+        self._staged_is_read |= not writes
+        if self._staged_is_read and any(clock.get(pipe, 0) < time for pipe, time in self._staged_writes.items()):
+            raise Doubt(
+                "a tensor may be read before all of it is written", [each.block for each in self._outline.cores]
+            )
 
     def _copy(self, core_id: CoreId, work: Transfer, index: int, store: Store | None, clock: Clock) -> None:
         self._copies += 1
@@ -148,9 +162,13 @@ class CoreState:
 class HazardScan:
     """Raises `Fault` for anything but wrong numbers that a whole run would find, or else `Inconclusive`."""
 
-    def __init__(self, call: Call, workspaces: Collection[int]) -> None:
-        """`workspaces` are the pointer arguments through which cores pass data."""
-        self.call, self.workspaces = call, workspaces
+    def __init__(self, call: Call, workspaces: Collection[int], staged: Collection[int] = ()) -> None:
+        """`workspaces` are the pointer arguments through which cores pass data.
+
+        A `staged` one is written whole before any of it is read. It counts as an output of the kernel's first part, so
+        the caller must see that its stores do not overlap, and as an input of the second.
+        """
+        self.call, self.workspaces, self._shared = call, workspaces, {*workspaces, *staged}
         self.accesses: dict[CoreStep, list[tuple[Span, bool, Container[str]]]] = {}  # of each step, on the chip
         self.atomic_dtypes: dict[CoreId, list[str | None]] = {}  # at the end of each path
         self.stored_through: set[int] = set()  # pointer arguments
@@ -165,7 +183,7 @@ class HazardScan:
         with np.errstate(all="ignore"):
             self._check_copies()
             try:
-                self.exchange = Exchange(call, self.outline, workspaces)
+                self.exchange = Exchange(call, self.outline, workspaces, staged)
                 for core_id in self.outline.cores:
                     self._scan(core_id, starts[core_id.kind])
             except Doubt as doubt:
@@ -208,11 +226,11 @@ class HazardScan:
                         buffer = core.buffer(instruction.location, place, next(extremes), work.extent_bytes)
                         if buffer.whole:
                             raise Inconclusive("a pointer starts within its tensor")
-                        if place.argument not in self.workspaces:
+                        if place.argument not in self._shared:
                             used[step.stores].add(buffer)
                     else:
                         raise Inconclusive("more than copies touch global memory")
-        if used[False] & used[True] or self.outline.peeked.intersection(self.workspaces):
+        if used[False] & used[True] or self.outline.peeked & self._shared:
             raise Inconclusive("its cores pass data other than by copies in a workspace")
 
     def _scan(self, core_id: CoreId, state: CoreState) -> None:

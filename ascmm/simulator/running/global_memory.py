@@ -79,14 +79,16 @@ class AccessLog:
         return np.ndarray(shape, self._units.dtype, self._units, rows.address // unit * size, strides)
 
 
-def check_coverage(location: str, tiles: Sequence[Tile] | np.ndarray, m: int, n: int, *, accumulates: bool) -> None:
-    """Every element of y[m, n] is written once or, where the kernel adds parts up, equally often."""
+def check_coverage(
+    location: str, tiles: Sequence[Tile] | np.ndarray, m: int, n: int, *, accumulates: bool, name: str = "y"
+) -> None:
+    """Every element of an [m, n] tensor is written once or, where the kernel adds parts up, equally often."""
     offsets, rows, columns, pitches = np.array(tiles, np.int64).reshape(-1, 4).T
     top, left = np.divmod(offsets, n)
     bottom, right = top + rows, left + columns
     if (astray := (top < 0) | (bottom > m) | (right > n) | ((pitches != n) & (rows > 1))).any():
         first = astray.argmax()
-        raise Fault(location, f"the store at y[{top[first]}, {left[first]}] leaves the {m} x {n} output")
+        raise Fault(location, f"the store at {name}[{top[first]}, {left[first]}] leaves the {m} x {n} output")
 
     # Count the writes on the grid that the tiles' edges span.
     row_edges, column_edges = np.unique(np.r_[0, top, bottom, m]), np.unique(np.r_[0, left, right, n])
@@ -97,5 +99,5 @@ def check_coverage(location: str, tiles: Sequence[Tile] | np.ndarray, m: int, n:
     expected = max(1, writes.max()) if accumulates else 1
     if (writes != expected).any():
         row, column = np.argwhere(writes != expected)[0]
-        element = f"y[{row_edges[row]}, {column_edges[column]}]"
+        element = f"{name}[{row_edges[row]}, {column_edges[column]}]"
         raise Fault(location, f"{element} is written {writes[row, column]} times, not {expected}")

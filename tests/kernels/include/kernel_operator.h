@@ -21,7 +21,8 @@ enum class TPosition { GM, A1, A2, B1, B2, C1, C2, CO1, VECCALC };
 enum class HardEvent {
   MTE2_MTE1, MTE1_MTE2, MTE1_M, M_MTE1, M_FIX, FIX_M, MTE2_FIX, FIX_MTE2, MTE2_V, V_MTE2, V_MTE3, MTE3_V
 };
-enum class RoundMode { CAST_NONE, CAST_RINT };
+enum class RoundMode { CAST_NONE, CAST_RINT, CAST_ODD };
+enum class ReduceOrder { ORDER_ONLY_VALUE };
 constexpr int32_t AIC = 1;
 struct int4b_t {};
 enum class CO2Layout { NZ, ROW_MAJOR };
@@ -108,4 +109,20 @@ template <class T, bool isSetMask = true>
 void ShiftLeft(const LocalTensor<T>&, const LocalTensor<T>&, const T&, const int32_t& count);
 template <class T, bool isSetMask = true>
 void ShiftRight(const LocalTensor<T>&, const LocalTensor<T>&, const T&, const int32_t& count);
+
+#define WITH_SCALAR(Name) \
+  template <class T, bool isSetMask = true> void Name(const LocalTensor<T>&, const LocalTensor<T>&, const T&, const int32_t& count);
+#define UNARY(Name) template <class T> void Name(const LocalTensor<T>&, const LocalTensor<T>&, const int32_t& count);
+#define BINARY(Name) \
+  template <class T> void Name(const LocalTensor<T>&, const LocalTensor<T>&, const LocalTensor<T>&, const int32_t& count);
+WITH_SCALAR(Adds) WITH_SCALAR(Muls) WITH_SCALAR(Mins) WITH_SCALAR(Maxs)
+UNARY(Abs) UNARY(Exp)
+BINARY(Mul) BINARY(Div) BINARY(Max)
+template <class T> void Duplicate(const LocalTensor<T>&, const T&, const int32_t& count);
+template <class T, bool isSetMask = true>
+void Max(const LocalTensor<T>&, const LocalTensor<T>&, const LocalTensor<T>&, uint64_t mask, uint8_t repeats,
+         const BinaryRepeatParams&);
+template <class T, bool isSetMask = true>
+void WholeReduceMax(const LocalTensor<T>&, const LocalTensor<T>&, int32_t mask, int32_t repeats, int32_t, int32_t, int32_t,
+                    ReduceOrder);
 }  // namespace AscendC
