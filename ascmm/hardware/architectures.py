@@ -59,6 +59,7 @@ def _vector_core(*, ub_kib: int, **traits: Any) -> CoreKind:
     return CoreKind(pipes, {"UB": Memory(ub_kib * KIB, BLOCK_BYTES, ("vecin", "vecout", "veccalc"))}, **traits)
 
 
+FEATURES_OF_950 = ("buffer locks", "flags of mode 4")  # on both kinds of core
 ARCHITECTURES = {
     "c220": Architecture(  # Ascend 910B and 910_93
         {
@@ -74,11 +75,9 @@ ARCHITECTURES = {
                 l0c_kib=256,
                 bias_table_kib=4,
                 l0a_by_columns=True,
-                features=("buffer locks", "32-bit row pitches", "two-dimensional loads", "flags of mode 4"),
+                features=(*FEATURES_OF_950, "32-bit row pitches", "two-dimensional loads", "bias in data blocks"),
             ),
-            "vector": _vector_core(
-                ub_kib=248, features=("buffer locks", "counts without masks", "more types", "flags of mode 4")
-            ),
+            "vector": _vector_core(ub_kib=248, features=(*FEATURES_OF_950, "counts without masks", "more types")),
         },
         profile="profile_950.json",
         needs_pyasc_dev=True,

@@ -121,3 +121,18 @@ def test_without_a_wait_the_two_cores_race_in_ub(monkeypatch, pipe):
     monkeypatch.setattr(frontend, "lower", without_waits)
     with pytest.raises(LaunchFailed, match="race in UB of vector core 0"):
         launch(matmul_silu, 1, x, x, x.clone(), 64, 64, None, cv_ratio=1)
+
+
+@tile.jit
+def biased(x_pointer, bias_pointer, y_pointer, k: int):
+    x, bias = tile.global_tensor(x_pointer, [64, k]), tile.copy_in(tile.global_tensor(bias_pointer, [64]), [0], [64])
+    sums = tile.zeros_acc([64, 64], asc.float32, bias=bias)
+    for start in tile.range(0, k, 32):
+        tile.matmul_acc(sums, tile.copy_in(x, [0, start], [64, 32]), tile.copy_in(x, [0, start], [64, 32]).T)
+    tile.copy_out(sums, tile.global_tensor(y_pointer, [64, 64]), [0, 0])
+
+
+def test_sums_may_start_from_a_bias():
+    x, bias, y = randoms(64, 96, dtype=torch.half), randoms(64), torch.zeros(64, 64)
+    launch(biased, 1, x, bias, y, 96)
+    torch.testing.assert_close(y, x.float() @ x.float().T + bias, atol=1e-4, rtol=1e-4)

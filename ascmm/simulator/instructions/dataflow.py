@@ -14,8 +14,9 @@ from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS
 from ascmm.hardware.architectures import CUBE, FIXPIPE, MTE1, MTE2, SUM_FRACTAL_BYTES
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.memory import NUMPY_DTYPES, Tile
-from ascmm.simulator.reading.instruction import Arguments, Instruction, decode, only, transfer, within
+from ascmm.simulator.instructions.copies import Copy
+from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
+from ascmm.simulator.reading.instruction import Arguments, Instruction, Tensor, decode, only, transfer, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
@@ -86,6 +87,10 @@ class DataCopy(Instruction):
     src_stride: int = within(0, UINT16)
     dst_stride: int = within(0, UINT16)
 
+    @classmethod
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
+        return Copy.decode(op, operands)
+
     def describe(self) -> Transfer:
         pitch = self.block_len + self.src_stride
         return transfer(MTE2, self.places[1], self.block_count, self.block_len * BLOCK_BYTES, pitch * BLOCK_BYTES)
@@ -98,7 +103,7 @@ class DataCopy(Instruction):
 
 @dataclass(frozen=True)
 class BiasCopy(Instruction):
-    """DataCopy into the bias table, where a data block is 64 bytes and fp16 is widened."""
+    """DataCopy into the bias table, where fp16 is widened. The length counts 64 bytes, but on the 950 32."""
 
     ir_names = DataCopy.ir_names
     routes: ClassVar = {("BT", "L1")}
@@ -111,7 +116,8 @@ class BiasCopy(Instruction):
         return Move(MTE1, self.block_len * 64, "BT")
 
     def execute(self, core: Core, *addresses: int) -> None:
-        values = core.values(self, 1, addresses, self.block_len * 2).astype(NUMPY_DTYPES[self.places[0].dtype])
+        blocks = self.block_len * (1 if "bias in data blocks" in core.kind.features else 2)
+        values = core.values(self, 1, addresses, blocks).astype(NUMPY_DTYPES[self.places[0].dtype])
         data = values.view(np.uint8).reshape(-1, BLOCK_BYTES)
         core.write(self, addresses, (len(data),), (1,))[...] = data
 
@@ -204,7 +210,7 @@ class Mmad(Instruction):
     n: int = within(1, 4095)
     k: int = within(1, 4095)
     unit_flag: int = within(0, 3)
-    cmatrix_source: int = only(0)
+    cmatrix_source: int = within(0, 1)
     cmatrix_init_val: int = within(0, 1)
 
     @classmethod
@@ -213,6 +219,10 @@ class Mmad(Instruction):
         if op.spelling == MMAD_BF16:
             inputs = [tensor.as_type("bf16") for tensor in inputs]
         return Arguments([sums, *inputs], parameters)
+
+    @property
+    def has_bias(self) -> bool:
+        return len(self.places) == 4
 
     def describe(self) -> Multiply:
         if self.m == 1:
@@ -223,7 +233,7 @@ class Mmad(Instruction):
     @property
     def reads_destination(self) -> bool:
         """Whether it adds to what L0C holds, and does not start from zero or the bias."""
-        return not self.cmatrix_init_val and len(self.places) == 3
+        return not self.cmatrix_init_val and not self.has_bias
 
     @cached_property
     def works(self) -> tuple[Work, ...]:
@@ -237,7 +247,7 @@ class Mmad(Instruction):
         if core.kind.l0a_by_columns:
             a = a.reshape(groups, down, 16, -1).swapaxes(0, 1)
         b = core.values(self, 2, addresses, groups * across * 16).reshape(groups, across * 16, -1)
-        bias = core.values(self, 3, addresses, across * 2) if len(self.places) == 4 else None
+        bias = core.values(self, 3, addresses, across * 2) if self.has_bias else None
         data = core.write(self, addresses, (across * down * 32,), (1,), {FIXPIPE} if self.unit_flag else ())
         if (self.m // 16) * (self.n // 16) >= core.kind.small_mmad_fractals:  # it finishes before the next one starts
             core.hazards.barrier([CUBE])
@@ -254,6 +264,24 @@ class Mmad(Instruction):
         sums = data.reshape(across, down * 16, -1).view(product.dtype).transpose(1, 0, 2)
         start = 0 if self.cmatrix_init_val else sums if bias is None else bias.reshape(across, 16)
         sums[...] = product.reshape(sums.shape) + start
+
+
+@dataclass(frozen=True)
+class MmadFromTable(Mmad):
+    """With no bias tensor, `cmatrix_source` says whether the sums start from the beginning of the bias table."""
+
+    @property
+    def has_bias(self) -> bool:
+        return bool(self.cmatrix_source)
+
+
+@lowers("ascendc.mmad")
+def _mmad_from_table(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    *tensors, parameters = operands
+    if parameters[Mmad.position("cmatrix_source") :][:1] in ([], ["0"]):
+        return NotImplemented
+    table = Tensor(Place("BT", tensors[0].place.dtype), "0")
+    return lowering.issue(op, MmadFromTable, Arguments([*tensors, table], parameters))
 
 
 @dataclass(frozen=True)
