@@ -12,7 +12,7 @@ from ascmm.checks import matmul
 from ascmm.runtime import frontend
 from ascmm.search_spaces import resolve
 from ascmm.simulator import Program
-from ascmm.simulator.instructions.dataflow import Mmad
+from ascmm.simulator.instructions.products import Mmad
 from ascmm.simulator.reading.lowering import Lowering
 from tests.kernels.strategies import TARGET
 

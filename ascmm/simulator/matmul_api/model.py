@@ -14,7 +14,8 @@ from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS, Chip
 from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.instructions.dataflow import UINT16, dequantise, exact_product
+from ascmm.simulator.instructions.dataflow import UINT16
+from ascmm.simulator.instructions.products import dequantise, exact_product
 from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
 from ascmm.simulator.running.core import Core
 

@@ -1,0 +1,263 @@
+"""Mmad and Fixpipe: the cube core multiplies into L0C, and stores from there."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ascmm.arithmetic import ceil_div, round_up
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
+from ascmm.hardware.architectures import CUBE, FIXPIPE, SUM_FRACTAL_BYTES
+from ascmm.simulator.faults import Fault, Unsupported
+from ascmm.simulator.instructions.dataflow import UINT16
+from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
+from ascmm.simulator.reading.instruction import Arguments, Instruction, Tensor, decode, only, transfer, within
+from ascmm.simulator.reading.ir import IrOp
+from ascmm.simulator.reading.lowering import Lowering, lowers
+from ascmm.simulator.running.core import Core
+from ascmm.simulator.work import (
+    UNITS_DRAINED,
+    UNITS_DRAINING,
+    UNITS_FILLED,
+    UNITS_FILLING,
+    Move,
+    Multiply,
+    Transfer,
+    Work,
+)
+
+QUANT_MODES = {"NoQuant": 0, "F322F16": 1, "VDEQF16": 10, "F322BF16": 16}  # CANN's numbers, not PyAsc's
+CONVERSIONS = {
+    ("fp32", "fp32"): 0,
+    ("int32", "int32"): 0,
+    ("fp32", "fp16"): 1,
+    ("int32", "fp16"): 10,
+    ("fp32", "bf16"): 16,
+}
+
+# The `asc.inline` fragments with which kernels say what PyAsc cannot.
+MMAD_BF16 = "AscendC::Mmad($0, $1.ReinterpretCast<bfloat16_t>(), $2.ReinterpretCast<bfloat16_t>(), $3)"
+FIXPIPE_BF16 = (
+    "{ AscendC::GlobalTensor<bfloat16_t> out; out.SetGlobalBuffer((__gm__ bfloat16_t*)$0.GetPhyAddr()); "
+    "AscendC::Fixpipe(out, $1, $2); }"
+)
+SET_QUANT_MODE = {f"$0.quantPre = QuantMode_t::{name}": mode for name, mode in QUANT_MODES.items()}
+SET_UNIT_FLAG = "$0.unitFlag = $1"
+
+
+@dataclass(frozen=True)
+class Mmad(Instruction):
+    ir_names = ("ascendc.mmad", "ascendc.mmad_with_bias", MMAD_BF16)
+    routes: ClassVar = {("L0C", "L0A", "L0B"), ("L0C", "L0A", "L0B", "BT")}
+    m: int = within(1, 4095)
+    n: int = within(1, 4095)
+    k: int = within(1, 4095)
+    unit_flag: int = within(0, 3)
+    cmatrix_source: int = within(0, 1)
+    cmatrix_init_val: int = within(0, 1)
+
+    @classmethod
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
+        sums, *inputs, parameters = operands
+        if op.spelling == MMAD_BF16:
+            inputs = [tensor.as_type("bf16") for tensor in inputs]
+        return Arguments([sums, *inputs], parameters)
+
+    @property
+    def has_bias(self) -> bool:
+        return len(self.places) == 4
+
+    def describe(self) -> Multiply:
+        if self.m == 1:
+            raise Unsupported(f"an Mmad of one row, for which the cube reads A as a flat vector ({self.location})")
+        size = self.places[1].element_bytes
+        return Multiply(CUBE, round_up(self.m, 16), round_up(self.n, 16), round_up(self.k, BLOCK_BYTES // size), size)
+
+    @property
+    def reads_destination(self) -> bool:
+        """Whether it adds to what L0C holds, and does not start from zero or the bias."""
+        return not self.cmatrix_init_val and not self.has_bias
+
+    @cached_property
+    def works(self) -> tuple[Work, ...]:
+        first = self.unit_flag > 0 and not self.reads_destination
+        return *[UNITS_FILLING] * (self.unit_flag == 3), self.work, *[UNITS_DRAINED] * first
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        down, across = ceil_div(self.m, 16), ceil_div(self.n, 16)
+        groups = ceil_div(self.k * self.places[1].element_bytes, BLOCK_BYTES)
+        a = core.values(self, 1, addresses, down * groups * 16).reshape(down, groups, 16, -1)
+        if core.kind.l0a_by_columns:
+            a = a.reshape(groups, down, 16, -1).swapaxes(0, 1)
+        b = core.values(self, 2, addresses, groups * across * 16).reshape(groups, across * 16, -1)
+        bias = core.values(self, 3, addresses, across * 2) if self.has_bias else None
+        data = core.write(self, addresses, (across * down * 32,), (1,), {FIXPIPE} if self.unit_flag else ())
+        if (self.m // 16) * (self.n // 16) >= core.kind.small_mmad_fractals:  # it finishes before the next one starts
+            core.hazards.barrier([CUBE])
+        if self.unit_flag:
+            first = addresses[0] // SUM_FRACTAL_BYTES
+            fractals = range(first, first + across * down)
+            core.hazards.use_units(CUBE, fractals, self.unit_flag, self.location)
+        if not core.computes:
+            return
+        product = exact_product(
+            a.transpose(0, 2, 1, 3).reshape(down * 16, -1)[:, : self.k],
+            b.transpose(1, 0, 2).reshape(across * 16, -1)[:, : self.k],
+        )
+        sums = data.reshape(across, down * 16, -1).view(product.dtype).transpose(1, 0, 2)
+        start = 0 if self.cmatrix_init_val else sums if bias is None else bias.reshape(across, 16)
+        sums[...] = product.reshape(sums.shape) + start
+
+
+@dataclass(frozen=True)
+class MmadFromTable(Mmad):
+    """With no bias tensor, `cmatrix_source` says whether the sums start from the beginning of the bias table."""
+
+    @property
+    def has_bias(self) -> bool:
+        return bool(self.cmatrix_source)
+
+
+@lowers("ascendc.mmad")
+def _mmad_from_table(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    *tensors, parameters = operands
+    if parameters[Mmad.position("cmatrix_source") :][:1] in ([], ["0"]):
+        return NotImplemented
+    table = Tensor(Place("BT", tensors[0].place.dtype), "0")
+    return lowering.issue(op, MmadFromTable, Arguments([*tensors, table], parameters))
+
+
+@dataclass(frozen=True)
+class Fixpipe(Instruction):
+    """L0C to row-major GM, with the scale in L1 as a third tensor."""
+
+    ir_names: ClassVar[tuple[str, ...]] = ("ascendc.fixpipe", "ascendc.fixpipe_with_workspace", FIXPIPE_BF16)
+    routes: ClassVar = {("GM", "L0C"), ("GM", "L0C", "L1")}
+    n_size: int = within(1, 4095)
+    m_size: int = within(1, 8192)
+    src_stride: int = within(0, UINT16)
+    dst_stride: int = within(1, 2**32 - 1)
+    relu_en: int = within(0, 1)
+    quant_pre: int = within(0, 31)
+    deq_scalar: int = only(0)
+    nd_num: int = only(1)
+    src_nd_stride: int = within(0, UINT16)
+    dst_nd_stride: int = within(0, UINT16)
+    unit_flag: int = within(0, 3)
+    is_channel_split: int = only(0)
+
+    @classmethod
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
+        if op.spelling == FIXPIPE_BF16:
+            out, sums, parameters = operands
+            return Arguments([out.as_type("bf16"), sums], parameters)
+        row_major = operands[-1] == ["1"] and "fixpipe_params_c310" not in op.text
+        return Arguments(operands[:-2], operands[-2]) if row_major else None
+
+    def stored_tile(self, address: int) -> Tile:
+        return Tile(address // self.places[0].element_bytes, self.m_size, self.n_size, self.dst_stride)
+
+    def describe(self) -> Transfer:
+        size = self.places[0].element_bytes
+        return transfer(FIXPIPE, self.places[0], self.m_size, self.n_size * size, self.dst_stride * size, converts=True)
+
+    @cached_property
+    def works(self) -> tuple[Work, ...]:
+        return (UNITS_FILLED, self.work, UNITS_DRAINING) if self.unit_flag else (self.work,)
+
+    def execute(self, core: Core, *addresses: int) -> None:
+        out, sums = self.places[:2]
+        scaled = self.quant_pre == QUANT_MODES["VDEQF16"]
+        if self.quant_pre not in QUANT_MODES.values():
+            raise Unsupported(f"Fixpipe's mode {self.quant_pre} ({self.location})")
+        if CONVERSIONS.get((sums.dtype, out.dtype)) != self.quant_pre or scaled != (len(self.places) == 3):
+            raise Fault(self.location, f"Fixpipe's mode {self.quant_pre} does not turn {sums.dtype} into {out.dtype}")
+        groups = ceil_div(self.n_size, 16)
+        ordered = {CUBE} if self.unit_flag else set()
+        data = core.read(self, 1, addresses, (self.m_size, groups, 2), (2, self.src_stride * 2, 1), ordered)
+        if self.unit_flag:
+            starts = (addresses[1] // SUM_FRACTAL_BYTES + group * self.src_stride // 16 for group in range(groups))
+            fractals = [start + band for start in starts for band in range(ceil_div(self.m_size, 16))]
+            core.hazards.use_units(FIXPIPE, fractals, self.unit_flag, self.location)
+        values = np.ascontiguousarray(data).reshape(self.m_size, -1).view(NUMPY_DTYPES[sums.dtype])[:, : self.n_size]
+        if self.relu_en:
+            values = np.maximum(values, 0)
+        if scaled:
+            values = dequantise(values, core.values(self, 2, addresses, ceil_div(self.n_size, 4))[: self.n_size])
+        self.deliver(core, addresses, values)
+
+    def deliver(self, core: Core, addresses: tuple[int, ...], values: np.ndarray) -> None:
+        core.store(self.location, self.places[0], addresses[0], self.dst_stride, values)
+
+
+@dataclass(frozen=True)
+class FixpipeOnChip(Fixpipe):
+    """The 950's Fixpipe into L1, or into the UB of one vector core, or half into each."""
+
+    ir_names = ("ascendc.fixpipe",)
+    routes: ClassVar = {("UB", "L0C"), ("L1", "L0C")}
+    writes_other_cores: ClassVar = True
+    split: int = within(0, 2)  # not at all, by rows or by columns
+    sub_block: int = within(0, 1)
+    row_major: int = within(0, 1)  # or else NZ
+
+    @classmethod
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
+        if "fixpipe_params_c310" not in op.text:
+            return None
+        target, sums, parameters, (layout, *_) = operands
+        return Arguments([target, sums], [*parameters, layout])
+
+    @cached_property
+    def work(self) -> Move:
+        return Move(FIXPIPE, self.m_size * self.n_size * self.places[0].element_bytes, self.places[0].memory)
+
+    def deliver(self, core: Core, addresses: tuple[int, ...], values: np.ndarray) -> None:
+        place = self.places[0]
+        pitch, skew = divmod(self.dst_stride * place.element_bytes, BLOCK_BYTES)
+        parts = np.array_split(values, 2, axis=self.split - 1) if self.split else [values]
+        if skew or parts[0].shape != parts[-1].shape or parts[0].shape[1] % FRACTAL_ROWS:
+            raise Unsupported(f"a Fixpipe to {place.memory} that splits a data block ({self.location})")
+        for sub_block, part in enumerate(parts, start=0 if self.split else self.sub_block):
+            data = np.ascontiguousarray(part, NUMPY_DTYPES[place.dtype]).view(np.uint8)
+            width = FRACTAL_ROWS * place.element_bytes // BLOCK_BYTES
+            counts = (len(data), 1, data.shape[1] // BLOCK_BYTES) if self.row_major else (len(data), -1, width)
+            data = data.reshape(*counts, BLOCK_BYTES)
+            layout = addresses, data.shape[:3], (pitch, 0, 1) if self.row_major else (width, pitch, 1)
+            target = core.write(self, *layout) if place.memory == "L1" else core.write_other(sub_block, self, *layout)
+            target[...] = data
+
+
+@lowers("ascendc.fixpipe")
+def _tile_fixpipe(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    """The tile API stores an empty rectangle for a tile that lies wholly outside its tensor."""
+    if "direction" not in op.text:
+        return NotImplemented
+    columns, rows, *_ = operands[2]
+    with lowering.only_if(f"{rows} != 0 != {columns}"):
+        return lowering.issue(op, *decode(op, operands))
+
+
+@lowers(SET_UNIT_FLAG)
+def _set_unit_flag(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    if "mmad_params" not in op.text:
+        raise op.unsupported()
+    operands[0][Mmad.position("unit_flag")] = operands[1]
+
+
+@lowers(*SET_QUANT_MODE)
+def _set_quant_mode(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    operands[0][Fixpipe.position("quant_pre")] = str(SET_QUANT_MODE[op.spelling])
+
+
+def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a @ b.T` in the cube's accumulator type. Doubles hold any sum of int8 products exactly, and use BLAS."""
+    if a.dtype == np.int8:
+        return (a.astype(np.float64) @ b.astype(np.float64).T).astype(np.int64).astype(np.int32)
+    return a.astype(np.float32) @ b.astype(np.float32).T
+
+
+def dequantise(sums: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """Each scale is an fp32 in the low half of a uint64, and the fixpipe ignores its last 13 bits."""
+    return sums.astype(np.float32) * (scale.astype(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
