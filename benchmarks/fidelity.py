@@ -18,12 +18,12 @@ import pandas as pd
 import published
 import vector_fidelity
 from matplotlib.figure import Figure
+from published import OFFSETS, SHIPPED_MODEL
 
 from ascmm.autotune.calibration import FittedModel, Fitter, Observation, fit, folds
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
 
 HERE = Path(__file__).parent
-OFFSETS = HERE / "timing_offsets.json"
 METHODS_US = {"back-to-back events": 0.5, "framework events": 2.0, "inside a model": 3.0}
 PASSES_US = {"repacking": 8.0, "vector pass, each MB": 1.4}  # a megabyte in and out again, at HBM's rate
 QUANTISING_US = {"DynamicQuant": 3.0, "DynamicQuant, each row of a core": 0.2, "dequantising, each row of a tile": 0.05}
@@ -53,10 +53,7 @@ def main(measurements, predictions, plot, fold_count, leave_sources_out, profile
         return
     rows = table.to_dict("records")
     simulations = {index: found for index, row in enumerate(rows) if (found := published.simulations(row))}
-    model, (start, names) = (
-        FittedModel(SHIPPED_PROFILE, json.loads(OFFSETS.read_text())),
-        starting_point("includes" in table),
-    )
+    model, (start, names) = SHIPPED_MODEL, starting_point("includes" in table)
     if profile_path:
         model = fit(observations(rows, simulations), start, names=names)
         profile_path.write_text(model.profile.to_json() + "\n")
@@ -71,10 +68,7 @@ def main(measurements, predictions, plot, fold_count, leave_sources_out, profile
         parts = folds([found[0].problem for found in simulations.values()], fold_count)
         models = left_out(rows, simulations, parts, Fitter(start, names))
 
-    predicted = {
-        index: models[index].predict_us(found, published.method(rows[index]), published.extras(rows[index], found))
-        for index, found in simulations.items()
-    }
+    predicted = {index: published.predict_us(rows[index], found, models[index]) for index, found in simulations.items()}
     table["predicted_us"] = pd.Series(predicted, dtype=float).round(3)
     if predictions:
         table.to_csv(predictions, index=False)

@@ -1,7 +1,7 @@
 """What `fidelity.py` does with a file of grouped matmuls. It scores CANN's own, and fits nothing to them.
 
-No source gives the rows of each expert, so each row is predicted on the tuner's skewed routing, and on an even one.
-CANN's tiling is not published either; CATLASS's default stands in. The chip is as `published.target_of` takes it.
+A row that does not state the rows of each expert is predicted on the tuner's skewed routing, and on an even one.
+CANN's tiling is not published; CATLASS's default stands in. The chip is as `published.target_of` takes it.
 """
 
 import pandas as pd
@@ -10,20 +10,22 @@ import published
 from ascmm.backends.sim import Simulation
 from ascmm.checks.matmul import MatmulReference
 from ascmm.experts import even_counts, skewed_counts
-from ascmm.hardware import SHIPPED_PROFILE
 from ascmm.records import Problem
 from ascmm.search_spaces import hand_rule
 
-SCORED = "CANN GroupedMatmul"
+EPILOGUES = {
+    "CANN GroupedMatmul": "none",
+    "CANN GroupedMatmulSwigluQuant": "swiglu_quant",
+}  # of the ops that are scored
 ROUTINGS = {"predicted_us": skewed_counts, "predicted_even_us": even_counts}
 
 
 def score(table):
     """Print the errors, and return the table with its predictions."""
     table = table.assign(measured_us=pd.to_numeric(table.get("latency_us"), errors="coerce"))
-    rows = table[table.impl == SCORED].to_dict("index")
+    rows = table[table.impl.isin(EPILOGUES)].to_dict("index")
     for column, routing in ROUTINGS.items():
-        predicted = {index: predict_us(row, routing) for index, row in rows.items()}
+        predicted = {index: published.predict_us(row, simulations(row, routing)) for index, row in rows.items()}
         table[column] = pd.Series(predicted, dtype=float).round(3)
         print(f"\nAbsolute error of simulated against published times, %, with {routing.__name__}")
         print(errors(table.loc[list(rows)], column).round(1).to_string())
@@ -31,12 +33,17 @@ def score(table):
     return table
 
 
-def predict_us(row, routing):
-    problem, target = problem_of(row), published.target_of(row)
-    if not target or not (baseline := hand_rule(problem, target)):
-        return None
-    reference = MatmulReference(problem, routing(problem.m, problem.groups))
-    return Simulation(problem, target, baseline[1], reference=reference).latency_us(SHIPPED_PROFILE)
+def simulations(row, routing=skewed_counts):
+    target = published.target_of(row)
+    baseline = target and hand_rule(problem_of(row), target)
+    return [simulate(row, baseline[1], routing)] if baseline else []
+
+
+def simulate(row, config, routing=skewed_counts):
+    problem, stated = problem_of(row), row.get("rows_per_group", "").split(";")
+    is_stated = len(stated) == problem.groups and all(map(str.isdigit, stated))
+    counts = tuple(map(int, stated)) if is_stated else routing(problem.m, problem.groups)
+    return Simulation(problem, published.target_of(row), config, reference=MatmulReference(problem, counts))
 
 
 def problem_of(row):
@@ -44,9 +51,10 @@ def problem_of(row):
     m, n, k, groups = (published.number(row, column) for column in ("m", "n", "k", "groups"))
     quantised = row["dtype"] == "int8"
     layout = {"NK": "nk", "KN": "kn", "NZ": "kn_nz"}.get(row["layout_b"], "kn_nz" if quantised else "kn")
-    out_dtype = row["out_dtype"] or ("bf16" if quantised else "")
-    scaled = quantised and out_dtype != "int32"
-    return Problem(m, n, k, row["dtype"], out_dtype, layout=layout, token_scale=scaled, groups=groups or 1)
+    epilogue = EPILOGUES[row["impl"]]
+    out_dtype = row["out_dtype"] or ("bf16" if quantised and epilogue == "none" else "")
+    fields = {"token_scale": quantised and out_dtype != "int32", "groups": groups or 1, "epilogue": epilogue}
+    return Problem(m, n, k, row["dtype"], out_dtype, row.get("notes") == "bias", layout, **fields)
 
 
 def errors(table, column):

@@ -1,22 +1,33 @@
 """Turns a row of published timings into simulations of our own kernels. It reads no measured column."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from vendor_matmul import VendorMatmul, Walk
 
 from ascmm.arithmetic import ceil_div, round_up
+from ascmm.autotune.calibration import FittedModel
 from ascmm.backends.sim import Simulation
-from ascmm.hardware import CACHE_STATES, CHIPS, SUB_BLOCKS, Target, chip, make_target
+from ascmm.hardware import CACHE_STATES, CHIPS, SHIPPED_PROFILE, SUB_BLOCKS, Target, chip, make_target
 from ascmm.records import DTYPE_BYTES, Config, Problem
-from ascmm.search_spaces import cann_default, default_config, family, hand_rule, legal_or_none
+from ascmm.search_spaces import cann_default, default_config, family, hand_rule, legal_or_none, load_plugin
 from ascmm.search_spaces.sizes import even_edge
 from ascmm.simulator import Fault
 
 Row = Mapping[str, str]
 Knobs = dict[str, int | str]
+
+OFFSETS = Path(__file__).with_name("timing_offsets.json")
+SHIPPED_MODEL = FittedModel(SHIPPED_PROFILE, json.loads(OFFSETS.read_text()))
+
+
+def predict_us(row: Row, found: Sequence[Simulation | VendorMatmul], model: FittedModel = SHIPPED_MODEL) -> float:
+    """The time of the fastest simulation, if it were timed as the row was. NaN without any."""
+    return model.predict_us(found, method(row), extras(row, found)) if found else float("nan")
 
 
 def simulations(row: Row) -> list[Simulation | VendorMatmul]:
@@ -25,8 +36,7 @@ def simulations(row: Row) -> list[Simulation | VendorMatmul]:
         problem, target = problem_of(row), target_of(row)
         if not problem or not target or kind(row) not in ("tiling", "vendor"):
             return []
-        rotating = re.search(r"(\d+) rotating weights", row["timing_method"])
-        between_bytes = (int(rotating[1]) - 1) * problem.n * problem.k * problem.element_bytes if rotating else 0
+        between_bytes = other_weights_bytes(row, problem)
         if problem.dtype == "int8":
             return [Simulation(problem, target, each, between_bytes) for each in int8_tilings(row, problem, target)]
         if kind(row) == "vendor":
@@ -44,7 +54,13 @@ def simulations(row: Row) -> list[Simulation | VendorMatmul]:
         return []
     if config.family == "mdl" and problem != plain:
         return [VendorMatmul(problem, target, config, stated_walk(row), between_bytes)]
-    return [Simulation(problem if config.family == "direct" else plain, target, config, between_bytes)]
+    return [Simulation(problem if "tile_m" in config else plain, target, config, between_bytes)]
+
+
+def other_weights_bytes(row: Row, problem: Problem) -> int:
+    """What passes through L2 between two timed launches on one weight."""
+    rotating = re.search(r"(\d+) rotating weights", row["timing_method"])
+    return (int(rotating[1]) - 1) * problem.n * problem.k * problem.element_bytes if rotating else 0
 
 
 def kind(row: Row) -> str:
@@ -79,9 +95,11 @@ def extras(row: Row, simulations: Sequence[Simulation | VendorMatmul]) -> dict[s
     return found
 
 
-def problem_of(row: Row) -> Problem | None:
+def problem_of(row: Row, true_bf16: bool = False) -> Problem | None:
     # PyAsc cannot compile the Matmul API for bf16; fp16 moves and multiplies as many bytes.
-    dtype, out_dtype = (row[column].replace("bf16", "fp16") for column in ("dtype", "out_dtype"))
+    dtype, out_dtype = (
+        row[column] if true_bf16 else row[column].replace("bf16", "fp16") for column in ("dtype", "out_dtype")
+    )
     if dtype not in DTYPE_BYTES:
         return None
     layouts = {"layout": row["layout_b"].lower() or "kn", "x_layout": row["layout_a"].lower() or "mk"}
@@ -124,7 +142,7 @@ def int8_tilings(row: Row, problem: Problem, target: Target) -> list[Config]:
     """Our own kernel, with the stated tile or, for CANN's, with CATLASS's default and the even ones."""
     outline = {"family": "w8a8" if problem.scaled_by_vectors else "direct", "stagger": 0}
     if kind(row) == "tiling":
-        knobs = next(direct_tilings(row)) | outline
+        knobs = next(each for each in direct_tilings(row) if each["family"] == "direct") | outline
         knobs.pop("split_k", None)
         tilings = [knobs | {"keep_x": 1}] * ("held in L1" in row["impl"]) + [knobs, outline]
     else:
@@ -208,7 +226,12 @@ def direct_tilings(row: Row) -> Iterator[Knobs]:
     knobs |= stated(**tile, tile_k=l1_k, base_k=number(row, "base_k"))
     knobs |= stated(split_k=number(row, "split_k"), swizzle=int(re.match(r"\d*", row.get("swizzle", ""))[0] or 0))
     if l0_stages(row) == 2:
-        yield knobs | {"l0_stages": 2, "l1_stages": 2}
+        buffered = knobs | {"l0_stages": 2, "l1_stages": 2}
+        if number(row, "single_core_m") and number(row, "single_core_n"):
+            load_plugin(Path(__file__).with_name("vendor_regions.py"))
+            regions = {f"region_{side}": number(row, f"single_core_{side}") for side in "mn"}
+            yield buffered | regions | {"family": "regions", "x_tile_k": number(row, "l1_k_a")}
+        yield buffered
     yield knobs | {"l0_stages": 1, "l1_stages": 1, "unit_flag": 0}
     yield knobs | {"l0_stages": 1, "l1_stages": 1, "unit_flag": 0, "tile_n": max(16, round_up(tile["tile_n"] // 2, 16))}
     yield {"family": "direct"}

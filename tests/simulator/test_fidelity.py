@@ -7,11 +7,13 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from ascmm import Problem, simulator
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import SHIPPED_PROFILE, make_target
+from ascmm.search_spaces import registry
 from tests.simulator import mixed
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/fidelity.py"
@@ -42,6 +44,34 @@ def test_predictions_are_the_simulators_and_read_no_measured_time(tmp_path):
     assert float(tiling) == pytest.approx(simulation.latency_us(SHIPPED_PROFILE), abs=1e-3)
     assert float(vendor) > 0 and reference == unreadable == ""
     assert predictions(tmp_path, latency_us="") == found
+
+
+def test_a_row_keeps_its_uneven_regions_and_its_routing(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    for name in ("_families", "_plugins"):  # so that no other test meets the stand-in's family
+        monkeypatch.setattr(registry, name, dict(getattr(registry, name)))
+    published, grouped = map(importlib.import_module, ("published", "grouped_fidelity"))
+
+    def predict_us(module, row):
+        return published.predict_us(row, module.simulations(row))
+
+    # 20 cores take 160 tiles, or else regions of up to 12.
+    tiles = ROW | {"kind": "tiling", "m": "1280", "n": "512", "base_m": "64", "base_n": "64"}
+    regions = tiles | {"single_core_m": "128", "single_core_n": "384"}
+    assert predict_us(published, regions) > 1.2 * predict_us(published, tiles)
+
+    experts = ROW | {"impl": "CANN GroupedMatmul", "m": "64", "n": "4096", "groups": "4"}
+    one, four = (predict_us(grouped, experts | {"rows_per_group": each}) for each in ("0;64;0;0", "16;16;16;16"))
+    assert four > 2 * one
+
+
+def test_the_vendors_measured_time_is_set_against_a_tuned_kernel(tmp_path):
+    rows = [ROW | {"kind": kind, "m": m, "latency_us": 100} for kind, m in (("vendor", 16), ("tiling", 256))]
+    pd.DataFrame(rows).to_csv(tmp_path / "rows.csv", index=False)
+    command = [sys.executable, SCRIPT.with_name("against_vendor.py"), "rows.csv", "--out", "out.csv"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    (shape,) = pd.read_csv(tmp_path / "out.csv").itertuples()
+    assert shape.measured == pytest.approx(100 / shape.ours_us) and 0 < shape.roofline < 1 < shape.simulated
 
 
 def test_vector_rows_are_predicted_and_a_stream_gains_from_bypassing_l2(tmp_path):
