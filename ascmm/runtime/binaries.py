@@ -189,8 +189,10 @@ def _field(argument: Any, place: Callable[[bytes], int]) -> tuple[str, Any]:
             return "Q", argument.offset_bytes
         case int():
             return "i", argument
-        case float():
+        case float() if not isinstance(argument, np.generic):
             return "f", argument
+        case np.generic():  # a number of its own type, whose bits go as they are
+            return {1: "B", 2: "H", 4: "I", 8: "Q"}[argument.itemsize], int.from_bytes(argument.tobytes(), "little")
     return "Q", place(bytes(argument.pack()) + STRUCT_PADDING)
 
 

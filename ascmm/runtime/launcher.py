@@ -76,6 +76,9 @@ def in_place(launch: runtime.Launch, soc: str, device_index: int) -> Callable[[M
 
     def run(tensors: Mapping[str, Tensor]) -> None:
         require_row_major(tensors)
+        for spec in launch.workspaces:
+            workspace = torch.empty(spec.size_bytes, dtype=torch.uint8, device=torch.device("npu", device_index))
+            tensors = {**tensors, spec.name: workspace}
         if current_device() == device_index:
             return enqueue(current_stream(device_index), tensors, None, Tensor.data_ptr)
         with torch_npu.npu.device(device_index):

@@ -5,7 +5,7 @@ import logging
 import os
 import pickle
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
@@ -93,12 +93,10 @@ def load_plugin(path: Path | str) -> list[Family]:
 
 
 @contextmanager
-def registered(new: Family) -> Iterator[None]:
+def registered(new: Family, dumps: Callable[[Family], bytes]) -> Iterator[None]:
     """Know a family that was made in memory, and so has no file to load, until the `with` block ends."""
-    import cloudpickle
-
     try:
-        _pickled[new.name] = cloudpickle.dumps(new)
+        _pickled[new.name] = dumps(new)
     except Exception as error:
         raise InputError(f"{new.name} uses something that cannot be sent to a worker process: {error}") from error
     _add(new)

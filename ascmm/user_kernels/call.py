@@ -1,21 +1,35 @@
 """One call of a tunable kernel: its problem, the layout of its memory, and how to launch it with any config."""
 
+import inspect
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from asc.language.core.struct import Struct
 
 from ascmm.dtypes import DTYPES
+from ascmm.operations import TensorSpec
 from ascmm.provenance import digest
 from ascmm.records import KernelProblem
 from ascmm.runtime import Launch, Pointer
-from ascmm.user_kernels.definition import Definition
-from ascmm.user_kernels.memory import is_array, overlaps, span_bytes, stride_bytes
+from ascmm.user_kernels.definition import Definition, Knobs
+from ascmm.user_kernels.memory import is_array, overlaps, span_bytes, stride_bytes, without_values
+from ascmm.user_kernels.revision import revision
+from ascmm.user_kernels.structs import copied
 
 # numpy and torch agree on these names, but for torch's prefix.
 _DTYPE_NAMES = {dtype.numpy: name for name, dtype in DTYPES.items() if dtype.bits >= 8}
+NUMBER_TYPES = re.compile(r"\b(int|float|bool|ConstExpr)\b")  # in an annotation
+
+
+def outline(value: Any) -> Any:
+    """Equal for two arguments, other than arrays, if a kernel cannot tell them apart."""
+    if isinstance(value, Struct):
+        return bytes(value.pack()).hex()
+    return value if isinstance(value, int | float | str | np.generic | None) else revision(value)
 
 
 class KernelCall:
@@ -25,7 +39,11 @@ class KernelCall:
         for name in set(definition.outputs) - self.arrays.keys():
             raise definition.error(f"the output {name} must be an array, not {type(arguments[name]).__name__}")
         self.npu = self._npu_index()
-        self.values = {name: self._plain(name, value) for name, value in arguments.items() if not is_array(value)}
+        self.values = {
+            name: self._plain(name, definition.parameters[name], value)
+            for name, value in arguments.items()
+            if not is_array(value)
+        }
         self.pointers = {name: self._pointer(name, array) for name, array in self.arrays.items()}
         self.layouts = {name: (tuple(array.shape), stride_bytes(array)) for name, array in self.arrays.items()}
         self.region_bytes = {name: span_bytes(array) for name, array in self.arrays.items()}
@@ -35,29 +53,52 @@ class KernelCall:
         # All that one check speaks for. It cannot vouch for other floats if it saw 0 or 1, which hide many faults.
         floats = {name for name, value in self.values.items() if isinstance(value, float) and value not in (0, 1)}
         floats -= {name for name, each in definition.parameters.items() if "ConstExpr" in str(each.annotation)}
-        self.form = repr((self.pointers, self.layouts, self.values | dict.fromkeys(floats)))
+        described = {name: outline(value) for name, value in self.values.items()}
+        self.form = repr((self.pointers, self.layouts, described | dict.fromkeys(floats)))
         self.problem = self._problem()
         # For arguments that need another winner than those with which their key was tuned.
         self.own_problem = replace(self.problem, dtypes=[*self.problem.dtypes, ("(arguments)", digest(self.form))])
 
-    def is_legal(self, knobs: Mapping[str, int]) -> bool:
-        definition, space = self.definition, self.definition.space
-        in_space = knobs.keys() == space.keys() and all(knobs[name] in space[name] for name in knobs)
-        return in_space and (not definition.legal or bool(definition.ask("legal", {**self.arguments, **knobs})))
+    def is_legal(self, knobs: Knobs) -> bool:
+        definition = self.definition
+        return definition.has(knobs) and (not definition.legal or definition.ask("legal", {**self.arguments, **knobs}))
 
     def no_legal_config(self) -> Exception:
         values = ", ".join(f"{name}={value}" for name, value in self.values.items())
         return self.definition.error(f"no legal config: legal refuses all of the space for {values or 'these arrays'}")
 
-    def launch(self, knobs: Mapping[str, int]) -> Launch:
+    def launch(self, knobs: Knobs) -> Launch:
         definition = self.definition
-        blocks: Any = knobs.get("blocks", definition.blocks)
-        if callable(blocks):
+        values = {**self.pointers, **self.values, **definition.decoded(knobs), **(derived := self.derived(knobs))}
+        kernel, blocks = derived.get("kernel", definition.kernel), values.get("blocks")
+        if "blocks" not in {*knobs, *derived} and callable(blocks := definition.blocks):
             blocks = definition.ask("blocks", {**self.arguments, **knobs})
         if not isinstance(blocks, Integral) or int(blocks) < 1:
             raise definition.error(f"blocks must be a whole number above 0, not {blocks!r}, for {dict(knobs)}")
-        values = {**self.pointers, **self.values, **knobs}
-        return Launch(definition.kernel, int(blocks), {name: values[name] for name in definition.parameters})
+        if not inspect.isfunction(getattr(kernel, "fn", None)):
+            raise definition.error(f"derive gives the kernel {kernel!r}, which is no @asc.jit function")
+        parameters, workspaces = inspect.signature(kernel.fn).parameters, []
+        for name in sorted(derived.keys() - {"kernel", "blocks", *parameters, *definition.parameters}):
+            raise definition.error(f"derive gives {name!r}, which is no argument of {kernel.__name__}")
+        for name, parameter in parameters.items():
+            if name in derived and is_array(value := derived[name]):
+                values[name] = self._pointer(name, value)
+                workspaces.append(TensorSpec(name, tuple(value.shape), values[name].dtype, "workspace"))
+            elif name in derived:
+                values[name] = self._plain(name, parameter, derived[name])
+            elif values.setdefault(name, parameter.default) is parameter.empty:
+                raise definition.error(f"nothing gives {kernel.__name__} its {name}, for {definition.decoded(knobs)}")
+        return Launch(kernel, int(blocks), {name: values[name] for name in parameters}, workspaces=tuple(workspaces))
+
+    def derived(self, knobs: Knobs) -> Mapping[str, Any]:
+        """One answer serves all calls that look alike, so `derive` sees no array's values."""
+        if not self.definition.derive:
+            return {}
+        hollow = {name: without_values(array) for name, array in self.arrays.items()}
+        derived = self.definition.ask("derive", {**self.arguments, **hollow, **knobs})
+        if not isinstance(derived, Mapping):
+            raise self.definition.error(f"derive gives a dict of arguments, not {derived!r}")
+        return derived
 
     def _npu_index(self) -> int | None:
         devices = {name: str(getattr(array, "device", "cpu")) for name, array in self.arrays.items()}
@@ -79,17 +120,18 @@ class KernelCall:
             raise self.definition.error(f"{name} has a negative stride; pass a copy")
         return Pointer(name, dtype, native=True)
 
-    def _plain(self, name: str, value: Any) -> Any:
+    def _plain(self, name: str, parameter: inspect.Parameter, value: Any) -> Any:
         """PyAsc takes Python's own numbers, and would wrap an integer past 32 bits without a word."""
-        annotation = str(self.definition.parameters[name].annotation)
+        annotation = str(parameter.annotation)
         if "GlobalAddress" in annotation:
             raise self.definition.error(f"{name} must be an array of numpy or torch, not {type(value).__name__}")
-        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, np.generic) and NUMBER_TYPES.search(annotation):
+            value = value.item()  # any other parameter takes the number's own type, as in PyAsc
         if isinstance(value, Real) and annotation in ("float", str(float)):
             return float(value)
         if isinstance(value, int) and "ConstExpr" not in annotation and not -(2**31) <= value < 2**31:
             raise self.definition.error(f"{name} is {value}, and a kernel's integers have 32 bits")
-        return value
+        return copied(value)
 
     def _problem(self) -> KernelProblem:
         """Whole numbers are sizes, by which a neighbour is found. Any other value must match, as dtypes must."""
@@ -98,8 +140,8 @@ class KernelCall:
         for name in self.definition.key:
             if name in self.arrays:
                 sizes |= {f"{name}[{axis}]": size for axis, size in enumerate(self.arrays[name].shape)}
-            elif isinstance(self.values[name], int):
+            elif isinstance(self.values[name], Integral):
                 sizes[name] = int(self.values[name])
             else:
-                kinds[name] = str(self.values[name])
+                kinds[name] = outline(self.values[name]) if " at 0x" in (text := str(self.values[name])) else text
         return KernelProblem(self.definition.family, sizes, kinds)

@@ -47,12 +47,13 @@ def compare(call: KernelCall, config: Config, target: Target, npu: int | None) -
 
 
 def simulate(launch: Launch, target: Target, regions: Arrays) -> None:
-    buffers = {name: Buffer(region) for name, region in regions.items()}
+    workspaces = {spec.name: np.full(spec.size_bytes, POISON, np.int8) for spec in launch.workspaces}
+    buffers = {name: Buffer(region) for name, region in {**regions, **workspaces}.items()}
     execute(sim.make_call(launch, replace(target, backend=EMBEDDED), buffers))
 
 
 def family_of(call: KernelCall, soc: str | None = None) -> Family:
-    """The call as the tuner takes it. It holds the answers of `legal` and `blocks`, so no worker has to ask them."""
+    """The call as the tuner takes it. It holds the answers of `legal`, `blocks` and `derive`, for the workers."""
     space, configs = call.definition.space, list(filter(call.is_legal, call.definition.configs()))
     if not configs:
         raise call.no_legal_config()
@@ -64,7 +65,7 @@ def family_of(call: KernelCall, soc: str | None = None) -> Family:
     return Family(
         call.definition.family,
         knobs=dict.fromkeys(space, 0),
-        space=lambda problem, target: space,
+        space=lambda problem, target: {name: list(values) for name, values in space.items()},
         complete=lambda problem, target, given: {**configs[0], **given},
         rules=lambda problem, target, knobs: [(is_legal(*(knobs[name] for name in space)), "legal refuses it")],
         plan=lambda problem, target, config: launches[tuple(config[name] for name in space)],
@@ -86,7 +87,7 @@ class CallOperation(Operation):
     checked_by = f"{__name__}:CallReference"
 
     def __init__(self, call: KernelCall, knobs: Mapping[str, int], soc: str | None) -> None:
-        self._definition = definition = replace(call.definition, legal=None)
+        self._definition = definition = replace(call.definition, legal=None, blocks=None, derive=None)
         self._pointers, self._layouts, self._values = call.pointers, call.layouts, call.values
         self.name, self.tolerance = definition.family, definition.tolerance
         self._read = [name for name in definition.names("reference") if name in call.arrays]
@@ -131,7 +132,7 @@ class CallOperation(Operation):
         for name, expected in right.items():
             if (wrong := ~self.agrees(None, found := self.view(name, regions), expected)).any():
                 return describe_wrong(name, found, expected, wrong)
-        undone = {name: region.copy() for name, region in regions.items()}
+        undone = {name: region.copy() for name, region in regions.items() if name in self.regions}  # no workspace
         for name, pointer in self._pointers.items():
             if pointer.operand in undone and (name in self._definition.outputs or name not in self._read):
                 self.view(name, undone)[...] = self.view(name, self.regions)

@@ -17,43 +17,49 @@ from ascmm.search_spaces.registry import USER_KERNEL
 from ascmm.user_kernels.revision import revision
 
 MOST_CONFIGS = 100_000  # `legal` is called for each
+FUNCTIONS = ("reference", "legal", "blocks", "derive")
+
+Knobs = Mapping[str, int]  # as a config stores them
 
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """A config holds whole numbers. Any other value of a knob is stored as its place among the knob's values."""
+
     kernel: Any
     name: str
-    space: Mapping[str, tuple[int, ...]]
+    space: Mapping[str, Mapping[int, Any]]  # each knob's values, by the number that is stored for them
+    listed: Mapping[tuple[int, ...], None] | None  # the configs in order, if they are not all combinations
     key: Sequence[str]
     outputs: Sequence[str]
     reference: Callable[..., Any]
     legal: Callable[..., Any] | None
     blocks: Callable[..., int] | int | None
+    derive: Callable[..., Mapping[str, Any]] | None
     tolerance: float | None
     verify: bool
 
-    def __post_init__(self) -> None:
-        if not self.space:
-            raise self.error("space names no knob")
-        if math.prod(map(len, self.space.values())) > MOST_CONFIGS:
-            raise self.error(f"space is over the limit of {MOST_CONFIGS:,} configs")
+    def check(self) -> None:
         if "family" in self.space:
             raise self.error("a knob cannot be called family, which a config uses for the kernel's name")
-        self._require_known("space", self.space.keys() - {"blocks"}, self.parameters)
+        for role in FUNCTIONS:
+            function = getattr(self, role)
+            if inspect.isbuiltin(function) or isinstance(function, np.ufunc):
+                raise self.error(f"{role} must name its arguments, as in lambda x: {function.__name__}(x)")
+            if not callable(function) and role != "blocks" and (function is not None or role == "reference"):
+                raise self.error(f"{role} is a function, not {function!r}")
+        knobs = self.space.keys() - {"blocks", *self.names("derive")}
+        self._require_known("space" if self.listed is None else "configs", knobs, self.parameters)
         self._require_known("key", self.key, self.signature.parameters)
         self._require_known("outputs", self.outputs, self.signature.parameters)
         if not self.outputs:
             raise self.error("outputs names no argument")
-        if ("blocks" in self.space) == (self.blocks is not None):
-            raise self.error("give the launch's block count once: as the knob 'blocks' in space, or as blocks=")
-        if not callable(self.reference) or not (self.legal is None or callable(self.legal)):
-            raise self.error("reference and legal are functions")
+        if ("blocks" in self.space) + (self.blocks is not None) not in ((0, 1) if self.derive else (1,)):
+            raise self.error("give the launch's block count once: as the knob 'blocks', as blocks=, or from derive")
         if not (self.tolerance is None or (isinstance(self.tolerance, Real) and self.tolerance >= 0)):
             raise self.error(f"tolerance is one number, the relative error allowed, not {self.tolerance!r}")
-        for role in ("reference", "legal", "blocks"):
+        for role in FUNCTIONS:
             if callable(function := getattr(self, role)):
-                if inspect.isbuiltin(function) or isinstance(function, np.ufunc):
-                    raise self.error(f"{role} must name its arguments, as in lambda x: {function.__name__}(x)")
                 needed = [name for name, each in _named(function).items() if each.default is each.empty]
                 self._require_known(role, needed, dict.fromkeys([*self.parameters, *self.space]))
 
@@ -68,20 +74,29 @@ class Definition:
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        """What a caller passes: the kernel's parameters less its knobs."""
+        """The kernel's parameters less its knobs. A caller passes those that `derive` does not give."""
         return inspect.Signature([each for name, each in self.parameters.items() if name not in self.space])
 
     @cached_property
     def revision(self) -> str:
-        return revision(self.kernel, self.reference, self.blocks, self.tolerance, list(self.outputs))
+        by_place = {name: each for name, each in self.space.items() if any(type(v) is not int for v in each.values())}
+        return revision(self.kernel, self.reference, self.blocks, self.derive, self.tolerance, self.outputs, by_place)
 
-    def configs(self) -> Iterator[dict[str, int]]:
-        """In the order in which `space` lists its values."""
-        return (dict(zip(self.space, values, strict=True)) for values in product(*self.space.values()))
+    def configs(self) -> Iterator[Knobs]:
+        """In the order in which they are listed."""
+        return (dict(zip(self.space, row, strict=True)) for row in self.listed or product(*self.space.values()))
+
+    def has(self, knobs: Knobs) -> bool:
+        in_space = knobs.keys() == self.space.keys() and all(knobs[name] in self.space[name] for name in knobs)
+        return in_space and (self.listed is None or tuple(knobs[name] for name in self.space) in self.listed)
+
+    def decoded(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """With each knob among them as the user wrote it."""
+        return {name: self.space[name].get(each, each) if name in self.space else each for name, each in values.items()}
 
     def ask(self, role: str, values: Mapping[str, Any]) -> Any:
-        """Call `reference`, `legal` or `blocks` with those of the values that it names."""
-        function = getattr(self, role)
+        """Call `reference`, `legal`, `blocks` or `derive` with those of the values that it names."""
+        function, values = getattr(self, role), self.decoded(values)
         try:
             return function(**{name: values[name] for name in self.names(role) if name in values})
         except Exception as error:
@@ -103,22 +118,45 @@ class Definition:
         return {name: np.asarray(result[name]).reshape(shape) for name, shape in shapes.items()}
 
     def names(self, role: str) -> list[str]:
-        return list(_named(getattr(self, role)))
+        return list(_named(function)) if callable(function := getattr(self, role)) else []
 
     def error(self, message: str) -> InputError:
         return InputError(f"{self.name}: {message}")
 
     def _require_known(self, role: str, names: Iterable[str], known: Mapping[str, Any]) -> None:
         for name in sorted(set(names) - known.keys()):
-            what = "is a knob" if name in self.space and role != "space" else "is no argument of the kernel"
+            what = "is a knob" if name in self.space and role in ("key", "outputs") else "is no argument of the kernel"
             raise self.error(f"{role} names {name!r}, which {what}; use one of {', '.join(known)}")
 
 
-def knob_values(kernel: str, knob: str, values: Any) -> tuple[int, ...]:
+def read_space(kernel: str, space: Any, configs: Any) -> tuple[dict[str, dict[int, Any]], Any]:
+    """A definition's `space` and `listed`, from the one of these keywords that is given."""
+    if (space is None) == (configs is None):
+        raise InputError(f"{kernel}: give either space or configs")
+    if configs is not None:
+        configs = list(configs) if isinstance(configs, Iterable) else []
+        if not configs or not all(isinstance(each, Mapping) and each.keys() == configs[0].keys() for each in configs):
+            raise InputError(f'{kernel}: configs is a list of dicts with the same knobs, as in [{{"tile": 128}}]')
+        space = {knob: [config[knob] for config in configs] for knob in configs[0]}
+    if not space or not isinstance(space, Mapping):
+        raise InputError(f'{kernel}: space gives each knob its values, as in {{"tile": [128, 256]}}')
+    pairs = {knob: _numbered(kernel, knob, values) for knob, values in space.items()}
+    numbered = {knob: dict(each) for knob, each in pairs.items()}
+    if (len(configs) if configs else math.prod(map(len, numbered.values()))) > MOST_CONFIGS:
+        raise InputError(f"{kernel}: space is over the limit of {MOST_CONFIGS:,} configs")
+    columns = ([number for number, _ in each] for each in pairs.values())
+    return numbered, configs and dict.fromkeys(zip(*columns, strict=True))
+
+
+def _numbered(kernel: str, knob: str, values: Any) -> list[tuple[int, Any]]:
     listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    if not listed or not all(isinstance(each, Integral) and 0 <= int(each) <= LARGEST_KNOB for each in listed):
-        raise InputError(f"{kernel}: the knob {knob} takes a list of whole numbers from 0 to 2^24, not {values!r}")
-    return tuple(dict.fromkeys(map(int, listed)))
+    if not listed:
+        raise InputError(f"{kernel}: the knob {knob} has no values")
+    listed = [each.item() if isinstance(each, np.generic) else each for each in listed]
+    if all(isinstance(each, Integral) and 0 <= int(each) <= LARGEST_KNOB for each in listed):
+        return [(int(each), each) for each in listed]
+    places: dict[str, int] = {}
+    return [(places.setdefault(revision(each), len(places)), each) for each in listed]
 
 
 def _named(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -52,3 +52,10 @@ def as_numpy(array: Any) -> np.ndarray:
     from ascmm.runtime.tensors import to_numpy
 
     return to_numpy(array)
+
+
+def without_values(array: Any) -> Any:
+    """An array of the same shape, strides and type: zeros for numpy's, and a meta tensor for torch's."""
+    if isinstance(array, np.ndarray):
+        return np.ndarray(array.shape, array.dtype, np.zeros(span_bytes(array), np.uint8), 0, array.strides)
+    return array.new_empty_strided(array.shape, array.stride(), device="meta")

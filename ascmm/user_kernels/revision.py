@@ -13,6 +13,8 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from asc.language.core.struct import Struct
+
 from ascmm import provenance
 from ascmm.user_kernels.memory import as_numpy, is_array
 
@@ -45,6 +47,8 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from sorted(value, key=repr)
     elif is_array(value):  # its repr leaves out the middle
         yield from (tuple(value.shape), str(value.dtype), hashlib.sha256(as_numpy(value).tobytes()).digest())
+    elif isinstance(value, Struct):
+        yield from (type(value), bytes(value.pack()))
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
     elif inspect.isfunction(value) and _is_users(value.__globals__.get("__name__", "")):
@@ -60,6 +64,8 @@ def _parts(value: Any) -> Iterator[Any]:
     elif is_users_object or isinstance(value, SimpleNamespace):
         slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
         yield getattr(value, "__dict__", {}) | slots or _printed(value)
+    elif type(value).__module__.startswith("asc.") and hasattr(value, "__dict__") and not hasattr(value, "fn"):
+        yield from (type(value), vars(value))  # PyAsc's dtypes and settings have no repr that tells them apart
     else:
         wrapped = [getattr(value, name) for name in WRAPPED if hasattr(value, name)]
         yield from wrapped if any(map(callable, wrapped)) else [_printed(value)]

@@ -14,7 +14,9 @@ from ascmm.simulator import Activity, Fault, Timing, Trace, execute
 from tests.simulator.vector_kernels import call
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-PRODUCT, SILU = (runpy.run_path(str(EXAMPLES / f"{name}.py")) for name in ("row_product", "matmul_silu"))
+PRODUCT, SILU, LINEAR = (
+    runpy.run_path(str(EXAMPLES / f"{name}.py")) for name in ("row_product", "matmul_silu", "tuned_linear")
+)
 CONFIGS = st.fixed_dictionaries({knob: st.sampled_from(values) for knob, values in PRODUCT["SPACE"].items()})
 
 
@@ -46,7 +48,14 @@ def test_the_activations_are_right(m, chunks, stages, blocks):
     np.testing.assert_allclose(y, SILU["reference"](x, weight), rtol=2e-3, atol=1e-4)
 
 
+def direct_linear(edit):
+    x, weight, y = LINEAR["arguments"](64, 128, 128)
+    tiling = LINEAR["derive"](x, weight, "direct", base_m=64, base_n=64, base_k=64, region=1)["tiling"]
+    return [call(LINEAR["direct"], x=x, weight=weight, y=y, tiling=tiling, edit=edit)]
+
+
 SMALL_LAUNCHES = {
+    "tuned_linear": direct_linear,
     "row_product": lambda edit: row_product(
         9, 300, "float32", blocks=1, piece_rows=4, piece_bytes=512, stages=2, edit=edit
     ),

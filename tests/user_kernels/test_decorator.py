@@ -83,7 +83,7 @@ def test_if_no_config_passes_the_error_says_why(tmp_path):
     ("change", "message"),
     [
         (('"tile": [', '"tiles": ['), "space names 'tiles', which is no argument"),
-        (("[256, 1024, 4096]", "[0.5]"), "the knob tile takes a list of whole numbers"),
+        (("[256, 1024, 4096]", "[]"), "the knob tile has no values"),
         ((', "blocks": [2, 8]', ""), "block count"),
         (('key=["n"]', 'key=["tile"]'), "key names 'tile', which is a knob"),
         (('outputs=["y"]', 'outputs=["n"]'), "the output n must be an array"),
@@ -171,7 +171,7 @@ def test_a_script_needs_no_main_guard(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["matmul_silu", "row_product"])
+@pytest.mark.parametrize("name", ["matmul_silu", "row_product", "tuned_linear"])
 def test_an_example_tunes_runs_and_checks_itself(name, tmp_path):
     script = Path(__file__).parents[2] / "examples" / f"{name}.py"
     assert "simulated" in subprocess.check_output([sys.executable, script], cwd=tmp_path, text=True)

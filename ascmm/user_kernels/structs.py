@@ -1,0 +1,41 @@
+"""PyAsc's structs, such as `TCubeTiling`. They can be changed in place, and neither they nor their classes pickle."""
+
+import io
+from typing import Any
+
+import cloudpickle
+from asc.language.core.struct import Struct
+
+_GENERATED = ("ctypes_class", "struct_fields", "__abstractmethods__", "_abc_impl", "__dict__", "__weakref__")
+
+
+def copied(value: Any) -> Any:
+    """A struct as it is now. Any other value is returned as it is."""
+    return _unpack(type(value), bytes(value.pack())) if isinstance(value, Struct) else value
+
+
+def dumps(value: Any) -> bytes:
+    """As `cloudpickle.dumps`."""
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Struct):
+            return _unpack, (type(value), bytes(value.pack()))
+        if isinstance(value, type) and issubclass(value, Struct) and not value.__module__.startswith("asc."):
+            # cloudpickle would make the class first and add its fields later, which PyAsc refuses.
+            members = {name: member for name, member in vars(value).items() if name not in _GENERATED}
+            return _define, (value.__name__, value.__bases__, members, vars(value)["ctypes_class"]._pack_)
+        return super().reducer_override(value)
+
+
+def _unpack(kind: Any, data: bytes) -> Any:
+    struct = object.__new__(kind)
+    struct.ctypes_struct = kind.ctypes_class.from_buffer_copy(data)
+    return struct
+
+
+def _define(name: str, bases: tuple[type, ...], members: dict[str, Any], pack: int) -> type:
+    return type(name, bases, members, pack=pack)
