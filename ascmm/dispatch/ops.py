@@ -235,10 +235,15 @@ def op_arguments(
 
 
 def _define(op: str) -> torch.library.CustomOpDef:
-    def body(*values: Any, **named: Any) -> Tensor:
-        tensors, options, table = op_arguments(op, *values, **named)
-        if "scale" in tensors:
-            _vet_scale(tensors)
+    plain = Options(op)
+
+    def body(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *others: Any) -> Tensor:
+        tensors = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
+        options = plain
+        if others:  # torch leaves out trailing defaults, which spares a plain call a tenth of its host time
+            tensors, options, _ = op_arguments(op, x, weight, bias, table, *others)
+            if "scale" in tensors:
+                _vet_scale(tensors)
         y = try_kernel(tensors, options, table)
         # Autograd refuses in-place changes to an op's result if that is a view; `data` is not one.
         return (_fall_back(tensors, options) if y is None else y).contiguous().data
