@@ -68,7 +68,7 @@ def main(paths, seed, folder):
     other_m, other_layers = draw_questions(seen, rng), draw_questions(unseen, rng)
     table = tuned_table([replace(layer, m=m) for layer in seen for m in TUNED_M], folder / f"table-{seed}.db")
     reference = tuned_table(other_m + other_layers, folder / f"full-{seed}.db", trials=FULL_TRIALS)
-    report("unseen M", 0.95, other_m, table, reference)
+    report("unseen M", 0.99, other_m, table, reference)
     report("unseen (N, K)", 0.90, other_layers, table, reference)
 
 

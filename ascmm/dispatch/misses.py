@@ -10,12 +10,13 @@ from pathlib import Path
 
 from ascmm.db.files import refuse_to_replace
 from ascmm.errors import AscmmError
+from ascmm.lookup.neighbours import top_of_range
 from ascmm.records import Problem, Shape
 from ascmm.shapes.plain_csv import text_to_append
 
 log = logging.getLogger(__name__)
 
-FLUSH_EVERY_S = 10
+FLUSH_EVERY_S = 0.1  # a server may be killed at any time
 
 
 class MissLog(AbstractContextManager["MissLog"]):
@@ -27,9 +28,13 @@ class MissLog(AbstractContextManager["MissLog"]):
         self.path = Path(path).absolute()
         self._start_afresh()
 
-    def note(self, problem: Problem) -> None:
+    def note(self, problem: Problem, in_graph: bool = False) -> None:
+        """The first M seen stands for its range. A graph's M is listed as it is: there are few, and they recur."""
         with self._lock:
-            self._pending[problem] += 1
+            first_of_range = self._first_of_range.setdefault(top_of_range(problem), problem)
+            listed = problem if in_graph else first_of_range
+            self._pending[listed] += 1
+            self._is_due |= self._pending[listed] >= self._written[listed]
             if self._writer is None:
                 self._writer = threading.Thread(target=self._keep_writing, name="ascmm-misses", daemon=False)
                 self._writer.start()
@@ -41,6 +46,7 @@ class MissLog(AbstractContextManager["MissLog"]):
                 due = {key: n for key, n in self._pending.items() if everything or n >= self._written[key]}
                 self._pending.subtract(due)
                 self._written.update(due)
+                self._is_due = False
             if shapes := [Shape(problem, count=n) for problem, n in due.items() if n]:
                 self._append(shapes)
 
@@ -58,15 +64,17 @@ class MissLog(AbstractContextManager["MissLog"]):
         self._lock, self._flushing = threading.Lock(), threading.Lock()
         self._pending: Counter[Problem] = Counter()
         self._written: Counter[Problem] = Counter()
+        self._first_of_range: dict[Problem, Problem] = {}
         self._writer = None
-        self._closed = False
+        self._is_due = self._closed = False
 
     def _keep_writing(self) -> None:
         # Waiting on the main thread also sees the end of a multiprocessing child, which runs no atexit hook.
         main = threading.main_thread()
         while main.is_alive() and not self._closed:
             main.join(FLUSH_EVERY_S)
-            self.flush(everything=False)  # so the file grows with the logarithm of the calls
+            if self._is_due:
+                self.flush(everything=False)  # so the file grows with the logarithm of the calls
         self.flush()
 
     def _append(self, shapes: list[Shape]) -> None:
@@ -106,9 +114,9 @@ def is_logging() -> bool:
     return _log is not None
 
 
-def note(problem: Problem) -> None:
+def note(problem: Problem, in_graph: bool) -> None:
     if current := _log:
-        current.note(problem)
+        current.note(problem, in_graph)
 
 
 def flush() -> None:

@@ -31,14 +31,7 @@ from ascmm.lookup.catalogue import Catalogue, Choice
 from ascmm.lookup.table import Table
 from ascmm.records import Config, Problem
 from ascmm.runtime import layouts
-from ascmm.runtime.tensors import (
-    DTYPE_NAMES,
-    is_capturing,
-    memory_of,
-    npu_format,
-    to_numpy,
-    to_torch,
-)
+from ascmm.runtime.tensors import DTYPE_NAMES, is_capturing, memory_of, to_numpy, to_torch
 from ascmm.search_spaces import family, why_untunable
 
 log = logging.getLogger(__name__)
@@ -59,21 +52,20 @@ class Route:
     run: Run | None = None
     conversions: tuple[tuple[str, operands.Conversion], ...] = ()
     arguments: Mapping[str, int] = field(default_factory=dict)  # which replace those of the launch
-    may_be_private: tuple[str, ...] = ()  # inputs whose format torch_npu has to be asked on each call
-    npu_format: Callable[[Tensor], int] = npu_format
+    formats: tuple[tuple[str, Callable[[Tensor], int]], ...] = ()  # the inputs whose format each call asks, and how
     is_capturing: Callable[[], bool] = bool
     shape: tuple[int, ...] = ()  # of the result, if that is not the kernel's
     is_lasting: bool = True  # or the next such call may get a better route
 
     def serve(self, tensors: Tensors) -> Tensor | None:
         """The kernel's output; or None, and the caller falls back. Counts either."""
-        if self.missed:
-            misses.note(self.missed)
+        if self.missed and misses.is_logging():
+            misses.note(self.missed, in_graph=is_capturing(tensors["x"].device))
         if self.run is None or self.choice is None or (self.reason and not self.is_capturing()):
             count_fallback(self.reason)
             return None
-        for name in self.may_be_private:
-            if self.npu_format(tensors[name]) not in layouts.ROW_MAJOR_FORMATS:
+        for name, format_of in self.formats:
+            if format_of(tensors[name]) not in layouts.ROW_MAJOR_FORMATS:
                 count_fallback("private format")
                 return None
         for name, conversion in self.conversions:
@@ -158,10 +150,19 @@ def _route_of_call(table: Table | None, tensors: Tensors, options: Options, out_
     # `warm_up` cannot know the strides of a batch. The vendor's op would copy such an x too.
     elif route.reason == FIRST_CALL_IN_CAPTURE and "x_pitch" in reading.arguments:
         route = replace(route_of(reading.with_x_copied()), is_lasting=False)
-    # The problem says how the weight lies, and a vector has only one format.
-    matrices = tuple(name for name, each in tensors.items() if name != "weight" and each.dim() > 1 and not each.is_cpu)
     shape = () if x.dim() == 2 or problem.batch > 1 else (*x.shape[:-1], problem.n)
-    return replace(route, may_be_private=matrices, shape=shape)
+    if route.run is None or x.is_cpu:
+        return replace(route, shape=shape)
+    from ascmm.runtime.launcher import npu_format
+
+    # Even a vector may be a row of an NZ matrix. The problem says how the weight lies, and int64 has only one format.
+    ways = {"x": npu_format, "token_scale": npu_format, "bias": _noted_format, "scale": _noted_format}
+    return replace(route, formats=tuple(way for way in ways.items() if way[0] in tensors), shape=shape)
+
+
+def _noted_format(tensor: Tensor) -> int:
+    """Quicker than asking torch_npu, for a tensor that outlives the call."""
+    return cast.number if (cast := private_format(tensor)) else layouts.ND
 
 
 def _callers_weight(tensors: Tensors, options: Options, reading: Reading) -> Weight:
@@ -179,13 +180,18 @@ def _callers_weight(tensors: Tensors, options: Options, reading: Reading) -> Wei
 def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | None], reading: Reading) -> Route:
     """Ask the rules. They may run the check at first use, for which `weight` gives a weight."""
     problem = reading.problem
+    if why_untunable(problem):
+        return Route("unsupported shape")
+    choice, chip = table.catalogue.glance(problem, table.target), _chip(device, table.target)
+    missed = None if choice.source == "exact" and not choice.stale else problem
+    if chip is None:
+        return Route(f"{device.type} tensor", missed)
+    if missed and (reason := rules.why_no_gain(table, choice, chip, host_ops=1)):  # so no config is searched for
+        return Route(reason, missed)
     try:
         choice = _choose(table, table.catalogue, problem)
     except InputError:
-        return Route("unsupported shape", None if why_untunable(problem) else problem)
-    missed = None if choice.source == "exact" and not choice.stale else problem
-    if not (chip := _chip(device, choice.target)):
-        return Route(f"{device.type} tensor", missed)
+        return Route("unsupported shape", problem)
     if is_deterministic() and not family(choice.config.family).is_deterministic(problem, choice.config.knobs):
         return Route("not deterministic", missed)
     try:  # building a kernel is slow, so first see whether anything but the check refuses it
@@ -203,14 +209,10 @@ def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | 
         form=tuple(arguments.items()),
         host_ops=1 + kernel.added_ops + sum(each.ops for each in conversions.values()),
     )  # fmt: skip
-    if reason not in ("", rules.HOST_TIME):
+    if reason and not (reason == rules.HOST_TIME and table.expects_captures):
         return _refusal(reason, problem, missed)
     route = Route(reason, missed, choice, kernel.run, tuple(conversions.items()), arguments)
-    if device.type == "cpu":
-        return route
-    from ascmm.runtime import launcher
-
-    return replace(route, npu_format=launcher.npu_format, is_capturing=torch.npu.is_current_stream_capturing)  # type: ignore[attr-defined]
+    return route if device.type == "cpu" else replace(route, is_capturing=torch.npu.is_current_stream_capturing)  # type: ignore[attr-defined]
 
 
 def _refusal(reason: str, problem: Problem, missed: Problem | None) -> Route:

@@ -88,7 +88,8 @@ def _restore(key: str, path: Path, options: dict[str, Any]) -> Table | None:
 
 def _open(path: str, options: dict[str, Any] | None = None, fallback: str = "torch") -> Table | None:
     if not path:
-        log.warning("No table: pass one, call ascmm.use or set ASCMM_DB. Falling back to %s.", fallback)
+        if not os.environ.get("ASCMM_MISSES"):  # a run that only lists its shapes needs none
+            log.warning("No table: pass one, call ascmm.use or set ASCMM_DB. Falling back to %s.", fallback)
         return None
     try:
         return load(path, **({"soc": local_soc()} if options is None else options))

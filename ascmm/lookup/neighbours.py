@@ -7,17 +7,21 @@ a tile's height, are then varied, and the cost model picks. Nothing here knows a
 import heapq
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import cache, lru_cache
 from math import inf, log2
 from typing import NamedTuple
 
+from ascmm.arithmetic import round_up
 from ascmm.errors import InputError
-from ascmm.hardware import Target
+from ascmm.hardware import FRACTAL_ROWS, Target
 from ascmm.operations import operation_of
-from ascmm.records import AnyProblem, Config, Winner, as_matmul
+from ascmm.records import AnyProblem, Config, Problem, Winner, as_matmul
 from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, legal_or_none, why_unsupported
 
 DOUBT_PER_DOUBLING = 0.02  # what a neighbour's evidence loses with distance
 DOUBT_OF_A_CHANGE = 0.02  # what the model must promise before a tuned value is given up
+RANGES_PER_DOUBLING = 8  # of M
 
 Knobs = Mapping[str, int]
 
@@ -27,6 +31,15 @@ class Guess(NamedTuple):
 
     config: Config
     neighbour: Winner
+
+
+@lru_cache(4096)
+def top_of_range(problem: Problem) -> Problem:
+    """The problem at the largest M of its range. A range is whole blocks of the cube, so its sizes need like tiles."""
+    if problem.m <= FRACTAL_ROWS:
+        return problem
+    doubling_starts = 1 << (problem.m - 1).bit_length() - 1
+    return replace(problem, m=round_up(problem.m, max(FRACTAL_ROWS, doubling_starts // RANGES_PER_DOUBLING)))
 
 
 def borrow(winners: Iterable[Winner], problem: AnyProblem, target: Target, count: int = 4) -> list[Guess]:
@@ -43,11 +56,11 @@ def borrow(winners: Iterable[Winner], problem: AnyProblem, target: Target, count
         (each for each in winners if each.config.family in usable),
         key=lambda each: distance(each, problem, target),
     )
-    scored = []
+    scored, search = [], _Search(problem, target)
     for neighbour in nearest:
         apart = distance(neighbour, problem, target)
         with suppress(IllegalConfig), guarded(family(neighbour.config.family)):
-            for config, model_us in _adaptations(neighbour, problem, target):
+            for config, model_us in _adaptations(neighbour, search):
                 if model_us is None or (not apart and config == neighbour.config):
                     # It has no estimate, or needs none: first if it is the nearest, and else last.
                     scored.append((0 if neighbour is nearest[0] else inf, config, neighbour))
@@ -78,9 +91,26 @@ def is_known(name: str) -> bool:
         return False
 
 
-def _adaptations(neighbour: Winner, problem: AnyProblem, target: Target) -> Iterator[tuple[Config, float | None]]:
+class _Search:
+    """For one problem. Neighbours have many variants in common, so it remembers what it has worked out."""
+
+    def __init__(self, problem: AnyProblem, target: Target) -> None:
+        self.problem, self.target = problem, target
+        self.legal, self.model_us = cache(self._legal), cache(self._model_us)
+
+    def _legal(self, name: str, *knobs: tuple[str, int]) -> Config | None:
+        """A legal config that keeps the knobs if it can, and else leaves the last ones to their defaults."""
+        config = legal_or_none(self.problem, self.target, {"family": name, **dict(knobs)})
+        return config if config or not knobs else self.legal(name, *knobs[:-1])
+
+    def _model_us(self, config: Config) -> float | None:
+        problem, target, schedule = self.problem, self.target, family(config.family).schedule
+        return estimate_us(as_matmul(problem), target, schedule(problem, target, config)) if schedule else None
+
+
+def _adaptations(neighbour: Winner, search: _Search) -> Iterator[tuple[Config, float | None]]:
     """Legal variants of a winner's config, each with the model's time if its family has a model."""
-    kind = family(neighbour.config.family)
+    kind, problem, target = family(neighbour.config.family), search.problem, search.target
     there, here = kind.space(neighbour.problem, neighbour.target), kind.space(problem, target)
     chosen = _chosen_knobs(kind, neighbour, there)
     moved = {name: _move(value, there.get(name), here.get(name)) for name, value in chosen.items()}
@@ -89,12 +119,11 @@ def _adaptations(neighbour: Winner, problem: AnyProblem, target: Target) -> Iter
     in_order = dict(kind.same_order) if kind.same_order.items() <= neighbour.config.items() else {}
     shaped = [name for name in here if name in moved and here[name] != there.get(name)]
     for at, knobs in enumerate(_variants(moved, shaped, here)):
-        config = _legal(kind, in_order | dict(knobs), problem, target)
+        config = search.legal(kind.name, *(in_order | dict(knobs)).items())
         if config and (may_reorder or not kind.reorders_sum(problem, config)):
-            if kind.schedule is None:
+            if (model_us := search.model_us(config)) is None:
                 yield config, None
                 return
-            model_us = estimate_us(as_matmul(problem), target, kind.schedule(problem, target, config))
             yield config, model_us * (1 + DOUBT_OF_A_CHANGE * (at > 0))
 
 
@@ -121,10 +150,6 @@ def _variants(knobs: Knobs, shaped: list[str], space: Mapping[str, Sequence[int]
         above = min((value for value in space[name] if value > knobs[name]), default=None)
         yield from ({**knobs, name: value} for value in (below, above) if value is not None)
     yield {}
-
-
-def _legal(kind: Family, knobs: Knobs, problem: AnyProblem, target: Target) -> Config | None:
-    """A legal config that keeps the knobs if it can, and else leaves the last ones to their defaults."""
-    items = list(knobs.items())
-    tries = ({"family": kind.name, **dict(items[:kept])} for kept in range(len(items), -1, -1))
-    return next(filter(None, (legal_or_none(problem, target, config) for config in tries)), None)
+    # The first knob decides how evenly the tiles divide among the cores, and the defaults of the others follow it.
+    for name in list(knobs)[:1]:
+        yield from ({name: value} for value in space.get(name, ()) if knobs[name] / 2 < value <= knobs[name] * 2)

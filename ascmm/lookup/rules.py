@@ -45,22 +45,34 @@ def why_not(
     once for each form. `host_ops` counts the torch ops and launches of an eager call; in a graph they cost nothing.
     """
     problem, target, config = choice.problem, choice.target, choice.config
-    has_rival = isinstance(problem, Problem)
     # A user's problem is only a key, and calls that have little in common may share it.
-    subject = chip.soc, chip.backend, problem, config, () if has_rival else form
-    if chip.soc != target.soc or chip.cores < target.cores:
-        return "other chip"
+    subject = chip.soc, chip.backend, problem, config, () if isinstance(problem, Problem) else form
     if subject in _wrong or (table and table.catalogue.is_wrong(problem, config)):
         return FOUND_WRONG
-    must_be_faster = has_rival and not chip.simulated
-    if must_be_faster and (reason := _why_not_faster(table, choice)):
+    if reason := why_no_gain(table, choice, chip, host_ops):
         return reason
     was_tuned = choice.source == "exact" and target.backend == chip.backend and not choice.stale and not form
-    if not was_tuned and (reason := _check_once(subject, form, choice, compare)):
+    if not was_tuned and (reason := _check_once(subject, (target.cores, form), choice, compare)):
         return reason
-    if must_be_faster and table and not target.simulated and choice.gain_us <= host_ops * table.host_us:
-        return HOST_TIME
-    return ""
+    return HOST_TIME if _host_eats_gain(table, choice, chip, host_ops) else ""
+
+
+def why_no_gain(table: Table | None, choice: Choice, chip: Target, host_ops: int = 0) -> str:
+    """The part of `why_not` that reads only the evidence. So it can be asked of `Catalogue.glance`, which is quick."""
+    if chip.soc != choice.target.soc or chip.cores < choice.target.cores:
+        return "other chip"
+    if _has_rival(choice, chip) and (reason := _why_not_faster(table, choice)):
+        return reason
+    return HOST_TIME if table and not table.expects_captures and _host_eats_gain(table, choice, chip, host_ops) else ""
+
+
+def _has_rival(choice: Choice, chip: Target) -> bool:
+    return isinstance(choice.problem, Problem) and not chip.simulated
+
+
+def _host_eats_gain(table: Table | None, choice: Choice, chip: Target, host_ops: int) -> bool:
+    is_measured = _has_rival(choice, chip) and not choice.target.simulated
+    return is_measured and table is not None and choice.gain_us <= host_ops * table.host_us
 
 
 def _why_not_faster(table: Table | None, choice: Choice) -> str:

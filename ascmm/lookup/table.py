@@ -55,6 +55,7 @@ class Table:
     cache: str
     cores: int  # of a lookup that names none
     catalogue: Catalogue
+    expects_captures = True  # a server clears it once its graphs are captured, which spares checks that only they need
 
     def __init__(
         self, path: Path, wanted: dict[str, Any], allow_estimates: bool, allow_stale: bool, host_us: int = HOST_US

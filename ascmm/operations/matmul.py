@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import fields
+from functools import lru_cache
 from math import log2, prod
 from operator import attrgetter
 from pkgutil import resolve_name
@@ -45,7 +46,7 @@ class Matmul(Operation[Problem]):
         return [spec for spec, is_there in wanted.items() if is_there]
 
     def why_untunable(self, problem: Problem) -> str | None:
-        return next((reason for holds, reason in _rules(problem) if not holds), None)
+        return _first_broken_rule(problem)
 
     def roofline_us(self, problem: Problem, target: Target) -> float:
         """The larger of compute time at peak and least traffic at the memory's bandwidth."""
@@ -99,6 +100,11 @@ def _weight_shape(problem: Problem) -> tuple[int, ...]:
         group = BLOCK_BYTES // problem.element_bytes
         return ceil_div(length, group), round_up(lines, FRACTAL_ROWS), group
     return lines, length
+
+
+@lru_cache(64)  # a search asks again for each config
+def _first_broken_rule(problem: Problem) -> str | None:
+    return next((reason for holds, reason in _rules(problem) if not holds), None)
 
 
 def _rules(problem: Problem) -> Iterator[tuple[bool, str]]:

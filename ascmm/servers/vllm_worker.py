@@ -54,6 +54,8 @@ class Plugin:
         """The graphs keep their kernels. From here on a hook sees eager calls only, and costs each some host time."""
         self.hooks.census = None
         self._warm_up()
+        if self.table:
+            self.table.expects_captures = False
         for kind in self.hooks.kinds:
             if kind == FUSED or not (misses.is_logging() or self.census.eager_gain_us(kind) > 0):
                 self.hooks.remove(kind)

@@ -107,6 +107,28 @@ def outside_a_capture_the_gain_must_exceed_the_host_time():
 
 
 @scenario
+def a_new_m_costs_no_search_and_no_check_where_no_kernel_will_run():
+    table = table_of(measured(16, vendor_us=14.0), measured(64, vendor_us=14.0), measured(128, VENDOR))
+    table.expects_captures = False
+    with mock.patch("ascmm.lookup.catalogue.borrow") as search:
+        calls = runtime_calls(lambda: [ascmm.linear(*operands(m), table=table) for m in (7, 20, 70, 120)])
+    assert ascmm.stats().fallbacks == {"no evidence": 2, "host time": 1, "vendor wins": 1}
+    assert not search.called and "rtKernelLaunch" not in {each["call"] for each in calls}
+
+
+@scenario
+def the_m_of_a_graph_is_logged_as_it_is():
+    with tempfile.TemporaryDirectory() as folder, ascmm.log_misses(path := Path(folder, "misses.csv")) as log:
+        inputs = [operands(m) for m in (32, 24, 20)]
+        ascmm.linear(*inputs[0])
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            ascmm.linear(*inputs[1])
+        ascmm.linear(*inputs[2])
+        log.flush()
+        assert {each.problem.m: each.count for each in ascmm.read_shapes(path)} == {32: 2, 24: 1}
+
+
+@scenario
 def warm_up_uploads_for_other_m_too():
     table, (x, weight) = table_of(measured(16, MDL)), operands(21)
     assert ascmm.warm_up(table, m=[21, 4096]) == 2
@@ -147,6 +169,21 @@ def a_whole_fractal_nz_weight_is_read_and_other_private_formats_go_to_torch():
     for arguments in [(x, weight), (x, torch_npu.npu_format_cast(weight, 29)), *calls]:
         assert_right(ascmm.linear(*arguments, table=table), x, weight)
     assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (2, {"private format": 3})
+
+
+@scenario
+def a_row_of_a_fractal_nz_matrix_is_not_read_as_a_vector():
+    import torch_npu
+
+    for problem, names in [(Problem(1, N, K, bias=True), ["x", "bias"]), (Problem(1, N, K, "int8", "bf16"), ["scale"])]:
+        call, table = Call(problem, "npu"), table_for(problem)
+        for name in names:
+            vector = call.arguments[name].flatten()
+            row = torch_npu.npu_format_cast(torch.stack([vector] * 2), 29)[0]
+            ascmm.reset_stats()
+            plain, private = call(table, **{name: vector}), call(table, **{name: row})
+            torch.testing.assert_close(private.cpu(), plain.cpu(), atol=0.05, rtol=0.02)
+            assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (1, {"private format": 1})
 
 
 @scenario

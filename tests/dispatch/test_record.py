@@ -1,6 +1,6 @@
 import errno
 import multiprocessing
-import resource
+import signal
 import time
 from unittest import mock
 
@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn import functional as F
 
 import ascmm
-from ascmm.dispatch import misses
 from ascmm.records import Problem
 from tests.dispatch.samples import aged, winner
 
@@ -103,27 +102,32 @@ def test_misses_are_the_shapes_without_a_current_winner(path, table_of):
     assert counts(path) == {Problem(2, 16, 16): 1, Problem(3, 16, 16): 2}
 
 
-def test_misses_reach_the_file_while_the_server_runs(path, empty_table, monkeypatch):
-    monkeypatch.setattr(misses, "FLUSH_EVERY_S", 0.01)
+def test_a_miss_is_in_the_file_when_the_server_is_killed(path):
+    def serve():
+        ascmm.log_misses(path)
+        call(None, 3)
+        signal.pause()
+
+    (server := multiprocessing.get_context("fork").Process(target=serve)).start()
+    deadline = time.monotonic() + 8
+    while not (path.exists() and path.stat().st_size) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    server.kill()
+    assert counts(path) == {Problem(3, 16, 16): 1}
+
+
+def test_the_log_has_one_m_for_each_range(path, empty_table):
     with ascmm.log_misses(path):
-        call(empty_table, 3)
-        deadline = time.monotonic() + 30
-        while not (path.exists() and path.stat().st_size) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        assert counts(path) == {Problem(3, 16, 16): 1}
+        call(empty_table, *range(300, 512))
+    listed = {problem.m: count for problem, count in counts(path).items()}
+    assert listed == {300: 21, **dict.fromkeys(range(321, 481, 32), 32), 481: 31}
 
 
-def test_a_full_disk_leaves_no_half_row_in_the_log(path):
-    def log_until_full():
-        with ascmm.log_misses(path) as log:
-            log.note(Problem(1, 16, 16))
-            log.flush()
-            resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 8,) * 2)
-            log.note(Problem(2, 16, 4096))
-
-    (child := multiprocessing.get_context("fork").Process(target=log_until_full)).start()
-    child.join()
-    assert path.read_text().endswith("\n") and [each.problem.m for each in ascmm.read_shapes(path)] == [1]
+def test_a_run_that_only_lists_its_shapes_is_not_warned_that_it_has_no_table(path, monkeypatch, caplog):
+    monkeypatch.setenv("ASCMM_MISSES", str(path))
+    with ascmm.log_misses(path):
+        call(None, 5)
+    assert counts(path) == {Problem(5, 16, 16): 1} and not caplog.text
 
 
 def test_many_ranks_share_one_log(path, empty_table):

@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,9 +16,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ascmm
+from ascmm.db.store import Store
 from ascmm.lookup.neighbours import borrow
 from ascmm.lookup.table import REMEMBERED_LOOKUPS
-from ascmm.records import VENDOR, Config, Problem
+from ascmm.records import VENDOR, Config, Measurement, Problem, Trial
 from ascmm.search_spaces import family, resolve
 from tests.dispatch.samples import ODD, aged, winner, write
 
@@ -160,6 +162,27 @@ def test_only_device_times_on_both_sides_vouch_against_the_vendor(table_of):
     assert table.lookup(1000, 512, 1024).config == VENDOR
 
 
+def failed(path, like, **changes):
+    with Store(path) as store:
+        parts = {"problem": like.problem, "target": like.target, "config": like.config, "provenance": like.provenance}
+        store.add_trials([Trial(**parts | changes, measurement=Measurement("wrong"))])
+    return path
+
+
+def test_a_winner_that_was_wrong_elsewhere_is_no_evidence(tmp_path):
+    fast = winner((16, 64, 256), backend="npu", vendor_us=500.0)
+    path = failed(write(tmp_path / "tuned.db", [fast]), fast, target=replace(fast.target, cache="warm"))
+    assert [ascmm.load(path).lookup(m, 64, 256).gain_us for m in (16, 20)] == [0, 0]
+
+
+def test_an_older_kernels_failure_holds_in_any_spelling_until_todays_wins(tmp_path):
+    own, path = winner((16, 64, 256)), tmp_path / "tuned.db"
+    failed(path, aged(own, kernel="older"), config=Config(ODD))
+    assert ascmm.load(path).catalogue.is_wrong(own.problem, own.config)
+    assert ascmm.load(write(path, [own])).lookup(16, 64, 256).source == "exact"
+    assert ascmm.load(failed(path, own, config=Config(ODD))).lookup(16, 64, 256).config != own.config
+
+
 def test_borrowing_keeps_what_was_tuned_and_adapts_the_rest():
     donor = winner((1024, 4096, 4096), {"family": "direct", "tile_m": 128, "tile_n": 256, "stagger": 0})
     guesses = borrow([donor], Problem(1000, 4096, 4096), replace(donor.target, cores=12))
@@ -257,3 +280,11 @@ def test_the_command_names_a_bad_file_and_leaves_it(cli, tmp_path, varied, conte
     result = cli("lookup", *SHAPE, "--db", "bad.db")
     assert result.returncode == 2 and "bad.db" in result.stderr and "Traceback" not in result.stderr
     assert [each.read_bytes() for each in tmp_path.iterdir()] == [content] * (content is not None)
+
+
+def test_one_search_serves_a_range_of_m(table_of):
+    table = table_of(winner((512, 512, 1024)), winner((1024, 512, 1024), WIDE))
+    with mock.patch("ascmm.lookup.catalogue.borrow", wraps=borrow) as search:
+        choices = [table.lookup(m, 512, 1024) for m in range(513, 1024)]
+    assert search.call_count == 8 and {each.source for each in choices} == {"nearest"}
+    assert [each.problem.m for each in choices] == list(range(513, 1024))

@@ -114,7 +114,29 @@ class Event:
 
 
 def is_current_stream_capturing():
-    return bool(board.captures)  # graphs are tested over the real torch_npu
+    return bool(board.captures)
+
+
+class NPUGraph:
+    """It holds our launches only. Whole graphs are tested over the real torch_npu."""
+
+    def __init__(self):
+        self.tasks = []
+
+    def replay(self):
+        if board.strike(kernel="graph") != "lazy":
+            for task in self.tasks:
+                task()
+
+
+@contextmanager
+def graph(captured):
+    with stream(side := Stream()):
+        board.captures[side.npu_stream] = captured.tasks
+        try:
+            yield
+        finally:
+            del board.captures[side.npu_stream]
 
 
 def get_amp_supported_dtype():
