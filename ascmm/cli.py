@@ -8,9 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 
-import click
-
 from ascmm.errors import AscmmError
+from ascmm.packages import how_to_install
+
+try:
+    import click
+except ModuleNotFoundError as error:
+    sys.exit(f"Error: {how_to_install(error)}")
 
 COMMANDS = ["tune", "shapes", "measure", "lookup", "report", "explain", "check", "export", "merge", "prune"]
 COMMANDS += ["calibrate", "doctor", "run"]
@@ -37,16 +41,19 @@ def load_command(name: str) -> click.Command:
     return getattr(import_module(f"ascmm.commands.{module}"), name)
 
 
-def run(command: click.Command) -> None:
-    """Run a command with the log on stderr, and our errors as one message and an exit code."""
+def run(name: str = "") -> None:
+    """Run this command, or the one that the user names, with the log on stderr, and each error as one message."""
     log = logging.getLogger("ascmm")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     try:
         with _flushed_stdout():
+            command = load_command(name) if name else group
             command(help_option_names=["-h", "--help"], show_default=True, max_content_width=110)
     except AscmmError as error:
         _fail(str(error), error.exit_code)
+    except ModuleNotFoundError as error:
+        _fail(how_to_install(error))
     except BrokenPipeError:  # its reader has seen enough, as `head` does
         sys.exit(1)
     except OSError as error:
@@ -77,8 +84,8 @@ def _flushed_stdout() -> Iterator[None]:
 
 
 def main() -> None:
-    run(group)
+    run()
 
 
 def tune_main() -> None:
-    run(load_command("tune"))
+    run("tune")

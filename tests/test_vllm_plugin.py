@@ -45,4 +45,5 @@ def test_it_stands_down_in_one_line(versions, invariant, reason, monkeypatch, ca
 def test_a_host_without_a_server_has_no_hooks_to_describe(monkeypatch):
     monkeypatch.setattr("ascmm.servers.vllm.PACKAGES", ("numpy", "no-such-server"))
 
-    assert describe_server() == ({"numpy": metadata.version("numpy"), "no-such-server": None}, {})
+    versions = {"numpy": metadata.version("numpy"), "no-such-server": None}
+    assert describe_server() == (versions, {}, ["no-such-server is not installed"])

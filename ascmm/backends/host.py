@@ -15,6 +15,7 @@ from pathlib import Path
 from ascmm import provenance
 from ascmm.errors import BackendError
 from ascmm.hardware import chip
+from ascmm.packages import INSTALL_PYASC
 
 INSTALL_ROOTS = (Path("/usr/local/Ascend"), Path("~/Ascend"))
 MODEL_LIBRARY = "libruntime_camodel.so"
@@ -41,7 +42,7 @@ def automatic_backend() -> tuple[str, str]:
 
 
 def needs(backend: str, soc: str) -> Iterator[Need]:
-    yield Need("PyAsc", provenance.pyasc_version(), "pip install pyasc==1.1.1")
+    yield Need("PyAsc", provenance.pyasc_version(), INSTALL_PYASC)
     if chip(soc).design.needs_pyasc_dev:
         dev = provenance.pyasc_version() if provenance.pyasc_is_dev() else None
         yield Need("pyasc-dev", dev, f"{soc} needs it: {provenance.INSTALL_PYASC_DEV}")

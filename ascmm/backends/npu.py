@@ -97,6 +97,25 @@ class NpuBackend:
     def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
         return self.measure(problem, target, [config])[0]
 
+    def check_in_graph(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
+        """Whether a captured graph replays this launch, which is how a server runs it."""
+
+        def replay(tensors: Tensors) -> None:
+            graph, blank = torch_npu.npu.NPUGraph(), tensors["y"].clone()
+            with torch_npu.npu.graph(graph):
+                run(tensors)
+            tensors["y"].copy_(blank)  # the launch may have run at once, and be missing from the graph
+            graph.replay()
+            torch_npu.npu.synchronize()
+
+        try:
+            with blaming(config):
+                run, screened = self._admit(problem, target, config)
+                mismatch = self._checks[0](config, replay)
+        except screening.Rejected as rejection:
+            return rejection.measurement
+        return Measurement("wrong", reason=mismatch) if mismatch else screened
+
     def _admit(self, problem: AnyProblem, target: Target, config: Config) -> tuple[Run, Measurement]:
         """Compile a config, and check that it is safe and right."""
         with screening.compiling():

@@ -1,18 +1,19 @@
-"""`ascmm doctor`: runs every family and dtype on a few shapes that it accepts, against the reference."""
+"""`ascmm doctor`: what this host lacks, whether every kernel is right on it, and whether our hooks fit its server."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from itertools import islice, product
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from ascmm.backends import host
-from ascmm.backends.base import Backend
 from ascmm.commands import options, tune
+from ascmm.commands.bundle import bundling
 from ascmm.errors import AscmmError, BackendError
 from ascmm.hardware import BACKENDS, DEFAULT_SOC, Target, chip
-from ascmm.records import Config, Measurement, Problem
+from ascmm.records import VENDOR, Config, Measurement, Problem
 from ascmm.schemes import SCHEMES
 from ascmm.search_spaces import (
     IllegalConfig,
@@ -24,6 +25,7 @@ from ascmm.search_spaces import (
     legal_or_none,
     why_unsupported,
 )
+from ascmm.servers.vllm import describe_server
 
 if TYPE_CHECKING:  # the workers take a while to import, which --help should not
     from ascmm.autotune.workers.pool import Device
@@ -63,20 +65,30 @@ MOST_CONFIGS = 256  # of a family's space, in which to look for a legal one
 @click.option("--families", "named", metavar="LIST", default="", show_default=False, help="Check only these families.")
 @tune.devices
 @tune.trial_timeout
-def doctor(named: str, **arguments: Any) -> None:
+@click.option(
+    "--bundle", metavar="FILE.zip", type=Path, help="Also write what a maintainer needs to know of this host."
+)
+def doctor(named: str, bundle: Path | None, **arguments: Any) -> None:
     """Say what this host has and lacks, and check every kernel on it.
 
-    Each family and dtype runs on a few shapes that it accepts, and is compared with the reference. The exit code
-    is 1 if a family for this chip is wrong or went unchecked.
+    Each family and dtype runs on a few shapes that it accepts, and is compared with the reference. On an NPU, each
+    family also runs from a captured graph. The exit code is 1 if a family for this chip is wrong or went unchecked,
+    or if the plug-in cannot start in the vllm-ascend that is installed.
     """
+    with bundling(bundle) if bundle else nullcontext():
+        _check_all(named, arguments)
+
+
+def _check_all(named: str, arguments: dict[str, Any]) -> None:
     from ascmm.autotune.workers import WorkerOptions, open_pool
 
     wanted, only = WorkerOptions(**arguments), families_named(named)
     names = [name for name in families() if name in only or not only]
     _print_needs(chip(wanted.soc or DEFAULT_SOC).soc)
+    broken = [] if _fits_server() else ["vllm-ascend"]
     with tune.interruptible("interrupted"), open_pool(wanted) as pool:
         target = Target(pool.host.backend, pool.host.soc, pool.host.cores)
-        broken = [device.name for device in pool.devices_for(1) if not _is_sound(device, target, names)]
+        broken += [device.name for device in pool.devices_for(1) if not _is_sound(device, target, names)]
     if broken:
         raise AscmmError(f"checks failed on {', '.join(broken)}, or did not run")
     click.echo(f"\nAll checks passed on the {target.backend} back end.")
@@ -92,6 +104,20 @@ def _print_needs(soc: str) -> None:
     click.echo(f"\nBack ends that have all they need: {', '.join(ready) or 'none'}.")
 
 
+def _fits_server() -> bool:
+    """Whether the plug-in can start. An op that it cannot hook only stays with the server."""
+    server = describe_server()
+    if not server.versions["vllm-ascend"]:
+        click.echo("\nvllm-ascend is not installed, so the plug-in is not checked.")
+        return True
+    click.echo(f"\nChecking the plug-in on {', '.join(f'{name} {each}' for name, each in server.versions.items())}.")
+    for warning in server.warnings:
+        click.echo(f"warning  {warning}")
+    for name, reason in server.hooks.items():
+        click.echo(f"no hook  {name}: {reason}" if reason else f"ok       {name}")
+    return bool(server.hooks) and not any(reason for name, reason in server.hooks.items() if "::" not in name)
+
+
 def _is_sound(device: "Device", target: Target, names: list[str]) -> bool:
     where = f"the {target.backend} back end" if target.simulated else device.name
     click.echo(f"\nChecking {target.soc} with {target.cores} cube cores, on {where}.")
@@ -101,11 +127,11 @@ def _is_sound(device: "Device", target: Target, names: list[str]) -> bool:
     statuses = set()
     try:
         with closing(device.worker):
-            for problem, config, result in _examine(device, target, names):
+            for subject, config, result in _examine(device, target, names):
                 status = "not run" if result.is_unfinished else result.status
                 statuses.add(status)
                 unseen.discard(config.family)
-                click.echo(f"{status:<8} {config.family:<7} {problem!s:<30} {result.reason}".rstrip())
+                click.echo(f"{status:<8} {config.family:<7} {subject:<30} {result.reason}".rstrip())
     except BackendError as error:
         click.echo(f"failed   {error}")
         return False
@@ -118,7 +144,7 @@ def _is_sound(device: "Device", target: Target, names: list[str]) -> bool:
     return statuses == {"ok"} and not unseen and not broken_plugins()
 
 
-def _examine(backend: Backend, target: Target, names: Sequence[str]) -> Iterator[tuple[Problem, Config, Measurement]]:
+def _examine(device: "Device", target: Target, names: Sequence[str]) -> Iterator[tuple[str, Config, Measurement]]:
     """Check each of these families on a few problems of each dtype that it supports."""
     cases: dict[Problem, list[Config]] = {}
     for dtypes, name in product(PAIRS, names):
@@ -127,10 +153,15 @@ def _examine(backend: Backend, target: Target, names: Sequence[str]) -> Iterator
     for problem, name in product(VARIANTS, names):
         if found := _some_config(name, problem, target):
             cases.setdefault(problem, []).append(found)
+    passed: dict[tuple[str, str], tuple[Problem, Config]] = {}  # one launch of each kind
     for problem, configs in cases.items():
-        for config, result in zip(configs, backend.measure(problem, target, configs, samples=3), strict=True):
-            done = result.checked or result.status != "ok"
-            yield problem, config, result if done else backend.check(problem, target, config)
+        for config, result in zip(configs, device.measure(problem, target, configs, samples=3), strict=True):
+            result = result if result.checked or result.status != "ok" else device.check(problem, target, config)
+            yield str(problem), config, result
+            if result.status == "ok" and config != VENDOR and not target.simulated:
+                passed.setdefault((config.family, problem.epilogue), (problem, config))
+    for problem, config in passed.values():
+        yield f"{problem} in a graph", config, device.check(problem, target, config, "check_in_graph")
 
 
 def _cases(name: str, dtypes: tuple[str, str], target: Target) -> list[tuple[Problem, Config]]:

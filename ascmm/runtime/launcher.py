@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch_npu
@@ -17,7 +18,7 @@ from ascmm.runtime import binaries
 from ascmm.runtime.layouts import ROW_MAJOR_FORMATS
 from ascmm.runtime.tensors import torch_dtype
 
-Run = Callable[..., Tensor]
+Run = Callable[..., Any]
 
 # torch_npu submits its operators from a background queue. Asking for the stream drains that queue, which puts
 # our launch behind them; so ask before every launch. Its own compiled graphs use the same call.

@@ -5,7 +5,7 @@ Nothing here may stop a server: whatever goes wrong is one line in its log.
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from importlib import metadata
 from pkgutil import resolve_name
@@ -23,6 +23,7 @@ WORKER_METHODS = "load_model", "get_model", "compile_or_warm_up_model", "execute
 class Server(NamedTuple):
     versions: dict[str, str | None]  # None for a package that is not installed
     hooks: dict[str, str]  # why each does not fit this server, or ""
+    warnings: list[str]
 
 
 def register() -> None:
@@ -42,14 +43,30 @@ def describe_server() -> Server:
     """The server that is installed here, and which of our hooks fit it. It imports vllm-ascend, which takes a while."""
     versions = {package: _version(package) for package in PACKAGES}
     if not all(versions.values()):
-        return Server(versions, {})
+        return Server(versions, {}, [f"{package} is not installed" for package in PACKAGES if not versions[package]])
     methods = [f"{WRAPPER}.init_device", *(f"{WORKER}.{name}" for name in WORKER_METHODS)]
     hooks = {name.partition(":")[2]: _failure(partial(resolve_name, name)) for name in methods}
 
     from ascmm.servers.calls import READERS
     from ascmm.servers.hooks import why_unfit
 
-    return Server(versions, hooks | {op: why_unfit(op, read) for ops in READERS.values() for op, read in ops.items()})
+    hooks |= {op: why_unfit(op, read) for ops in READERS.values() for op, read in ops.items()}
+    return Server(versions, hooks, list(_warnings()))
+
+
+def _warnings() -> Iterator[str]:
+    """What does not go together in this install, or would keep the plug-in from loading."""
+    vllm, ascend = (metadata.version(package).split(".")[:2] for package in ("vllm", "vllm-ascend"))
+    if vllm != ascend:
+        yield f"vllm-ascend {'.'.join(ascend)} is made for the same release of vllm, not {'.'.join(vllm)}"
+    for requirement in metadata.requires("vllm-ascend") or ():
+        package, _, pinned = requirement.partition("==")
+        if package.replace("-", "_") in PACKAGES and metadata.version(package).partition("+")[0] != pinned:
+            yield f"vllm-ascend asks for {requirement}, not {metadata.version(package)}"
+    if not metadata.entry_points(group="vllm.general_plugins", name="ascmm"):
+        yield "vLLM will not find the plug-in until ascmm is installed with pip"
+    if "ascmm" not in os.environ.get("VLLM_PLUGINS", "ascmm").split(","):
+        yield "VLLM_PLUGINS leaves out ascmm, so vLLM will not load the plug-in"
 
 
 def attempt(step: Callable[[], Any]) -> bool:

@@ -1,6 +1,8 @@
 """Choosing a back end, and `ascmm doctor`."""
 
 import os
+import re
+import zipfile
 from unittest import mock
 
 import pytest
@@ -128,13 +130,26 @@ def test_doctor_says_what_is_missing_and_checks_the_simulator(cli):
     assert {words[3] for words in passed} == {"fp16", "bf16", "fp32", "int8>int32", "int8>fp16", "int8>bf16"}
 
 
-def test_doctor_finds_the_kernel_that_is_wrong_on_a_device(cli, host):
+def test_doctor_finds_the_kernel_that_is_wrong_on_a_device(cli, host, tmp_path):
     faulty = host(faults=[{"kind": "wrong", "kernel": "ascmm_direct", "k": 1040}])
+    environment = faulty.environment | {"HF_TOKEN": "hf_secret", "ASCEND_KEY": "hf_secret", "TASK_QUEUE_ENABLE": "2"}
 
-    result = cli("doctor", "--devices", "1", "--families", "direct,vendor", env=faulty.environment)
+    result = cli("doctor", "--devices", "1", "--families", "direct,vendor", "--bundle", "host.zip", env=environment)
 
     assert result.returncode == 1 and "checks failed on device 1" in result.stderr
     lines = [line.split()[:3] for line in result.stdout.splitlines()]
     assert {tuple(line) for line in lines if "wrong" in line} == {("wrong", "direct", "1x72x1040")}
     assert ["ok", "vendor", "1x72x1040"] in lines
     assert {call["device"] for call in faulty.calls() if call["call"] == "rtKernelLaunch"} == {1}
+    assert re.search(r"^ok +direct .* in a graph$", result.stdout, re.MULTILINE)
+    with zipfile.ZipFile(tmp_path / "host.zip") as bundle:
+        text = "".join(bundle.read(name).decode() for name in bundle.namelist())
+    assert all(part in text for part in ("wrong    direct  1x72x1040", "checks failed", "numpy==", "QUEUE_ENABLE=2"))
+    assert "hf_secret" not in text and environment["ASCEND_HOME_PATH"] not in text
+
+
+def test_doctor_finds_a_graph_that_replays_nothing(cli, host):
+    result = cli("doctor", "--families", "norm", env=host(faults=[{"kind": "lazy", "kernel": "graph"}]).environment)
+
+    [failure] = [line for line in result.stdout.splitlines() if line.startswith("wrong")]
+    assert result.returncode == 1 and "in a graph" in failure and "was never written" in failure

@@ -196,6 +196,7 @@ print(json.dumps(describe_server()))
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
 
     assert result.returncode == 0, result.stderr
-    versions, reasons = json.loads(result.stdout.splitlines()[-1])
+    versions, reasons, warnings = json.loads(result.stdout.splitlines()[-1])
+    assert [each for each in warnings if "with pip" not in each] == []
     assert all(versions.values()) and {"NPUWorker.load_model", "npu::npu_quant_matmul"} <= reasons.keys()
     assert {hook: reason for hook, reason in reasons.items() if reason} == {}

@@ -66,9 +66,9 @@ class Device:
         suspect = configs[0] if len(configs) == 1 else reply.config
         return [_confirmed(reply if each == suspect else alone(each), alone, each) for each in configs]
 
-    def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
+    def check(self, problem: AnyProblem, target: Target, config: Config, method: str = "check") -> Measurement:
         def alone(config: Config) -> Measurement | DeviceFault:
-            return self._call("check", problem, target, config)
+            return self._call(method, problem, target, config)
 
         return _confirmed(alone(config), alone, config)
 
