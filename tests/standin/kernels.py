@@ -82,5 +82,5 @@ class Simulated(Kernel):
             assert memory_at(address).size >= TILING_BYTES, "the kernel reads past its tiling"
             return memory_at(address)[: TILING_BYTES - 4].tobytes()
 
-        readers = {"int32": int, "pointer": buffer_at, "tiling": tiling_at}
+        readers = {"int32": int, "fp32": float, "pointer": buffer_at, "tiling": tiling_at}
         return tuple(readers[kind](values[name]) for name, kind in self._kinds.items())
