@@ -80,7 +80,7 @@ def sound_records(connection: sqlite3.Connection, table: str, condition: str = "
     """By id, the rows of `problems`, `targets`, `provenances` or `configs` that are sound."""
     names = _COLUMNS[table]
     rows = fetch(connection, f"SELECT id, {', '.join(names)} FROM {as_newest(connection, table)} WHERE {condition}")
-    records = _released_problems(rows) if table == "problems" else {}
+    records: dict[int, Any] = _released_problems(rows) if table == "problems" else {}
     for key, *values in (row for row in rows if row[0] not in records):
         with suppress(TypeError, ValueError):
             if record := _record(table, key, dict(zip(names, values, strict=True))):

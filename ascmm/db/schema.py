@@ -35,8 +35,11 @@ def _stamp(*, primary_key: bool) -> list[Column[Any]]:
 
 
 def _subject() -> list[Column[Any]]:
-    references = (Column(f"{noun}_id", ForeignKey(f"{noun}s.id"), nullable=False) for noun in ("config", "provenance"))
-    return [*_key(), *_stamp(primary_key=True), *references]
+    return [
+        *_key(),
+        *_stamp(primary_key=True),
+        *(Column(f"{noun}_id", ForeignKey(f"{noun}s.id"), nullable=False) for noun in ("config", "provenance")),
+    ]
 
 
 def _choice(*, nullable: bool) -> list[Column[Any]]:
