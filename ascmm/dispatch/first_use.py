@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from itertools import accumulate
 from math import prod
 
 import torch
@@ -18,7 +17,7 @@ from ascmm.checks import POISON
 from ascmm.checks.comparison import mismatch
 from ascmm.dispatch.operands import PackedWeight, Tensors, pack
 from ascmm.dtypes import DTYPES
-from ascmm.experts import skewed_counts
+from ascmm.experts import Counts, edge_counts, skewed_counts
 from ascmm.lookup.rules import NOT_CHECKED, CannotCheck
 from ascmm.operations import MATMUL
 from ascmm.records import Problem
@@ -61,11 +60,20 @@ def compare(
                 inputs.bias.mul_(typical)  # or it could drown the products
         elif problem.batch > 1:  # torch.bmm would read NZ through a legacy operator, which has to be compiled
             inputs = inputs.without_nz()
-        expected = fallback.product(inputs, out_dtype)
-        # Fresh memory may still hold the right values from an earlier check.
-        tensors["y"] = torch.empty(expected.shape, dtype=out_dtype, device=device)
-        tensors["y"].view(torch.uint8).fill_(POISON)
-        return mismatch(run(tensors, arguments), expected, problem.k)
+        reason = _run_and_compare(run, tensors, arguments, inputs, out_dtype)
+        for counts in edge_counts(problem.m, problem.groups) if "counts" in tensors else ():  # as in tuning
+            tensors["counts"].copy_(_as_counts(counts, arguments))
+            reason = reason or _run_and_compare(run, tensors, arguments, inputs, out_dtype)
+        return reason
+
+
+def _run_and_compare(
+    run: Run, tensors: Tensors, arguments: Mapping[str, int], inputs: fallback.MatmulInputs, out_dtype: torch.dtype
+) -> str | None:
+    expected = fallback.product(inputs, out_dtype)
+    y = torch.empty(expected.shape, dtype=out_dtype, device=expected.device)
+    y.view(torch.uint8).fill_(POISON)  # fresh memory may still hold the right values from an earlier check
+    return mismatch(run(tensors | {"y": y}, arguments), expected, inputs.x.shape[-1])
 
 
 def is_large(weight: Weight) -> bool:
@@ -111,10 +119,13 @@ def _test_inputs(problem: Problem, arguments: Mapping[str, int], device: torch.d
         elif name == "token_scale":
             tensors[name] = _tiled(values / 2 + 1, shape, device)
         elif name == "counts":
-            counts = skewed_counts(problem.m, problem.groups)
-            counts = tuple(accumulate(counts)) if "cumulative" in arguments else counts
-            tensors[name] = torch.tensor(counts, dtype=torch.int64, device="cpu").to(device)
+            tensors[name] = _as_counts(skewed_counts(problem.m, problem.groups), arguments).to(device)
     return tensors
+
+
+def _as_counts(counts: Counts, arguments: Mapping[str, int]) -> Tensor:
+    rows = torch.tensor(counts, dtype=torch.int64, device="cpu")
+    return rows.cumsum(0) if "cumulative" in arguments else rows
 
 
 def _test_weight(problem: Problem, arguments: Mapping[str, int], device: torch.device) -> Weight:

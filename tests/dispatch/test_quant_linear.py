@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import ascmm
+import ascmm.dispatch.ops  # registers the ops
 from tests.dispatch.samples import winner
 
 
