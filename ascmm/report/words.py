@@ -89,8 +89,8 @@ def outlook(forecast: "Forecast", target: Target, unread_rows: int) -> list[str]
         f"{'Estimated' if target.simulated else 'Expected'} saving: {saving} of this profile's kernel time.",
         f"Matmuls take {part(forecast.matmuls_us)} of its {duration(forecast.total_us)}.{unread}",
         f"No kernel could save more than {part(forecast.most_saved_us)} ({duration(forecast.most_saved_us)}).",
-        f"This holds only if the profile is from an {target.soc}; name its chip with --soc.",
         *[below] * bool(forecast.below_roofline),
+        f"This holds only if the profile is from an {target.soc}; name its chip with --soc.",
     ]
 
 
