@@ -19,7 +19,7 @@ from ascmm.operations import roofline_us
 from ascmm.operations.matmul import MATMUL
 from ascmm.records import UNREAD, AnyProblem, Listing, Problem, Shape, Winner
 from ascmm.report.forecast import Forecast, forecasts_of
-from ascmm.report.serving import Service, is_stale, service_of_layer
+from ascmm.report.serving import Service, is_stale, seems_stale_here, service_of_layer
 from ascmm.report.steps import Row, Step, steps_of, unread_rows
 from ascmm.schemes import X_DTYPES
 
@@ -83,6 +83,7 @@ def run_sections(db: Path | str, winners: list[Winner], listings: list[Listing])
 
 
 def _sections(store: Store, winners: list[Winner], listings: dict[Target, list[Listing]]) -> Iterator[Section]:
+    seems_stale_here.cache_clear()
     chips = {winner.target.soc for winner in winners}
     table_for = cache(lambda soc: load(store.path, soc=soc) if soc in chips else None)  # as a server does
     for target, listed in listings.items():

@@ -4,6 +4,7 @@ This adds only what the plug-in learns from a call and a report must know in adv
 """
 
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,7 +16,7 @@ from ascmm.lookup.neighbours import is_known
 from ascmm.lookup.table import Table
 from ascmm.operations.matmul import vendor_takes
 from ascmm.provenance import seems_stale
-from ascmm.records import AnyProblem, Listing, Problem, Shape, Winner, as_matmul
+from ascmm.records import AnyProblem, Listing, Problem, Provenance, Shape, Winner, as_matmul
 from ascmm.search_spaces import fingerprint
 from ascmm.search_spaces.registry import load_plugin, loaded_plugins
 from ascmm.shapes.models.server import FUSED, MOST_GRAPH_TOKENS
@@ -72,10 +73,13 @@ def service_of(table: Table, choice: Choice, shape: Shape) -> Service:
 
 
 def is_stale(winner: Winner) -> bool:
+    return seems_stale_here(winner.provenance, winner.target.backend, winner.config.family)
+
+
+@cache  # for one report, since asking for the versions takes longer than all else that is done for a winner
+def seems_stale_here(stored: Provenance, backend: str, family: str) -> bool:
     """As far as this machine can tell: reports are also written where there is no CANN, or no plugin."""
-    family = winner.config.family
-    kernel = fingerprint(family) if is_known(family) else winner.provenance.kernel
-    return seems_stale(winner.provenance, winner.target.backend, kernel)
+    return seems_stale(stored, backend, fingerprint(family) if is_known(family) else stored.kernel)
 
 
 def _choice(table: Table, problem: AnyProblem) -> Choice | None:
