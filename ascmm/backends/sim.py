@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from mmap import ACCESS_COPY, mmap
 from typing import Any
 
@@ -24,17 +24,37 @@ from ascmm.simulator.work import Work
 class SimBackend:
     def __init__(self, profile: Profile = SHIPPED_PROFILE) -> None:
         self._profile = profile
+        # The fastest config of the latest problem is the one that will be checked, so its trace is kept.
+        self._leaders: dict[tuple[AnyProblem, Target], tuple[float, Simulation]] = {}
 
     def measure(self, problem: AnyProblem, target: Target, configs: Sequence[Config], **_: Any) -> list[Measurement]:
-        return [_simulate(problem, target, config, self._profile) for config in configs]
+        return [_judged(partial(self._time, problem, target, config)) for config in configs]
 
     def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
-        return _simulate(problem, target, config, self._profile, executes=True, compares=True)
+        return _judged(partial(self._check, problem, target, config))
+
+    def hazards(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
+        return hazards(problem, target, config)
+
+    def _time(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
+        simulation = Simulation(problem, target, config)
+        measurement = simulation.measurement(profile_for(target.soc, self._profile))
+        key, latency_us = (problem, target), measurement.samples_us[0]
+        if key not in self._leaders or latency_us < self._leaders[key][0]:
+            self._leaders = {key: (latency_us, simulation)}
+        return measurement
+
+    def _check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
+        _, leader = self._leaders.pop((problem, target), (0, None))
+        simulation = leader if leader and leader.config == config else Simulation(problem, target, config)
+        unchecked = simulation.execute(compares=True)
+        measurement = simulation.measurement(profile_for(target.soc, self._profile))
+        return replace(measurement, checked=not unchecked, reason=unchecked)
 
 
 def hazards(problem: AnyProblem, target: Target, config: Config) -> Measurement:
-    """Whether a config is safe to launch. Its numbers are left for the device to prove."""
-    return _simulate(problem, target, config, SHIPPED_PROFILE, executes=True)
+    """Whether a config is safe to launch. Its numbers and its time are left for the device."""
+    return _judged(lambda: Measurement("ok", reason=Simulation(problem, target, config).execute(compares=False)))
 
 
 def run(*arguments: Any, **named: Any) -> np.ndarray:
@@ -144,23 +164,13 @@ class Simulation:
         return accumulation_us(as_matmul(self.problem), self.target, profile) if self._launch.accumulates else 0
 
 
-def _simulate(
-    problem: AnyProblem,
-    target: Target,
-    config: Config,
-    profile: Profile,
-    executes: bool = False,
-    compares: bool = False,
-) -> Measurement:
+def _judged(simulate: Callable[[], Measurement]) -> Measurement:
     try:
-        simulation = Simulation(problem, target, config)
-        unchecked = simulation.execute(compares=compares) if executes else ""
+        return simulate()
     except IllegalConfig as error:
         return Measurement("illegal", reason=str(error))
     except Fault as fault:
         return Measurement("wrong", reason=str(fault))
-    measurement = simulation.measurement(profile_for(target.soc, profile))
-    return replace(measurement, checked=compares and not unchecked, reason=unchecked)
 
 
 def _zeros(launch: Launch, problem: AnyProblem) -> dict[str, np.ndarray]:

@@ -1,6 +1,7 @@
 """One core, which runs instructions for their numbers and hazards, on byte buffers with the device's layouts."""
 
 from collections.abc import Callable, Container, Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -26,6 +27,7 @@ class Core(Machine):
     ) -> None:
         super().__init__(call, core_id)
         self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
+        self._views: dict[Span, np.ndarray] = {}
         self.hazards = Hazards(self.kind, call.program.auto_sync)
         self.watch: Callable[..., None] | None = None  # is told of each access to GM
         # Where cores write each other's memory: what is told of each access on the chip, and the block's vector cores.
@@ -181,16 +183,22 @@ class Core(Machine):
         memory, address = by.places[operand].memory, addresses[operand]
         if address % (alignment := self.kind.memories[memory].alignment_bytes):
             raise Fault(by.location, f"address {address} in {memory} is not a multiple of {alignment}")
-        end = address + BLOCK_BYTES * (
-            1 + sum((count - 1) * stride for count, stride in zip(counts, strides, strict=True))
-        )
+        span, end = _span_and_end(memory, address, tuple(counts), tuple(strides))
         if address < 0 or end > self.memories[memory].size:
             raise Fault(
                 by.location, f"overflow: bytes {address} to {end} of {memory}, which has {self.memories[memory].size}"
             )
-        return Span(memory, address // BLOCK_BYTES, tuple(counts), tuple(strides))
+        return span
 
     def _view(self, span: Span) -> np.ndarray:
-        strides = [stride * BLOCK_BYTES for stride in span.strides]
-        data = self.memories[span.memory]
-        return np.ndarray((*span.counts, BLOCK_BYTES), np.uint8, data, span.start * BLOCK_BYTES, (*strides, 1))
+        if (view := self._views.get(span)) is None:
+            strides = [stride * BLOCK_BYTES for stride in span.strides]
+            data, start = self.memories[span.memory], span.start * BLOCK_BYTES
+            view = self._views[span] = np.ndarray((*span.counts, BLOCK_BYTES), np.uint8, data, start, (*strides, 1))
+        return view
+
+
+@lru_cache(maxsize=2**14)  # a kernel uses the same few buffers again and again
+def _span_and_end(memory: str, address: int, counts: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Span, int]:
+    last_block = sum((count - 1) * stride for count, stride in zip(counts, strides, strict=True))
+    return Span(memory, address // BLOCK_BYTES, counts, strides), address + BLOCK_BYTES * (last_block + 1)
