@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ascmm.hardware import BACKEND_TRAITS, Target
 from ascmm.operations import roofline_us
@@ -55,6 +55,13 @@ class Untuned:
     new_trials: int = 0
 
 
+class Estimate(NamedTuple):
+    """Roughly what a run has left to do."""
+
+    trials: int
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Outcome:
     """Each shape, on each core count, in one of the lists. Only a dry run has any `to_tune`."""
@@ -67,6 +74,7 @@ class Outcome:
     coverage: list[Coverage] = field(default_factory=list)  # of each model and profile
     listings: list[Listing] = field(default_factory=list)  # the names and counts of each model, unmerged
     sections: list[Section] = field(default_factory=list)  # what a report says of this run
+    estimate: Estimate | None = None  # of a dry run, unless its search has no limit
 
     @property
     def new_trials(self) -> int:
@@ -84,6 +92,7 @@ class Outcome:
             ],
             "to_tune": [_case(each.case) | {"reason": each.reason} for each in self.to_tune],
             "coverage": [each.to_dict() for each in self.coverage],
+            "estimate": self.estimate and self.estimate._asdict(),
         }
 
 

@@ -16,6 +16,7 @@ from ascmm.shapes.values import parse_size
 from ascmm.shapes.yaml_file import Node, load_yaml
 
 MOST_TRIALS = 10**9  # stands for no limit
+ENOUGH = "+"  # ends the digest of a winner whose search stopped early, as only a default run does
 MOST_COMBINATIONS = 1_000_000  # of one family's values, for one shape
 
 KnobValues = Mapping[str, Mapping[str, tuple[int, ...]]]  # by family, then by knob
@@ -55,9 +56,10 @@ class Settings:
             return not self.deterministic and replace(provenance, kernel="") in self.provenances.values()
         return provenance == self.provenances[winner.config.family] and self.incumbent(winner) is not None
 
-    def is_final(self, winner: Winner, trials: int) -> bool:
+    def is_final(self, winner: Winner, trials: int, may_stop_early: bool) -> bool:
         """Whether the search that chose a current winner has left nothing for one of so many trials to do."""
-        return winner.search == self.digest(winner.problem) and winner.trials >= trials
+        has_enough = winner.trials >= trials or (may_stop_early and winner.search.endswith(ENOUGH))
+        return has_enough and winner.search.removesuffix(ENOUGH) == self.digest(winner.problem)
 
     def digest(self, problem: AnyProblem) -> str:
         """A hash of the search settings. If it is unchanged, the shape is not tuned again."""

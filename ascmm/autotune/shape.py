@@ -4,18 +4,23 @@ import logging
 import time
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 from ascmm.autotune import promotion
+from ascmm.autotune.layers import Lead
 from ascmm.autotune.outcome import Case, Untuned
 from ascmm.autotune.search.samplers import Search
 from ascmm.autotune.search.space import Space
-from ascmm.autotune.settings import MOST_TRIALS, Settings
-from ascmm.backends import Backend
+from ascmm.autotune.settings import ENOUGH, MOST_TRIALS, Settings
+from ascmm.backends import Backend, Request
 from ascmm.db.store import Store
 from ascmm.hardware import Target
 from ascmm.lookup.neighbours import borrow
+from ascmm.operations import roofline_us
 from ascmm.records import VENDOR, AnyProblem, Config, Measurement, PaddedProblem, Provenance, Shape, Trial, Winner
 from ascmm.search_spaces import cann_default, default_configs, family, hand_rule, legal_or_none
 
@@ -26,25 +31,38 @@ FINALISTS = 3
 SHORTLIST_TRIALS = 32
 BORROWED_CONFIGS = 2
 AMPLE_TRIALS = 16  # from this budget on, one trial goes to CANN's own tiling, so that no winner is slower than it
+NEAR_ROOFLINE = 1.2  # few kernels come closer, so a vendor's op that does leaves little to gain
+MOST_LED_TRIALS = 8  # of a shape that starts from its neighbours' winners
 MOST_NOT_RUN = 2  # trials of a family that cannot run here, before it is set aside for the shape
 
 Winners = Mapping[tuple[AnyProblem, Target], Winner]
+T = TypeVar("T")
+Steps = Generator[Request, list[Measurement], T]
+
+
+class Budget(NamedTuple):
+    trials: int
+    deadline: float  # on the monotonic clock
+    may_stop_early: bool = False
+    lead: Lead | None = None
 
 
 def first_guesses(
     problem: AnyProblem, target: Target, settings: Settings, neighbours: Iterable[Winner], trials: int
 ) -> list[Config]:
     """The configs that a search tries before its sampler has a say."""
-
-    def allowed(configs: list[Config]) -> list[Config]:
-        return [config for config in configs if config.knobs and settings.may_try(problem, config)]
-
-    borrowed = allowed([guess.config for guess in borrow(neighbours, problem, target)])[:BORROWED_CONFIGS]
     # Without a cost model, nothing says more about a family than its defaults.
     known = default_configs(problem, target, [name for name in settings.families if not family(name).schedule])
     if trials >= AMPLE_TRIALS and (tiling := cann_default(problem, target)) and tiling[0] == problem:
         known.append(tiling[1])
-    return borrowed + allowed(known)
+    borrowed = _borrowed(problem, target, settings, neighbours)[:BORROWED_CONFIGS]
+    return borrowed + [config for config in known if config.knobs and settings.may_try(problem, config)]
+
+
+def _borrowed(problem: AnyProblem, target: Target, settings: Settings, winners: Iterable[Winner]) -> list[Config]:
+    timed = (replace(each, problem=each.timed_problem) if each.provenance.live_rows else each for each in winners)
+    configs = (guess.config for guess in borrow(timed, problem, target))
+    return [config for config in configs if config.knobs and settings.may_try(problem, config)]
 
 
 class Results:
@@ -122,10 +140,11 @@ class ShapeTuner:
     """Reads what is stored when it is made. `run` may be cut short, and called again with another device."""
 
     def __init__(
-        self, store: Store, settings: Settings, trials: int, deadline: float, case: Case, winners: Winners, retry: bool
+        self, store: Store, settings: Settings, budget: Budget, case: Case, winners: Winners, retry: bool
     ) -> None:
+        self.result: Winner | Untuned | None = None  # stays None if the time is up before it begins
         self.case, self._store, self._settings, self._retry = case, store, settings, retry
-        self._trials, self._deadline, self._winners = trials, deadline, winners
+        self._budget, self._winners = budget, winners
         self._problem, self._target = problem, target = case.timed_problem, case.target
         self._results = self._rule_results = Results(store, case, settings.provenances)
         self._rule: Config | None
@@ -136,37 +155,58 @@ class ShapeTuner:
         self._incumbent = settings.incumbent(winners[case.key]) if case.key in winners else None
         # These are timed whatever the settings. In a tie, the first of them wins.
         fixed = default_configs(problem, target, [name for name in settings.provenances if not family(name).knobs])
-        baselines = [self._incumbent, *fixed, self._rule if rule_problem == problem else None]
-        self._baselines = list(dict.fromkeys(filter(None, baselines)))
+        baselines = [*fixed, self._rule if rule_problem == problem else None]
+        self._baselines = list(dict.fromkeys(filter(None, [self._incumbent, *baselines])))
 
     @property
     def new_trials(self) -> int:
         return sum(results.new_trials for results in {self._results, self._rule_results})
 
-    def run(self, device: Backend) -> Winner | Untuned | None:
-        """The winner, or why there is none. None if the time was up before it began."""
+    def run(self, device: Backend) -> Steps[None]:
+        """Find `result`. It yields the trials that it needs, so that the caller can time many shapes together."""
         if self._is_late():
-            return None
-        seeds = first_guesses(self._problem, self._target, self._settings, self._winners.values(), self._trials)
-        if self._target.traits.shortlist_on:
-            seeds = self._shortlist(device, seeds)
-        space = Space(self._problem, self._target, self._settings, [*self._baselines, *self._results.by_config, *seeds])
-        if not space.has_choices and not any(self._may_win(each) for each in self._baselines if not each.knobs):
-            return Untuned(self.case, space.why_empty())
+            return
+        seeds = self._seeds(device)
+        borrowed = seeds[:BORROWED_CONFIGS] if self._budget.lead else []
+        known = [*self._baselines, *self._results.by_config, *seeds]
+        space = cache(lambda: Space(self._problem, self._target, self._settings, known))  # costly, and often not needed
+        has_choices = bool(borrowed) or space().has_choices
+        if not has_choices and not any(self._may_win(each) for each in self._baselines if not each.knobs):
+            self.result = Untuned(self.case, space().why_empty())
+            return
 
+        yield from self._first_trials(device, borrowed)
+        while True:
+            trials = (yield from self._search(space, seeds)) if has_choices else MOST_TRIALS
+            had_enough = self._has_enough()
+            winner = yield from self._final(device)
+            if self._has_enough() or not had_enough:  # or else what seemed enough has failed its check
+                break
+        if winner := self._or_stored(winner):
+            search = self._settings.digest(self._problem) + ENOUGH * had_enough
+            winner = replace(winner, search=search if self._is_settled() else "", trials=trials)
+            self._store.set_winner(winner)
+        else:
+            self._store.drop_winner(*self.case.key)
+        self.result = winner or Untuned(self.case, self._why_all_failed(), failed=True)
+
+    def _seeds(self, device: Backend) -> list[Config]:
+        lead, problem, target = self._budget.lead, self._problem, self._target
+        if lead:
+            bests = (_borrowed(problem, target, self._settings, [each])[:1] for each in lead.neighbours)
+            seeds = list(dict.fromkeys(chain(*bests)))
+        else:
+            seeds = first_guesses(problem, target, self._settings, self._winners.values(), self._budget.trials)
+        return self._shortlist(device, seeds) if target.traits.shortlist_on else seeds
+
+    def _first_trials(self, device: Backend, borrowed: list[Config]) -> Steps[None]:
         for results in dict.fromkeys([self._rule_results, self._results]) if self._retry else ():
             for config in results.failures():
                 results.record([config], [device.check(results.problem, results.target, config)])
-        if self._rule:
-            self._measure_missing(device, self._rule_results, [self._rule])
-        self._measure_missing(device, self._results, self._baselines)
-        trials = self._search(device, space, seeds) if space.has_choices else MOST_TRIALS
-        if winner := self._or_stored(self._final(device)):
-            winner = replace(winner, search=self._search_digest(), trials=trials)
-            self._store.set_winner(winner)
-            return winner
-        self._store.drop_winner(*self.case.key)
-        return Untuned(self.case, self._why_all_failed(), failed=True)
+        if self._rule and self._rule_results is not self._results:
+            yield from self._measure_missing(self._rule_results, [self._rule])
+        baselines = sorted(self._baselines, key=lambda each: (bool(each.knobs), each != self._rule))  # the vendor first
+        yield from self._measure_missing(self._results, baselines + borrowed)
 
     def _shortlist(self, device: Backend, seeds: list[Config]) -> list[Config]:
         """The best configs on the embedded simulator, since a trial on CANN's takes minutes. No time is stored."""
@@ -183,9 +223,11 @@ class ShapeTuner:
             times_us[space.config(rows[0])] = promotion.latency_us(measurement)
         return sorted(times_us, key=times_us.__getitem__)
 
-    def _search(self, device: Backend, space: Space, seeds: list[Config]) -> int:
+    def _search(self, make_space: Callable[[], Space], seeds: list[Config]) -> Steps[int]:
         """Spend the trials that are left. Returns how many are spent, or `MOST_TRIALS` if nothing is left to try."""
-        search = self._new_search(space, seeds)
+        if self._has_enough():
+            return self._spent()
+        search = self._new_search(space := make_space(), seeds)
         for config, result in self._results.by_config.items():
             if config.knobs and config.family in self._settings.families:
                 search.tell(space.row(config), result.latency_us)
@@ -193,7 +235,7 @@ class ShapeTuner:
             if not (rows := search.ask(min(self._target.traits.batch_size, left))):
                 return MOST_TRIALS
             configs = [space.config(row) for row in rows]
-            self._measure_missing(device, self._results, configs)
+            yield from self._measure_missing(self._results, configs)
             for row, config in zip(rows, configs, strict=True):
                 search.tell(row, self._results.latency_us(config))
             for name, count in self._results.not_run().items():
@@ -205,14 +247,15 @@ class ShapeTuner:
         seed = zlib.crc32(f"{self._settings.seed} {self._problem} {self._target}".encode())
         return Search(space.candidates(), self._settings.sampler, seed, map(space.row, seeds))
 
-    def _final(self, device: Backend) -> Winner | None:
+    def _final(self, device: Backend) -> Steps[Winner | None]:
         """The winner among the best few and the baselines. One that fails, or cannot be checked whole, drops out."""
         results = self._results
         while finalists := list(filter(self._is_contender, ranking := results.ranking()))[:FINALISTS]:
             timed = [each for each in dict.fromkeys(self._baselines + finalists) if each in ranking]
             contenders = list(filter(self._is_contender, timed))
             if not self._target.simulated:  # noise must not decide
-                again = device.measure(self._problem, self._target, timed, samples=promotion.FINAL_SAMPLES)
+                passed = {each: results.by_config[each] for each in timed if results.by_config[each].checked}
+                again = yield Request(self._problem, self._target, timed, promotion.FINAL_SAMPLES, known=passed)
                 results.record(timed, again)
                 if any(result.status != "ok" for result in again) or not all(map(self._is_contender, contenders)):
                     continue
@@ -232,10 +275,9 @@ class ShapeTuner:
             return winner
         return winner if winner and winner.latency_us < stored.latency_us else stored
 
-    def _search_digest(self) -> str:
-        """Empty if some trial did not run or the rival has no time, so that the next run takes the shape up again."""
-        is_open = self._results.not_run() or VENDOR in self._results.failures()
-        return "" if is_open else self._settings.digest(self._problem)
+    def _is_settled(self) -> bool:
+        """Not if some trial did not run or the rival has no time. The next run then takes the shape up again."""
+        return not self._results.not_run() and VENDOR not in self._results.failures()
 
     def _winner(self, config: Config, timings: dict[Config, Measurement]) -> Winner:
         timing = timings[config]
@@ -251,11 +293,12 @@ class ShapeTuner:
             tied=promotion.is_tied(config, timings),
         )
 
-    def _measure_missing(self, device: Backend, results: Results, configs: list[Config]) -> None:
-        if missing := [config for config in configs if config not in results.by_config]:
+    def _measure_missing(self, results: Results, configs: list[Config]) -> Steps[None]:
+        missing = [config for config in dict.fromkeys(configs) if config not in results.by_config]
+        # A simulator gains nothing from a batch, so there each trial is saved before the next begins.
+        for batch in filter(None, [[each] for each in missing] if self._target.simulated else [missing]):
             leader_us = next(map(results.latency_us, results.ranking()), None)
-            new = device.measure(results.problem, results.target, missing, samples=SEARCH_SAMPLES, leader_us=leader_us)
-            results.record(missing, new)
+            results.record(batch, (yield Request(results.problem, results.target, batch, SEARCH_SAMPLES, leader_us)))
 
     def _may_win(self, config: Config) -> bool:
         return config == self._incumbent or self._settings.may_win(self._problem, config)
@@ -264,9 +307,20 @@ class ShapeTuner:
         return self._may_win(config) and not self._results.by_config[config].is_unfinished
 
     def _trials_left(self) -> int:
-        left = 0 if self._is_late() else self._trials - self._spent()
+        left = 0 if self._is_late() or self._has_enough() else self._budget.trials - self._spent()
         # If only baselines that may not win have run, try one more config even if the budget is used up.
         return left if any(map(self._may_win, self._results.ran())) else max(left, 1)
+
+    def _has_enough(self) -> bool:
+        """Whether the best is as fast as expected, or the vendor's op is near what any config could reach."""
+        working, lead = list(filter(self._is_contender, self._results.ranking())), self._budget.lead
+        if not self._budget.may_stop_early or not any(each.knobs and each != self._rule for each in working):
+            return False
+        vendor_us = self._results.latency_us(VENDOR) if self._target.cache == "cold" else None  # L2 beats the roofline
+        if vendor_us and vendor_us <= NEAR_ROOFLINE * roofline_us(self._problem, self._target):
+            return True
+        best_us = promotion.latency_us(self._results.by_config[working[0]])
+        return lead is not None and (best_us <= lead.enough_us or self._spent() >= MOST_LED_TRIALS)
 
     def _spent(self) -> int:
         """The trials that count towards the total: the baselines', and those that can win."""
@@ -274,7 +328,7 @@ class ShapeTuner:
         return own + (self._rule_results is not self._results)
 
     def _is_late(self) -> bool:
-        return time.monotonic() > self._deadline
+        return time.monotonic() > self._budget.deadline
 
     def _why_all_failed(self) -> str:
         results = (result for config, result in self._results.by_config.items() if self._may_win(config))

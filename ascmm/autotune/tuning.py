@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -16,11 +16,14 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from ascmm.autotune.batches import in_groups, run_group
+from ascmm.autotune.layers import Layers, layer_of
 from ascmm.autotune.outcome import OUT_OF_TIME, Case, Outcome, Tuned, Untuned
+from ascmm.autotune.progress import Countdown, Progress, estimate, log_progress
 from ascmm.autotune.search.samplers import SAMPLERS
 from ascmm.autotune.search.space import Space
 from ascmm.autotune.settings import MOST_TRIALS, Settings, read_space_file
-from ascmm.autotune.shape import ShapeTuner
+from ascmm.autotune.shape import Budget, ShapeTuner
 from ascmm.autotune.workers import open_pool
 from ascmm.autotune.workers.host import Host, WorkerOptions
 from ascmm.autotune.workers.pool import DevicePool
@@ -41,15 +44,11 @@ from ascmm.shapes.values import DEFAULT_DTYPE, parse_size, parse_sizes
 log = logging.getLogger(__name__)
 
 FIRST_ROUND_TRIALS = 16
+LED_TRIALS = 4  # on average, of a shape that starts from its neighbours' winners
 FIRST_WAVE, LARGEST_WAVE = 8, 256
 
 File = str | os.PathLike[str]
 Entry = File | Shape | Problem | KernelProblem | Sequence[int]
-Progress = Callable[[int, int, str], None]  # shapes ended, shapes in this round, a line about the last
-
-
-def log_progress(ended: int, total: int, line: str) -> None:
-    log.info("[%d/%d] %s", ended, total, line)
 
 
 def tune(
@@ -111,9 +110,10 @@ def tune(
             names, knob_values, deterministic, sampler, int(seed), profile, retry_failed, host.provenances
         )
         cases = [Case(shape, target) for target in targets for shape in listed]
-        trials = trials or (MOST_TRIALS if sampler == "exhaustive" else host.traits.default_trials)
-        run = Run(cases, listings, Path(db), pool, settings, min(int(trials), MOST_TRIALS))
-        outcome = run.dry_run() if dry_run else run.run(deadline, progress)
+        trials = trials or (MOST_TRIALS if sampler == "exhaustive" else None)
+        budget = Budget(min(int(trials or host.traits.default_trials), MOST_TRIALS), deadline, not trials)
+        run = Run(cases, listings, Path(db), pool, settings, budget)
+        outcome = run.dry_run() if dry_run else run.run(progress)
     return _as_reported(replace(outcome, coverage=workload.coverage, listings=listings), Path(db))
 
 
@@ -189,10 +189,10 @@ class Run:
         db: Path,
         pool: DevicePool,
         settings: Settings,
-        trials: int,
+        budget: Budget,
     ) -> None:
         self._listings = listings
-        self._cases, self._db, self._pool, self._settings, self._trials = cases, db, pool, settings, trials
+        self._cases, self._db, self._pool, self._settings, self._budget = cases, db, pool, settings, budget
         self._winners = {(each.problem, each.target): each for each in (read_winners(db) if db.exists() else [])}
         self._untuned = {case: Untuned(case, why) for case in cases if (why := self._why_skipped(case))}
         self._new_trials: Counter[Case] = Counter()
@@ -204,7 +204,7 @@ class Run:
     def dry_run(self) -> Outcome:
         """What `run` would do."""
         to_tune = []
-        for case in self._open_cases(self._trials):
+        for case in self._open_cases(self._budget):
             if (
                 self._settings.knob_values
                 and not (space := Space(case.timed_problem, case.target, self._settings)).has_choices
@@ -213,19 +213,21 @@ class Run:
             else:
                 state = "unfinished" if self._current(case) else "stale" if case.key in self._winners else "new"
                 to_tune.append(Untuned(case, state))
-        return self._outcome(to_tune)
+        _, stages = self._plan([each.case for each in to_tune])
+        planned = estimate(self._planned_trials(stages, self._budget), len(self._pool.devices_for(len(to_tune))))
+        return replace(self._outcome(to_tune), estimate=planned if self._budget.trials < MOST_TRIALS else None)
 
-    def run(self, deadline: float, progress: Progress) -> Outcome:
-        """`deadline` is on the monotonic clock. Past it, shapes in flight have one trial's timeout to finish."""
-        self._pool.stop.at = deadline + self._pool.host.timeout_s
+    def run(self, progress: Progress) -> Outcome:
+        """Past the deadline, shapes in flight have one trial's timeout to finish."""
+        self._pool.stop.at = self._budget.deadline + self._pool.host.timeout_s
         # The devices open first, so that a broken host leaves no new file.
-        with suppress(Halted), self._pool.started(len(self._open_cases(self._trials))), Store(self._db) as store:
+        with suppress(Halted), self._pool.started(len(self._open_cases(self._budget))), Store(self._db) as store:
             store.begin_run(RETRY if self._settings.retry_failed else "tune")
             for target in dict.fromkeys(case.target for case in self._cases):
                 self._store_listings(store, target)
             try:
-                for trials in _rounds(self._trials, timed=deadline < math.inf):
-                    self._run_round(store, trials, deadline, progress)
+                for trials in _rounds(self._budget.trials, timed=self._budget.deadline < math.inf):
+                    self._run_round(store, self._budget._replace(trials=trials), progress)
             finally:
                 self._pool.halt()  # its threads write to the store
         return self._outcome([])
@@ -238,30 +240,62 @@ class Run:
         for reason, shapes in by_reason.items():
             store.add_shapes(shapes, target, skipped=reason)
 
-    def _run_round(self, store: Store, trials: int, deadline: float, progress: Progress) -> None:
-        cases, ended, backend = self._open_cases(trials), 0, self._pool.host.backend
-        tuner_for = partial(ShapeTuner, store, self._settings, trials, deadline)
-        for wave in _waves(cases):
-            if time.monotonic() > deadline:
-                return
-            winners = {key: each for key, each in sorted(self._winners.items()) if each.target.backend == backend}
-            tuners = [tuner_for(case, winners, retry=case in self._to_retry) for case in wave]
-            try:
-                for tuner, result in self._pool.run(ShapeTuner.run, tuners):
-                    if result:
-                        progress(ended := ended + 1, len(cases), f"{tuner.case}: {self._keep(tuner.case, result)}")
-            finally:
-                self._new_trials.update({tuner.case: tuner.new_trials for tuner in tuners})
+    def _run_round(self, store: Store, budget: Budget, progress: Progress) -> None:
+        layers, stages = self._plan(self._open_cases(budget))
+        countdown = Countdown(self._planned_trials(stages, budget), budget.deadline, progress)
+        for stage, cases in enumerate(stages):
+            for wave in _waves(cases, LARGEST_WAVE if stage else FIRST_WAVE):
+                if time.monotonic() > budget.deadline:
+                    return
+                budgets = {case: budget._replace(lead=layers.lead(case) if stage else None) for case in wave}
+                self._run_wave(store, budgets, countdown)
+                for winner in filter(None, map(self._current, wave)):
+                    layers.add(winner)
 
-    def _keep(self, case: Case, result: Winner | Untuned) -> str:
-        """Keep a shape's result, and put it in a few words."""
-        self._to_retry.discard(case)
-        if isinstance(result, Untuned):
-            self._untuned[case] = result
-            return "no winner"
-        self._winners[case.key] = result
-        kind = "simulated" if result.target.simulated else "measured"
-        return f"{result.config.family}, {result.latency_us:.1f} us {kind}"
+    def _run_wave(self, store: Store, budgets: dict[Case, Budget], countdown: Countdown) -> None:
+        backend = self._pool.host.backend
+        winners = {key: each for key, each in sorted(self._winners.items()) if each.target.backend == backend}
+        tuners = [
+            ShapeTuner(store, self._settings, budget, case, winners, retry=case in self._to_retry)
+            for case, budget in budgets.items()
+        ]
+        try:
+            for group, _ in self._pool.run(partial(run_group, self._pool.screeners), in_groups(tuners, self._pool)):
+                for tuner in group:
+                    if tuner.result:
+                        countdown.end(tuner.case, tuner.result)
+        finally:
+            for tuner in tuners:
+                self._keep(tuner)
+
+    def _plan(self, cases: list[Case]) -> tuple[Layers, list[list[Case]]]:
+        """What is known of the layers of these open cases, and the cases in stages."""
+        if not self._budget.may_stop_early:
+            return Layers([], []), [cases]
+        keys, wanted = {case.key for case in cases}, {layer_of(*case.key) for case in cases}
+        others = (each for key, each in sorted(self._winners.items()) if key not in keys and layer_of(*key) in wanted)
+        current = filter(self._settings.is_current, others)
+        final = (each for each in current if self._settings.is_final(each, self._budget.trials, may_stop_early=True))
+        layers = Layers((case for case in self._cases if case not in self._untuned), final)
+        return layers, layers.stages(cases)
+
+    def _planned_trials(self, stages: list[list[Case]], budget: Budget) -> dict[Case, int]:
+        """Less those of a search that has ended before, but at least the check of its winner."""
+        planned = {}
+        for stage, cases in enumerate(stages):
+            for case in cases:
+                spent = winner.trials if (winner := self._current(case)) else 0
+                planned[case] = max(1, min(budget.trials, LED_TRIALS if stage else MOST_TRIALS) - spent)
+        return planned
+
+    def _keep(self, tuner: ShapeTuner) -> None:
+        self._new_trials[tuner.case] += tuner.new_trials
+        if isinstance(tuner.result, Untuned):
+            self._untuned[tuner.case] = tuner.result
+        elif tuner.result:
+            self._winners[tuner.case.key] = tuner.result
+        if tuner.result:
+            self._to_retry.discard(tuner.case)
 
     def _why_skipped(self, case: Case) -> str | None:
         """Why none of the families can run the case."""
@@ -276,10 +310,10 @@ class Run:
         is_current = winner and winner.timed_problem == case.timed_problem and self._settings.is_current(winner)
         return winner if is_current else None
 
-    def _open_cases(self, trials: int) -> list[Case]:
+    def _open_cases(self, budget: Budget) -> list[Case]:
         def is_done(case: Case) -> bool:
             winner = self._current(case)
-            return winner is not None and self._settings.is_final(winner, trials)
+            return winner is not None and self._settings.is_final(winner, budget.trials, budget.may_stop_early)
 
         cases = (case for case in self._cases if case not in self._untuned)
         return sorted((case for case in cases if case in self._to_retry or not is_done(case)), key=self._urgency)
@@ -313,9 +347,9 @@ def _rounds(trials: int, timed: bool) -> Iterator[int]:
     yield trials
 
 
-def _waves(cases: Sequence[Case]) -> Iterator[Sequence[Case]]:
+def _waves(cases: Sequence[Case], size: int) -> Iterator[Sequence[Case]]:
     """Groups that run side by side. A case learns only from earlier waves, which makes runs repeatable."""
-    start, size = 0, FIRST_WAVE
+    start = 0
     while wave := cases[start : start + size]:
         yield wave
         start, size = start + size, min(2 * size, LARGEST_WAVE)

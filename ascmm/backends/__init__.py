@@ -3,7 +3,7 @@
 import logging
 
 from ascmm.backends import host
-from ascmm.backends.base import Backend, DeviceFault
+from ascmm.backends.base import Backend, DeviceFault, Request
 from ascmm.errors import BackendError, InputError
 from ascmm.hardware import BACKENDS, CHIPS, DEFAULT_SOC, SHIPPED_PROFILE, Profile, chip
 

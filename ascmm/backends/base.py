@@ -1,9 +1,9 @@
 """What the tuner asks of a back end, and the faults after which a process cannot use its device again."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ascmm.errors import CannotRun
 from ascmm.hardware import Target
@@ -20,6 +20,17 @@ FAULTS: dict[str, tuple[Status, str]] = {
 OUT_OF_MEMORY = re.compile(r"out of memory|(?<!PID:)\b207001\b")
 
 
+class Request(NamedTuple):
+    """The arguments of one `Backend.measure`."""
+
+    problem: AnyProblem
+    target: Target
+    configs: Sequence[Config]
+    samples: int = 20
+    leader_us: float | None = None
+    known: Mapping[Config, Measurement] = {}
+
+
 class Backend(Protocol):
     """Runs configs on one device. A config's failure is a `Measurement`; a broken host raises `BackendError`."""
 
@@ -31,9 +42,13 @@ class Backend(Protocol):
         *,
         samples: int = 20,
         leader_us: float | None = None,
+        known: Mapping[Config, Measurement] = {},
     ) -> list[Measurement]:
         """Time each config. A noisy back end takes `samples` of each, interleaved, and fewer of one that is far
-        behind `leader_us`. A back end may leave the costly look at the numbers to `check`."""
+        behind `leader_us`. A back end may leave the costly look at the numbers to `check`.
+
+        `known` has what need not be found out again: a trial that passed, or the result of a search for hazards.
+        """
 
     def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
         """Time one config and compare its output with the reference. No config wins unchecked."""

@@ -1,12 +1,13 @@
 """The `npu` back end: checks and times configs on one device."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from ascmm import runtime
 from ascmm.backends import profiler, screening
-from ascmm.backends.base import DeviceFault, blaming
+from ascmm.backends.base import DeviceFault, Request, blaming
 from ascmm.backends.profiler import Task
 from ascmm.checks import comparison
 from ascmm.checks.reference import Reference, reference_for
@@ -37,6 +38,15 @@ WARM_UPS = 3
 HOPELESS, HOST_DELAY_US, FEW_SAMPLES = 3, 500, 3
 
 Tensors = dict[str, torch.Tensor]
+
+
+class Turn(NamedTuple):
+    """One sample of a profile."""
+
+    config: Config
+    run: Run
+    inputs: Tensors
+    cold: bool
 
 
 class NpuBackend:
@@ -62,37 +72,23 @@ class NpuBackend:
             raise BackendError(f"NPU {device} cannot run an empty kernel: {error}") from error
 
     def measure(
-        self,
-        problem: AnyProblem,
-        target: Target,
-        configs: Sequence[Config],
-        *,
-        samples: int = 20,
-        leader_us: float | None = None,
+        self, problem: AnyProblem, target: Target, configs: Sequence[Config], **options: Any
     ) -> list[Measurement]:
-        results: dict[Config, Measurement] = {}
-        runs: dict[Config, Run] = {}
-        schedule: list[tuple[int, Config]] = []
-        for config in dict.fromkeys(configs):
-            try:
-                with blaming(config):
-                    runs[config], results[config] = self._admit(problem, target, config)
-                    rough_us = min(self._rough_time_us(runs[config]) for _ in range(WARM_UPS))
-            except screening.Rejected as rejection:
-                results[config] = rejection.measurement
-                continue
-            hopeless = leader_us is not None and rough_us > HOPELESS * leader_us + HOST_DELAY_US
-            schedule += enumerate([config] * (min(FEW_SAMPLES, samples) if hopeless else samples))
-        if schedule:
-            # In rounds, so that a drifting clock or a noisy neighbour weighs on all alike.
-            order = [config for _, config in sorted(schedule, key=lambda turn: turn[0])]
-            self._load(problem)
-            profile = partial(self._profile, order, runs, cold=target.cache == "cold")
-            timed = list(zip(order, profiler.retrying(profile), strict=True))
-            for config in runs:
+        return self.measure_together([Request(problem, target, configs, **options)])[0]
+
+    def measure_together(self, requests: Sequence[Request]) -> list[list[Measurement]]:
+        """As `measure` for each, in one profile. The inputs of all are on the device at once."""
+        prepared = [self._prepare(request) for request in requests]
+        order = [turn for _, turns in prepared for turn in turns]
+        samples = iter(profiler.retrying(partial(self._profile, order)) if order else [])
+        replies = []
+        for (problem, target, configs, *_), (results, turns) in zip(requests, prepared, strict=True):
+            timed = [(turn.config, next(samples)) for turn in turns]
+            for config in dict.fromkeys(turn.config for turn in turns):
                 own = [tasks for owner, tasks in timed if owner == config]
                 results[config] = _with_times(results[config], config, _kernel_name(problem, target, config), own)
-        return [results[config] for config in configs]
+            replies.append([results[config] for config in configs])
+        return replies
 
     def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
         return self.measure(problem, target, [config])[0]
@@ -116,25 +112,53 @@ class NpuBackend:
             return rejection.measurement
         return Measurement("wrong", reason=mismatch) if mismatch else screened
 
-    def _admit(self, problem: AnyProblem, target: Target, config: Config) -> tuple[Run, Measurement]:
+    def _prepare(self, request: Request) -> tuple[dict[Config, Measurement], list[Turn]]:
+        """Each config's result, less its times, and the samples to take of those that passed."""
+        problem, target, configs, samples, leader_us, known = request
+        results: dict[Config, Measurement] = {}
+        runs: dict[Config, Run] = {}
+        schedule: list[tuple[int, Config]] = []
+        for config in dict.fromkeys(configs):
+            try:
+                with blaming(config):
+                    runs[config], results[config] = self._admit(problem, target, config, known.get(config))
+                    rough_us = min(self._rough_time_us(runs[config]) for _ in range(WARM_UPS))
+            except screening.Rejected as rejection:
+                results[config] = rejection.measurement
+                continue
+            hopeless = leader_us is not None and rough_us > HOPELESS * leader_us + HOST_DELAY_US
+            schedule += enumerate([config] * (min(FEW_SAMPLES, samples) if hopeless else samples))
+        if schedule:
+            self._load(problem, to_check=False)
+        # In rounds, so that a drifting clock or a noisy neighbour weighs on all alike.
+        order = [config for _, config in sorted(schedule, key=lambda turn: turn[0])]
+        return results, [Turn(config, runs[config], self._inputs, target.cache == "cold") for config in order]
+
+    def _admit(
+        self, problem: AnyProblem, target: Target, config: Config, known: Measurement | None = None
+    ) -> tuple[Run, Measurement]:
         """Compile a config, and check that it is safe and right."""
         with screening.compiling():
             run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
-        screened = screening.screen(problem, target, config)
-        self._load(problem)
+        if known and known.checked:
+            self._load(problem, to_check=False)
+            return run, known
+        screened = screening.screen(problem, target, config, known)
+        self._load(problem, to_check=True)
         for check in self._checks:
             if mismatch := check(config, run):
                 self._problem = None  # it may have written over its inputs, which the next config would pay for
                 raise screening.Rejected(Measurement("wrong", reason=mismatch))
         return run, screened
 
-    def _load(self, problem: AnyProblem) -> None:
-        if problem != self._problem:
+    def _load(self, problem: AnyProblem, *, to_check: bool) -> None:
+        if problem != self._problem or (to_check and not self._checks):
             reference = reference_for(problem)
             self._problem, self._inputs, self._checks = None, {}, []
             with blaming(None):
                 self._inputs = {each.name: self._upload(reference.array(each.name)) for each in reference.inputs}
-                self._checks = [self._prepare_check(each) for each in (reference, *reference.others())]
+                if to_check:
+                    self._checks = [self._prepare_check(each) for each in (reference, *reference.others())]
             self._problem = problem
 
     def _prepare_check(self, reference: Reference) -> Callable[[Config, Run], str | None]:
@@ -164,15 +188,17 @@ class NpuBackend:
         self._wait()
         return start.elapsed_time(end) * 1000
 
-    def _profile(self, order: list[Config], runs: Mapping[Config, Run], *, cold: bool) -> list[list[Task]]:
-        """Run the configs in this order, in one profile, and give the tasks of each turn."""
+    def _profile(self, order: list[Turn]) -> list[list[Task]]:
+        """Take the turns in this order, in one profile, and give the tasks of each."""
         with blaming(None), profiler.recording() as tasks:
-            for config in order:
+            for config, run, inputs, cold in order:
                 with blaming(config):
                     if cold:
                         self._l2_filler.sum()  # reading twice the size of L2 evicts the operands
+                    else:
+                        run(dict(inputs))  # another shape may have evicted them
                     self._mark()
-                    runs[config](dict(self._inputs))
+                    run(dict(inputs))
                     self._mark()
                     self._wait()
         return profiler.split_samples(tasks, EMPTY.kernel.__name__, len(order))

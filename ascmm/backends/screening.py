@@ -28,14 +28,15 @@ def compiling() -> Iterator[None]:
         raise Rejected(Measurement("crashed", reason=str(error))) from error
 
 
-def screen(problem: AnyProblem, target: Target, config: Config) -> Measurement:
+def screen(problem: AnyProblem, target: Target, config: Config, found: Measurement | None = None) -> Measurement:
     """Look for hazards on the embedded simulator, since a hang costs a device many minutes.
 
     Gives the config's measurement, less its times, for the case that its numbers are right. If the simulator cannot run
-    the kernel at all, the numbers alone decide.
+    the kernel at all, the numbers alone decide. `found` is what `sim.hazards` gave, if another process has called it.
     """
     try:
-        found = Measurement("ok") if family(config.family).needs_device else sim.hazards(problem, target, config)
+        if not found:
+            found = Measurement("ok") if family(config.family).needs_device else sim.hazards(problem, target, config)
     except Unsupported as error:
         reason = f"not checked for hazards: the embedded simulator cannot run {error.args[0]}"
         return Measurement("ok", reason=f"{reason}, so only its numbers were compared", checked=True)

@@ -18,7 +18,7 @@ from ascmm.shapes.values import parse_sizes
 
 if TYPE_CHECKING:  # the search takes a second to import, which --help should not
     from ascmm.autotune.outcome import Outcome
-    from ascmm.autotune.tuning import Progress
+    from ascmm.autotune.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ jobs = click.option(
     "--jobs",
     metavar="N",
     type=click.IntRange(1, 1024),
-    help="Worker processes for a simulator.  [default: one per CPU, up to 8]",
+    help="Worker processes for a simulator, or to look for hazards on an NPU host.  [default: one per CPU, up to 8]",
 )
 ray = click.option("--ray", metavar="ADDRESS", help="Run the trials on this Ray cluster: HOST:PORT, or auto.")
 trial_timeout = click.option(
@@ -105,7 +105,7 @@ def interruptible(message: str) -> Iterator[None]:
     "--trials",
     metavar="N",
     type=click.IntRange(1),
-    help="Configs per shape, earlier runs included.  [default: 16; 4 on camodel; all with exhaustive]",
+    help="Configs for every shape, earlier runs included.  [default: 16 at a few M of a layer, fewer at the rest]",
 )
 @click.option(
     "--sampler",
@@ -165,13 +165,13 @@ def _progress() -> Iterator["Progress"]:
     from rich import progress as bars
     from rich.console import Console
 
-    from ascmm.autotune.tuning import log_progress
+    from ascmm.autotune.progress import log_progress
 
     if not sys.stderr.isatty():
         yield log_progress
         return
     line = bars.TextColumn("{task.description}", markup=False)
-    columns = bars.BarColumn(20), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(), line
+    columns = bars.BarColumn(20), bars.MofNCompleteColumn(), line
     handlers = [each for each in logging.getLogger("ascmm").handlers if isinstance(each, logging.StreamHandler)]
     try:
         with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
@@ -195,6 +195,8 @@ def _print_results(outcome: "Outcome") -> None:
 
 
 def _print_plan(outcome: "Outcome") -> None:
+    from ascmm.autotune.progress import in_words
+
     for each in outcome.to_tune:
         click.echo(f"tune  {each.case} ({each.reason})")
     for done in outcome.results:
@@ -204,4 +206,7 @@ def _print_plan(outcome: "Outcome") -> None:
     for coverage in outcome.coverage:
         click.echo(coverage)
     counts = f"{len(outcome.to_tune)} to tune, {len(outcome.results)} done, {len(outcome.skipped)} skipped"
-    click.echo(f"{counts}, for {outcome.soc} on {outcome.backend}. This dry run changed nothing.")
+    needs = ""
+    if outcome.to_tune and outcome.estimate:
+        needs = f" That is about {outcome.estimate.trials:,} trials, in roughly {in_words(outcome.estimate.seconds)}."
+    click.echo(f"{counts}, for {outcome.soc} on {outcome.backend}.{needs} This dry run changed nothing.")

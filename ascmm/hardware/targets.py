@@ -16,7 +16,9 @@ class Traits:
     source_of_times: str  # as a report words it
     simulated: bool  # it runs on the host's CPUs, can be any chip, and has no noise
     embedded: bool = False  # its times depend on our simulator and profile, not on CANN
-    batch_size: int = 1  # configs that it times together
+    batch_size: int = 1  # configs of one search that it times together
+    shapes_together: int = 1
+    trial_s: float = 0.05  # about what a trial takes of one worker's time, with its share of the checks
     default_trials: int = 16
     timeout_s: float = 120
     shortlist_on: str = ""  # a faster back end, whose best configs are the only ones worth a trial here
@@ -29,13 +31,16 @@ BACKEND_TRAITS = {
     "camodel": Traits(
         "simulated by CANN's model, not measured on a device",
         simulated=True,
+        trial_s=120,
         default_trials=4,
         timeout_s=1800,
         shortlist_on=EMBEDDED,
     ),
     # Exporting a profile takes far longer than the kernels in it. A hung kernel has a limit of its own, so the timeout
     # is for a batch's compiles and for each try at its export.
-    DEVICE: Traits("measured on the device", simulated=False, batch_size=4, timeout_s=600),
+    DEVICE: Traits(
+        "measured on the device", simulated=False, batch_size=4, shapes_together=16, trial_s=0.7, timeout_s=600
+    ),
 }
 BACKENDS = tuple(BACKEND_TRAITS)
 

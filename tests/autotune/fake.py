@@ -76,7 +76,7 @@ class FakeBackend:
         self.random = np.random.default_rng(fake.seed)
         self.clock = 1.0
 
-    def measure(self, problem, target, configs, *, samples=20, leader_us=None):
+    def measure(self, problem, target, configs, *, samples=20, leader_us=None, known=None):
         if target.backend == self.fake.missing_backend:
             raise CannotRun("it cannot time this kernel")
         if self.poisoned:
@@ -92,6 +92,12 @@ class FakeBackend:
             self.judged(config, float(np.median(column)), tuple(column))
             for config, column in zip(configs, columns, strict=True)
         ]
+
+    def measure_together(self, requests):
+        return [self.measure(**request._asdict()) for request in requests]
+
+    def hazards(self, problem, target, config):
+        return Measurement("ok")
 
     def check(self, problem, target, config):
         (timing,) = self.measure(problem, target, [config], samples=1)
@@ -134,7 +140,9 @@ class InlineWorker:
     def start(self):
         self.backend = self.host.open_backend(self.host.backend, device=self.device)
 
-    def call(self, method, *arguments, **options):
+    def call(self, backend, method, *arguments, **options):
+        if not self.backend:
+            self.start()
         try:
             return getattr(self.backend, method)(*arguments, **options)
         except DeviceFault as fault:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from ascmm import BackendError, Config, Problem, runtime
-from ascmm.backends import DeviceFault, open_backend, sim
+from ascmm.backends import DeviceFault, Request, open_backend, sim
 from ascmm.backends.base import blaming
 from ascmm.records import VENDOR, Measurement, with_live_rows
 from ascmm.simulator import Unsupported
@@ -266,3 +266,31 @@ def test_padded_experts_are_timed_with_their_live_rows(bench):
     (ours, rival), (whole, _) = times(with_live_rows(experts, 16)), times(experts)
 
     assert ours.checked and rival.checked and ours.latency_us < whole.latency_us
+
+
+@pytest.mark.parametrize("cache", ["cold", "warm"])
+def test_shapes_share_one_profile_and_each_gets_its_own_times(bench, cache):
+    target, problems = replace(bench.target, cache=cache), [PROBLEM, Problem(16, 96, 512), Problem(48, 96, 128)]
+    bench.board.configure(faults=[{"kind": "wrong", "tile_n": 48, "k": 512}])
+
+    replies = bench.backend.measure_together([Request(each, target, [GOOD, BAD], samples=2) for each in problems])
+
+    assert [call["call"] for call in bench.board.calls].count("torch_npu.profile") == 1
+    assert [bad.status for _, bad in replies] == ["ok", "wrong", "ok"]
+    for problem, (good, _) in zip(problems, replies, strict=True):
+        (truth,) = sim.SimBackend().measure(problem, target, [GOOD])
+        assert good.checked and good.samples_us == pytest.approx([truth.latency_us] * 2, abs=1e-3)
+
+
+def test_a_known_hazard_stands_and_only_a_pass_spares_the_check_of_the_numbers(bench):
+    passed = bench.backend.check(PROBLEM, bench.target, GOOD)
+    bench.board.configure(faults=[{"kind": "lazy", "tile_n": 32}])
+
+    def status(known):
+        with mock.patch.object(sim, "hazards", side_effect=AssertionError):
+            (result,) = bench.backend.measure(PROBLEM, bench.target, [GOOD], samples=1, known={GOOD: known})
+        return result.status, result.reason
+
+    assert status(Measurement("wrong", reason="a race")) == ("wrong", "a race") and not launches(bench)
+    assert status(passed) == ("ok", "")
+    assert "never written" in status(Measurement("ok"))[1]

@@ -2,12 +2,14 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from importlib.util import find_spec
 
 from ascmm.autotune.workers.host import Host, WorkerOptions
 from ascmm.autotune.workers.pool import Device, DevicePool
 from ascmm.autotune.workers.process import LocalWorker, StopSignal
 from ascmm.errors import BackendError
+from ascmm.hardware import EMBEDDED
 
 MOST_DEFAULT_JOBS = 8  # one driver cannot keep more simulators busy
 
@@ -24,10 +26,12 @@ def open_pool(options: WorkerOptions) -> AbstractContextManager[DevicePool]:
 
 
 def _local_pool(host: Host, options: WorkerOptions) -> DevicePool:
-    stop = StopSignal()
+    stop, jobs = StopSignal(), options.jobs or min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS)
+    simulator = replace(host, backend=EMBEDDED)
     if host.traits.simulated:
-        jobs = options.jobs or min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS)
-        numbers = {f"worker {index}": 0 for index in range(jobs)}
+        numbers, screeners = {f"worker {index}": 0 for index in range(jobs)}, []
     else:
         numbers = {f"device {number}": number for number in options.devices or [0]}
-    return DevicePool(host, [Device(name, LocalWorker(host, number, stop)) for name, number in numbers.items()], stop)
+        screeners = [LocalWorker(simulator, 0, stop) for _ in range(jobs)]
+    devices = [Device(name, LocalWorker(host, number, stop)) for name, number in numbers.items()]
+    return DevicePool(host, devices, stop, screeners)

@@ -18,8 +18,7 @@ from ascmm.autotune.workers.host import Host, WorkerOptions
 from ascmm.autotune.workers.pool import Device, DevicePool
 from ascmm.autotune.workers.process import POLL_S, Halted, LocalWorker, StopSignal
 from ascmm.errors import AscmmError, BackendError, InputError
-from ascmm.hardware import BACKEND_TRAITS, DEVICE, EMBEDDED, Target
-from ascmm.records import AnyProblem
+from ascmm.hardware import BACKEND_TRAITS, DEVICE, EMBEDDED
 from ascmm.search_spaces import load_plugins, loaded_plugins
 
 log = logging.getLogger(__name__)
@@ -61,8 +60,8 @@ class RemoteWorker:
     def start(self) -> None:
         self._relay("start")
 
-    def call(self, method: str, problem: AnyProblem, target: Target, subject: Any, **options: Any) -> Any:
-        return self._relay("call", method, problem, target, subject, **options)
+    def call(self, backend: str, method: str, *arguments: Any, **options: Any) -> Any:
+        return self._relay("call", backend, method, *arguments, **options)
 
     def close(self) -> None:
         ray.kill(self._actor)

@@ -4,7 +4,7 @@ import logging
 import queue
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,11 +12,11 @@ from typing import Any, Protocol, TypeVar
 
 from ascmm.autotune.workers.host import Host
 from ascmm.autotune.workers.process import StopSignal
-from ascmm.backends import DeviceFault
+from ascmm.backends import DeviceFault, Request
 from ascmm.errors import BackendError
-from ascmm.hardware import Target
+from ascmm.hardware import EMBEDDED, Target
 from ascmm.records import AnyProblem, Config, Measurement, Problem
-from ascmm.search_spaces import default_configs, families
+from ascmm.search_spaces import default_configs, families, family
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Worker(Protocol):
     """`LocalWorker` on this host, `RemoteWorker` on another."""
 
     def start(self) -> None: ...
-    def call(self, method: str, problem: AnyProblem, target: Target, subject: Any, **options: Any) -> Any: ...
+    def call(self, backend: str, method: str, *arguments: Any, **options: Any) -> Any: ...
     def close(self) -> None: ...
 
 
@@ -66,6 +66,14 @@ class Device:
         suspect = configs[0] if len(configs) == 1 else reply.config
         return [_confirmed(reply if each == suspect else alone(each), alone, each) for each in configs]
 
+    def measure_together(self, requests: Sequence[Request]) -> list[list[Measurement]]:
+        """After a fault, each shape goes alone, to find the config that is to blame."""
+        if len(requests) > 1:
+            reply = self.worker.call(requests[0].target.backend, "measure_together", requests)
+            if not isinstance(reply, DeviceFault):
+                return [list(map(_blame, each)) for each in reply]
+        return [self.measure(**request._asdict()) for request in requests]
+
     def check(self, problem: AnyProblem, target: Target, config: Config, method: str = "check") -> Measurement:
         def alone(config: Config) -> Measurement | DeviceFault:
             return self._call(method, problem, target, config)
@@ -73,7 +81,7 @@ class Device:
         return _confirmed(alone(config), alone, config)
 
     def _call(self, method: str, problem: AnyProblem, target: Target, subject: Any, **options: Any) -> Any:
-        reply = self.worker.call(method, problem, target, subject, **options)
+        reply = self.worker.call(target.backend, method, problem, target, subject, **options)
         if isinstance(reply, DeviceFault) and reply.status != "not run":
             self._prove_sound(target)
         return reply
@@ -82,7 +90,7 @@ class Device:
         """A fault is held against a config only if the device can still run and check a plain one."""
         probes = default_configs(PROBE, target, families())
         for config in (probes * PROBE_TRIES)[:PROBE_TRIES]:
-            reply = self.worker.call("check", PROBE, target, config)
+            reply = self.worker.call(target.backend, "check", PROBE, target, config)
             if not isinstance(reply, DeviceFault):
                 return
         if probes:
@@ -99,9 +107,39 @@ def _confirmed(
     return _blame(Measurement(reply.status, reason=reply.reason) if isinstance(reply, DeviceFault) else reply)
 
 
+class Screeners:
+    """Simulators on the host's other cores, which look for hazards in configs that wait for a device."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self.workers, self._threads = workers, ThreadPoolExecutor(len(workers) or 1)
+        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # a worker starts on its first call, so reuse them
+        for worker in workers:
+            self._idle.put(worker)
+
+    def begin(self, request: Request) -> dict[Config, Future[Measurement | None]]:
+        new = (each for each in request.configs if each not in request.known and not family(each.family).needs_device)
+        return {each: self._threads.submit(self._hazards, request, each) for each in new if self.workers}
+
+    def halt(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+    def _hazards(self, request: Request, config: Config) -> Measurement | None:
+        """None after any fault. The device's own worker then looks, and the usual rules say whose fault it is."""
+        worker = self._idle.get()
+        try:
+            reply = worker.call(EMBEDDED, "hazards", request.problem, request.target, config)
+        except BackendError:
+            return None
+        finally:
+            self._idle.put(worker)
+        return None if isinstance(reply, DeviceFault) else reply
+
+
 class DevicePool:
-    def __init__(self, host: Host, devices: Sequence[Device], stop: StopSignal) -> None:
-        self.host, self.devices, self.stop = host, devices, stop
+    def __init__(
+        self, host: Host, devices: Sequence[Device], stop: StopSignal, screeners: Sequence[Worker] = ()
+    ) -> None:
+        self.host, self.devices, self.stop, self.screeners = host, devices, stop, Screeners(screeners)
         self._idle: queue.SimpleQueue[Device | BackendError] = queue.SimpleQueue()
         self._threads = ThreadPoolExecutor(len(devices))
 
@@ -118,14 +156,16 @@ class DevicePool:
             yield
         finally:
             self.halt()
+            workers = [*(device.worker for device in self.devices), *self.screeners.workers]
             with ThreadPoolExecutor() as closers:
-                list(closers.map(lambda device: device.worker.close(), self.devices))
+                list(closers.map(lambda worker: worker.close(), workers))
 
     def halt(self) -> None:
         """Drop the calls in flight, and wait for the tasks that made them."""
         self.stop.set()
         self._idle.put(BackendError("the run has ended"))
         self._threads.shutdown(cancel_futures=True)
+        self.screeners.halt()
 
     def run(self, work: Callable[[Task, Device], T], tasks: Iterable[Task]) -> Iterator[tuple[Task, T]]:
         """Start the tasks in order, and yield each as it ends. One whose device is lost starts again on another."""

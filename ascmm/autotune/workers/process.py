@@ -4,6 +4,7 @@ It is a plain subprocess: `multiprocessing` would run the caller's script again 
 """
 
 import fcntl
+import gc
 import math
 import os
 import signal
@@ -22,13 +23,12 @@ from ascmm.autotune.workers.host import Host
 from ascmm.backends import Backend, DeviceFault
 from ascmm.backends.host import python_command
 from ascmm.errors import AscmmError, BackendError, CannotRun
-from ascmm.hardware import Target
-from ascmm.records import AnyProblem
 from ascmm.search_spaces import load_plugins
 
 START_TIMEOUT_S = 300  # torch_npu and a device take a while to come up
 EXIT_TIMEOUT_S = 5
 POLL_S = 0.1
+GC_THRESHOLD = 20_000  # new objects between collections; a trace makes many, and keeps nearly all
 
 
 class Halted(Exception):
@@ -70,11 +70,13 @@ class LocalWorker:
             self.close(patience_s=0)
             raise BackendError(f"cannot open the {self._host.backend} back end: {fault.reason}")
 
-    def call(self, method: str, problem: AnyProblem, target: Target, subject: Any, **options: Any) -> Any:
+    def call(self, backend: str, method: str, *arguments: Any, **options: Any) -> Any:
         """What the back end's method returns, or a `DeviceFault`."""
+        if self._stop.is_set:
+            raise Halted
         if self._process is None:
             self.start()
-        return self._exchange((method, problem, target, subject, options), self._host.timeout_s)
+        return self._exchange((backend, method, arguments, options), self._host.timeout_s)
 
     def close(self, patience_s: float = EXIT_TIMEOUT_S) -> None:
         """End the process and its children. An idle one gets the time to clean up."""
@@ -122,13 +124,15 @@ def serve(descriptor: int) -> None:
         load_plugins(host.plugins)
         opened = host.open_backend(name, device=device)
         threadpool_limits(1)  # the other cores belong to the other workers
+        gc.freeze()  # or every collection goes through all that the imports have made
+        gc.set_threshold(GC_THRESHOLD)
         return opened
 
     def prepare() -> None:
         backend(host.backend)
 
-    def perform(method: str, problem: AnyProblem, target: Target, subject: Any, options: dict[str, Any]) -> Any:
-        return getattr(backend(target.backend), method)(problem, target, subject, **options)
+    def perform(name: str, method: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return getattr(backend(name), method)(*arguments, **options)
 
     with suppress(EOFError, ConnectionError):
         host, device = connection.recv()
