@@ -1,51 +1,38 @@
-"""The CPU time that tuning a file of shapes takes here, against another checkout of ascmm.
+"""The CPU time of tuning a list of shapes with the default options, and what its winners lose against --trials 16.
 
-Both tune on the simulator with the default options and one worker, at the same time, so that they meet the same load.
-The time is that of the command and its worker. Target: at most 1.5x of release 0.1.0 for llama-3-8b.
+Each run is on the simulator with one worker, and its time is that of the tuner and the worker. OTHER is a checkout of
+an earlier release that gives each shape 16 trials. Without it, this checkout's --trials 16 takes its place.
+
+Targets: at most 0.4x the CPU time; 99% of the winners' speed in geometric mean, and 90% at worst.
 """
-
-import os
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import click
+import layer_sample
+from layer_sample import HERE, as_shapes, call_in
 
-HERE = Path(__file__).parents[1]
-TUNE = """
-import sys, ascmm
-outcome = ascmm.tune(sys.argv[1], "tuned.db", backend="sim", jobs=1)
-print(f"{ascmm.__path__[0]}: {sum(bool(result.winner) for result in outcome.results)} winners")
-"""
+import ascmm
+
+
+def tune(shapes, trials):
+    outcome = ascmm.tune(as_shapes(shapes), "tuned.db", backend="sim", jobs=1, trials=trials)
+    return {str(each.winner.problem): each.winner.latency_us for each in outcome.results}, outcome.new_trials
 
 
 @click.command(help=__doc__)
-@click.argument("shapes", type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@click.argument("other", type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path))
-@click.option("--every", default=1, type=click.IntRange(1), help="Take every Nth row of the CSV.")
-def main(shapes, other, every):
-    if not (other / "ascmm").is_dir():
-        raise click.ClickException(f"{other} is not a checkout of ascmm")
-    header, *rows = shapes.read_text().splitlines()
-    with tempfile.TemporaryDirectory() as folder:
-        (sample := Path(folder, "shapes.csv")).write_text("\n".join([header, *rows[::every]]))
-        processes = [start(checkout, sample) for checkout in (HERE, other)]
-        here_s, other_s = map(cpu_seconds, processes)
-    print(f"{here_s:.0f} s here, {other_s:.0f} s there: {here_s / other_s:.2f}x (target 1.5)")
+@layer_sample.options
+def main(shapes_file, other, **sample):
+    from scipy.stats import gmean
 
-
-def start(checkout, shapes):
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
-    folder = tempfile.mkdtemp(dir=shapes.parent)
-    return subprocess.Popen([sys.executable, "-c", TUNE, shapes], cwd=folder, env=environment)
-
-
-def cpu_seconds(process):
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise click.ClickException("a tuning run failed")
-    return usage.ru_utime + usage.ru_stime
+    shapes, _ = layer_sample.sample(shapes_file, **sample)
+    (ours, trials), our_s = call_in(HERE, tune, shapes, None)
+    print(f"default: {len(ours)} winners, {trials} trials, {our_s:.1f} s", flush=True)
+    (theirs, trials), their_s = call_in(other or HERE, tune, shapes, 16)
+    print(f"--trials 16 in {other or HERE}: {len(theirs)} winners, {trials} trials, {their_s:.1f} s")
+    speeds = {name: theirs[name] / ours[name] for name in theirs}
+    worst = min(speeds, key=speeds.get)
+    print(f"CPU time: {our_s / their_s:.2f}x (target 0.4)")
+    print(f"simulated speed: {gmean(list(speeds.values())):.1%} (target 99%)")
+    print(f"at worst: {speeds[worst]:.1%}, for {worst} (target 90%)")
 
 
 if __name__ == "__main__":
