@@ -89,7 +89,7 @@ class Tiling(NamedTuple):
     l0c_stages: int
     swizzle: int
     stagger: int
-    keep_x: int = 0
+    x_slots: int = 0  # with `keep_x`, the chunks of x that L1 holds
     split_k: int = 1
     x_tile_k: int = 0
     # Of a grouped matmul.

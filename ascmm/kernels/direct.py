@@ -14,6 +14,7 @@ from ascmm.kernels.arguments import CompileOptions, Tiling, global_tensors
 from ascmm.operations import MATMUL
 from ascmm.records import Config, Problem
 from ascmm.runtime import Launch, Pointer
+from ascmm.search_spaces.direct import x_slots
 
 
 def plan(problem: Problem, target: Target, config: Config) -> Launch:
@@ -21,7 +22,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
     options = replace(compile_options(problem, config), deep_x=config["x_tile_k"] > 0)
     if config["split_k"] > 1:
         options = replace(options, atomic=True, out_dtype=problem.sum_dtype)
-    kernel, arguments = ascmm_direct, launch_arguments(problem, config, options)
+    kernel, arguments = ascmm_direct, launch_arguments(problem, target, config, options)
     if problem.groups > 1:
         kernel = ascmm_grouped
     elif problem.batch > 1:
@@ -48,13 +49,13 @@ def compile_options(problem: Problem, config: Config) -> CompileOptions:
     )
 
 
-def launch_arguments(problem: Problem, config: Config, options: CompileOptions) -> dict[str, Any]:
+def launch_arguments(problem: Problem, target: Target, config: Config, options: CompileOptions) -> dict[str, Any]:
     """Those of any kernel on the cube pipeline."""
     types = {"x": problem.dtype, "weight": problem.dtype, "y": options.out_dtype, "bias": problem.bias_dtype}
     arguments: dict[str, Any] = pointers(**types, scale="int32", counts="int64")
     arguments |= {name: value for name, value in config.items() if name in Tiling._fields}
     sizes = {"m": problem.m, "n": problem.n, "k": problem.k, "groups": problem.groups}
-    return arguments | sizes | {"cumulative": 0, "options": options}
+    return arguments | sizes | {"x_slots": x_slots(problem, target, config), "cumulative": 0, "options": options}
 
 
 def pointers(**types: str) -> dict[str, Pointer]:
@@ -66,11 +67,11 @@ def ascmm_direct(
     x_pointer: GlobalAddress, weight_pointer: GlobalAddress, y_pointer: GlobalAddress, bias_pointer: GlobalAddress,
     scale_pointer: GlobalAddress, m: int, n: int, k: int,
     tile_m: int, tile_n: int, tile_k: int, base_k: int, l1_stages: int, l0_stages: int, l0c_stages: int,
-    swizzle: int, stagger: int, keep_x: int, split_k: int, x_tile_k: int, options: ConstExpr,
+    swizzle: int, stagger: int, x_slots: int, split_k: int, x_tile_k: int, options: ConstExpr,
 ) -> None:  # fmt: skip
     tiling = Tiling(
         m, n, k, tile_m, tile_n, tile_k, base_k, l1_stages, l0_stages, l0c_stages, swizzle, stagger,
-        keep_x=keep_x, split_k=split_k, x_tile_k=x_tile_k,
+        x_slots=x_slots, split_k=split_k, x_tile_k=x_tile_k,
     )  # fmt: skip
     pipeline.run(tiling, global_tensors(x_pointer, weight_pointer, y_pointer, bias_pointer, scale_pointer), options)
 

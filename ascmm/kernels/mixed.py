@@ -40,7 +40,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
         workspaces.append(TensorSpec("activations", (problem.m, problem.out_columns), "fp32", "workspace"))
     arguments = {"scale_type": 0, "limit": inf, "weight_stages": 0, "weight_piece": 0}
     arguments |= {"gate_n": gate_width(problem, columns), "up_lead": up_lead(problem)}
-    arguments |= direct.launch_arguments(problem, config, options)
+    arguments |= direct.launch_arguments(problem, target, config, options)
     more = direct.pointers(token_scale="fp32", sum_ring="int32", weight_ring="int8", activations="fp32", y_scale="fp32")
     if options.dequantises:
         more |= direct.pointers(scale="int8")  # as bytes, since its type is known only at run time
@@ -54,13 +54,13 @@ def ascmm_mixed(
     sum_ring_pointer: GlobalAddress, weight_ring_pointer: GlobalAddress, activations_pointer: GlobalAddress,
     y_scale_pointer: GlobalAddress, m: int, n: int, k: int,
     tile_m: int, tile_n: int, tile_k: int, base_k: int, l1_stages: int, l0_stages: int, l0c_stages: int,
-    swizzle: int, stagger: int, keep_x: int, groups: int, cumulative: int, scale_type: int,
+    swizzle: int, stagger: int, x_slots: int, groups: int, cumulative: int, scale_type: int,
     sum_stages: int, sum_piece: int, weight_stages: int, weight_piece: int,
     gate_n: int, up_lead: int, limit: float, options: ConstExpr,
 ) -> None:  # fmt: skip
     tiling = Tiling(
         m, n, k, tile_m, tile_n, tile_k, base_k, l1_stages, l0_stages, l0c_stages, swizzle, stagger,
-        keep_x=keep_x, groups=groups, cumulative=cumulative, scale_type=scale_type,
+        x_slots=x_slots, groups=groups, cumulative=cumulative, scale_type=scale_type,
         sum_stages=sum_stages, sum_piece=sum_piece, weight_stages=weight_stages, weight_piece=weight_piece,
         gate_n=gate_n, up_lead=up_lead, limit=limit,
     )  # fmt: skip

@@ -52,7 +52,7 @@ def finish(tiling: Tiling, options: CompileOptions) -> None:
 def prefetch(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, options: CompileOptions) -> None:
     """With a second L1 stage, fetching runs one chunk ahead of multiplying, also from one tile into the next."""
     if tiling.l1_stages > 1:
-        fetch(tiling, gm, tile, chunk=0, number=0, stage=0, with_x=True, options=options)
+        fetch(tiling, gm, tile, chunk=0, number=0, stage=0, options=options)
 
 
 @inlined
@@ -72,10 +72,9 @@ def run_tile(
     for chunk in range(chunks):
         number, fetch_stage = turn * chunks + chunk, next_stage(l1_stage, tiling.l1_stages)
         if chunk + ahead < chunks:
-            with_x = tiling.keep_x == 0 or turn == 0
-            fetch(tiling, gm, tile, chunk + ahead, number + ahead, fetch_stage, with_x, options)
+            fetch(tiling, gm, tile, chunk + ahead, number + ahead, fetch_stage, options)
         elif has_next:
-            fetch(tiling, gm, next_tile, 0, number + ahead, fetch_stage, tiling.keep_x == 0, options)
+            fetch(tiling, gm, next_tile, 0, number + ahead, fetch_stage, options)
         l0_stage = multiply(tiling, tile, l0_c, chunk, number, l1_stage, l0_stage, options)
         l1_stage = fetch_stage
     store(tiling, gm, tile, l0c_stage, turn, options)
@@ -84,10 +83,10 @@ def run_tile(
 
 @inlined
 def fetch(
-    tiling: Tiling, gm: GlobalTensors, tile: WorkTile, chunk: int, number: int, stage: int, with_x: bool,
-    options: CompileOptions,
-) -> None:  # fmt: skip
+    tiling: Tiling, gm: GlobalTensors, tile: WorkTile, chunk: int, number: int, stage: int, options: CompileOptions
+) -> None:
     """Bring one chunk of a tile's panels into L1. `number` counts the core's earlier chunks."""
+    due = due_x_chunk(tiling, tile, chunk) if tile.finds_x else chunk
     if options.deep_x:
         span = tiling.x_tile_k // tiling.tile_k
         x_k, x_depth = find_chunk(tile, chunk // span, tiling.x_tile_k)
@@ -103,11 +102,42 @@ def fetch(
     else:
         k, depth = find_chunk(tile, chunk, tiling.tile_k)
         L1_AB.wait_empty(stage)
-        if with_x:
-            l1_a = buffers.l1_a(tiling, chunk if tiling.keep_x == 1 else stage, options)
-            panels.copy_x(tiling, gm, tile, l1_a, k, depth, options)
+        if due == chunk:
+            fetch_x(tiling, gm, tile, chunk, stage, options)
     options.copy_weight(tiling, gm, tile, buffers.l1_b(tiling, stage, options), k, depth, number, options)
     L1_AB.set_full(stage)
+    if due > chunk:  # the cube does not wait for this one; a later chunk's flag covers it
+        fetch_x(tiling, gm, tile, due, stage, options)
+
+
+def fetch_x(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, chunk: int, stage: int, options: CompileOptions) -> None:
+    l1_a = buffers.l1_a(tiling, x_slot(tiling, tile, chunk, stage), options)
+    panels.copy_x(tiling, gm, tile, l1_a, *find_chunk(tile, chunk, tiling.tile_k), options)
+
+
+@inlined
+def x_slot(tiling: Tiling, tile: WorkTile, chunk: int, stage: int) -> int:
+    """With `keep_x`, whole chunks of x go round a ring of slots. A ragged one stays in the slot after those."""
+    whole, ring = count_whole_chunks(tiling, tile)
+    return ((tile.first_chunk + chunk) % ring if chunk < whole else ring) if tile.x_slots > 0 else stage
+
+
+def count_whole_chunks(tiling: Tiling, tile: WorkTile) -> tuple[int, int]:
+    """Those of a tile, and those that the ring holds."""
+    return tile.depth // tiling.tile_k, tile.x_slots - least(tile.depth % tiling.tile_k, 1)
+
+
+@inlined
+def due_x_chunk(tiling: Tiling, tile: WorkTile, chunk: int) -> int:
+    """The chunk of x to fetch beside a chunk of the weight, or -1, in a tile that finds its first ones in L1.
+
+    A slot is free `l1_stages` chunks after its use. The missing chunks are spread evenly over the steps from then on:
+    MTE2 cannot run far ahead of the cube, so it would idle if several steps in a row had none.
+    """
+    whole, ring = count_whole_chunks(tiling, tile)
+    missing, steps, step = whole - ring, whole - tiling.l1_stages, chunk + 1 - tiling.l1_stages
+    share = step * missing + steps - 1  # over `steps`, the chunks that are due by now
+    return (ring - 1 + share // steps if share % steps < missing else -1) if step > 0 and chunk < whole else -1
 
 
 def deep_l1_a(tiling: Tiling, tile: WorkTile, number: int, options: CompileOptions) -> LocalTensor:
@@ -132,7 +162,7 @@ def multiply(
     if options.deep_x:
         l1_a = deep_l1_a(tiling, tile, number, options)
     else:
-        l1_a = buffers.l1_a(tiling, chunk if tiling.keep_x == 1 else l1_stage, options)
+        l1_a = buffers.l1_a(tiling, x_slot(tiling, tile, chunk, l1_stage), options)
     holds_bias = tile.k_start == 0 and options.bias_in_sums
     is_first, is_last = chunk == 0 and not holds_bias, depth == left
     L1_AB.wait_full(l1_stage)

@@ -27,6 +27,8 @@ class WorkTile(NamedTuple):
     depth: int
     first_chunk: int  # at which the core enters that part
     product: int = 0  # its expert, or its member of a batch
+    x_slots: int = 0  # with `keep_x`, the chunks of its x that L1 holds
+    finds_x: bool = False  # the core's previous tile has left chunks of the same x in L1
 
 
 def count_units(tiling: Tiling, rows: int) -> int:
@@ -39,11 +41,13 @@ def locate(tiling: Tiling, rows: int, unit: int, core: int) -> WorkTile:
     """Units go down a band of `swizzle` tile rows and then along N, so that cores share panels in L2."""
     part, index, tiles_m = unit % tiling.split_k, unit // tiling.split_k, ceil_div(rows, tiling.tile_m)
     swizzle = least(tiling.swizzle, tiles_m)  # so that a band's size cannot overflow
-    band_size = swizzle * ceil_div(tiling.n, tiling.tile_n)
+    tiles_n = ceil_div(tiling.n, tiling.tile_n)
+    band_size = swizzle * tiles_n
     band_top = index // band_size * swizzle
     band_height = least(swizzle, tiles_m - band_top)
     row = (band_top + index % band_size % band_height) * tiling.tile_m
-    column = index % band_size // band_height * tiling.tile_n
+    # Each part of K starts at another column, so that cores do not all add into one tile at the same time.
+    column = (index % band_size // band_height + tiles_n // tiling.split_k * part) % tiles_n * tiling.tile_n
 
     chunks = ceil_div(tiling.k, tiling.tile_k)
     k_start = chunks * part // tiling.split_k * tiling.tile_k
@@ -84,8 +88,14 @@ class BlockScheduler:
             l1_stage, l0_stage = run_tile(unit // cores, tile, next_tile, unit + cores < units, l1_stage, l0_stage)
         return ceil_div(units - core, cores), tiling.m
 
+    @inlined
     def tile(self, tiling: Tiling, unit: int, core: int) -> WorkTile:
-        return locate(tiling, tiling.m, unit, core)
+        """With `keep_x`, a tile enters K at the chunks with which the core's previous one ended."""
+        tile, turn = locate(tiling, tiling.m, unit, core), unit // asc.get_block_num()
+        chunks, finds_x = ceil_div(tile.depth, tiling.tile_k), tiling.x_slots > 0 and turn > 0
+        slots = least(tiling.x_slots, chunks)
+        first_chunk = tile.first_chunk + (turn * (chunks - slots) if finds_x else 0)
+        return tile._replace(first_chunk=first_chunk, x_slots=slots, finds_x=finds_x)
 
     def x_pitch(self, tiling: Tiling, options: CompileOptions) -> int:
         return tiling.m if options.x_layout == "km" else tiling.k

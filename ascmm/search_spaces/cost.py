@@ -14,6 +14,7 @@ from ascmm.search_spaces.mixed import SUM_BUFFERS, WEIGHT_BUFFERS, as_stored, su
 from ascmm.search_spaces.sizes import product_heights, row_tiles, tallest
 
 FP32_LANES, FP16_LANES = 64, 128  # the values that a vector instruction takes in a cycle
+KEPT_CHUNK_REACH = 1.5  # the chunks that need not wait for MTE2, for each one of x that is kept in L1
 Cycles = tuple[Number, Number]  # of vector cores: for each turn in a steady pipeline, and for one turn alone
 
 
@@ -32,8 +33,9 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     profile = profile_for(target.soc, profile)
     facts, share = chip(target.soc), _share(problem, plan)
     chunks = ceil_div(share.depth, plan.tile_k)
-    fetch = _fetch_cycles(problem, target, plan, share, profile)
+    x_fetch, weight_fetch = _fetch_cycles(problem, target, plan, share, profile)
     multiply = _multiply_cycles(problem, target, plan, share, profile)
+    fetch = x_fetch / plan.x_reuse + weight_fetch
     out_bytes = where(plan.split_k > 1, 4, DTYPE_BYTES[problem.out_dtype])
     output = TransferShape(share.rows, share.columns * out_bytes, problem.n * out_bytes, True)
     if problem.scaled_by_vectors:
@@ -46,6 +48,10 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     drain = most(store, where(plan.l0c_stages > 1, multiply, multiply + exposed))
     stall = (plan.l0c_stages == 1) * most(0, exposed - (plan.l1_stages - 1) * fetch / chunks + multiply / chunks)
     overlapped = most(fetch + stall, drain, (fetch + multiply + latency * chunks) / plan.l1_stages)
+    if not plan.api_round:  # MTE2 cannot save up the time that a kept chunk frees, so there the cube sets the pace
+        paced = least(KEPT_CHUNK_REACH * (1 - 1 / plan.x_reuse), 1 - 1 / share.tiles)
+        stopped = (plan.l0c_stages == 1) * (paced > 0) * exposed * (1 - 1 / share.tiles)
+        overlapped = most(overlapped, (1 - paced) * (x_fetch + weight_fetch) + paced * multiply + stopped)
     tile = where(plan.l1_stages > 1, overlapped, fetch + latency * chunks + drain)
     # The first fetch, the last multiplication and the last store have nothing to hide behind.
     edges = (plan.l1_stages > 1) * (latency + least(fetch, multiply) / chunks)
@@ -89,8 +95,8 @@ def _share(problem: Problem, plan: Schedule) -> Share:
     return Share(rows, columns, depth, tiles, regions, cores)
 
 
-def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Number:
-    """MTE2's time for one tile."""
+def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> list[Number]:
+    """MTE2's time for all of one tile's x, and for its part of the weight."""
     facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
     x_tile_k = most(plan.tile_k, plan.x_tile_k)
     x_chunks = ceil_div(share.depth, x_tile_k)
@@ -109,14 +115,16 @@ def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share
     starts = where(plan.staggered, least(chunks, plan.blocks), 1) * plan.split_k
     x_readers, weight_readers = most(1, plan.blocks / (starts * distinct_x)), most(1, least(down, plan.blocks) / starts)
 
-    def cycles(cores: Number) -> Number:
-        x_cycles = rates.load_cycles(facts, profile, x, cores, miss_share, x_readers)
-        weight_cycles = rates.load_cycles(facts, profile, weight, cores, miss_share, weight_readers)
-        return x_chunks * x_cycles / plan.x_reuse + chunks * weight_cycles / plan.weight_reuse
-
     # All cores work until the last wave, which has those that are left.
     last_wave = most(1, share.cores * share.regions - plan.blocks * (share.regions - 1))
-    return (cycles(plan.blocks) * (share.regions - 1) + cycles(last_wave)) / share.regions
+
+    def cycles(shape: TransferShape, readers: Number) -> Number:
+        full, last = (
+            rates.load_cycles(facts, profile, shape, cores, miss_share, readers) for cores in (plan.blocks, last_wave)
+        )
+        return (full * (share.regions - 1) + last) / share.regions
+
+    return [x_chunks * cycles(x, x_readers), chunks * cycles(weight, weight_readers) / plan.weight_reuse]
 
 
 def _with_rows_of(average: TransferShape, row_bytes: Number) -> TransferShape:

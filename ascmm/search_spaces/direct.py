@@ -1,27 +1,36 @@
 """The knobs and rules of `direct`, the hand-written pipelined kernel."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up, where
-from ascmm.hardware import Target, chip
+from ascmm.hardware import Target, chip, even_edge
 from ascmm.records import CUBE_VARIANTS, Problem
 from ascmm.search_spaces import sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 
 MOST_L1_STAGES = 4
+MOST_RING_CHUNKS = 2**15  # the kernel squares their number
 DEEP_ROW_BYTES = 1024
+KEPT_ROW_BYTES = 2048  # about what L1 holds of each row of a tall x
 
 
 def space(problem: Problem, target: Target) -> dict[str, list[int]]:
-    unit, height = problem.depth_unit, sizes.tallest(problem)
-    depths = [row_bytes // problem.element_bytes for row_bytes in (64, 128, 256, 512, 1024, 2048)]
+    unit, height, size = problem.depth_unit, sizes.tallest(problem), problem.element_bytes
+    depths = [row_bytes // size for row_bytes in (64, 128, 256, 512, 1024, 2048)]
     tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 256)
     splits = {2, 4, max(1, target.cores // tiles)} if tiles < target.cores and not problem.is_stack else set()
-    deep = DEEP_ROW_BYTES // problem.element_bytes
+    deep = DEEP_ROW_BYTES // size
     deep_x_gains = _takes_deep_x(problem) and problem.m > 32 and problem.k >= deep  # a short x is cheap at any depth
+    heights, widths = sizes.row_edges(problem), sizes.column_edges(problem, target)
+    if 32 < height <= 512 and not problem.is_stack:  # here much of the time goes into fetching x again
+        even = {even_edge(height, ceil_div(height, edge)) for edge in (128, 192, 256)}
+        heights, widths = [*heights, *even], [*widths, *_fitting_widths(problem, target, even)]
+        # The fewest parts that deal out evenly, and whose x is short enough to stay in L1.
+        dividing = (parts for parts in range(1, target.cores) if target.cores % parts == 0)
+        splits.add(next((each for each in dividing if problem.k <= each * KEPT_ROW_BYTES // size), target.cores))
     return {
-        "tile_m": sorted({round_up(edge, problem.row_unit) for edge in sizes.row_edges(problem)}),
-        "tile_n": sorted({round_up(edge, problem.column_unit) for edge in sizes.column_edges(problem, target)}),
+        "tile_m": sorted({round_up(edge, problem.row_unit) for edge in heights}),
+        "tile_n": sorted({round_up(edge, problem.column_unit) for edge in widths}),
         "tile_k": sizes.covering(problem.k, depths[2:], unit),
         "base_k": sizes.covering(problem.k, depths[:4], unit),
         "l1_stages": [2, 3, 4],
@@ -34,6 +43,16 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
     }
 
 
+def _fitting_widths(problem: Problem, target: Target, heights: Iterable[int]) -> Iterator[int]:
+    """For each height, the widths that fill one or two stages of L0C, and those that give the cores equal turns."""
+    for rows in heights:
+        cores = max(1, target.cores // ceil_div(problem.m, rows))
+        widest = round_down(min(512, chip(target.soc).l0c_bytes // (sizes.SUM_BYTES * rows)), problem.column_unit)
+        turns = ceil_div(problem.n, cores * widest)
+        even = (even_edge(problem.n, cores * each) for each in (turns, turns + 1))
+        yield from sizes.covering(problem.n, [widest, round_down(widest // 2, problem.column_unit), *even])
+
+
 def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
     """Each default takes the room that the knobs before it leave."""
     knobs = {"swizzle": 4, "split_k": 1, "stagger": 1, "keep_x": 0, "x_tile_k": 0, **given}
@@ -42,7 +61,8 @@ def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
     knobs["x_tile_k"] = where(knobs["x_tile_k"] == knobs["tile_k"], 0, knobs["x_tile_k"])  # 0 stands for tile_k
     # Another routing may have more tiles than the one that is timed.
     units = target.cores if problem.groups > 1 else _tiles(problem, knobs) * knobs["split_k"]
-    knobs.setdefault("blocks", least(target.cores, units))
+    x_panels = where(knobs["keep_x"], ceil_div(problem.m, knobs["tile_m"]) * knobs["split_k"], 1)  # a core keeps one
+    knobs.setdefault("blocks", most(1, round_down(least(target.cores, units), x_panels)))
     return knobs
 
 
@@ -75,8 +95,9 @@ def _fill_depths(problem: Problem, target: Target, knobs: dict[str, Number]) -> 
     facts, size, unit = chip(target.soc), problem.element_bytes, problem.depth_unit
     rows, columns, keep_x, split_k = knobs["tile_m"], knobs["tile_n"], knobs["keep_x"], knobs["split_k"]
     line = 512 // size  # rows of this length are copied fastest
-    room = sizes.l1_room(problem, facts, columns) - keep_x * rows * round_up(problem.k, line)
-    deepest = least(line, room // (knobs["l1_stages"] * (columns + rows * (keep_x == 0))))
+    room, stages = sizes.l1_room(problem, facts, columns), knobs["l1_stages"]
+    beside_all_x = keep_x * (room - rows * round_up(ceil_div(problem.k, split_k), line)) // (stages * columns)
+    deepest = least(line, where(beside_all_x >= unit, beside_all_x, room // (stages * (columns + rows))))
     deepest = most(unit, round_down(least(deepest, where(split_k > 1, problem.k // split_k, line)), unit))
     fitting = sizes.deepest_base_k(problem, facts, rows, columns, knobs["l0_stages"])
     base_k = knobs.setdefault("base_k", least(fitting, knobs.get("tile_k", deepest)))
@@ -94,16 +115,24 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     yield tile_k % problem.depth_unit == 0, f"tile_k must be a multiple of {problem.depth_unit}"
     yield (base_k <= tile_k) & (base_k <= 4095), "base_k must not pass tile_k or 4095"
     yield stages <= MOST_L1_STAGES, f"L1 has at most {MOST_L1_STAGES} stages"
-    x_depth = where(knobs["keep_x"], chunks * tile_k, stages * most(tile_k, knobs["x_tile_k"]))
+    part_chunks = ceil_div(chunks, split_k)
+    fewest_slots = least(part_chunks, stages + (problem.k % tile_k > 0))
+    x_depth = where(knobs["keep_x"], fewest_slots * tile_k, stages * most(tile_k, knobs["x_tile_k"]))
     yield rows * x_depth + columns * stages * tile_k <= sizes.l1_room(problem, facts, columns), "the panels overflow L1"
 
     for switch in ("unit_flag", "stagger", "keep_x"):
         yield knobs[switch] <= 1, f"{switch} is 0 or 1"
     yield (knobs["unit_flag"] == 0) | (knobs["l0c_stages"] == 1), "unit_flag works on a single L0C stage"
-    one_panel = (rows >= problem.m) & (split_k == 1)
-    yield (knobs["keep_x"] == 0) | one_panel, "keep_x needs all of M in one tile, and no split_k"
-    whole = (knobs["keep_x"] == 0) & (split_k == 1)
+    streams_x, down = knobs["keep_x"] == 0, ceil_div(problem.m, rows)
+    whole = streams_x & (split_k == 1)
     yield whole | (not problem.is_stack), "keep_x and split_k are not for groups or a batch"
+    # So all of a core's tiles read the same x.
+    yield streams_x | (knobs["swizzle"] >= down), "keep_x needs all rows of tiles within one swizzle"
+    dealt_evenly = knobs["blocks"] % (down * split_k) == 0
+    yield streams_x | dealt_evenly, "keep_x needs blocks to be a multiple of split_k times the rows of tiles"
+    all_or_none = streams_x | (x_slots(problem, target, knobs) == part_chunks)
+    yield all_or_none | (knobs["stagger"] == 1), "x overflows L1, and keeping a part of it needs stagger"
+    yield all_or_none | (part_chunks <= MOST_RING_CHUNKS), f"keep_x takes at most {MOST_RING_CHUNKS:,} chunks of K"
     yield split_k <= chunks, "split_k leaves a part with no tile_k of its own"
     yield (split_k == 1) | (not problem.scaled), "a scaled output cannot be summed from parts"
     yield knobs["blocks"] <= target.cores, "blocks must not pass the core count"
@@ -112,11 +141,20 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     yield may_be_deep, "x_tile_k is not for keep_x, split_k, a transposed x, groups or a batch"
 
 
+def x_slots(problem: Problem, target: Target, knobs: Knobs) -> Number:
+    """The chunks of x that stay in L1 from one tile to the next: as many as fit beside the weight's panels."""
+    rows, columns, tile_k = knobs["tile_m"], knobs["tile_n"], knobs["tile_k"]
+    room = sizes.l1_room(problem, chip(target.soc), columns) - columns * knobs["l1_stages"] * tile_k
+    return knobs["keep_x"] * least(ceil_div(problem.k, tile_k * knobs.get("split_k", 1)), room // (rows * tile_k))
+
+
 def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
+    turns = ceil_div(_tiles(problem, knobs) * knobs["split_k"], knobs["blocks"])
+    chunks = ceil_div(problem.k, knobs["tile_k"] * knobs["split_k"])
     shared = DIRECT.knobs.keys() - {"swizzle", "stagger", "keep_x"}  # a `Schedule` has the others by the same name
     return Schedule(
         **{name: knobs[name] for name in shared},
-        x_reuse=where(knobs["keep_x"], ceil_div(_tiles(problem, knobs), knobs["blocks"]), 1),
+        x_reuse=turns / (turns - (turns - 1) * x_slots(problem, target, knobs) / chunks),
         band_tiles=knobs["swizzle"],
         staggered=knobs["stagger"],
     )
@@ -138,7 +176,7 @@ DIRECT = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.direct:plan",
-    revision="96796ccc4af6",
+    revision="44f705e1c79e",
     schedule=schedule,
     # Atomic adds land in the order in which cores arrive. Integer sums do not mind.
     reorders_sum=lambda problem, knobs: (knobs["split_k"] > 1) & (not problem.scheme.is_exact),

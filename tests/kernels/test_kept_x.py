@@ -1,0 +1,53 @@
+"""`keep_x` where L1 holds only a part of x, and where each core stays on one part of K."""
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from ascmm import Problem
+from ascmm.backends.sim import Simulation
+from ascmm.hardware import SHIPPED_PROFILE
+from ascmm.search_spaces import estimate_us, family, legal_or_none
+from ascmm.search_spaces.direct import x_slots
+from tests.kernels.oracle import assert_right
+from tests.kernels.strategies import TARGET
+
+FORMS = [
+    ("direct", {"dtype": "bf16", "bias": True}),
+    ("direct", {"dtype": "fp16", "out_dtype": "fp32", "layout": "kn", "x_layout": "km"}),
+    ("w8a8", {"dtype": "int8", "out_dtype": "bf16", "layout": "kn_nz", "token_scale": True}),
+    ("w4a8", {"dtype": "int8", "out_dtype": "bf16", "weight_dtype": "int4", "token_scale": True}),
+]
+
+
+@pytest.mark.parametrize(("name", "fields"), FORMS, ids=str)
+@settings(max_examples=6)
+@given(data=st.data(), down=st.integers(1, 2), rows=st.sampled_from([160, 256]), stages=st.integers(1, 3))
+def test_any_part_of_x_may_stay_in_l1(name, fields, data, down, rows, stages):
+    config = {"family": name, "keep_x": 1, "tile_m": rows, "tile_n": 32, "l1_stages": stages}
+    config["tile_k"] = tile_k = 512 if fields["dtype"] == "int8" else 256
+    if (parts := data.draw(st.integers(1, 2 if name == "direct" else 1))) > 1:
+        config["split_k"] = parts
+    config["blocks"] = down * parts * data.draw(st.integers(1, 2))
+    k = data.draw(st.integers(7 * parts, 9 * parts)) * tile_k + data.draw(st.sampled_from([0, 1, 100]))
+    problem = Problem(down * rows - data.draw(st.integers(0, 20)), data.draw(st.integers(70, 130)), k, **fields)
+    assume(config := legal_or_none(problem, TARGET, config))
+    assert x_slots(problem, TARGET, config) * tile_k * parts < k
+    assert_right(problem, config)
+
+
+@pytest.mark.parametrize(
+    ("shape", "tile", "kept", "gain"),
+    [
+        ((176, 7168, 2048), {"tile_m": 176, "tile_n": 128}, {}, 1.05),
+        ((176, 4096, 14336), {"tile_m": 176, "tile_n": 112}, {"split_k": 20}, 1.15),
+    ],
+)
+def test_keeping_x_saves_time_and_the_cost_model_knows(shape, tile, kept, gain):
+    problem, times_us = Problem(*shape, "bf16"), []
+    for knobs in ({}, {"keep_x": 1, **kept}):
+        simulation = Simulation(problem, TARGET, {"family": "direct", "tile_k": 256, **tile, **knobs})
+        times_us.append(simulation.latency_us(SHIPPED_PROFILE))
+        schedule = family("direct").schedule(problem, TARGET, simulation.config)
+        assert estimate_us(problem, TARGET, schedule) == pytest.approx(times_us[-1], rel=0.05)
+    assert times_us[0] > gain * times_us[1]
