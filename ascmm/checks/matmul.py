@@ -5,12 +5,15 @@ Moving a tile's rows in x, y and the token scale, moving its columns in y, the w
 reordering K alike in x and the weight, turns a right tile into a right one and a wrong tile into a wrong one. So of the
 tiles with one pattern, the numbers of one speak for all. A tile that reads another's rows, pairs two parts of K that
 differ, or misses or repeats a part, has a pattern of its own. In a stack of products, a tile's place includes its
-product. With SwiGLU all this holds for the activations, and `quantised_rows` checks the step from those to the outputs.
+product. The tiles of all experts are run as if they were the first's, so that one weight is widened and not each.
+
+With SwiGLU all this holds for the activations, and `quantised_rows` checks the step from those to the outputs.
 """
 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 from math import inf, prod
@@ -109,7 +112,7 @@ class MatmulReference(Reference):
             self.check_stores(launch, name, stored)
         if compares:
             formulas = derive(scan)
-            later = [each for each in formulas if launch.tensors[each.accesses[-1].argument] != result]
+            later = [each for each in formulas if launch.tensors[each.steps[-1].global_places[0].argument] != result]
             if later:
                 quantised_rows.prove(launch, {each: formulas.pop(each) for each in later})
             Prover(self._operands, launch, scan).prove(formulas, tiles[result], MOST_INSTRUCTIONS_RUN)
@@ -138,7 +141,7 @@ class Part(NamedTuple):
     formula: Formula
     offsets: tuple[int, ...]  # its addresses, from where the tile's own data starts in each tensor
     block: int
-    addresses: list[int]
+    addresses: list[int]  # at which to run it
 
 
 class Panel(NamedTuple):
@@ -153,6 +156,7 @@ class Prover:
     def __init__(self, operands: Operands, launch: Traced, scan: HazardScan) -> None:
         self._operands, self._problem, self._scan, self._runner = operands, operands.problem, scan, Runner(launch.call)
         self._width = operands.problem.out_columns
+        self._as_run = replace(operands, counts=(sum(operands.sizes),))  # only a grouped matmul has counts
         self._y = launch.written[operands.result_name].reshape(-1, self._width)
         self._blank, storages = POISON * (not launch.accumulates), _storages(operands, self._y.itemsize)
         self._storages = {argument: storages[name] for argument, name in launch.tensors.items() if name in storages}
@@ -179,7 +183,7 @@ class Prover:
     def _strip(self, tile: Tile) -> tuple[int, ...]:
         """Tiles that differ only in the last of these share their columns of the weight, and so their reference."""
         top, left = divmod(tile.offset, self._width)
-        return self._operands.product_at(top).number, left, tile.columns, top
+        return self._as_run.product_at(top).number, left, tile.columns, top
 
     def _parts(self, formula: Formula, table: np.ndarray, adds: bool) -> Iterator[Part]:
         """The first store with each set of offsets; where they add up to tiles, all of them."""
@@ -196,19 +200,26 @@ class Prover:
                 raise Inconclusive("a tile starts within a column group, or a byte")
             origins[argument] = top * each.row_bytes + left * each.column_bytes + number * each.product_bytes
         relative = table[:, 1:] - np.array([origins[access.argument] for access in formula.accesses], np.int64).T
-        firsts = dict[Hashable, int]()
+        expert_bytes = [self._storages[access.argument].product_bytes for access in formula.accesses]
+        moved, firsts = (
+            table[:, 1:] - np.outer(number * (self._problem.groups > 1), expert_bytes),
+            dict[Hashable, int](),
+        )
         for row, its_offsets in enumerate(relative):
             if firsts.setdefault(its_offsets.tobytes(), row) == row or adds:
-                yield Part(formula, tuple(its_offsets.tolist()), int(table[row, 0]), table[row, 1:].tolist())
+                yield Part(formula, tuple(its_offsets.tolist()), int(table[row, 0]), moved[row].tolist())
 
     def _check(self, strip: dict[Tile, list[Part]]) -> None:
         computed: dict[Tile, list[Part]] = {}  # of a region of the Matmul API, only some tiles are
         for tile, parts in strip.items():
             self._y[self._place(tile)] = self._blank
-            computed |= {each: parts for part in parts for each in self._runner.run(part.formula, part.addresses)}
+            try:
+                computed |= {each: parts for part in parts for each in self._runner.run(part.formula, part.addresses)}
+            except Fault:  # it reads an earlier expert, and the first has none
+                self._confirm(tile, parts)
         for _, group in groupby(sorted(computed, key=self._strip), lambda tile: self._strip(tile)[:-1]):
-            if self._mismatch(*(tiles := list(group))):
-                wrong = next(filter(self._mismatch, tiles))
+            if self._mismatch(self._as_run, *(tiles := list(group))):
+                wrong = next(tile for tile in tiles if self._mismatch(self._as_run, tile))
                 self._confirm(wrong, computed[wrong])
 
     def _confirm(self, tile: Tile, parts: list[Part]) -> NoReturn:
@@ -217,7 +228,7 @@ class Prover:
 
         def stored(argument: int, each: Tile) -> None:
             if each == tile and argument in self._storages and missing.pop() and not missing:
-                mismatch, location = self._mismatch(tile), self._scan.call.program.location
+                mismatch, location = self._mismatch(self._operands, tile), self._scan.call.program.location
                 raise Fault(location, mismatch) if mismatch else Inconclusive("a formula misses a step")
 
         self._scan.run_blocks((part.block for part in parts), {tile}, stored)
@@ -227,10 +238,10 @@ class Prover:
         top, left = divmod(tile.offset, self._width)
         return slice(top, top + tile.rows), slice(left, left + tile.columns)
 
-    def _mismatch(self, *tiles: Tile) -> str | None:
+    def _mismatch(self, operands: Operands, *tiles: Tile) -> str | None:
         """Of tiles with the same columns."""
         rows, columns = np.r_[tuple(self._place(tile)[0] for tile in tiles)], self._place(tiles[0])[1]
-        return self._operands.mismatch(self._y[rows, columns], rows, np.r_[columns])
+        return operands.mismatch(self._y[rows, columns], rows, np.r_[columns])
 
     def _pattern_of(self, parts: tuple[tuple[Formula, tuple[int, ...]], ...]) -> Hashable:
         reads = [self._locate(*pair) for each, offsets in parts for pair in zip(each.accesses, offsets, strict=True)]

@@ -81,7 +81,7 @@ class Runner:
 
     def __init__(self, call: Call) -> None:
         self._call, self.steps_run = call, 0
-        self._stored = lru_cache(maxsize=16)(self._store)  # the pieces of one tile share their source
+        self._stored = lru_cache(maxsize=1024)(self._store)  # pieces share a tile, and tiles a widened weight
 
     def run(self, formula: Formula, addresses: Iterable[int]) -> list[Tile]:
         core_id = next(core_id for core_id in self._call.core_ids(0) if core_id.kind == formula.kind)
