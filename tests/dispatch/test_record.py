@@ -1,5 +1,6 @@
 import errno
 import multiprocessing
+import resource
 import signal
 import time
 from unittest import mock
@@ -128,6 +129,19 @@ def test_a_run_that_only_lists_its_shapes_is_not_warned_that_it_has_no_table(pat
     with ascmm.log_misses(path):
         call(None, 5)
     assert counts(path) == {Problem(5, 16, 16): 1} and not caplog.text
+
+
+def test_a_full_disk_leaves_no_half_row_in_the_log(path):
+    def log_until_full():
+        with ascmm.log_misses(path) as log:
+            log.note(Problem(1, 16, 16))
+            log.flush()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 8,) * 2)
+            log.note(Problem(2, 16, 4096))
+
+    (child := multiprocessing.get_context("fork").Process(target=log_until_full)).start()
+    child.join()
+    assert path.read_text().endswith("\n") and [each.problem.m for each in ascmm.read_shapes(path)] == [1]
 
 
 def test_many_ranks_share_one_log(path, empty_table):
