@@ -51,7 +51,8 @@ from tests.standin.acl import runtime as acl
 
 for _module in "qwen3", "glm4_moe", "deepseek_v2":
     import_module(f"vllm.model_executor.models.{_module}")
-import_module("vllm_ascend.patch.worker")
+for _module in "vllm_ascend.patch.worker", "npugraph_ex", "torch._inductor.compile_fx":  # or each engine imports them
+    import_module(_module)
 registry._run_in_subprocess = lambda look_at_class: look_at_class()  # a new process would import everything again
 
 TUNERS_OWN = "alembic", "matplotlib", "optuna", "sqlalchemy", "threadpoolctl"  # serving must not need them

@@ -132,7 +132,7 @@ def test_an_nz_weight_is_read_only_in_the_shape_in_which_it_was_cast(table_of):
 
     call.assert_right(call(table))
     assert outcome() == "exact" and torch_npu.get_npu_format(call.arguments["weight"]) == 29
-    assert layout_of(torch_npu.npu_format_cast(weight.view(128, 128), 29).view(64, 256)) is None
+    assert layout_of(torch_npu.npu_format_cast(weight.view(128, 128).clone(), 29).view(64, 256)) is None
     assert layout_of(torch_npu.npu_format_cast(weight, 29).mT) == "kn_nz"
 
 
