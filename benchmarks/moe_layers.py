@@ -21,11 +21,10 @@ import time
 from dataclasses import replace
 from functools import cache
 from itertools import product
-from statistics import median
+from statistics import geometric_mean, median
 
 import click
 import pandas as pd
-from workloads import summary
 
 from ascmm import Problem
 from ascmm.autotune.search.samplers import Search
@@ -69,6 +68,12 @@ def main(only):
         print(groups[RATIOS].agg(summary).assign(shapes=groups.size()).to_string())
     if "host" in only or not only:
         print_host_costs()
+
+
+def summary(ratios):
+    """Their geometric mean, and the worst."""
+    known = ratios.dropna()
+    return f"{geometric_mean(known):.2f} ({known.min():.3f})" if len(known) else ""
 
 
 def ratios(problem):

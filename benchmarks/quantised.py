@@ -12,8 +12,7 @@ from dataclasses import replace
 
 import click
 import pandas as pd
-from moe_layers import TARGET, TRIALS, W8A8, latency_us, search
-from workloads import summary
+from moe_layers import TARGET, TRIALS, W8A8, latency_us, search, summary
 
 from ascmm import Problem
 from ascmm.operations import roofline_us
