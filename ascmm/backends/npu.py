@@ -23,9 +23,8 @@ from ascmm.checks.reference import Reference, reference_for
 from ascmm.errors import BackendError
 from ascmm.hardware import Target, chip
 from ascmm.kernels.empty import EMPTY
-from ascmm.records import AnyProblem, Config, Measurement, Problem, as_matmul
+from ascmm.records import AnyProblem, Config, Measurement, Problem
 from ascmm.runtime import binaries, launcher
-from ascmm.runtime.fallback import MatmulInputs
 from ascmm.runtime.launcher import Run
 from ascmm.runtime.tensors import to_numpy, to_torch
 from ascmm.search_spaces import resolve
@@ -96,10 +95,10 @@ class NpuBackend:
     def check_in_graph(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
         """Whether a captured graph replays this launch, which is how a server runs it."""
 
-        def replay(tensors: Tensors) -> None:
+        def replay(tensors: Tensors, arguments: Any) -> None:
             graph, blank = torch_npu.npu.NPUGraph(), tensors["y"].clone()
             with torch_npu.npu.graph(graph):
-                run(tensors)
+                run(tensors, arguments)
             tensors["y"].copy_(blank)  # the launch may have run at once, and be missing from the graph
             graph.replay()
             torch_npu.npu.synchronize()
@@ -165,14 +164,14 @@ class NpuBackend:
         """A matmul's reference is computed on the device, before any kernel could have damaged its inputs."""
         problem, indices = reference.problem, (spec.name for spec in reference.inputs if spec.role == "index")
         inputs = self._inputs | {name: self._upload(reference.array(name)) for name in indices}
-        is_matmul = isinstance(problem, Problem)
-        pieces = list(comparison.reference_pieces(MatmulInputs.of(as_matmul(problem), inputs))) if is_matmul else []
+        compare = comparison.prepare(problem, inputs, **reference.arguments) if isinstance(problem, Problem) else None
 
         def mismatch(config: Config, run: Run) -> str | None:
-            run(tensors := inputs | {spec.name: self._upload(reference.blank(spec)) for spec in reference.outputs})
+            tensors = inputs | {spec.name: self._upload(reference.blank(spec)) for spec in reference.outputs}
+            run(tensors, reference.arguments)
             self._wait()
-            if is_matmul:
-                return comparison.matmul_mismatch(tensors["y"], pieces)
+            if compare:
+                return compare(tensors)
             return reference.mismatch({spec.name: to_numpy(tensors[spec.name]) for spec in reference.outputs}, config)
 
         return mismatch

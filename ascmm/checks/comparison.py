@@ -1,6 +1,6 @@
 """Compares every element of an output where it lies, with another output or with a reference made in pieces."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import inf, sqrt
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ascmm.checks import POISON
+from ascmm.records import Problem
 from ascmm.runtime.fallback import EXACT_DEPTH, PIECE_ELEMENTS, MatmulInputs
 from ascmm.runtime.layouts import scale_as
 
@@ -16,6 +17,18 @@ SUM_ERROR = 2**-22  # K additions in fp32 are off by less than this, times sqrt(
 ACTIVATION_ERROR = 2**-11  # of SwiGLU on a device, whose exponential and division are not exact
 
 Piece = tuple[int, int, Tensor, Tensor | float]  # first row, first column, right values, and the error of their sums
+
+
+def prepare(
+    problem: Problem, tensors: Mapping[str, Tensor], limit: float = inf
+) -> Callable[[Mapping[str, Tensor]], str | None]:
+    """Compute the reference for a kernel's inputs now, and give a function that says why its outputs are wrong."""
+    inputs = MatmulInputs.of(problem, tensors)
+    if problem.scheme.is_fused:
+        activations = reference_activations(inputs, limit)
+        return lambda outputs: quantised_mismatch(outputs["y"], outputs["y_scale"], activations)
+    pieces = list(reference_pieces(inputs))
+    return lambda outputs: matmul_mismatch(outputs["y"], pieces)
 
 
 def mismatch(found: Tensor, expected: Tensor, depth: int = 1) -> str | None:

@@ -39,13 +39,13 @@ def prepare(problem: AnyProblem, target: Target, config: Config, device_index: i
     Each call takes its workspaces from torch's allocator, which reuses memory only in the order of one stream, and
     keeps it for a captured graph.
     """
-    output = next(spec for spec in operation_of(problem).tensors(problem) if spec.role == "output")
+    outputs = [spec for spec in operation_of(problem).tensors(problem) if spec.role == "output"]
     with _preparing:
         launch = runtime.plan(problem, target, config)
         if not isinstance(launch, runtime.Launch):
-            return partial(_call_torch, launch, output.name)
+            return partial(_call_torch, launch, [spec.name for spec in outputs])
         enqueue = bind(launch, target.soc, device_index)
-    device, output_name, wanted = torch.device("npu", device_index), output.name, torch_dtype(output.dtype)
+    device, output_name, wanted = torch.device("npu", device_index), outputs[0].name, torch_dtype(outputs[0].dtype)
     allocate = torch.zeros if launch.accumulates else torch.empty
     written = [
         (spec.name, partial(allocate, *spec.shape or [()], dtype=torch_dtype(spec.dtype), device=device))
@@ -108,6 +108,10 @@ def _constant(data: bytes, device_index: int) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(torch.device("npu", device_index))
 
 
-def _call_torch(call: Callable[..., Tensor], output: str, tensors: dict[str, Tensor]) -> Tensor:
-    tensors.pop(output, None)
-    return tensors.setdefault(output, call(**tensors))
+def _call_torch(
+    call: Callable[..., Any], outputs: list[str], tensors: dict[str, Tensor], arguments: Mapping[str, float] = {}
+) -> Tensor:
+    """`call` takes the inputs and the arguments by name, and returns the output, or a tuple of several."""
+    results = call(**{name: tensor for name, tensor in tensors.items() if name not in outputs}, **arguments)
+    tensors.update(zip(outputs, results if len(outputs) > 1 else [results], strict=True))
+    return tensors[outputs[0]]

@@ -10,11 +10,12 @@ from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, SUB_BLOCKS, Profile, Ta
 from ascmm.hardware.rates import TransferShape
 from ascmm.records import DTYPE_BYTES, Problem
 from ascmm.search_spaces.description import Schedule
-from ascmm.search_spaces.mixed import SUM_BUFFERS, WEIGHT_BUFFERS, as_stored, sum_pitch, weight_pitch
+from ascmm.search_spaces.mixed import SUM_BUFFERS, WEIGHT_BUFFERS, as_stored, strip_width, sum_pitch, weight_pitch
 from ascmm.search_spaces.sizes import product_heights, row_tiles, tallest
 
 FP32_LANES, FP16_LANES = 64, 128  # the values that a vector instruction takes in a cycle
 KEPT_CHUNK_REACH = 1.5  # the chunks that need not wait for MTE2, for each one of x that is kept in L1
+SWIGLU_PASSES, QUANTISING_PASSES = 12, 6  # their cycles for each 64 values of the output
 Cycles = tuple[Number, Number]  # of vector cores: for each turn in a steady pipeline, and for one turn alone
 
 
@@ -56,12 +57,8 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     # The first fetch, the last multiplication and the last store have nothing to hide behind.
     edges = (plan.l1_stages > 1) * (latency + least(fetch, multiply) / chunks)
     edges = edges + most(0, store - (tile - most(fetch, multiply)))
-    if problem.scaled_by_vectors:
-        steady, alone = _dequantising_cycles(problem, target, plan, share, profile)
-        tile, edges = most(tile, steady), edges + alone
-    if problem.scheme.widens:
-        steady, alone = _widening_cycles(problem, target, plan, share, profile)
-        tile, edges = most(tile, chunks * steady), edges + alone
+    steady, alone = _vector_cycles(problem, target, plan, share, profile)
+    tile, edges = most(tile, steady), edges + alone
     api = profile.api_start_cycles + share.regions * profile.api_region_cycles if plan.api_round else 0
     mixed = problem.scaled_by_vectors or problem.scheme.widens
     kernel_us = rates.launch_us(profile, plan.blocks, mixed) + (share.tiles * tile + edges + api) / facts.clock_mhz
@@ -193,31 +190,51 @@ def _hbm_bytes(problem: Problem, target: Target, plan: Schedule) -> Number:
     return x_bytes * (x_passes - kept) + weight_bytes * (weight_passes - kept) + spilled
 
 
+def _vector_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Cycles:
+    """The vector cores' time for each tile, and the time at the kernel's ends when the cube cores wait for them."""
+    steady, alone = 0, 0
+    if problem.scaled_by_vectors:
+        steady, alone = _dequantising_cycles(problem, target, plan, share, profile)
+    if problem.scheme.widens:
+        panel, first_panel = _widening_cycles(problem, target, plan, share, profile)
+        steady, alone = steady + panel * ceil_div(share.depth, plan.tile_k), alone + first_panel
+    if problem.scheme.is_fused:  # the rows are quantised after the last tile
+        repeats = ceil_div(problem.live_rows, SUB_BLOCKS * plan.blocks) * ceil_div(problem.out_columns, FP32_LANES)
+        alone = alone + profile.cross_core_cycles + 3 * profile.ub_latency_cycles + QUANTISING_PASSES * repeats
+    return steady, alone
+
+
 def _dequantising_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Cycles:
     """The vector cores' time for one tile."""
     facts, columns, cores = chip(target.soc), share.columns, SUB_BLOCKS * share.cores
     count, rows = _pieces(share.rows, plan.sum_piece)
     sums = TransferShape(rows, 4 * columns, 4 * sum_pitch(plan.tile_n), False)
     passes = 3 + 1.5 * problem.token_scale  # half of the token scales' reads meet the sums' in UB's banks
+    sides = 1 + problem.scheme.is_fused
+    passes += (SWIGLU_PASSES / sides - 1) * problem.scheme.is_fused  # in place of rounding
     load = rates.ub_load_cycles(facts, profile, sums, cores, 0) + 2 * profile.ub_copy_cycles
     compute = passes * (rows * columns / FP32_LANES + profile.vector_latency_cycles)
     store = rates.ub_store_cycles(facts, profile, TransferShape(rows, 2 * columns, 2 * problem.n, False), cores)
     piece = load, compute, store, profile.ub_latency_cycles
-    return _through_ring(profile, piece, count, SUM_BUFFERS, plan.sum_stages)
+    steady, alone = _through_ring(profile, piece, sides * count, sides * SUM_BUFFERS, plan.sum_stages / sides)
+    return steady / sides, alone
 
 
 def _widening_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Cycles:
     """The vector cores' time for one panel of the weight."""
-    facts, cores, miss_share = chip(target.soc), SUB_BLOCKS * share.cores, 1 / ceil_div(problem.m, plan.tile_m)
-    lines, length = as_stored(share.columns, share.depth / ceil_div(share.depth, plan.tile_k), problem.layout)
+    facts, cores, width = chip(target.soc), SUB_BLOCKS * share.cores, strip_width(share.columns, problem.layout)
+    miss_share = product_heights(problem).total() / row_tiles(problem, plan.tile_m)
+    lines, length = as_stored(width, share.depth / ceil_div(share.depth, plan.tile_k), problem.layout)
     count, rows = _pieces(lines, plan.weight_piece)
     values = rows * weight_pitch(length)
     packed = TransferShape(rows, length / 2, ceil_div(as_stored(problem.n, problem.k, problem.layout)[1], 2), False)
+    if problem.layout == "kn_nz":
+        packed = TransferShape(1, values / 2, rates.LINE_BYTES, False)
     load = rates.ub_load_cycles(facts, profile, packed, cores, miss_share)
     compute = 2 * (values / FP16_LANES + profile.vector_latency_cycles)
     store = rates.ub_store_cycles(facts, profile, TransferShape(1, values, rates.LINE_BYTES, False), cores)
     piece = load, compute, store, profile.ub_latency_cycles + miss_share * profile.ub_miss_cycles
-    return _through_ring(profile, piece, count, WEIGHT_BUFFERS, plan.weight_stages)
+    return _through_ring(profile, piece, count * share.columns / width, WEIGHT_BUFFERS, plan.weight_stages)
 
 
 def _pieces(lines: Number, piece_lines: Number) -> tuple[Number, Number]:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from ascmm import Problem, runtime
 from ascmm.backends import sim
-from ascmm.checks.comparison import quantised_mismatch, reference_activations
+from ascmm.checks.comparison import prepare, quantised_mismatch, reference_activations
 from ascmm.runtime import frontend
 from ascmm.runtime.fallback import MatmulInputs
 from ascmm.search_spaces import IllegalConfig, default_config, hand_rule, resolve, why_untunable
@@ -133,10 +133,10 @@ def test_the_comparison_on_a_device_passes_the_kernel_and_no_planted_error():
     outputs = sim.run_all(problem, TARGET, {"family": "w8a8"}, inputs, {"limit": 7.0})
     y, scale = (torch.from_numpy(outputs[name].copy()) for name in ("y", "y_scale"))
     tensors = {name: torch.from_numpy(array) for name, array in (inputs | {"x": inputs["x"][0]}).items()}
-    expected, unlimited = (reference_activations(MatmulInputs.of(problem, tensors), limit) for limit in (7.0, inf))
-    assert quantised_mismatch(y, scale, expected) is None
+    assert prepare(problem, tensors, limit=7.0)({"y": y, "y_scale": scale}) is None
+    assert prepare(problem, tensors)({"y": y, "y_scale": scale})
+    expected = reference_activations(MatmulInputs.of(problem, tensors), 7.0)
     assert quantised_mismatch(y, scale, y[:16] * scale[:16, None], steps=1) is None
-    assert quantised_mismatch(y, scale, unlimited)
     assert quantised_mismatch(y, scale * 1.002, expected).startswith("y_scale[0, 0]")
     truncated = (expected / scale[:16, None]).nan_to_num().to(torch.int8)
     assert quantised_mismatch(truncated, scale, expected).startswith("y[")
