@@ -3,7 +3,7 @@
 Searches each layer with the epilogue, and without it to bf16. With `--published`, it also simulates the rows of that
 grouped.csv that time CANN's fused op. Their source names neither the chip nor the routing, so that is a rough guide.
 
-Target: the fused matmul takes at most 1.10x the time of the plain one, as a geometric mean. The exit status is 1 if not.
+Target: the fused matmul takes at most 1.10x the time of the plain one, as a geometric mean. A miss exits with 1.
 """
 
 import sys
@@ -25,14 +25,13 @@ LAYERS = {
     "DeepSeek-V3, tp 8": (256, 512, 7168),
     "DeepSeek-V3, ep 16": (16, 4096, 7168),
 }
+TOKENS = 1, 16, 64, 256, 1024, 2048
 FUSED, MOST_RATIO = {"epilogue": "swiglu_quant", "out_dtype": "int8"}, 1.10
 VENDOR_OP = "CANN GroupedMatmulSwigluQuant"
 
 
 @click.command(help=__doc__)
-@click.option(
-    "--tokens", multiple=True, type=click.IntRange(1), default=(1, 16, 64, 256, 1024, 2048), help="Of a step."
-)
+@click.option("--tokens", multiple=True, type=click.IntRange(1), default=TOKENS, help="Of a step.")
 @click.option("--trials", default=TRIALS, type=click.IntRange(1), help="Of each search.")
 @click.option("--weight-dtype", default="int8", type=click.Choice(["int8", "int4"]))
 @click.option("--published", type=click.Path(exists=True, dir_okay=False), help="A grouped.csv.")
@@ -45,21 +44,14 @@ def main(tokens, trials, weight_dtype, published):
         plain = Problem(count * EXPERTS_PER_TOKEN, n, k, groups=groups, weight_dtype=weight_dtype, **W8A8)
         plain_us, fused_us = best_us(plain), best_us(replace(plain, **FUSED))
         ratios.append(fused_us / plain_us)
-        print(
-            f"{name}, {count} tokens: plain {plain_us:.1f} us, fused {fused_us:.1f} us, {ratios[-1]:.3f}x", flush=True
-        )
-    print(
-        f"Fused over plain, simulated: {geometric_mean(ratios):.3f}x, at worst {max(ratios):.3f}x (target {MOST_RATIO})"
-    )
+        print(f"{name}, {count} tokens: plain {plain_us:.1f} us, fused {fused_us:.1f} us, {ratios[-1]:.3f}x")
+    print(f"Fused over plain, simulated: {geometric_mean(ratios):.3f}x, at worst {max(ratios):.3f}x")
     if published:
         shares = []
         for row in pd.read_csv(published).query("impl == @VENDOR_OP").itertuples():
             ours_us = best_us(Problem(int(row.m), int(row.n), int(row.k), groups=int(row.groups), **W8A8 | FUSED))
             shares.append(ours_us / row.latency_us)
-            print(
-                f"M = {row.m:.0f}: CANN {row.latency_us:.0f} us, published; ours {ours_us:.0f} us, simulated",
-                flush=True,
-            )
+            print(f"M = {row.m:.0f}: CANN {row.latency_us:.0f} us, published; ours {ours_us:.0f} us, simulated")
         print(f"Our simulated time over CANN's published one, on {len(shares)} rows: {geometric_mean(shares):.2f}x")
     sys.exit(geometric_mean(ratios) > MOST_RATIO)
 

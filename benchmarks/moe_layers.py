@@ -73,7 +73,7 @@ def main(only):
 def summary(ratios):
     """Their geometric mean, and the worst."""
     known = ratios.dropna()
-    return f"{geometric_mean(known):.2f} ({known.min():.3f})" if len(known) else ""
+    return f"{geometric_mean(known):.2f} ({known.min():.3f})" if len(known) else "-"
 
 
 def ratios(problem):

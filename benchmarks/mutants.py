@@ -18,6 +18,7 @@ import tempfile
 from collections import Counter, defaultdict
 from functools import cache
 from itertools import chain, islice, permutations, zip_longest
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from threadpoolctl import threadpool_limits
 import ascmm
 from ascmm import Config, Problem, kernels, runtime
 from ascmm.backends.sim import SimBackend, Simulation
+from ascmm.checks import quantised_rows
 from ascmm.checks.matmul import MatmulReference
 from ascmm.checks.operands import Operands
 from ascmm.experts import even_counts
@@ -70,6 +72,9 @@ W8A8 = DIRECT | {"family": "w8a8", "tile_m": 64, "sum_piece": 12}
 W4A8 = W8A8 | {"family": "w4a8", "weight_stages": 2, "weight_piece": 40}
 DYNAMIC, INT4 = form("int8", "bf16", True, "kn_nz", token_scale=True), {"weight_dtype": "int4"}
 LAYER = 500, 2048, 512  # past the size of a whole run, so that the proof must find the fault
+SWIGLU, FUSED = "ascmm/kernels/swiglu.py", form("int8", layout="kn_nz", groups=5, epilogue="swiglu_quant")
+GATES = (200, 1088, 256), (70, 176, 112)  # SwiGLU is proved at any size
+PAIRS, ROWS = ("run", "run_pair", "pick_value", "activate", "swiglu"), ("quantise", "find_maxima", "round_rows")
 SUBJECTS = {
     "direct": Subject(PIPELINE, DIRECT, form("fp16", "fp16", True), PREFILL, mutants=50),
     "direct-decode": Subject(PIPELINE, NARROW, form("int8", "fp16", True, "nz"), DECODE),
@@ -89,6 +94,10 @@ SUBJECTS = {
     "w8a8-grouped": Subject(SCHEDULERS, STACKED | W8A8, DYNAMIC | {"groups": 12}, EXPERTS, SMALL_STACK, 15, ("run",)),
     "w4a8": Subject(WIDENING, W4A8, form("int8", "fp16", **INT4), LAYER),
     "w4a8-kn": Subject(MIXED, W4A8, DYNAMIC | INT4 | {"layout": "kn", "x_layout": "km"}, LAYER),
+    "w4a8-experts": Subject(WIDENING, W4A8 | {"tile_n": 128}, DYNAMIC | INT4 | {"groups": 12}, EXPERTS, SMALL_STACK),
+    "swiglu": Subject(SWIGLU, W8A8, FUSED, *GATES, functions=PAIRS),
+    "swiglu-rows": Subject(SWIGLU, W8A8, FUSED, *GATES, functions=ROWS),
+    "swiglu-w4a8": Subject(MIXED, W4A8 | {"tile_n": 128}, FUSED | INT4, *GATES, mutants=15),
     "rings": Subject("ascmm/kernels/rings.py", W4A8, DYNAMIC | INT4 | {"layout": "nk"}, LAYER, mutants=15),
     "mdl": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "mdl"}, form("int8", "fp16", True), PREFILL),
     "norm": Subject("ascmm/kernels/matmul_api.py", REGIONS | {"family": "norm"}, form("fp16", "fp16", True), PREFILL),
@@ -182,8 +191,8 @@ def judged(subject, seed):
     """Mutants with their verdicts. Each gets a process of its own, in which to import it."""
     source = (ROOT / subject.file).read_text()
     for problem in problems(subject) if "family" in subject.config and not subject.huge else ():
-        for counts in routings(problem):
-            expected(problem, counts)  # before the forks, so that they share it
+        for case in cases(problem):
+            expected(problem, *case)  # before the forks, so that they share it
     with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
         original, verdicts = pool.apply(judge, (subject, source, set()))
         if not verdicts or classify(verdicts) != "harmless":
@@ -273,20 +282,27 @@ def status(problem, config):
 def wrong_share(problem, config):
     """Of a grouped matmul, on the worst of some routings that the tuner's check does not use."""
     shares = []
-    for counts in routings(problem):
-        y = Simulation(problem, TARGET, config, reference=MatmulReference(problem, counts)).outputs()["y"]
-        shares.append(Operands(problem).wrong(y.reshape(-1, problem.n), expected(problem, counts)).mean())
+    for case in cases(problem):
+        outputs = Simulation(problem, TARGET, config, reference=MatmulReference(problem, *case)).outputs()
+        right = expected(problem, *case)
+        if problem.scheme.is_fused:
+            wrong = [bool(quantised_rows.mismatch(outputs, row, right[row])) for row in np.arange(problem.m)[:, None]]
+        else:
+            wrong = Operands(problem).wrong(outputs["y"].reshape(-1, problem.n), right)
+        shares.append(np.mean(wrong))
     return max(shares)
 
 
-def routings(problem):
-    m, groups = problem.m, problem.groups
-    return [even_counts(m, groups), (0, m - 40, *[0] * (groups - 4), 33, 7)] if groups > 1 else [()]
+def cases(problem):
+    """Routings, each with a limit for SwiGLU."""
+    m, groups, limit = problem.m, problem.groups, 0.3 if problem.scheme.is_fused else inf
+    uneven = (0, m - 40, *[0] * (groups - 4), 33, 7)
+    return [(even_counts(m, groups), inf), (uneven, limit)] if groups > 1 else [((), inf)]
 
 
 @cache
-def expected(problem, counts):
-    return Operands(problem, counts).expected(np.arange(problem.batch * problem.m), np.arange(problem.n))
+def expected(problem, *case):
+    return Operands(problem, *case).expected(np.arange(problem.batch * problem.m), np.arange(problem.out_columns))
 
 
 def problems(subject):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 import pandas as pd
-from workloads import summary
+from moe_layers import summary
 
 import ascmm
 

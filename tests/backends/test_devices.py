@@ -56,6 +56,17 @@ def test_a_lying_kernel_is_wrong_and_the_next_is_not_blamed(bench, kind, reason)
     assert reason in bad.reason and bad.latency_us is None
 
 
+@both
+def test_a_fused_kernel_runs_in_batch_mode_and_its_outputs_are_compared(bench):
+    fused = Problem(12, 128, 64, "int8", groups=2, epilogue="swiglu_quant")
+    configs = [Config(family="w8a8", tile_n=width, blocks=2) for width in (32, 48)]
+    bench.board.configure(faults=[{"kind": "lazy", "tile_n": 48}])
+
+    good, bad = bench.backend.measure(fused, bench.target, configs, samples=1)
+
+    assert good.checked and bad.status == "wrong"
+
+
 def test_a_wrong_vendor_kernel_is_the_one_rejected(bench):
     bench.board.configure(faults=[{"kind": "wrong", "kernel": "vendor"}])
 
