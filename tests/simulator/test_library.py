@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from ascmm.runner.launches import Launches, LaunchFailed
+from ascmm.simulator import Unsupported
 from ascmm.simulator.work import Transfer
 from tests.simulator.vector_kernels import SOC, after, barrier, fault, in_gm, in_ub, run, vector_kernel, works
 
@@ -13,11 +14,28 @@ X, Y = 4096, 8192  # where `after` puts its arrays
 VALUES = np.linspace(-2, 2, 64, dtype=np.float32)
 
 
-@pytest.mark.parametrize("name", ["erf", "tanh", "sin", "atan", "floor", "frac"])
+@pytest.mark.parametrize("name", ["erf", "tanh", "sin", "atan", "floor", "frac", "round"])
 def test_maths(name):
     image = after(lambda *_: getattr(asc.adv, name)(in_ub(asc.float32), in_ub(asc.float32, X), count=61), VALUES)
     expected = getattr(torch, name)(torch.from_numpy(VALUES)) * (torch.arange(64) < 61)
     np.testing.assert_allclose(image.view(np.float32)[:64], expected, atol=1e-6)
+
+
+def test_a_power_of_integers_may_be_negative():
+    operands = np.int32([2, 2, -1, -1, 1, 0, 3, -3]), np.int32([5, -1, -3, -2, -9, 0, 2, 3])
+    image = after(lambda *_: asc.adv.power(*(in_ub(asc.int32, at) for at in (0, X, Y)), count=8), *operands)
+    assert image.view(np.int32)[:8].tolist() == [32, 0, -1, 1, 1, 1, 9, -27]
+
+
+def test_what_the_manual_forbids_does_not_pass():
+    with pytest.raises(Unsupported, match="frac in place"):
+        after(lambda *_: asc.adv.frac(in_ub(asc.float32, 32), in_ub(asc.float32), count=16))
+    with fault("no tanh of int32"):
+        after(lambda *_: asc.adv.tanh(in_ub(asc.int32), in_ub(asc.int32, X), count=8))
+    with fault("compare takes a multiple of 256 bytes, not 288"):
+        after(lambda *_: asc.compare(in_ub(asc.uint8), *[in_ub(asc.float32, X)] * 2, asc.CMPMODE.GT, count=72))
+    with fault("quant takes a multiple of 32 bytes, not 40"):
+        after(lambda *_: asc.adv.quant(in_ub(asc.int8), in_ub(asc.half, X), 2.0, 1.0, 20))
 
 
 def test_quant_scales_shifts_rounds_to_even_and_saturates():

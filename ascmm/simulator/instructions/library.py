@@ -15,9 +15,10 @@ import numpy as np
 
 from ascmm.arithmetic import ceil_div
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.hardware.architectures import VECTOR
+from ascmm.hardware.architectures import VECTOR, CoreKind
+from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.elementwise import convert
-from ascmm.simulator.instructions.lanes import REPEAT_BLOCKS
+from ascmm.simulator.instructions.lanes import FLOATS, REPEAT_BLOCKS, require_dtype
 from ascmm.simulator.memory import NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import Arguments, Instruction, Tensor
 from ascmm.simulator.reading.ir import IrOp
@@ -30,13 +31,25 @@ from ascmm.simulator.work import Compute
 class Routine(NamedTuple):
     function: Callable[..., Any]  # of the sources, then the scalars; it gives an array, or a tuple of them
     passes: int
+    # What CANN's manual asks of a call on the 910B.
+    name: str = "a library call"
+    dtypes: tuple[str, ...] = ()  # of all operands, if only some will do
+    in_place: bool = True  # whether its destination may overlap a source
+    unit_bytes: int = 1  # the size of its first source is a multiple of this
+
+
+def _power(base: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    """numpy refuses integers to a negative power. Of those, only the powers of 1 and -1 are whole numbers."""
+    if base.dtype.kind != "i":
+        return np.power(base, exponent)
+    return np.where(exponent < 0, (abs(base) == 1) * base ** (exponent & 1), base ** np.maximum(exponent, 0))
 
 
 MATHS = {
     "erf": Routine(np.vectorize(math.erf), 14),
     "erfc": Routine(np.vectorize(math.erfc), 20),
-    "power": Routine(np.power, 12),
-    "xor": Routine(np.bitwise_xor, 3),
+    "power": Routine(_power, 12, dtypes=(*FLOATS, "int32")),
+    "xor": Routine(np.bitwise_xor, 3, dtypes=("int16", "uint16")),
     "frac": Routine(lambda x: x - np.trunc(x), 2),
     "round": Routine(np.rint, 1),
     **{name: Routine(getattr(np, name), 1) for name in ("ceil", "floor", "trunc")},
@@ -45,6 +58,7 @@ MATHS = {
     **{name: Routine(getattr(np, name), 16) for name in ("sin", "cos", "tan")},
     **{f"a{name}": Routine(getattr(np, f"arc{name}"), 16) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
 }
+MATHS_IN_PLACE = ("round", "trunc")
 FOLDS: dict[str, Callable[..., Any]] = {"sum": np.sum, "prod": np.prod, "max": np.max, "min": np.min}
 REDUCED_AXES = {"1": 1, "2": 0}  # by the number of the pattern: AR and RA
 COMPARISONS = (np.less, np.greater, np.equal, np.less_equal, np.greater_equal, np.not_equal)  # in CMPMODE's order
@@ -63,10 +77,21 @@ class LibraryCall(Instruction):
 
     @property
     def title(self) -> str:
-        return "a library call"
+        return self.routine.name
+
+    def check(self, kind: CoreKind) -> None:
+        if "more types" in kind.features:  # the 950 computes these in registers, under other rules
+            return
+        if self.routine.dtypes:
+            require_dtype(self, kind, self.places, self.routine.dtypes)
+        if (size := self.size_bytes(self.outputs)) % (unit := self.routine.unit_bytes):
+            raise Fault(self.location, f"{self.title} takes a multiple of {unit} bytes, not {size}")
+
+    def size_bytes(self, operand: int) -> int:
+        return math.prod(self.shapes[operand]) * self.places[operand].element_bytes
 
     def blocks(self, operand: int) -> int:
-        return ceil_div(math.prod(self.shapes[operand]) * self.places[operand].element_bytes, BLOCK_BYTES)
+        return ceil_div(self.size_bytes(operand), BLOCK_BYTES)
 
     def describe(self) -> Compute:
         repeats = ceil_div(max(map(self.blocks, range(len(self.places)))), REPEAT_BLOCKS)
@@ -75,6 +100,8 @@ class LibraryCall(Instruction):
     def execute(self, core: Core, *addresses: int) -> None:
         if not all(map(math.prod, self.shapes)):
             return
+        if not self.routine.in_place and "more types" not in core.kind.features:
+            self._require_apart(addresses)
         arrays = []
         for operand, (place, shape) in enumerate(zip(self.places, self.shapes, strict=True)):
             if operand < self.outputs:
@@ -88,6 +115,12 @@ class LibraryCall(Instruction):
             results = self.routine.function(*sources, *addresses[len(self.places) :])
             for target, result in zip(arrays[: self.outputs], _as_tuple(results), strict=False):
                 target[...] = result
+
+    def _require_apart(self, addresses: Sequence[int]) -> None:
+        """Some of these calls do work in place on the chip. So it is no fault, but only a device can judge it."""
+        for operand in range(1, len(self.places)):
+            if -self.size_bytes(operand) < addresses[operand] - addresses[0] < self.size_bytes(0):
+                raise Unsupported(f"{self.title} in place, which CANN's manual does not allow ({self.location})")
 
 
 def _as_tuple(results: Any) -> tuple[Any, ...]:
@@ -116,7 +149,8 @@ def _with_gaps(op: IrOp, operands: list[Any]) -> list[Any]:
 @lowers(*(f"ascendc.{name}" for name in MATHS))
 def _maths(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     target, *sources, _, count, _ = _with_gaps(op, operands)
-    routine = MATHS[op.name.removeprefix("ascendc.")]
+    routine = MATHS[name := op.name.removeprefix("ascendc.")]
+    routine = routine._replace(name=name, dtypes=routine.dtypes or FLOATS, in_place=name in MATHS_IN_PLACE)
     _call(lowering, op, routine, [(target, [count])], [(source, [count]) for source in sources])
 
 
@@ -162,7 +196,8 @@ def _compare(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
         if declared := re.findall(r"local_tensor<([\dx]+)x\D", op.text)[1:2]:  # a tile may end within a repeat
             count = f"min({count}, {declared[0].replace('x', ' * ')})"
     test = COMPARISONS[int(op.attribute("cmpMode") or "")]
-    routine = Routine(lambda a, b: np.packbits(test(a, b), bitorder="little"), 1)
+    unit = 1 if repeating else REPEAT_BLOCKS * BLOCK_BYTES  # CANN rounds a count down to whole repeats
+    routine = Routine(lambda a, b: np.packbits(test(a, b), bitorder="little"), 1, "compare", unit_bytes=unit)
     _call_with_either(lowering, op, routine, _bits(target, count), [(first, [count])], second, count)
 
 
@@ -197,7 +232,8 @@ def _quant(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     target, source, scale, offset, count, *_ = _with_gaps(op, operands)
     if target.place.dtype != "int8":
         raise op.unsupported()
-    _call(lowering, op, Routine(quantise, 2), [(target, [count])], [(source, [count])], scale, offset)
+    routine = Routine(quantise, 2, "quant", unit_bytes=BLOCK_BYTES)
+    _call(lowering, op, routine, [(target, [count])], [(source, [count])], scale, offset)
 
 
 @lowers("ascendc.softmax")
