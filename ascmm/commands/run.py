@@ -58,14 +58,20 @@ def _run_as_python(script: str, arguments: tuple[str], is_module: bool) -> str |
     except SystemExit as ending:
         return ending.code
     except Exception as error:
-        report = traceback.TracebackException.from_exception(error)
-        report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FILES)]
+        report = _without_our_frames(traceback.TracebackException.from_exception(error))
         if isinstance(error, LaunchFailed):
             click.echo(f"Error: the launch at {report.stack[-1].filename}:{report.stack[-1].lineno} failed", err=True)
         else:
             click.echo("".join(report.format()), err=True, nl=False)
         return 1
     return 0
+
+
+def _without_our_frames(report: traceback.TracebackException) -> traceback.TracebackException:
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(OUR_FILES)]
+    for earlier in filter(None, (report.__cause__, report.__context__)):
+        _without_our_frames(earlier)
+    return report
 
 
 def _summarise(launches: Launches) -> None:

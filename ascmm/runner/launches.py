@@ -3,7 +3,6 @@
 import inspect
 import json
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,15 +13,13 @@ from asc.codegen.specialization import PointerArgType
 
 from ascmm import simulator
 from ascmm.backends import sim
-from ascmm.dtypes import DTYPES
-from ascmm.errors import InputError
+from ascmm.checks.reference import Arrays
 from ascmm.hardware import SHIPPED_PROFILE, Target, chip, make_target, profile_for
 from ascmm.report.timeline import trace_document
-from ascmm.runtime import Launch, Pointer, frontend
+from ascmm.runtime import Launch, frontend
 from ascmm.simulator import Activity, Buffer, Fault, Timing, Trace, Unsupported
 from ascmm.user_kernels import memory
-
-DTYPE_NAMES = {dtype.numpy: name for name, dtype in DTYPES.items() if dtype.bits >= 8}
+from ascmm.user_kernels.checking import new_workspaces
 
 
 class LaunchFailed(Exception):
@@ -42,8 +39,14 @@ class Launches:
         bound = inspect.signature(kernel.fn).bind(*args, **kwargs)
         bound.apply_defaults()
         launch = Launch(kernel, int(chip(soc).cores if blocks is None else blocks), bound.arguments, options=options)
+        self.run_launch(launch, make_target("sim", soc), {})
+
+    def run_launch(self, launch: Launch, target: Target, regions: Arrays) -> None:
+        """`regions` is the memory behind those arguments that are pointers already, as a tunable kernel's are."""
+        __tracebackhide__ = True
+        kind = launch.kernel.__name__, target.soc, launch.blocks
         try:
-            self.outcomes[kernel.__name__, soc, launch.blocks, self._simulate(launch, make_target("sim", soc))] += 1
+            self.outcomes[(*kind, self._simulate(launch, target, regions))] += 1
             return
         except Fault as fault:
             self.faults += 1
@@ -52,11 +55,12 @@ class Launches:
             failure = f"unsupported: the simulator cannot run {error.args[0]}"
         except CodegenError as error:  # its frames hold freed IR, and pytest would crash as it prints them
             raise error.with_traceback(None) from None
-        self.outcomes[kernel.__name__, soc, launch.blocks, failure] += 1
+        self.outcomes[(*kind, failure)] += 1
         raise LaunchFailed(failure)  # outside the handlers, so that no traceback of ours hangs on it
 
-    def _simulate(self, launch: Launch, target: Target) -> str:
+    def _simulate(self, launch: Launch, target: Target, given: Arrays) -> str:
         launch, regions = _with_pointers(launch)
+        regions |= {**given, **new_workspaces(launch)}
         if {**launch.kernel.default_options, **launch.options}.get("always_compile"):  # its globals may have changed
             frontend.lower(launch, target.soc, anew=True)
         padding = np.full(self._pad_bytes, simulator.POISON, np.uint8)
@@ -68,7 +72,7 @@ class Launches:
                 region[:] = result
         return outcome
 
-    def _time(self, launch: Launch, target: Target, regions: Mapping[str, np.ndarray]) -> str:
+    def _time(self, launch: Launch, target: Target, regions: Arrays) -> str:
         call = sim.make_call(launch, target, {name: Buffer(region) for name, region in regions.items()})
         try:
             activity = Activity.of(call, Trace(call), warm=target.cache == "warm", operand_bytes={})
@@ -88,17 +92,12 @@ def _with_pointers(launch: Launch) -> tuple[Launch, dict[str, np.ndarray]]:
     for name, value in frontend.runtime_arguments(launch).items():
         if not memory.is_array(value):
             continue
-        if not (dtype := DTYPE_NAMES.get(str(value.dtype).removeprefix("torch."))):
+        if not (dtype := memory.dtype_name(value)):
             raise Unsupported(f"the argument {name} of type {value.dtype}")
-        if min(memory.stride_bytes(value), default=0) < 0:
-            raise InputError(f"{name} has a negative stride; pass a copy")
         if isinstance(launch.kernel.get_arg_type(value), PointerArgType):
-            values[name], arrays[name] = Pointer(name, dtype, native=True), value
+            arrays[name] = value
         else:  # pyasc-dev takes a tensor with no dimensions as a number
             values[name] = simulator.NUMPY_DTYPES[dtype].type(value.item())
-    sizes = {name: memory.span_bytes(array) for name, array in arrays.items()}
-    for name, region, offset in memory.overlaps(arrays):
-        values[name] = replace(values[name], operand=region, offset_bytes=offset)
-        sizes[region] = max(sizes[region], offset + sizes.pop(name))
-    regions = {name: memory.host_bytes(arrays[name], size).view(np.uint8) for name, size in sizes.items()}
-    return replace(launch, arguments=values), regions
+    pointers, sizes = memory.pointers_and_regions(arrays)
+    regions = {name: memory.host_bytes(arrays[name], size) for name, size in sizes.items()}
+    return replace(launch, arguments=values | pointers), regions

@@ -1,4 +1,4 @@
-"""Makes this process look like a host with one NPU, to PyAsc and to torch. It stays so until it ends."""
+"""Makes this process look like a host with one NPU, to PyAsc, torch and `@tunable`, until it ends."""
 
 import os
 import sys
@@ -20,6 +20,7 @@ from ascmm.hardware import SUB_BLOCKS, chip
 from ascmm.runner import tiler
 from ascmm.runner.launches import Launches
 from ascmm.runtime import frontend
+from ascmm.user_kernels.choosing import host_chip
 
 
 def install(launches: Launches, soc: str | None) -> None:
@@ -50,6 +51,7 @@ def install(launches: Launches, soc: str | None) -> None:
         vars(module).update(answers)
     config.set_platform = set_platform  # the tile API, which a script imports later, takes this one too
     JITFunction.__getitem__ = launcher
+    host_chip.soc, host_chip.run = current_soc, launches.run_launch
     Loader.module = tiler.host_library()
     if find_spec("torch"):
         _install_torch_npu(current_soc)
@@ -89,6 +91,7 @@ def _install_torch_npu(current_soc: Callable[[], str]) -> None:
         device_count=lambda: 1,
         current_device=lambda: 0,
         current_stream=lambda device=None: stream,
+        get_device_properties=lambda device=None: SimpleNamespace(name=current_soc()),
         get_device_name=lambda device=None: current_soc(),
     )
     vars(torch_npu)["npu"] = vars(torch)["npu"] = npu

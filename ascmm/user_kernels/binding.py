@@ -9,9 +9,10 @@ from asc.codegen.specialization import PointerArgType
 
 from ascmm.errors import InputError
 from ascmm.user_kernels.call import NUMBER_TYPES, KernelCall
-from ascmm.user_kernels.definition import FUNCTIONS, Definition
+from ascmm.user_kernels.definition import Definition
 
 CONFIGS_ASKED = 256  # for which `derive` is asked what it gives
+ASKED_FIRST = ("reference", "legal", "derive")  # so what they name must come from the caller
 
 
 def bind(
@@ -29,7 +30,7 @@ def bind(
 def signature_without_derived(definition: Definition, args: tuple, kwargs: dict[str, Any]) -> inspect.Signature:
     """Only calling `derive` shows what it gives. So try each set of parameters that this call may have left out."""
     parameters = definition.signature.parameters
-    named = {*kwargs, *definition.key, *definition.outputs, *chain(*map(definition.names, FUNCTIONS))}
+    named = {*kwargs, *definition.key, *definition.outputs, *chain(*map(definition.names, ASKED_FIRST))}
     unnamed = [
         name for name, each in reversed([*parameters.items()]) if name not in named or each.default is not each.empty
     ]

@@ -10,18 +10,15 @@ from typing import Any
 import numpy as np
 from asc.language.core.struct import Struct
 
-from ascmm.dtypes import DTYPES
 from ascmm.operations import TensorSpec
 from ascmm.provenance import digest
 from ascmm.records import KernelProblem
-from ascmm.runtime import Launch, Pointer
+from ascmm.runtime import Launch
 from ascmm.user_kernels.definition import Definition, Knobs
-from ascmm.user_kernels.memory import is_array, overlaps, span_bytes, stride_bytes, without_values
+from ascmm.user_kernels.memory import is_array, pointer_to, pointers_and_regions, stride_bytes, without_values
 from ascmm.user_kernels.revision import revision
 from ascmm.user_kernels.structs import copied
 
-# numpy and torch agree on these names, but for torch's prefix.
-_DTYPE_NAMES = {dtype.numpy: name for name, dtype in DTYPES.items() if dtype.bits >= 8}
 NUMBER_TYPES = re.compile(r"\b(int|float|bool|ConstExpr)\b")  # in an annotation
 
 
@@ -44,15 +41,15 @@ class KernelCall:
             for name, value in arguments.items()
             if not is_array(value)
         }
-        self.pointers = {name: self._pointer(name, array) for name, array in self.arrays.items()}
+        self.pointers, self.region_bytes = pointers_and_regions(self.arrays)
         self.layouts = {name: (tuple(array.shape), stride_bytes(array)) for name, array in self.arrays.items()}
-        self.region_bytes = {name: span_bytes(array) for name, array in self.arrays.items()}
-        for name, region, offset in overlaps(self.arrays):
-            self.pointers[name] = replace(self.pointers[name], operand=region, offset_bytes=offset)
-            self.region_bytes[region] = max(self.region_bytes[region], offset + self.region_bytes.pop(name))
-        # All that one check speaks for. It cannot vouch for other floats if it saw 0 or 1, which hide many faults.
+        # A launch is reused for all calls that look alike, so nothing that shapes it may see an array's values.
+        self._without_values = {**arguments, **{name: without_values(array) for name, array in self.arrays.items()}}
+        # A config is checked once for each `form`. That leaves out the floats that the kernel only computes with,
+        # unless they are 0 or 1, which hide many faults.
         floats = {name for name, value in self.values.items() if isinstance(value, float) and value not in (0, 1)}
         floats -= {name for name, each in definition.parameters.items() if "ConstExpr" in str(each.annotation)}
+        floats -= {*definition.names("derive"), *definition.names("blocks")}
         described = {name: outline(value) for name, value in self.values.items()}
         self.form = repr((self.pointers, self.layouts, described | dict.fromkeys(floats)))
         self.problem = self._problem()
@@ -60,8 +57,7 @@ class KernelCall:
         self.own_problem = replace(self.problem, dtypes=[*self.problem.dtypes, ("(arguments)", digest(self.form))])
 
     def is_legal(self, knobs: Knobs) -> bool:
-        definition = self.definition
-        return definition.has(knobs) and (not definition.legal or definition.ask("legal", {**self.arguments, **knobs}))
+        return self.definition.has(knobs) and (not self.definition.legal or self._ask("legal", knobs))
 
     def no_legal_config(self) -> Exception:
         values = ", ".join(f"{name}={value}" for name, value in self.values.items())
@@ -72,7 +68,7 @@ class KernelCall:
         values = {**self.pointers, **self.values, **definition.decoded(knobs), **(derived := self.derived(knobs))}
         kernel, blocks = derived.get("kernel", definition.kernel), values.get("blocks")
         if "blocks" not in {*knobs, *derived} and callable(blocks := definition.blocks):
-            blocks = definition.ask("blocks", {**self.arguments, **knobs})
+            blocks = self._ask("blocks", {**derived, **knobs})
         if not isinstance(blocks, Integral) or int(blocks) < 1:
             raise definition.error(f"blocks must be a whole number above 0, not {blocks!r}, for {dict(knobs)}")
         if not inspect.isfunction(getattr(kernel, "fn", None)):
@@ -82,7 +78,7 @@ class KernelCall:
             raise definition.error(f"derive gives {name!r}, which is no argument of {kernel.__name__}")
         for name, parameter in parameters.items():
             if name in derived and is_array(value := derived[name]):
-                values[name] = self._pointer(name, value)
+                values[name] = pointer_to(name, value)
                 workspaces.append(TensorSpec(name, tuple(value.shape), values[name].dtype, "workspace"))
             elif name in derived:
                 values[name] = self._plain(name, parameter, derived[name])
@@ -91,14 +87,14 @@ class KernelCall:
         return Launch(kernel, int(blocks), {name: values[name] for name in parameters}, workspaces=tuple(workspaces))
 
     def derived(self, knobs: Knobs) -> Mapping[str, Any]:
-        """One answer serves all calls that look alike, so `derive` sees no array's values."""
         if not self.definition.derive:
             return {}
-        hollow = {name: without_values(array) for name, array in self.arrays.items()}
-        derived = self.definition.ask("derive", {**self.arguments, **hollow, **knobs})
-        if not isinstance(derived, Mapping):
+        if not isinstance(derived := self._ask("derive", knobs), Mapping):
             raise self.definition.error(f"derive gives a dict of arguments, not {derived!r}")
         return derived
+
+    def _ask(self, role: str, values: Mapping[str, Any]) -> Any:
+        return self.definition.ask(role, self._without_values | dict(values))
 
     def _npu_index(self) -> int | None:
         devices = {name: str(getattr(array, "device", "cpu")) for name, array in self.arrays.items()}
@@ -112,13 +108,6 @@ class KernelCall:
 
         launcher.require_row_major(self.arrays)
         return int(index or 0)
-
-    def _pointer(self, name: str, array: Any) -> Pointer:
-        if not (dtype := _DTYPE_NAMES.get(str(array.dtype).removeprefix("torch."))):
-            raise self.definition.error(f"{name} is {array.dtype}; a kernel takes {', '.join(_DTYPE_NAMES)}")
-        if min(stride_bytes(array), default=0) < 0:
-            raise self.definition.error(f"{name} has a negative stride; pass a copy")
-        return Pointer(name, dtype, native=True)
 
     def _plain(self, name: str, parameter: inspect.Parameter, value: Any) -> Any:
         """PyAsc takes Python's own numbers, and would wrap an integer past 32 bits without a word."""

@@ -10,9 +10,11 @@ import numpy as np
 from ascmm.backends import sim
 from ascmm.checks import POISON
 from ascmm.checks.reference import Arrays, Reference, describe_wrong
+from ascmm.errors import InputError
 from ascmm.hardware import EMBEDDED, Target
 from ascmm.hardware.architectures import ARCHITECTURES
 from ascmm.operations import Operation, TensorSpec
+from ascmm.operations.base import ROUNDING_ERRORS
 from ascmm.records import Config
 from ascmm.runtime import Launch, frontend
 from ascmm.search_spaces import Family
@@ -21,9 +23,11 @@ from ascmm.user_kernels.call import KernelCall
 from ascmm.user_kernels.memory import as_numpy
 
 MOSTLY = 0.75  # an array with one value in more of its elements than this can hide a fault
-# Random indices or counts could be out of range, so a kernel with one of these in its IR keeps its wider integers.
-STEERED_BY_DATA = re.compile("get_value|gather|scatter")
 INDEX_DTYPES = {"int16", "int32", "int64", "uint16", "uint32", "uint64"}
+# A kernel with one of these in its IR may use such integers as indices or counts, where random ones do not fit.
+READS_INTEGERS = re.compile(r"get_value.*tensor<\S*x[su]?i(16|32|64)")
+READS_OFFSETS = re.compile("gather|scatter")
+FEW_ROWS, LONG_ROW, END_ELEMENTS = 64, 1024, 8  # for `_move_largest_to_the_ends`
 
 
 def compare(call: KernelCall, config: Config, target: Target, npu: int | None) -> str | None:
@@ -46,9 +50,12 @@ def compare(call: KernelCall, config: Config, target: Target, npu: int | None) -
     return operation.mismatch(regions, operation.reference(call.problem, config.knobs))
 
 
+def new_workspaces(launch: Launch) -> dict[str, np.ndarray]:
+    return {spec.name: np.full(spec.size_bytes, POISON, np.uint8) for spec in launch.workspaces}
+
+
 def simulate(launch: Launch, target: Target, regions: Arrays) -> None:
-    workspaces = {spec.name: np.full(spec.size_bytes, POISON, np.int8) for spec in launch.workspaces}
-    buffers = {name: Buffer(region) for name, region in {**regions, **workspaces}.items()}
+    buffers = {name: Buffer(region) for name, region in {**regions, **new_workspaces(launch)}.items()}
     execute(sim.make_call(launch, replace(target, backend=EMBEDDED), buffers))
 
 
@@ -96,16 +103,30 @@ class CallOperation(Operation):
         for name, array in call.arrays.items():
             if name in self._read or name not in definition.outputs:  # any other output starts as poison
                 self.view(name, self.regions)[...] = as_numpy(array)
-        may_steer = not soc or STEERED_BY_DATA.search(frontend.lower(call.launch(knobs), soc).ir)
-        for place, name in enumerate(self._read):
-            if not (may_steer and self._pointers[name].dtype in INDEX_DTYPES):
-                _vary(self.view(name, self.regions), place)
+        self._vary_inputs(frontend.lower(call.launch(knobs), soc).ir if soc else None, knobs)
         for name in set(self._read) & set(definition.outputs):
             # A reference may name an output only so that it starts with the caller's zeros. Those must stay.
             varied, before = (array := self.view(name, self.regions)).copy(), self.reference(None, knobs)
             array[...] = as_numpy(call.arrays[name])
             if any(each.tobytes() != before[output].tobytes() for output, each in self.reference(None, knobs).items()):
                 array[...] = varied
+
+    def _vary_inputs(self, ir: str | None, knobs: Mapping[str, int]) -> None:
+        """Replace values that would hide a fault. Without the kernel's IR, all possible indices stay as they are."""
+        for place, name in enumerate(self._read):
+            array, may_index = self.view(name, self.regions), self._pointers[name].dtype in INDEX_DTYPES
+            if may_index and (ir is None or READS_OFFSETS.search(ir)):
+                continue
+            if not (may_index and READS_INTEGERS.search(ir or "")):
+                _vary(array, place)
+            elif not array.any():
+                array.flat[array.size // 2 :] = 1  # zeros and then ones suit indices, counts and running totals alike
+                try:
+                    self.reference(None, knobs)
+                except InputError:
+                    array[...] = 0
+        if self._read and (first := self.view(self._read[0], self.regions)).dtype.name in ROUNDING_ERRORS:
+            _move_largest_to_the_ends(first)
 
     def tensors(self, problem: Any) -> Sequence[TensorSpec]:
         """Any input may steer the kernel, so each is an `index`, which is there when the kernel is timed."""
@@ -153,3 +174,19 @@ def _vary(array: np.ndarray, place: int) -> None:
         array[where] = common * generator.uniform(1, 2, count) * generator.choice([1, 1 if place else -1], count)
     else:
         array[where] = generator.normal(size=count)
+
+
+def _move_largest_to_the_ends(array: np.ndarray) -> None:
+    """A long sum that drops a few values at an end is off by no more than rounding, unless those values are large.
+
+    With many rows the mean error shows it anyway. A row that is sorted or padded may have to be so, and is left alone.
+    """
+    if array.ndim == 0 or not LONG_ROW <= array.shape[-1] <= array.size <= FEW_ROWS * array.shape[-1]:
+        return
+    ends = np.arange(-END_ELEMENTS, END_ELEMENTS) % array.shape[-1]
+    for index in np.ndindex(array.shape[:-1]):
+        values = (row := array[index]).astype(np.float32)
+        if np.isfinite(values).all() and values[ends].all() and np.diff(values).min() < 0 < np.diff(values).max():
+            largest = np.argpartition(np.abs(values), -ends.size)[-ends.size :]
+            inner, outer = np.setdiff1d(largest, ends), np.setdiff1d(ends, largest)
+            row[inner], row[outer] = row[outer], row[inner]

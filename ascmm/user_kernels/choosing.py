@@ -2,19 +2,21 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from typing import Any
 
+from ascmm.checks.reference import Arrays
 from ascmm.errors import AscmmError
-from ascmm.hardware import DEFAULT_SOC, DEVICE, EMBEDDED, chip, make_target
+from ascmm.hardware import DEFAULT_SOC, DEVICE, EMBEDDED, Target, chip, make_target
 from ascmm.lookup import active, rules
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.table import Table
 from ascmm.operations import Operation
 from ascmm.provenance import is_stale
 from ascmm.records import AnyProblem, Config, Verdict, Winner
+from ascmm.runtime import Launch
 from ascmm.simulator import Fault
 from ascmm.user_kernels.call import KernelCall
 from ascmm.user_kernels.checking import compare, simulate
@@ -23,6 +25,17 @@ from ascmm.user_kernels.memory import host_bytes
 MOST_UNTUNED = 8  # configs that a call checks, beyond those that passed in tuning
 
 Run = Callable[[Mapping[str, Any]], None]  # takes the arrays by name
+
+
+@dataclass
+class HostChip:
+    """What runs a call whose arrays are on the host. `ascmm run` puts its script's chip here."""
+
+    soc: Callable[[], str | None]  # None leaves the choice to the caller
+    run: Callable[[Launch, Target, Arrays], None]
+
+
+host_chip = HostChip(lambda: None, simulate)
 
 
 def ask_rules(call: KernelCall, table: Table | None, choice: Choice, npu: int | None, check: Any) -> str:
@@ -55,7 +68,7 @@ def choose(call: KernelCall, table: Table | None, *, checks: bool) -> Choice:
 def _candidates(call: KernelCall, table: Table | None) -> Iterator[Choice]:
     """The call's own winner, the nearest legal ones, or else the first legal config. Then others, in case they fail."""
     definition, own = call.definition, {call.own_problem, call.problem}
-    target = table.target if table else make_target()
+    target = table.target if table else make_target(soc=host_chip.soc() or DEFAULT_SOC)
     winners = [each for each in table.winners if each.config.family == definition.family] if table else []
     failures, passes = (table.catalogue.failures, table.catalogue.passes) if table else ([], [])
     # Where another problem has no winner at all, its arguments were the likely fault, and not the configs.
@@ -94,8 +107,9 @@ def prepare(call: KernelCall, table: Table | None) -> tuple[Choice, Run]:
         return choice, launcher.in_place(launch, choice.target.soc, call.npu)
 
     def run(arrays: Mapping[str, Any]) -> None:
+        regions = {name: host_bytes(arrays[name], size) for name, size in sizes.items()}
         try:
-            simulate(launch, choice.target, {name: host_bytes(arrays[name], size) for name, size in sizes.items()})
+            host_chip.run(launch, choice.target, regions)
         except Fault as fault:
             raise AscmmError(f"{launch.kernel.__name__}: {fault}") from None
 

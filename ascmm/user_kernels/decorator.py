@@ -13,6 +13,7 @@ import numpy as np
 
 from ascmm.dispatch.counting import count_launch
 from ascmm.errors import AscmmError, InputError
+from ascmm.hardware import EMBEDDED
 from ascmm.lookup import active
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.table import Table
@@ -23,7 +24,7 @@ from ascmm.user_kernels import structs
 from ascmm.user_kernels.binding import bind, signature_without_derived, takes_number
 from ascmm.user_kernels.call import KernelCall, outline
 from ascmm.user_kernels.checking import compare, family_of
-from ascmm.user_kernels.choosing import Run, ask_rules, choose, prepare
+from ascmm.user_kernels.choosing import Run, ask_rules, choose, host_chip, prepare
 from ascmm.user_kernels.definition import Definition, read_space
 from ascmm.user_kernels.memory import as_numpy, is_array, overlaps
 
@@ -90,6 +91,8 @@ class Tunable:
         Further keywords are those of `ascmm.tune`, such as `db`, `backend` and `trials`.
         """
         arguments, options = self._bind(args, kwargs, TUNING_OPTIONS)
+        if soc := host_chip.soc():  # a script that asks for the NPU gets the simulator
+            options = {"soc": soc} | options | {"backend": EMBEDDED}
         call, db = KernelCall(self.definition, arguments), Path(options.get("db", "tuned.db")).absolute()
         try:
             with _tuning:

@@ -79,7 +79,8 @@ class Definition:
 
     @cached_property
     def revision(self) -> str:
-        by_place = {name: each for name, each in self.space.items() if any(type(v) is not int for v in each.values())}
+        # Where a config stores a place, another list of values would change what it means.
+        by_place = {name: each for name, each in self.space.items() if repr([*each]) != repr([*each.values()])}
         return revision(self.kernel, self.reference, self.blocks, self.derive, self.tolerance, self.outputs, by_place)
 
     def configs(self) -> Iterator[Knobs]:

@@ -7,6 +7,7 @@ import linecache
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -84,7 +85,21 @@ def _function_parts(function: Any) -> Iterator[Any]:
             yield " ".join(provenance.words(own))
             nodes = [each for part in own for each in ast.walk(part)]
             names = {each.id for each in nodes if isinstance(each, ast.Name)} - set(code.co_varnames)
-            yield _named(scope, names, {each.attr for each in nodes if isinstance(each, ast.Attribute)})
+            imported = _imported(nodes, function.__globals__)
+            attributes = {each.attr for each in nodes if isinstance(each, ast.Attribute)}
+            yield _named(scope | imported, names | imported.keys(), attributes)
+
+
+def _imported(nodes: list[ast.AST], scope: dict[str, Any]) -> dict[str, Any]:
+    """What the import statements among these nodes take from the user's modules."""
+    imported: dict[str, Any] = {}
+    for node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            modules = [each.name for each in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+            if getattr(node, "level", 0) or any(map(_is_users, modules)):
+                with suppress(ImportError):  # the function may not need it, or may say so itself
+                    exec(ast.unparse(node), scope, imported)
+    return imported
 
 
 def _named(scope: dict[str, Any], names: set[str], attributes: set[str]) -> dict[str, Any]:

@@ -10,7 +10,9 @@ _GENERATED = ("ctypes_class", "struct_fields", "__abstractmethods__", "_abc_impl
 
 
 def copied(value: Any) -> Any:
-    """A struct as it is now. Any other value is returned as it is."""
+    """A struct or a list as it is now, safe from the caller's later changes. Other values are returned as they are."""
+    if type(value) is list:
+        return [copied(each) for each in value]
     return _unpack(type(value), bytes(value.pack())) if isinstance(value, Struct) else value
 
 

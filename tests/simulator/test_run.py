@@ -17,6 +17,7 @@ from ascmm.runner.tiler import host_library
 from ascmm.simulator.matmul_api import model
 from ascmm.simulator.reading.values import unpack_tiling
 from tests.simulator.vector_kernels import SOC, barrier, in_gm, in_ub, vector_kernel
+from tests.user_kernels.relu import edited
 
 SCRIPT = """\
 import sys
@@ -94,6 +95,37 @@ def test_under_pytest_a_fault_fails_its_own_test(run):
     assert done.returncode == 1
     assert "1 failed, 1 passed" in done.stdout
     assert "launches.py" not in done.stdout
+
+
+TUNING_SCRIPT = """
+import asc.lib.host as host
+import torch, torch_npu
+
+class Plan(asc.language.core.struct.Struct):
+    tile = asc.language.core.struct.Field(asc.int32)
+
+def derive(rows):
+    tiler, tiling = host.MatmulApiTiling(host.get_ascendc_platform()), asc.adv.TCubeTiling()
+    tiler.set_shape(rows, 64, 64)
+    tiler.get_tiling(tiling)
+    return {"plan": Plan(tile=8 * tiling.base_m)}
+"""
+
+
+def test_a_tunable_kernel_is_tuned_and_launched_on_the_scripts_chip(cli, tmp_path):
+    kernel = edited(
+        *("FLOOR = 0.0\n", "FLOOR = 0.0\n" + TUNING_SCRIPT),
+        *('"tile": [256, 1024, 4096], "blocks": [2, 8]},', '"rows": [64], "blocks": [2]}, derive=derive,'),
+        *("legal=lambda n, tile: n % tile == 0,", "", "tile: int):", "plan: Plan):\n    tile = plan.tile"),
+    )
+    (tmp_path / "script.py").write_text(f"""{kernel}
+x, y = torch.randn(1024).npu(), torch.empty(1024, device="npu")
+relu(x, y, 1024)
+assert relu.tune(x, y, 1024, backend="npu", jobs=1).target.soc == "Ascend910B4"
+relu(x, y, 1024)
+assert y.equal(x.relu()) and ascmm.stats().last.source == "exact"
+""")
+    assert "relu[2] on Ascend910B4, 2 times: " in cli("run", "--soc", "910B4", "script.py").stdout
 
 
 @vector_kernel

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+import ascmm
 from ascmm.runner.launches import Launches, LaunchFailed
 from ascmm.runtime import frontend
 
@@ -108,6 +109,22 @@ def test_a_matmul_hands_its_sums_to_one_vector_core_or_both(split):
     x, w, y = randoms(150, 80, dtype=torch.half), randoms(80, 64, dtype=torch.half), torch.zeros(150, 64).half()
     launch(matmul_silu, 2, x, w, y, 150, 80, split, cv_ratio=1 if split is None else 2)
     torch.testing.assert_close(y, functional.silu(x.float() @ w.float()).half())
+
+
+@pytest.mark.parametrize("name", ["rms_norm", "softmax", "matmul_silu"])
+def test_it_tunes_on_the_950(name, tmp_path):
+    if name == "matmul_silu":
+        x, other, y = randoms(64, 64, dtype=torch.half), randoms(64, 64, dtype=torch.half), torch.zeros(64, 64).half()
+        kernel, arguments, right = matmul_silu, (64, 64, None), functional.silu(x.float() @ other.float())
+    else:
+        x, other, y = randoms(16, 96), randoms(96), torch.zeros(16, 96)
+        kernel, arguments, right = by_rows, (16, ROW_FUNCTIONS[name][0]), ROW_FUNCTIONS[name][1](x, other)
+    expected = right.numpy()
+    tuned = ascmm.tunable(space={"blocks": [1, 2]}, outputs="y_pointer", reference=lambda: expected)(kernel)
+    winner = tuned.tune(x, other, y, *arguments, db=tmp_path / "tuned.db", backend="sim", soc=SOC, jobs=1)
+    assert (winner.config["blocks"], winner.target.soc) == (2, SOC)
+    tuned(x, other, y, *arguments)
+    torch.testing.assert_close(y, right.to(y.dtype))
 
 
 @pytest.mark.parametrize("pipe", ["v", "fix"])

@@ -83,4 +83,5 @@ class Simulated(Kernel):
             return memory_at(address)[: TILING_BYTES - 4].tobytes()
 
         readers = {"int32": int, "fp32": float, "pointer": buffer_at, "tiling": tiling_at}
+        readers["struct"] = lambda address: memory_at(address).tobytes()
         return tuple(readers[kind](values[name]) for name, kind in self._kinds.items())

@@ -76,6 +76,35 @@ def test_a_struct_or_a_dtype_that_changes_is_another_call():
     assert (y == 3 * x).all()
 
 
+def test_blocks_may_name_what_derive_gives():
+    def derive(x, tile):
+        return {"plan": Plan(n=len(x), tile=tile), "scratch": np.empty_like(x)}
+
+    x, y, _ = arguments(64)
+    decorated(derive=derive, blocks=lambda plan: plan.n // plan.tile)(x, y, 3.0, asc.float32)
+    assert (y == 3 * x).all()
+
+
+def test_a_float_that_derive_names_is_checked_for_each_value():
+    def derive(x, tile, factor):
+        return plan_and_scratch(x, tile) | {"plan": Plan(n=len(x) // int(factor), tile=tile)}
+
+    kernel, (x, y, _) = decorated(derive=derive), arguments(512)
+    kernel(x, y, 1.5, asc.float32)
+    with pytest.raises(ascmm.AscmmError, match="never written"):
+        kernel(x, y, 2.5, asc.float32)
+
+
+def test_a_list_that_changes_later_leaves_an_earlier_call_alone(tmp_path):
+    changes = "n: int,", "n: int, floors: asc.ConstExpr,", "FLOOR,", "floors[0],"
+    relu = define(tmp_path, *changes, "x: np.maximum(x, 0)", "x, floors: np.maximum(x, floors[0])")
+    x, y, n = arguments(256)
+    relu(x, y, n, floors := [0.0])
+    floors[0] = 5.0
+    relu(x, y, n, [0.0])
+    assert (y == np.maximum(x, 0)).all()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -86,6 +115,8 @@ def test_a_struct_or_a_dtype_that_changes_is_another_call():
         ({"derive": lambda x, tile: plan_and_scratch(x, tile) | {"plans": 1}}, "derive gives 'plans'"),
         ({"derive": lambda x, tile: plan_and_scratch(x, tile) | {"kernel": print}}, "no @asc.jit function"),
         ({"derive": lambda tile: {"plan": Plan(n=512, tile=tile), "blocks": 1}}, "missing a required argument"),
+        ({"legal": lambda x: x.max() > 0}, "legal raised .* not its values"),
+        ({"derive": lambda x, tile: plan_and_scratch(x, tile) | {"blocks": int(x[0])}}, "not its values"),
     ],
 )
 def test_a_mistake_is_named(options, message):

@@ -2,11 +2,13 @@
 
 import logging
 
+import asc
 import numpy as np
 import pytest
 import torch
 
 import ascmm
+from tests.simulator.vector_kernels import barrier, in_gm, in_ub, vector_kernel
 from tests.user_kernels.relu import SIM, arguments, define
 
 STORE = "        asc.data_copy(result[start], values, count=tile)\n"
@@ -54,6 +56,39 @@ def test_a_warm_up_on_constant_values_hides_no_fault_and_changes_nothing(tmp_pat
     np.testing.assert_array_equal([x, y], [np.full(256, value), np.full(256, 7)])
     define(tmp_path, *changes)(x, y, 256)
     np.testing.assert_array_equal(y, np.maximum(x, 0))
+
+
+@vector_kernel
+def take_rows(table: asc.GlobalAddress, indices: asc.GlobalAddress, y: asc.GlobalAddress, pitch: int):
+    for row in range(4):
+        asc.data_copy(in_ub(asc.float32), in_gm(table)[in_gm(indices).get_value(row) * pitch], count=8)
+        barrier()
+        asc.data_copy(in_gm(y)[row * 8], in_ub(asc.float32), count=8)
+        barrier()
+
+
+def test_a_warm_up_with_every_index_zero_hides_no_wrong_pitch():
+    table, indices, y = np.float32(np.arange(16).reshape(2, 8)), np.zeros(4, np.int32), np.empty((4, 8), np.float32)
+    kernel = ascmm.tunable(space={"blocks": [1]}, outputs="y", reference=lambda table, indices: table[indices])(
+        take_rows
+    )
+    with pytest.raises(ascmm.AscmmError, match=r"y\[2, 0\] is 4, not 8"):
+        kernel(table, indices, y, 4)
+    for rows in (1, 2):  # a table of one row has no index but 0
+        kernel(table[:rows], indices, y, 8)
+        assert (y == table[0]).all()
+
+
+def test_integers_are_varied_if_the_kernel_reads_only_floats_one_by_one(tmp_path):
+    peek = (
+        "    values = asc",
+        "    asc.LocalTensor(asc.float32, asc.TPosition.VECCALC, 65536, 8).set_value(0, PEEK)\n    values = asc",
+    )
+    more = "n: int,", "n: int, peeked: asc.GlobalAddress,", "PEEK", "peek(peeked)"
+    helper = "FLOOR = 0\ndef peek(p):\n    (t := asc.GlobalTensor()).set_global_buffer(p)\n    return t.get_value(0)"
+    relu, x = define(tmp_path, *peek, *more, "FLOOR = 0.0", helper, *NO_RELU), np.zeros(256, np.int32)
+    with pytest.raises(ascmm.AscmmError, match=r"y\[\d+\] is -"):
+        relu(x, x.copy(), 256, np.ones(8, np.float32))
 
 
 def test_an_output_that_must_start_as_zeros_keeps_them(tmp_path):

@@ -41,6 +41,12 @@ relu(plain, rows, 512)
 with pytest.raises(ascmm.InputError, match="x is not in a row-major format"):
     relu(torch_npu.npu_format_cast(plain, 29), rows, 512)
 
+from tests.user_kernels.test_arguments import decorated
+scaled = decorated()
+scaled.tune(x[:256], y[:256], 3.0, asc.float32, backend="npu", trials=1)
+scaled(x[:512], y[:512], 2.0, asc.float32)
+assert y.cpu()[:512].equal(2 * x.cpu()[:512])
+
 torch.npu.is_current_stream_capturing = lambda: True
 relu(x, y, 8192)
 with pytest.raises(ascmm.InputError, match="make this call once before it"):

@@ -1,5 +1,8 @@
 """A kernel's revision follows the content of all that it names, wherever that is installed."""
 
+import sys
+from types import ModuleType
+
 import pytest
 
 from tests.user_kernels.relu import define
@@ -37,3 +40,18 @@ def test_the_order_of_a_set_does_not_count(tmp_path):
 def test_an_installed_kernel_changes_with_its_content_alone(tmp_path):
     (installed := tmp_path / "site-packages").mkdir()
     assert revision(tmp_path, CONSTANT) == revision(installed, CONSTANT) != revision(installed, "FLOOR = 1.0")
+
+
+@pytest.mark.parametrize(("statement", "use"), [("import mine", "mine.value"), ("from mine import value", "value")])
+def test_an_import_inside_a_function_is_followed(tmp_path, monkeypatch, statement, use):
+    monkeypatch.setitem(sys.modules, "mine", mine := ModuleType("mine"))
+    found = []
+    for mine.value in (1, 1, 2):
+        found.append(revision(tmp_path, f"def FLOOR():\n    {statement}\n    return {use}"))
+    assert found[0] == found[1] != found[2]
+
+
+@pytest.mark.parametrize(("values", "is_same"), [([256, 512], True), ([256, -1], False), ([256, "all"], False)])
+def test_the_order_of_a_knobs_values_counts_if_configs_store_their_places(tmp_path, values, is_same):
+    first, second = (define(tmp_path, "[256, 1024, 4096]", repr(each)).definition for each in (values, values[::-1]))
+    assert (first.revision == second.revision) == is_same

@@ -5,6 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from ascmm.operations import Operation
+from ascmm.user_kernels.checking import _move_largest_to_the_ends
 
 SEEDS = range(5)
 
@@ -78,3 +79,19 @@ def test_an_fp16_rms_norm_that_drops_8_of_4096_values_fails(shape):
     for seed in SEEDS:
         x = normal(seed, (32, 4096), np.float16)
         assert not is_right(rms_norm(x, dropped=8).reshape(shape), rms_norm(x.astype(float)).reshape(shape))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4])
+def test_with_few_rows_it_fails_on_the_values_of_a_check_and_honest_kernels_pass(rows):
+    for seed in range(20):
+        _move_largest_to_the_ends(x := normal(seed, (rows, 4096), np.float16))
+        assert (np.sort(x) == np.sort(normal(seed, (rows, 4096), np.float16))).all()
+        assert not is_right(rms_norm(x, dropped=8), rms_norm(x.astype(float)))
+        assert all(is_right(honest(x), honest(x.astype(float))) for honest in HONEST.values())
+
+
+def test_sorted_and_padded_rows_keep_their_order():
+    noise = normal(0, 1024, np.float16)
+    x = np.float16([np.sort(noise), np.r_[noise[4:], [0] * 4], np.r_[noise[4:], [-np.inf] * 4]])
+    _move_largest_to_the_ends(moved := x.copy())
+    assert (moved == x).all()
