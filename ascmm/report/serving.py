@@ -9,16 +9,17 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ascmm.errors import InputError
-from ascmm.hardware import DEVICE, SHIPPED_PROFILE, Target, chip
+from ascmm.hardware import DEVICE, Target
 from ascmm.lookup import rules
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.neighbours import is_known
 from ascmm.lookup.table import Table
-from ascmm.operations.matmul import vendor_takes
+from ascmm.operations.reach import BIAS_CASTS, Detour, transposition, why_out_of_reach
 from ascmm.provenance import seems_stale
 from ascmm.records import AnyProblem, Listing, Problem, Provenance, Shape, Winner, as_matmul
 from ascmm.search_spaces import fingerprint
 from ascmm.search_spaces.registry import load_plugin, loaded_plugins
+from ascmm.shapes.models.quantisation import QUANTISED_WITH
 from ascmm.shapes.models.server import FUSED, MOST_GRAPH_TOKENS
 
 ESTIMATE, NOT_TUNED = "estimate", "not tuned"
@@ -42,6 +43,8 @@ def service_of_layer(table: Table | None, target: Target, listing: Listing, winn
     problem = listing.shape.problem
     if listing.skipped == FUSED:
         return Service(not_served="fused")
+    if listing.skipped.startswith(QUANTISED_WITH):
+        return Service(not_served="other quantisation")
     if table is None or not (winner or table.catalogue.tuned(problem, target)):
         return Service()
     if not target.simulated and target != table.target:
@@ -61,14 +64,15 @@ def service_of_layer(table: Table | None, target: Target, listing: Listing, winn
 def service_of(table: Table, choice: Choice, shape: Shape) -> Service:
     as_checked = replace(choice, source="exact")  # a check at first use is taken to pass
     host_ops = 3 if choice.config.get("split_k", 1) > 1 else 1  # a split sum is cleared, and cast
-    reason = _why_out_of_reach(choice.problem) or rules.why_not(
+    reason = why_out_of_reach(choice.problem) or rules.why_not(
         table, as_checked, replace(choice.target, backend=DEVICE), host_ops=host_ops
     )
     if reason not in ("", rules.HOST_TIME) or (reason and not _is_in_graphs(shape)):
         return Service(not_served=reason)
-    detour, detour_us = _detour(shape, choice.target)
+    detour = detour_of(shape)
+    detour_us = detour.time_us(choice.target.soc) if detour else 0
     if choice.gain_us <= detour_us:
-        return Service(not_served=detour)
+        return Service(not_served=detour.reason if detour else "no evidence")
     return Service("in graphs" if reason else "always", reason or None, choice.gain_us - detour_us)
 
 
@@ -96,25 +100,12 @@ def _is_installed(family: str) -> bool:
     return is_known(family) and not any(each.name == family for path in files for each in load_plugin(path))
 
 
-def _why_out_of_reach(problem: AnyProblem) -> str:
-    """The plug-in sees only the calls of the vendor's matmul ops."""
-    if not isinstance(problem, Problem):
-        return "not a matmul"
-    if not vendor_takes(problem) or problem.scheme.is_fused:
-        return "unsupported call"
-    return "fused with a floating-point bias" if problem.token_scale and problem.bias else ""
-
-
 def _is_in_graphs(shape: Shape) -> bool:
     return shape.origin.tokens <= MOST_GRAPH_TOKENS and not shape.name.endswith(("lm_head", "draft_head"))
 
 
-def _detour(shape: Shape, target: Target) -> tuple[str, float]:
-    """Work that the plug-in does beside our kernel, and its time. The gain has to pay for it."""
-    problem, launch_us = as_matmul(shape.problem), SHIPPED_PROFILE.launch_us
-    if problem.groups > 1 and problem.bias and problem.dtype == "bf16":
-        return "fused with an fp32 bias", 2 * launch_us
-    if shape.name.endswith(("absorbed_v", "TransposeBatchMatMul")) and problem.m > 1:
-        moved_bytes = 2 * problem.batch * problem.m * problem.n * problem.element_bytes
-        return "fused with a transpose", launch_us + moved_bytes / (chip(target.soc).hbm_gb_s * 1e3)
-    return "no evidence", 0
+def detour_of(shape: Shape) -> Detour | None:
+    problem = as_matmul(shape.problem)
+    if shape.name.endswith(("absorbed_v", "TransposeBatchMatMul")):
+        return transposition(problem.m, problem.batch * problem.m * problem.n * problem.element_bytes)
+    return BIAS_CASTS if problem.groups > 1 and problem.bias and problem.dtype == "bf16" else None

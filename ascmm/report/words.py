@@ -27,6 +27,7 @@ REASONS = {  # why a layer is not served
     "fused with a floating-point bias": "the server's op adds a bias that would take us a second kernel",
     "fused with an fp32 bias": "it saves less than converting the bias would take",
     "fused with a transpose": "it saves less than transposing its output would take",
+    "other quantisation": "the checkpoint stores it in a type that we have no kernel for, so a stand-in was tuned",
     "unsupported call": "the plug-in has no hook for this kind of matmul; ascmm's own torch ops can run it",
     "not a matmul": "only your own program launches it",
     "other target": "a server takes the winners for a cold L2 and the most cores",

@@ -15,21 +15,13 @@ from torch import Tensor
 from ascmm.dispatch import arguments
 from ascmm.dispatch.operands import BMM, LINEAR, Options, Tensors, present, problem_of
 from ascmm.errors import InputError
+from ascmm.operations.reach import BIAS_CASTS, FLOAT_BIAS, UNSUPPORTED, Detour, transposition
 from ascmm.records import Problem
 from ascmm.runtime.tensors import DTYPE_NAMES
 
-UNSUPPORTED = "unsupported call"
 OUTPUT_DTYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}  # the ops take torch's number for a type
 TOTALS, COUNTS = 0, 1  # what a group list holds
 GROUPS_DIVIDE_M, ONE_OUTPUT = 0, (2, 3)  # a grouped matmul's `group_type`, and its `split_item`
-
-
-class Detour(NamedTuple):
-    """Work on the device that the server's op does without. Our gain has to pay for it."""
-
-    reason: str
-    ops: int
-    moved_bytes: int = 0
 
 
 class Call(NamedTuple):
@@ -69,8 +61,8 @@ def quant_matmul(
 ) -> Call | str:
     if others or weight.dim() != 2 or output_dtype not in OUTPUT_DTYPES:
         return UNSUPPORTED
-    if bias is not None and bias.is_floating_point():  # we would need a second kernel to add it
-        return "fused with a floating-point bias"
+    if bias is not None and bias.is_floating_point():
+        return FLOAT_BIAS
     out_dtype = OUTPUT_DTYPES[output_dtype]
     used = None if out_dtype is torch.int32 else scale  # int32 sums are not scaled
     tensors = present(x=x, weight=weight.mT, bias=bias, scale=used, token_scale=pertoken_scale)
@@ -102,8 +94,7 @@ def grouped_matmul(
     vectors = {"bias": bias, "scale": scale, "token_scale": per_token_scale}
     tensors = {"x": x[0], "weight": weight[0].mT, "counts": group_list}
     tensors |= {name: listed[0] for name, listed in vectors.items() if listed}
-    # The server widens the model's 16-bit bias for this op. We pay for that, and for narrowing it again.
-    casts = Detour("fused with an fp32 bias", ops=2) if bias and bias[0].dtype is torch.float32 else None
+    casts = BIAS_CASTS if bias and bias[0].dtype is torch.float32 else None
     return Call(tensors, Options("grouped_linear", out_dtype, group_list_type == TOTALS), lambda y: [y], casts)
 
 
@@ -123,8 +114,8 @@ def transpose_batchmatmul(
     if others or tuple(perm_y or ()) != (1, 0, 2) or x.dim() != 3 or weight.dim() != 3:
         return UNSUPPORTED
     batch, rows, _ = (x := x.permute(*perm_x1) if perm_x1 else x).shape
-    copy = Detour("fused with a transpose", ops=1, moved_bytes=2 * batch * rows * weight.shape[2] * x.itemsize)
-    return Call({"x": x, "weight": weight}, BMM, lambda y: y.transpose(0, 1).contiguous(), copy if rows > 1 else None)
+    copy = transposition(rows, batch * rows * weight.shape[2] * x.itemsize)
+    return Call({"x": x, "weight": weight}, BMM, lambda y: y.transpose(0, 1).contiguous(), copy)
 
 
 Reader = Callable[..., Call | str]
@@ -135,9 +126,3 @@ READERS: dict[str, dict[str, Reader]] = {  # by kind of matmul, and by op
     "experts": {"npu::npu_grouped_matmul": grouped_matmul},
     "batched": {"aten::bmm": bmm, "npu::npu_transpose_batchmatmul": transpose_batchmatmul},
 }
-
-
-def kind_of(problem: Problem) -> str:
-    if problem.is_stack:
-        return "experts" if problem.groups > 1 else "batched"
-    return "W8A8" if problem.scheme.is_exact else "linear"

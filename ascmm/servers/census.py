@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 from typing import NamedTuple
 
 from torch import Tensor
@@ -12,13 +11,13 @@ from torch import Tensor
 from ascmm.dispatch.counting import stats
 from ascmm.lookup import rules
 from ascmm.lookup.table import Table
+from ascmm.operations.reach import hook_gain_us, kind_of
 from ascmm.records import Problem
 from ascmm.runtime.tensors import is_capturing
-from ascmm.servers.calls import Call, kind_of
+from ascmm.servers.calls import Call
 
 LAUNCHED = "launched"  # any other outcome of a call is the reason why it stayed with the server
 NOT_TUNED = "not tuned"
-HOOK_US = 15  # the host time that a hook adds to an eager call, rounded up from benchmarks/vllm_host_cost.py
 
 
 @dataclass
@@ -64,7 +63,7 @@ class Census:
         if not layers and self.table:  # a start does not run every layer: latent attention waits for a request
             problems = {replace(each.problem, m=1) for each in self.table.winners if isinstance(each.problem, Problem)}
             layers = [Layer(kind, problem=problem) for problem in problems if kind_of(problem) == kind]
-        return sum(fmean([gain_us for _, gain_us in self._eager_calls(layer)] or [0]) - HOOK_US for layer in layers)
+        return sum(hook_gain_us([gain_us for _, gain_us in self._eager_calls(layer)]) for layer in layers)
 
     def shares(self, hooked_kinds: Collection[str]) -> dict[str, Share]:
         """How a step's calls and weight bytes divide among the outcomes. Each size of step counts the same."""

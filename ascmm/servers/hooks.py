@@ -19,10 +19,10 @@ from ascmm.dispatch.counting import count_fallback
 from ascmm.dispatch.first_use import this_thread
 from ascmm.dispatch.ops import try_kernel
 from ascmm.errors import InputError
-from ascmm.hardware import SHIPPED_PROFILE, chip
 from ascmm.lookup.table import Table
+from ascmm.operations.reach import UNSUPPORTED, Detour
 from ascmm.records import Problem
-from ascmm.servers.calls import READERS, UNSUPPORTED, Call, Detour, Reader
+from ascmm.servers.calls import READERS, Call, Reader
 from ascmm.servers.census import Census
 
 NPU = "PrivateUse1"
@@ -137,5 +137,4 @@ def _leave(reason: str, /, *_: Any, **__: Any) -> str:
 
 @lru_cache(4096)
 def _eats_gain(detour: Detour, table: Table, problem: Problem | None) -> bool:
-    detour_us = detour.ops * SHIPPED_PROFILE.launch_us + detour.moved_bytes / chip(table.soc).hbm_gb_s / 1000
-    return problem is not None and 0 < table.choose(problem).gain_us <= detour_us
+    return problem is not None and 0 < table.choose(problem).gain_us <= detour.time_us(table.soc)

@@ -19,9 +19,10 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
+from ascmm.operations.reach import NOT_A_MATMUL
 from ascmm.records import AnyProblem, Origin, Problem, Shape
 from ascmm.schemes import find_scheme
-from ascmm.shapes.coverage import NOT_A_MATMUL, Coverage, Portion
+from ascmm.shapes.coverage import Coverage, Portion
 from ascmm.shapes.table import Header, find_header, split_rows
 from ascmm.shapes.text_file import SkipRow, TextFile, error_at
 from ascmm.shapes.values import MAX_DIMENSION, MAX_SHAPES, Defaults, parse_name, recorded_dtype

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ascmm.operations import operation_of
+from ascmm.operations.reach import NOT_A_MATMUL, why_out_of_reach
 from ascmm.records import VENDOR, AnyProblem
 from ascmm.search_spaces import families
 
 MOST_LINES = 10
-NOT_A_MATMUL = "not a matmul"
 
 
 class Portion(NamedTuple):
@@ -68,8 +68,10 @@ def _remainder(left: list[Untunable]) -> float:
 
 
 def _why_untunable(problem: AnyProblem) -> str | None:
-    """The table of schemes may allow a problem for which there is no kernel yet."""
+    """Work counts only if we have a kernel for it, and a server's call can reach that kernel."""
     if reason := operation_of(problem).why_untunable(problem):
         return reason
     ours = (family for name, family in families().items() if name != VENDOR.family)
-    return "no family runs it" if all(family.why_not_for(problem) for family in ours) else None
+    if all(family.why_not_for(problem) for family in ours):
+        return "no family runs it"
+    return (reason := why_out_of_reach(problem)) and f"a server cannot hand it to our kernels ({reason})"

@@ -16,6 +16,7 @@ from ascmm.shapes import ascend_profile, other_tuners, plain_csv
 from ascmm.shapes.coverage import Coverage
 from ascmm.shapes.models import config as model_config
 from ascmm.shapes.models.quantisation import DESCRIPTION
+from ascmm.shapes.models.server import FUSED
 from ascmm.shapes.text_file import MAX_ROWS, YAML_LINE, TextFile, error_at, open_text
 from ascmm.shapes.values import MAX_COUNT, MAX_SHAPES, Defaults, Sweep, digest, why_unused
 
@@ -70,7 +71,7 @@ class Workload:
         self.coverage: list[Coverage] = []
         self._shapes: dict[AnyProblem, Shape] = {}
         self._files: list[tuple[str, Entries]] = []
-        self._waiting: deque[tuple[Path, Entries, Iterable[Shape], str]] = deque()
+        self._waiting: deque[tuple[Path, Entries, Sweep]] = deque()
         self._unread: dict[tuple[str, int], Listing] = {}
         self._rows = self._imports = 0
 
@@ -101,17 +102,17 @@ class Workload:
         self._rows += len(sweep.sizes)
         if self._rows > MAX_ROWS:
             raise error_at(path, None, f"the list is over the limit of {MAX_ROWS:,} rows once expanded")
-        self._waiting.append((path, entries, sweep, sweep.why_left_out))
+        self._waiting.append((path, entries, sweep))
         if len(self._waiting) == len(sweep.sizes) == 1:
             self._build()
 
     def _build(self) -> None:
         while self._waiting:
-            path, entries, shapes, why_left_out = self._waiting.popleft()
-            for shape in shapes:
+            path, entries, sweep = self._waiting.popleft()
+            for shape in sweep:
                 earlier = entries.get(key := (shape.problem, shape.name, shape.origin))
-                entries[key] = Listing(_merged(earlier.shape if earlier else None, shape), why_left_out)
-                if why_left_out:
+                entries[key] = Listing(_merged(earlier.shape if earlier else None, shape), sweep.why_unreached)
+                if sweep.why_unreached == FUSED:
                     continue
                 self._shapes[shape.problem] = shape = _merged(self._shapes.get(shape.problem), shape)
                 if shape.count > MAX_COUNT:

@@ -192,7 +192,7 @@ class Sweep:
 
     sizes: Sequence[int]
     shape_at: Callable[[int], Shape]
-    why_left_out: str = ""  # of the list to tune. A report still shows it
+    why_unreached: str = ""  # why a server never calls these shapes. A report shows them all the same
 
     def __iter__(self) -> Iterator[Shape]:
         return map(self.shape_at, self.sizes)

@@ -16,8 +16,10 @@ from ascmm.records import VENDOR, Config, KernelProblem, Measurement, Origin, Pr
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
 from ascmm.shapes.models.server import FUSED
+from ascmm.shapes.reading import Workload
 from tests.db.samples import NPU, SIM, run, winner
 from tests.report.samples import current, document, lines, printed, stale
+from tests.report.test_models import LLAMA
 from tests.report.test_page import texts, visit
 
 STEP = Origin("/model/config.json", "tp 1#a", 16)
@@ -206,3 +208,20 @@ def test_a_roofline_that_the_profile_beat_is_named_and_promises_nothing(tmp_path
     origin = Origin("/kernel_details.csv", "#a", 0, 28.0, 28.0, 100.0)
     db = run(tmp_path / "tuned.db", Shape(Problem(384, 2048, 3072, groups=32), "GroupedMatmul", 1, origin))
     assert document(db)["profiles"][0]["most_saved_us"] == 0 and "1 of its matmuls beat the roofline" in printed(db)
+
+
+def tune_model(folder, config, times, **options):
+    """`times` gives a shape's own time and the vendor's. Returns each layer's record, by name and step."""
+    (folder / "config.json").write_text(json.dumps(config))
+    (workload := Workload(**options)).read(folder)
+    with Store(db := folder / "tuned.db") as store:
+        for shape, skipped, _ in workload.listings():
+            store.add_shapes([shape], NPU, skipped=skipped)
+            store.set_winner(current(shape.problem, *times(shape)))
+    return {(each["name"][4:], step["m"]): each for step in document(db)["steps"] for each in step["shapes"]}
+
+
+def test_a_stand_in_for_a_layer_of_another_quantisation_is_not_served(tmp_path):
+    layers = tune_model(tmp_path, LLAMA | {"quantization_config": {"quant_method": "awq"}}, lambda _: (10, 500), m=16)
+    reasons = {name: each["not_served"] for (name, _), each in layers.items()}
+    assert reasons == dict.fromkeys(["qkv", "o", "gate_up", "down"], "other quantisation") | {"lm_head": None}

@@ -59,3 +59,9 @@ def test_bad_input_exits_2_and_lists_nothing(cli):
 def test_importing_the_package_loads_no_yaml():
     code = "import sys, ascmm.shapes; print(sorted({'yaml', 'click', 'numpy', 'charset_normalizer'} & {*sys.modules}))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_problem_that_no_server_can_hand_over_is_not_covered():
+    biased = Problem(16, 64, 64, "int8", "bf16", bias=True, token_scale=True)
+    [left] = coverage.Coverage("list", "the time", [coverage.Portion("up", 1, biased)]).untunable()
+    assert "floating-point bias" in left.reason

@@ -130,7 +130,7 @@ def test_a_shared_expert_beside_float_ones_is_a_plain_layer(load):
 )
 def test_what_the_server_fuses_is_named_and_not_tuned(load, config, description, fused):
     workload = load(DEEPSEEK | config, description, m=4)
-    assert {each.shape.name[4:] for each in workload.listings() if each.skipped} == fused
+    assert {each.shape.name[4:] for each in workload.listings() if "operator" in each.skipped} == fused
     assert {each.name for each in workload.coverage[0].untunable() if "operator" in each.reason} == fused
     assert fused.isdisjoint(shape.name[4:] for shape in workload.finish())
 

@@ -15,9 +15,10 @@ from torch.nn import functional as F
 import ascmm
 from ascmm import Problem
 from ascmm.hardware import make_target
+from ascmm.operations.reach import HOOK_US
 from ascmm.search_spaces import default_config
 from ascmm.servers import calls, hooks
-from ascmm.servers.census import HOOK_US, Census
+from ascmm.servers.census import Census
 from ascmm.servers.vllm_worker import Plugin
 from tests.dispatch.samples import winner, write
 

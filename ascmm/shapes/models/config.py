@@ -70,7 +70,7 @@ class ForwardPass:
     def sweeps(self, workload: str, sizes: list[int]) -> Iterator[Sweep]:
         for call in self.calls:
             made, shape = [m for m in sizes if self.makes(call, m)], partial(self.shape, call, workload)
-            yield Sweep([m for m in made if m > call.linear.fused_up_to], shape)
+            yield Sweep([m for m in made if m > call.linear.fused_up_to], shape, call.scheme.why_stand_in)
             yield Sweep([m for m in made if m <= call.linear.fused_up_to], shape, server.FUSED)
 
     def weight_bytes(self, tokens: int) -> Iterator[Portion]:
@@ -80,8 +80,7 @@ class ForwardPass:
             problem = as_matmul(shape.problem)
             matrices = problem.batch * min(problem.groups, math.ceil(round(problem.m * shape.live_share, 6)))
             bits = scheme.bits or DTYPES.get(problem.weight_dtype, DTYPES["fp16"]).bits
-            why_not = server.FUSED if tokens <= linear.fused_up_to else ""
-            why_not = why_not if scheme.exact else f"quantised with {scheme.name}"
+            why_not = scheme.why_stand_in or (server.FUSED if tokens <= linear.fused_up_to else "")
             yield Portion(linear.name, times * matrices * problem.n * problem.k * bits / 8, problem, why_not)
 
     def _layout(self, linear: Linear, scheme: Quantisation) -> str:

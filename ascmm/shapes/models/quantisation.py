@@ -15,6 +15,7 @@ from ascmm.shapes.text_file import open_text
 
 DESCRIPTION = "quant_model_description"
 MAX_DESCRIPTION_CHARACTERS = 128 * 2**20  # it names three tensors for each projection of each expert
+QUANTISED_WITH = "quantised with"
 
 
 class Quantisation(NamedTuple):
@@ -34,6 +35,11 @@ class Quantisation(NamedTuple):
         """Of a stored weight, as in W4A16, fp8 or mxfp4; or 0 where the name does not say."""
         bits = re.search(r"(?:^w|fp|int)([1-8])(?!\d)", self.name, re.IGNORECASE)
         return int(bits[1]) if bits else 0
+
+    @property
+    def why_stand_in(self) -> str:
+        """Why the listed problem only stands in for the one that runs; "" if it is that one."""
+        return "" if self.exact else f"{QUANTISED_WITH} {self.name}"
 
 
 FLOAT = Quantisation("FLOAT", exact=True)
