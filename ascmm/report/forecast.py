@@ -1,13 +1,13 @@
 """What a table could save of a user's own profile, which needs no NPU: the profile holds the vendor's times."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ascmm.hardware import Target
 from ascmm.lookup.table import HOST_US
-from ascmm.records import AnyProblem, as_matmul
-from ascmm.report.serving import ESTIMATE
+from ascmm.records import AnyProblem, Listing, as_matmul
+from ascmm.report.serving import ESTIMATE, detour_of
 from ascmm.report.steps import Row, Step
 
 # Both are from the published timings of benchmarks/fidelity.py.
@@ -19,34 +19,44 @@ class Forecast(NamedTuple):
     """Times over the whole profile."""
 
     total_us: float  # of all its kernels
-    matmuls_us: float  # of the matmuls that could be read
-    most_saved_us: float  # if each of those ran at its roofline
+    matmuls_us: float
+    unread_us: float  # the part of that in fused kernels, and in rows that could not be read
+    most_saved_us: float  # if each of the other matmuls ran at its roofline
     low_saved_us: float  # what we expect to save is between these two
     high_saved_us: float
     below_roofline: int  # how many were profiled as faster than their roofline
 
 
-def forecasts_of(steps: Iterable[Step], target: Target) -> dict[str, Forecast]:
-    profiles: dict[str, dict[AnyProblem, list[Row]]] = defaultdict(lambda: defaultdict(list))
+def forecasts_of(steps: Iterable[Step], unread: Sequence[Listing], target: Target) -> dict[str, Forecast]:
+    profiles: dict[str, list[Row]] = defaultdict(list)
     for step in steps:
-        for row in step.rows:
-            if row.shape.origin.profiled_us:
-                profiles[step.model][row.shape.problem].append(row)
-    forecasts = {}
-    for model, problems in profiles.items():
-        total_us, *parts = zip(*(_forecast(rows, target) for rows in problems.values()), strict=True)
-        forecasts[model] = Forecast(max(total_us), *map(sum, parts))
-    return forecasts
+        profiles[step.model] += (row for row in step.rows if row.shape.origin.profiled_us)
+    return {model: _forecast(rows, unread, target) for model, rows in profiles.items() if rows}
 
 
-def _forecast(rows: list[Row], target: Target) -> Forecast:
-    """For one problem. Each of its rows holds the times of all."""
-    origin, calls = rows[0].shape.origin, sum(row.shape.count for row in rows)
-    sum_us, floor_us = origin.profiled_sum_us or 0, rows[0].roofline_us
-    is_below = (origin.profiled_us or 0) < floor_us
-    most_us = max(sum_us - calls * floor_us, 0)
-    low_us, high_us = (min(sum(ends), most_us) for ends in zip(*(saved_us(row, target) for row in rows), strict=True))
-    return Forecast(origin.profile_total_us or sum_us, sum_us, most_us, low_us, high_us, is_below)
+def _forecast(rows: list[Row], unread: Sequence[Listing], target: Target) -> Forecast:
+    """For the rows of one profile. A problem may have several, each of which holds the times of all."""
+    by_problem: dict[AnyProblem, list[Row]] = defaultdict(list)
+    for row in rows:
+        by_problem[row.shape.problem].append(row)
+    read_us = most_us = low_us = high_us = 0.0
+    below_roofline = 0
+    for alike in by_problem.values():
+        origin, roofline_us = alike[0].shape.origin, alike[0].roofline_us
+        sum_us, calls = origin.profiled_sum_us or 0, sum(row.shape.count for row in alike)
+        room_us = max(sum_us - calls * roofline_us, 0)
+        lows_us, highs_us = zip(*(saved_us(row, target) for row in alike), strict=True)
+        read_us += sum_us
+        most_us += room_us
+        low_us += min(sum(lows_us), room_us)
+        high_us += min(sum(highs_us), room_us)
+        below_roofline += (origin.profiled_us or 0) < roofline_us
+    profile = rows[0].shape.origin
+    unread_us = sum(
+        shape.origin.profiled_sum_us or 0 for shape, _, _ in unread if shape.origin.source == profile.source
+    )
+    total_us = profile.profile_total_us or read_us
+    return Forecast(total_us, read_us + unread_us, unread_us, most_us, low_us, high_us, below_roofline)
 
 
 def saved_us(row: Row, target: Target) -> tuple[float, float]:
@@ -56,8 +66,11 @@ def saved_us(row: Row, target: Target) -> tuple[float, float]:
     host's work as if no call were in a graph. For experts it is nothing, since a profile does not show their routing.
     """
     winner, service, profiled_us = row.winner, row.service, row.shape.origin.profiled_us
-    if not winner or not profiled_us or not (service.is_served or service.not_served == ESTIMATE):
+    is_estimate = service.not_served == ESTIMATE and target.cache == "cold"
+    if not winner or not profiled_us or not (service.is_served or is_estimate):
         return 0, 0
+    if detour := detour_of(row.shape):
+        profiled_us -= detour.time_us(target.soc)
     high_us = max(profiled_us - max(winner.latency_us, row.roofline_us), 0)
     simulated_low_us = profiled_us - winner.latency_us / (1 - SIMULATOR_ERROR) - IN_A_MODEL_US
     low_us = (simulated_low_us if target.simulated else min(service.saved_us, high_us)) - HOST_US

@@ -53,8 +53,7 @@ def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, An
         | {"partial": step.is_partial, "rows": [_row(row, places, target) for row in step.rows]}
         for step in section.steps
     ]
-    unread_rows = {step.model: step.unread_rows for step in section.steps}
-    profiles = [(model, words.outlook(each, target, unread_rows[model])) for model, each in section.forecasts.items()]
+    profiles = [(model, words.outlook(each, target)) for model, each in section.forecasts.items()]
     periods = [
         {"name": f"{first:%a %d %b} to {last:%a %d %b %Y}", "changes": [_change(c, places, configs) for c in changes]}
         for first, last, changes in periods_of(store, target)

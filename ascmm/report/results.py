@@ -19,7 +19,7 @@ from ascmm.operations import roofline_us
 from ascmm.operations.matmul import MATMUL
 from ascmm.records import UNREAD, AnyProblem, Listing, Problem, Shape, Winner
 from ascmm.report.forecast import Forecast, forecasts_of
-from ascmm.report.serving import Service, is_stale, seems_stale_here, service_of_layer
+from ascmm.report.serving import Deployment, Service, is_stale, seems_stale_here
 from ascmm.report.steps import Row, Step, steps_of, unread_rows
 from ascmm.schemes import X_DTYPES
 
@@ -90,7 +90,7 @@ def _sections(store: Store, winners: list[Winner], listings: dict[Target, list[L
         won = {winner.problem: winner for winner in winners if winner.target == target}
         rows, unread = list(_rows(store, table_for(target.soc), target, listed, won)), unread_rows(listed)
         steps = steps_of(rows, unread)
-        yield Section(target, _results(store, target, rows), steps, forecasts_of(steps, target), unread)
+        yield Section(target, _results(store, target, rows), steps, forecasts_of(steps, unread, target), unread)
 
 
 def _rows(
@@ -103,14 +103,13 @@ def _rows(
     dropped = _by_problem(
         store, select(history.problem_id, history.config_id).filter_by(target_id=row_id(target)).order_by(history.at_ns)
     )
+    deployment = Deployment(table, target, latest.values())
     for listing in [*latest.values(), *(Listing(Shape(problem)) for problem in sorted(unlisted))]:
         if (problem := listing.shape.problem).operation != UNREAD:
             winner = won.get(problem)
             skipped = "" if winner else listing.skipped or (WITHDRAWN if dropped.get(problem, 0) is None else NO_WINNER)
-            service = service_of_layer(table, target, listing, winner)
-            yield Row(
-                listing.shape, winner, skipped, service, _least_us(winner.timed_problem if winner else problem, target)
-            )
+            least_us = _least_us(winner.timed_problem if winner else problem, target)
+            yield Row(listing.shape, winner, skipped, deployment.service(listing, winner), least_us)
 
 
 def _least_us(problem: AnyProblem, target: Target) -> float:

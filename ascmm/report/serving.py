@@ -1,8 +1,10 @@
 """What a server with default settings does with a layer. `rules.why_not` decides, as it does in the server.
 
-This adds only what the plug-in learns from a call and a report must know in advance: which calls reach it at all.
+This adds what the plug-in sees for itself as the server starts: which calls reach it, and which are in a graph.
 """
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,15 +16,16 @@ from ascmm.lookup import rules
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.neighbours import is_known
 from ascmm.lookup.table import Table
-from ascmm.operations.reach import BIAS_CASTS, Detour, transposition, why_out_of_reach
+from ascmm.operations.reach import BIAS_CASTS, Detour, hook_gain_us, kind_of, transposition, why_out_of_reach
 from ascmm.provenance import seems_stale
 from ascmm.records import AnyProblem, Listing, Problem, Provenance, Shape, Winner, as_matmul
 from ascmm.search_spaces import fingerprint
 from ascmm.search_spaces.registry import load_plugin, loaded_plugins
 from ascmm.shapes.models.quantisation import QUANTISED_WITH
-from ascmm.shapes.models.server import FUSED, MOST_GRAPH_TOKENS
+from ascmm.shapes.models.server import FUSED, MOST_GRAPH_TOKENS, MOST_REQUESTS
 
 ESTIMATE, NOT_TUNED = "estimate", "not tuned"
+USUAL_TOP_K = 8  # the experts that a token goes to, where a file does not say
 
 
 class Service(NamedTuple):
@@ -38,27 +41,41 @@ class Service(NamedTuple):
         return {"served": self.served, "not_served": self.not_served}
 
 
-def service_of_layer(table: Table | None, target: Target, listing: Listing, winner: Winner | None) -> Service:
-    """`table` is the one that a server on the target's chip would load, if the file has one."""
-    problem = listing.shape.problem
-    if listing.skipped == FUSED:
-        return Service(not_served="fused")
-    if listing.skipped.startswith(QUANTISED_WITH):
-        return Service(not_served="other quantisation")
-    if table is None or not (winner or table.catalogue.tuned(problem, target)):
-        return Service()
-    if not target.simulated and target != table.target:
-        return Service(not_served="other target")
-    if not winner:  # it may borrow a config from another M. With no time of its own, it adds nothing to a gain
-        choice = None if target.simulated else _choice(table, problem)
-        service = service_of(table, choice, listing.shape) if choice else Service()
+class Deployment:
+    """The models that were listed for a target, each in a server that has loaded `table`."""
+
+    def __init__(self, table: Table | None, target: Target, listings: Iterable[Listing]) -> None:
+        self._table, self._target = table, target
+        self._hooked_layers: dict[tuple[str, ...], dict[object, Shape]] = defaultdict(dict)
+        for listing in listings:
+            if isinstance(listing.shape.problem, Problem) and not _why_never_called(listing):
+                self._hooked_layers[_hook_of(listing.shape)][listing.shape.layer] = listing.shape
+        self._keeps = cache(self._is_worth_keeping)
+
+    def service(self, listing: Listing, winner: Winner | None) -> Service:
+        table, target, shape = self._table, self._target, listing.shape
+        if reason := _why_never_called(listing):
+            return Service(not_served=reason)
+        if table is None or not (winner or table.catalogue.tuned(shape.problem, target)):
+            return Service()
+        if target.simulated:
+            return Service(not_served=why_out_of_reach(shape.problem) or ESTIMATE) if winner else Service()
+        if target != table.target:
+            return Service(not_served="other target")
+        if winner and isinstance(shape.problem, Problem) and not _is_installed(winner.config.family):
+            return Service(not_served="plugin not installed")
+        service = _service_of_winner(table, shape, winner)
+        if service.is_served and _needs_eager_hook(shape) and not self._keeps(table, _hook_of(shape)):
+            service = Service(not_served=rules.HOST_TIME)
+        if winner:
+            return service
+        # It may borrow the config of another M. With no time of its own, it adds nothing to a gain.
         return service._replace(saved_us=0) if service.is_served else Service()
-    if not target.simulated and isinstance(problem, Problem) and not _is_installed(winner.config.family):
-        return Service(not_served="plugin not installed")
-    choice = None if target.simulated else _choice(table, problem)
-    if not choice or choice.source != "exact":
-        choice = Choice(problem, target, winner.config, "exact", winner, is_stale(winner))
-    return service_of(table, choice, listing.shape)
+
+    def _is_worth_keeping(self, table: Table, hook: tuple[str, ...]) -> bool:
+        """Once the graphs are captured, the plug-in drops a hook that costs the host more than it saves in a step."""
+        layers = self._hooked_layers[hook].values()
+        return sum(shape.count * hook_gain_us(_eager_gains_us(table, shape)) for shape in layers) > 0
 
 
 def service_of(table: Table, choice: Choice, shape: Shape) -> Service:
@@ -67,13 +84,20 @@ def service_of(table: Table, choice: Choice, shape: Shape) -> Service:
     reason = why_out_of_reach(choice.problem) or rules.why_not(
         table, as_checked, replace(choice.target, backend=DEVICE), host_ops=host_ops
     )
-    if reason not in ("", rules.HOST_TIME) or (reason and not _is_in_graphs(shape)):
+    if reason and not (reason == rules.HOST_TIME and _is_in_graphs(shape)):
         return Service(not_served=reason)
     detour = detour_of(shape)
     detour_us = detour.time_us(choice.target.soc) if detour else 0
     if choice.gain_us <= detour_us:
         return Service(not_served=detour.reason if detour else "no evidence")
     return Service("in graphs" if reason else "always", reason or None, choice.gain_us - detour_us)
+
+
+def detour_of(shape: Shape) -> Detour | None:
+    problem = as_matmul(shape.problem)
+    if shape.name.endswith(("absorbed_v", "TransposeBatchMatMul")):
+        return transposition(problem.m, problem.batch * problem.m * problem.n * problem.element_bytes)
+    return BIAS_CASTS if problem.groups > 1 and problem.bias and problem.dtype == "bf16" else None
 
 
 def is_stale(winner: Winner) -> bool:
@@ -84,6 +108,24 @@ def is_stale(winner: Winner) -> bool:
 def seems_stale_here(stored: Provenance, backend: str, family: str) -> bool:
     """As far as this machine can tell: reports are also written where there is no CANN, or no plugin."""
     return seems_stale(stored, backend, fingerprint(family) if is_known(family) else stored.kernel)
+
+
+def _service_of_winner(table: Table, shape: Shape, winner: Winner | None) -> Service:
+    choice = _choice(table, shape.problem)
+    if winner and not (choice and choice.source == "exact"):  # the table passes it over, and the rules say why
+        choice = Choice(shape.problem, table.target, winner.config, "exact", winner, is_stale(winner))
+    return service_of(table, choice, shape) if choice else Service()
+
+
+def _eager_gains_us(table: Table, shape: Shape) -> list[float]:
+    """What a layer saves at each of its tuned M that is in no graph."""
+    listed, gains_us = as_matmul(shape.problem), []
+    for m, winner in table.catalogue.tuned(listed, table.target).items():
+        origin = shape.origin._replace(tokens=shape.origin.tokens * m // listed.m)
+        if not _is_in_graphs(at_m := replace(shape, problem=winner.problem, origin=origin)):
+            service = _service_of_winner(table, at_m, winner)
+            gains_us.append(service.saved_us - table.host_us if service.is_served else 0)
+    return gains_us
 
 
 def _choice(table: Table, problem: AnyProblem) -> Choice | None:
@@ -100,12 +142,29 @@ def _is_installed(family: str) -> bool:
     return is_known(family) and not any(each.name == family for path in files for each in load_plugin(path))
 
 
+def _why_never_called(listing: Listing) -> str:
+    if listing.skipped.startswith(QUANTISED_WITH):
+        return "other quantisation"
+    return "fused" if listing.skipped == FUSED else ""
+
+
 def _is_in_graphs(shape: Shape) -> bool:
-    return shape.origin.tokens <= MOST_GRAPH_TOKENS and not shape.name.endswith(("lm_head", "draft_head"))
+    """vLLM captures decode steps only, and runs the head outside them. transformers captures nothing."""
+    problem, workload = as_matmul(shape.problem), shape.origin.workload
+    tokens = shape.origin.tokens or problem.m / (USUAL_TOP_K if problem.groups > 1 else 1)
+    most_tokens = MOST_GRAPH_TOKENS if "speculative" in workload else MOST_REQUESTS
+    return tokens <= most_tokens and not shape.name.endswith(("lm_head", "draft_head")) and _is_for_vllm(shape)
 
 
-def detour_of(shape: Shape) -> Detour | None:
-    problem = as_matmul(shape.problem)
-    if shape.name.endswith(("absorbed_v", "TransposeBatchMatMul")):
-        return transposition(problem.m, problem.batch * problem.m * problem.n * problem.element_bytes)
-    return BIAS_CASTS if problem.groups > 1 and problem.bias and problem.dtype == "bf16" else None
+def _is_for_vllm(shape: Shape) -> bool:
+    return "transformers" not in shape.origin.workload
+
+
+def _needs_eager_hook(shape: Shape) -> bool:
+    """Shapes from no file make up no model, so nothing can be said of their hooks."""
+    return bool(shape.origin.source) and _is_for_vllm(shape) and not _is_in_graphs(shape)
+
+
+def _hook_of(shape: Shape) -> tuple[str, ...]:
+    """Equal for the layers of one model that share their hooks."""
+    return shape.origin.source, shape.origin.workload, kind_of(as_matmul(shape.problem))

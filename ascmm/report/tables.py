@@ -169,7 +169,7 @@ class _Grid:
 def _gains(section: Section, steps: list[Step]) -> list[str]:
     """A profile counts the calls of all its steps together, so it has one answer."""
     if forecast := section.forecasts.get(steps[0].model):
-        return words.outlook(forecast, section.target, steps[0].unread_rows)
+        return words.outlook(forecast, section.target)
     return [f"M = {step.m:,}: {_gain(step, section.target.simulated)}." for step in steps if step.m]
 
 

@@ -22,7 +22,7 @@ REASONS = {  # why a layer is not served
     "vendor wins": "the vendor's op was the fastest",
     "no evidence": "it was not measured to be faster than the vendor's op",
     "found wrong": "its config failed a later check; tune again",
-    "host time": "it saves less than a launch costs the host, so it runs only inside a captured graph",
+    "host time": "our launch or our hook costs the host more than it saves, so it can run only in a captured graph",
     "fused": "the server runs it inside an operator of its own",
     "fused with a floating-point bias": "the server's op adds a bias that would take us a second kernel",
     "fused with an fp32 bias": "it saves less than converting the bias would take",
@@ -73,26 +73,32 @@ def verdict(section: "Section") -> str:
     return line + (f", {in_graphs:,} of them only in captured graphs." if in_graphs else ".")
 
 
-def outlook(forecast: "Forecast", target: Target, unread_rows: int) -> list[str]:
+def outlook(forecast: "Forecast", target: Target) -> list[str]:
     """The answer for a profile, and then what it rests on."""
 
     def part(time_us: float) -> str:
         return percent(time_us / forecast.total_us, 1)
 
-    low, high = forecast.low_saved_us, forecast.high_saved_us
+    low, high, most = forecast.low_saved_us, forecast.high_saved_us, forecast.most_saved_us
     saving = f"{part(low)} to {part(high)} ({duration(low)} to {duration(high)})" if high else "none"
-    unread = f" That leaves out {unread_rows:,} calls that are fused or could not be read." * bool(unread_rows)
-    below = (
-        f"{forecast.below_roofline:,} of its matmuls beat the roofline and add nothing to these savings: "
-        "their experts had few rows, their weights were in L2, or the chip is another."
-    )
-    return [
+    lines = [
         f"{'Estimated' if target.simulated else 'Expected'} saving: {saving} of this profile's kernel time.",
-        f"Matmuls take {part(forecast.matmuls_us)} of its {duration(forecast.total_us)}.{unread}",
-        f"No kernel could save more than {part(forecast.most_saved_us)} ({duration(forecast.most_saved_us)}).",
-        *[below] * bool(forecast.below_roofline),
-        f"This holds only if the profile is from an {target.soc}; name its chip with --soc.",
+        f"Matmuls take {part(forecast.matmuls_us)} of its {duration(forecast.total_us)}.",
+        f"No kernel could save more than {part(most)} ({duration(most)}).",
     ]
+    if forecast.unread_us:
+        lines.append(
+            f"{part(forecast.unread_us)} of the profile is matmuls that are fused or could not be read. "
+            "They add nothing to these savings."
+        )
+    if forecast.below_roofline:
+        lines.append(
+            f"{forecast.below_roofline:,} of its matmuls beat the roofline and add nothing to these savings: "
+            "their experts had few rows, their weights were in L2, or the chip is another."
+        )
+    if target.cache != "cold":
+        lines.append("Times with a warm L2 give no estimate, since a server's weights are not in L2.")
+    return [*lines, f"This holds only if the profile is from an {target.soc}; name its chip with --soc."]
 
 
 def brief(config: Config) -> str:

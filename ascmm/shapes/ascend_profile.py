@@ -20,7 +20,7 @@ from statistics import median
 from typing import NamedTuple
 
 from ascmm.operations.reach import NOT_A_MATMUL
-from ascmm.records import AnyProblem, Origin, Problem, Shape
+from ascmm.records import SIZE_FIELDS, AnyProblem, Origin, Problem, Shape
 from ascmm.schemes import find_scheme
 from ascmm.shapes.coverage import Coverage, Portion
 from ascmm.shapes.table import Header, find_header, split_rows
@@ -57,6 +57,9 @@ _MATMUL = re.compile(
     r"(_?(common|v\d+|weight_?nz)|nd)*"
     rf"(?P<suffix>((?<=\d)_[a-z]+)?_({_DETAIL}).*)?"
 )
+# Kernels that multiply by a weight among other work, or whose type was not recorded.
+_MAY_MULTIPLY = re.compile(r"mat_?mul|gemm|^(mla_?pr|ffn$|dispatch_?(ffn|gmm)|n/a$)")
+_WITH_SWIGLU = re.compile(r"grouped_?matmul_?swiglu_?quant(_?(v\d+|weight_?nz|tensor_?list))*")
 _TRANSPOSES = re.compile(r"_(true|false)_(true|false)")
 
 
@@ -143,13 +146,17 @@ def _shapes(file: TextFile, timed_calls: Iterable[TimedCall]) -> list[Shape]:
             continue
         try:
             problem = _work_out(op, tensors)
+            if max(getattr(problem, size) for size in SIZE_FIELDS) > MAX_DIMENSION:
+                raise SkipRow(f"a size is over the limit of {MAX_DIMENSION:,}")
         except SkipRow as reason:
-            file.skip(str(reason), calls.first_line, calls.count)
+            file.skip(str(reason), calls.first_line, calls.count, calls.total_us)
             work.append(Portion(name, calls.total_us, why_not=str(reason)))
         else:
             shapes.append(Shape(problem, name, calls.count))
             work.append(Portion(name, calls.total_us, problem))
             times_us[problem] += calls.times_us
+    if work and not shapes and not file.skipped:
+        raise error_at(file.path, None, "this profile holds no matmul, so there is nothing to tune")
     if total_us := sum(each.amount for each in work):
         file.coverage.append(Coverage(str(file.path), "the kernel time", work))
     origins = {
@@ -195,6 +202,10 @@ class _Tensor(NamedTuple):
     def is_nz(self) -> bool:
         return "NZ" in self.format
 
+    def layout(self, is_transposed: bool) -> str:
+        """Of a weight, which is [K, N] unless it is transposed."""
+        return (("kn_nz", "nz") if self.is_nz else ("kn", "nk"))[is_transposed]
+
     def matrices(self) -> _Matrices:
         if self.is_nz and len(self.shape) >= 4:
             *batch, across, down, height, width = self.shape
@@ -208,13 +219,14 @@ class _Tensor(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _may_be_matmul(op: str) -> bool:
-    """Also true of custom and fused matmuls, and of a type that was not recorded."""
     op = _bare(op)
-    return bool(re.search(r"mat_?mul|gemm|^n/a$", op) or _MATMUL.fullmatch(op))
+    return bool(_MAY_MULTIPLY.search(op) or _MATMUL.fullmatch(op))
 
 
 def _work_out(op: str, cells: list[str]) -> Problem:
     """`cells` are the shapes, dtypes and formats of the inputs, and then those of the outputs."""
+    if cells and _WITH_SWIGLU.fullmatch(_bare(op)):
+        return _experts_with_swiglu(_tensors(*cells[:3]), _tensors(*cells[3:])[0])
     if not (parts := _MATMUL.fullmatch(_bare(op))):
         unknown = "a custom or fused kernel: the roles of its operands are unknown"
         raise SkipRow(NO_SHAPES if _bare(op) == "n/a" else unknown)
@@ -235,18 +247,30 @@ def _work_out(op: str, cells: list[str]) -> Problem:
         m *= x.matrices().batch
     elif batch != x.matrices().batch:
         raise SkipRow("batched, with an operand that is broadcast")
-    if max(m, n, k, copies) > MAX_DIMENSION:
-        raise SkipRow(f"a size is over the limit of {MAX_DIMENSION:,}")
 
-    layouts = ("kn_nz", "nz") if weight.is_nz else ("kn", "nk")
     bias, token_scale = _bias_and_token_scale(kind, inputs, m, n)
     return Problem(
-        *(m, n, k, dtype, out_dtype, bias, layouts[weight_transposed]),
+        *(m, n, k, dtype, out_dtype, bias, weight.layout(weight_transposed)),
         x_layout="km" if x_transposed else "mk",
         weight_dtype=weight_dtype,
         token_scale=token_scale,
         groups=groups,
         batch=batch,
+    )
+
+
+def _experts_with_swiglu(inputs: list[_Tensor], y: _Tensor) -> Problem:
+    """Its output is half as wide as its product. Versions of the operator order their inputs differently."""
+    weights = [tensor for tensor in inputs[1:] if len(tensor.shape) in (3, 5) and tensor.dtype.startswith("INT")]
+    product = y._replace(shape=(*y.shape[:-1], 2 * y.shape[-1]))
+    x, weight, _ = _operands("grouped", inputs[:1] + weights, product)
+    m, n, k, _, is_transposed = _fit(x, weight, product, likely=(False, False))
+    return Problem(
+        *(m, n, k, recorded_dtype(x.dtype), recorded_dtype(y.dtype)),
+        layout=weight.layout(is_transposed),
+        weight_dtype=recorded_dtype(weight.dtype),
+        groups=weight.matrices().batch,
+        epilogue="swiglu_quant",
     )
 
 

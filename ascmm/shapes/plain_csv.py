@@ -13,7 +13,17 @@ from ascmm.errors import InputError
 from ascmm.records import Shape
 from ascmm.shapes.table import Header, as_text, column_name, find_header, from_text, read_records
 from ascmm.shapes.text_file import YAML_LINE, SkipRow, TextFile, error_at, located
-from ascmm.shapes.values import CALL_FIELDS, FIELDS, PARSERS, SPELLINGS, TIMES, Defaults, Sweep, split_shape
+from ascmm.shapes.values import (
+    CALL_FIELDS,
+    FIELDS,
+    PARSERS,
+    SPELLINGS,
+    TIME_FIELDS,
+    TIMES,
+    Defaults,
+    Sweep,
+    split_shape,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +42,13 @@ _BARE_SHAPE = re.compile(rf'"?[-\d.]+({TIMES}[-\d.]+)+"?')
 
 def write_shapes(shapes: Iterable[Shape], stream: IO[str]) -> None:
     """Write a header and a row for each shape. `read_shapes` reads it back, also when several are joined."""
-    writer = csv.DictWriter(stream, list(FIELDS), lineterminator="\n", extrasaction="ignore")
+    shapes = list(shapes)
+    times = TIME_FIELDS if any(shape.origin.profiled_us for shape in shapes) else ()
+    writer = csv.DictWriter(stream, [*FIELDS, *times], lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
     for shape in shapes:
         row = shape.problem.to_dict() | {field: getattr(shape, field) for field in CALL_FIELDS}
+        row |= {field: (time_us := getattr(shape.origin, field)) and f"{time_us:.12g}" for field in times}
         row["name"] = as_text(shape.name)
         writer.writerow({field: str(cell).lower() if isinstance(cell, bool) else cell for field, cell in row.items()})
 
@@ -105,7 +118,7 @@ def _choose_columns(present: list[str], defaults: Defaults) -> dict[str, str]:
             raise InputError(f"the header has no column {size!r}" + "; add one, or give --m" * (size == "m"))
 
     # Other columns are welcome, but a misspelt one would silently give every row the default.
-    for field in [field for field in PARSERS if field not in (*columns, *"mnk", "name")]:
+    for field in [field for field in PARSERS if field not in (*columns, *"mnk", "name", *TIME_FIELDS)]:
         for column in present:
             if column not in COLUMNS and _is_misspelling(column, column_name(field)):
                 raise InputError(f"unknown column {column!r}; did you mean {field!r}? If not, rename it")

@@ -84,6 +84,8 @@ class Workload:
         """The list, once every file is read."""
         for key in self.defaults.unused:
             log.warning("--%s has no effect: %s", key.replace("_", "-"), why_unused(key))
+        if sum(bool(entries) for _, entries in self._files) > 1:  # a profile's times fit only its own counts
+            return [replace(shape, origin=Origin()) for shape in self._shapes.values()]
         return [replace(shape, origin=shape.origin._replace(workload="", tokens=0)) for shape in self._shapes.values()]
 
     def listings(self) -> list[Listing]:
@@ -147,14 +149,16 @@ class Workload:
                 raise
         self.coverage += file.coverage
 
-        for reason, rows in file.skipped_rows.items():
+        for reason, (line, rows, time_us) in file.skipped.items():
             which = f"{rows:,} rows (the first on" if rows > 1 else "1 row (on"
-            log.warning("%s: skipped %s line %d): %s", path, which, line := file.first_skipped_line[reason], reason)
-            unread = Shape(KernelProblem(UNREAD, {"line": line}), "", rows, here)
+            log.warning("%s: skipped %s line %d): %s", path, which, line, reason)
+            unread = Shape(
+                KernelProblem(UNREAD, {"line": line}), "", rows, here._replace(profiled_sum_us=time_us or None)
+            )
             self._unread[here.source, line] = Listing(unread, reason)
         if self._rows == rows_before:
             _refuse_if_known(file)
-            why = f"; every matmul was skipped ({'; '.join(file.skipped_rows)})" if file.skipped_rows else ""
+            why = f"; every matmul was skipped ({'; '.join(file.skipped)})" if file.skipped else ""
             raise error_at(path, None, f"the file holds no usable shape{why}")
 
 

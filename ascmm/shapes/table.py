@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ascmm.shapes.text_file import COMMENT, YAML_LINE, TextFile, error_at
 
 DELIMITERS = ",;\t| "
-_TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub)?totals?|合计|总计|小计|汇总)[:\N{FULLWIDTH COLON}]?", re.IGNORECASE)
 # The apostrophe is escaped too, so that `from_text` undoes `as_text` for every string.
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@']")
 

@@ -4,12 +4,11 @@ import io
 import json
 import math
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from ascmm.errors import InputError
 from ascmm.shapes.coverage import Coverage
@@ -23,12 +22,21 @@ SAMPLE_BYTES = 4 * 2**20  # from which the encoding is told
 ENCODINGS = ["utf_8", "gb18030", "utf_16"]  # GB18030 includes GBK
 NOT_TEXT = "the file is not text in UTF-8, GBK or UTF-16 with a BOM; save it as UTF-8 (from a spreadsheet, CSV UTF-8)"
 _FENCE = re.compile(r"^[ \t]*(```|~~~)+[ \w]*$", re.MULTILINE)  # of Markdown, pasted with the text between
+_NO_BREAK = re.compile(rb"[\s,;:|]\xa0[a-zA-Z]")  # a no-break space of Windows-1252, at the start of a word
 COMMENT = re.compile(r"#(?![,;\t]|N/A|[A-Z/0]+[!?])")  # not a column of row numbers, or a formula's #REF!
 YAML_LINE = re.compile(r"""\s*(---|%YAML|-(\s|$)|[\[{]|["']?\w+["']?\s*:)""")
 
 
 class SkipRow(Exception):
     """Why a row is left out of the list. Raise it inside `TextFile.at`."""
+
+
+class Skipped(NamedTuple):
+    """The rows of a file that were left out for one reason."""
+
+    first_line: int
+    rows: int = 0
+    time_us: float = 0  # if the file is a profile
 
 
 class TextFile:
@@ -45,22 +53,21 @@ class TextFile:
         numbered = enumerate(self.head.split("\n"), start=1)
         content = ((number, line) for number, line in numbered if line.strip() and not COMMENT.match(line.strip()))
         self.first_lines = dict(islice(content, 100))  # by number, without blank lines and comments
-        self.skipped_rows: Counter[str] = Counter()  # by reason
-        self.first_skipped_line: dict[str, int] = {}
+        self.skipped: dict[str, Skipped] = {}  # by reason
         self.coverage: list[Coverage] = []
 
-    def skip(self, reason: str, line: int, rows: int = 1) -> None:
-        self.skipped_rows[reason] += rows
-        self.first_skipped_line.setdefault(reason, line)
+    def skip(self, reason: str, line: int, rows: int = 1, time_us: float = 0) -> None:
+        before = self.skipped.get(reason, Skipped(line))
+        self.skipped[reason] = Skipped(before.first_line, before.rows + rows, before.time_us + time_us)
 
     @contextmanager
-    def at(self, line: int, rows: int = 1) -> Iterator[None]:
+    def at(self, line: int) -> Iterator[None]:
         """Read one row in this block: an InputError gets its place, and a SkipRow is counted."""
         try:
             with located(self.path, line):
                 yield
         except SkipRow as reason:
-            self.skip(str(reason), line, rows)
+            self.skip(str(reason), line)
 
     def text(self, limit_characters: int = MAX_DOCUMENT_CHARACTERS) -> str:
         text = self.head + self._stream.read(limit_characters)
@@ -121,7 +128,11 @@ def _encoding(path: Path, sample: bytes) -> str:
     matches = from_bytes(sample, cp_isolation=ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
     if not matches:
         raise error_at(path, None, NOT_TEXT)
-    return min((match.encoding for match in matches), key=ENCODINGS.index)
+    encoding = min((match.encoding for match in matches), key=ENCODINGS.index)
+    # GBK pairs a Western accent or no-break space with the next byte, which would join two cells or spoil a word.
+    if encoding == "gb18030" and (sample.count(b"|") != sample.decode(encoding).count("|") or _NO_BREAK.search(sample)):
+        raise error_at(path, None, NOT_TEXT)
+    return encoding
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 
 from ascmm.dtypes import QUOTES, parse_dtype
 from ascmm.errors import InputError
-from ascmm.records import DTYPE_FIELDS, OPTION_FIELDS, X_LAYOUTS, Problem, Shape
+from ascmm.records import DTYPE_FIELDS, OPTION_FIELDS, X_LAYOUTS, Origin, Problem, Shape
 from ascmm.shapes.text_file import SkipRow
 
 MAX_DIMENSION = 2**24
@@ -29,8 +29,8 @@ _DECIMAL = re.compile(r"\+?\d+(\.\d*)?([eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([\s,_']\d{3})+")
 _UNITS_OR_THOUSANDS = re.compile(r"\d{1,3}[.,]000")
 _TAIL_OF_A_NUMBER = re.compile(r"0\d\d")  # 4,096 must not become 4 and 96
-_FLAGS = dict.fromkeys(["true", "t", "yes", "y", "on", "1", "1.0"], True)  # BLAS writes transposes as T and N
-_FLAGS |= dict.fromkeys(["false", "no", "n", "off", "0", "0.0", "none"], False)
+_FLAGS = dict.fromkeys(["true", "t", "yes", "y", "on", "1", "1.0", "是"], True)  # BLAS writes transposes as T and N
+_FLAGS |= dict.fromkeys(["false", "no", "n", "off", "0", "0.0", "none", "否"], False)
 
 
 def parse_size(text: str, what: str, limit: int = MAX_DIMENSION) -> int:
@@ -138,15 +138,19 @@ CALL_FIELDS |= {"live_share": partial(_parse_amount, what="live_share", limit=1)
 FIELDS |= CALL_FIELDS | {"name": parse_name}
 # The layouts may also be given as the transposes of a row-major op(A) @ op(B), where A is x and B is the weight.
 TRANSPOSES = {key: partial(parse_flag, what=key) for key in ("trans_a", "trans_b")}
+# A list that was made of a profile keeps its times. They count only together.
+TIME_FIELDS = ("profiled_us", "profiled_sum_us", "profile_total_us")
 PARSERS: dict[str, Callable[[str], Any]] = FIELDS | TRANSPOSES
+PARSERS |= {key: partial(_parse_amount, what=key, limit=1e18) for key in TIME_FIELDS}
 
 # Other names of keys and columns, in lower case with no separators. Of two for one field, the earlier counts.
 SPELLINGS = {
-    "dtype": "qdtypea indtype inputdtype xdtype adtype datatype precision",
-    "out_dtype": "outputdtype cdtype",
-    "bias": "hasbias",
-    "layout": "weightlayout wlayout",
-    "count": "calls",
+    "dtype": "qdtypea indtype inputdtype xdtype adtype datatype precision 数据类型 输入类型 精度",
+    "out_dtype": "outputdtype cdtype 输出类型",
+    "bias": "hasbias 偏置",
+    "layout": "weightlayout wlayout 布局",
+    "count": "calls 次数 调用次数",
+    "name": "名称 层名",
     "x_layout": "inputlayout",
     "weight_dtype": "wdtype bdtype qdtypew",
     "token_scale": "pertokenscale pertoken",
@@ -241,6 +245,8 @@ class Defaults:
                 fields[field] = _transposed_layout(key, layouts[fields.pop(key)], fields.get(field))
         fields |= {key: self[key] for key in FIELD_DEFAULTS if key not in fields}
         call = {key: fields.pop(key) for key in (*CALL_FIELDS, "name") if key in fields}
+        times = {key: fields.pop(key) for key in TIME_FIELDS if key in fields}
+        call["origin"] = Origin(**times) if len(times) == len(TIME_FIELDS) else Origin()
         return Sweep(sizes, lambda m: Shape(Problem(m, **fields), **call))
 
 

@@ -116,6 +116,8 @@ def _check_limits(path: Path, text: str) -> None:
 
 
 def _advise(key: str, keys: Collection[str]) -> str:
+    if "\N{FULLWIDTH COLON}" in key or "\N{FULLWIDTH COMMA}" in key:
+        return "type colons and commas in their narrow, English form"
     if ":" in key:
         return "put a space after the colon"
     close = difflib.get_close_matches(key, keys, n=1)

@@ -113,10 +113,21 @@ def test_only_the_target_that_a_server_loads_is_served(tmp_path):
     assert reasons == {(each.backend, each.cores, each.cache): why for each, why in zip(targets, expected, strict=True)}
 
 
-def test_a_prefill_is_in_no_graph(tmp_path):
-    slight = current(Problem(2048, 64, 64), 45.0, 50.0)
-    db = run(tmp_path / "tuned.db", Shape(slight.problem, "up", 1, STEP._replace(tokens=2048)), slight, target=NPU)
-    assert document(db)["steps"][0]["saved_us"] == 0
+@pytest.mark.parametrize(
+    ("problem", "origin", "served"),
+    [
+        (Problem(256, 64, 64), STEP._replace(tokens=256), "in graphs"),
+        (Problem(512, 64, 64), STEP._replace(tokens=512), "no"),
+        (Problem(498, 64, 64), Origin(STEP.source, "tp 1, speculative 2#a", 498), "in graphs"),
+        (Problem(16, 64, 64), Origin(STEP.source, "tp 1, transformers#a", 16), "no"),
+        (Problem(2048, 64, 64), Origin("/shapes.csv", "#a"), "no"),
+        (Problem(2048, 64, 64, groups=4, layout="kn"), Origin("/shapes.csv", "#a"), "in graphs"),
+    ],
+)
+def test_a_slight_gain_counts_only_in_a_step_that_is_captured(tmp_path, problem, origin, served):
+    db = run(tmp_path / "tuned.db", Shape(problem, "up", 1, origin), current(problem, 45.0, 50.0), target=NPU)
+    (step,) = document(db)["steps"]
+    assert (step["shapes"][0]["served"], step["saved_us"]) == (served, 0 if served == "no" else 5)
 
 
 def test_a_layer_that_borrows_a_config_is_served_and_a_report_vouches_for_no_check(tmp_path):
@@ -153,13 +164,14 @@ def test_a_users_kernel_shows_what_its_check_left_out(tmp_path):
 PROFILE = """\
 Type,Duration(us),Input Shapes,Input Data Types,Input Formats,Output Shapes,Output Data Types,Output Formats
 Add,{rest},"8","FLOAT16","ND","8","FLOAT16","ND"
+MlaProlog,100,"8","FLOAT16","ND","8","FLOAT16","ND"
 """
 CALL = 'MatMulV2,{us},"16,256;{n},256",FLOAT16;FLOAT16,ND;ND,"16,{n}",FLOAT16,ND\n'
 
 
 def test_a_profile_gives_an_answer_with_no_npu_and_the_tuner_agrees_with_the_report(tmp_path, cli, browser):
     calls = [(512, 100), (512, 110), (512, 150), (64, 0.5)]
-    text = PROFILE.format(rest=639.5) + "".join(CALL.format(n=n, us=us) for n, us in calls)
+    text = PROFILE.format(rest=539.5) + "".join(CALL.format(n=n, us=us) for n, us in calls)
     (tmp_path / "kernel_details.csv").write_text(text)
     tune = "tune", "--shapes", "kernel_details.csv", "--backend", "sim", "--trials", 1, "--jobs", 1
     tuners, summary = json.loads(cli(*tune, "--json").stdout), cli(*tune).stdout
@@ -168,12 +180,15 @@ def test_a_profile_gives_an_answer_with_no_npu_and_the_tuner_agrees_with_the_rep
     for results in tuners["results"], found["results"]:
         facts = {each["n"]: (each["profiled_us"], each["served"], each["not_served"]) for each in results}
         assert facts == {512: (110, "no", "estimate"), 64: (0.5, "no", "estimate")}
-    assert summary.startswith(printed(db)) and lines(summary)[1].startswith("A server would use none of these winners")
-    assert "the speed of" not in summary and "Matmuls take 36.0% of its 1.00 ms." in summary
+    assert summary.startswith(printed(db).partition("Not read")[0]) and lines(summary)[1].startswith(
+        "A server would use none of these winners"
+    )
+    assert "the speed of" not in summary and "Matmuls take 46.1% of its 1.00 ms." in summary
+    assert "10.0% of the profile is matmuls that are fused" in summary
 
     (profile,), ours_us = found["profiles"], next(each["latency_us"] for each in found["results"] if each["n"] == 512)
     floors_us = 3 * roofline_us(Problem(16, 512, 256), SIM) + roofline_us(Problem(16, 64, 256), SIM)
-    assert (profile["total_us"], profile["matmuls_us"]) == (1000, 360.5)
+    assert (profile["total_us"], profile["matmuls_us"], profile["unread_us"]) == (1000, 460.5, 100)
     assert profile["most_saved_us"] == pytest.approx(360.5 - floors_us)
     assert profile["high_saved_us"] == pytest.approx(3 * (110 - ours_us))
     assert 0 < profile["low_saved_us"] < 3 * (110 - 1.3 * ours_us - 8)
@@ -190,6 +205,7 @@ def test_a_profile_gives_an_answer_with_no_npu_and_the_tuner_agrees_with_the_rep
     "problem, ours, saved",
     [
         (layer(64), {"latency_us": 80.0, "target": SIM}, (0, 20)),  # within the simulator's error
+        (layer(64), {"latency_us": 10.0, "target": replace(SIM, cache="warm")}, (0, 0)),
         (layer(64), {"latency_us": 120.0, "target": SIM}, (0, 0)),
         (layer(64, groups=4, layout="kn"), {"latency_us": 10.0, "target": SIM}, (0, 90)),
         (layer(64, weight_dtype="int4", **W8A8), {"latency_us": 10.0, "target": SIM}, (0, 0)),
@@ -212,7 +228,7 @@ def test_a_roofline_that_the_profile_beat_is_named_and_promises_nothing(tmp_path
 
 def tune_model(folder, config, times, **options):
     """`times` gives a shape's own time and the vendor's. Returns each layer's record, by name and step."""
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 80}))
     (workload := Workload(**options)).read(folder)
     with Store(db := folder / "tuned.db") as store:
         for shape, skipped, _ in workload.listings():
@@ -225,3 +241,18 @@ def test_a_stand_in_for_a_layer_of_another_quantisation_is_not_served(tmp_path):
     layers = tune_model(tmp_path, LLAMA | {"quantization_config": {"quant_method": "awq"}}, lambda _: (10, 500), m=16)
     reasons = {name: each["not_served"] for (name, _), each in layers.items()}
     assert reasons == dict.fromkeys(["qkv", "o", "gate_up", "down"], "other quantisation") | {"lm_head": None}
+
+
+@pytest.mark.parametrize(("gain_us", "served"), [(100, "no"), (200, "always")])
+def test_an_eager_gain_has_to_pay_for_the_hook_on_every_layer(tmp_path, gain_us, served):
+    def times(shape):
+        return 10, 10 + gain_us * shape.name.endswith("lm_head")
+
+    assert tune_model(tmp_path, LLAMA, times, m=16)["lm_head", 16]["served"] == served  # of 9 layers, at 15 us each
+
+
+def test_an_estimate_pays_for_a_transposition(tmp_path):
+    best = current(layer(64, batch=2, layout="kn"), 10.0, target=SIM)
+    shape = Shape(best.problem, "TransposeBatchMatMul", 1, Origin("/kernel_details.csv", "#a", 0, 20.0, 20.0, 40.0))
+    (profile,) = document(run(tmp_path / "tuned.db", shape, best))["profiles"]
+    assert profile["high_saved_us"] == pytest.approx(10 - SHIPPED_PROFILE.launch_us, abs=0.01)

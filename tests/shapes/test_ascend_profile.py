@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 
 from ascmm import InputError, read_shapes
+from ascmm.shapes import write_shapes
 from ascmm.shapes.reading import Workload
 
 TENSORS = "Input Shapes,Input Data Types,Input Formats,Output Shapes,Output Data Types,Output Formats"
@@ -61,6 +62,16 @@ PLAIN = row("MatMulV2", "8,64;96,64", "8,96")
             row("GroupedMatmul", "8,64;4,3,4,16,32;;4,96;4;8", "8,96", "INT8;INT8;INT32;FLOAT;INT64;FLOAT", NZ + ";ND"),
             "8x96x64 int8>fp16 kn_nz token_scale groups=4",
         ),
+        *(
+            (
+                row(f"GroupedMatmulSwigluQuant{version}", inputs, "8,48;8", dtypes, formats, "INT8"),
+                "8x96x64 int8 kn_nz token_scale groups=4 epilogue=swiglu_quant",
+            )
+            for version, inputs, dtypes, formats in [
+                ("", "8,64;4,3,4,16,32;4,96;8;4", "INT8;INT8;FLOAT;FLOAT;INT64", NZ),
+                ("V2", "8,64;8;4;4,3,4,16,32;4,96", "INT8;FLOAT;INT64;INT8;FLOAT", "ND;ND;ND;FRACTAL_NZ;ND"),
+            ]
+        ),
     ],
 )
 def test_each_call_is_worked_out_from_its_tensors_and_counted(listed, text, problem):
@@ -93,6 +104,7 @@ def test_op_summary_spells_its_header_differently(listed):
         (row("BatchMatMulV2", "8,64;2,64,96", "2,8,96"), "batched, with an operand that is broadcast"),
         (row("GroupedMatmul", "64,8;8,96", "4,64,96"), "grouped, but not"),
         (row("MatmulAllReduce", "8,64;64,96", "8,96"), "a custom or fused kernel"),
+        (row("DispatchFFNCombine", "8,64;64,96", "8,96"), "a custom or fused kernel"),
         (row("my_matmul_kernel", "8,64;64,96", "8,96"), "a custom or fused kernel"),
         (row("MatMulV2", "8,640;96,64", "8,96"), "inconsistent"),
         (row("MatMulV2", "-1,64;96,64", "-1,96"), "a size is zero, or was not recorded"),
@@ -161,6 +173,20 @@ def test_a_profile_keeps_each_matmuls_median_and_its_total(tmp_path, name, write
     origins = {shape.origin, *(each.shape.origin for each in workload.listings())}
     assert {(each.profiled_us, each.profiled_sum_us, each.profile_total_us) for each in origins} == {(4, 97, 120)}
     assert [path.name for path in folder.iterdir()] == [name]
+
+
+def test_the_list_of_one_profile_keeps_its_times(tmp_path):
+    write_table(profile := tmp_path / "kernel_details.csv", [("MatMulV2", 9), ("MatMulV2", 4), ("Add", 23)])
+    for files, times_us in ([profile], (6.5, 13, 36)), ([profile, profile], (None, None, None)):
+        with (tmp_path / "list.csv").open("w") as stream:
+            write_shapes(read_shapes(files), stream)
+        [origin] = [shape.origin for shape in read_shapes(tmp_path / "list.csv")]
+        assert (origin.profiled_us, origin.profiled_sum_us, origin.profile_total_us) == times_us
+
+
+def test_a_profile_with_no_matmul_says_so(read):
+    with pytest.raises(InputError, match="this profile holds no matmul"):
+        read(HEADER + row("Add", "8;8", "8"))
 
 
 def test_a_folder_with_both_forms_counts_each_call_once(tmp_path):

@@ -75,6 +75,8 @@ def test_every_way_of_saving_gives_the_same_list(listed, text):
         ("", "no usable shape"),
         (CLEAN.encode("utf-16-le"), "not text in UTF-8"),
         (CLEAN.encode() + b"# caf\xe9\n", "not text in UTF-8"),
+        ("name|m|n|k|count\ncafé|16|512|256|2\n".encode("cp1252"), "not text in UTF-8"),
+        ("m,n,k,\xa0bias\n16,512,256,true\n".encode("cp1252"), "not text in UTF-8"),
     ],
 )
 def test_bad_input_names_file_line_and_cause(read, text, message):
@@ -95,6 +97,11 @@ def test_the_encoding_is_told_from_the_start_of_a_long_file(read, monkeypatch, e
     monkeypatch.setattr("ascmm.shapes.text_file.SAMPLE_BYTES", sample_bytes)
     text = "m,n,k,name\n" + "1,2,3,注意力输出投影\n" * 20
     assert read(text.encode(encoding)) == [Shape(Problem(1, 2, 3), "注意力输出投影", 20)]
+
+
+def test_a_table_may_be_headed_and_totalled_in_chinese(read):
+    text = "名称|M|N|K|数据类型|偏置|调用次数\n门|1|2|3|bf16|是|4\n合计|1|2|3|||4\n"
+    assert read(text.encode("gbk")) == [Shape(Problem(1, 2, 3, "bf16", bias=True), "门", 4)]
 
 
 def test_a_bare_list_of_shapes_needs_no_header(listed):
