@@ -1,5 +1,7 @@
 """CANN's library as `asc` calls it: whole-array calls, the TPipe, and the Matmul API from vector cores."""
 
+import re
+
 import asc
 import numpy as np
 import pytest
@@ -36,6 +38,14 @@ def test_what_the_manual_forbids_does_not_pass():
         after(lambda *_: asc.compare(in_ub(asc.uint8), *[in_ub(asc.float32, X)] * 2, asc.CMPMODE.GT, count=72))
     with fault("quant takes a multiple of 32 bytes, not 40"):
         after(lambda *_: asc.adv.quant(in_ub(asc.int8), in_ub(asc.half, X), 2.0, 1.0, 20))
+
+
+def test_a_struct_with_more_fields_than_are_known_is_no_fault():
+    def body(*_):
+        asc.brcb(in_ub(asc.float32), in_ub(asc.float32, X), 1, asc.BrcbRepeatParams(1, 8))
+
+    with pytest.raises(Unsupported, match="brcb"):
+        after(body, edit=lambda ir: re.sub(r"(brcb_repeat_params\()(%\w+)", r"\1\2, \2", ir))
 
 
 def test_quant_scales_shifts_rounds_to_even_and_saturates():

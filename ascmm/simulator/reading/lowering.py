@@ -116,9 +116,10 @@ class Lowering:
 
     def issue(self, op: IrOp, kind: type[Instruction], arguments: Arguments) -> None:
         tensors, fields, fixed, scalars = arguments
-        if not all(isinstance(value, str) for value in (*fields, *scalars)):
+        missing = len(kind.__match_args__) - len(Instruction.__match_args__) - len(fixed) - len(fields)
+        if missing < 0 or not all(isinstance(value, str) for value in (*fields, *scalars)):
             raise op.unsupported()
-        if len(fixed) + len(fields) != len(kind.__match_args__) - len(Instruction.__match_args__):
+        if missing:
             raise Fault(op.location, f"{kind.__name__} lacks parameters; PyAsc drops all if one is left out")
         places, fields = tuple(tensor.place for tensor in tensors), list(map(self.whole, fields))
         make: Callable[..., Instruction] = partial(kind, op.location, places, *fixed)
