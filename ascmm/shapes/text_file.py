@@ -22,7 +22,6 @@ SAMPLE_BYTES = 4 * 2**20  # from which the encoding is told
 ENCODINGS = ["utf_8", "gb18030", "utf_16"]  # GB18030 includes GBK
 NOT_TEXT = "the file is not text in UTF-8, GBK or UTF-16 with a BOM; save it as UTF-8 (from a spreadsheet, CSV UTF-8)"
 _FENCE = re.compile(r"^[ \t]*(```|~~~)+[ \w]*$", re.MULTILINE)  # of Markdown, pasted with the text between
-_NO_BREAK = re.compile(rb"[\s,;:|]\xa0[a-zA-Z]")  # a no-break space of Windows-1252, at the start of a word
 COMMENT = re.compile(r"#(?![,;\t]|N/A|[A-Z/0]+[!?])")  # not a column of row numbers, or a formula's #REF!
 YAML_LINE = re.compile(r"""\s*(---|%YAML|-(\s|$)|[\[{]|["']?\w+["']?\s*:)""")
 
@@ -129,10 +128,15 @@ def _encoding(path: Path, sample: bytes) -> str:
     if not matches:
         raise error_at(path, None, NOT_TEXT)
     encoding = min((match.encoding for match in matches), key=ENCODINGS.index)
-    # GBK pairs a Western accent or no-break space with the next byte, which would join two cells or spoil a word.
-    if encoding == "gb18030" and (sample.count(b"|") != sample.decode(encoding).count("|") or _NO_BREAK.search(sample)):
+    if encoding == "gb18030" and _may_join_cells(sample):
         raise error_at(path, None, NOT_TEXT)
     return encoding
+
+
+def _may_join_cells(sample: bytes) -> bool:
+    """Windows-1252 often passes for GBK, which pairs an accent or a no-break space with the letter or bar after it."""
+    has_lost_bars = 0 < sample.decode("gb18030").count("|") < sample.count(b"|")
+    return has_lost_bars or bool(re.search(rb"[\s,;:|]\xa0[a-zA-Z]", sample))
 
 
 @contextmanager

@@ -85,7 +85,7 @@ def test_bad_input_names_file_line_and_cause(read, text, message):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "gbk", "utf-16"])
-@pytest.mark.parametrize("name", ["注意力输出投影", "门", "×"])
+@pytest.mark.parametrize("name", ["注意力输出投影", "门", "×", "東"])
 def test_a_name_reads_the_same_in_each_encoding(read, encoding, name):
     text = f"name\tm\tn\tk\r\n{name}\t1\t2\t3\r\n"
     assert read(text.encode(encoding)) == [Shape(Problem(1, 2, 3), name)]
