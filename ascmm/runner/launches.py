@@ -77,7 +77,7 @@ class Launches:
         try:
             activity = Activity.of(call, Trace(call), warm=target.cache == "warm", operand_bytes={})
             timing = Timing(activity, profile_for(target.soc, SHIPPED_PROFILE))
-        except (Fault, Unsupported) as error:  # a timing sees no value that the kernel writes, so it may go astray
+        except (Fault, Unsupported) as error:  # a timing computes no values, and the kernel's loops may need them
             return f"not timed: {': '.join(error.args)}"
         if self._trace_folder:
             path = self._trace_folder / f"{self.outcomes.total() + 1:04}-{launch.kernel.__name__}.json"

@@ -62,7 +62,7 @@ def _install_torch_npu(current_soc: Callable[[], str]) -> None:
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # a real torch_npu would look for its driver
     import torch
 
-    npu_device = torch.device("cpu")  # told from the host by its identity alone
+    npu_device = torch.device("cpu")  # equal to the host's device, so compare it with `is`
     on_npu = WeakSet[Any]()  # the storages that were asked for there
 
     def is_npu(value: Any) -> bool:

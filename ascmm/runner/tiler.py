@@ -56,7 +56,7 @@ class Tiler:
         return self._set(_single=[single_m_in, single_n_in, single_k_in])
 
     def set_fix_split(self, base_m_in: int = -1, base_n_in: int = -1, base_k_in: int = -1) -> int:
-        """CANN ignores the depth too."""
+        """It ignores `base_k_in`, as CANN does."""
         if any(edge > 0 and edge % FRACTAL_ROWS for edge in (base_m_in, base_n_in)):
             return -1
         return self._set(_fixed=[base_m_in, base_n_in, -1])
@@ -108,7 +108,7 @@ class Tiler:
         return 0
 
     def _base_block(self, m: int, n: int) -> list[int]:
-        """An open edge divides its side if it can, as many kernels have no code for a ragged block."""
+        """An edge that is not fixed divides its side if it can, as many kernels have no code for a ragged block."""
         edges = []
         for size, single, fixed, other in zip((m, n), self._single, self._fixed, self._fixed[1::-1], strict=False):
             size = round_up(single if single > 0 else size, FRACTAL_ROWS)
@@ -123,7 +123,7 @@ class Tiler:
 
 
 def _share(size: int, edge: int, parts: int) -> int:
-    """Of a side that is cut into at most so many parts, in whole base blocks."""
+    """The length of one part, if a side is cut into at most so many parts of whole base blocks."""
     return min(size, round_up(ceil_div(size, parts), edge))
 
 

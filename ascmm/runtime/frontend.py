@@ -1,7 +1,6 @@
 """PyAsc's compiler front end, run without CANN. Every private call that this needs is here."""
 
 import ast
-import copyreg
 import inspect
 import os
 import sys
@@ -26,7 +25,7 @@ from asc.language.core.utils import global_builder
 from asc.lib.runtime import state
 from asc.runtime import config
 from asc.runtime.compiler import CompileOptions
-from asc.runtime.jit import CodegenOptions, JITFunction, MockTensor
+from asc.runtime.jit import CodegenOptions, MockTensor
 
 from ascmm.dtypes import DTYPES
 from ascmm.errors import BackendError
@@ -85,23 +84,6 @@ def variables(*values: Any) -> tuple[Any, ...]:
     In PyAsc `a = 0` makes a constant, and `a = b` a second name for `b`. A loop that assigns to either is miscompiled.
     """
     return tuple(asc.number(value, asc.int32) + 0 for value in values)
-
-
-def _reduce(kernel: Any) -> tuple[Any, ...]:
-    """A jit function holds all globals of its script. A pickle for a worker takes only those that its code names."""
-    kernel.fn.__annotations__ = inspect.get_annotations(kernel.fn, eval_str=True)
-    state = vars(kernel) | {"__globals__": None, "kernel_cache": {}, "used_global_vals": {}, "context": None}
-    return object.__new__, (type(kernel),), state, None, None, _restore
-
-
-def _restore(kernel: Any, state: dict[str, Any]) -> None:
-    vars(kernel).update(state, __globals__=state["fn"].__globals__)
-
-
-def make_picklable() -> None:
-    """The tile API has its own class of jit function, which exists only once a script has imported that API."""
-    for kind in (JITFunction, *JITFunction.__subclasses__()):
-        copyreg.pickle(kind, _reduce)
 
 
 @dataclass(frozen=True)

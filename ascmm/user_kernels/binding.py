@@ -11,7 +11,7 @@ from ascmm.errors import InputError
 from ascmm.user_kernels.call import NUMBER_TYPES, KernelCall
 from ascmm.user_kernels.definition import Definition
 
-CONFIGS_ASKED = 256  # for which `derive` is asked what it gives
+CONFIGS_ASKED = 256  # `derive` is called for so many, to find which arguments it gives
 ASKED_FIRST = ("reference", "legal", "derive")  # so what they name must come from the caller
 
 
@@ -28,13 +28,17 @@ def bind(
 
 
 def signature_without_derived(definition: Definition, args: tuple, kwargs: dict[str, Any]) -> inspect.Signature:
-    """Only calling `derive` shows what it gives. So try each set of parameters that this call may have left out."""
+    """The parameters that callers pass: the kernel's, less those that `derive` gives.
+
+    Only calling `derive` shows which those are, and that needs the arguments by name. So this guesses which parameters
+    the call has left out, and takes the first guess that `derive` confirms.
+    """
     parameters = definition.signature.parameters
     named = {*kwargs, *definition.key, *definition.outputs, *chain(*map(definition.names, ASKED_FIRST))}
     unnamed = [
         name for name, each in reversed([*parameters.items()]) if name not in named or each.default is not each.empty
     ]
-    errors: list[InputError] = []  # the first is of a set that the arguments fit, if there is one
+    errors: list[InputError] = []  # errors from a guess that the arguments fit go first, as they say more
 
     def without(names: Collection[str]) -> inspect.Signature:
         return inspect.Signature([each for name, each in parameters.items() if name not in names])

@@ -53,7 +53,7 @@ class KernelCall:
         described = {name: outline(value) for name, value in self.values.items()}
         self.form = repr((self.pointers, self.layouts, described | dict.fromkeys(floats)))
         self.problem = self._problem()
-        # For arguments that need another winner than those with which their key was tuned.
+        # If the winner for the key is wrong for these arguments, they get a winner of their own, under this problem.
         self.own_problem = replace(self.problem, dtypes=[*self.problem.dtypes, ("(arguments)", digest(self.form))])
 
     def is_legal(self, knobs: Knobs) -> bool:

@@ -64,7 +64,6 @@ def family_of(call: KernelCall, soc: str | None = None) -> Family:
     space, configs = call.definition.space, list(filter(call.is_legal, call.definition.configs()))
     if not configs:
         raise call.no_legal_config()
-    frontend.make_picklable()
     operation = CallOperation(call, configs[0], soc)
     operation.reference(call.problem, configs[0])  # so that a mistake in the reference is named at once
     launches = {tuple(knobs.values()): call.launch(knobs) for knobs in configs}
@@ -129,7 +128,7 @@ class CallOperation(Operation):
             _move_largest_to_the_ends(first)
 
     def tensors(self, problem: Any) -> Sequence[TensorSpec]:
-        """Any input may steer the kernel, so each is an `index`, which is there when the kernel is timed."""
+        """A loop may depend on any input. So each has the role `index`, whose values a timing gets to see."""
         written = {self._pointers[name].operand for name in self._definition.outputs}
         roles: dict[str, Any] = {name: "output" if name in written else "index" for name in self.regions}
         return [TensorSpec(name, region.shape, "int8", roles[name]) for name, region in self.regions.items()]

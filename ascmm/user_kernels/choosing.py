@@ -71,7 +71,7 @@ def _candidates(call: KernelCall, table: Table | None) -> Iterator[Choice]:
     target = table.target if table else make_target(soc=host_chip.soc() or DEFAULT_SOC)
     winners = [each for each in table.winners if each.config.family == definition.family] if table else []
     failures, passes = (table.catalogue.failures, table.catalogue.passes) if table else ([], [])
-    # Where another problem has no winner at all, its arguments were the likely fault, and not the configs.
+    # Ignore the failures of other problems for which nothing passed: their arguments were probably wrong.
     judged = own | {winner.problem for winner in winners}
     failures = [each for each in failures if each.provenance.kernel == definition.revision and each.problem in judged]
     if call.npu is not None and (soc := chip(active.local_soc(call.npu) or DEFAULT_SOC).soc) != target.soc:

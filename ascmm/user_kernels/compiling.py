@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# By number: a kernel, the kind of each argument, the names of the last ones, and those that an op cannot take.
+# An op takes only tensors and numbers, so it gets an index into this list. Each entry has a kernel, the kind of each
+# argument, the keywords, and the constant arguments.
 _calls: list[tuple[Any, Sequence[str], Sequence[str], Sequence[Any]]] = []
 
 

@@ -80,7 +80,7 @@ class Tunable:
         self.kernel, self.definition = definition.kernel, definition
         self._signature = None if definition.derive else definition.signature  # the first call shows what is derived
         self._names = tuple(definition.signature.parameters)
-        # A reference computes with these, and a check fails a kernel that changes them.
+        # The kernel cannot write these: its check would fail.
         self._only_read = [name for name in definition.names("reference") if name not in definition.outputs]
         self._last_db: Path | None = None
         self._prepared: dict[Hashable, tuple[Choice, Run]] = {}
@@ -125,11 +125,11 @@ class Tunable:
             self.launch(args, kwargs)
 
     def launch(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        """A call that no compiler looks into."""
+        """The call itself, which `torch.compile` does not trace."""
         arguments, options = self._bind(args, kwargs, {"table"})
         table = self._table(options.get("table"))
         arrays = {}
-        outlines: list[tuple] = []  # with the overlaps, all on which a launch can depend
+        outlines: list[tuple] = []  # a launch depends only on these and on the overlaps
         for name, value in arguments.items():
             if type(value) is int or not is_array(value):
                 outlines.append((type(value), value if type(value) is int else outline(value)))
@@ -174,7 +174,7 @@ class Tunable:
         return active.find(self._last_db if table is None else table, fallback="the first legal config")
 
 
-_tuning = threading.Lock()  # the family that stands for a call is known to the whole process
+_tuning = threading.Lock()  # a call is registered as a family, and the registry is shared by all threads
 
 
 def _tune(call: KernelCall, options: dict[str, Any]) -> Winner:
@@ -196,11 +196,11 @@ def _tune(call: KernelCall, options: dict[str, Any]) -> Winner:
         npu = None if winner.target.simulated else call.npu
         try:
             reason = compare(call, winner.config, winner.target, npu)
-        except Unsupported:  # only the tuner's device can judge it, and has done so if it has seen these arguments
+        except Unsupported:  # only a device can check it; the tuner has, if it ran trials on these arguments
             if outcome.new_trials or problem == call.own_problem:
                 return winner
             continue
-        # Calls need not check it again.
+        # Record the verdict, so that the first call need not check it again.
         ask_rules(call, None, Choice(problem, winner.target, winner.config, "exact"), npu, lambda found=reason: found)
         if not reason:
             return winner

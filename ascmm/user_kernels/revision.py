@@ -23,7 +23,7 @@ from ascmm.user_kernels.memory import as_numpy, is_array
 LIBRARIES = sys.stdlib_module_names | {"asc", "ascmm", "ml_dtypes", "numpy", "scipy", "torch", "torch_npu"}
 # Where a jit function, a decorator, a method or a property keeps its code.
 WRAPPED = ("fn", "default_options", "__wrapped__", "__func__", "__self__", "func", "fget", "pyfunc")
-OWN_DUNDERS = ("__call__", "__getattr__", "__getitem__", "__init__", "__post_init__")  # Python adds others by version
+OWN_DUNDERS = ("__call__", "__getattr__", "__getitem__", "__init__", "__post_init__")  # the rest vary with Python
 
 
 def revision(*roots: Any) -> str:

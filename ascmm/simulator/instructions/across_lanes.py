@@ -42,11 +42,6 @@ class Brcb(Instruction):
     dst_blk_stride: int = within(1, UINT16)
     dst_rep_stride: int = within(0, UINT16)
 
-    @classmethod
-    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
-        target, source, repeats, strides = operands
-        return Arguments([target, source], [repeats, *strides])
-
     def check(self, kind: CoreKind) -> None:
         require_dtype(self, kind, self.places, MOVABLE)
 
@@ -116,7 +111,7 @@ class MaskedCopy(Elementwise):
     @classmethod
     def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
         target, source, *walk, sets_mask = operands
-        form = "mask" if len(walk) == 3 else "bits"  # the ends of its two names are the other way round
+        form = "mask" if len(walk) == 3 else "bits"  # its l0 and l1 are swapped, so the name cannot tell
         return Arguments([target, source], lane_fields(form, walk), ["copy", form]) if sets_mask == "1" else None
 
     def check(self, kind: CoreKind) -> None:
@@ -135,10 +130,6 @@ class Transpose(Instruction):
 
     ir_names = ("ascendc.transpose",)
     routes: ClassVar = {("UB", "UB")}
-
-    @classmethod
-    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
-        return Arguments(operands)
 
     def check(self, kind: CoreKind) -> None:
         require_dtype(self, kind, self.places, ("fp16", "int16", "uint16"))
@@ -163,7 +154,7 @@ def _require_apart(by: Instruction, address: int, walk: Walk, source_blocks: np.
         raise Fault(by.location, f"overlap: {by.title} writes over its source")
 
 
-# Each with what stands in for a lane that takes no part.
+# Each fold, and the value that a lane outside the mask counts as.
 FOLDS: dict[str, tuple[np.ufunc, float]] = {
     "sum": (np.add, 0),
     "max": (np.maximum, -np.inf),

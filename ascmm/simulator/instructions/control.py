@@ -98,9 +98,6 @@ class SetAtomic(Instruction):
             return Arguments(fixed=[dtype_name(op.attribute("dtype") or ""), fold])
         return Arguments(fixed=["", "add"])
 
-    def describe(self) -> Work:
-        return Work(SCALAR)
-
     def execute(self, core: Core, *addresses: int) -> None:
         core.atomic_dtype, core.atomic_fold = self.dtype, ATOMIC_FOLDS[self.fold]
 
@@ -111,13 +108,6 @@ class SetRowMajor(Instruction):
 
     ir_names = ("ascendc.set_mm_layout_transform",)
     enabled: int = within(0, 1)
-
-    @classmethod
-    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
-        return Arguments(fields=operands)
-
-    def describe(self) -> Work:
-        return Work(SCALAR)
 
     def execute(self, core: Core, *addresses: int) -> None:
         core.row_major = bool(self.enabled)
@@ -156,10 +146,6 @@ class CrossCoreWaitFlag(CrossCoreFlag):
     ir_names = ("ascendc.cross_core_wait_flag",)
     flag_id: int = within(0, 15)
 
-    @classmethod
-    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
-        return Arguments(fields=operands)
-
     def describe(self) -> CrossAwait:
         return CrossAwait(SCALAR, self.flag_id, self.location)
 
@@ -192,9 +178,10 @@ class WaitPairFlag(CrossCoreWaitFlag):
 def _pair_flag(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     if op.words[1] != str(ONE_VECTOR):
         return NotImplemented
-    kind = SetPairFlag if "set" in op.name else WaitPairFlag
     flag = lowering.compute(f"{operands[0]} + {FLAGS_PER_VECTOR} * machine.core_id.sub_block")
-    return lowering.issue(op, kind, kind.decode(op, [flag]))
+    if "set" in op.name:
+        return lowering.issue(op, SetPairFlag, SetPairFlag.decode(op, [flag]))
+    return lowering.issue(op, WaitPairFlag, Arguments(fields=[flag]))
 
 
 @dataclass(frozen=True)

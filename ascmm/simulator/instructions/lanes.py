@@ -30,7 +30,7 @@ FLOATS = ("fp16", "fp32")
 MOVABLE = (*FLOATS, "bf16", "int16", "uint16", "int32", "uint32")  # for the instructions that compute nothing
 INTEGERS = ("int16", "uint16", "int32", "uint32")
 ALL_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-ANY_TYPE = (*ALL_INTEGERS, "bf16")  # with those of the 910B, all that the 950 has
+ANY_TYPE = (*ALL_INTEGERS, "bf16")  # what the 950 adds for an operation that takes any type there
 
 
 class Walk(NamedTuple):

@@ -259,8 +259,3 @@ def _reset(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     _destroy(lowering, op)
     _call(lowering, op, TPipe.reset, [])
     lowering.issue(op, SetAtomic, Arguments(fixed=["", "add"]))
-
-
-@lowers("ascendc.get_tpipe_ptr")
-def _the_pipe(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    """A core has only one."""

@@ -9,9 +9,10 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
+from itertools import takewhile
 from typing import Any, ClassVar, NamedTuple
 
-from ascmm.hardware.architectures import CoreKind
+from ascmm.hardware.architectures import SCALAR, CoreKind
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import Place, Tile
 from ascmm.simulator.reading.ir import IrOp
@@ -126,8 +127,13 @@ class Instruction:
 
     @classmethod
     def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
-        """None for a form of the operation that this class does not model. Most take tensors, then one struct."""
-        return Arguments(operands[:-1], operands[-1]) if isinstance(operands[-1], list) else None
+        """None for a form of the operation that this class does not model. Most take tensors, then their fields."""
+        tensors = list(takewhile(lambda operand: isinstance(operand, Tensor), operands))
+        match operands[len(tensors) :]:
+            case [*numbers, list(struct)]:
+                return Arguments(tensors, [*numbers, *struct])
+            case numbers:
+                return Arguments(tensors, numbers) if len(numbers) == cls.field_count() else None
 
     def __post_init__(self) -> None:
         name, route = self.title, tuple(place.memory for place in self.places)
@@ -149,6 +155,10 @@ class Instruction:
         return type(self).__name__
 
     @classmethod
+    def field_count(cls) -> int:
+        return len(cls.__match_args__) - len(Instruction.__match_args__)
+
+    @classmethod
     def position(cls, name: str) -> int:
         """The index of a field in the parameter struct."""
         return cls.__match_args__.index(name) - len(Instruction.__match_args__)
@@ -163,7 +173,7 @@ class Instruction:
 
     def describe(self) -> Work:
         """What the timing model needs to know of it."""
-        raise NotImplementedError
+        return Work(SCALAR)
 
     def execute(self, core: Any, *addresses: int) -> None:
         """Apply it to a `running.core.Core`. Its scalars, if it has any, follow the addresses."""

@@ -26,7 +26,7 @@ from ascmm.simulator.reading.instruction import (
 )
 from ascmm.simulator.reading.ir import IrOp
 
-WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "return"}
+WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "ascendc.get_tpipe_ptr", "return"}
 CORE_BLOCKS = {"ascendc.if_aic": "cube", "ascendc.if_aiv": "vector"}
 FIRST_VECTOR_ONLY = '"if (AscendC::GetSubBlockIdx() != 0) return;"'  # the tile API starts a mixed kernel with this
 
@@ -116,7 +116,7 @@ class Lowering:
 
     def issue(self, op: IrOp, kind: type[Instruction], arguments: Arguments) -> None:
         tensors, fields, fixed, scalars = arguments
-        missing = len(kind.__match_args__) - len(Instruction.__match_args__) - len(fixed) - len(fields)
+        missing = kind.field_count() - len(fixed) - len(fields)
         if missing < 0 or not all(isinstance(value, str) for value in (*fields, *scalars)):
             raise op.unsupported()
         if missing:
