@@ -10,8 +10,8 @@ import click
 from ascmm.commands import options
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.table import load
-from ascmm.records import Problem, Shape
-from ascmm.report.serving import Service, service_of
+from ascmm.records import Listing, Problem, Shape
+from ascmm.report.serving import Deployment, Service
 from ascmm.report.words import REASONS
 
 
@@ -25,7 +25,10 @@ from ascmm.report.words import REASONS
 def lookup(problem: Problem, db: Path, cores: int | None, as_json: bool, **wanted: Any) -> None:
     """Print the config that a server would be given for M x N x K, and whether it would launch it."""
     table = load(db, **wanted)
-    service = service_of(table, choice := table.choose(problem, cores), Shape(problem))
+    choice = table.choose(problem, cores)
+    servers = load(db, soc=table.soc) if wanted["backend"] or wanted["cache"] else table
+    own = table.catalogue.tuned(problem, choice.target).get(problem.m)
+    service = Deployment(servers, choice.target).service(Listing(Shape(problem)), own)
     click.echo(json.dumps(_document(choice) | service.to_dict(), indent=2) if as_json else _text(choice, service))
 
 

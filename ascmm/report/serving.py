@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ascmm.errors import InputError
-from ascmm.hardware import DEVICE, Target
+from ascmm.hardware import Target
 from ascmm.lookup import rules
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.neighbours import is_known
@@ -44,7 +44,7 @@ class Service(NamedTuple):
 class Deployment:
     """The models that were listed for a target, each in a server that has loaded `table`."""
 
-    def __init__(self, table: Table | None, target: Target, listings: Iterable[Listing]) -> None:
+    def __init__(self, table: Table | None, target: Target, listings: Iterable[Listing] = ()) -> None:
         self._table, self._target = table, target
         self._hooked_layers: dict[tuple[str, ...], dict[object, Shape]] = defaultdict(dict)
         for listing in listings:
@@ -64,7 +64,7 @@ class Deployment:
             return Service(not_served="other target")
         if winner and isinstance(shape.problem, Problem) and not _is_installed(winner.config.family):
             return Service(not_served="plugin not installed")
-        service = _service_of_winner(table, shape, winner)
+        service = _by_the_rules(table, shape, winner)
         if service.is_served and _needs_eager_hook(shape) and not self._keeps(table, _hook_of(shape)):
             service = Service(not_served=rules.HOST_TIME)
         if winner:
@@ -76,21 +76,6 @@ class Deployment:
         """Once the graphs are captured, the plug-in drops a hook that costs the host more than it saves in a step."""
         layers = self._hooked_layers[hook].values()
         return sum(shape.count * hook_gain_us(_eager_gains_us(table, shape)) for shape in layers) > 0
-
-
-def service_of(table: Table, choice: Choice, shape: Shape) -> Service:
-    as_checked = replace(choice, source="exact")  # a check at first use is taken to pass
-    host_ops = 3 if choice.config.get("split_k", 1) > 1 else 1  # a split sum is cleared, and cast
-    reason = why_out_of_reach(choice.problem) or rules.why_not(
-        table, as_checked, replace(choice.target, backend=DEVICE), host_ops=host_ops
-    )
-    if reason and not (reason == rules.HOST_TIME and _is_in_graphs(shape)):
-        return Service(not_served=reason)
-    detour = detour_of(shape)
-    detour_us = detour.time_us(choice.target.soc) if detour else 0
-    if choice.gain_us <= detour_us:
-        return Service(not_served=detour.reason if detour else "no evidence")
-    return Service("in graphs" if reason else "always", reason or None, choice.gain_us - detour_us)
 
 
 def detour_of(shape: Shape) -> Detour | None:
@@ -110,11 +95,22 @@ def seems_stale_here(stored: Provenance, backend: str, family: str) -> bool:
     return seems_stale(stored, backend, fingerprint(family) if is_known(family) else stored.kernel)
 
 
-def _service_of_winner(table: Table, shape: Shape, winner: Winner | None) -> Service:
+def _by_the_rules(table: Table, shape: Shape, winner: Winner | None) -> Service:
     choice = _choice(table, shape.problem)
     if winner and not (choice and choice.source == "exact"):  # the table passes it over, and the rules say why
         choice = Choice(shape.problem, table.target, winner.config, "exact", winner, is_stale(winner))
-    return service_of(table, choice, shape) if choice else Service()
+    if not choice:
+        return Service()
+    as_checked = replace(choice, source="exact")  # a check at first use is taken to pass
+    host_ops = 3 if choice.config.get("split_k", 1) > 1 else 1  # a split sum is cleared, and cast
+    reason = why_out_of_reach(shape.problem) or rules.why_not(table, as_checked, table.target, host_ops=host_ops)
+    if reason and not (reason == rules.HOST_TIME and _is_in_graphs(shape)):
+        return Service(not_served=reason)
+    detour = detour_of(shape)
+    saved_us = choice.gain_us - (detour.time_us(table.soc) if detour else 0)
+    if detour and saved_us <= 0:
+        return Service(not_served=detour.reason)
+    return Service("in graphs" if reason else "always", reason or None, saved_us)
 
 
 def _eager_gains_us(table: Table, shape: Shape) -> list[float]:
@@ -123,7 +119,7 @@ def _eager_gains_us(table: Table, shape: Shape) -> list[float]:
     for m, winner in table.catalogue.tuned(listed, table.target).items():
         origin = shape.origin._replace(tokens=shape.origin.tokens * m // listed.m)
         if not _is_in_graphs(at_m := replace(shape, problem=winner.problem, origin=origin)):
-            service = _service_of_winner(table, at_m, winner)
+            service = _by_the_rules(table, at_m, winner)
             gains_us.append(service.saved_us - table.host_us if service.is_served else 0)
     return gains_us
 

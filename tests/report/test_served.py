@@ -110,6 +110,8 @@ def test_only_the_target_that_a_server_loads_is_served(tmp_path):
     db = run(tmp_path / "tuned.db", *(current(layer(64), 20.0, 50.0, target=each) for each in targets))
     reasons = {(each["backend"], each["cores"], each["cache"]): each["not_served"] for each in document(db)["results"]}
     expected = None, "other target", "other target", "estimate"
+    warm = CliRunner().invoke(lookup, ["16x64x1024", "--db", db, "--cache", "warm", "--json"]).stdout
+    assert json.loads(warm)["not_served"] == "other target"
     assert reasons == {(each.backend, each.cores, each.cache): why for each, why in zip(targets, expected, strict=True)}
 
 
