@@ -3,7 +3,6 @@
 import json
 import math
 import sys
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -93,8 +92,8 @@ def check(
 def _document(finding: "Finding") -> dict[str, Any]:
     winner = finding.winner
     now = {"status": finding.status, "latency_us": finding.latency_us, "reason": finding.reason}
-    stored = {"simulated": winner.target.simulated, "config": winner.config, "stored_us": winner.latency_us}
-    return winner.problem.to_dict() | asdict(winner.target) | stored | now
+    stored = {"config": winner.config, "stored_us": winner.latency_us}
+    return winner.problem.to_dict() | winner.target.to_dict() | stored | now
 
 
 def _line(finding: "Finding") -> str:

@@ -1,7 +1,6 @@
 """`ascmm explain`."""
 
 import json
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -50,8 +49,7 @@ def _document(why: Explanation) -> dict[str, Any]:
 
     return {
         **why.problem.to_dict(),
-        **asdict(why.target),
-        "simulated": why.target.simulated,
+        **why.target.to_dict(),
         "summary": why.summary,
         "winner": why.winner and vars(why.winner),
         "rivals": list(map(compared, why.rivals)),

@@ -1,7 +1,6 @@
 """`ascmm lookup`."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +35,7 @@ def _document(choice: Choice) -> dict[str, Any]:
     neighbour = choice.winner if choice.source == "nearest" else None
     return {
         **choice.problem.to_dict(),
-        **asdict(choice.target),
-        "simulated": choice.target.simulated,
+        **choice.target.to_dict(),
         "config": choice.config,
         "source": choice.source,
         "latency_us": choice.latency_us,
@@ -61,5 +59,6 @@ def _text(choice: Choice, service: Service) -> str:
         f"source  {source}",
         f"served  {service.served}" + (f": {REASONS.get(reason, reason)}" if (reason := service.not_served) else ""),
     ]
-    stale = "stale   timed with another CANN, PyAsc, simulator or kernel; tune again"
-    return "\n".join(lines + [stale] * choice.stale)
+    if choice.stale:
+        lines.append(f"stale   {REASONS['stale']}")
+    return "\n".join(lines)

@@ -3,7 +3,6 @@
 import json
 import sys
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -91,8 +90,7 @@ def _document(problem: Problem, target: Target, config: dict[str, Any], result: 
     return json.dumps(
         {
             **problem.to_dict(),
-            **asdict(target),
-            "simulated": target.simulated,
+            **target.to_dict(),
             "config": config,
             "status": result.status,
             "checked": result.checked,

@@ -1,6 +1,5 @@
 """Options that several commands share, so that they are spelt and explained alike."""
 
-import re
 from collections.abc import Callable
 from dataclasses import Field
 from functools import partial, reduce, wraps
@@ -14,6 +13,7 @@ from ascmm.errors import InputError
 from ascmm.hardware import BACKENDS, CACHE_STATES, SHIPPED_PROFILE, load_profile
 from ascmm.records import DTYPE_FIELDS, OPTION_FIELDS, Problem
 from ascmm.search_spaces import load_plugin
+from ascmm.shapes.values import split_shape
 
 
 class File(click.Path):
@@ -110,12 +110,13 @@ FIELD_OPTIONS = {name: _field_option(field) for name, field in OPTION_FIELDS.ite
 
 def _sizes(context: click.Context, argument: click.Parameter, given: tuple[str, ...]) -> dict[str, int]:
     """Three numbers, or 16x4096x512 as a report prints it."""
-    texts: list[Any] = (
-        re.split(r"\s*[x\N{MULTIPLICATION SIGN}*]\s*|\s+", " ".join(given).strip().lower()) if given else []
-    )
-    if len(texts) != 3 and (texts or argument.required):
-        raise click.BadParameter("give M, N and K, as 16 4096 512 or 16x4096x512")
-    return {name: SIZE.convert(text, argument, context) for name, text in zip("mnk", texts, strict=False)}
+    if not given:
+        return {}
+    try:
+        texts = split_shape(" ".join(given))
+    except InputError:
+        raise click.BadParameter("give M, N and K, as 16 4096 512 or 16x4096x512") from None
+    return {name: SIZE.convert(text, argument, context) for name, text in texts.items()}
 
 
 def problem(command: Callable[..., None], required: bool = True) -> Callable[..., None]:

@@ -1,7 +1,8 @@
 """Where a time is taken: the back end, the chip, its cores and the state of L2."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from operator import index
+from typing import Any
 
 from ascmm.errors import InputError
 from ascmm.hardware.chips import DEFAULT_SOC, chip
@@ -59,6 +60,10 @@ class Target:
 
     def __str__(self) -> str:
         return f"{self.soc}, {self.cores} cores, {self.cache} L2, {self.backend}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """For JSON, where a time must never appear without saying whether it is simulated."""
+        return asdict(self) | {"simulated": self.simulated}
 
     @property
     def traits(self) -> Traits:

@@ -89,7 +89,7 @@ class Explanation:
         )
 
     def differences(self, other: Contender) -> dict[str, Any]:
-        """The knobs that it sets otherwise than the winner."""
+        """The knobs in which it differs from the winner."""
         assert self.winner and self.winner.config
         return words.differences(other.config, self.winner.config) if other.config else {}
 
@@ -181,7 +181,7 @@ def _timing(config: Config | None, row: StoredTrial) -> Contender:
 
 
 def find_tuned(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[AnyProblem, Target, Winner | None]:
-    """The problem, where it was tuned, and its winner there. A field at its default may be left for the file to say."""
+    """The problem, where it was tuned, and its winner there. Its fields need only tell it from others of its size."""
 
     def sizes(each: AnyProblem) -> Any:
         return (each.m, each.n, each.k) if isinstance(each, Problem) else each
@@ -212,7 +212,7 @@ def explain_kernel(store: Store, name: str, **wanted: Any) -> list[Explanation]:
 
 
 def _options(problem: AnyProblem) -> set[str]:
-    """Those that a command needs to name it, beside its sizes."""
+    """The command-line options that name this problem, beside its sizes."""
     if not isinstance(problem, Problem):
         return set()
     usual = Problem(1, 1, 1, problem.dtype).to_dict() | {"dtype": OPTION_FIELDS["dtype"].default}
@@ -237,7 +237,7 @@ def _no_result(store: Store, subject: str, wanted: dict[str, Any], held: list[st
 
 
 def _tuned(store: Store, is_wanted: Callable[[AnyProblem], bool]) -> list[tuple[AnyProblem, Target]]:
-    """Leaves out problems that have trials only because another problem's hand rule was timed on them."""
+    """The problems that were tuned, and where. One on which another's hand rule was timed does not count."""
     with store.reading() as connection:
         problems, targets = records_by_id(connection, Problem), records_by_id(connection, Target)
         alike = [key for key, each in problems.items() if is_wanted(each)]

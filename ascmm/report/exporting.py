@@ -9,7 +9,7 @@ from typing import Any
 
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
-from ascmm.hardware import Target, make_target
+from ascmm.hardware import make_target
 from ascmm.records import BASIC_FIELDS, Config, Problem, Provenance, Winner
 from ascmm.report.results import Result, Section, stored_sections
 from ascmm.report.steps import Step
@@ -17,7 +17,7 @@ from ascmm.report.words import VENDORS_OP
 from ascmm.shapes.table import as_text
 
 _FIGURES = ("config", "latency_us", "spread_us", "baseline_us", "vendor_us", "bounding_pipe", "tied")
-# It gives an empty CSV its header.
+# With no winner to export, this one gives the CSV its header.
 _ANY_RESULT = Result(Winner(Problem(1, 1, 1), make_target(), Config(), Provenance(), 1))
 
 
@@ -38,15 +38,11 @@ def export(db: Path | str, output: Path | str) -> int:
 def to_json(sections: list[Section]) -> str:
     steps = [_step(section, step) for section in sections for step in section.steps]
     profiles = [
-        {"model": model, **_target(section.target), **forecast._asdict()}
+        {"model": model, **section.target.to_dict(), **forecast._asdict()}
         for section in sections
         for model, forecast in section.forecasts.items()
     ]
     return json.dumps({"results": _records(sections), "steps": steps, "profiles": profiles}, indent=2) + "\n"
-
-
-def _target(target: Target) -> dict[str, Any]:
-    return asdict(target) | {"simulated": target.simulated}
 
 
 def _step(section: Section, step: Step) -> dict[str, Any]:
@@ -61,7 +57,7 @@ def _step(section: Section, step: Step) -> dict[str, Any]:
     ]
     gain = step.gain()
     figures = {"baseline": VENDORS_OP if gain.baseline_us else "", **gain._asdict()}
-    return {"model": step.model, "m": step.m or None, **_target(section.target), **figures, "shapes": shapes}
+    return {"model": step.model, "m": step.m or None, **section.target.to_dict(), **figures, "shapes": shapes}
 
 
 def _records(sections: list[Section]) -> list[dict[str, Any]]:
@@ -83,7 +79,7 @@ def _record(result: Result) -> dict[str, Any]:
         **dict.fromkeys(BASIC_FIELDS),  # null for a kernel that is no matmul
         **winner.problem.to_dict(),
         "count": result.count,
-        **_target(winner.target),
+        **winner.target.to_dict(),
         **{name: getattr(winner, name) for name in _FIGURES},
         **{name: getattr(result, name) for name in ("roofline_us", "stale", "slower_us", "profiled_us")},
         **result.service.to_dict(),

@@ -51,7 +51,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Section:
-    """Nothing is summed or ranked across targets."""
+    """All that a report says of one target. Nothing is summed or ranked across targets."""
 
     target: Target
     results: dict[AnyProblem, Result]  # in the order of the workload
@@ -60,12 +60,8 @@ class Section:
     unread: list[Listing]
 
     @property
-    def rows(self) -> list[Row]:
-        return [row for step in self.steps for row in step.rows]
-
-    @property
     def withdrawn(self) -> set[AnyProblem]:
-        return {row.shape.problem for row in self.rows if row.skipped == WITHDRAWN}
+        return {row.shape.problem for step in self.steps for row in step.rows if row.skipped == WITHDRAWN}
 
 
 def stored_sections(store: Store) -> list[Section]:
@@ -96,24 +92,23 @@ def _sections(store: Store, winners: list[Winner], listings: dict[Target, list[L
 def _rows(
     store: Store, table: Table | None, target: Target, listings: Iterable[Listing], won: dict[AnyProblem, Winner]
 ) -> Iterator[Row]:
-    """Winners that nothing lists get a row with no name."""
+    """A row for each listed layer. A winner that no file lists gets one with no name."""
     latest = {(each.shape.problem, each.shape.name, each.shape.origin.without_times()): each for each in listings}
     unlisted = won.keys() - {problem for problem, _, _ in latest}
     history = schema.winner_history.c
-    dropped = _by_problem(
-        store, select(history.problem_id, history.config_id).filter_by(target_id=row_id(target)).order_by(history.at_ns)
-    )
+    changes = select(history.problem_id, history.config_id).filter_by(target_id=row_id(target)).order_by(history.at_ns)
+    withdrawn = {problem for problem, config_id in _by_problem(store, changes).items() if config_id is None}
     deployment = Deployment(table, target, latest.values())
     for listing in [*latest.values(), *(Listing(Shape(problem)) for problem in sorted(unlisted))]:
         if (problem := listing.shape.problem).operation != UNREAD:
             winner = won.get(problem)
-            skipped = "" if winner else listing.skipped or (WITHDRAWN if dropped.get(problem, 0) is None else NO_WINNER)
+            skipped = "" if winner else listing.skipped or (WITHDRAWN if problem in withdrawn else NO_WINNER)
             least_us = _least_us(winner.timed_problem if winner else problem, target)
             yield Row(listing.shape, winner, skipped, deployment.service(listing, winner), least_us)
 
 
 def _least_us(problem: AnyProblem, target: Target) -> float:
-    """A type that the cube cannot multiply counts as one of 16 bits."""
+    """The roofline. A type that the cube cannot multiply counts as fp16."""
     if isinstance(problem, Problem) and MATMUL.why_untunable(problem):
         dtype = problem.dtype if problem.dtype in X_DTYPES else "fp16"
         problem = replace(problem, dtype=dtype, weight_dtype="", out_dtype="")
@@ -121,14 +116,14 @@ def _least_us(problem: AnyProblem, target: Target) -> float:
 
 
 def _results(store: Store, target: Target, rows: list[Row]) -> dict[AnyProblem, Result]:
-    """Layers that share a winner may be served differently. The one that is served best speaks for it."""
+    """Layers that share a winner may be served differently. The result shows the layer that is served best."""
     layers: dict[Winner, list[Row]] = defaultdict(list)
     for row in rows:
         if row.winner:
             layers[row.winner].append(row)
     trial, run = schema.trials.c, schema.runs.c
     checks = select(run.id).filter_by(command="check")
-    since = trial.at_ns > schema.winners.c.at_ns  # and so no tune has decided the shape again
+    since = trial.at_ns > schema.winners.c.at_ns  # an earlier check was of an earlier winner
     slower_us = _of_winners(store, target, trial.latency_us, since, trial.run_id.in_(checks))
     notes = {} if target.traits.embedded else _of_winners(store, target, trial.reason, trial.checked)
     results = {}

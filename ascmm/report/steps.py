@@ -84,7 +84,7 @@ class Step:
 
 
 def steps_of(rows: Iterable[Row], unread: Iterable[Listing] = ()) -> list[Step]:
-    """Of one target, by model and then M."""
+    """The steps of one target, sorted by model and then by M."""
     models: dict[tuple[str, str, str], list[Row]] = defaultdict(list)
     for row in rows:
         origin = row.shape.origin
@@ -101,7 +101,7 @@ def steps_of(rows: Iterable[Row], unread: Iterable[Listing] = ()) -> list[Step]:
 
 
 def unread_rows(listings: Sequence[Listing]) -> list[Listing]:
-    """The rows that a reader could make no problem of, when it last read their file."""
+    """The rows that were skipped when their file was last read."""
     read_ns = {each.shape.origin.source: each.at_ns for each in listings if not each.skipped}
     unread = (each for each in listings if each.shape.problem.operation == UNREAD)
     return [each for each in unread if each.at_ns >= read_ns.get(each.shape.origin.source, 0)]
@@ -113,7 +113,7 @@ def where_unread(shape: Shape) -> str:
 
 
 def _model_names(keys: Sequence[tuple[str, str, str]]) -> list[str]:
-    """Short, and all different: files of one name get their folder's, and then a number."""
+    """Short, and all different. Files of the same name are told apart by their folders, and then by a number."""
     sources = Counter(map(title, {source for source, _, _ in keys}))
     names, seen = [], Counter[str]()
     for source, workload, prefix in keys:

@@ -17,17 +17,12 @@ from rich.text import Text
 from ascmm.report import words
 from ascmm.report.explaining import Contender, Explanation
 from ascmm.report.results import WITHDRAWN, Section
-from ascmm.report.serving import Service
 from ascmm.report.steps import Row, Step, where_unread
 from ascmm.report.words import duration, percent, printable, ratio
 
 _PIPE_COLUMNS = 1000  # in a file or a pipe nothing wraps, so that a shape is one line for grep
-_SPARE_COLUMNS = (
-    "roof-\nline",
-    "count",
-    "count x\ntime",
-    "vs\nrule",
-)  # left out, in this order, where a terminal is narrow
+# These are left out, in this order, where a terminal is narrow.
+_SPARE_COLUMNS = ("roof-\nline", "count", "count x\ntime", "vs\nrule")
 
 
 def report_table(sections: Sequence[Section], *, list_skipped: bool = True) -> RenderableType:
@@ -37,16 +32,25 @@ def report_table(sections: Sequence[Section], *, list_skipped: bool = True) -> R
         parts += [Text(), Text(str(section.target), "bold")]
         parts += _lines(filter(None, [words.verdict(section), words.source_of_times(section.target)]))
         for model, alike in groupby(section.steps, attrgetter("model")):
-            steps = list(alike)
-            shown = [(step, row) for step in steps for row in step.rows if row.winner or row.service.is_served]
-            rows = [_cells(section, step, row) for step, row in shown]
-            if rows or model in section.forecasts:
-                parts += [Text(), Text(printable(model), "bold")]
-                parts += [_grid(rows, texts=("name", "MxNxK", "type", "winner", "state", "served"))] if rows else []
-                parts += _lines(_gains(section, steps))
-        notes = [*_notes(section), *(_skipped(section) if list_skipped else ())]
-        parts += _lines([""] * bool(notes) + notes)
+            parts += _model_table(section, model, list(alike))
+        if notes := [*_notes(section), *(_skipped(section) if list_skipped else ())]:
+            parts += _lines(["", *notes])
     return Group(*parts[1:])
+
+
+def _model_table(section: Section, model: str, steps: list[Step]) -> list[RenderableType]:
+    forecast = section.forecasts.get(model)
+    shown = [(step, row) for step in steps for row in step.rows if row.winner or row.service.is_served]
+    if not shown and not forecast:
+        return []
+    if forecast:  # a profile counts the calls of all its steps together, so it has one answer
+        rows = [_layer_cells(section, step, row) | _profile_cells(row) for step, row in shown]
+        gains = words.outlook(forecast, section.target)
+    else:
+        rows = [_layer_cells(section, step, row) | _step_cells(step, row) for step, row in shown]
+        gains = [f"M = {step.m:,}: {_gain(step, section.target.simulated)}." for step in steps if step.m]
+    table = [_grid(rows, texts=("name", "MxNxK", "type", "winner", "state", "served"))] if rows else []
+    return [Text(), Text(printable(model), "bold"), *table, *_lines(gains)]
 
 
 def explanation_tables(explanations: Iterable[Explanation]) -> RenderableType:
@@ -56,17 +60,20 @@ def explanation_tables(explanations: Iterable[Explanation]) -> RenderableType:
 def _explanation(why: Explanation) -> RenderableType:
     lines = [str(why.target), words.source_of_times(why.target), "", why.summary]
     if why.winner:
-        lines += [f"Winner: {why.winner.config}", *[f"It was {why.note}."] * bool(why.note)]
+        lines.append(f"Winner: {why.winner.config}")
+    if why.note:
+        lines.append(f"It was {why.note}.")
     if pipe := why.bounding_pipe:
         shares = sorted(why.pipe_shares.items(), key=lambda item: -item[1])
         busy = ", ".join(f"{name} {percent(share)}" for name, share in shares if share)
         lines += [f"Bound by {pipe}, which {words.PIPES.get(pipe, 'is busiest')}." + (busy and f" Busy: {busy}.")]
-        lines += [words.MOSTLY_IDLE] * (why.pipe_shares.get(pipe, 1) < 0.5)
+        if why.pipe_shares.get(pipe, 1) < 0.5:
+            lines.append(words.MOSTLY_IDLE)
     rows = [_timing_cells(why, role, timing) for role, timing in why.timings]
     table = [Text(), _grid(rows, texts=("", "differs in"))] if rows else []
     failures = [f"{len(failed)} {status}, such as {failed[-1]}: {reason}" for status, reason, failed in why.failures]
     heading = Text(printable(str(why.problem)), "bold")
-    return Group(heading, *_lines(lines), *table, *_lines([""] * bool(failures) + failures))
+    return Group(heading, *_lines(lines), *table, *_lines(failures and ["", *failures]))
 
 
 def show(table: RenderableType) -> None:
@@ -74,37 +81,46 @@ def show(table: RenderableType) -> None:
     Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS).print(table)
 
 
-def _cells(section: Section, step: Step, row: Row) -> dict[str, str]:
-    problem, profiled_us = row.shape.problem, row.shape.origin.profiled_us
-    cells = {
+def _layer_cells(section: Section, step: Step, row: Row) -> dict[str, str]:
+    problem, winner, service = row.shape.problem, row.winner, row.service
+    served = service.served if service.is_served else f"no: {service.not_served}"
+    state = []
+    if winner and section.results[problem].stale and service.not_served != "stale":  # which would say it twice
+        state.append("stale")
+    if winner and section.results[problem].slower_us:
+        state.append("slower")
+    return {
         "name": printable(row.shape.name),
         "MxNxK": words.sizes(problem) if step.m else "",
         "type": words.form(problem) if step.m else printable(str(problem)),
-        "winner": "borrowed",
-        "state": "",
-        "served": _served(row.service) if step.m else "",
+        "winner": words.brief(winner.config) + " ~" * winner.tied if winner else "borrowed",
+        "state": ", ".join(state),
+        "served": served if step.m else "",
         "count": f"{row.shape.count:,}",
-        "profiled\n(us)": f"{profiled_us:.1f}" if profiled_us else "",
-        "roofline\n(us)": f"{row.roofline_us:.1f}" if profiled_us else "",
     }
+
+
+def _step_cells(step: Step, row: Row) -> dict[str, str]:
     if not (winner := row.winner):
-        return cells
-    result = section.results[problem]
-    is_stale = result.stale and row.service.not_served != "stale"  # which says so already
-    return cells | {
-        "winner": words.brief(winner.config) + " ~" * winner.tied,
-        "state": ", ".join(["stale"] * is_stale + ["slower"] * bool(result.slower_us)),
+        return {}
+    return {
         "time\n(us)": f"{winner.latency_us:.1f}",
-        "count x\ntime": "" if profiled_us else f"{row.total_us:.1f}",
-        "of\nstep": percent(step.share(row)) if step.m and not profiled_us else "",
-        "vs\nvendor": ratio(winner.vendor_us and winner.vendor_us / winner.latency_us),
-        "vs\nrule": "" if profiled_us else ratio(winner.baseline_us and winner.baseline_us / winner.latency_us),
-        "roof-\nline": "" if profiled_us else percent(result.roofline_share),
+        "count x\ntime": f"{row.total_us:.1f}",
+        "of\nstep": percent(step.share(row)) if step.m else "",
+        "vs\nvendor": ratio(winner.vendor_us, winner.latency_us),
+        "vs\nrule": ratio(winner.baseline_us, winner.latency_us),
+        "roof-\nline": percent(row.roofline_us / winner.latency_us or None),
     }
 
 
-def _served(service: Service) -> str:
-    return service.served if service.is_served else f"no: {service.not_served}"
+def _profile_cells(row: Row) -> dict[str, str]:
+    winner, profiled_us = row.winner, row.shape.origin.profiled_us
+    return {
+        "profiled\n(us)": f"{profiled_us:.1f}" if profiled_us else "",
+        "roofline\n(us)": f"{row.roofline_us:.1f}",
+        "time\n(us)": f"{winner.latency_us:.1f}" if winner else "",
+        "vs\nvendor": ratio(winner.vendor_us, winner.latency_us) if winner else "",
+    }
 
 
 def _timing_cells(why: Explanation, role: str, timing: Contender) -> dict[str, str]:
@@ -124,14 +140,14 @@ def _lines(lines: Iterable[str]) -> list[Text]:
 
 
 def _grid(rows: Sequence[dict[str, str]], *, texts: Sequence[str]) -> RenderableType:
-    """Without the columns that are empty. Those that are not `texts` are figures."""
+    """A table without its empty columns. `texts` are aligned to the left, and the figures to the right."""
     columns = {heading: [row.get(heading, "") for row in rows] for heading in max(rows, key=len)}
     return _Grid({heading: cells for heading, cells in columns.items() if any(cells)}, columns.keys() - set(texts))
 
 
 @dataclass(frozen=True)
 class _Grid:
-    """Columns by heading. Rich takes seconds to lay out thousands of rows, so it does only what must wrap."""
+    """Rich takes seconds to lay out thousands of rows, so we pad them here, and give it only tables that wrap."""
 
     columns: dict[str, list[str]]
     figures: set[str]
@@ -166,26 +182,17 @@ class _Grid:
         return table
 
 
-def _gains(section: Section, steps: list[Step]) -> list[str]:
-    """A profile counts the calls of all its steps together, so it has one answer."""
-    if forecast := section.forecasts.get(steps[0].model):
-        return words.outlook(forecast, section.target)
-    return [f"M = {step.m:,}: {_gain(step, section.target.simulated)}." for step in steps if step.m]
-
-
 def _gain(step: Step, simulated: bool) -> str:
     gain = step.gain()
-    at_least, at_most = ("at least ", "at most ") if gain.untimed_us else ("", "")
     if not gain.tuned_us:
         return "nothing is tuned"
-    if not gain.baseline_us or not gain.saved_us:
-        time = duration((gain.baseline_us or gain.tuned_us) + gain.untimed_us)
-        return f"a server saves nothing; the matmuls take {at_least}{time} a step{' (simulated)' * simulated}"
-    line = (
-        f"a server saves {duration(gain.saved_us)} of {at_least}{duration(gain.baseline_us + gain.untimed_us)} a step"
-    )
-    line += f", {at_most}{ratio(gain.speed_up)} the speed of {words.VENDORS_OP}"
-    return line + f"; {percent(gain.uncovered)} of the step is not served" * bool(gain.uncovered)
+    at_least, at_most = ("at least ", "at most ") if gain.untimed_us else ("", "")
+    time = at_least + duration((gain.baseline_us or gain.tuned_us) + gain.untimed_us)
+    if not gain.saved_us:
+        return f"a server saves nothing; the matmuls take {time} a step" + (" (simulated)" if simulated else "")
+    speed = f"{at_most}{gain.speed_up:.2f}x the speed of {words.VENDORS_OP}"
+    left = f"; {percent(gain.uncovered)} of the step is not served" if gain.uncovered else ""
+    return f"a server saves {duration(gain.saved_us)} of {time} a step, {speed}{left}"
 
 
 def _notes(section: Section) -> Iterator[str]:

@@ -47,7 +47,7 @@ MOSTLY_IDLE = "No pipe is busy half of the time: the launch and the waits for da
 
 
 def baseline_name(problem: AnyProblem) -> str:
-    """Of the config whose time is a winner's `baseline_us`."""
+    """The name of the config that a winner's `baseline_us` was timed with."""
     if not isinstance(problem, Problem):
         return "its operation's baseline"
     return CATLASS if problem.variants else HAND_RULE
@@ -117,7 +117,7 @@ def contrast(config: Config, other: Config | None) -> str:
 
 
 def differences(config: Config, other: Config) -> dict[str, Any]:
-    """What `config` sets otherwise: all of it, if the families differ."""
+    """The knobs of `config` that differ from the other's; all of them, if the families differ."""
     return {name: value for name, value in config.items() if config.family != other.family or other.get(name) != value}
 
 
@@ -144,12 +144,12 @@ def form(problem: AnyProblem) -> str:
 
 
 def percent(share: float | None, digits: int = 0) -> str:
-    """A share that is not nothing never reads as 0%."""
+    """A small share reads as <1%, never as 0%."""
     if share is None:
         return ""
     least = 10 ** -(digits + 2)
     return f"<{least:.{digits}%}" if 0 < share < least else f"{share:.{digits}%}"
 
 
-def ratio(speed_up: float | None) -> str:
-    return f"{speed_up:.2f}x" if speed_up else ""
+def ratio(other_us: float | None, time_us: float) -> str:
+    return f"{other_us / time_us:.2f}x" if other_us else ""

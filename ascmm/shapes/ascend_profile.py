@@ -168,7 +168,7 @@ def _shapes(file: TextFile, timed_calls: Iterable[TimedCall]) -> list[Shape]:
 
 
 def _position(header: Header, names: tuple[str, ...]) -> int:
-    """Past the end of any row, if the header has none of these."""
+    """Of the first of these columns that the header has; if it has none, past the end of any row."""
     return next((header.columns.index(name) for name in names if name in header.columns), sys.maxsize)
 
 

@@ -99,13 +99,13 @@ class Workload:
         return [*listings.values(), *self._unread.values()]
 
     def _queue(self, path: Path, entries: Entries, found: Shape | Sweep) -> None:
-        """A sweep over several M waits until the file ends, so that a list past the limit is refused quickly."""
+        """Count an entry's rows now, and build them later. So a list past the limit is refused quickly."""
         sweep = Sweep([0], lambda _: found) if isinstance(found, Shape) else found
         self._rows += len(sweep.sizes)
         if self._rows > MAX_ROWS:
             raise error_at(path, None, f"the list is over the limit of {MAX_ROWS:,} rows once expanded")
         self._waiting.append((path, entries, sweep))
-        if len(self._waiting) == len(sweep.sizes) == 1:
+        if len(self._waiting) == len(sweep.sizes) == 1:  # a single shape, with nothing ahead of it, need not wait
             self._build()
 
     def _build(self) -> None:

@@ -46,7 +46,7 @@ def read(file: TextFile, defaults: Defaults, read_file: ReadFile) -> Iterator[Sw
 
 
 def _given(node: Node, keys: Collection[str]) -> dict[str, Node]:
-    """A key may be spelt in any way that a column may. One with no value counts as an empty cell does."""
+    """A key may be spelt in any way that a column may. A key with no value is left out, like an empty cell."""
     pairs = node.mapping(keys, spell=lambda key: COLUMNS.get(column_name(key), key.lower()))
     return {key: value for key, value in pairs.items() if not value.is_null}
 

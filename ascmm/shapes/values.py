@@ -132,7 +132,7 @@ def _parser(field: dataclasses.Field[Any]) -> Callable[[str], Any]:
 
 # The fields of a shape, which YAML keys and CSV columns share, in the order in which they are written.
 FIELDS = {field.name: _parser(field) for field in dataclasses.fields(Problem)}
-# These tell how a problem is called, and are no part of it.
+# These say how often a problem is called, and with what rows. They are no part of its key.
 CALL_FIELDS: dict[str, Callable[[str], Any]] = {"count": partial(parse_size, what="count", limit=MAX_COUNT)}
 CALL_FIELDS |= {"live_share": partial(_parse_amount, what="live_share", limit=1)}
 FIELDS |= CALL_FIELDS | {"name": parse_name}
@@ -163,7 +163,7 @@ SPELLINGS["trans_b"] = " ".join(["tb opb", *map(_TRANSPOSED.format, ["b", "w", "
 
 
 class _Unsaid(str):
-    """A keyword's default. Its type tells it apart from the same word that a user gave."""
+    """The default of a keyword. Its type shows that the user did not give it."""
 
 
 DEFAULT_DTYPE: str = _Unsaid("fp16")
