@@ -113,7 +113,7 @@ def _sizes(context: click.Context, argument: click.Parameter, given: tuple[str, 
     if not given:
         return {}
     try:
-        texts = split_shape(" ".join(given))
+        texts: dict[str, Any] = split_shape(" ".join(given))
     except InputError:
         raise click.BadParameter("give M, N and K, as 16 4096 512 or 16x4096x512") from None
     return {name: SIZE.convert(text, argument, context) for name, text in texts.items()}
