@@ -66,6 +66,8 @@ EXPERTS, HEADS = (256, 1536, 512), (200, 512, 128)  # for 24 experts, or heads; 
 GROUPED, BATCHED = form("bf16", "", True, "kn", groups=24), form("bf16", "", False, "kn", batch=24)
 STACKED, SMALL_STACK = DIRECT | {"tile_m": 32, "tile_k": 96}, (70, 176, 112)
 DEEP_X = "fetch", "deep_l1_a"
+KEPT, LONG_K = DIRECT | {"keep_x": 1, "tile_m": 160, "tile_n": 96, "tile_k": 256, "blocks": 2}, (150, 700, 4200)
+X_RING = "fetch", "fetch_x", "x_slot", "count_whole_chunks", "due_x_chunk"
 GROUP_WALK = ("group_rows", "locate_in_group", "count_units", "weight_offset", "vector_offset")
 DEQUANTISING, WIDENING, MIXED = (f"ascmm/kernels/{name}.py" for name in ("dequantising", "widening", "mixed"))
 W8A8 = DIRECT | {"family": "w8a8", "tile_m": 64, "sum_piece": 12}
@@ -87,6 +89,8 @@ SUBJECTS = {
     "km-int8": Subject(PANELS, DIRECT, form("int8", layout="kn", x_layout="km"), PREFILL),
     "km-fp32": Subject(PANELS, DIRECT, form("fp32", layout="kn", x_layout="km"), (500, 2048, 512)),
     "deep-x": Subject(PIPELINE, DIRECT | {"tile_k": 64, "x_tile_k": 192}, form("fp16"), PREFILL, functions=DEEP_X),
+    "kept-x": Subject(PIPELINE, KEPT, form("fp16"), LONG_K, functions=X_RING),
+    "kept-split": Subject(SCHEDULERS, KEPT | {"split_k": 2}, form("bf16"), LONG_K, functions=("tile", "locate")),
     "grouped": Subject(SCHEDULERS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=("run",)),
     "group-walk": Subject(SCHEDULERS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=GROUP_WALK),
     "batched": Subject(SCHEDULERS, STACKED, BATCHED, HEADS, SMALL_STACK),
