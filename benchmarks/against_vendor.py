@@ -1,7 +1,7 @@
 """Our tuned kernels against the vendor's ops, on shapes whose time on a real chip has been published.
 
-FILES hold those times. A seeded sample of their 16-bit, W8A8 and expert matmuls is tuned on the simulator, with the
-default options. Each winner is then simulated as its row was timed: on that chip, with that state of L2, and with the
+FILES hold those times. A seeded sample of their 16-bit, W8A8 and expert matmuls is tuned on the simulator, with 16
+trials each. Each winner is then simulated as its row was timed: on that chip, with that state of L2, and with the
 fitted cost of that way of timing and of the other kernels that it includes. Cells are geometric means.
 
 \b
@@ -18,7 +18,7 @@ import click
 import grouped_fidelity
 import pandas as pd
 import published
-from layers import bands
+from layers import TRIALS, bands
 from scipy.stats import gmean
 
 import ascmm
@@ -70,7 +70,7 @@ def tuned(cases, target):
     """Those of the cases that have a winner, with their figures."""
     with tempfile.TemporaryDirectory() as folder:
         chip = {"soc": target.soc, "cores": target.cores}
-        outcome = ascmm.tune(list(cases.problem), Path(folder) / "tuned.db", backend="sim", **chip)
+        outcome = ascmm.tune(list(cases.problem), Path(folder) / "tuned.db", backend="sim", trials=TRIALS, **chip)
     winners = {each.winner.problem: each.winner for each in outcome.results}
     cases = cases[cases.problem.isin(list(winners))]
     found = [figures(case.row, winners[case.problem]) for case in cases.itertuples()]

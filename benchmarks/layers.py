@@ -1,6 +1,6 @@
 """How near the winners come to the roofline on the layers of real models, and whether a change has made them faster.
 
-Tunes a seeded sample of the shapes in FILES with the default options, in bf16 and as dynamic W8A8. Every time is
+Tunes a seeded sample of the shapes in FILES, with 16 trials each, in bf16 and as dynamic W8A8. Every time is
 simulated, on a 910B3 with a cold L2. Cells are geometric means. To compare two versions that have the same simulator,
 run the earlier with --out, and the later with --against and the same sample.
 """
@@ -20,6 +20,7 @@ FORMS = {
     "W8A8": {"dtype": "int8", "out_dtype": "bf16", "layout": "kn_nz", "token_scale": True},
 }
 BANDS = {"1 to 32": 32, "33 to 128": 128, "129 to 512": 512, "over 512": float("inf")}
+TRIALS = 16  # by default, a shape that has a tuned neighbour in its layer gets fewer
 SHAPE = ["form", "m", "n", "k"]
 
 
@@ -56,7 +57,7 @@ def bands(m):
 def tuned(sizes, form):
     problems = [ascmm.Problem(*each, **FORMS[form]) for each in sizes]
     with tempfile.TemporaryDirectory() as folder:
-        outcome = ascmm.tune(problems, Path(folder) / "tuned.db", backend="sim")
+        outcome = ascmm.tune(problems, Path(folder) / "tuned.db", backend="sim", trials=TRIALS)
     for winner in (each.winner for each in outcome.results):
         problem, time_us = winner.problem, winner.latency_us
         shape = dict(zip(SHAPE, (form, problem.m, problem.n, problem.k), strict=True))
