@@ -119,7 +119,7 @@ def fetch_x(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, chunk: int, stage
 def x_slot(tiling: Tiling, tile: WorkTile, chunk: int, stage: int) -> int:
     """With `keep_x`, whole chunks of x go round a ring of slots. A ragged one stays in the slot after those."""
     whole, ring = count_whole_chunks(tiling, tile)
-    return ((tile.first_chunk + chunk) % ring if chunk < whole else ring) if tile.x_slots > 0 else stage
+    return ((tile.x_passed + chunk) % ring if chunk < whole else ring) if tile.x_slots > 0 else stage
 
 
 def count_whole_chunks(tiling: Tiling, tile: WorkTile) -> tuple[int, int]:

@@ -28,6 +28,7 @@ class WorkTile(NamedTuple):
     first_chunk: int  # at which the core enters that part
     product: int = 0  # its expert, or its member of a batch
     x_slots: int = 0  # with `keep_x`, the chunks of its x that L1 holds
+    x_passed: int = 0  # those that have left L1 again before its first
     finds_x: bool = False  # the core's previous tile has left chunks of the same x in L1
 
 
@@ -94,8 +95,8 @@ class BlockScheduler:
         tile, turn = locate(tiling, tiling.m, unit, core), unit // asc.get_block_num()
         chunks, finds_x = ceil_div(tile.depth, tiling.tile_k), tiling.x_slots > 0 and turn > 0
         slots = least(tiling.x_slots, chunks)
-        first_chunk = tile.first_chunk + (turn * (chunks - slots) if finds_x else 0)
-        return tile._replace(first_chunk=first_chunk, x_slots=slots, finds_x=finds_x)
+        passed = turn * (chunks - slots) if finds_x else 0
+        return tile._replace(first_chunk=tile.first_chunk + passed, x_slots=slots, x_passed=passed, finds_x=finds_x)
 
     def x_pitch(self, tiling: Tiling, options: CompileOptions) -> int:
         return tiling.m if options.x_layout == "km" else tiling.k

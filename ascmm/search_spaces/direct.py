@@ -176,7 +176,7 @@ DIRECT = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.direct:plan",
-    revision="44f705e1c79e",
+    revision="b2104868b197",
     schedule=schedule,
     # Atomic adds land in the order in which cores arrive. Integer sums do not mind.
     reorders_sum=lambda problem, knobs: (knobs["split_k"] > 1) & (not problem.scheme.is_exact),

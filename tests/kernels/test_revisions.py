@@ -14,11 +14,11 @@ from tests.kernels.strategies import TARGET
 
 # For each family: its revision, and the digest of what that revision emits. Never change one without the other.
 PINNED = {
-    "direct": ("44f705e1c79e", "44f705e1c79e"),
+    "direct": ("b2104868b197", "b2104868b197"),
     "norm": ("a1d54881a2fb", "07f94d801246"),
     "mdl": ("a1d54881a2fb", "a1d54881a2fb"),
-    "w8a8": ("250e9eb204c2", "250e9eb204c2"),
-    "w4a8": ("cd88a1b56c81", "cd88a1b56c81"),
+    "w8a8": ("ace5e0907025", "ace5e0907025"),
+    "w4a8": ("a61a2dbf05d4", "a61a2dbf05d4"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),
