@@ -55,7 +55,7 @@ def run_pair(
 
 def pick(index: int, first: WorkTile, second: WorkTile) -> WorkTile:
     """`(first, second)[index]`, for an index that is known only at run time."""
-    return WorkTile(*(a if a is b else pick_value(index, a, b) for a, b in zip(first, second, strict=True)))
+    return WorkTile._make(a if a is b else pick_value(index, a, b) for a, b in zip(first, second, strict=True))
 
 
 @inlined
