@@ -9,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import ascmm
 from ascmm import Problem, runtime
 from ascmm.backends import sim
 from ascmm.checks.comparison import prepare, quantised_mismatch, reference_activations
@@ -125,6 +126,16 @@ def test_the_tuners_check_finds_a_missing_step(instruction, reason, monkeypatch)
     problem = Problem(3, 2 * 65, 32, **FUSED)
     result = sim.SimBackend().check(problem, TARGET, default_config(problem, TARGET))
     assert result.status == "wrong" and reason in result.reason
+
+
+def test_it_is_tuned_stored_and_looked_up_apart_from_the_plain_matmul(tmp_path):
+    (result,) = ascmm.tune(
+        [Problem(16, 128, 64, **FUSED, groups=2)], tmp_path / "a.db", backend="sim", trials=2
+    ).results
+    table, sizes = ascmm.load(tmp_path / "a.db"), {"m": 16, "n": 128, "k": 64, "groups": 2}
+    choice = table.lookup(**sizes, **FUSED)
+    assert (choice.source, choice.config) == ("exact", result.winner.config) and result.winner.baseline_us
+    assert table.lookup(**sizes, dtype="int8", out_dtype="bf16", token_scale=True).source != "exact"
 
 
 def test_the_comparison_on_a_device_passes_the_kernel_and_no_planted_error():
