@@ -66,7 +66,7 @@ EXPERTS, HEADS = (256, 1536, 512), (200, 512, 128)  # for 24 experts, or heads; 
 GROUPED, BATCHED = form("bf16", "", True, "kn", groups=24), form("bf16", "", False, "kn", batch=24)
 STACKED, SMALL_STACK = DIRECT | {"tile_m": 32, "tile_k": 96}, (70, 176, 112)
 DEEP_X = "fetch", "deep_l1_a"
-KEPT, LONG_K = DIRECT | {"keep_x": 1, "tile_m": 160, "tile_n": 96, "tile_k": 256, "blocks": 2}, (150, 700, 4200)
+KEPT, LONG_K = DIRECT | {"keep_x": 1, "tile_m": 160, "tile_n": 96, "tile_k": 256, "blocks": 2}, (150, 700, 4400)
 X_RING = "fetch", "fetch_x", "x_slot", "count_whole_chunks", "due_x_chunk"
 GROUP_WALK = ("group_rows", "locate_in_group", "count_units", "weight_offset", "vector_offset")
 DEQUANTISING, WIDENING, MIXED = (f"ascmm/kernels/{name}.py" for name in ("dequantising", "widening", "mixed"))
