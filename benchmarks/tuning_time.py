@@ -1,7 +1,8 @@
 """The CPU time of tuning a list of shapes with the default options, and what its winners lose against --trials 16.
 
 Each run is on the simulator with one worker, and its time is that of the tuner and the worker. OTHER is a checkout of
-an earlier release that gives each shape 16 trials. Without it, this checkout's --trials 16 takes its place.
+an earlier release that gives each shape 16 trials. Without it, this checkout's --trials 16 takes its place, which is
+the stricter test of the winners, since both runs then have the same kernels.
 
 Targets: at most 0.4x the CPU time; 99% of the winners' speed in geometric mean, and 90% at worst.
 """

@@ -2,7 +2,8 @@
 
 The tuner takes each chip for an NPU with 3% noise in every sample, on which the vendor's op never wins. A step is all
 shapes of one M, and its time is the sum of their winners' true times, by their counts. OTHER is a checkout of an
-earlier release that gives each shape 16 trials. Without it, this checkout's --trials 16 takes its place.
+earlier release that gives each shape 16 trials. Without it, this checkout's --trials 16 takes its place, which is
+the stricter test of the winners, since both runs then have the same kernels.
 
 Target: at most 2%, on each chip.
 """

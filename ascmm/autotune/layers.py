@@ -17,7 +17,7 @@ from ascmm.operations import operation_of, roofline_us
 from ascmm.records import AnyProblem, Problem, Winner
 
 # A shape joins the first stage in which it is so many times larger or smaller than all that went before it.
-STAGE_RATIOS = (4, 1.2, 1)
+STAGE_RATIOS = (4, 2, 1.2, 1)
 MOST_SEARCHED_ROWS = 1024  # of one product. Past this the cube bounds the time, and the same tiles keep winning
 # How much slower than expected a shape may be before it searches: in the heaviest layer, and at most.
 LEAST_SLACK, MOST_SLACK = 0.02, 0.05
@@ -27,7 +27,7 @@ class Lead(NamedTuple):
     """What the tuned shapes of a layer tell another."""
 
     neighbours: list[Winner]  # the nearest below it and the nearest above
-    enough_us: float  # a time that leaves too little to gain
+    enough_us: float | None  # a time that leaves too little to gain. None asks for a whole search
 
 
 class Layers:
@@ -60,12 +60,14 @@ class Layers:
                     scales.append(own)
         return [[case for case in cases if stage_of[case] == stage] for stage in range(len(STAGE_RATIOS))]
 
-    def lead(self, case: Case) -> Lead | None:
+    def lead(self, case: Case, stage: int) -> Lead | None:
         """A shape's time is expected on the line between its neighbours'. Past the last, it follows the roofline."""
         problem, layer = case.timed_problem, layer_of(*case.key)
         at = bisect(self._winners[layer], _size(problem), key=lambda each: _size(each.timed_problem))
         if not (neighbours := self._winners[layer][max(0, at - 1) : at + 1]):
             return None
+        if is_searched(stage, case.target):
+            return Lead(neighbours, None)
         sizes = [round_up(_size(each.timed_problem), FRACTAL_ROWS) for each in neighbours]
         times_us = [each.latency_us for each in neighbours]
         expected_us = float(np.interp(round_up(_size(problem), FRACTAL_ROWS), sizes, times_us))
@@ -73,6 +75,11 @@ class Layers:
             expected_us *= roofline_us(problem, case.target) / roofline_us(neighbours[0].timed_problem, case.target)
         slack = min(MOST_SLACK, LEAST_SLACK * (self._heaviest_us / max(self._weights_us[layer], 1e-9)) ** 0.5)
         return Lead(neighbours, expected_us * (1 + slack))
+
+
+def is_searched(stage: int, target: Target) -> bool:
+    """Whether a stage gets whole searches. On a device the cost model is less sure, so one search finds less."""
+    return stage < (1 if target.simulated else 2)
 
 
 def layer_of(problem: AnyProblem, target: Target) -> Hashable:

@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from ascmm.autotune import promotion
@@ -166,8 +165,7 @@ class ShapeTuner:
         """Find `result`. It yields the trials that it needs, so that the caller can time many shapes together."""
         if self._is_late():
             return
-        seeds = self._seeds(device)
-        borrowed = seeds[:BORROWED_CONFIGS] if self._budget.lead else []
+        borrowed, seeds = self._seeds(device)
         known = [*self._baselines, *self._results.by_config, *seeds]
         space = cache(lambda: Space(self._problem, self._target, self._settings, known))  # costly, and often not needed
         has_choices = bool(borrowed) or space().has_choices
@@ -190,14 +188,20 @@ class ShapeTuner:
             self._store.drop_winner(*self.case.key)
         self.result = winner or Untuned(self.case, self._why_all_failed(), failed=True)
 
-    def _seeds(self, device: Backend) -> list[Config]:
+    def _seeds(self, device: Backend) -> tuple[list[Config], list[Config]]:
+        """The configs to time beside the baselines, and all that go before the sampler's."""
         lead, problem, target = self._budget.lead, self._problem, self._target
-        if lead:
-            bests = (_borrowed(problem, target, self._settings, [each])[:1] for each in lead.neighbours)
-            seeds = list(dict.fromkeys(chain(*bests)))
-        else:
+        if not lead or target.traits.shortlist_on:
             seeds = first_guesses(problem, target, self._settings, self._winners.values(), self._budget.trials)
-        return self._shortlist(device, seeds) if target.traits.shortlist_on else seeds
+            seeds = self._shortlist(device, seeds) if target.traits.shortlist_on else seeds
+            return seeds[:1] if lead else [], seeds
+        # Of each neighbour's winner, the variant that the cost model likes best, and the one that is least changed.
+        bests, alike = [], []
+        for neighbour in lead.neighbours:
+            variants = _borrowed(problem, target, self._settings, [neighbour])
+            bests += variants[:1]
+            alike += sorted(variants, key=lambda each: len(each.items() - neighbour.config.items()))[:1]
+        return bests if target.simulated else bests + alike, bests + alike
 
     def _first_trials(self, device: Backend, borrowed: list[Config]) -> Steps[None]:
         for results in dict.fromkeys([self._rule_results, self._results]) if self._retry else ():
@@ -319,8 +323,12 @@ class ShapeTuner:
         vendor_us = self._results.latency_us(VENDOR) if self._target.cache == "cold" else None  # L2 beats the roofline
         if vendor_us and vendor_us <= NEAR_ROOFLINE * roofline_us(self._problem, self._target):
             return True
-        best_us = promotion.latency_us(self._results.by_config[working[0]])
-        return lead is not None and (best_us <= lead.enough_us or self._spent() >= MOST_LED_TRIALS)
+        if not lead or lead.enough_us is None:
+            return False
+        return (
+            promotion.latency_us(self._results.by_config[working[0]]) <= lead.enough_us
+            or self._spent() >= MOST_LED_TRIALS
+        )
 
     def _spent(self) -> int:
         """The trials that count towards the total: the baselines', and those that can win."""

@@ -17,7 +17,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from ascmm.autotune.batches import in_groups, run_group
-from ascmm.autotune.layers import Layers, layer_of
+from ascmm.autotune.layers import Layers, is_searched, layer_of
 from ascmm.autotune.outcome import OUT_OF_TIME, Case, Outcome, Tuned, Untuned
 from ascmm.autotune.progress import Countdown, Progress, estimate, log_progress
 from ascmm.autotune.search.samplers import SAMPLERS
@@ -247,7 +247,7 @@ class Run:
             for wave in _waves(cases, LARGEST_WAVE if stage else FIRST_WAVE):
                 if time.monotonic() > budget.deadline:
                     return
-                budgets = {case: budget._replace(lead=layers.lead(case) if stage else None) for case in wave}
+                budgets = {case: budget._replace(lead=layers.lead(case, stage) if stage else None) for case in wave}
                 self._run_wave(store, budgets, countdown)
                 for winner in filter(None, map(self._current, wave)):
                     layers.add(winner)
@@ -285,7 +285,9 @@ class Run:
         for stage, cases in enumerate(stages):
             for case in cases:
                 spent = winner.trials if (winner := self._current(case)) else 0
-                planned[case] = max(1, min(budget.trials, LED_TRIALS if stage else MOST_TRIALS) - spent)
+                planned[case] = max(
+                    1, min(budget.trials, MOST_TRIALS if is_searched(stage, case.target) else LED_TRIALS) - spent
+                )
         return planned
 
     def _keep(self, tuner: ShapeTuner) -> None:

@@ -41,6 +41,11 @@ def test_a_few_shapes_are_searched_and_every_one_gets_a_checked_winner(even, db)
     assert len(checked) == len(LAYER)
 
 
+def test_a_device_searches_at_each_doubling(even, db):
+    trials = trials_by_m(db, LAYER[4:], backend="npu")
+    assert [m for m in trials if trials[m] == 16] == [16, 32, 64]
+
+
 def test_a_rerun_does_nothing_and_a_number_of_trials_is_for_every_shape(even, db):
     first, runs = trials_by_m(db), even.runs()
 
