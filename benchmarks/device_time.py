@@ -41,7 +41,7 @@ def open_without_numbers(name, soc, **options):
         vendor_us = roofline_us(problem, target) / next(VENDOR_SHARES[m] for m in VENDOR_SHARES if problem.m <= m)
         if config.knobs:
             return prepare(problem, target, config, index)
-        return lambda tensors: device.run_task("aclnnMatmul_MatMulCommon_MatMulV2", vendor_us, {"cube": 0.5})
+        return lambda *_: device.run_task("aclnnMatmul_MatMulCommon_MatMulV2", vendor_us, {"cube": 0.5})
 
     npu.launcher.prepare, kernels.Simulated.execute = prepare, lambda *_: None
     if hasattr(npu, "comparison"):
