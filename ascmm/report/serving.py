@@ -65,8 +65,9 @@ class Deployment:
         if winner and isinstance(shape.problem, Problem) and not _is_installed(winner.config.family):
             return Service(not_served="plugin not installed")
         service = _by_the_rules(table, shape, winner)
-        if service.is_served and _needs_eager_hook(shape) and not self._keeps(table, _hook_of(shape)):
-            service = Service(not_served=rules.HOST_TIME)
+        if service.is_served and _is_hooked(shape) and not self._keeps(table, _hook_of(shape)):
+            service = Service("in graphs", saved_us=service.saved_us) if _is_in_graphs(shape) else Service()
+            service = service._replace(not_served=rules.HOST_TIME)
         if winner:
             return service
         # It may borrow the config of another M. With no time of its own, it adds nothing to a gain.
@@ -80,7 +81,7 @@ class Deployment:
 
 def detour_of(shape: Shape) -> Detour | None:
     problem = as_matmul(shape.problem)
-    if shape.name.endswith(("absorbed_v", "TransposeBatchMatMul")):
+    if shape.name.endswith(("absorbed_v", "o_a", "TransposeBatchMatMul")):
         return transposition(problem.m, problem.batch * problem.m * problem.n * problem.element_bytes)
     return BIAS_CASTS if problem.groups > 1 and problem.bias and problem.dtype == "bf16" else None
 
@@ -156,9 +157,9 @@ def _is_for_vllm(shape: Shape) -> bool:
     return "transformers" not in shape.origin.workload
 
 
-def _needs_eager_hook(shape: Shape) -> bool:
+def _is_hooked(shape: Shape) -> bool:
     """Shapes from no file make up no model, so nothing can be said of their hooks."""
-    return bool(shape.origin.source) and _is_for_vllm(shape) and not _is_in_graphs(shape)
+    return bool(shape.origin.source) and _is_for_vllm(shape)
 
 
 def _hook_of(shape: Shape) -> tuple[str, ...]:

@@ -33,7 +33,7 @@ def layer(n, **fields):
 WRONG = current(layer(512), 10.0, 50.0)
 UNKNOWN = replace(current(layer(576), 10.0, 50.0), config=Config(family="mine", tile=1))
 LAYERS = {  # a winner, and what the report has to say of it
-    "fast": (current(layer(64), 20.0, 50.0), "always", None),
+    "fast": (current(layer(64), 20.0, 50.0), "in graphs", "host time"),  # no eager gain pays for the hook
     "slight": (current(layer(128), 45.0, 50.0), "in graphs", "host time"),
     "split": (current(layer(192), 30.0, 50.0, knobs={"split_k": 2}), "in graphs", "host time"),
     "lm_head": (current(layer(256), 45.0, 50.0), "no", "host time"),
@@ -76,7 +76,7 @@ def test_the_json_marks_each_layer_and_counts_only_what_is_served(db, tmp_path, 
 
 def test_the_terminal_and_the_page_say_the_same(db, browser):
     cells = {name: f"no: {reason}" if served == "no" else served for name, (served, reason) in EXPECTED.items()}
-    verdict = "A server would use 3 of these 14 winners, 2 of them only in captured graphs."
+    verdict = "A server would use 3 of these 14 winners, 3 of them only in captured graphs."
     table = lines(printed(db))
     assert table[1] == verdict
     assert all(
@@ -245,12 +245,11 @@ def test_a_stand_in_for_a_layer_of_another_quantisation_is_not_served(tmp_path):
     assert reasons == dict.fromkeys(["qkv", "o", "gate_up", "down"], "other quantisation") | {"lm_head": None}
 
 
-@pytest.mark.parametrize(("gain_us", "served"), [(100, "no"), (200, "always")])
+@pytest.mark.parametrize(("gain_us", "served"), [(100, ["no", "in graphs"]), (200, ["always", "always"])])
 def test_an_eager_gain_has_to_pay_for_the_hook_on_every_layer(tmp_path, gain_us, served):
-    def times(shape):
-        return 10, 10 + gain_us * shape.name.endswith("lm_head")
+    layers = tune_model(tmp_path, LLAMA, lambda _: (10, 10 + gain_us), m=16)
 
-    assert tune_model(tmp_path, LLAMA, times, m=16)["lm_head", 16]["served"] == served  # of 9 layers, at 15 us each
+    assert [layers[name, 16]["served"] for name in ("lm_head", "qkv")] == served  # of 9 layers, at 15 us each
 
 
 def test_an_estimate_pays_for_a_transposition(tmp_path):
