@@ -13,7 +13,7 @@ _PUBLIC_NAMES = {
     "ascmm.dispatch.arguments": ["pack_scale"],
     "ascmm.lookup.catalogue": ["Choice"],
     "ascmm.dispatch.counting": ["reset_stats", "stats"],
-    "ascmm.dispatch.ops": ["bmm", "grouped_linear", "linear", "quant_linear"],
+    "ascmm.dispatch.ops": ["bmm", "grouped_linear", "grouped_swiglu", "linear", "quant_linear"],
     "ascmm.dispatch.misses": ["log_misses"],
     "ascmm.dispatch.operands": ["PackedWeight", "pack", "pack_int4"],
     "ascmm.dispatch.patching": ["patch", "unpatch"],

@@ -22,6 +22,10 @@ class VendorOp:
     longest_expert_axis: int = 65535  # the same for the grouped op (aclnn_grouped_matmul.cpp)
     least_nz_axis: int = 2  # an NZ weight cannot have N = 1 or K = 1 (aclnn_matmul.cpp, aclnnQuantMatmulWeightNz.md)
     expert_nz_multiples: tuple[int, int] = (16, 16)  # of the two stored axes of an expert's NZ weight
+    only_experts: bool = False  # several of them, with a token scale and no bias
+    most_n: int = 2**31
+    most_k: int = 2**31
+    error: float = 0  # that it has beyond the rounding of its output, as a share of the largest value
 
 
 @dataclass(frozen=True)
@@ -60,21 +64,21 @@ def _floating(dtype: str, outputs: tuple[str, ...]) -> Scheme:
     return replace(single, expert_layouts=STACK_LAYOUTS, batch_layouts=STACK_LAYOUTS)
 
 
-def _fused(plain: Scheme, vendor: VendorOp | None) -> Scheme:
+def _fused(plain: Scheme, vendor: VendorOp, most_k: int) -> Scheme:
+    """The limits are those of aclnnGroupedMatmulSwigluQuantWeightNzV2 (gmm_dsq_base.h)."""
+    vendor = replace(vendor, outputs=("int8",), layouts=("kn_nz",), only_experts=True, most_n=10240, most_k=most_k)
     name, epilogue = f"{plain.name} with SwiGLU", "swiglu_quant"
     return replace(plain, name=name, outputs=("int8",), layouts=STACK_LAYOUTS, vendor=vendor, epilogue=epilogue)
 
 
 _HALVES = "fp16", "bf16"
-_INT8 = Scheme(
-    "int8", "int8", "int8", "int32", ("int32",), "int32",
-    expert_layouts=STACK_LAYOUTS,
-    vendor=VendorOp(("int32", *_HALVES), longest_axis=65535, expert_nz_multiples=(16, 32)),
-)  # fmt: skip
+_INT8_OP = VendorOp(("int32", *_HALVES), longest_axis=65535, expert_nz_multiples=(16, 32))
+# It splits x into two int4, and rounds each one's product to fp16. The op for a single W4A8 weight wants a scale for
+# each 256 of K (aclnnQuantMatmulV5.md), so there the fallback unpacks the weight for the int8 op.
+_INT4_OP = VendorOp(_HALVES, ("kn", "kn_nz"), expert_nz_multiples=(16, 64), only_experts=True, error=2**-9)
+_INT8 = Scheme("int8", "int8", "int8", "int32", ("int32",), "int32", expert_layouts=STACK_LAYOUTS, vendor=_INT8_OP)
 _W8A8 = replace(_INT8, name="W8A8", outputs=_HALVES, scales=SCALES)
-# torch_npu's W4A8 op wants a scale for each 256 of K, and a term that is computed from the weight in advance
-# (aclnnQuantMatmulV5.md). Our calls have neither, so the fallback unpacks the weight for the int8 op.
-_W4A8 = replace(_W8A8, name="W4A8", weight="int4", layouts=STACK_LAYOUTS, vendor=None)
+_W4A8 = replace(_W8A8, name="W4A8", weight="int4", layouts=STACK_LAYOUTS, vendor=_INT4_OP)
 SCHEMES = (
     _floating("fp16", ("fp16", "fp32")),
     _floating("bf16", ("bf16", "fp32")),
@@ -87,8 +91,8 @@ SCHEMES = (
     _INT8,
     _W8A8,
     _W4A8,
-    _fused(_W8A8, vendor=None),
-    _fused(_W4A8, vendor=None),
+    _fused(_W8A8, _INT8_OP, most_k=65535),
+    _fused(_W4A8, _INT4_OP, most_k=19999),
 )  # fmt: skip
 X_DTYPES = tuple(dict.fromkeys(scheme.x for scheme in SCHEMES))
 

@@ -23,8 +23,10 @@ from ascmm.checks.reference import Reference, reference_for
 from ascmm.errors import BackendError
 from ascmm.hardware import Target, chip
 from ascmm.kernels.empty import EMPTY
-from ascmm.records import AnyProblem, Config, Measurement, Problem
+from ascmm.operations.matmul import vendor_error
+from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Problem, as_matmul
 from ascmm.runtime import binaries, launcher
+from ascmm.runtime.fallback import server_ops
 from ascmm.runtime.launcher import Run
 from ascmm.runtime.tensors import to_numpy, to_torch
 from ascmm.search_spaces import resolve
@@ -57,6 +59,7 @@ class NpuBackend:
         self._problem: AnyProblem | None = None
         self._inputs: Tensors = {}
         self._checks: list[Callable[[Config, Run], str | None]] = []  # one for each routing of the inputs
+        server_ops()  # before CANN runs its first operator, and looks where further ones lie
         try:
             with blaming(None):
                 torch_npu.npu.set_device(device)
@@ -171,7 +174,7 @@ class NpuBackend:
             run(tensors, reference.arguments)
             self._wait()
             if compare:
-                return compare(tensors)
+                return compare(tensors, vendor_error(as_matmul(problem)) if config == VENDOR else 0)
             return reference.mismatch({spec.name: to_numpy(tensors[spec.name]) for spec in reference.outputs}, config)
 
         return mismatch

@@ -19,40 +19,44 @@ ACTIVATION_ERROR = 2**-11  # of SwiGLU on a device, whose exponential and divisi
 Piece = tuple[int, int, Tensor, Tensor | float]  # first row, first column, right values, and the error of their sums
 
 
-def prepare(
-    problem: Problem, tensors: Mapping[str, Tensor], limit: float = inf
-) -> Callable[[Mapping[str, Tensor]], str | None]:
+def prepare(problem: Problem, tensors: Mapping[str, Tensor], limit: float = inf) -> Callable[..., str | None]:
     """Compute the reference for a kernel's inputs now, and give a function that says why its outputs are wrong."""
     inputs = MatmulInputs.of(problem, tensors)
     if problem.scheme.is_fused:
         activations = reference_activations(inputs, limit)
-        return lambda outputs: quantised_mismatch(outputs["y"], outputs["y_scale"], activations)
+        return lambda outputs, slack=0: quantised_mismatch(outputs["y"], outputs["y_scale"], activations, slack=slack)
     pieces = list(reference_pieces(inputs))
-    return lambda outputs: matmul_mismatch(outputs["y"], pieces)
+    return lambda outputs, slack=0: matmul_mismatch(outputs["y"], pieces, slack=slack)
 
 
-def mismatch(found: Tensor, expected: Tensor, depth: int = 1) -> str | None:
-    """Why `found` is not `expected`, where each element is a sum of `depth` products; None if it is."""
+def mismatch(found: Tensor, expected: Tensor, depth: int = 1, slack: float = 0) -> str | None:
+    """Why `found` is not `expected`, where each element is a sum of `depth` products; None if it is.
+
+    `slack`, in all these functions, is the `error` of a vendor's op, where one of the two comes from it.
+    """
     if not expected.numel():
         return None
     found, expected = (each.reshape(-1, expected.shape[-1] if expected.dim() else 1) for each in (found, expected))
     height = max(1, PIECE_ELEMENTS // expected.shape[1])
     parts = ((top, expected[top : top + height]) for top in range(0, len(expected), height))
-    error = SUM_ERROR * sqrt(depth + 16)
+    error = SUM_ERROR * sqrt(depth + 16) + slack
     pieces = ((top, 0, part, error * part.float().abs().nan_to_num(0, 0, 0).max()) for top, part in parts)
     return matmul_mismatch(found, pieces)
 
 
-def quantised_mismatch(y: Tensor, y_scale: Tensor, expected: Tensor, steps: float = 0.5) -> str | None:
+def quantised_mismatch(
+    y: Tensor, y_scale: Tensor, expected: Tensor, steps: float = 0.5, slack: float = 0
+) -> str | None:
     """Why the outputs of `swiglu_quant` are not these fp32 activations of their first rows; None if they are.
 
     A value may be so many `steps` from the right one. That takes 1 where `expected` has been quantised itself.
     """
+    error = ACTIVATION_ERROR + 2 * slack  # of a product of two
     for top in range(0, len(expected), height := max(1, PIECE_ELEMENTS // max(1, expected.shape[1]))):
         part, tiny = expected[top : top + height], torch.finfo(torch.float32).tiny
         scales = part.abs().amax(1, keepdim=True) / 127
-        scale_piece = top, 0, scales, scales * ACTIVATION_ERROR + tiny
-        value_piece = top, 0, part / scales.clamp(min=tiny), steps + 2 * 127 * ACTIVATION_ERROR
+        scale_piece = top, 0, scales, scales * error + tiny
+        value_piece = top, 0, part / scales.clamp(min=tiny), steps + 2 * 127 * error
         if reason := matmul_mismatch(y_scale[:, None], [scale_piece], "y_scale") or matmul_mismatch(y, [value_piece]):
             return reason
     return None
@@ -68,9 +72,10 @@ def reference_activations(inputs: MatmulInputs, limit: float = inf) -> Tensor:
     return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
 
 
-def matmul_mismatch(y: Tensor, pieces: Iterable[Piece], name: str = "y") -> str | None:
+def matmul_mismatch(y: Tensor, pieces: Iterable[Piece], name: str = "y", slack: float = 0) -> str | None:
     """Why `y` differs from these pieces; None if it does not. The rows of a batch are numbered through."""
     for top, left, expected, error in pieces:
+        error = error + slack * expected.abs().max() if slack else error
         found = y.flatten(0, -2)[top : top + len(expected), left : left + expected.shape[1]]
         if found.is_floating_point():
             expected, kind = expected.float(), torch.finfo(found.dtype)

@@ -36,7 +36,7 @@ PAIRS = [
     (each.x, out)
     for each in SCHEMES
     for out in each.outputs
-    if not each.widens and (out != each.sums or out == each.outputs[0])
+    if not (each.widens or each.is_fused) and (out != each.sums or out == each.outputs[0])
 ]
 # M, N, K, bias and layout. Between them: one row, several tiles of K, and a tail along each axis.
 RAGGED = ((64, 128, 200, False, "nk"), (1, 72, 1040, False, "kn"), (150, 272, 288, True, "nz"))
@@ -54,6 +54,10 @@ VARIANTS = (
     Problem(70, 272, 600, "int8", "fp16", layout="kn_nz", token_scale=True, groups=4),
     Problem(70, 272, 601, "int8", "fp16", weight_dtype="int4"),
     Problem(70, 273, 600, "int8", "bf16", layout="kn", x_layout="km", weight_dtype="int4", token_scale=True),
+    # These have sizes that the vendor's ops take.
+    Problem(70, 320, 592, "int8", "bf16", layout="kn_nz", weight_dtype="int4", token_scale=True, groups=4),
+    Problem(70, 320, 592, "int8", layout="kn_nz", groups=4, epilogue="swiglu_quant"),
+    Problem(70, 320, 592, "int8", layout="kn_nz", weight_dtype="int4", groups=4, epilogue="swiglu_quant"),
 )
 MOST_CONFIGS = 256  # of a family's space, in which to look for a legal one
 

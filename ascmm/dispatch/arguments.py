@@ -1,4 +1,4 @@
-"""What the four calls accept, read from the table of schemes. Each error names the argument."""
+"""What our calls accept, read from the table of schemes. Each error names the argument."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ascmm.dispatch.operands import Options, PackedWeight, Tensors, weight_shape
+from ascmm.dispatch.operands import Options, PackedWeight, Tensors, is_like_torch, weight_shape
 from ascmm.errors import InputError
 from ascmm.runtime import layouts
 from ascmm.runtime.layouts import DROPPED_BITS, SMALLEST_SCALE, to_packed_scale
@@ -23,6 +23,7 @@ SCHEMES_OF_OP = {
     "linear": [scheme for scheme in SCHEMES if not scheme.is_exact],
     "quant_linear": [scheme for scheme in _PLAIN if scheme.is_exact],
     "grouped_linear": [scheme for scheme in _PLAIN if scheme.expert_layouts or not scheme.widens],
+    "grouped_swiglu": [scheme for scheme in SCHEMES if scheme.is_fused],
     "bmm": [scheme for scheme in SCHEMES if scheme.batch_layouts],
 }
 # By the op, the type of x, the weight's own type if it has one, and whether there is a scale.
@@ -40,7 +41,7 @@ def check(tensors: Tensors, options: Options) -> torch.dtype:
         check_batches(x, weight, same_type=True)
         return x.dtype
     scheme, shape = _scheme(tensors, options), weight_shape(tensors, options)
-    is_grouped = options.op == "grouped_linear"
+    is_grouped = options.op.startswith("grouped")
     x_fits = x.dim() == 2 if is_grouped else x.dim() > 0
     if not x_fits or len(shape) != 2 + is_grouped or x.shape[-1] != shape[-1] or 0 in shape[:-2]:
         wanted = "[M, K] and weight [E, N, K]" if is_grouped else "[..., K] and weight [N, K]"
@@ -48,7 +49,7 @@ def check(tensors: Tensors, options: Options) -> torch.dtype:
     if options.packing:
         _check_blocks(weight, options)
     for name, tensor in tensors.items():
-        check_beside(x, name, tensor, shape[:-1] if name in ("bias", "scale") else None)
+        check_beside(x, name, tensor, shape[:-1] if name in ("bias", "scale", "weight_sums") else None)
     if is_grouped and ((counts := tensors["counts"]).dtype is not torch.int64 or counts.shape != shape[:1]):
         raise InputError(f"counts is int64 of [{shape[0]}], one per expert, not {counts.dtype} of {list(counts.shape)}")
     # torch_npu's grouped op wants the bias of 16-bit experts in fp32, so servers pass it so.
@@ -56,11 +57,13 @@ def check(tensors: Tensors, options: Options) -> torch.dtype:
     if "bias" in tensors and tensors["bias"].dtype not in bias_dtypes:
         raise InputError(f"bias is {scheme.bias} with x of {scheme.x}, not {tensors['bias'].dtype}")
     _check_scales(x, tensors.get("scale"), tensors.get("token_scale"))
+    if scheme.is_fused:
+        _check_swiglu(tensors, shape[1], options.limit)
     return output_dtype(tensors, options)
 
 
 def output_dtype(tensors: Tensors, options: Options) -> torch.dtype:
-    if options.op in ("linear", "bmm") and options.out_dtype is None:  # as in torch, whatever the type
+    if is_like_torch(options):  # as in torch, whatever the type
         return tensors["x"].dtype
     scheme = _scheme(tensors, options)
     allowed = [torch_dtype(name) for name in scheme.outputs]
@@ -88,6 +91,15 @@ def _check_blocks(blocks: Tensor, options: Options) -> None:
     is_known = packing in layouts.LAYOUT_OF_PACKING and len(shape) > 1 and blocks.is_contiguous()
     if not is_known or blocks.shape != layouts.blocks_shape(shape, blocks.element_size(), packing):
         raise InputError(f"weight is the contiguous {packing} form of {list(shape)}, not {list(blocks.shape)}")
+
+
+def _check_swiglu(tensors: Tensors, n: int, limit: float | None) -> None:
+    if n % 2 or not n:
+        raise InputError(f"weight is [E, 2I, K], with the gate's rows before those of up; {n} is not 2I")
+    if "token_scale" not in tensors or "bias" in tensors:
+        raise InputError("grouped_swiglu needs a token_scale, and takes no bias")
+    if limit is not None and not limit > 0:
+        raise InputError(f"limit is above 0, or None; not {limit}")
 
 
 def check_batches(a: Tensor, b: Tensor, same_type: bool) -> None:

@@ -7,29 +7,32 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from math import prod
+from math import inf, prod
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ascmm.checks import POISON
-from ascmm.checks.comparison import mismatch
-from ascmm.dispatch.operands import PackedWeight, Tensors, pack
+from ascmm.checks.comparison import mismatch, quantised_mismatch
+from ascmm.dispatch.operands import PackedWeight, Tensors, pack, pack_int4
 from ascmm.dtypes import DTYPES
-from ascmm.experts import Counts, edge_counts, skewed_counts
+from ascmm.experts import Counts, skewed_counts
 from ascmm.lookup.rules import NOT_CHECKED, CannotCheck
 from ascmm.operations import MATMUL
+from ascmm.operations.matmul import vendor_error
 from ascmm.records import Problem
 from ascmm.runtime import fallback, layouts
 from ascmm.runtime.tensors import SCALE_DTYPES, torch_dtype
 
-Run = Callable[[Tensors, Mapping[str, int]], Tensor]
+Run = Callable[[Tensors, Mapping[str, Any]], Tensor]
 Weight = Tensor | PackedWeight  # of the shape [..., N, K]
 
 LARGE_BYTES = 2**20  # of a weight of which the check makes no double
 PERIOD = 65_521  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
 SAMPLE_ROWS = 64
+LIMIT = 1.5  # it stands for any limit of SwiGLU, and clamps a part of gates whose size is about 1
 LEAST_VARIED = 0.9  # the share of outputs that must differ from the next one
 WIDEST_SPREAD = 10_000  # of the largest output over the median; uninitialised memory gives far more
 
@@ -42,38 +45,47 @@ this_thread = _Thread()
 
 
 def compare(
-    problem: Problem, arguments: Mapping[str, int], run: Run, device: torch.device, weight: Weight | None
+    problem: Problem, arguments: Mapping[str, Any], run: Run, device: torch.device, weight: Weight | None
 ) -> str | None:
     """What is wrong with the output of `run`, if anything. Without a `weight`, it makes one."""
     with _undisturbed():
         tensors = _test_inputs(problem, arguments, device)
         is_callers = weight is not None and is_large(weight)
         weight = weight if weight is not None and is_callers else _test_weight(problem, arguments, device)
-        tensors["weight"], packing = (
-            (weight.blocks, weight.packing) if isinstance(weight, PackedWeight) else (weight, "")
+        packed = weight if isinstance(weight, PackedWeight) else PackedWeight(weight, "", ())
+        tensors["weight"], out_dtype = packed.blocks, torch_dtype(problem.out_dtype)
+        inputs = fallback.MatmulInputs(
+            **tensors,
+            cumulative="cumulative" in arguments,
+            packing=packed.packing,
+            n=problem.n,
+            limit=arguments.get("limit", inf),
+            assist=None if packed.sums is None else fallback.assist_matrix(packed.sums, tensors["scale"]),
         )
-        inputs = fallback.MatmulInputs(**tensors, cumulative="cumulative" in arguments, packing=packing, n=problem.n)
-        out_dtype = torch_dtype(problem.out_dtype)
+        if problem.scheme.is_fused:
+            # A gate far below 0 would hide its column of up, so the gates are scaled to about 1.
+            plain = fallback.product(inputs, torch.bfloat16)
+            typical = _typical_output(plain) if is_callers else plain.abs().max().item() / 4 or 1
+            tensors["token_scale"].mul_(1 / typical)
+            y, y_scale = fallback.swiglu(inputs)
+            run(tensors := tensors | {"y": _poisoned(y), "y_scale": _poisoned(y_scale)}, arguments)
+            return quantised_mismatch(tensors["y"], tensors["y_scale"], y * y_scale[:, None], 1, vendor_error(problem))
         if is_callers:
             typical = _typical_output(fallback.product(inputs._replace(bias=None), out_dtype))
             if inputs.bias is not None and inputs.bias.is_floating_point():
                 inputs.bias.mul_(typical)  # or it could drown the products
         elif problem.batch > 1:  # torch.bmm would read NZ through a legacy operator, which has to be compiled
             inputs = inputs.without_nz()
-        reason = _run_and_compare(run, tensors, arguments, inputs, out_dtype)
-        for counts in edge_counts(problem.m, problem.groups) if "counts" in tensors else ():  # as in tuning
-            tensors["counts"].copy_(_as_counts(counts, arguments))
-            reason = reason or _run_and_compare(run, tensors, arguments, inputs, out_dtype)
-        return reason
+        expected = fallback.product(inputs, out_dtype)
+        found = run(tensors | {"y": _poisoned(expected)}, arguments)
+        return mismatch(found, expected, problem.k, vendor_error(problem))
 
 
-def _run_and_compare(
-    run: Run, tensors: Tensors, arguments: Mapping[str, int], inputs: fallback.MatmulInputs, out_dtype: torch.dtype
-) -> str | None:
-    expected = fallback.product(inputs, out_dtype)
-    y = torch.empty(expected.shape, dtype=out_dtype, device=expected.device)
-    y.view(torch.uint8).fill_(POISON)  # fresh memory may still hold the right values from an earlier check
-    return mismatch(run(tensors | {"y": y}, arguments), expected, inputs.x.shape[-1])
+def _poisoned(like: Tensor) -> Tensor:
+    """Fresh memory may still hold the right values from an earlier check."""
+    tensor = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+    tensor.view(torch.uint8).fill_(POISON)
+    return tensor
 
 
 def is_large(weight: Weight) -> bool:
@@ -101,7 +113,7 @@ def _typical_output(y: Tensor) -> float:
     return typical
 
 
-def _test_inputs(problem: Problem, arguments: Mapping[str, int], device: torch.device) -> Tensors:
+def _test_inputs(problem: Problem, arguments: Mapping[str, Any], device: torch.device) -> Tensors:
     """All but the weight, in the form that `arguments` give. x has the shape [..., M, K]."""
     tensors = {}
     for offset, (name, shape, dtype, _) in enumerate(MATMUL.tensors(problem), 1):
@@ -123,12 +135,12 @@ def _test_inputs(problem: Problem, arguments: Mapping[str, int], device: torch.d
     return tensors
 
 
-def _as_counts(counts: Counts, arguments: Mapping[str, int]) -> Tensor:
+def _as_counts(counts: Counts, arguments: Mapping[str, Any]) -> Tensor:
     rows = torch.tensor(counts, dtype=torch.int64, device="cpu")
     return rows.cumsum(0) if "cumulative" in arguments else rows
 
 
-def _test_weight(problem: Problem, arguments: Mapping[str, int], device: torch.device) -> Weight:
+def _test_weight(problem: Problem, arguments: Mapping[str, Any], device: torch.device) -> Weight:
     stack = [problem.groups * problem.batch] * problem.is_stack
     is_kn = problem.layout in ("kn", "kn_nz")
     values = _noise() if problem.scheme.is_exact else _noise() * 3 / problem.k**0.5  # for outputs of about 1
@@ -136,7 +148,7 @@ def _test_weight(problem: Problem, arguments: Mapping[str, int], device: torch.d
     stored = _tiled(_as_operand(values, problem.weight_dtype), shape, device, arguments, "weight")
     weight = stored.mT if is_kn else stored
     if problem.scheme.widens:
-        return PackedWeight.of(weight, f"{problem.weight_dtype}_{problem.layout}")
+        return pack_int4(weight, problem.layout)
     return weight if problem.layout in ("nk", "kn") else pack(weight, problem.layout)
 
 
@@ -153,7 +165,7 @@ def _as_operand(values: Tensor, dtype: str) -> Tensor:
 
 
 def _tiled(
-    values: Tensor, shape: tuple[int, ...], device: torch.device, arguments: Mapping[str, int] = {}, name: str = ""
+    values: Tensor, shape: tuple[int, ...], device: torch.device, arguments: Mapping[str, Any] = {}, name: str = ""
 ) -> Tensor:
     """A tensor that repeats these values, with the strides that `arguments` give for its name."""
     if f"{name}_pitch" in arguments:

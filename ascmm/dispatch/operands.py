@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import prod
+from math import inf, prod
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from ascmm.errors import InputError
 from ascmm.operations.matmul import MOST_ELEMENTS, vendor_takes
 from ascmm.records import Problem
 from ascmm.runtime import layouts
-from ascmm.runtime.fallback import MatmulInputs, cast_to_nz
+from ascmm.runtime.fallback import MatmulInputs, assist_matrix, cast_to_nz, row_major
 from ascmm.runtime.tensors import DTYPE_NAMES, MATMUL_DTYPES, SCALE_DTYPES, npu_format, span, torch_dtype
 from ascmm.schemes import SCHEMES
 
@@ -31,9 +31,15 @@ class Options(NamedTuple):
     cumulative: bool = False
     packing: str = ""  # if set, the weight is the blocks of a `PackedWeight`
     packed_shape: tuple[int, ...] = ()
+    limit: float | None = None  # of SwiGLU
 
 
 LINEAR, BMM = Options("linear"), Options("bmm")
+
+
+def is_like_torch(options: Options) -> bool:
+    """Whether the call leaves to torch's own function whatever our kernels do not take."""
+    return options.op in ("linear", "bmm") and options.out_dtype is None
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,17 +49,19 @@ class PackedWeight:
     blocks: Tensor
     packing: str
     shape: tuple[int, ...]
+    sums: Tensor | None = None  # along K, for the vendor's ops of W4A8 experts
 
     @staticmethod
     def of(weight: Tensor, packing: str) -> "PackedWeight":
         return PackedWeight(layouts.to_blocks(weight.detach(), packing), packing, tuple(weight.shape))
 
     def to(self, device: torch.device | str) -> "PackedWeight":
-        return replace(self, blocks=self.blocks.to(torch.device(device)))
+        sums = None if self.sums is None else self.sums.to(torch.device(device))
+        return replace(self, blocks=self.blocks.to(torch.device(device)), sums=sums)
 
     def unpack(self) -> Tensor:
         """A plain copy."""
-        return layouts.from_blocks(self.blocks, self.shape[-2], self.shape[-1], self.packing)
+        return layouts.from_blocks(row_major(self.blocks), self.shape[-2], self.shape[-1], self.packing)
 
 
 def pack(weight: Tensor, layout: str = "nz") -> Tensor | PackedWeight:
@@ -72,19 +80,26 @@ def pack(weight: Tensor, layout: str = "nz") -> Tensor | PackedWeight:
     problem = Problem(1, n, k, MATMUL_DTYPES[weight.dtype], layout=layout, groups=prod(stack))
     if weight.device.type != "npu" or not vendor_takes(problem):
         return PackedWeight.of(weight, layout)
-    stored = weight.detach() if layout == "nz" else weight.detach().mT
-    if npu_format(stored) not in layouts.ROW_MAJOR_FORMATS:  # a cast to the same format would make no copy
-        stored = sys.modules["torch_npu"].npu_format_cast(stored, layouts.ND)
-    cast = cast_to_nz(stored)
-    return cast if layout == "nz" else cast.mT
+    plain = row_major(weight.detach())  # a cast to the same format would make no copy
+    return cast_to_nz(plain) if layout == "nz" else cast_to_nz(plain.mT).mT
 
 
 def pack_int4(weight: Tensor, layout: str = "nk") -> PackedWeight:
-    """A copy of an int8 [N, K] weight of -8 to 7, with two values to a byte along K (`nk`) or N (`kn`)."""
-    if layout not in ("nk", "kn"):
-        raise InputError(f"layout is nk or kn, not {layout!r}")
-    _check_weight("pack_int4", weight, "[N, K]", (2,), [torch.int8])
-    return PackedWeight.of(weight, f"int4_{layout}")
+    """A copy of an int8 [N, K] or [E, N, K] weight of -8 to 7, with two values to a byte.
+
+    They pair along K (`nk`) or along N (`kn`). `kn_nz` is FRACTAL_NZ of the latter, as vllm-ascend stores experts.
+    """
+    if layout not in ("nk", "kn", "kn_nz"):
+        raise InputError(f"layout is nk, kn or kn_nz, not {layout!r}")
+    _check_weight("pack_int4", weight, "[N, K] or [E, N, K]", (2, 3), [torch.int8])
+    (*stack, n, k), weight = weight.shape, row_major(weight)
+    problem = Problem(1, n, k, "int8", layout=layout, weight_dtype="int4", token_scale=True, groups=prod(stack))
+    if not vendor_takes(problem):
+        return PackedWeight.of(weight, f"int4_{layout}")
+    sums = torch.stack([expert.sum(-1) for expert in weight]).float()  # a sum widens all of its input at once
+    if layout == "kn_nz" and weight.device.type == "npu":  # the vendor's op goes by the format that torch_npu knows
+        return PackedWeight(cast_to_nz(layouts.to_blocks(weight, "int4_kn")), "int4_kn", (*stack, n, k), sums)
+    return replace(PackedWeight.of(weight, f"int4_{layout}"), sums=sums)
 
 
 def _check_weight(function: str, weight: Tensor, shape: str, ranks: tuple[int, ...], dtypes: list[torch.dtype]) -> None:
@@ -117,7 +132,9 @@ def inputs_of(tensors: Tensors, options: Options) -> MatmulInputs:
         token_scale = token_scale.flatten().float()
     vectors = tensors.get("bias"), tensors.get("scale"), token_scale, tensors.get("counts")
     n = options.packed_shape[-2] if options.packing else 0
-    return MatmulInputs(x, weight_of(tensors, options), *vectors, options.cumulative, options.packing, n)
+    assist = assist_matrix(tensors["weight_sums"], tensors["scale"]) if "weight_sums" in tensors else None
+    weight, limit = weight_of(tensors, options), options.limit or inf
+    return MatmulInputs(x, weight, *vectors, options.cumulative, options.packing, n, assist, limit)
 
 
 class PrivateFormat(NamedTuple):
@@ -158,6 +175,14 @@ def layout_of(weight: Tensor) -> str | None:
     return layout if is_as_cast and is_whole else None
 
 
+def _layout_of_call(weight: Tensor, packing: str) -> str | None:
+    if packing == "int4_kn" and private_format(weight):
+        return "kn_nz" if layout_of(weight.mT) == "kn_nz" else None
+    if packing:
+        return None if private_format(weight) else layouts.LAYOUT_OF_PACKING[packing]
+    return layout_of(weight)
+
+
 def problem_of(tensors: Tensors, options: Options, dtype: str = "", out_dtype: str = "") -> Problem:
     """Of tensors that fit each other. A weight that no kernel can read counts as `nk`."""
     x, weight, (*stack, n, k) = tensors["x"], weight_of(tensors, options), weight_shape(tensors, options)
@@ -172,11 +197,12 @@ def problem_of(tensors: Tensors, options: Options, dtype: str = "", out_dtype: s
     return Problem(
         prod(x.shape[:-1]), n, k, dtype, out_dtype,
         bias="bias" in tensors,
-        layout=layouts.LAYOUT_OF_PACKING.get(options.packing) or layout_of(weight) or "nk",
+        layout=_layout_of_call(weight, options.packing) or "nk",
         x_layout="km" if is_transposed else "mk",
         weight_dtype=layouts.weight_dtype_of(options.packing),
         token_scale="token_scale" in tensors,
         groups=prod(stack),
+        epilogue="swiglu_quant" if options.op == "grouped_swiglu" else "none",
     )  # fmt: skip
 
 
@@ -197,7 +223,7 @@ class Reading(NamedTuple):
 
     problem: Problem
     conversions: Mapping[str, Conversion]  # by tensor. They run on every call, so nothing can go stale
-    arguments: Mapping[str, int]  # those of the launch that differ from what was tuned
+    arguments: Mapping[str, float]  # those of the launch that differ from what was tuned
 
     def with_x_copied(self) -> "Reading":
         arguments = {name: value for name, value in self.arguments.items() if not name.startswith("x_")}
@@ -220,7 +246,7 @@ def why_unreadable(tensors: Tensors, options: Options) -> str:
         return "empty"
     if private_format(weight):
         readable = ("kn_nz",) if options.op == "bmm" else ("nz", "kn_nz")
-        return "" if not options.packing and layout_of(weight) in readable else "private format"
+        return "" if _layout_of_call(weight, options.packing) in readable else "private format"
     return "" if options.op == "bmm" or options.packing or layout_of(weight) else "strided weight"
 
 
@@ -230,7 +256,7 @@ def reading_of(problem: Problem, tensors: Tensors, options: Options) -> Reading:
     is_in_place = {"weight": True, "x": problem.x_layout == "km"}
     conversions = {name: COPY for name, each in tensors.items() if not (each.is_contiguous() or is_in_place.get(name))}
     # One expert is a plain matmul, which may as well compute the unspecified rows.
-    arguments = {"cumulative": 1} if options.cumulative and problem.groups > 1 else {}
+    arguments: dict[str, float] = {"cumulative": 1} if options.cumulative and problem.groups > 1 else {}
     if problem.bias and tensors["bias"].dtype is not (bias_dtype := torch_dtype(problem.scheme.bias)):
         conversions["bias"] = Conversion(lambda bias: bias.contiguous().to(bias_dtype))
     if problem.token_scale and tensors["token_scale"].dtype is not torch.float32:
@@ -241,6 +267,8 @@ def reading_of(problem: Problem, tensors: Tensors, options: Options) -> Reading:
             conversions["scale"] = TO_FP32 if problem.scaled_by_vectors else TO_PACKED
         elif index := readable.index(dtype):
             arguments["scale_type"] = index
+    if options.limit is not None:
+        arguments["limit"] = options.limit
     return Reading(problem, conversions, arguments)
 
 

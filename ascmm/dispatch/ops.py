@@ -1,7 +1,8 @@
-"""`linear`, `quant_linear`, `grouped_linear` and `bmm`, and the torch ops behind them. All four share one skeleton."""
+"""`linear` and the other matmul calls, and the torch ops behind them. All share one skeleton."""
 
 from functools import partial
 from inspect import signature
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,18 @@ from torch.nn import functional
 
 from ascmm.dispatch import arguments
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.operands import BMM, LINEAR, Options, PackedWeight, Tensors, inputs_of, present, weight_shape
-from ascmm.dispatch.routing import recall, remember
+from ascmm.dispatch.operands import (
+    BMM,
+    LINEAR,
+    Options,
+    PackedWeight,
+    Tensors,
+    inputs_of,
+    is_like_torch,
+    present,
+    weight_shape,
+)
+from ascmm.dispatch.routing import Result, recall, remember
 from ascmm.errors import InputError
 from ascmm.lookup.active import TableLike, find, key_of
 from ascmm.runtime import fallback
@@ -25,18 +36,26 @@ from ascmm.runtime.tensors import torch_dtype
 FLOATS = {torch_dtype(scheme.x) for scheme in arguments.SCHEMES_OF_OP["linear"]}
 PLAIN = {Tensor, torch.nn.Parameter}
 TRACED = PLAIN | {FakeTensor}  # `torch.export` runs the model on fake tensors
-LIKE_TORCH = ("linear", "bmm")  # they leave to torch's own function whatever our kernels do not take
+LARGEST_LIMIT = torch.finfo(torch.float32).max
 
 
-def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None, table: TableLike = None) -> Tensor:
+def linear(
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    bias: Tensor | None = None,
+    table: TableLike = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
     """`torch.nn.functional.linear`, run by the table's kernel where that is known to be right and faster.
 
-    `weight` may come from `ascmm.pack`. Without `table`, it is the one of `ascmm.use` or ASCMM_DB.
-    `ascmm.stats()` says where the calls went.
+    `weight` may come from `ascmm.pack`. Without `table`, it is the one of `ascmm.use` or ASCMM_DB. With `out_dtype`
+    `torch.float32`, the sums of 16-bit inputs are not rounded. `ascmm.stats()` says where the calls went.
     """
-    return _call(
-        {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}, LINEAR, table
-    )
+    tensors = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
+    if out_dtype is None or out_dtype is getattr(x, "dtype", None):
+        return _call(tensors, LINEAR, table)
+    return _call(_gathered({"x": x, "weight": weight}, bias, None, None), Options("linear", out_dtype), table)
 
 
 def quant_linear(
@@ -82,10 +101,31 @@ def grouped_linear(
     `counts` is int64 [E] on x's device, or with `cumulative` their running totals. The result's rows past their sum
     are unspecified. `bias` and `scale` are [E, N]; for int8, they and the rest are as in `quant_linear`.
     """
-    if not isinstance(cumulative, int) or cumulative not in (0, 1):
-        raise InputError(f"cumulative is True or False, not {cumulative!r}")
     tensors = _gathered({"x": x, "weight": weight, "counts": counts}, bias, scale, token_scale)
-    return _call(tensors, Options("grouped_linear", out_dtype, bool(cumulative)), table)
+    return _call(tensors, Options("grouped_linear", out_dtype, _as_flag(cumulative)), table)
+
+
+def grouped_swiglu(
+    x: Tensor,
+    weight: Tensor | PackedWeight,
+    counts: Tensor,
+    scale: Tensor | float,
+    token_scale: Tensor,
+    *,
+    cumulative: bool = False,
+    limit: float | None = None,
+    table: TableLike = None,
+) -> tuple[Tensor, Tensor]:
+    """`silu(gate) * up` of the halves of `grouped_linear`, in W8A8 or W4A8, with a weight of [E, 2I, K].
+
+    Returns int8 [M, I] and each row's fp32 scale, `max|row| / 127`. `limit` caps the gate, and clamps up to plus or
+    minus it.
+    """
+    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, Real)):
+        raise InputError(f"limit is a number or None, not {limit!r}")
+    limit = None if limit is None or limit > LARGEST_LIMIT else float(limit)
+    tensors = _gathered({"x": x, "weight": weight, "counts": counts}, None, scale, token_scale)
+    return _call(tensors, Options("grouped_swiglu", None, _as_flag(cumulative), limit=limit), table)
 
 
 def bmm(a: Tensor, b: Tensor, table: TableLike = None) -> Tensor:
@@ -97,6 +137,12 @@ def bmm(a: Tensor, b: Tensor, table: TableLike = None) -> Tensor:
     return _call({"x": a, "weight": b}, BMM, table)
 
 
+def _as_flag(cumulative: bool) -> bool:
+    if not isinstance(cumulative, int) or cumulative not in (0, 1):
+        raise InputError(f"cumulative is True or False, not {cumulative!r}")
+    return bool(cumulative)
+
+
 def _gathered(required: dict[str, Any], bias: Tensor | None, scale: Any, token_scale: Tensor | None) -> dict[str, Any]:
     arguments.check_tensors(required, {"bias": bias, "token_scale": token_scale})
     if scale is not None:
@@ -104,15 +150,17 @@ def _gathered(required: dict[str, Any], bias: Tensor | None, scale: Any, token_s
     return required | present(bias=bias, scale=scale, token_scale=token_scale)
 
 
-def _call(tensors: dict[str, Any], options: Options, table: TableLike) -> Tensor:
+def _call(tensors: dict[str, Any], options: Options, table: TableLike) -> Any:
     """It becomes a torch op only where something has to see one: that costs more host time than all the rest."""
     if type(weight := tensors["weight"]) is PackedWeight:
-        tensors["weight"] = weight.blocks
-        options = Options(options.op, options.out_dtype, options.cumulative, weight.packing, weight.shape)
+        tensors |= present(weight=weight.blocks, weight_sums=weight.sums)
+        options = Options(
+            options.op, options.out_dtype, options.cumulative, weight.packing, weight.shape, options.limit
+        )
     is_unseen = not (is_dynamo_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0)
     if not (route := is_unseen and recall(table, tensors, options)):
         compiling = torch.compiler.is_compiling()
-        if options.op in LIKE_TORCH and (reason := _why_not_ours(tensors, options, compiling)):
+        if is_like_torch(options) and (reason := _why_not_ours(tensors, options, compiling)):
             if not compiling and not is_redirected():  # a redirected call comes back here, and is counted then
                 count_fallback(reason)
             return _fall_back(tensors, options)
@@ -126,11 +174,11 @@ def _call(tensors: dict[str, Any], options: Options, table: TableLike) -> Tensor
     return _fall_back(tensors, options) if y is None else y
 
 
-def try_kernel(tensors: Tensors, options: Options, table: TableLike) -> Tensor | None:
-    """For the body of a torch op, which has its own fallback: None where none of our kernels ran."""
+def try_kernel(tensors: Tensors, options: Options, table: TableLike) -> Any:
+    """For the body of a torch op, which has its own fallback: its result, or None where none of our kernels ran."""
     if not (route := recall(table, tensors, options, in_op=True)):
         # Anyone may call an op, and an exported graph may be given other inputs than it was traced with.
-        if options.op in LIKE_TORCH and (reason := _why_unfit(tensors, options)):
+        if is_like_torch(options) and (reason := _why_unfit(tensors, options)):
             count_fallback(reason)
             return None
         route = remember(table, tensors, options, arguments.check(tensors, options), in_op=True)
@@ -142,9 +190,11 @@ def _vet_scale(tensors: Tensors) -> None:
         tensors["scale"] = arguments.as_packed(tensors["scale"])
 
 
-def _fall_back(tensors: Tensors, options: Options) -> Tensor:
+def _fall_back(tensors: Tensors, options: Options) -> Result:
     x, weight = tensors["x"], tensors["weight"]
-    if options.op == "linear":
+    if options.op == "grouped_swiglu":
+        return fallback.swiglu(inputs_of(tensors, options))
+    if options.op == "linear" and is_like_torch(options):
         return functional.linear(x, _unpacked(weight, options) if options.packing else weight, tensors.get("bias"))
     if options.op == "bmm":
         return torch.bmm(x, weight)
@@ -208,12 +258,13 @@ def is_redirected() -> bool:
     return any(isinstance(mode, Redirecting) for mode in torch.overrides._get_current_function_mode_stack())
 
 
-def _as_op(tensors: Tensors, options: Options, table: TableLike) -> Tensor:
+def _as_op(tensors: Tensors, options: Options, table: TableLike) -> Result:
     key = _key_of_file(str(table)) if isinstance(table, (str, Path)) else key_of(table)
     return getattr(torch.ops.ascmm, options.op)(
         tensors["x"], tensors["weight"], tensors.get("bias"), key,
         tensors.get("scale"), tensors.get("token_scale"), tensors.get("counts"),
         options.out_dtype, options.cumulative, options.packing, list(options.packed_shape) or None,
+        options.limit, tensors.get("weight_sums"),
     )  # fmt: skip
 
 
@@ -228,33 +279,35 @@ def op_arguments(
     scale: Tensor | None = None, token_scale: Tensor | None = None, counts: Tensor | None = None,
     out_dtype: torch.dtype | None = None, cumulative: bool = False,
     packing: str = "", packed_shape: list[int] | None = None,
+    limit: float | None = None, weight_sums: Tensor | None = None,
 ) -> tuple[Tensors, Options, str]:  # fmt: skip
     """After the op's name, this is the signature of every op."""
     tensors = present(x=x, weight=weight, counts=counts, bias=bias, scale=scale, token_scale=token_scale)
-    return tensors, Options(op, out_dtype, cumulative, packing, tuple(packed_shape or ())), table
+    options = Options(op, out_dtype, cumulative, packing, tuple(packed_shape or ()), limit)
+    return tensors | present(weight_sums=weight_sums), options, table
 
 
 def _define(op: str) -> torch.library.CustomOpDef:
-    plain = Options(op)
+    is_fused = op == "grouped_swiglu"
 
-    def body(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *others: Any) -> Tensor:
-        tensors = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
-        options = plain
-        if others:  # torch leaves out trailing defaults, which spares a plain call a tenth of its host time
-            tensors, options, _ = op_arguments(op, x, weight, bias, table, *others)
-            if "scale" in tensors:
-                _vet_scale(tensors)
+    def body(*values: Any, **named: Any) -> Result:
+        tensors, options, table = op_arguments(op, *values, **named)
+        if "scale" in tensors:
+            _vet_scale(tensors)
         y = try_kernel(tensors, options, table)
+        y = _fall_back(tensors, options) if y is None else y
         # Autograd refuses in-place changes to an op's result if that is a view; `data` is not one.
-        return (_fall_back(tensors, options) if y is None else y).contiguous().data
+        return y.contiguous().data if isinstance(y, Tensor) else y
 
-    def fake(*values: Any, **named: Any) -> Tensor:
+    def fake(*values: Any, **named: Any) -> Result:
         tensors, options, _ = op_arguments(op, *values, **named)
         x, n = tensors["x"], weight_shape(tensors, options)[-2]
-        return x.new_empty(*x.shape[:-1], n, dtype=arguments.output_dtype(tensors, options))
+        y = x.new_empty(*x.shape[:-1], n // 2 if is_fused else n, dtype=arguments.output_dtype(tensors, options))
+        return (y, x.new_empty(x.shape[:-1], dtype=torch.float32)) if is_fused else y
 
     # torch infers the op's schema from this.
-    body.__signature__ = signature(partial(op_arguments, op)).replace(return_annotation=Tensor)  # type: ignore[attr-defined]
+    returned = tuple[Tensor, Tensor] if is_fused else Tensor
+    body.__signature__ = signature(partial(op_arguments, op)).replace(return_annotation=returned)  # type: ignore[attr-defined]
     defined = torch.library.custom_op(f"ascmm::{op}", body, mutates_args=())
     defined.register_fake(fake)
     return defined
@@ -263,13 +316,13 @@ def _define(op: str) -> torch.library.CustomOpDef:
 def _save(op: str, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     tensors, ctx.options, _ = op_arguments(op, *inputs)
     x, weight = tensors["x"], tensors["weight"]
-    ctx.bias_requires_grad = "bias" in tensors and tensors["bias"].requires_grad
+    ctx.dtype, ctx.bias_requires_grad = x.dtype, "bias" in tensors and tensors["bias"].requires_grad
     # Each is needed for the other's gradient only. A packed weight has none.
     ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight), others = ctx.saved_tensors, [None] * 8
+    (x, weight), gradient, others = ctx.saved_tensors, gradient.to(ctx.dtype), [None] * 10
     if ctx.options.op == "bmm":
         return None if weight is None else gradient @ weight.mT, None if x is None else x.mT @ gradient, None, *others
     rows = gradient.reshape(-1, gradient.shape[-1])
@@ -282,5 +335,5 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 
 OPS = {op: _define(op) for op in arguments.SCHEMES_OF_OP}
-for _op in LIKE_TORCH:
+for _op in "linear", "bmm":
     OPS[_op].register_autograd(_backward, setup_context=partial(_save, _op))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascmm.db.files import publish, refuse_to_replace
-from ascmm.dispatch.operands import LINEAR, Options, Tensors, present, problem_of, weight_shape
+from ascmm.dispatch.operands import LINEAR, Options, Tensors, is_like_torch, present, problem_of, weight_shape
 from ascmm.dispatch.ops import FLOATS, OPS, op_arguments
 from ascmm.errors import InputError
 from ascmm.records import Problem, Shape
@@ -73,7 +73,7 @@ Found = Iterator[Problem | None]
 
 def _problem(y: Tensor, tensors: Tensors, options: Options = LINEAR) -> Problem | None:
     """A linear layer's dtype is the output's, since autocast may have changed the operands'."""
-    dtype = y.dtype if options.op == "linear" else tensors["x"].dtype
+    dtype = y.dtype if options.op == "linear" and is_like_torch(options) else tensors["x"].dtype
     if len(weight_shape(tensors, options)) < 2 or not y.numel() or not tensors["weight"].numel() or dtype not in NAMES:
         return None
     return problem_of(tensors, options, NAMES[dtype], NAMES[y.dtype])
@@ -83,9 +83,9 @@ def _linear(y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = Non
     yield _problem(y, present(x=input, weight=weight, bias=bias))
 
 
-def _our_op(op: str, y: Tensor, /, *values: Any, **named: Any) -> Found:
+def _our_op(op: str, result: Any, /, *values: Any, **named: Any) -> Found:
     tensors, options, _ = op_arguments(op, *values, **named)
-    yield _problem(y, tensors, options)
+    yield _problem(result if isinstance(result, Tensor) else result[0], tensors, options)
 
 
 def is_linear_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> bool:

@@ -41,6 +41,8 @@ REMEMBERED_SHAPES = 4096
 ROUTES_PER_SHAPE = 8  # they differ in types, strides, devices and the like
 FIRST_CALL_IN_CAPTURE = "first call in a capture"
 
+Result = Tensor | tuple[Tensor, Tensor]  # SwiGLU's has a scale for each row too
+
 
 @dataclass(frozen=True, slots=True)
 class Route:
@@ -51,13 +53,13 @@ class Route:
     choice: Choice | None = None
     run: Run | None = None
     conversions: tuple[tuple[str, operands.Conversion], ...] = ()
-    arguments: Mapping[str, int] = field(default_factory=dict)  # which replace those of the launch
+    arguments: Mapping[str, float] = field(default_factory=dict)  # which replace those of the launch
     formats: tuple[tuple[str, Callable[[Tensor], int]], ...] = ()  # the inputs whose format each call asks, and how
     is_capturing: Callable[[], bool] = bool
     shape: tuple[int, ...] = ()  # of the result, if that is not the kernel's
     is_lasting: bool = True  # or the next such call may get a better route
 
-    def serve(self, tensors: Tensors) -> Tensor | None:
+    def serve(self, tensors: Tensors) -> Result | None:
         """The kernel's output; or None, and the caller falls back. Counts either."""
         if self.missed and misses.is_logging():
             misses.note(self.missed, in_graph=is_capturing(tensors["x"].device))
@@ -72,6 +74,8 @@ class Route:
             tensors[name] = conversion.convert(tensors[name])
         y = self.run(tensors, self.arguments)
         count_launch(self.choice)
+        if "y_scale" in tensors:
+            return y, tensors["y_scale"]
         return y.view(self.shape) if self.shape else y
 
 
@@ -170,7 +174,10 @@ def _callers_weight(tensors: Tensors, options: Options, reading: Reading) -> Wei
     if (calls := _put_off[reading.problem]) > 8 and isqrt(calls) ** 2 != calls:
         raise rules.CannotCheck(rules.NOT_CHECKED)
     if options.packing:
-        return operands.PackedWeight(tensors["weight"], options.packing, options.packed_shape)
+        sums = tensors.get("weight_sums")
+        if "assist" in tensors:  # a server's. So the check also shows that this is what we take it for
+            sums = tensors["assist"] / 8 / layouts.scale_as(tensors["scale"], torch.float32)
+        return operands.PackedWeight(tensors["weight"], options.packing, options.packed_shape, sums)
     if conversion := reading.conversions.get("weight"):
         tensors = {"weight": conversion.convert(tensors["weight"])}
     weight = operands.weight_of(tensors, options)
@@ -203,10 +210,11 @@ def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | 
     _, conversions, arguments = reading if "scale_type" in kernel.takes else reading.with_fp32_scale()
     if not kernel.takes.issuperset(arguments):  # a plugin's
         return Route("unsupported call", missed)
+    form = {**arguments, "limit": first_use.LIMIT} if "limit" in arguments else arguments
     reason = rules.why_not(
         table, choice, chip,
-        compare=partial(_compare, problem, arguments, kernel.run, device, weight),
-        form=tuple(arguments.items()),
+        compare=partial(_compare, problem, form, kernel.run, device, weight),
+        form=tuple(form.items()),
         host_ops=1 + kernel.added_ops + sum(each.ops for each in conversions.values()),
     )  # fmt: skip
     if reason and not (reason == rules.HOST_TIME and table.expects_captures):
@@ -240,7 +248,11 @@ def _chip(device: torch.device, tuned_on: Target) -> Target | None:
 
 
 def _compare(
-    problem: Problem, arguments: Mapping[str, int], run: Run, device: torch.device, weight: Callable[[], Weight | None]
+    problem: Problem,
+    arguments: Mapping[str, float],
+    run: Run,
+    device: torch.device,
+    weight: Callable[[], Weight | None],
 ) -> str | None:
     if device.type == "cpu":  # a call on the simulator is there to show the kernel's own numbers
         return None
@@ -282,9 +294,11 @@ def _warn_once(message: str) -> None:
 
 
 def _simulate(
-    problem: Problem, target: Target, config: Config, tensors: Tensors, arguments: Mapping[str, int]
+    problem: Problem, target: Target, config: Config, tensors: Tensors, arguments: Mapping[str, float]
 ) -> Tensor:
     from ascmm.backends import sim
 
     arrays = {name: to_numpy(memory_of(tensor)) for name, tensor in tensors.items()}
-    return to_torch(sim.run(problem, replace(target, backend=EMBEDDED), config, arrays, arguments)).clone()
+    outputs = sim.run_all(problem, replace(target, backend=EMBEDDED), config, arrays, arguments)
+    tensors |= {name: to_torch(array).clone() for name, array in outputs.items()}
+    return tensors["y"]

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from ascmm.dispatch.first_use import LIMIT
 from ascmm.dispatch.operands import Reading, layout_of
 from ascmm.dispatch.routing import FIRST_CALL_IN_CAPTURE, route_for
 from ascmm.errors import InputError
@@ -46,11 +47,12 @@ def warm(table: Table, problems: set[Problem], device: Device, model: nn.Module 
     return set(filter(is_served, sorted(problems)))
 
 
-def _forms(problem: Problem) -> list[dict[str, int]]:
+def _forms(problem: Problem) -> list[dict[str, float]]:
     """The arguments that its calls may have, as `reading_of` gives them."""
-    counts = [{}, {"cumulative": 1}] if problem.groups > 1 else [{}]
+    counts = [{"cumulative": 1}] * (problem.groups > 1)
     scales = [{"scale_type": index} for index in range(1, len(SCALE_DTYPES)) if problem.scaled_by_vectors]
-    return [first | second for first in counts for second in [{}, *scales]]
+    limits = [{"limit": LIMIT}] * problem.scheme.is_fused
+    return [{**a, **b, **c} for a in [{}, *counts] for b in [{}, *scales] for c in [{}, *limits]]
 
 
 def _passes(table: Table, device: torch.device, weight: Tensor | None, reading: Reading) -> bool:

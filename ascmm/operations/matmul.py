@@ -79,6 +79,10 @@ def vendor_takes(problem: Problem) -> bool:
     op, is_grouped = problem.scheme.vendor, problem.groups > 1
     if not op or problem.out_dtype not in op.outputs or problem.layout not in op.layouts:
         return False
+    if op.only_experts and not (is_grouped and problem.token_scale and not problem.bias):
+        return False
+    if problem.n > op.most_n or problem.k > op.most_k or (problem.scheme.widens and problem.n % 8):  # 8 fill an int32
+        return False
     lines, length = _stored_axes(problem)
     if problem.layout in ("nz", "kn_nz"):
         multiples = op.expert_nz_multiples if is_grouped else (1, 1)
@@ -86,6 +90,11 @@ def vendor_takes(problem: Problem) -> bool:
             return False
     longest = max(length, problem.m if problem.x_layout == "km" else problem.k)
     return longest <= (op.longest_expert_axis if is_grouped else op.longest_axis) and problem.groups <= MOST_GROUPS
+
+
+def vendor_error(problem: Problem) -> float:
+    """How far from exact the fallback may be: see `VendorOp.error`."""
+    return op.error if (op := problem.scheme.vendor) and vendor_takes(problem) else 0
 
 
 def _stored_axes(problem: Problem) -> tuple[int, int]:

@@ -1,12 +1,15 @@
 """Any matmul without our kernels: by the vendor's op where it has one, and else by torch.
 
-`product` is what a call runs when no kernel is launched, and so also the rival that the tuner times.
+`product` and `swiglu` are what a call runs when no kernel is launched, and so also the rivals that the tuner times.
 """
 
+import logging
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
-from math import prod
-from typing import NamedTuple
+from functools import cache, lru_cache
+from importlib.util import find_spec
+from math import inf, prod
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +19,11 @@ from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.operations.matmul import vendor_takes
 from ascmm.records import Problem
-from ascmm.runtime.layouts import FRACTAL_NZ, from_blocks, scale_as
+from ascmm.runtime.layouts import BLOCKED, FRACTAL_NZ, ND, from_blocks, scale_as
 from ascmm.runtime.tensors import DTYPE_NAMES, npu_format, torch_dtype
 
-ND = 2  # torch_npu's number for its row-major format
+log = logging.getLogger(__name__)
+
 PIECE_ELEMENTS = 2**24  # of a weight that are unpacked or widened at a time
 EXACT_DEPTH = 1024  # so many int8 products add up to at most 2^24, which fp32 holds exactly
 
@@ -36,6 +40,8 @@ class MatmulInputs(NamedTuple):
     cumulative: bool = False
     packing: str = ""  # if set, `weight` holds the blocks of a weight that has `n` rows
     n: int = 0
+    assist: Tensor | None = None  # which the vendor's W4A8 ops need: see `assist_matrix`
+    limit: float = inf  # of SwiGLU
 
     @staticmethod
     def of(problem: Problem, tensors: Mapping[str, Tensor]) -> "MatmulInputs":
@@ -57,9 +63,10 @@ class MatmulInputs(NamedTuple):
         weight, packing, k = self.weight, self.packing, self.x.shape[-1]
         n = self.n if packing else weight.shape[-2]
         # The axis of the weight along which N runs, and how many columns one step along it covers.
-        axis, step = {"kn_nz": (-3, weight.shape[-1]), "int4_kn": (-1, 2)}.get(packing, (-2, 1))
-        weights = prod(weight.shape[: -3 if "nz" in packing else -2])
-        width = round_up(ceil_div(PIECE_ELEMENTS, max(1, weights * k)), BLOCK_BYTES)
+        steps = {"kn_nz": (-3, weight.shape[-1]), "int4_kn": (-1, 2), "int4_kn_nz": (-3, 2 * BLOCK_BYTES)}
+        axis, step = steps.get(packing, (-2, 1))
+        weights = prod(weight.shape[: -3 if packing in BLOCKED else -2])
+        width = round_up(ceil_div(PIECE_ELEMENTS, max(1, weights * k)), max(step, BLOCK_BYTES))
         for start in range(0, max(n, 1), width):
             size, columns = min(width, n - start), slice(start, start + width)
             part = weight.narrow(axis, start // step, ceil_div(size, step))
@@ -69,11 +76,7 @@ class MatmulInputs(NamedTuple):
 
     def without_nz(self) -> "MatmulInputs":
         """A weight in torch_npu's NZ format cannot be sliced, so this copies it."""
-        if npu_format(self.weight) != FRACTAL_NZ:
-            return self
-        if self.weight.is_contiguous():
-            return self._replace(weight=_cast(self.weight, ND))
-        return self._replace(weight=_cast(self.weight.mT, ND).mT)
+        return self._replace(weight=row_major(self.weight))
 
     def ends(self) -> Tensor:
         """The row of x at which each expert's rows end."""
@@ -84,7 +87,9 @@ class MatmulInputs(NamedTuple):
 
 def product(inputs: MatmulInputs, out_dtype: torch.dtype) -> Tensor:
     if inputs.packing:
-        return _joined([product(strip, out_dtype) for _, strip in inputs.strips()])
+        if _vendor_takes_experts(inputs, out_dtype):
+            return _by_vendor(inputs, out_dtype)
+        return _joined([product(strip, out_dtype) for _, strip in inputs.without_nz().strips()])
     if not _vendor_takes(inputs, out_dtype, is_nz=True):  # asking for the format is slow, and seldom matters
         inputs = inputs.without_nz()
         if not _vendor_takes(inputs, out_dtype, is_nz=False):
@@ -92,8 +97,40 @@ def product(inputs: MatmulInputs, out_dtype: torch.dtype) -> Tensor:
     return _by_vendor(inputs, out_dtype)
 
 
+def swiglu(inputs: MatmulInputs) -> tuple[Tensor, Tensor]:
+    """SwiGLU of the product's two halves in int8, and each row's scale."""
+    if _vendor_takes_experts(inputs, torch.int8) and (inputs.limit == inf or server_ops()):
+        return _swiglu_by_vendor(inputs)
+    assert inputs.scale is not None and inputs.token_scale is not None
+    scale = scale_as(inputs.scale, torch.float32)
+    if inputs.counts is not None:
+        rows = torch.arange(len(inputs.x), device=scale.device)
+        scale = scale.index_select(0, (inputs.ends()[:-1] <= rows[:, None]).sum(1))  # that of each row's expert
+    sums = product(inputs._replace(scale=None, token_scale=None), torch.int32)
+    gate, up = (sums * scale * inputs.token_scale[:, None]).tensor_split(2, 1)
+    y = functional.silu(gate.clamp(-inf, inputs.limit)) * up.clamp(-inputs.limit, inputs.limit)
+    y_scale = y.abs().amax(1) / 127
+    return (y / y_scale[:, None]).nan_to_num(0, 0, 0).round().to(torch.int8), y_scale
+
+
+def assist_matrix(weight_sums: Tensor, scale: Tensor) -> Tensor:
+    """The vendor's W4A8 ops multiply by x - 8, whose halves fit int4, and add this. It is no bias of the layer."""
+    return 8 * weight_sums * scale_as(scale, torch.float32)
+
+
+@cache
+def server_ops() -> Any:
+    """vllm-ascend's own operators, where it is installed. They are what its server calls in place of torch_npu's."""
+    try:
+        if find_spec("vllm_ascend") and resolve_name("vllm_ascend.utils:enable_custom_op")():
+            return torch.ops._C_ascend
+    except Exception as error:  # a broken install must not stop the matmuls that do not need it
+        log.warning("vllm-ascend's operators do not load, so torch_npu's stand in for them: %s", error)
+    return None
+
+
 class Rival:
-    """`product`, for a problem's tensors as a kernel takes them.
+    """The fallback, for a problem's tensors as a kernel takes them.
 
     The first call converts the layer's own tensors, as a server does when it loads a model. So that is never timed.
     """
@@ -101,16 +138,27 @@ class Rival:
     def __init__(self, problem: Problem) -> None:
         self._problem, self._out_dtype = problem, torch_dtype(problem.out_dtype)
         self._layer: MatmulInputs | None = None
+        self._totals = lru_cache(1)(lambda counts: counts.cumsum(0))
 
-    def __call__(self, **tensors: Tensor) -> Tensor:
-        inputs = MatmulInputs.of(self._problem, tensors)
+    def __call__(self, limit: float = inf, **tensors: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        scheme, inputs = self._problem.scheme, MatmulInputs.of(self._problem, tensors)
         self._layer = self._layer or self._as_loaded(inputs)
-        layer = self._layer._replace(x=inputs.x, token_scale=inputs.token_scale, counts=inputs.counts)
-        return product(layer, self._out_dtype)
+        layer = self._layer._replace(x=inputs.x, token_scale=inputs.token_scale, counts=inputs.counts, limit=limit)
+        if scheme.is_fused and not scheme.widens and inputs.counts is not None:
+            # This op takes running totals. A server adds them up whether or not it runs our kernel.
+            layer = layer._replace(counts=self._totals(inputs.counts), cumulative=True)
+        return swiglu(layer) if scheme.is_fused else product(layer, self._out_dtype)
 
     def _as_loaded(self, inputs: MatmulInputs) -> MatmulInputs:
         problem, op = self._problem, self._problem.scheme.vendor
-        if inputs.packing and op and problem.layout in op.layouts:
+        if problem.scheme.widens and vendor_takes(problem):
+            sums = torch.cat([strip.weight.sum(-1) for _, strip in inputs.strips()], -1)
+            assert inputs.scale is not None
+            inputs = inputs._replace(packing="int4_kn", assist=assist_matrix(sums, inputs.scale))
+            if problem.layout == "kn_nz":  # the blocks are those of a matrix of bytes
+                pairs = from_blocks(inputs.weight, problem.n // 2, problem.k, "kn_nz")
+                inputs = inputs._replace(weight=cast_to_nz(pairs.mT))
+        elif inputs.packing in BLOCKED and not problem.scheme.widens and op and problem.layout in op.layouts:
             plain = from_blocks(inputs.weight, problem.n, problem.k, inputs.packing)
             cast = cast_to_nz(plain.mT).mT if problem.layout == "kn_nz" else cast_to_nz(plain)
             inputs = inputs._replace(weight=cast, packing="")
@@ -130,11 +178,46 @@ def _vendor_takes(inputs: MatmulInputs, out_dtype: torch.dtype, is_nz: bool) -> 
     return _takes(x.shape[-2] if is_km else 0, weight.shape[-2], x.shape[-1], x.dtype, out_dtype, layout, groups)
 
 
+def _vendor_takes_experts(inputs: MatmulInputs, out_dtype: torch.dtype) -> bool:
+    """The same for its ops of W4A8 and of SwiGLU, which read only a weight that is stored as [E, K, N]."""
+    x, weight, is_int4 = inputs.x, inputs.weight, inputs.packing == "int4_kn" and inputs.assist is not None
+    is_kn = is_int4 or (not inputs.packing and weight.mT.is_contiguous())
+    if x.device.type != "npu" or not x.numel() or not is_kn or weight.dim() != 3:
+        return False
+    n, layout = inputs.n or weight.shape[1], "kn_nz" if npu_format(weight) == FRACTAL_NZ else "kn"
+    return _takes(
+        0, n, x.shape[1], x.dtype, out_dtype, layout, len(weight),
+        weight_dtype="int4" * is_int4,
+        epilogue="swiglu_quant" if out_dtype is torch.int8 else "none",
+        token_scale=inputs.token_scale is not None,
+        bias=inputs.bias is not None,
+    )  # fmt: skip
+
+
 @lru_cache(maxsize=4096)
-def _takes(km_rows: int, n: int, k: int, dtype: torch.dtype, out_dtype: torch.dtype, layout: str, groups: int) -> bool:
+def _takes(
+    km_rows: int, n: int, k: int, dtype: torch.dtype, out_dtype: torch.dtype, layout: str, groups: int, **fields: Any
+) -> bool:
     """M matters only for a transposed x, so `km_rows` is 0 for any other."""
     x, out = (DTYPE_NAMES.get(each, str(each)) for each in (dtype, out_dtype))
-    return vendor_takes(Problem(km_rows or 1, n, k, x, out, False, layout, "km" if km_rows else "mk", groups=groups))
+    x_layout = "km" if km_rows else "mk"
+    return vendor_takes(Problem(km_rows or 1, n, k, x, out, layout=layout, x_layout=x_layout, groups=groups, **fields))
+
+
+def _swiglu_by_vendor(inputs: MatmulInputs) -> tuple[Tensor, Tensor]:
+    import torch_npu
+
+    ops, limit = server_ops(), {"swiglu_limit": inputs.limit} if inputs.limit < inf else {}
+    x, (_, scale) = inputs.x.contiguous(), _as_taken(inputs, torch.int8)
+    if inputs.packing:
+        op = ops.grouped_matmul_swiglu_quant_v2 if ops else torch_npu.npu_grouped_matmul_swiglu_quant_v2
+        return op(
+            x, [inputs.weight.view(torch.int32)], [scale], inputs.token_scale, inputs.counts,
+            weight_assist_matrix=[inputs.assist], group_list_type=0 if inputs.cumulative else 1, **limit,
+        )  # fmt: skip
+    op = ops.grouped_matmul_swiglu_quant_weight_nz if ops else torch_npu.npu_grouped_matmul_swiglu_quant
+    totals = inputs.counts if inputs.cumulative else inputs.ends()
+    return op(x, inputs.weight.mT, weight_scale=scale, x_scale=inputs.token_scale, group_list=totals, **limit)[:2]
 
 
 def _by_vendor(inputs: MatmulInputs, out_dtype: torch.dtype) -> Tensor:
@@ -148,13 +231,17 @@ def _by_vendor(inputs: MatmulInputs, out_dtype: torch.dtype) -> Tensor:
         return torch_npu.npu_quant_matmul(
             x, weight.mT, scale, pertoken_scale=token_scale, bias=bias, output_dtype=out_dtype
         )
+    stored, counts, cumulative = weight.mT, inputs.counts, inputs.cumulative
+    if inputs.packing and scale is not None:  # W4A8 takes no running totals, and a scale for each group of K
+        stored, bias, scale = weight.view(torch.int32), inputs.assist, scale[:, None]
+        counts, cumulative = torch.cat([counts[:1], counts[1:] - counts[:-1]]) if cumulative else counts, False
     optional = {"bias": bias, "scale": scale, "per_token_scale": token_scale}
     return torch_npu.npu_grouped_matmul(
         [x.contiguous()],
-        [weight.mT],
+        [stored],
         **{name: [tensor] for name, tensor in optional.items() if tensor is not None},
-        group_list=inputs.counts,
-        group_list_type=0 if inputs.cumulative else 1,
+        group_list=counts,
+        group_list_type=0 if cumulative else 1,
         group_type=0,  # the groups divide M
         split_item=2,  # one output
         output_dtype=out_dtype,
@@ -170,7 +257,9 @@ def _as_taken(inputs: MatmulInputs, out_dtype: torch.dtype) -> tuple[Tensor | No
         needs_one = not x.is_floating_point() and not is_grouped
         return bias, torch.ones(1, dtype=torch.float32, device=x.device) if needs_one else None
     taken: tuple[torch.dtype, ...]
-    if out_dtype is torch.bfloat16:
+    if inputs.packing:
+        taken = (torch.int64,)
+    elif out_dtype is torch.bfloat16:
         taken = (torch.bfloat16,) if is_grouped else (torch.float32, torch.bfloat16)
     else:
         taken = (torch.float32,) if is_grouped or inputs.token_scale is not None else (torch.float32, torch.int64)
@@ -230,6 +319,13 @@ def _expert_by_expert(inputs: MatmulInputs, out_dtype: torch.dtype) -> Tensor:
             own = (starts[expert] <= row) & (row < ends[expert])
             y = torch.where(own, product(inputs.member(expert, slice(None)), out_dtype), y)
     return y
+
+
+def row_major(matrices: Tensor) -> Tensor:
+    """A plain copy of a tensor in torch_npu's NZ format, or of its transpose. Any other tensor is returned as it is."""
+    if npu_format(matrices) != FRACTAL_NZ:
+        return matrices
+    return _cast(matrices, ND) if matrices.is_contiguous() else _cast(matrices.mT, ND).mT
 
 
 def cast_to_nz(tensor: Tensor) -> Tensor:

@@ -2,10 +2,11 @@
 
 A weight is [N, K], or [E, N, K] for a stack of experts. Its packed form is called its blocks, and a packing is one of:
 
-    nz        [ceil(K / C0), N rounded up to 16, C0], where C0 is 32 bytes of elements: FRACTAL_NZ of [N, K]
-    kn_nz     the same of [K, N]
-    int4_nk   [N, ceil(K / 2)] bytes, with the even value of a pair in the low half
-    int4_kn   the same of [K, N]
+    nz          [ceil(K / C0), N rounded up to 16, C0], where C0 is 32 bytes of elements: FRACTAL_NZ of [N, K]
+    kn_nz       the same of [K, N]
+    int4_nk     [N, ceil(K / 2)] bytes, with the even value of a pair in the low half
+    int4_kn     the same of [K, N]
+    int4_kn_nz  FRACTAL_NZ of those bytes. An int4_kn tensor that torch_npu has cast to NZ lies so too
 
 Padding is zeros.
 """
@@ -20,9 +21,10 @@ from ascmm.arithmetic import ceil_div, round_up
 from ascmm.errors import InputError
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 
-LAYOUT_OF_PACKING = {"nz": "nz", "kn_nz": "kn_nz", "int4_nk": "nk", "int4_kn": "kn"}
-INT4 = {"int4_nk", "int4_kn"}
-TRANSPOSED = {"kn_nz", "int4_kn"}
+LAYOUT_OF_PACKING = {"nz": "nz", "kn_nz": "kn_nz", "int4_nk": "nk", "int4_kn": "kn", "int4_kn_nz": "kn_nz"}
+INT4 = {"int4_nk", "int4_kn", "int4_kn_nz"}
+TRANSPOSED = {"kn_nz", "int4_kn", "int4_kn_nz"}
+BLOCKED = {"nz", "kn_nz", "int4_kn_nz"}
 
 ND, FRACTAL_NZ = 2, 29  # torch_npu's numbers for these formats
 ROW_MAJOR_FORMATS = {0, 1, 2, 30}  # its NCHW, NHWC, ND and NCDHW; the others only look contiguous
@@ -39,16 +41,17 @@ def weight_dtype_of(packing: str) -> str:
 def blocks_shape(shape: Sequence[int], element_bytes: int, packing: str) -> tuple[int, ...]:
     *stack, n, k = shape
     lines, length = (k, n) if packing in TRANSPOSED else (n, k)
-    if packing in INT4:
-        return *stack, lines, ceil_div(length, 2)
-    c0 = BLOCK_BYTES // element_bytes
+    length, c0 = ceil_div(length, 2) if packing in INT4 else length, BLOCK_BYTES // element_bytes
+    if packing not in BLOCKED:
+        return *stack, lines, length
     return *stack, ceil_div(length, c0), round_up(lines, FRACTAL_ROWS), c0
 
 
 def to_blocks(weight: Tensor, packing: str = "nz") -> Tensor:
     lines = weight.mT if packing in TRANSPOSED else weight
-    if packing in INT4:
-        return _to_nibbles(lines)
+    lines = _to_nibbles(lines) if packing in INT4 else lines
+    if packing not in BLOCKED:
+        return lines
     c0 = BLOCK_BYTES // weight.element_size()
     padding = 0, -lines.shape[-1] % c0, 0, -lines.shape[-2] % FRACTAL_ROWS
     padded = pad(lines, padding) if any(padding) else lines
@@ -56,10 +59,9 @@ def to_blocks(weight: Tensor, packing: str = "nz") -> Tensor:
 
 
 def from_blocks(blocks: Tensor, n: int, k: int, packing: str = "nz") -> Tensor:
+    lines = blocks.transpose(-3, -2).flatten(-2) if packing in BLOCKED else blocks
     if packing in INT4:
-        lines = torch.stack([blocks << 4 >> 4, blocks >> 4], -1).flatten(-2)  # a right shift extends the sign
-    else:
-        lines = blocks.transpose(-3, -2).flatten(-2)
+        lines = torch.stack([lines << 4 >> 4, lines >> 4], -1).flatten(-2)  # a right shift extends the sign
     padded = lines.mT if packing in TRANSPOSED else lines
     return padded[..., :n, :k].clone(memory_format=torch.contiguous_format)
 
@@ -68,7 +70,7 @@ def _to_nibbles(lines: Tensor) -> Tensor:
     if not lines.is_meta and not (-8 <= (least := int(lines.min())) <= (most := int(lines.max())) <= 7):
         raise InputError(f"an int4 weight has values from -8 to 7, not {least if least < -8 else most}")
     even = pad(lines, (0, lines.shape[-1] % 2))
-    return (even[..., ::2] & 15 | even[..., 1::2] << 4).contiguous()
+    return ((even[..., ::2] & 15) + even[..., 1::2] * 16).contiguous()
 
 
 def to_packed_scale(scale: Tensor) -> Tensor:

@@ -10,19 +10,8 @@ from click.testing import CliRunner
 
 import ascmm
 from ascmm.cli import group
+from ascmm.shapes import write_shapes
 from tests.dispatch.calls import VARIANTS, Call
-
-SHAPES = """\
-name,m,n,k,dtype,out_dtype,bias,layout,x_layout,weight_dtype,token_scale,groups,batch
-w8a8 dynamic,9,40,70,int8,bf16,,kn_nz,,,true,,
-w8a8 static,9,40,70,int8,bf16,true,nk,,,,,
-kn_nz,9,40,70,bf16,,,kn_nz,,,,,
-w4a8,9,40,70,int8,fp16,,kn,,int4,,,
-transposed x,9,40,70,fp16,,,nk,km,,,,
-grouped,9,40,70,bf16,,true,kn,,,,3,
-grouped w8a8,9,40,70,int8,bf16,,kn_nz,,,true,3,
-batched,9,40,70,fp16,,,kn,,,,,3
-"""
 
 
 def run(folder, *arguments, env=None):
@@ -33,7 +22,8 @@ def run(folder, *arguments, env=None):
 
 
 def tune(folder, *options, env=None):
-    (folder / "shapes.csv").write_text(SHAPES)
+    with (folder / "shapes.csv").open("w") as file:
+        write_shapes([ascmm.Shape(problem, name) for name, problem in VARIANTS.items()], file)
     run(folder, "tune", "--shapes", "shapes.csv", "--trials", "1", *options, env=env)
     return folder / "tuned.db"
 
@@ -83,8 +73,7 @@ def serve_on_the_npu(db):
 
     table = ascmm.load(db)
     assert ascmm.warm_up(table) == len(VARIANTS)
-    # The vendor's op competed, and was right, wherever there is one.
-    assert [each.problem for each in table.winners if each.vendor_us is None] == [VARIANTS["w4a8"]]
+    assert all(each.vendor_us for each in table.winners)  # the fallback competed, and was right
     for variant in VARIANTS:
         assert_served(Call.of(variant, device="npu", vendors_nz=True), table, "exact")
 

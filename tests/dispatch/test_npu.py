@@ -216,6 +216,39 @@ def without_a_winner_the_vendors_op_runs_and_the_host_never_waits():
 
 
 @scenario
+def the_rival_of_quantised_experts_is_one_op_of_the_vendors_and_passes_its_check():
+    from ascmm.backends.npu import NpuBackend
+
+    backend = NpuBackend("Ascend910B3", 0)
+    backend._lock.release()
+    for name in "grouped w4a8", "swiglu w8a8", "swiglu w4a8":
+        [result] = backend.measure(replace(VARIANTS[name], n=128, k=256), make_target("npu"), [VENDOR], samples=3)
+        assert (result.reason, result.latency_us) == ("", pytest.approx(board().options.vendor_us)), name
+
+
+@scenario
+def quantised_experts_are_checked_against_the_vendors_op_on_the_callers_weight():
+    for name in "grouped w4a8", "swiglu w8a8", "swiglu w4a8":
+        problem = replace(VARIANTS[name], n=128, k=256)
+        table, right, wrong = table_for(problem), *(Call(replace(problem, m=m), "npu") for m in (10, 11))
+        board().configure(faults=[{"kind": "wrong", "m": 11}])
+        with mock.patch("ascmm.dispatch.first_use.LARGE_BYTES", 0):
+            assert (served(right, table), served(wrong, table)) == ("nearest", "found wrong"), name
+        right.assert_right(right(None, counts=right.arguments["counts"].cumsum(0), cumulative=True))
+
+
+@scenario
+def any_limit_launches_in_a_capture_after_a_warm_up():
+    call = Call(VARIANTS["swiglu w8a8"], "npu")
+    ascmm.warm_up(table := table_for(call.problem))
+    with torch.npu.graph(graph := torch.npu.NPUGraph()):
+        outputs = call(table, limit=3.0)
+    graph.replay()
+    call.assert_right(outputs, limit=3.0)
+    assert ascmm.stats().exact == 1
+
+
+@scenario
 def a_broken_toolchain_warns_once_and_falls_back():
     table = table_of(measured(16))
     broken = mock.patch("ascmm.runtime.launcher.prepare", side_effect=ascmm.BackendError("no bisheng"))

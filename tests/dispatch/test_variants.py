@@ -157,7 +157,7 @@ def test_an_error_names_the_argument_even_after_a_good_call(device_table, varian
         (lambda weight: ascmm.pack_int4(weight * 8), "from -8 to 7, not 8"),
         (lambda weight: ascmm.pack_int4(weight * -9), "from -8 to 7, not -9"),
         (lambda weight: ascmm.pack_int4(weight.half()), "weight of int8"),
-        (lambda weight: ascmm.pack_int4(weight, "nz"), "layout is nk or kn"),
+        (lambda weight: ascmm.pack_int4(weight, "nz"), "layout is nk, kn or kn_nz"),
         (lambda weight: ascmm.pack(weight, "kn"), "layout is nz or kn_nz"),
         (lambda weight: ascmm.pack(weight.float(), "kn_nz"), "weight of fp16, bf16, int8"),
     ],

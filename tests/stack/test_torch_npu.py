@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch_npu
+from torch.utils._pytree import tree_map
 
 import ascmm
 from ascmm.dispatch.operands import layout_of
@@ -92,7 +93,7 @@ def test_the_operator_timeout_outlasts_the_lazy_start(tuned):
     assert list(last_by_worker.values()) == [30, 30]
 
 
-@pytest.mark.parametrize("variant", [name for name in VARIANTS if name != "w4a8"])
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_a_kernel_and_the_vendors_op_agree_on_torch_npus_own_tensors(variant, table_of):
     call = Call.of(variant, (9, 64, 96), device="npu", vendors_nz=True)
     table = table_of(call.problem, default_config(call.problem, make_target()))
@@ -103,15 +104,19 @@ def test_a_kernel_and_the_vendors_op_agree_on_torch_npus_own_tensors(variant, ta
     assert outcome() == "vendor wins"
 
 
-@pytest.mark.parametrize("variant", ["w8a8 dynamic", "w4a8", "grouped", "grouped w8a8", "batched"])
+@pytest.mark.parametrize("variant", ["swiglu w8a8", "swiglu w4a8"])
+def test_without_the_servers_ops_the_fallback_has_a_limit_too(variant, monkeypatch):
+    monkeypatch.setattr("ascmm.runtime.fallback.server_ops", lambda: None)
+    call = Call.of(variant, (9, 64, 96), device="npu")
+    call.assert_right(call(None))
+    call.assert_right(call(None, limit=2), limit=2)
+
+
+@pytest.mark.parametrize("variant", ["w8a8 dynamic", "w4a8", "grouped", "grouped w8a8", "swiglu w4a8", "batched"])
 def test_a_graph_replays_with_its_workspace_and_other_counts(variant, table_of):
     call, graph = Call.of(variant, (9, 64, 96), device="npu", vendors_nz=True), torch.npu.NPUGraph()
     table = table_of(call.problem, default_config(call.problem, make_target()))
     ascmm.warm_up(table)
-    if variant == "w4a8":  # the stand-in lacks the operators that would pack it on the device
-        call.arguments["scale"] = ascmm.pack_scale(call.plain["scale"]).npu()
-        call(table)  # which reads that int64 scale, as a capture cannot
-        ascmm.reset_stats()
     with torch.npu.graph(graph):
         y = call(table)
     assert outcome() == "exact"
@@ -119,7 +124,7 @@ def test_a_graph_replays_with_its_workspace_and_other_counts(variant, table_of):
     if "counts" in call.arguments:
         call.plain["counts"] = torch.tensor([0, 2, 6])
         call.arguments["counts"].copy_(call.plain["counts"])
-    y.zero_()
+    tree_map(torch.Tensor.zero_, y)
     graph.replay()
 
     call.assert_right(y)

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from ascmm.hardware import chip
 from tests.standin import device as board
-from tests.standin import rules
+from tests.standin import experts, rules
 
 ND, FRACTAL_NZ = 2, 29
 DTYPES = {
@@ -40,6 +40,8 @@ class Descriptor(ctypes.Structure):
     def memory(self):
         """All of the storage, in its stored shape."""
         dtype, stored = DTYPES[self.dtype], torch.Size(self.stored[: self.stored_axes])
+        if self.format == FRACTAL_NZ and dtype is torch.int32:  # int4, which was cast as int8 and is viewed as int32
+            stored = torch.Size([*stored[:-1], 8])
         if not stored.numel():
             return torch.empty(stored, dtype=dtype)
         memory = (ctypes.c_uint8 * (stored.numel() * dtype.itemsize)).from_address(self.data)
@@ -80,7 +82,11 @@ def _check(name, described):
     if "weight" not in shapes:
         return rules.check_matmul(shapes["b"], is_nz=True) if name.endswith("WeightNz") else None
     x, weight, is_nz = shapes["x"], shapes["weight"], described["weight"].format == FRACTAL_NZ
+    if "Swiglu" in name:
+        return rules.check_swiglu(x, weight, is_nz, *map(shapes.get, ("scale", "token_scale", "assist")))
     if "Grouped" in name:
+        if weight.dtype is torch.int32:
+            rules.check_w4a8_experts(weight, *map(shapes.get, ("scale", "bias", "token_scale")))
         return rules.check_grouped_matmul(x, weight, is_nz)
     if weight.dtype is not torch.int8:
         return rules.check_w4a8_matmul(x, weight, *map(shapes.get, ("scale", "token_scale", "y_offset")))
@@ -210,6 +216,46 @@ def aclnnInplaceMuls(a, b: scalar):
     aclnnMul(a, b, a)
 
 
+def aclnnDiv(a, b, out):
+    out.copy_(a / b)
+
+
+def aclnnDivs(a, b: scalar, out):
+    aclnnDiv(a, b, out)
+
+
+def aclnnSilu(x, out):
+    out.copy_(F.silu(x))
+
+
+def aclnnRound(x, out):
+    out.copy_(x.round())
+
+
+def aclnnAmax(x, axes: integers, keep: flag, out):
+    out.copy_(x.amax(axes, keep))
+
+
+def aclnnMin(x, out):
+    out.copy_(x.min())
+
+
+def aclnnArange(start: scalar, end: scalar, step: scalar, out):
+    out.copy_(torch.arange(start, end, step))
+
+
+def aclnnIndexSelect(x, axis: int, indices, out):
+    out.copy_(x.index_select(axis, indices))
+
+
+def aclnnConstantPadNd(x, padding: integers, value: scalar, out):
+    out.copy_(F.pad(x, padding, value=value))
+
+
+def aclnnTransQuantParamV2(scale, _offset, out):
+    out.copy_(scale.view(torch.int32).long() >> 13 << 13 | 1 << 46)
+
+
 def aclnnAbs(x, out):
     out.copy_(x.abs())
 
@@ -220,6 +266,14 @@ def aclnnLeTensor(a, b, out):
 
 def aclnnLeScalar(a, b: scalar, out):
     aclnnLeTensor(a, b, out)
+
+
+def aclnnLtScalar(a, b: scalar, out):
+    out.copy_(a < b)
+
+
+def aclnnInplaceMaskedFillScalar(x, mask, value: scalar):
+    x.masked_fill_(mask, value)
 
 
 def aclnnEqTensor(a, b, out):
@@ -373,7 +427,30 @@ def aclnnGroupedMatmulWeightNz(
     return _grouped(x, weight, bias, scale, token_scale, groups, are_counts, out)
 
 
+def aclnnGroupedMatmulSwigluQuantWeightNZ(
+    x, weight, _bias, _offset, scale, token_scale, totals, out, out_scale, _out_offset
+):
+    """CANN's own, without a limit. vllm-ascend's ops of these two names have one, which is not among the words."""
+    return _swiglu(x, weight, scale, token_scale, totals, None, out, out_scale)
+
+
+def aclnnGroupedMatmulSwigluQuantWeightNzV2(
+    x, weight: tensors, scale: tensors, assist: tensors, _bias, token_scale, _smooth_scale, groups, _dequant_mode,
+    _dequant_dtype, _quant_mode, are_counts: flag, _tuning, out, out_scale,
+):  # fmt: skip
+    return _swiglu(x, weight, scale, token_scale, groups.cumsum(0) if are_counts else groups, assist, out, out_scale)
+
+
+def _swiglu(x, weight, scale, token_scale, totals, assist, out, out_scale):
+    y, y_scale = experts.swiglu_quant(experts.dequantised(x, weight, scale, token_scale, totals, assist))
+    out_scale.copy_(y_scale)
+    return out.copy_(y)
+
+
 def _grouped(x, weight, bias, scale, token_scale, groups, are_counts, out):
+    if weight.dtype is torch.int32:
+        assert are_counts, "W4A8 experts take no running totals"
+        return out.copy_(experts.dequantised(x, weight, scale, token_scale, groups.cumsum(0), bias))
     ends = (groups.cumsum(0) if are_counts else groups).tolist()
     for expert, rows in enumerate(map(slice, [0, *ends], ends)):
         picked = [

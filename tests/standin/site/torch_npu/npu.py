@@ -10,6 +10,7 @@ from ascmm.hardware import chip
 from tests.standin import device as board
 
 _chosen = threading.local()  # the streams that this thread has made current, by device
+capturing = []  # these graphs keep what is allocated, as torch's private pools do
 config = SimpleNamespace(allow_internal_format=False)
 
 
@@ -121,7 +122,7 @@ class NPUGraph:
     """It holds our launches only. Whole graphs are tested over the real torch_npu."""
 
     def __init__(self):
-        self.tasks = []
+        self.tasks, self.storages = [], []
 
     def replay(self):
         if board.strike(kernel="graph") != "lazy":
@@ -133,10 +134,12 @@ class NPUGraph:
 def graph(captured):
     with stream(side := Stream()):
         board.captures[side.npu_stream] = captured.tasks
+        capturing.append(captured)
         try:
             yield
         finally:
             del board.captures[side.npu_stream]
+            capturing.remove(captured)
 
 
 def get_amp_supported_dtype():

@@ -4,7 +4,7 @@ import torch
 from torch import bfloat16, float16, float32, int8, int32, int64
 
 from tests.standin import device as board
-from tests.standin import rules
+from tests.standin import experts, rules
 from torch_npu.tensors import is_nz, on_device, on_host
 
 # The output's type, the scale's, and the token scale's.
@@ -45,7 +45,13 @@ def npu_grouped_matmul(
     x, weight, bias, scale, token = (
         None if one is None else on_host(one) for [one] in (x, weight, bias, scale, per_token_scale)
     )
-    assert split_item in (2, 3) and group_type == 0 and group_list.dtype is int64 and x.dtype is weight.dtype
+    assert split_item in (2, 3) and group_type == 0 and group_list.dtype is int64
+    if weight.dtype is int32:
+        rules.check_w4a8_experts(weight, scale, bias, token)
+        assert group_list_type == 1 and scale.dim() == 3 and output_dtype in (float16, bfloat16)
+        y = experts.dequantised(x, weight, scale, token, on_host(group_list).cumsum(0), bias, float16)
+        return [_as_task(y.to(output_dtype))]
+    assert x.dtype is weight.dtype
     assert _dtype(bias) in (GROUPED_BIAS[x.dtype], None)
     assert (output_dtype, _dtype(scale), _dtype(token)) in (
         GROUPED_TYPES if x.dtype is int8 else [(x.dtype, None, None)]
@@ -56,6 +62,24 @@ def npu_grouped_matmul(
         parts = (x, rows), (weight, expert), (bias, expert), (scale, expert), (token, rows)
         y[rows] = _product(*(None if each is None else each[index] for each, index in parts))
     return [_as_task(y)]
+
+
+def npu_grouped_matmul_swiglu_quant(x, weight, group_list, weight_scale, x_scale):
+    return (*_swiglu(x, weight, weight_scale, x_scale, on_host(group_list)), None)
+
+
+def npu_grouped_matmul_swiglu_quant_v2(
+    x, weight, weight_scale, x_scale, group_list, *, weight_assist_matrix=(None,), group_list_type=0
+):
+    totals = on_host(group_list).cumsum(0) if group_list_type else on_host(group_list)
+    return _swiglu(x, *weight, *weight_scale, x_scale, totals, *weight_assist_matrix)
+
+
+def _swiglu(x, weight, scale, token_scale, totals, assist=None):
+    rules.check_swiglu(x, weight, is_nz(weight), scale, token_scale, assist)
+    inputs = (None if each is None else on_host(each) for each in (x, weight, scale, token_scale, totals, assist))
+    y, y_scale = experts.swiglu_quant(experts.dequantised(*inputs, float16))
+    return _as_task(y), on_device(y_scale)
 
 
 def _product(x, weight, bias, scale, token_scale):

@@ -26,6 +26,8 @@ def on_device(host):
     memory = host.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), NPU, memory.nbytes())
     storage.host = memory
+    for graph in npu.capturing:
+        graph.storages.append(storage)
     board.allocations[memory.data_ptr()] = memory.nbytes()
     weakref.finalize(storage, board.allocations.pop, memory.data_ptr(), None)
     tensor = torch._C._acc.create_empty_tensor((0,), host.dtype)
@@ -39,7 +41,8 @@ def on_host(tensor):
     storage = tensor.untyped_storage()
     values = torch.empty(0, dtype=tensor.dtype).set_(storage.host)
     if get_npu_format(tensor) == FRACTAL_NZ:
-        values = values[_places_in_nz(storage.base_shape, tensor.dtype)[0]].flatten()
+        places, _ = _places_in_nz(storage.base_shape, storage.base_dtype)
+        values = values.view(storage.base_dtype)[places].flatten().view(tensor.dtype)
     return values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
