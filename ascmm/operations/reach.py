@@ -41,7 +41,7 @@ def why_out_of_reach(problem: AnyProblem) -> str:
     """The plug-in sees only the calls of the vendor's matmul ops."""
     if not isinstance(problem, Problem):
         return NOT_A_MATMUL
-    if not vendor_takes(problem) or problem.scheme.is_fused:
+    if not vendor_takes(problem):
         return UNSUPPORTED
     return FLOAT_BIAS if problem.token_scale and problem.bias else ""
 

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from ascmm.dispatch import arguments
-from ascmm.dispatch.operands import BMM, LINEAR, Options, Tensors, present, problem_of
+from ascmm.dispatch.operands import BMM, LINEAR, Options, Tensors, present, private_format, problem_of
 from ascmm.errors import InputError
 from ascmm.operations.reach import BIAS_CASTS, FLOAT_BIAS, UNSUPPORTED, Detour, transposition
 from ascmm.records import Problem
+from ascmm.runtime.layouts import FRACTAL_NZ
 from ascmm.runtime.tensors import DTYPE_NAMES
 
+EXPERTS_APART = "a tensor for each expert"  # as under dynamic load balancing
 OUTPUT_DTYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}  # the ops take torch's number for a type
 TOTALS, COUNTS = 0, 1  # what a group list holds
 GROUPS_DIVIDE_M, ONE_OUTPUT = 0, (2, 3)  # a grouped matmul's `group_type`, and its `split_item`
@@ -27,7 +29,7 @@ GROUPS_DIVIDE_M, ONE_OUTPUT = 0, (2, 3)  # a grouped matmul's `group_type`, and 
 class Call(NamedTuple):
     tensors: Tensors
     options: Options
-    as_result: Callable[[Tensor], Any] | None = None  # from our output to the op's
+    as_result: Callable[[Any], Any] | None = None  # from our output to the op's
     detour: Detour | None = None
 
     def problem(self) -> Problem | None:
@@ -83,8 +85,8 @@ def grouped_matmul(
     output_dtype: int | None = None,
     **others: Any,
 ) -> Call | str:
-    if len(weight) != 1:  # as under dynamic load balancing
-        return "a tensor for each expert"
+    if len(weight) != 1:
+        return EXPERTS_APART
     is_plain = group_type == GROUPS_DIVIDE_M and split_item in ONE_OUTPUT and group_list_type in (TOTALS, COUNTS)
     out_dtype = OUTPUT_DTYPES.get(output_dtype or -1)
     if others or not is_plain or group_list is None or len(x) != 1 or weight[0].dim() != 3:
@@ -94,8 +96,61 @@ def grouped_matmul(
     vectors = {"bias": bias, "scale": scale, "token_scale": per_token_scale}
     tensors = {"x": x[0], "weight": weight[0].mT, "counts": group_list}
     tensors |= {name: listed[0] for name, listed in vectors.items() if listed}
-    casts = BIAS_CASTS if bias and bias[0].dtype is torch.float32 else None
-    return Call(tensors, Options("grouped_linear", out_dtype, group_list_type == TOTALS), lambda y: [y], casts)
+    call = Call(tensors, Options("grouped_linear", out_dtype, group_list_type == TOTALS), lambda y: [y])
+    if weight[0].dtype is torch.int32:
+        is_timed_so = per_token_scale and group_list_type == COUNTS
+        return _as_w4a8(call, tensors.pop("bias", None)) if is_timed_so else UNSUPPORTED
+    return call._replace(detour=BIAS_CASTS) if bias and bias[0].dtype is torch.float32 else call
+
+
+def w8a8_swiglu(
+    x: Tensor, weight: Tensor, scale: Tensor, token_scale: Tensor, totals: Tensor,
+    *, swiglu_limit: float = 0.0, **others: Any,
+) -> Call | str:  # fmt: skip
+    """Nothing reads its third result."""
+    call = UNSUPPORTED if others else _swiglu(x, weight, scale, token_scale, totals, True, swiglu_limit)
+    return call if isinstance(call, str) else call._replace(as_result=lambda pair: (*pair, pair[1].new_empty(())))
+
+
+def swiglu_v2(
+    x: Tensor, weight: Sequence[Tensor], scale: Sequence[Tensor], token_scale: Tensor, group_list: Tensor,
+    smooth_scale: Tensor | None = None, weight_assist_matrix: Sequence[Tensor] | None = None,
+    bias: Tensor | None = None, dequant_mode: int = 0, dequant_dtype: int = 0, quant_mode: int = 0,
+    quant_dtype: int = 0, transpose_weight: bool = False, group_list_type: int = TOTALS,
+    tuning_config: Sequence[int] = (), swiglu_limit: float = 0.0,
+) -> Call | str:  # fmt: skip
+    """The server calls it for W4A8. Our rival in W8A8 is another op, so we have no evidence against this one."""
+    if len(weight) != 1:
+        return EXPERTS_APART
+    modes = dequant_mode, dequant_dtype, quant_mode, quant_dtype, transpose_weight, tuning_config
+    if any(modes) or smooth_scale is not None or bias is not None or group_list_type not in (TOTALS, COUNTS):
+        return UNSUPPORTED
+    call = _swiglu(x, weight[0], scale[0], token_scale, group_list, group_list_type == TOTALS, swiglu_limit)
+    return call if isinstance(call, str) else _as_w4a8(call, weight_assist_matrix[0] if weight_assist_matrix else None)
+
+
+def _swiglu(
+    x: Tensor, weight: Tensor, scale: Tensor, token_scale: Tensor, counts: Tensor, cumulative: bool, limit: float
+) -> Call | str:
+    """Our kernels were timed against the server's op only for several experts in NZ."""
+    if weight.dim() != 3 or len(weight) < 2 or not (cast := private_format(weight)) or cast.number != FRACTAL_NZ:
+        return UNSUPPORTED
+    tensors = {"x": x, "weight": weight.mT, "counts": counts, "scale": scale, "token_scale": token_scale}
+    return Call(tensors, Options("grouped_swiglu", cumulative=cumulative, limit=limit if limit > 0 else None))
+
+
+def _as_w4a8(call: Call, assist: Tensor | None) -> Call | str:
+    """The server's weight is pairs of int4, viewed as int32. Only its own method needs the assist matrix."""
+    stored, scale = call.tensors["weight"].mT, call.tensors.get("scale")
+    experts, k, words = stored.shape
+    if assist is None or scale is None or experts < 2 or stored.dtype is not torch.int32 or not stored.is_contiguous():
+        return UNSUPPORTED
+    if scale.dim() == 3 and scale.shape[1] > 1:
+        return "a scale for each group of K"
+    tensors = call.tensors | {"weight": stored.view(torch.int8), "scale": scale.flatten(1), "assist": assist}
+    return call._replace(
+        tensors=tensors, options=call.options._replace(packing="int4_kn", packed_shape=(experts, 8 * words, k))
+    )
 
 
 def bmm(a: Tensor, b: Tensor) -> Call | str:
@@ -123,6 +178,10 @@ Reader = Callable[..., Call | str]
 READERS: dict[str, dict[str, Reader]] = {  # by kind of matmul, and by op
     "linear": {"aten::matmul": matmul, "aten::mm": matmul, "aten::addmm": addmm},
     "W8A8": {"npu::npu_quant_matmul": quant_matmul},
-    "experts": {"npu::npu_grouped_matmul": grouped_matmul},
+    "experts": {
+        "npu::npu_grouped_matmul": grouped_matmul,
+        "_C_ascend::grouped_matmul_swiglu_quant_weight_nz": w8a8_swiglu,
+        "_C_ascend::grouped_matmul_swiglu_quant_v2": swiglu_v2,
+    },
     "batched": {"aten::bmm": bmm, "npu::npu_transpose_batchmatmul": transpose_batchmatmul},
 }

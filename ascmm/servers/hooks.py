@@ -98,9 +98,11 @@ def why_unfit(op: str, read: Reader) -> str:
     if op not in torch._C._dispatch_get_all_op_names() or not torch._C._dispatch_has_kernel_for_dispatch_key(op, NPU):
         return "there is no such op for the NPU"
     arguments, parameters = _arguments(op), inspect.signature(read).parameters.values()
-    if sum(not each.kwarg_only for each in arguments) != sum(
-        each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters
-    ):
+    theirs = [each for each in arguments if not each.kwarg_only]
+    ours = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    # An optional one is left out of a call if it has the op's default. All of ours are 0, empty or None.
+    optional = ((a, b) for a, b in zip(theirs, ours, strict=False) if b.default is not b.empty)
+    if len(theirs) != len(ours) or any(a.name != b.name or a.default_value for a, b in optional):
         return "it takes other positional arguments"
     defaults = {each.name: each.default_value for each in arguments if each.kwarg_only and each.has_default_value()}
     if any(each.kwarg_only for each in arguments) and not any(each.kind is each.VAR_KEYWORD for each in parameters):

@@ -47,9 +47,11 @@ def describe_server() -> Server:
     methods = [f"{WRAPPER}.init_device", *(f"{WORKER}.{name}" for name in WORKER_METHODS)]
     hooks = {name.partition(":")[2]: _failure(partial(resolve_name, name)) for name in methods}
 
+    from ascmm.runtime.fallback import server_ops
     from ascmm.servers.calls import READERS
     from ascmm.servers.hooks import why_unfit
 
+    server_ops()
     hooks |= {op: why_unfit(op, read) for ops in READERS.values() for op, read in ops.items()}
     return Server(versions, hooks, list(_warnings()))
 

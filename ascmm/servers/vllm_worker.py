@@ -10,6 +10,7 @@ from ascmm.dispatch import misses
 from ascmm.dispatch.warming import warm
 from ascmm.lookup.active import local_soc, use
 from ascmm.lookup.table import load
+from ascmm.runtime.fallback import server_ops
 from ascmm.servers.calls import READERS
 from ascmm.servers.census import LAUNCHED, NOT_TUNED, Census, Share, outcomes
 from ascmm.servers.hooks import FUSED, Hooks, why_unfit
@@ -32,23 +33,27 @@ class Plugin:
         self._steps, self._next_report, self._at_start = 0, FIRST_REPORT, Counter[str]()
         self._is_off = False
         # Not before the load: vllm-ascend tries some layers out then, at a size that no request has.
-        self._around("load_model", after=self.hooks.install)
-        self._around("compile_or_warm_up_model", before=self._prepare, after=self._settle)
+        self._around("load_model", after=self._install)
+        self._around("compile_or_warm_up_model", before=self._warm_up, after=self._settle)
         self._around("execute_model", after=self._count_step)
         self._around("shutdown", before=misses.flush)
 
-    def _prepare(self) -> None:
-        self.hooks.install()  # only now has vllm-ascend loaded its own operators
+    def _install(self) -> None:
+        server_ops()  # vllm-ascend loads its own operators only when it first needs one
+        self.hooks.install()
         for kind, readers in READERS.items():
             for op, read in readers.items():
                 if reason := why_unfit(op, read):
                     log.warning("ascmm leaves the %s matmuls of %s to the server: %s", kind, op, reason)
-        self._warm_up()
 
     def _warm_up(self) -> None:
-        """Sizes between the tuned ones are checked in the eager run that vLLM makes before each capture."""
+        """The eager run that vLLM makes before each capture checks the rest: sizes between the tuned ones, and W4A8.
+
+        That needs the layer's assist matrix, which only a call shows.
+        """
         if self.table:
-            warm(self.table, self.census.tuned_problems(), "npu", self.worker.get_model())
+            problems = {problem for problem in self.census.tuned_problems() if not problem.scheme.widens}
+            warm(self.table, problems, "npu", self.worker.get_model())
 
     def _settle(self) -> None:
         """The graphs keep their kernels. From here on a hook sees eager calls only, and costs each some host time."""

@@ -115,10 +115,7 @@ def test_a_shared_expert_beside_float_ones_is_a_plain_layer(load):
 @pytest.mark.parametrize(
     ("config", "description", "fused"),
     [
-        ({}, described("W8A8_DYNAMIC", EXPERTS), {"expert_gate_up"}),
-        ({}, described("W4A8_DYNAMIC", EXPERTS) | {"group_size": 0}, {"expert_gate_up"}),
-        ({}, described("W4A8_DYNAMIC", EXPERTS) | {"group_size": 256}, set()),
-        ({"swiglu_limits": [7, 7, 7]}, described("W8A8_DYNAMIC", EXPERTS), set()),
+        ({}, described("W8A8_DYNAMIC", EXPERTS), set()),
         ({}, described("W8A8", LATENT), set()),
         ({"index_n_heads": 2, "index_head_dim": 8}, None, {"absorbed_v"}),
         (
@@ -135,12 +132,63 @@ def test_what_the_server_fuses_is_named_and_not_tuned(load, config, description,
     assert fused.isdisjoint(shape.name[4:] for shape in workload.finish())
 
 
-def test_the_tuner_lists_what_is_fused_as_skipped(load, tmp_path):
-    load(DEEPSEEK, described("W8A8_DYNAMIC", EXPERTS))
+@pytest.mark.parametrize(
+    ("config", "scheme", "gate_up", "down"),
+    [
+        ({}, "W8A8_DYNAMIC", ("int8", "int8", "swiglu_quant"), ("int8", "fp16", "none")),
+        ({}, "W4A8_DYNAMIC", ("int4", "int8", "swiglu_quant"), ("int4", "bf16", "none")),
+        ({"swiglu_limits": [7, 7, 7]}, "W8A8_DYNAMIC", ("int8", "fp16", "none"), ("int8", "fp16", "none")),
+    ],
+)
+def test_quantised_experts_are_listed_as_the_server_calls_them(load, config, scheme, gate_up, down):
+    shapes = load(DEEPSEEK | config | {"torch_dtype": "float16"}, described(scheme, EXPERTS) | {"group_size": 0}, m=4)
+    problems = [shape.problem for shape in shapes.finish() if shape.name.startswith("tp1.expert_")]
+    assert [(each.weight_dtype, each.out_dtype, each.epilogue) for each in problems] == [gate_up, down]
+
+
+def test_experts_with_a_scale_for_each_group_of_k_stay_with_the_server(load, tmp_path):
+    [coverage] = load(DEEPSEEK, described("W4A8_DYNAMIC", EXPERTS) | {"group_size": 256}).coverage
     outcome = ascmm.tune(tmp_path, tmp_path / "t.db", backend="sim", m=[3], ep=4, speculative=2, dry_run=True)
-    assert [(each.shape.name, each.shape.live_share) for each in outcome.listings if each.skipped] == [
-        ("tp1.expert_gate_up", 0.25)
-    ]
+
+    skipped = [(each.shape.name, each.shape.live_share) for each in outcome.listings if "PER_GROUP" in each.skipped]
+    assert skipped == [("tp1.expert_gate_up", 0.25), ("tp1.expert_down", 0.25)]
+    assert "expert_down: quantised with W4A8_PER_GROUP_DYNAMIC" in str(coverage)
+
+
+# The sizes in the published configs.
+QWEN3_MOE = {"model_type": "qwen3_moe", "head_dim": 128, "num_key_value_heads": 4, "vocab_size": 151936}
+QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "torch_dtype": "bfloat16"}
+QWEN3_30B = QWEN3_MOE | {"hidden_size": 2048, "moe_intermediate_size": 768}
+QWEN3_30B |= {"num_attention_heads": 32, "num_hidden_layers": 48}
+QWEN3_235B = QWEN3_MOE | {"hidden_size": 4096, "moe_intermediate_size": 1536}
+QWEN3_235B |= {"num_attention_heads": 64, "num_hidden_layers": 94}
+DEEPSEEK_V3 = {
+    **{"model_type": "deepseek_v3", "hidden_size": 7168, "intermediate_size": 18432, "vocab_size": 129280},
+    **{"num_hidden_layers": 61, "first_k_dense_replace": 3, "num_attention_heads": 128, "torch_dtype": "bfloat16"},
+    **{"n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8, "moe_intermediate_size": 2048},
+    **{"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128},
+}
+
+
+@pytest.mark.parametrize(
+    ("config", "experts", "ranks"),
+    [
+        (QWEN3_30B, "W8A8_DYNAMIC", {"tp": 1}),
+        (QWEN3_235B, "W8A8_DYNAMIC", {"tp": 8}),
+        (DEEPSEEK_V3, "W8A8_DYNAMIC", {"tp": 8, "ep": 16}),
+        (DEEPSEEK_V3, "W4A8_DYNAMIC", {"tp": 8, "ep": 8}),
+    ],
+)
+def test_nearly_all_weight_bytes_of_a_decode_step_can_reach_our_kernels(load, config, experts, ranks):
+    schemes = dict.fromkeys([*LATENT, *(f"self_attn.{part}_proj" for part in "qkv")], "W8A8")
+    schemes |= dict.fromkeys([*SHARED, *(f"mlp.{each}" for each in MLP)], "W8A8_DYNAMIC")
+    schemes |= dict.fromkeys(EXPERTS, experts) | {"self_attn.kv_b_proj": "FLOAT"}
+    layers = range(config["num_hidden_layers"])
+    description = {f"model.layers.{at}.{name}.weight": scheme for at in layers for name, scheme in schemes.items()}
+
+    [coverage] = load(config, description | {"group_size": 0}, m=16, **ranks).coverage
+
+    assert coverage.to_dict()["tunable_share"] >= 0.95, coverage
 
 
 @pytest.mark.parametrize(

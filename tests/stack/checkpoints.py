@@ -56,6 +56,8 @@ def write(folder, config, attention="FLOAT", mlp="FLOAT", experts=None):
     layer |= {f"{module}.{name}": scheme for module, scheme in mlps.items() for name in MLP}
     schemes = {f"model.layers.0.{name}.weight": scheme for name, scheme in layer.items()}
     schemes |= {"model.embed_tokens.weight": "FLOAT", "lm_head.weight": "FLOAT"}
+    if experts == "W4A8_DYNAMIC":  # with a scale for each column, and two values to a byte
+        schemes |= {"group_size": 0, "version": "1.0.0"}
     if set(schemes.values()) != {"FLOAT"}:
         (folder / "quant_model_description.json").write_text(json.dumps(schemes))
     return folder

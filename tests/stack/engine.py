@@ -5,6 +5,7 @@ An engine changes its process for good, so each process gets one call.
 
 # ruff: noqa: E402
 import gc
+import itertools
 import json
 import logging
 import os
@@ -48,6 +49,7 @@ current_platform.pre_register_and_update()
 import tests.stack.model_ops  # noqa: F401
 from tests.stack.scenario import Launch, Outcome, Rank
 from tests.standin.acl import runtime as acl
+from tests.standin.experts import unpacked
 
 for _module in "qwen3", "glm4_moe", "deepseek_v2":
     import_module(f"vllm.model_executor.models.{_module}")
@@ -168,13 +170,19 @@ def _overwrite(model, seed=1):
     for name, tensor in _matmul_operands(model).items():
         values = _values(name.removesuffix("_fp32"), tensor, seed).npu()
         tensor.copy_(torch_npu.npu_format_cast(values, torch_npu.get_npu_format(tensor)))
+    for layer, name in itertools.product(model.modules(), ("w13", "w2")):
+        if (assist := getattr(layer, f"{name}_scale_bias", None)) is not None:  # W4A8's, which follows from the others
+            weight = unpacked(getattr(layer, f"{name}_weight").data.view(torch.int8).cpu().view(torch.int32))
+            scale = getattr(layer, f"{name}_weight_scale").data.cpu().int().view(torch.float32).flatten(1)
+            assist.data.copy_(8 * weight.sum(1) * scale)
 
 
 def _matmul_operands(model):
     """With the fp32 copies that the server keeps of some."""
     tensors = {f"{at}.{name}": each for at, module in model.named_modules() for name, each in vars(module).items()}
     tensors |= {name: parameter.data for name, parameter in model.named_parameters()}
-    return {name: each for name, each in tensors.items() if MATMUL_OPERANDS.fullmatch(name.removesuffix("_fp32"))}
+    operands = {name: each for name, each in tensors.items() if MATMUL_OPERANDS.fullmatch(name.removesuffix("_fp32"))}
+    return {name: each.view(torch.int8) if each.dtype is torch.int32 else each for name, each in operands.items()}
 
 
 def _values(name, tensor, seed):
@@ -184,6 +192,7 @@ def _values(name, tensor, seed):
         return torch.full(shape, kind == "weight", dtype=dtype, device="cpu")
     if kind.endswith("scale"):  # every form of a scale holds these exactly
         scale = torch.randint(64, 128, shape, **random) * 2.0 ** {"input_scale": -12, "deq_scale": -21}.get(kind, -16)
+        scale *= 16 if dtype is torch.int64 and "experts" in name else 1  # the weights are int4
         return scale.float().view(torch.int32).long() if dtype is torch.int64 else scale.to(dtype)
     if dtype.is_floating_point:
         return (torch.randn(shape, **random) / 8).to(dtype)

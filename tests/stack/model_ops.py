@@ -11,6 +11,7 @@ from torch import distributed
 from torch.nn import functional as F
 
 from tests.stack.on_host import on_host, operator, take_over_aten
+from tests.standin.experts import dequantised, quantise_rows, swiglu_quant
 
 sys.modules |= {"acl": mock.Mock(), "acl.rt": mock.Mock()}  # CANN's Python binding, which only sleep mode calls
 
@@ -57,24 +58,14 @@ def add_rms_norm_quant(x, residual, gain, scale, offset=None, beta=None, *_, eps
 @operator("npu::npu_add_rms_norm_dynamic_quant")
 def add_rms_norm_dynamic_quant(x, residual, gain, *, beta=None, epsilon=1e-6, **_):
     y, _, total = add_rms_norm_bias(x, residual, gain, beta, epsilon)
-    y, scale = _quantise_rows(y)
+    y, scale = quantise_rows(y)
     return y, y, total, scale, scale
 
 
 @operator("_C_ascend::npu_dequant_swiglu_quant")
 def dequant_swiglu_quant(x, weight_scale, activation_scale, *_, **__):
     """For one expert, as the shared ones call it."""
-    return _swiglu_quant(x * weight_scale.flatten() * activation_scale[:, None])
-
-
-def _swiglu_quant(y):
-    gate, up = y.chunk(2, -1)
-    return _quantise_rows(F.silu(gate) * up)
-
-
-def _quantise_rows(x):
-    scale = x.float().abs().amax(-1) / 127
-    return (x / scale[..., None]).nan_to_num().round().to(torch.int8), scale
+    return swiglu_quant(x * weight_scale.flatten() * activation_scale[:, None])
 
 
 # Experts
@@ -95,7 +86,7 @@ def sort_by_expert(x, chosen, *, active_expert_range, scale=None, quant_mode=-1,
     experts = chosen.flatten() - local.start
     experts = experts.where((experts >= 0) & (experts < len(local)), len(local))
     tokens = (order := experts.argsort(stable=True)) // chosen.shape[1]
-    x, scale = _quantise_rows(x) if quant_mode == 1 else (x, torch.ones(len(x)) if scale is None else scale)
+    x, scale = quantise_rows(x) if quant_mode == 1 else (x, torch.ones(len(x)) if scale is None else scale)
     places = order.argsort().where(experts < len(local), -1).int()
     return x[tokens], places, experts.bincount(minlength=len(local))[: len(local)], scale[tokens]
 
@@ -107,12 +98,17 @@ def sum_by_token(rows, places, probs, *_):
 
 
 @operator("_C_ascend::grouped_matmul_swiglu_quant_weight_nz")
-def grouped_swiglu(x, weight, weight_scale, x_scale, totals, **_):
-    y, ends = torch.zeros(len(x), weight.shape[-1]), totals.tolist()
-    for expert, rows in enumerate(map(slice, [0, *ends], ends)):
-        y[rows] = x[rows].float() @ weight[expert].float() * weight_scale[expert] * x_scale[rows, None]
-    y, scale = _swiglu_quant(y)
-    return y, scale, scale
+def w8a8_swiglu(x, weight, scale, token_scale, totals, *, swiglu_limit=0.0):
+    y, y_scale = swiglu_quant(dequantised(x, weight, scale, token_scale, totals), swiglu_limit)
+    return y, y_scale, y_scale
+
+
+@operator("_C_ascend::grouped_matmul_swiglu_quant_v2")
+def w4a8_swiglu(x, weight, scale, token_scale, groups, _smooth_scale, assist, *optional):
+    """torch leaves out the last arguments, as far as they have their defaults."""
+    are_counts, _tuning, limit = (*optional[6:], 0, 0, 0)[:3]
+    totals = groups.cumsum(0) if are_counts else groups
+    return swiglu_quant(dequantised(x, *weight, *scale, token_scale, totals, *assist), limit)
 
 
 # Attention

@@ -13,9 +13,10 @@ from tests.stack.checkpoints import DENSE, MLA, MOE
 from tests.stack.scenario import PROMPT, Scenario
 from tests.standin import acl
 
-TUNE = (
-    "import ascmm, sys; ascmm.tune(*sys.argv[1:], backend='npu', devices=[0, 1], trials=1, families=['direct', 'w8a8'])"
-)
+TUNE = """
+import ascmm, sys
+ascmm.tune(*sys.argv[1:], backend="npu", devices=[0, 1], trials=1, families=["direct", "w8a8", "w4a8"])
+"""
 W8A8 = "W8A8", "W8A8_DYNAMIC"  # static in attention, dynamic in the MLPs
 EAGER, FILLED_LATER = {"enforce_eager": True}, {"load_format": "filled later"}
 SCENARIOS = {
@@ -27,6 +28,7 @@ SCENARIOS = {
     "moe w8a8 eager filled later": Scenario(MOE, W8A8, options=EAGER | FILLED_LATER),
     "mla bf16 eager": Scenario(MLA, options=EAGER),
     "mla w8a8": Scenario(MLA, W8A8, prefill_sizes=(len(PROMPT),)),
+    "mla w4a8 filled later": Scenario(MLA, (*W8A8, "W4A8_DYNAMIC"), options=FILLED_LATER),
     "mla bf16 speculative": Scenario(MLA | {"num_nextn_predict_layers": 1}, drafts=2),
 }
 
@@ -108,6 +110,16 @@ def test_the_list_is_what_the_engine_asks_for(name, folders, compared):
         assert rank.fused_bytes == sorted(each.groups * each.n * each.k for each in fused)
 
 
+@pytest.mark.parametrize(("name", "weight_dtype"), [("mla w8a8", "int8"), ("mla w4a8 filled later", "int4")])
+def test_both_matmuls_of_quantised_experts_have_exact_winners_in_the_graphs(name, weight_dtype, compared):
+    [rank] = compared(name)[1].ranks
+
+    experts = [each for each in rank.launches if each.is_captured and each.problem.groups > 1]
+
+    found = {(each.problem.weight_dtype, each.problem.epilogue, each.source) for each in experts}
+    assert found == {(weight_dtype, "swiglu_quant", "exact"), (weight_dtype, "none", "exact")}
+
+
 @pytest.mark.parametrize("drafts", [0, 2])
 def test_the_default_list_has_the_graphs_of_a_default_server(drafts, tmp_path):
     scenario = Scenario(DENSE | {"max_position_embeddings": 4096}, drafts=drafts)
@@ -120,12 +132,10 @@ def test_the_default_list_has_the_graphs_of_a_default_server(drafts, tmp_path):
 
 def test_the_log_describes_the_model(compared, table):
     [rank] = compared("mla w8a8")[1].ranks
-    fused, all_bytes, layers = 4 * 128 * 128, 292_864, 11  # added up by hand from the config
 
     assert rank.log[0] == (
-        f"INFO ascmm runs {1 - 1 / layers:.0%} of this model's matmul calls and {1 - fused / all_bytes:.0%} of its "
-        f"weight bytes, from {table}. Bytes left to the server: fused in grouped_matmul_swiglu_quant_weight_nz "
-        f"{fused / all_bytes:.0%}. Hooks kept for eager steps: linear, W8A8, experts, batched."
+        f"INFO ascmm runs 100% of this model's matmul calls and 100% of its weight bytes, from {table}. "
+        "Bytes left to the server: none. Hooks kept for eager steps: linear, W8A8, experts, batched."
     )
     [later] = rank.log[1:]
     assert re.match(r"INFO ascmm after 10 steps: [1-9]\d+ eager calls ran its kernels", later)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,10 +17,12 @@ import ascmm
 from ascmm import Problem
 from ascmm.hardware import make_target
 from ascmm.operations.reach import HOOK_US
+from ascmm.runtime.fallback import server_ops
 from ascmm.search_spaces import default_config
 from ascmm.servers import calls, hooks
 from ascmm.servers.census import Census
 from ascmm.servers.vllm_worker import Plugin
+from tests.dispatch.calls import Call
 from tests.dispatch.samples import winner, write
 
 GRAPH_ROWS, EAGER_ROWS = 4, 32
@@ -69,8 +72,10 @@ def table_of(tmp_path):
 
 
 @pytest.fixture
-def start(caplog):
+def start(caplog, monkeypatch):
     """Gives a worker that has captured its graphs, and counts afresh from there."""
+    server_ops()  # it imports vLLM, which keeps its log to itself
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     plugins = []
 
     def started(path):
@@ -201,3 +206,25 @@ print(json.dumps(describe_server()))
     assert [each for each in warnings if "with pip" not in each] == []
     assert all(versions.values()) and {"NPUWorker.load_model", "npu::npu_quant_matmul"} <= reasons.keys()
     assert {hook: reason for hook, reason in reasons.items() if reason} == {}
+
+
+@pytest.mark.parametrize(("groups_of_k", "fallbacks"), [(1, {}), (2, {"a scale for each group of K": 1})])
+def test_w4a8_experts_are_read_in_place_if_they_have_a_scale_per_column(groups_of_k, fallbacks, table_of):
+    call = Call.of("grouped w4a8", (9, 64, 128), device="npu")
+    x, weight, counts, token_scale = map(call.arguments.get, ("x", "weight", "counts", "token_scale"))
+    scale = ascmm.pack_scale(call.plain["scale"])[:, None].repeat(1, groups_of_k, 1).npu()
+    assist = (8 * call.plain["weight"].sum(-1) * call.plain["scale"]).npu()
+    installed = hooks.Hooks(ascmm.load(table_of({call.problem: 500})))
+    installed.install()
+    ascmm.reset_stats()
+    try:
+        with mock.patch("ascmm.dispatch.first_use.LARGE_BYTES", 0):  # so that the check takes the server's tensors
+            [y] = torch_npu.npu_grouped_matmul(
+                [x], [weight.blocks.view(torch.int32)], bias=[assist], scale=[scale], per_token_scale=[token_scale],
+                group_list=counts, group_list_type=1, group_type=0, split_item=2, output_dtype=torch.bfloat16,
+            )  # fmt: skip
+    finally:
+        installed.remove(*installed.kinds)
+
+    call.assert_right(y)
+    assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (not fallbacks, fallbacks)

@@ -13,7 +13,7 @@ TUNED_AS = {"o": {"config": VENDOR}, "router": SLIGHT, "absorbed_v": SLIGHT, "ab
 
 
 def write_table(db, listings):
-    """With made-up times. Every layer has a winner, also the one that the server fuses."""
+    """With made-up times. Every layer has a winner."""
     with Store(db) as store:
         for shape, skipped, _ in listings:
             name = shape.name.removeprefix("tp1.")
@@ -38,5 +38,5 @@ def test_the_layers_that_the_report_calls_served_are_those_that_the_plugin_serve
     assert served == {launch.problem for launch in rank.launches} & layers.keys()
     eager = {launch.problem for launch in rank.launches if not launch.is_captured} & layers.keys()
     assert {layers[problem]["served"] for problem in eager} == {"always"}
-    reasons = {"fused", "fused with a transpose", "stale", "vendor wins", "no evidence", "found wrong", "host time"}
+    reasons = {"fused with a transpose", "stale", "vendor wins", "no evidence", "found wrong", "host time"}
     assert {row["not_served"] for row in layers.values()} == {None, *reasons}

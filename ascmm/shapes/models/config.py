@@ -57,6 +57,7 @@ class ForwardPass:
             bias=linear.bias,
             layout=self._layout(linear, scheme),
             token_scale=scheme.token_scale,
+            epilogue=scheme.epilogue,
             groups=linear.groups,
             batch=linear.batch,
             **types,

@@ -26,6 +26,7 @@ class Quantisation(NamedTuple):
     weight_dtype: str = ""  # without these two, the layer is listed in the model's dtype
     out_dtype: str = ""  # if it is not the model's
     token_scale: bool = False
+    epilogue: str = "none"
     offset_bias: bool = False  # the zero point of x is folded into an int32 bias
     exact: bool = False  # the listed problem is the one that runs
     assumed: bool = False  # the files do not say that this module has it
@@ -45,7 +46,7 @@ class Quantisation(NamedTuple):
 FLOAT = Quantisation("FLOAT", exact=True)
 STATIC = Quantisation("W8A8", "int8", "int8", offset_bias=True, exact=True)
 DYNAMIC = Quantisation("W8A8_DYNAMIC", "int8", "int8", token_scale=True, exact=True)
-INT4 = Quantisation("W4A8_DYNAMIC", "int8", "int4", token_scale=True, exact=True)  # with a scale per column
+INT4 = Quantisation("W4A8_DYNAMIC", "int8", "int4", "bf16", token_scale=True, exact=True)  # with a scale per column
 INT4_GROUPS = INT4._replace(name="W4A8_PER_GROUP_DYNAMIC", exact=False)  # with a scale for each group of K
 # W8A8S has sparse weights, stored densely. A mixed checkpoint runs dynamically, except on a node that only decodes.
 _SCHEMES = {scheme.name: scheme for scheme in (FLOAT, STATIC, DYNAMIC, INT4, INT4_GROUPS)}

@@ -62,8 +62,8 @@ def as_served(
     rank: Rank, linear: Linear, scheme: Quantisation, scheme_of: Callable[[str], Quantisation]
 ) -> tuple[Linear, Quantisation]:
     """The cases in which the server does not simply call the layer. `scheme_of` tells of the layer's other modules."""
-    if linear.name == "expert_gate_up" and scheme.weight_dtype and scheme.exact and not linear.clamped:
-        return linear._replace(fused_up_to=math.inf), scheme  # with SwiGLU and quantisation
+    if linear.name == "expert_gate_up" and scheme.weight_dtype and not linear.clamped:
+        return linear._replace(bias=False), scheme._replace(epilogue="swiglu_quant", out_dtype="int8")
 
     if linear.name in ("shared_gate_up", "shared_down") and all(
         scheme_of(f"mlp.{module}_proj").weight_dtype
