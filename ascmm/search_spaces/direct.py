@@ -176,7 +176,7 @@ DIRECT = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.direct:plan",
-    revision="b2104868b197",
+    revision="d3ebf8abf5f5",
     schedule=schedule,
     # Atomic adds land in the order in which cores arrive. Integer sums do not mind.
     reorders_sum=lambda problem, knobs: (knobs["split_k"] > 1) & (not problem.scheme.is_exact),

@@ -216,7 +216,7 @@ W8A8 = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.mixed:plan",
-    revision="ace5e0907025",
+    revision="4dd23eeb495a",
     unsupported=lambda problem, target: (
         _why_too_wide(problem) if problem.scaled_by_vectors else "w8a8 is for int8 with a token scale, or to bf16"
     ),
@@ -227,7 +227,7 @@ W8A8 = Family(
 W4A8 = replace(
     W8A8,
     name="w4a8",
-    revision="a61a2dbf05d4",
+    revision="ccf59f4be552",
     knobs={**W8A8.knobs, **WEIGHT_KNOBS},
     unsupported=lambda problem, target: _why_too_wide(problem) if problem.scheme.widens else "w4a8 is for int4 weights",
     variants=W8A8.variants | {"weight_dtype"},

@@ -88,6 +88,6 @@ def l1_room(problem: Problem, chip: Chip, columns: Number) -> Number:
 
 
 def column_vector_bytes(problem: Problem) -> int:
-    """L1 bytes per output column for the bias and the scale. A bf16 bias takes a whole block per value."""
+    """L1 bytes per output column for the bias and the fixpipe's scale. A bf16 bias takes a whole block per value."""
     bias_bytes = BLOCK_BYTES if problem.bias_dtype == "bf16" else SUM_BYTES
-    return problem.bias * bias_bytes + problem.scaled * 8
+    return problem.bias * bias_bytes + (problem.scaled and not problem.scaled_by_vectors) * 8

@@ -51,3 +51,8 @@ def test_keeping_x_saves_time_and_the_cost_model_knows(shape, tile, kept, gain):
         schedule = family("direct").schedule(problem, TARGET, simulation.config)
         assert estimate_us(problem, TARGET, schedule) == pytest.approx(times_us[-1], rel=0.05)
     assert times_us[0] > gain * times_us[1]
+
+
+def test_a_ring_that_just_fills_l1_loses_no_slot_to_scales_that_vector_cores_hold():
+    config = {"family": "w8a8", "keep_x": 1, "tile_m": 128, "tile_n": 128, "tile_k": 512, "l1_stages": 4}
+    assert_right(Problem(128, 256, 2560, **FORMS[2][1]), config | {"blocks": 1})

@@ -14,11 +14,11 @@ from tests.kernels.strategies import TARGET
 
 # For each family: its revision, and the digest of what that revision emits. Never change one without the other.
 PINNED = {
-    "direct": ("b2104868b197", "b2104868b197"),
+    "direct": ("d3ebf8abf5f5", "d3ebf8abf5f5"),
     "norm": ("a1d54881a2fb", "07f94d801246"),
     "mdl": ("a1d54881a2fb", "a1d54881a2fb"),
-    "w8a8": ("ace5e0907025", "ace5e0907025"),
-    "w4a8": ("a61a2dbf05d4", "a61a2dbf05d4"),
+    "w8a8": ("4dd23eeb495a", "4dd23eeb495a"),
+    "w4a8": ("ccf59f4be552", "ccf59f4be552"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),
@@ -37,7 +37,7 @@ PROBLEMS = [
     Problem(100, 272, 1056, "bf16", layout="kn_nz"),
 ]
 KNOBS = [{}, {"unit_flag": 1, "l0c_stages": 1}, {"unit_flag": 0, "split_k": 2}, {"unit_flag": 0, "k_reorder": 0}]
-KNOBS += [{"tile_k": 128, "x_tile_k": 256}]
+KNOBS += [{"tile_k": 128, "x_tile_k": 256}, {"keep_x": 1}]
 
 
 def emitted(name):
