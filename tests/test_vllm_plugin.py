@@ -47,3 +47,12 @@ def test_a_host_without_a_server_has_no_hooks_to_describe(monkeypatch):
 
     versions = {"numpy": metadata.version("numpy"), "no-such-server": None}
     assert describe_server() == (versions, {}, ["no-such-server is not installed"])
+
+
+def test_a_server_whose_torch_npu_does_not_load_is_a_warning(monkeypatch):
+    monkeypatch.setattr("ascmm.servers.vllm.PACKAGES", ("numpy",))
+    monkeypatch.setitem(sys.modules, "torch_npu", None)
+
+    _, hooks, [warning] = describe_server()
+
+    assert not hooks and "set_env.sh" in warning

@@ -162,6 +162,7 @@ def transpose_batchmatmul(
     weight: Tensor,
     *,
     perm_x1: Sequence[int] | None = None,
+    perm_x2: Sequence[int] | None = None,
     perm_y: Sequence[int] | None = None,
     **others: Any,
 ) -> Call | str:
@@ -169,6 +170,7 @@ def transpose_batchmatmul(
     if others or tuple(perm_y or ()) != (1, 0, 2) or x.dim() != 3 or weight.dim() != 3:
         return UNSUPPORTED
     batch, rows, _ = (x := x.permute(*perm_x1) if perm_x1 else x).shape
+    weight = weight.permute(*perm_x2) if perm_x2 else weight
     copy = transposition(rows, batch * rows * weight.shape[2] * x.itemsize)
     return Call({"x": x, "weight": weight}, BMM, lambda y: y.transpose(0, 1).contiguous(), copy)
 

@@ -6,6 +6,7 @@ have, not by their versions.
 """
 
 import inspect
+import logging
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
@@ -25,6 +26,8 @@ from ascmm.records import Problem
 from ascmm.servers.calls import READERS, Call, Reader
 from ascmm.servers.census import Census
 
+log = logging.getLogger("vllm.ascmm.hooks")
+
 NPU = "PrivateUse1"
 FUSED = "fused"  # the kind of the hooks that only count
 # Any other op of the vendor's that multiplies by a weight does more: an activation, a collective, attention's inputs.
@@ -37,6 +40,7 @@ class Hooks:
 
     def __init__(self, table: Table | None, census: Census | None = None) -> None:
         self.table, self.census = table, census
+        self.only_watches = False  # and neither launches nor checks a kernel
         self._libraries: dict[str, dict[str, torch.library.Library]] = {}  # by kind, and by op
 
     @property
@@ -64,14 +68,19 @@ class Hooks:
         theirs, weights_of = torch.library.get_kernel(op, NPU).call_boxed, _weights_reader(op)
 
         def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
-            if this_thread.is_checking:
-                result = None
-            elif self.census:
-                call = read(*arguments, **options)
-                with self.census.noting(kind, list(weights_of(arguments, options)), call):
-                    result = self._try(call)
-            else:
-                result = self._try(read(*arguments, **options))
+            nonlocal read
+            try:
+                if this_thread.is_checking:
+                    result = None
+                elif self.census:
+                    call = read(*arguments, **options)
+                    with self.census.noting(kind, list(weights_of(arguments, options)), call):
+                        result = self._try(call)
+                else:
+                    result = self._try(read(*arguments, **options))
+            except Exception as error:  # such as too little memory. We write no input, so the op can still run
+                log.warning("ascmm leaves %s to the server from now on: %r", op, error)
+                result, read = None, partial(_leave, "an error in ascmm")
             return theirs(keys, *arguments, **options) if result is None else result
 
         namespace, name = op.split("::")
@@ -83,6 +92,8 @@ class Hooks:
         """The op's result; or None, where none of our kernels ran. Counts either."""
         if isinstance(call, str):
             return count_fallback(call)
+        if self.only_watches:
+            return count_fallback("before the warm-up" if call.problem() else UNSUPPORTED)
         tensors, options, as_result, detour = call
         try:
             if detour and self.table and _eats_gain(detour, self.table, call.problem()):
@@ -139,4 +150,5 @@ def _leave(reason: str, /, *_: Any, **__: Any) -> str:
 
 @lru_cache(4096)
 def _eats_gain(detour: Detour, table: Table, problem: Problem | None) -> bool:
-    return problem is not None and 0 < table.choose(problem).gain_us <= detour.time_us(table.soc)
+    gain_us = table.catalogue.glance(problem, table.target).gain_us if problem else 0
+    return 0 < gain_us <= detour.time_us(table.soc)

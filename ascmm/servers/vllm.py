@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
-from importlib import metadata
+from importlib import import_module, metadata
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
@@ -44,6 +44,8 @@ def describe_server() -> Server:
     versions = {package: _version(package) for package in PACKAGES}
     if not all(versions.values()):
         return Server(versions, {}, [f"{package} is not installed" for package in PACKAGES if not versions[package]])
+    if reason := _failure(partial(import_module, "torch_npu")):  # a second try would fail with another error
+        return Server(versions, {}, [f"torch_npu does not load. Have you sourced CANN's set_env.sh? {reason}"])
     methods = [f"{WRAPPER}.init_device", *(f"{WORKER}.{name}" for name in WORKER_METHODS)]
     hooks = {name.partition(":")[2]: _failure(partial(resolve_name, name)) for name in methods}
 

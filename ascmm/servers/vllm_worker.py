@@ -30,8 +30,10 @@ class Plugin:
         self.worker, self.table = worker, use(load(path, soc=local_soc())) if path else None
         self.census = Census(self.table)
         self.hooks = Hooks(self.table, self.census)
+        # vLLM's first run measures its peak memory. What a check took then would be lost to the KV cache for good.
+        self.hooks.only_watches = bool(self.table)
         self._steps, self._next_report, self._at_start = 0, FIRST_REPORT, Counter[str]()
-        self._is_off = False
+        self._is_off = not hasattr(worker, "compile_or_warm_up_model")  # or hooks would cost time, and never serve
         # Not before the load: vllm-ascend tries some layers out then, at a size that no request has.
         self._around("load_model", after=self._install)
         self._around("compile_or_warm_up_model", before=self._warm_up, after=self._settle)
@@ -51,6 +53,7 @@ class Plugin:
 
         That needs the layer's assist matrix, which only a call shows.
         """
+        self.hooks.only_watches = False
         if self.table:
             problems = {problem for problem in self.census.tuned_problems() if not problem.scheme.widens}
             warm(self.table, problems, "npu", self.worker.get_model())

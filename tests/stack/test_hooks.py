@@ -115,15 +115,15 @@ def test_a_missing_op_turns_off_only_its_own_kind(start, table_of, caplog, monke
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
-        ("Tensor x, Tensor weight, *, int[]? perm_x1=None, int[]? perm_y=None, int new=0", ""),
-        ("Tensor x, Tensor weight, int new=0, *, int[]? perm_x1=None, int[]? perm_y=None", "positional"),
-        ("Tensor x, Tensor weight, *, int[]? perm_x1=None", "no argument perm_y"),
-        ("Tensor x, Tensor weight, *, int[] perm_x1=[1, 0, 2], int[]? perm_y=None", "no argument perm_x1"),
+        ("*, int[]? perm_x1=None, int[]? perm_x2=None, int[]? perm_y=None, int new=0", ""),
+        ("int new=0, *, int[]? perm_x1=None, int[]? perm_x2=None, int[]? perm_y=None", "positional"),
+        ("*, int[]? perm_x1=None, int[]? perm_x2=None", "no argument perm_y"),
+        ("*, int[] perm_x1=[1, 0, 2], int[]? perm_x2=None, int[]? perm_y=None", "no argument perm_x1"),
     ],
 )
 def test_an_op_whose_arguments_changed_is_not_hooked(arguments, reason):
     with torch.library._scoped_library("later", "DEF") as library:
-        library.define(f"product({arguments}) -> Tensor")
+        library.define(f"product(Tensor x, Tensor weight, {arguments}) -> Tensor")
         library.impl("product", torch.bmm, hooks.NPU)
 
         found = hooks.why_unfit("later::product", calls.transpose_batchmatmul)
@@ -168,6 +168,73 @@ def test_experts_are_served_with_the_fp32_bias_that_a_server_passes(gain_us, fal
     hooked.remove(*hooked.kinds)
     assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (not fallbacks, fallbacks)
     torch.testing.assert_close(y.cpu(), expected.cpu())
+
+
+@pytest.mark.parametrize(("perm_x2", "layout"), [((0, 1, 2), "kn"), ((0, 2, 1), "nk")])
+def test_a_batched_matmul_is_served_with_all_its_arguments_spelt_out(perm_x2, layout, table_of):
+    x, weight = random(4, 2, 64), random(2, 64, 64)
+    options = {"bias": None, "perm_x1": (1, 0, 2), "perm_x2": perm_x2, "perm_y": (1, 0, 2), "batch_split_factor": 1}
+    (hooked := hooks.Hooks(ascmm.load(table_of({Problem(4, 64, 64, "bf16", layout=layout, batch=2): 500})))).install()
+    ascmm.reset_stats()
+
+    y = torch_npu.npu_transpose_batchmatmul(x, weight, **options)  # as DeepSeek-V4's output projection calls it
+
+    hooked.remove(*hooked.kinds)
+    assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (1, {})
+    torch.testing.assert_close(y.cpu(), torch.einsum("mbk,bkn->mbn", x.cpu(), weight.cpu().permute(perm_x2)))
+
+
+def test_what_our_kernels_cannot_do_stays_with_torch(table_of):
+    x, weight, bias, out = random(4, 128), random(128, 64), random(64), random(4, 64)
+    tuned = [replace(LINEAR, layout="kn", bias=each) for each in (False, True)]
+    products = [
+        lambda: torch.addmm(bias, x, weight, beta=2),
+        lambda: torch.addmm(bias, x, weight, alpha=0.5),
+        lambda: torch.addmm(bias[:4, None], x, weight),
+        lambda: torch.mm(x, weight, out=out),
+        lambda: x @ weight[None],
+    ]
+    expected = [product().cpu() for product in products]
+    (hooked := hooks.Hooks(ascmm.load(table_of(dict.fromkeys(tuned, 500))))).install()
+    ascmm.reset_stats()
+
+    found, launches = [product().cpu() for product in products], ascmm.stats().exact
+    torch.addmm(bias, x, weight)
+
+    hooked.remove(*hooked.kinds)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert (launches, ascmm.stats().exact) == (0, 1)
+
+
+def test_no_kernel_runs_while_the_server_measures_its_memory(table_of):
+    plugin = Plugin(worker := Worker(), table_of({W8A8: 500}))
+    worker.load_model()
+    ascmm.reset_stats()
+
+    worker.execute_model(GRAPH_ROWS)
+    launches, seen = ascmm.stats().exact, plugin.census.tuned_problems()
+    worker.compile_or_warm_up_model()
+
+    plugin.hooks.remove(*plugin.hooks.kinds)
+    ascmm.use(None)
+    assert (launches, seen, ascmm.stats().exact) == (0, {W8A8}, 2)
+
+
+def test_an_error_in_a_hook_is_one_line_and_the_call_goes_to_the_server(start, table_of, caplog, monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError("no room")
+
+    worker = start(table_of({replace(LINEAR, m=EAGER_ROWS): 500}))
+    x, weight = worker.inputs[0][:EAGER_ROWS], worker.weights[0]
+    monkeypatch.setattr(hooks, "try_kernel", out_of_memory)
+    caplog.clear()
+
+    for _ in range(2):
+        torch.testing.assert_close(F.linear(x, weight).cpu(), F.linear(x.cpu(), weight.cpu()))
+
+    [line] = caplog.messages
+    assert line.endswith("to the server from now on: OutOfMemoryError('no room')")
+    assert ascmm.stats().fallbacks == {"an error in ascmm": 1}
 
 
 def test_misses_are_on_disk_once_the_worker_has_started_and_once_it_has_shut_down(start, tmp_path):
