@@ -26,7 +26,7 @@ TOTALS, COUNTS = 0, 1  # what a group list holds
 GROUPS_DIVIDE_M, ONE_OUTPUT = 0, (2, 3)  # a grouped matmul's `group_type`, and its `split_item`
 
 
-class Call(NamedTuple):
+class ServerCall(NamedTuple):
     tensors: Tensors
     options: Options
     as_result: Callable[[Any], Any] | None = None  # from our output to the op's
@@ -42,13 +42,15 @@ class Call(NamedTuple):
             return None
 
 
-def matmul(x: Tensor, weight: Tensor) -> Call | str:
+def matmul(x: Tensor, weight: Tensor) -> ServerCall | str:
     """Every unquantised layer ends here or in `addmm`, whichever class or compiler calls `F.linear` for it."""
-    return Call({"x": x, "weight": weight.t()}, LINEAR) if weight.dim() == 2 and x.dim() > 1 else UNSUPPORTED
+    return ServerCall({"x": x, "weight": weight.t()}, LINEAR) if weight.dim() == 2 and x.dim() > 1 else UNSUPPORTED
 
 
-def addmm(bias: Tensor, x: Tensor, weight: Tensor, **others: Any) -> Call | str:
-    return UNSUPPORTED if others or weight.dim() != 2 else Call({"x": x, "weight": weight.t(), "bias": bias}, LINEAR)
+def addmm(bias: Tensor, x: Tensor, weight: Tensor, **others: Any) -> ServerCall | str:
+    if others or weight.dim() != 2:
+        return UNSUPPORTED
+    return ServerCall({"x": x, "weight": weight.t(), "bias": bias}, LINEAR)
 
 
 def quant_matmul(
@@ -60,7 +62,7 @@ def quant_matmul(
     bias: Tensor | None = None,
     output_dtype: int | None = None,
     **others: Any,
-) -> Call | str:
+) -> ServerCall | str:
     if others or weight.dim() != 2 or output_dtype not in OUTPUT_DTYPES:
         return UNSUPPORTED
     if bias is not None and bias.is_floating_point():
@@ -68,7 +70,7 @@ def quant_matmul(
     out_dtype = OUTPUT_DTYPES[output_dtype]
     used = None if out_dtype is torch.int32 else scale  # int32 sums are not scaled
     tensors = present(x=x, weight=weight.mT, bias=bias, scale=used, token_scale=pertoken_scale)
-    return Call(tensors, Options("quant_linear", out_dtype))
+    return ServerCall(tensors, Options("quant_linear", out_dtype))
 
 
 def grouped_matmul(
@@ -84,7 +86,7 @@ def grouped_matmul(
     group_list_type: int = TOTALS,
     output_dtype: int | None = None,
     **others: Any,
-) -> Call | str:
+) -> ServerCall | str:
     if len(weight) != 1:
         return EXPERTS_APART
     is_plain = group_type == GROUPS_DIVIDE_M and split_item in ONE_OUTPUT and group_list_type in (TOTALS, COUNTS)
@@ -96,7 +98,7 @@ def grouped_matmul(
     vectors = {"bias": bias, "scale": scale, "token_scale": per_token_scale}
     tensors = {"x": x[0], "weight": weight[0].mT, "counts": group_list}
     tensors |= {name: listed[0] for name, listed in vectors.items() if listed}
-    call = Call(tensors, Options("grouped_linear", out_dtype, group_list_type == TOTALS), lambda y: [y])
+    call = ServerCall(tensors, Options("grouped_linear", out_dtype, group_list_type == TOTALS), lambda y: [y])
     if weight[0].dtype is torch.int32:
         is_timed_so = per_token_scale and group_list_type == COUNTS
         return _as_w4a8(call, tensors.pop("bias", None)) if is_timed_so else UNSUPPORTED
@@ -106,7 +108,7 @@ def grouped_matmul(
 def w8a8_swiglu(
     x: Tensor, weight: Tensor, scale: Tensor, token_scale: Tensor, totals: Tensor,
     *, swiglu_limit: float = 0.0, **others: Any,
-) -> Call | str:  # fmt: skip
+) -> ServerCall | str:  # fmt: skip
     """Nothing reads its third result."""
     call = UNSUPPORTED if others else _swiglu(x, weight, scale, token_scale, totals, True, swiglu_limit)
     return call if isinstance(call, str) else call._replace(as_result=lambda pair: (*pair, pair[1].new_empty(())))
@@ -118,7 +120,7 @@ def swiglu_v2(
     bias: Tensor | None = None, dequant_mode: int = 0, dequant_dtype: int = 0, quant_mode: int = 0,
     quant_dtype: int = 0, transpose_weight: bool = False, group_list_type: int = TOTALS,
     tuning_config: Sequence[int] = (), swiglu_limit: float = 0.0,
-) -> Call | str:  # fmt: skip
+) -> ServerCall | str:  # fmt: skip
     """The server calls it for W4A8. Our rival in W8A8 is another op, so we have no evidence against this one."""
     if len(weight) != 1:
         return EXPERTS_APART
@@ -131,15 +133,15 @@ def swiglu_v2(
 
 def _swiglu(
     x: Tensor, weight: Tensor, scale: Tensor, token_scale: Tensor, counts: Tensor, cumulative: bool, limit: float
-) -> Call | str:
+) -> ServerCall | str:
     """Our kernels were timed against the server's op only for several experts in NZ."""
     if weight.dim() != 3 or len(weight) < 2 or not (cast := private_format(weight)) or cast.number != FRACTAL_NZ:
         return UNSUPPORTED
     tensors = {"x": x, "weight": weight.mT, "counts": counts, "scale": scale, "token_scale": token_scale}
-    return Call(tensors, Options("grouped_swiglu", cumulative=cumulative, limit=limit if limit > 0 else None))
+    return ServerCall(tensors, Options("grouped_swiglu", cumulative=cumulative, limit=limit if limit > 0 else None))
 
 
-def _as_w4a8(call: Call, assist: Tensor | None) -> Call | str:
+def _as_w4a8(call: ServerCall, assist: Tensor | None) -> ServerCall | str:
     """The server's weight is pairs of int4, viewed as int32. Only its own method needs the assist matrix."""
     stored, scale = call.tensors["weight"].mT, call.tensors.get("scale")
     experts, k, words = stored.shape
@@ -153,8 +155,8 @@ def _as_w4a8(call: Call, assist: Tensor | None) -> Call | str:
     )
 
 
-def bmm(a: Tensor, b: Tensor) -> Call | str:
-    return Call({"x": a, "weight": b}, BMM)
+def bmm(a: Tensor, b: Tensor) -> ServerCall | str:
+    return ServerCall({"x": a, "weight": b}, BMM)
 
 
 def transpose_batchmatmul(
@@ -165,17 +167,17 @@ def transpose_batchmatmul(
     perm_x2: Sequence[int] | None = None,
     perm_y: Sequence[int] | None = None,
     **others: Any,
-) -> Call | str:
+) -> ServerCall | str:
     """Its result is [M, B, N], where ours is [B, M, N]."""
     if others or tuple(perm_y or ()) != (1, 0, 2) or x.dim() != 3 or weight.dim() != 3:
         return UNSUPPORTED
     batch, rows, _ = (x := x.permute(*perm_x1) if perm_x1 else x).shape
     weight = weight.permute(*perm_x2) if perm_x2 else weight
     copy = transposition(rows, batch * rows * weight.shape[2] * x.itemsize)
-    return Call({"x": x, "weight": weight}, BMM, lambda y: y.transpose(0, 1).contiguous(), copy)
+    return ServerCall({"x": x, "weight": weight}, BMM, lambda y: y.transpose(0, 1).contiguous(), copy)
 
 
-Reader = Callable[..., Call | str]
+Reader = Callable[..., ServerCall | str]
 
 READERS: dict[str, dict[str, Reader]] = {  # by kind of matmul, and by op
     "linear": {"aten::matmul": matmul, "aten::mm": matmul, "aten::addmm": addmm},

@@ -14,7 +14,7 @@ from ascmm.lookup.table import Table
 from ascmm.operations.reach import hook_gain_us, kind_of
 from ascmm.records import Problem
 from ascmm.runtime.tensors import is_capturing
-from ascmm.servers.calls import Call
+from ascmm.servers.calls import ServerCall
 
 LAUNCHED = "launched"  # any other outcome of a call is the reason why it stayed with the server
 NOT_TUNED = "not tuned"
@@ -31,7 +31,7 @@ class Layer:
     in_graphs: dict[Problem | None, str] = field(default_factory=dict)  # the outcome of each captured call
 
 
-class Share(NamedTuple):
+class ModelShare(NamedTuple):
     calls: float
     weight_bytes: float
 
@@ -42,7 +42,7 @@ class Census:
         self.layers: dict[tuple[int, ...], Layer] = {}  # by the addresses of their weights
 
     @contextmanager
-    def noting(self, kind: str, weights: list[Tensor], call: Call | str) -> Iterator[None]:
+    def noting(self, kind: str, weights: list[Tensor], call: ServerCall | str) -> Iterator[None]:
         """Around a hook's try at one call."""
         before = outcomes()
         yield
@@ -65,7 +65,7 @@ class Census:
             layers = [Layer(kind, problem=problem) for problem in problems if kind_of(problem) == kind]
         return sum(hook_gain_us([gain_us for _, gain_us in self._eager_calls(layer)]) for layer in layers)
 
-    def shares(self, hooked_kinds: Collection[str]) -> dict[str, Share]:
+    def shares(self, hooked_kinds: Collection[str]) -> dict[str, ModelShare]:
         """How a step's calls and weight bytes divide among the outcomes. Each size of step counts the same."""
         calls: defaultdict[str, float] = defaultdict(float)
         weight_bytes: defaultdict[str, float] = defaultdict(float)
@@ -74,7 +74,7 @@ class Census:
             for outcome in (found := self._outcomes(layer, layer.kind in hooked_kinds)):
                 calls[outcome] += 1 / len(found) / len(self.layers)
                 weight_bytes[outcome] += layer.weight_bytes / len(found) / all_bytes
-        return {outcome: Share(calls[outcome], weight_bytes[outcome]) for outcome in calls}
+        return {outcome: ModelShare(calls[outcome], weight_bytes[outcome]) for outcome in calls}
 
     def untuned(self) -> list[Layer]:
         return [layer for layer in self.layers.values() if layer.problem and not self._tuned(layer)]

@@ -6,7 +6,6 @@ have, not by their versions.
 """
 
 import inspect
-import logging
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
@@ -23,10 +22,9 @@ from ascmm.errors import InputError
 from ascmm.lookup.table import Table
 from ascmm.operations.reach import UNSUPPORTED, Detour
 from ascmm.records import Problem
-from ascmm.servers.calls import READERS, Call, Reader
+from ascmm.servers import log
+from ascmm.servers.calls import READERS, Reader, ServerCall
 from ascmm.servers.census import Census
-
-log = logging.getLogger("vllm.ascmm.hooks")
 
 NPU = "PrivateUse1"
 FUSED = "fused"  # the kind of the hooks that only count
@@ -88,7 +86,7 @@ class Hooks:
         library.impl(name, kernel, NPU, with_keyset=True, allow_override=True)
         return library
 
-    def _try(self, call: Call | str) -> Any:
+    def _try(self, call: ServerCall | str) -> Any:
         """The op's result; or None, where none of our kernels ran. Counts either."""
         if isinstance(call, str):
             return count_fallback(call)

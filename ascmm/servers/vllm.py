@@ -1,17 +1,13 @@
-"""The plug-in for vllm-ascend. vLLM calls `register` in each of its processes, and only workers go further.
+"""The plug-in for vllm-ascend. vLLM calls `register` in each of its processes, and only workers go further."""
 
-Nothing here may stop a server: whatever goes wrong is one line in its log.
-"""
-
-import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial, wraps
 from importlib import import_module, metadata
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-log = logging.getLogger("vllm.ascmm")  # under vLLM's own logger, which has its format and level
+from ascmm.servers import attempt, log, why_fails
 
 PACKAGES = "vllm", "vllm-ascend", "torch", "torch_npu"
 # Every executor starts its workers through this class. vllm-ascend's own is too heavy to import in each process.
@@ -44,10 +40,10 @@ def describe_server() -> Server:
     versions = {package: _version(package) for package in PACKAGES}
     if not all(versions.values()):
         return Server(versions, {}, [f"{package} is not installed" for package in PACKAGES if not versions[package]])
-    if reason := _failure(partial(import_module, "torch_npu")):  # a second try would fail with another error
+    if reason := why_fails(partial(import_module, "torch_npu")):  # a second try would fail with another error
         return Server(versions, {}, [f"torch_npu does not load. Have you sourced CANN's set_env.sh? {reason}"])
     methods = [f"{WRAPPER}.init_device", *(f"{WORKER}.{name}" for name in WORKER_METHODS)]
-    hooks = {name.partition(":")[2]: _failure(partial(resolve_name, name)) for name in methods}
+    hooks = {name.partition(":")[2]: why_fails(partial(resolve_name, name)) for name in methods}
 
     from ascmm.runtime.fallback import server_ops
     from ascmm.servers.calls import READERS
@@ -73,12 +69,6 @@ def _warnings() -> Iterator[str]:
         yield "VLLM_PLUGINS leaves out ascmm, so vLLM will not load the plug-in"
 
 
-def attempt(step: Callable[[], Any]) -> bool:
-    if reason := _failure(step):
-        log.warning("ascmm is off: %s", reason)
-    return not reason
-
-
 def _watch_workers(path: str | None) -> None:
     wrapper_class = resolve_name(WRAPPER)
     init_device = wrapper_class.init_device
@@ -98,14 +88,6 @@ def _serve(worker: Any, path: str | None) -> None:
     from ascmm.servers.vllm_worker import Plugin
 
     worker.ascmm = Plugin(worker, path)
-
-
-def _failure(step: Callable[[], Any]) -> str:
-    try:
-        step()
-    except Exception as error:
-        return " ".join(str(error).split()) or type(error).__name__
-    return ""
 
 
 def _version(package: str) -> str | None:

@@ -1,6 +1,5 @@
 """One vLLM worker: hook its matmuls, check our kernels before its graphs are captured, and log what is served."""
 
-import logging
 from collections import Counter
 from collections.abc import Callable
 from functools import wraps
@@ -11,12 +10,10 @@ from ascmm.dispatch.warming import warm
 from ascmm.lookup.active import local_soc, use
 from ascmm.lookup.table import load
 from ascmm.runtime.fallback import server_ops
+from ascmm.servers import attempt, log
 from ascmm.servers.calls import READERS
-from ascmm.servers.census import LAUNCHED, NOT_TUNED, Census, Share, outcomes
+from ascmm.servers.census import LAUNCHED, NOT_TUNED, Census, ModelShare, outcomes
 from ascmm.servers.hooks import FUSED, Hooks, why_unfit
-from ascmm.servers.vllm import attempt
-
-log = logging.getLogger("vllm.ascmm.worker")
 
 UNFIT = NOT_TUNED, "stale", "estimate", "other chip"  # the outcomes that tuning for this model and host would change
 MOST_UNFIT = 0.1  # of the weight bytes, before a warning
@@ -76,7 +73,7 @@ class Plugin:
             log.info("ascmm has no table. It lists this model's matmuls in ASCMM_MISSES, for ascmm-tune")
             return
         shares = self.census.shares(self.hooks.kinds)
-        ours = shares.pop(LAUNCHED, Share(0, 0))
+        ours = shares.pop(LAUNCHED, ModelShare(0, 0))
         left = Counter({outcome: share.weight_bytes for outcome, share in shares.items()})
         log.info(
             "ascmm runs %.0f%% of this model's matmul calls and %.0f%% of its weight bytes, from %s. "

@@ -122,7 +122,7 @@ def _watch_launches():
     from ascmm.servers import hooks
 
     def try_kernel(tensors, options, table, original=hooks.try_kernel):
-        asked.add(hooks.Call(tensors, options).problem())
+        asked.add(hooks.ServerCall(tensors, options).problem())
         if (y := original(tensors, options, table)) is not None:
             launches.add(Launch(stats().last.problem, stats().last.source, torch.npu.is_current_stream_capturing()))
         return y
