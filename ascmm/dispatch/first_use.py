@@ -18,7 +18,7 @@ from ascmm.checks import POISON
 from ascmm.checks.comparison import mismatch, quantised_mismatch
 from ascmm.dispatch.operands import PackedWeight, Tensors, pack, pack_int4
 from ascmm.dtypes import DTYPES
-from ascmm.experts import Counts, skewed_counts
+from ascmm.experts import Counts, edge_counts, skewed_counts
 from ascmm.lookup.rules import NOT_CHECKED, CannotCheck
 from ascmm.operations import MATMUL
 from ascmm.operations.matmul import vendor_error
@@ -67,18 +67,28 @@ def compare(
             plain = fallback.product(inputs, torch.bfloat16)
             typical = _typical_output(plain) if is_callers else plain.abs().max().item() / 4 or 1
             tensors["token_scale"].mul_(1 / typical)
-            y, y_scale = fallback.swiglu(inputs)
-            run(tensors := tensors | {"y": _poisoned(y), "y_scale": _poisoned(y_scale)}, arguments)
-            return quantised_mismatch(tensors["y"], tensors["y_scale"], y * y_scale[:, None], 1, vendor_error(problem))
-        if is_callers:
+        elif is_callers:
             typical = _typical_output(fallback.product(inputs._replace(bias=None), out_dtype))
             if inputs.bias is not None and inputs.bias.is_floating_point():
                 inputs.bias.mul_(typical)  # or it could drown the products
         elif problem.batch > 1:  # torch.bmm would read NZ through a legacy operator, which has to be compiled
             inputs = inputs.without_nz()
-        expected = fallback.product(inputs, out_dtype)
-        found = run(tensors | {"y": _poisoned(expected)}, arguments)
-        return mismatch(found, expected, problem.k, vendor_error(problem))
+        reason = _run_and_compare(problem, run, tensors, arguments, inputs)
+        for counts in edge_counts(problem.m, problem.groups) if "counts" in tensors else ():  # as in tuning
+            tensors["counts"].copy_(_as_counts(counts, arguments))
+            reason = reason or _run_and_compare(problem, run, tensors, arguments, inputs)
+        return reason
+
+
+def _run_and_compare(
+    problem: Problem, run: Run, tensors: Tensors, arguments: Mapping[str, Any], inputs: fallback.MatmulInputs
+) -> str | None:
+    if problem.scheme.is_fused:
+        y, y_scale = fallback.swiglu(inputs)
+        run(tensors := tensors | {"y": _poisoned(y), "y_scale": _poisoned(y_scale)}, arguments)
+        return quantised_mismatch(tensors["y"], tensors["y_scale"], y * y_scale[:, None], 1, vendor_error(problem))
+    expected = fallback.product(inputs, torch_dtype(problem.out_dtype))
+    return mismatch(run(tensors | {"y": _poisoned(expected)}, arguments), expected, problem.k, vendor_error(problem))
 
 
 def _poisoned(like: Tensor) -> Tensor:

@@ -288,12 +288,15 @@ def op_arguments(
 
 
 def _define(op: str) -> torch.library.CustomOpDef:
-    is_fused = op == "grouped_swiglu"
+    plain, is_fused = Options(op), op == "grouped_swiglu"
 
-    def body(*values: Any, **named: Any) -> Result:
-        tensors, options, table = op_arguments(op, *values, **named)
-        if "scale" in tensors:
-            _vet_scale(tensors)
+    def body(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *others: Any) -> Result:
+        tensors = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
+        options = plain
+        if others:  # torch leaves out trailing defaults, which spares a plain call a tenth of its host time
+            tensors, options, _ = op_arguments(op, x, weight, bias, table, *others)
+            if "scale" in tensors:
+                _vet_scale(tensors)
         y = try_kernel(tensors, options, table)
         y = _fall_back(tensors, options) if y is None else y
         # Autograd refuses in-place changes to an op's result if that is a view; `data` is not one.
