@@ -127,7 +127,7 @@ def test_doctor_says_what_is_missing_and_checks_the_simulator(cli):
     assert "missing, for npu: pip install" in result.stdout
     passed = [line.split() for line in result.stdout.splitlines() if line.startswith("ok ")]
     assert {words[1] for words in passed} == {"direct", "norm", "mdl", "w8a8", "w4a8"}
-    assert {words[3] for words in passed} == {"fp16", "bf16", "fp32", "int8>int32", "int8>fp16", "int8>bf16"}
+    assert {words[3] for words in passed} == {"fp16", "bf16", "fp32", "int8", "int8>int32", "int8>fp16", "int8>bf16"}
 
 
 def test_doctor_finds_the_kernel_that_is_wrong_on_a_device(cli, host, tmp_path):
