@@ -181,7 +181,7 @@ Reader = Callable[..., ServerCall | str]
 
 READERS: dict[str, dict[str, Reader]] = {  # by kind of matmul, and by op
     "linear": {"aten::matmul": matmul, "aten::mm": matmul, "aten::addmm": addmm},
-    "W8A8": {"npu::npu_quant_matmul": quant_matmul},
+    "W8A8": dict[str, Reader]({"npu::npu_quant_matmul": quant_matmul}),  # or mypy takes its type for all
     "experts": {
         "npu::npu_grouped_matmul": grouped_matmul,
         "_C_ascend::grouped_matmul_swiglu_quant_weight_nz": w8a8_swiglu,
