@@ -23,7 +23,7 @@ VARIANTS = {
     "grouped w4a8": Problem(*SIZES, "int8", "bf16", layout="kn_nz", weight_dtype="int4", token_scale=True, groups=3),
     "swiglu w8a8": Problem(*SIZES, "int8", layout="kn_nz", groups=3, epilogue="swiglu_quant"),
     "swiglu w4a8": Problem(*SIZES, "int8", layout="kn_nz", weight_dtype="int4", groups=3, epilogue="swiglu_quant"),
-    "fp32 output": Problem(*SIZES, "bf16", "fp32", bias=True),
+    "fp32 output": Problem(*SIZES, "fp16", "fp32", bias=True),
     "batched": Problem(*SIZES, layout="kn", batch=3),
 }
 
