@@ -15,9 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
-import grouped_fidelity
 import pandas as pd
-import published
+from fitting import grouped_fidelity, published
 from layers import TRIALS, bands
 from scipy.stats import gmean
 

@@ -12,22 +12,20 @@ from dataclasses import replace
 from pathlib import Path
 
 import click
-import grouped_fidelity
 import numpy as np
 import pandas as pd
-import published
-import vector_fidelity
+from fitting import fidelity_950, grouped_fidelity, published, vector_fidelity
+from fitting.published import OFFSETS, SHIPPED_MODEL
 from matplotlib.figure import Figure
-from published import OFFSETS, SHIPPED_MODEL
 
 from ascmm.autotune.calibration import FittedModel, Fitter, Observation, fit, folds
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
 
-HERE = Path(__file__).parent
+STARTING_PROFILE = OFFSETS.with_name("starting_profile.json")
 METHODS_US = {"back-to-back events": 0.5, "framework events": 2.0, "inside a model": 3.0}
 PASSES_US = {"repacking": 8.0, "vector pass, each MB": 1.4}  # a megabyte in and out again, at HBM's rate
 QUANTISING_US = {"DynamicQuant": 3.0, "DynamicQuant, each row of a core": 0.2, "dequantising, each row of a tile": 0.05}
-START = load_profile(HERE / "starting_profile.json")
+START = load_profile(STARTING_PROFILE)
 PIPE_COLUMNS = {"cube": "mac_us", "scalar": "scalar_us", "mte1": "mte1_us", "mte2": "mte2_us"}
 FITTED_ROWS_PER_GROUP = 150
 MOST_WEIGHT = 3  # of a row of a small source
@@ -41,8 +39,12 @@ SHAPE = ["group", "m", "n", "k", "dtype", "layout_a", "layout_b"]
 @click.option("--cross-validate", "fold_count", type=click.IntRange(2), help="The number of folds.")
 @click.option("--leave-sources-out", is_flag=True, help="Predict each source by a fit to the others.")
 @click.option("--fit", "profile_path", type=Path, help="Fit to all rows, and write the profile here.")
-def main(measurements, predictions, plot, fold_count, leave_sources_out, profile_path):
+@click.option("--950", "is_950", is_flag=True, help="Score or fit the Ascend 950 instead. Needs pyasc-dev.")
+def main(measurements, predictions, plot, fold_count, leave_sources_out, profile_path, is_950):
     table = pd.read_csv(measurements, dtype=str, keep_default_na=False)
+    if is_950:
+        fidelity_950.score(table, profile_path)
+        return
     if "op" in table or "groups" in table:
         grouped = "groups" in table
         table = grouped_fidelity.score(table) if grouped else vector_fidelity.score(table, fold_count, profile_path)
@@ -92,7 +94,7 @@ def starting_point(quantised):
             "mixed_launch_us",
             *QUANTISING_US,
         ]
-    names = json.loads((HERE / "starting_profile.json").read_text()).keys() - {"mixed_launch_us"}
+    names = json.loads(STARTING_PROFILE.read_text()).keys() - {"mixed_launch_us"}
     profile = replace(SHIPPED_PROFILE, **{name: getattr(START, name) for name in names})
     return FittedModel(profile, METHODS_US | PASSES_US), [*sorted(names), *METHODS_US, *PASSES_US]
 

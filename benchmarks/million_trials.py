@@ -97,10 +97,10 @@ def prepare(checkout, folder, shapes):
     write_shapes(folder, [Problem(16, 256, 256)])
     ascmm(checkout, folder, *TUNE, "--trials", 2, "--db", "model.db")
     python(checkout, folder, "-c", f"import runpy; runpy.run_path({str(Path(__file__).resolve())!r})['fill']({shapes})")
-    results = json.loads(ascmm(checkout, folder, *COMMANDS["resume"], "--json"))["results"]
+    to_tune = json.loads(ascmm(checkout, folder, *COMMANDS["resume"], "--dry-run", "--json"))["to_tune"]
+    assert not to_tune, f"a resume would tune for hours, starting with {to_tune[0]}"
     with closing(sqlite3.connect(folder / "tuned.db")) as connection:
         (stored,) = connection.execute("SELECT count(*) FROM trials").fetchone()
-    assert (len(results), stored) == (shapes, shapes * TRIALS), "the resume was not a resume"
     print(f"{checkout}: {stored:,} trials in {(folder / 'tuned.db').stat().st_size / 1e6:.0f} MB", flush=True)
 
 

@@ -50,7 +50,7 @@ def test_a_row_keeps_its_uneven_regions_and_its_routing(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPT.parent)
     for name in ("_families", "_plugins"):  # so that no other test meets the stand-in's family
         monkeypatch.setattr(registry, name, dict(getattr(registry, name)))
-    published, grouped = map(importlib.import_module, ("published", "grouped_fidelity"))
+    published, grouped = map(importlib.import_module, ("fitting.published", "fitting.grouped_fidelity"))
 
     def predict_us(module, row):
         return published.predict_us(row, module.simulations(row))
@@ -93,7 +93,7 @@ def test_vector_rows_are_predicted_and_a_stream_gains_from_bypassing_l2(tmp_path
 @pytest.mark.parametrize(("name", "formula"), [("Add", np.add), ("SwiGlu", lambda a, b: a / (1 + np.exp(-a)) * b)])
 def test_the_plain_vector_kernel_is_a_sound_one(monkeypatch, name, formula):
     monkeypatch.syspath_prepend(SCRIPT.parent)
-    plain = importlib.import_module("elementwise")
+    plain = importlib.import_module("fitting.elementwise")
     a, b = np.random.default_rng(0).normal(size=(2, 1120)).astype(simulator.NUMPY_DTYPES["bf16"])
     y, operator = np.zeros_like(a), plain.Operator(name, ("bf16", "bf16"), "bf16", piece=128)
     arrays = {key: array.view(np.float16) for key, array in {"a": a, "b": b, "y": y}.items()}

@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import combinations
 
 import pandas as pd
-import published_vector
 
 from ascmm.autotune.calibration import FittedModel, Observation, fit
 from ascmm.hardware import SHIPPED_PROFILE
+from fitting import published_vector
 
 # From the vendor's curves of one core's rate against size, and its case studies of copies.
 START = {

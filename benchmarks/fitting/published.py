@@ -7,8 +7,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from vendor_matmul import VendorMatmul, Walk
-
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.autotune.calibration import FittedModel
 from ascmm.backends.sim import Simulation
@@ -17,6 +15,7 @@ from ascmm.records import DTYPE_BYTES, Config, Problem
 from ascmm.search_spaces import cann_default, default_config, family, hand_rule, legal_or_none, load_plugin
 from ascmm.search_spaces.sizes import even_edge
 from ascmm.simulator import Fault
+from fitting.vendor_matmul import VendorMatmul, Walk
 
 Row = Mapping[str, str]
 Knobs = dict[str, int | str]

@@ -3,12 +3,11 @@
 from dataclasses import replace
 from math import prod
 
-from elementwise import OPERATORS, Operator, element_bytes
-
 from ascmm.arithmetic import round_up
 from ascmm.hardware import chip
 from ascmm.runtime import Pointer, frontend
 from ascmm.simulator import Activity, Call, Program, Timing, Trace
+from fitting.elementwise import OPERATORS, Operator, element_bytes
 
 DTYPE_NAMES = {"FLOAT": "fp32", "FLOAT16": "fp16", "DT_BF16": "bf16", "INT32": "int32", "INT64": "int64"}
 PIECE_BYTES = 16384  # CANN does not state its own

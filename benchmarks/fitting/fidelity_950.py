@@ -10,17 +10,14 @@ Target: a median error of at most 15%.
 import json
 from dataclasses import replace
 
-import click
 import numpy as np
-import pandas as pd
-import published
 
 from ascmm.autotune.calibration import FittedModel, Observation, fit
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import SHIPPED_PROFILE, chip, make_target
-from ascmm.hardware.chips import DATA
 from ascmm.hardware.rates import LINE_BYTES
 from ascmm.search_spaces import legal_or_none, registry
+from fitting import published
 
 SOC = "Ascend950PR_9589"
 GROUPS = ["950pr_devkit_ladder", "catlass_950"]
@@ -44,13 +41,10 @@ def fitted(observations):
     return fit(list(observations), FittedModel(START), names=CONSTANTS)
 
 
-@click.command(help=__doc__)
-@click.argument("csv", type=click.Path(exists=True, dir_okay=False))
-@click.option("--write-profile", is_flag=True, help="Fit to all rows, and make that the shipped profile.")
-def main(csv, write_profile):
+def score(table, profile_path):
     for name in ("direct", "norm", "mdl"):
         registry._families[name] = replace(registry.family(name), architectures=(chip(SOC).architecture,))
-    rows = pd.read_csv(csv, dtype=str, keep_default_na=False).query("group in @GROUPS")
+    rows = table[table.group.isin(GROUPS)].copy()
     rows["observation"] = list(map(observe, rows.to_dict("records")))
     for _, left_out in rows.groupby(["m", "n", "k"]):
         model = fitted(rows.observation.drop(left_out.index))
@@ -59,11 +53,7 @@ def main(csv, write_profile):
     for name, group in [*rows.groupby("group"), ("both", rows)]:
         median, tail = np.quantile(group.error.abs(), [0.5, 0.9])
         print(f"{name}: {len(group)} rows, median error {median:.1%} (target 15%), 90th percentile {tail:.1%}")
-    if write_profile:
+    if profile_path:
         profile = json.loads(fitted(rows.observation).profile.to_json())
         text = json.dumps({name: profile[name] for name in CONSTANTS}, indent=2)
-        (DATA / chip(SOC).design.profile).write_text(text + "\n")
-
-
-if __name__ == "__main__":
-    main()
+        profile_path.write_text(text + "\n")

@@ -5,13 +5,13 @@ CANN's tiling is not published; CATLASS's default stands in. The chip is as `pub
 """
 
 import pandas as pd
-import published
 
 from ascmm.backends.sim import Simulation
 from ascmm.checks.matmul import MatmulReference
 from ascmm.experts import even_counts, skewed_counts
 from ascmm.records import Problem
 from ascmm.search_spaces import hand_rule
+from fitting import published
 
 EPILOGUES = {
     "CANN GroupedMatmul": "none",
