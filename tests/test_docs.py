@@ -1,4 +1,4 @@
-"""The docs' Python samples run, and their links lead somewhere."""
+"""The docs' Python samples run, and their links lead somewhere, and the two READMEs agree."""
 
 import re
 import shlex
@@ -12,7 +12,8 @@ import pytest
 import ascmm
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+READMES = "README.md", "README.zh.md"
 
 
 def samples(page):
@@ -23,7 +24,7 @@ def samples(page):
 def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     shutil.copytree(ROOT / "examples", folder / "examples")
-    shutil.copy(ROOT / "examples/shapes.yaml", folder)
+    (folder / "shapes.yaml").write_text("[16x6144x4096]")
     ascmm.tune(folder / "shapes.yaml", folder / "tuned.db", backend="sim", trials=2, jobs=1)
     return folder
 
@@ -45,11 +46,26 @@ def test_the_commands_run(command, cli):
     cli(*shlex.split(command), check=True)
 
 
+def links(page):
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readmes_have_the_same_commands():
+    english, chinese = (re.findall(r"^    .*|`.*?`", (ROOT / name).read_text(), re.MULTILINE) for name in READMES)
+    assert english and chinese == english
+
+
+@pytest.mark.parametrize("name", READMES)
+def test_a_readme_links_to_every_page(name):
+    linked = {ROOT / path for path, _ in links(ROOT / name)}
+    assert linked >= {ROOT / each for each in READMES if each != name} | set(ROOT.glob("docs/*.md"))
