@@ -27,9 +27,10 @@ class InProcessWorker:
     def start(self):
         self.backend = self.host.open_backend("npu", device=0)
 
-    def call(self, method, *arguments, **options):
+    def call(self, backend, method, *arguments, **options):
         import torch_npu
 
+        assert backend == "npu"
         torch_npu.npu.set_device(0)
         return getattr(self.backend, method)(*arguments, **options)
 
