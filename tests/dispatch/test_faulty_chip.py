@@ -111,10 +111,12 @@ def live_through(seed, folder):
         for step in site.random.sample([site.break_chip, *steps, *site.random.choices(steps, k=6)], 13):
             step()
         site.call()
+    site.chip.configure()  # other tests share the process
+    forget_checks()
     return site.seen
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(len(LAYERS)))
 def test_no_call_is_wrong_and_sound_neighbours_are_served(npu_process, tmp_path, seed):
     seen = npu_process.submit(live_through, seed, tmp_path).result()
     assert seen["exact"] and seen["nearest"] and seen["found wrong"], seen

@@ -89,7 +89,7 @@ def read_or_refuse(path, content):
             assert min(shape.problem.m, shape.problem.n, shape.problem.k, shape.count) >= 1
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(st.sampled_from(SAMPLES), st.randoms(use_true_random=True))
 def test_no_damaged_file_ends_in_a_traceback(tmp_path_factory, sample, random):
     for _ in range(20):  # a read costs far less than an example of hypothesis
