@@ -1,6 +1,6 @@
 """How good is a lookup for a shape that was never tuned?
 
-    python benchmarks/unseen_shapes.py SHAPES... [--seed N] [--folder DIR]
+    python benchmarks/unseen_shapes.py SHAPES... [--layers 12] [--seed N] [--folder DIR]
 
 A seeded draw splits the files' layers (N, K, dtype, bias) in two. The first part is tuned on the simulator,
 with default options, at every power of two of M up to 8,192: that is the table. The questions are those
@@ -23,13 +23,13 @@ from ascmm.backends.sim import SimBackend
 from ascmm.search_spaces import default_config, why_untunable
 
 TUNED_M = [2**power for power in range(14)]
-TUNED_LAYERS, UNSEEN_LAYERS, QUESTIONS_PER_LAYER, FULL_TRIALS = 12, 12, 4, 64
+QUESTIONS_PER_LAYER, FULL_TRIALS = 4, 64
 
 
-def draw_layers(paths, rng):
+def draw_layers(paths, count, rng):
     largest = (replace(shape.problem, m=TUNED_M[-1]) for shape in ascmm.read_shapes(paths))
     layers = {(each.n, each.k): each for each in largest if not why_untunable(each)}
-    drawn = rng.sample(sorted(layers.values()), min(len(layers), TUNED_LAYERS + UNSEEN_LAYERS))
+    drawn = rng.sample(sorted(layers.values()), min(len(layers), 2 * count))
     return drawn[::2], drawn[1::2]
 
 
@@ -62,9 +62,9 @@ def report(name, target_score, questions, table, reference):
     )
 
 
-def main(paths, seed, folder):
+def main(paths, layers, seed, folder):
     rng = random.Random(seed)
-    seen, unseen = draw_layers(paths, rng)
+    seen, unseen = draw_layers(paths, layers, rng)
     other_m, other_layers = draw_questions(seen, rng), draw_questions(unseen, rng)
     table = tuned_table([replace(layer, m=m) for layer in seen for m in TUNED_M], folder / f"table-{seed}.db")
     reference = tuned_table(other_m + other_layers, folder / f"full-{seed}.db", trials=FULL_TRIALS)
@@ -75,8 +75,9 @@ def main(paths, seed, folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("shapes", nargs="+", type=Path)
+    parser.add_argument("--layers", type=int, default=12, help="in each of the two parts")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(arguments.shapes, arguments.seed, arguments.folder or Path(scratch))
+        main(arguments.shapes, arguments.layers, arguments.seed, arguments.folder or Path(scratch))
