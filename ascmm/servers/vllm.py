@@ -60,7 +60,7 @@ def _warnings() -> Iterator[str]:
     if vllm != ascend:
         yield f"vllm-ascend {'.'.join(ascend)} is made for the same release of vllm, not {'.'.join(vllm)}"
     for requirement in metadata.requires("vllm-ascend") or ():
-        package, _, pinned = requirement.partition("==")
+        package, _, pinned = requirement.partition("+")[0].partition("==")  # a build's label does not count
         if package.replace("-", "_") in PACKAGES and metadata.version(package).partition("+")[0] != pinned:
             yield f"vllm-ascend asks for {requirement}, not {metadata.version(package)}"
     if not metadata.entry_points(group="vllm.general_plugins", name="ascmm"):

@@ -270,7 +270,8 @@ print(json.dumps(describe_server()))
 
     assert result.returncode == 0, result.stderr
     versions, reasons, warnings = json.loads(result.stdout.splitlines()[-1])
-    assert [each for each in warnings if "with pip" not in each] == []
+    # The newest release may pin a development build of torch_npu, which is not published.
+    assert [each for each in warnings if "with pip" not in each and "+dev" not in each] == []
     assert all(versions.values()) and {"NPUWorker.load_model", "npu::npu_quant_matmul"} <= reasons.keys()
     assert {hook: reason for hook, reason in reasons.items() if reason} == {}
 

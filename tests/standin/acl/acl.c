@@ -163,9 +163,11 @@ SUCCEED(aclopCreateAttr) SUCCEED(aclopDestroyAttr) SUCCEED(aclopSetAttrBool) SUC
 /* vllm-ascend's C++ extension registers its own kernels when it is loaded. None of them is launched. */
 SUCCEED(CheckLogLevel) SUCCEED(DlogRecord) SUCCEED(MsprofStr2Id) SUCCEED(mmGetTid) SUCCEED(strcpy_s)
 SUCCEED(rtFunctionGetMetaInfo) SUCCEED(rtFunctionGetMetaInfoSize) SUCCEED(aclrtRegStreamStateCallback)
-SUCCEED(aclrtBinaryLoadFromData) SUCCEED(aclrtBinaryUnLoad)
+SUCCEED(aclrtBinaryLoadFromData) SUCCEED(aclrtBinaryUnLoad) SUCCEED(MsprofUnRegisterCallback)
 REFUSE(aclrtBinaryGetFunctionByEntry) REFUSE(aclrtCreateContext) REFUSE(aclrtCtxGetCurrentDefaultStream)
 REFUSE(aclrtGetDeviceInfo) REFUSE(aclrtGetHardwareSyncAddr) REFUSE(aclrtLaunchHostFunc) REFUSE(aclrtMemcpyBatchAsync)
+REFUSE(aclrtGetPhyDevIdByUserDevId) REFUSE(aclrtGetResInCurrentThread) REFUSE(aclrtHostGetDevicePointer)
+REFUSE(aclrtHostRegisterV2) REFUSE(aclrtHostUnregister)
 REFUSE(aclrtLaunchKernelWithHostArgs) REFUSE(aclrtMemGetAllocationGranularity)
 REFUSE(_ZN2fe13PlatFormInfos13GetLocalMemBwERKNS_12LocalMemTypeERm) REFUSE(_ZNK2fe13PlatFormInfos10GetCoreNumEv)
 REFUSE(_ZN2fe13PlatFormInfos15GetLocalMemSizeERKNS_12LocalMemTypeERm) REFUSE(_ZN2fe19PlatformInfoManager8InstanceEv)
