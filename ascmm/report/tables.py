@@ -199,6 +199,8 @@ def _notes(section: Section) -> Iterator[str]:
     results = section.results.values()
     if any(result.winner.tied for result in results):
         yield "~ tied with its closest rival, which `ascmm explain` names"
+    if any(result.winner.baseline_us for result in results):
+        yield "vs rule: against a fixed tiling that no server runs, so it is no gain."
     services = (row.service for step in section.steps if step.m for row in step.rows if row.winner)
     for reason in dict.fromkeys(service.not_served for service in services if service.not_served):
         yield f"{reason}: {words.REASONS.get(reason, 'see the log of the server')}."

@@ -40,6 +40,10 @@ def test_only_simulated_times_are_called_so(target):
     assert ("simulated" in render([winner(16, 5.0, baseline_us=6.0, target=target)])) == target.simulated
 
 
+def test_the_ratio_to_the_hand_rule_is_not_offered_as_a_gain():
+    assert "no server runs" in render([winner(16, 5.0, baseline_us=40.0)])
+
+
 def test_no_figure_is_cut_at_80_columns():
     problem = Problem(8192, 152064, 28672, "int8", "fp16", bias=True, layout="nz")
     wide = winner(128, 123456.7, problem=problem, target=NPU, baseline_us=2e6, vendor_us=2e5, tied=True)
