@@ -115,4 +115,5 @@ def _create(draft: Path, final: Path) -> None:
             if not final.exists():
                 draft.rename(final)
         finally:
+            fcntl.flock(folder, fcntl.LOCK_UN)  # closing is not enough if the process has forked meanwhile
             os.close(folder)

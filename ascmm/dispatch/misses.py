@@ -81,7 +81,7 @@ class MissLog(AbstractContextManager["MissLog"]):
         try:
             refuse_to_replace(self.path)
             with self.path.open("a+b", buffering=0) as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
+                fcntl.lockf(file, fcntl.LOCK_EX)  # a forked child would inherit a `flock`, and hold it for ever
                 file.seek(0)
                 rows = text_to_append(shapes, first_line=file.readline(1000).decode(errors="replace")).encode()
                 size = file.seek(0, os.SEEK_END)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ascmm
+from ascmm.dispatch import misses
 from ascmm.records import Problem
 from tests.dispatch.samples import aged, winner
 
@@ -155,3 +156,20 @@ def test_many_ranks_share_one_log(path, empty_table):
             rank.join()
     expected = {1: 1, 2: 16} | dict.fromkeys(range(10, 18), 1)
     assert {problem.m: count for problem, count in counts(path).items()} == expected
+
+
+def test_a_process_that_is_forked_during_a_write_can_log_too(path, monkeypatch):
+    def fork_meanwhile(*arguments, **options):
+        monkeypatch.undo()
+        child.start()
+        return misses.text_to_append(*arguments, **options)
+
+    child = multiprocessing.get_context("fork").Process(target=call, args=(None, 2))
+    monkeypatch.setattr(misses, "text_to_append", fork_meanwhile)
+    monkeypatch.setattr(misses, "FLUSH_EVERY_S", 5)  # so that this thread makes the first write
+    with ascmm.log_misses(path) as log:
+        log.note(Problem(1, 16, 16))
+        log.flush()
+    child.join(10)
+    child.kill()
+    assert counts(path) == {Problem(1, 16, 16): 1, Problem(2, 16, 16): 1}
