@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ascmm.db.views import public_message
 from ascmm.hardware import BACKEND_TRAITS, Target
 from ascmm.operations import roofline_us
 from ascmm.records import AnyProblem, Listing, Shape, Winner, with_live_rows
@@ -87,10 +88,8 @@ class Outcome:
             "soc": self.soc,
             "simulated": BACKEND_TRAITS[self.backend].simulated,
             "results": [_tuned(each) for each in self.results],
-            "skipped": [
-                _case(each.case) | {"reason": each.reason, "new_trials": each.new_trials} for each in self.skipped
-            ],
-            "to_tune": [_case(each.case) | {"reason": each.reason} for each in self.to_tune],
+            "skipped": [_untuned(each) | {"new_trials": each.new_trials} for each in self.skipped],
+            "to_tune": [_untuned(each) for each in self.to_tune],
             "coverage": [each.to_dict() for each in self.coverage],
             "estimate": self.estimate and self.estimate._asdict(),
         }
@@ -100,6 +99,10 @@ def _case(case: Case) -> dict[str, Any]:
     shape, target = case.shape, case.target
     listing = {"name": shape.name, "count": shape.count}
     return shape.problem.to_dict() | listing | {"cores": target.cores, "cache": target.cache}
+
+
+def _untuned(untuned: Untuned) -> dict[str, Any]:
+    return _case(untuned.case) | {"reason": public_message(untuned.reason)}
 
 
 def _tuned(tuned: Tuned) -> dict[str, Any]:
@@ -113,7 +116,7 @@ def _tuned(tuned: Tuned) -> dict[str, Any]:
         "vendor_us": winner.vendor_us,
         "roofline_us": roofline_us(winner.timed_problem, winner.target),
         "new_trials": tuned.new_trials,
-        "note": tuned.note or None,
+        "note": public_message(tuned.note) or None,
         "profiled_us": tuned.profiled_us,
         **tuned.service.to_dict(),
     }

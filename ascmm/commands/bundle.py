@@ -66,5 +66,5 @@ def _facts() -> dict[str, str]:
 def _zipped(texts: dict[str, str]) -> bytes:
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, text in texts.items():
-            archive.writestr(name, public_message(text, [platform.node()]).encode(errors="replace") + b"\n")
+            archive.writestr(name, public_message(text).encode(errors="replace") + b"\n")
     return content.getvalue()

@@ -11,6 +11,7 @@ import click
 from ascmm.commands import options, tune
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
+from ascmm.db.views import public_message
 from ascmm.errors import AscmmError
 
 if TYPE_CHECKING:
@@ -91,7 +92,7 @@ def check(
 
 def _document(finding: "Finding") -> dict[str, Any]:
     winner = finding.winner
-    now = {"status": finding.status, "latency_us": finding.latency_us, "reason": finding.reason}
+    now = {"status": finding.status, "latency_us": finding.latency_us, "reason": public_message(finding.reason)}
     stored = {"config": winner.config, "stored_us": winner.latency_us}
     return winner.problem.to_dict() | winner.target.to_dict() | stored | now
 

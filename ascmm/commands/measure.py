@@ -10,6 +10,7 @@ import click
 
 from ascmm.commands import options, tune
 from ascmm.db.files import publish, refuse_to_replace
+from ascmm.db.views import public_message
 from ascmm.errors import InputError
 from ascmm.hardware import Profile, Target, chip, make_target, profile_for
 from ascmm.operations import roofline_us
@@ -94,7 +95,7 @@ def _document(problem: Problem, target: Target, config: dict[str, Any], result: 
             "config": config,
             "status": result.status,
             "checked": result.checked,
-            "reason": result.reason or None,
+            "reason": public_message(result.reason) or None,
             "latency_us": result.latency_us,
             "roofline_us": result.latency_us and roofline_us(problem, target),
             "pipe_shares": result.pipe_shares,

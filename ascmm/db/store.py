@@ -61,7 +61,7 @@ class Store:
         self._read_only, self._public = read_only, read_only and not verbatim
         self._run_id: int | None = None
         self._command = ""
-        self._hosts = {platform.node()}
+        self._hosts: set[str] = set()
         self._views: list[str] = []
         with reader.explained(path):
             if create and not read_only and not self.path.exists():

@@ -4,6 +4,7 @@ A temporary view belongs to one connection, and hides the stored table of the sa
 only the rows that a query reads, so a large file opens as quickly as a small one.
 """
 
+import platform
 import re
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
@@ -29,10 +30,10 @@ _MESSAGES = ("reason", "skipped")
 _PATH = re.compile(r"""(?:(?<![\w.<)\]])|(?<=-[A-Z]))/+(?:[^/\s:"'<>][^/\n:"'<>]*/+)+([^/\s:"'<>]*)""")
 
 
-def public_message(text: str, hosts: Iterable[str]) -> str:
-    """Of a path, only the name of a file stays."""
+def public_message(text: str, hosts: Iterable[str] = ()) -> str:
+    """Without this host's name or those of `hosts`. Of a path, only the name of a file stays."""
     text = _PATH.sub(lambda path: path[1] if "." in path[1] else "(a path)", text)
-    names = {name for host in hosts for name in (host, host.split(".")[0]) if name}
+    names = {name for host in (platform.node(), *hosts) for name in (host, host.split(".")[0]) if name}
     for name in sorted(names, key=len, reverse=True):
         text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "(a host)", text, flags=re.IGNORECASE)
     return text

@@ -52,6 +52,24 @@ def test_a_script_tunes_a_plugin_that_has_no_cost_model(families):
     assert [winner.config.family for winner in read_winners("tuned.db")] == ["mine"]
 
 
+def test_no_json_holds_the_host_or_a_path_from_a_failure(tmp_path, cli):
+    Path("mine.py").write_text(
+        "import dataclasses, os, pkgutil, platform, ascmm.search_spaces as spaces\n"
+        "def plan(*arguments):\n"
+        "    if os.path.exists('broken'):\n"
+        "        raise RuntimeError(f'{platform.node()} has no {os.getcwd()}/kernel.h')\n"
+        "    return pkgutil.resolve_name(spaces.family('direct').plan)(*arguments)\n"
+        "MINE = dataclasses.replace(spaces.family('direct'), name='mine', plan=plan)\n"
+    )
+    tuning = "tune", "--shapes", "shapes.yaml", "--families", "mine", "--trials", 1, "--jobs", 1
+    assert cli(*tuning, "--plugin", "mine.py").returncode == 0
+    Path("broken").touch()
+    measuring = "measure", 16, 64, 64, "--config", '{"family": "mine"}'
+    for command in (*tuning, "--db", "other.db"), ("check",), measuring:
+        printed = cli(*command, "--plugin", "mine.py", "--json").stdout
+        assert "(a host) has no kernel.h" in printed and str(tmp_path) not in printed
+
+
 def test_a_terminal_gets_a_bar_and_a_table_that_says_simulated():
     screen, terminal = pty.openpty()
     command = [SCRIPTS / "ascmm-tune", "--shapes", "shapes.yaml", "--trials", "2"]
