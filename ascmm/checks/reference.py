@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascmm.checks import POISON
-from ascmm.operations import TensorSpec, operation_of
+from ascmm.operations import Operation, TensorSpec, operation_of
 from ascmm.records import AnyProblem, Config
 from ascmm.simulator import NUMPY_DTYPES, Buffer, Call, Tile
 from ascmm.simulator.work import Work
@@ -35,8 +35,8 @@ class Reference:
 
     arguments: Mapping[str, float] = {}  # that replace those of the launch
 
-    def __init__(self, problem: AnyProblem) -> None:
-        self.problem, self._operation = problem, operation_of(problem)
+    def __init__(self, problem: AnyProblem, operation: Operation | None = None) -> None:
+        self.problem, self._operation = problem, operation or operation_of(problem)
         self.inputs = [spec for spec in self._operation.tensors(problem) if not spec.is_written]
         self.outputs = [spec for spec in self._operation.tensors(problem) if spec.role == "output"]
         self._expected = lru_cache(maxsize=1)(self._compute)

@@ -1,7 +1,8 @@
 """Compares a config with the kernel's `reference`, on copies of a call's memory: for the tuner, and at a first use."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy, deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -14,25 +15,29 @@ from ascmm.errors import InputError
 from ascmm.hardware import EMBEDDED, Target
 from ascmm.hardware.architectures import ARCHITECTURES
 from ascmm.operations import Operation, TensorSpec
-from ascmm.operations.base import ROUNDING_ERRORS
 from ascmm.records import Config
 from ascmm.runtime import Launch, frontend
 from ascmm.search_spaces import Family
 from ascmm.simulator import NUMPY_DTYPES, Buffer, Fault, Unsupported, execute
 from ascmm.user_kernels.call import KernelCall
+from ascmm.user_kernels.inputs import ENDS, PARTS, has_few_long_rows, move_largest, parts_of_a_row, vary
 from ascmm.user_kernels.memory import as_numpy
 
-MOSTLY = 0.75  # an array with one value in more of its elements than this can hide a fault
 INDEX_DTYPES = {"int16", "int32", "int64", "uint16", "uint32", "uint64"}
 # A kernel with one of these in its IR may use such integers as indices or counts, where random ones do not fit.
 READS_INTEGERS = re.compile(r"get_value.*tensor<\S*x[su]?i(16|32|64)")
 READS_OFFSETS = re.compile("gather|scatter")
-FEW_ROWS, LONG_ROW, END_ELEMENTS = 64, 1024, 8  # for `_move_largest_to_the_ends`
+SMALL_CALL_BYTES = 2**19  # 32 rows of 4,096 values, in and out. A larger call has enough rows for one check
 
 
 def compare(call: KernelCall, config: Config, target: Target, npu: int | None) -> str | None:
     """What is wrong with a config, on this NPU or else on the simulator; None if nothing is."""
     launch, operation = call.launch(config.knobs), CallOperation(call, config.knobs, target.soc)
+    reasons = (_compare(each, launch, config, target, npu) for each in (operation, *operation.rearranged()))
+    return next(filter(None, reasons), None)
+
+
+def _compare(operation: "CallOperation", launch: Launch, config: Config, target: Target, npu: int | None) -> str | None:
     regions = {name: region.copy() for name, region in operation.regions.items()}
     try:  # the simulator goes first: a hang costs a device many minutes, and an overflow harms other tensors
         simulate(launch, target, regions)
@@ -47,7 +52,7 @@ def compare(call: KernelCall, config: Config, target: Target, npu: int | None) -
         copies = {name: tensors.to_torch(region).to(f"npu:{npu}") for name, region in operation.regions.items()}
         launcher.in_place(launch, target.soc, npu)(copies)
         regions = {name: as_numpy(copy) for name, copy in copies.items()}
-    return operation.mismatch(regions, operation.reference(call.problem, config.knobs))
+    return operation.mismatch(regions, operation.reference(None, config.knobs))
 
 
 def new_workspaces(launch: Launch) -> dict[str, np.ndarray]:
@@ -82,6 +87,10 @@ def family_of(call: KernelCall, soc: str | None = None) -> Family:
 
 
 class CallReference(Reference):
+    def others(self) -> list[Reference]:
+        operation: Any = self._operation
+        return [CallReference(self.problem, other) for other in operation.rearranged()]
+
     def mismatch(self, outputs: Arrays, config: Config) -> str | None:
         operation: Any = self._operation
         return operation.mismatch(outputs, self._expected(**{name: config[name] for name in operation.reference_knobs}))
@@ -117,15 +126,28 @@ class CallOperation(Operation):
             if may_index and (ir is None or READS_OFFSETS.search(ir)):
                 continue
             if not (may_index and READS_INTEGERS.search(ir or "")):
-                _vary(array, place)
+                vary(array, place)
             elif not array.any():
                 array.flat[array.size // 2 :] = 1  # zeros and then ones suit indices, counts and running totals alike
                 try:
                     self.reference(None, knobs)
                 except InputError:
                     array[...] = 0
-        if self._read and (first := self.view(self._read[0], self.regions)).dtype.name in ROUNDING_ERRORS:
-            _move_largest_to_the_ends(first)
+        for array in self._long_rows():
+            move_largest(array, ENDS)
+
+    def rearranged(self) -> Iterator["CallOperation"]:
+        """A small call is checked several times, so that each value of a long row is a large one in some check."""
+        if sum(region.size for region in self.regions.values()) < SMALL_CALL_BYTES and self._long_rows():
+            for part in range(2 * PARTS):
+                other = copy(self)
+                other.regions = deepcopy(self.regions)
+                for array in other._long_rows():
+                    move_largest(array, parts_of_a_row(array.shape[-1])[part])
+                yield other
+
+    def _long_rows(self) -> list[np.ndarray]:
+        return list(filter(has_few_long_rows, (self.view(name, self.regions) for name in self._read)))
 
     def tensors(self, problem: Any) -> Sequence[TensorSpec]:
         """A loop may depend on any input. So each has the role `index`, whose values a timing gets to see."""
@@ -158,34 +180,3 @@ class CallOperation(Operation):
                 self.view(name, undone)[...] = self.view(name, self.regions)
         changed = [name for name, region in undone.items() if (region != self.regions[name]).any()]
         return f"it writes outside its outputs, in the memory of {changed[0]}" if changed else None
-
-
-def _vary(array: np.ndarray, place: int) -> None:
-    """Put random values in place of a warm-up's zeros, or of any value that fills most of the array."""
-    values = np.nan_to_num(array.astype(np.float32), posinf=0, neginf=0)
-    common = float(np.median(values)) if values.size > 1 else 0.0  # a lone value varies only if it is 0
-    where, generator = values == common, np.random.default_rng(place)
-    if (count := where.sum()) <= MOSTLY * array.size:
-        return
-    if array.dtype.kind in "iu":
-        array[where] = generator.integers(*(-8, 8) if array.dtype.kind == "i" else (0, 2), count)
-    elif common:  # it may be a scale, so it keeps its size, and its sign unless it is the first input
-        array[where] = common * generator.uniform(1, 2, count) * generator.choice([1, 1 if place else -1], count)
-    else:
-        array[where] = generator.normal(size=count)
-
-
-def _move_largest_to_the_ends(array: np.ndarray) -> None:
-    """A long sum that drops a few values at an end is off by no more than rounding, unless those values are large.
-
-    With many rows the mean error shows it anyway. A row that is sorted or padded may have to be so, and is left alone.
-    """
-    if array.ndim == 0 or not LONG_ROW <= array.shape[-1] <= array.size <= FEW_ROWS * array.shape[-1]:
-        return
-    ends = np.arange(-END_ELEMENTS, END_ELEMENTS) % array.shape[-1]
-    for index in np.ndindex(array.shape[:-1]):
-        values = (row := array[index]).astype(np.float32)
-        if np.isfinite(values).all() and values[ends].all() and np.diff(values).min() < 0 < np.diff(values).max():
-            largest = np.argpartition(np.abs(values), -ends.size)[-ends.size :]
-            inner, outer = np.setdiff1d(largest, ends), np.setdiff1d(ends, largest)
-            row[inner], row[outer] = row[outer], row[inner]

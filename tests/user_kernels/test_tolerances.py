@@ -1,11 +1,15 @@
 """The default tolerance fails small errors that are systematic, and passes the rounding of honest kernels."""
 
+import asc
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+import ascmm
 from ascmm.operations import Operation
-from ascmm.user_kernels.checking import _move_largest_to_the_ends
+from ascmm.user_kernels.inputs import ENDS, move_largest, parts_of_a_row
+from tests.simulator.vector_kernels import barrier, in_gm, in_ub, vector_kernel
+from tests.user_kernels.relu import SIM
 
 SEEDS = range(5)
 
@@ -20,9 +24,9 @@ def normal(seed, shape, dtype):
     return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
-def rms_norm(x, dropped=0):
+def rms_norm(x, dropped=np.s_[:0]):
     """Sums in fp32 or better, and rounds each later step to the type of x."""
-    squares = np.square(x[:, dropped:].astype(np.promote_types(x.dtype, np.float32)))
+    squares = np.square(np.delete(x, dropped, 1).astype(np.promote_types(x.dtype, np.float32)))
     return x * (1 / np.sqrt((squares.sum(1, keepdims=True) / x.shape[1]).astype(x.dtype))).astype(x.dtype)
 
 
@@ -78,20 +82,60 @@ def test_a_small_wrong_factor_fails_unless_the_tolerance_allows_it(shape, dtype,
 def test_an_fp16_rms_norm_that_drops_8_of_4096_values_fails(shape):
     for seed in SEEDS:
         x = normal(seed, (32, 4096), np.float16)
-        assert not is_right(rms_norm(x, dropped=8).reshape(shape), rms_norm(x.astype(float)).reshape(shape))
+        assert not is_right(rms_norm(x, np.s_[:8]).reshape(shape), rms_norm(x.astype(float)).reshape(shape))
 
 
 @pytest.mark.parametrize("rows", [1, 2, 4])
-def test_with_few_rows_it_fails_on_the_values_of_a_check_and_honest_kernels_pass(rows):
-    for seed in range(20):
-        _move_largest_to_the_ends(x := normal(seed, (rows, 4096), np.float16))
-        assert (np.sort(x) == np.sort(normal(seed, (rows, 4096), np.float16))).all()
-        assert not is_right(rms_norm(x, dropped=8), rms_norm(x.astype(float)))
-        assert all(is_right(honest(x), honest(x.astype(float))) for honest in HONEST.values())
+def test_with_few_rows_it_fails_on_the_values_of_some_check_and_honest_kernels_pass(rows):
+    for seed in range(8):
+        checks = []
+        for places in (ENDS, *parts_of_a_row(4096)):
+            move_largest(x := normal(seed, (rows, 4096), np.float16), places)
+            checks.append(x)
+        start = np.random.default_rng(seed).integers(500)
+        for dropped in (np.r_[:8], np.r_[:8] + 8 * start + 3, np.r_[start:4096:512][:8]):
+            assert not all(is_right(rms_norm(x, dropped), rms_norm(x.astype(float))) for x in checks)
+        for x in checks[seed::8]:
+            assert (np.sort(x) == np.sort(checks[0])).all()
+            assert all(is_right(honest(x), honest(x.astype(float))) for honest in HONEST.values())
 
 
 def test_sorted_and_padded_rows_keep_their_order():
     noise = normal(0, 1024, np.float16)
     x = np.float16([np.sort(noise), np.r_[noise[4:], [0] * 4], np.r_[noise[4:], [-np.inf] * 4]])
-    _move_largest_to_the_ends(moved := x.copy())
+    move_largest(moved := x.copy(), ENDS)
     assert (moved == x).all()
+
+
+@ascmm.tunable(space={"blocks": [1]}, key="hole", outputs="y", reference=lambda x: rms_norm(x.astype(float)))
+@vector_kernel
+def holed_rms_norm(x: asc.GlobalAddress, y: asc.GlobalAddress, hole: int):
+    row, values, squares = in_ub(asc.half), in_ub(asc.float32, 8192), in_ub(asc.float32, 24576)
+    asc.data_copy(row, in_gm(x), count=4096)
+    barrier()
+    asc.cast(values, row, asc.RoundMode.CAST_NONE, count=4096)
+    barrier()
+    asc.mul(squares, values, values, count=4096)
+    barrier()
+    asc.duplicate(squares[hole], 0.0, count=8)
+    barrier()
+    asc.reduce_sum(squares, squares, in_ub(asc.float32, 49152), count=4096)
+    barrier()
+    asc.rsqrt(squares, squares, count=1)
+    barrier()
+    asc.muls(values, values, 64.0 * squares.get_value(0), count=4096)
+    barrier()
+    asc.cast(row, values, asc.RoundMode.CAST_RINT, count=4096)
+    barrier()
+    asc.data_copy(in_gm(y), row, count=4096)
+    barrier()
+
+
+def test_a_kernel_that_drops_values_from_the_middle_of_one_row_neither_runs_nor_wins(tmp_path):
+    x, y = normal(0, (1, 4096), np.float16), np.zeros((1, 4096), np.float16)
+    with pytest.raises(ascmm.AscmmError, match="no config is right"):
+        holed_rms_norm(x, y, 2000)
+    with pytest.raises(ascmm.AscmmError, match="no trial passed"):
+        holed_rms_norm.tune(x, y, 2000, db=tmp_path / "tuned.db", **SIM)
+    holed_rms_norm(x, y, 4096)  # past the row
+    assert is_right(y, rms_norm(x.astype(float)))
