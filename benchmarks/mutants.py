@@ -36,7 +36,7 @@ from ascmm.experts import even_counts
 from ascmm.hardware import make_target
 from ascmm.runtime import frontend
 from ascmm.search_spaces import registered, resolve
-from ascmm.user_kernels import structs
+from ascmm.user_kernels import pickling
 from ascmm.user_kernels.call import KernelCall
 from ascmm.user_kernels.checking import family_of
 
@@ -256,7 +256,7 @@ def judge_tunable(subject, path, seen):
             return (~np.isclose(found, right, rtol=1e-2, atol=1e-3)).mean()
 
         problem, config = call.problem, Config(family=definition.family, **subject.config)
-        with registered(family_of(call), structs.dumps):
+        with registered(family_of(call), pickling.dumps):
             return Verdict(
                 problem, attempt(status, problem, config, "crashed"), attempt(wrong_share, problem, config, 1.0)
             )

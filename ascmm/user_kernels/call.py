@@ -16,8 +16,8 @@ from ascmm.records import KernelProblem
 from ascmm.runtime import Launch
 from ascmm.user_kernels.definition import Definition, Knobs
 from ascmm.user_kernels.memory import is_array, pointer_to, pointers_and_regions, stride_bytes, without_values
+from ascmm.user_kernels.pickling import copied
 from ascmm.user_kernels.revision import revision
-from ascmm.user_kernels.structs import copied
 
 NUMBER_TYPES = re.compile(r"\b(int|float|bool|ConstExpr)\b")  # in an annotation
 

@@ -20,7 +20,7 @@ from ascmm.lookup.table import Table
 from ascmm.records import Config, Winner
 from ascmm.search_spaces import registered
 from ascmm.simulator import Unsupported
-from ascmm.user_kernels import structs
+from ascmm.user_kernels import pickling
 from ascmm.user_kernels.binding import bind, signature_without_derived, takes_number
 from ascmm.user_kernels.call import KernelCall, outline
 from ascmm.user_kernels.checking import compare, family_of
@@ -184,7 +184,7 @@ def _tune(call: KernelCall, options: dict[str, Any]) -> Winner:
     name, soc = call.definition.name, None
     for problem in (call.problem, call.own_problem):
         search = partial(tune, [problem], families=[call.definition.family], **options)
-        with registered(family_of(call, soc), structs.dumps):
+        with registered(family_of(call, soc), pickling.dumps):
             outcome = search()
             if outcome.skipped and not outcome.new_trials:  # an earlier call's arguments may have been at fault
                 outcome = search(retry_failed=True)
