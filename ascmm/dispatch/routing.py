@@ -23,7 +23,7 @@ from ascmm.dispatch import first_use, misses, operands
 from ascmm.dispatch.counting import count_fallback, count_launch
 from ascmm.dispatch.first_use import Run, Weight
 from ascmm.dispatch.operands import Options, Reading, Tensors, private_format
-from ascmm.errors import InputError
+from ascmm.errors import AscmmError, BackendError, InputError
 from ascmm.hardware import DEVICE, EMBEDDED, Target
 from ascmm.lookup import rules
 from ascmm.lookup.active import TableLike, find
@@ -254,15 +254,15 @@ def _compare(
     device: torch.device,
     weight: Callable[[], Weight | None],
 ) -> str | None:
-    if device.type == "cpu":  # a call on the simulator is there to show the kernel's own numbers
-        return None
     if is_capturing(device):
         raise rules.CannotCheck(FIRST_CALL_IN_CAPTURE)
     try:
         return first_use.compare(problem, arguments, run, device, weight())
-    except RuntimeError as error:  # such as too little memory
+    except (RuntimeError, BackendError) as error:  # such as too little memory
         _warn_once(f"Cannot check a kernel: {error}. Falling back to torch.")
         raise rules.CannotCheck(rules.NOT_CHECKED) from error
+    except AscmmError as fault:  # that the simulator saw
+        return str(fault)
 
 
 class _Prepared(NamedTuple):
@@ -297,8 +297,12 @@ def _simulate(
     problem: Problem, target: Target, config: Config, tensors: Tensors, arguments: Mapping[str, float]
 ) -> Tensor:
     from ascmm.backends import sim
+    from ascmm.simulator import Fault
 
     arrays = {name: to_numpy(memory_of(tensor)) for name, tensor in tensors.items()}
-    outputs = sim.run_all(problem, replace(target, backend=EMBEDDED), config, arrays, arguments)
+    try:
+        outputs = sim.run_all(problem, replace(target, backend=EMBEDDED), config, arrays, arguments)
+    except Fault as fault:
+        raise AscmmError(f"{config.family}: {fault}") from None
     tensors |= {name: to_torch(array).clone() for name, array in outputs.items()}
     return tensors["y"]

@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import ascmm
+from ascmm import runtime
 from ascmm.search_spaces import family, registry
-from tests.dispatch.samples import winner, write
+from tests.dispatch.samples import aged, winner, write
 
 TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 1e-4}
 
@@ -304,3 +305,19 @@ def test_a_plugins_family_is_borrowed_and_dispatched_without_a_cost_model(table_
         x, weight, _ = operands(6)
         assert_close(ascmm.linear(x, weight, table=table), F.linear(x, weight))
     assert ascmm.stats().last.config.items() >= {"family": "mine", "l1_stages": 3}.items()
+
+
+@pytest.mark.parametrize("slip", [{"k": 32}, {"m": 1000}], ids=["skips a part of K", "reads past x"])
+@pytest.mark.parametrize("source", ["nearest", "stale"])
+def test_a_config_that_tuning_did_not_vouch_for_is_checked_on_the_simulator_too(table_of, slip, source):
+    def plan(problem, target, config):
+        launch = runtime.plan(problem, target, ascmm.Config(config, family="direct"))
+        return replace(launch, arguments={**launch.arguments, **slip})
+
+    name = f"faulty_{source}_{next(iter(slip))}"
+    with mock.patch.dict(registry._families, {name: replace(family("direct"), name=name, plan=plan)}):
+        tuned = winner((5, 24, 40), {"family": name})
+        table = table_of(aged(tuned, kernel="older") if source == "stale" else tuned)
+        x, weight, _ = operands(5 if source == "stale" else 6)
+        assert_close(ascmm.linear(x, weight, table=table), F.linear(x, weight))
+    assert ascmm.stats().fallbacks == {"found wrong": 1}
