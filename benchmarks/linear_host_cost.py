@@ -19,7 +19,8 @@ import torch_npu
 from torch.nn import functional
 
 import ascmm
-from ascmm.records import VENDOR, Problem
+from ascmm.problems import Problem
+from ascmm.records import VENDOR
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 

@@ -26,7 +26,8 @@ import ascmm
 from ascmm import provenance
 from ascmm.db.store import Store
 from ascmm.hardware import make_target
-from ascmm.records import Problem, Winner
+from ascmm.problems import Problem
+from ascmm.records import Winner
 from ascmm.search_spaces import fingerprint, resolve
 
 

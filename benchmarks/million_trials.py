@@ -29,7 +29,8 @@ from pathlib import Path
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.operations import roofline_us
-from ascmm.records import Config, Measurement, Problem, Shape, Trial
+from ascmm.problems import Problem, Shape
+from ascmm.records import Config, Measurement, Trial
 from ascmm.search_spaces import default_config
 
 TRIALS = 250

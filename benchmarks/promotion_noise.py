@@ -13,7 +13,8 @@ import numpy as np
 from ascmm.autotune.promotion import FINAL_SAMPLES, pick_winner, spread_us
 from ascmm.autotune.regressions import SlowdownTest
 from ascmm.hardware import make_target
-from ascmm.records import Config, Measurement, Problem, Provenance, Winner
+from ascmm.problems import Problem
+from ascmm.records import Config, Measurement, Provenance, Winner
 from ascmm.search_spaces import default_config
 
 SHAPES = 500

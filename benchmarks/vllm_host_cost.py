@@ -16,7 +16,8 @@ import torch
 import torch_npu
 
 import ascmm
-from ascmm.records import VENDOR, Problem
+from ascmm.problems import Problem
+from ascmm.records import VENDOR
 from ascmm.servers import hooks
 
 sys.path.insert(0, str(Path(__file__).parents[1]))

@@ -5,7 +5,7 @@ import pytest
 
 from ascmm import Problem
 from ascmm.hardware import make_target
-from ascmm.records import problem_from
+from ascmm.problems import problem_from
 from ascmm.search_spaces import family, why_unsupported, why_untunable
 
 W8A8 = Problem(8, 64, 64, "int8", "bf16", layout="kn_nz", token_scale=True)

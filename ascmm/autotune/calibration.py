@@ -15,7 +15,8 @@ from ascmm.backends.sim import Simulation
 from ascmm.db.store import Store
 from ascmm.errors import InputError
 from ascmm.hardware import DEVICE, SHIPPED_PROFILE, Profile, profile_for
-from ascmm.records import AnyProblem, Problem, Trial
+from ascmm.problems import AnyProblem, Problem
+from ascmm.records import Trial
 from ascmm.search_spaces import IllegalConfig, families
 from ascmm.simulator import Unsupported
 

@@ -14,7 +14,8 @@ from ascmm.arithmetic import round_up
 from ascmm.autotune.outcome import Case
 from ascmm.hardware import FRACTAL_ROWS, Target
 from ascmm.operations import operation_of, roofline_us
-from ascmm.records import AnyProblem, Problem, Winner
+from ascmm.problems import AnyProblem, Problem
+from ascmm.records import Winner
 
 # A shape joins the first stage in which it is so many times larger or smaller than all that went before it.
 STAGE_RATIOS = (4, 2, 1.2, 1)

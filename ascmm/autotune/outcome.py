@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from ascmm.db.views import public_message
 from ascmm.hardware import BACKEND_TRAITS, Target
 from ascmm.operations import roofline_us
-from ascmm.records import AnyProblem, Listing, Shape, Winner, with_live_rows
+from ascmm.problems import AnyProblem, Listing, Shape, with_live_rows
+from ascmm.records import Winner
 from ascmm.report.results import Section
 from ascmm.report.serving import Service
 from ascmm.shapes.coverage import Coverage

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile
-from ascmm.records import AnyProblem, Config, Provenance, Winner
+from ascmm.problems import AnyProblem
+from ascmm.records import Config, Provenance, Winner
 from ascmm.search_spaces import families, family, legal_or_none
 from ascmm.search_spaces.legality import LARGEST_KNOB
 from ascmm.shapes.values import parse_size

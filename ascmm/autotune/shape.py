@@ -20,7 +20,8 @@ from ascmm.db.store import Store
 from ascmm.hardware import Target
 from ascmm.lookup.neighbours import borrow
 from ascmm.operations import roofline_us
-from ascmm.records import VENDOR, AnyProblem, Config, Measurement, PaddedProblem, Provenance, Shape, Trial, Winner
+from ascmm.problems import AnyProblem, PaddedProblem, Shape
+from ascmm.records import VENDOR, Config, Measurement, Provenance, Trial, Winner
 from ascmm.search_spaces import cann_default, default_configs, family, hand_rule, legal_or_none
 
 log = logging.getLogger(__name__)

@@ -35,7 +35,8 @@ from ascmm.db.verdicts import RETRY
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, Profile, Target, load_profile, make_target
 from ascmm.operations import roofline_us
-from ascmm.records import KernelProblem, Listing, Problem, Shape, Winner
+from ascmm.problems import KernelProblem, Listing, Problem, Shape
+from ascmm.records import Winner
 from ascmm.report.results import run_sections
 from ascmm.search_spaces import families_named, family, load_plugin, why_unsupported, why_untunable
 from ascmm.shapes.reading import Workload

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 from ascmm.errors import CannotRun
 from ascmm.hardware import Target
-from ascmm.records import AnyProblem, Config, Measurement, Status
+from ascmm.problems import AnyProblem
+from ascmm.records import Config, Measurement, Status
 
 # CANN's error codes, from torch_npu's NPUErrorCodes.h.
 FAULTS: dict[str, tuple[Status, str]] = {

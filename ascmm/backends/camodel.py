@@ -11,7 +11,8 @@ from ascmm.checks.reference import reference_for
 from ascmm.errors import BackendError
 from ascmm.hardware import SHIPPED_PROFILE, Target, chip
 from ascmm.kernels.empty import EMPTY
-from ascmm.records import AnyProblem, Config, Measurement, as_matmul
+from ascmm.problems import AnyProblem, as_matmul
+from ascmm.records import Config, Measurement
 from ascmm.runtime import binaries
 from ascmm.search_spaces import resolve
 from ascmm.search_spaces.cost import accumulation_us

@@ -24,7 +24,8 @@ from ascmm.errors import BackendError
 from ascmm.hardware import Target, chip
 from ascmm.kernels.empty import EMPTY
 from ascmm.operations.matmul import vendor_error
-from ascmm.records import VENDOR, AnyProblem, Config, Measurement, Problem, as_matmul
+from ascmm.problems import AnyProblem, Problem, as_matmul
+from ascmm.records import VENDOR, Config, Measurement
 from ascmm.runtime import binaries, launcher
 from ascmm.runtime.fallback import server_ops
 from ascmm.runtime.launcher import Run

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 from ascmm.backends import sim
 from ascmm.hardware import Target
-from ascmm.records import AnyProblem, Config, Measurement
+from ascmm.problems import AnyProblem
+from ascmm.records import Config, Measurement
 from ascmm.runtime.binaries import CompileError
 from ascmm.search_spaces import IllegalConfig, family
 from ascmm.simulator import Unsupported

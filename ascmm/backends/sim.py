@@ -12,7 +12,8 @@ import numpy as np
 from ascmm import runtime, simulator
 from ascmm.checks.reference import Arrays, Reference, Traced, reference_for
 from ascmm.hardware import SHIPPED_PROFILE, Profile, Target, chip, profile_for
-from ascmm.records import AnyProblem, Config, Measurement, as_matmul
+from ascmm.problems import AnyProblem, as_matmul
+from ascmm.records import Config, Measurement
 from ascmm.runtime import Launch, Pointer, frontend
 from ascmm.search_spaces import IllegalConfig, resolve
 from ascmm.search_spaces.cost import accumulation_us

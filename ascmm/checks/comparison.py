@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ascmm.checks import POISON
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.runtime.fallback import EXACT_DEPTH, PIECE_ELEMENTS, MatmulInputs
 from ascmm.runtime.layouts import scale_as
 

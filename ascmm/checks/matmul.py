@@ -28,7 +28,8 @@ from ascmm.dtypes import DTYPES
 from ascmm.experts import Counts, edge_counts, skewed_counts
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import MTE2
-from ascmm.records import CUBE_VARIANTS, DTYPE_BYTES, Config, Problem
+from ascmm.problems import CUBE_VARIANTS, DTYPE_BYTES, Problem
+from ascmm.records import Config
 from ascmm.simulator import Buffer, Fault, Tile, check_coverage
 from ascmm.simulator.proof import Access, Formula, HazardScan, Inconclusive, Runner, derive
 from ascmm.simulator.work import Transfer

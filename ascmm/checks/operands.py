@@ -16,7 +16,7 @@ from ascmm.checks.reference import describe_wrong
 from ascmm.dtypes import DTYPES
 from ascmm.experts import Counts, skewed_counts
 from ascmm.operations import MATMUL, TensorSpec
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
 
 PERIOD = 262_139  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike

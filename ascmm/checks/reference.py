@@ -10,7 +10,8 @@ import numpy as np
 
 from ascmm.checks import POISON
 from ascmm.operations import Operation, TensorSpec, operation_of
-from ascmm.records import AnyProblem, Config
+from ascmm.problems import AnyProblem
+from ascmm.records import Config
 from ascmm.simulator import NUMPY_DTYPES, Buffer, Call, Tile
 from ascmm.simulator.work import Work
 

@@ -13,7 +13,8 @@ from ascmm.commands import options, tune
 from ascmm.commands.bundle import bundling
 from ascmm.errors import AscmmError, BackendError
 from ascmm.hardware import BACKENDS, DEFAULT_SOC, Target, chip
-from ascmm.records import VENDOR, Config, Measurement, Problem
+from ascmm.problems import Problem
+from ascmm.records import VENDOR, Config, Measurement
 from ascmm.schemes import SCHEMES
 from ascmm.search_spaces import (
     IllegalConfig,

@@ -9,7 +9,7 @@ import click
 
 from ascmm.commands import options
 from ascmm.db.store import Store
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.report import tables
 from ascmm.report.explaining import Contender, Explainer, Explanation, explain_kernel, find_tuned
 

@@ -9,7 +9,7 @@ import click
 from ascmm.commands import options
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.table import load
-from ascmm.records import Listing, Problem, Shape
+from ascmm.problems import Listing, Problem, Shape
 from ascmm.report.serving import Deployment, Service
 from ascmm.report.words import REASONS
 

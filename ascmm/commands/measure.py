@@ -14,7 +14,8 @@ from ascmm.db.views import public_message
 from ascmm.errors import InputError
 from ascmm.hardware import Profile, Target, chip, make_target, profile_for
 from ascmm.operations import roofline_us
-from ascmm.records import Config, Measurement, Problem
+from ascmm.problems import Problem
+from ascmm.records import Config, Measurement
 from ascmm.search_spaces import IllegalConfig, default_config, resolve
 
 

@@ -11,7 +11,7 @@ import click
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.hardware import BACKENDS, CACHE_STATES, SHIPPED_PROFILE, load_profile
-from ascmm.records import DTYPE_FIELDS, OPTION_FIELDS, Problem
+from ascmm.problems import DTYPE_FIELDS, OPTION_FIELDS, Problem
 from ascmm.search_spaces import load_plugin
 from ascmm.shapes.values import split_shape
 

@@ -9,8 +9,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from pathlib import PurePath
 
+from ascmm.problems import AnyProblem, Listing, Origin, Shape
 from ascmm.provenance import digest
-from ascmm.records import AnyProblem, Listing, Origin, Shape
 
 
 def standing(listings: Sequence[Listing]) -> list[Listing]:

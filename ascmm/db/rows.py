@@ -15,7 +15,8 @@ from typing import Any
 
 from ascmm.db.formats import as_newest, format_of
 from ascmm.hardware import Target
-from ascmm.records import BASIC_FIELDS, AnyProblem, Config, KernelProblem, Problem, Provenance, Winner
+from ascmm.problems import BASIC_FIELDS, AnyProblem, KernelProblem, Problem
+from ascmm.records import Config, Provenance, Winner
 
 WINNER_FIGURES = Winner.__slots__[4:]  # the fields after the provenance, which have a column each
 A_TIME = "BETWEEN 1e-6 AND 1e12"  # in microseconds. Text and blobs sort after every number

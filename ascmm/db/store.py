@@ -24,19 +24,8 @@ from ascmm.db.listings import combined, public_source, standing
 from ascmm.db.rows import parse_config, row_id
 from ascmm.errors import AscmmError, InputError
 from ascmm.hardware import Target
-from ascmm.records import (
-    AnyProblem,
-    Config,
-    Listing,
-    Measurement,
-    Origin,
-    Problem,
-    Provenance,
-    Shape,
-    Trial,
-    Verdict,
-    Winner,
-)
+from ascmm.problems import AnyProblem, Listing, Origin, Problem, Shape
+from ascmm.records import Config, Measurement, Provenance, Trial, Verdict, Winner
 
 NEEDS_SALVAGE = "the database is damaged; `ascmm merge` can copy its sound rows into a new file"
 

@@ -22,7 +22,7 @@ from ascmm.experts import Counts, edge_counts, skewed_counts
 from ascmm.lookup.rules import NOT_CHECKED, CannotCheck
 from ascmm.operations import MATMUL
 from ascmm.operations.matmul import vendor_error
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.runtime import fallback, layouts
 from ascmm.runtime.tensors import SCALE_DTYPES, torch_dtype
 

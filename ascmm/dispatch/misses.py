@@ -11,7 +11,7 @@ from pathlib import Path
 from ascmm.db.files import refuse_to_replace
 from ascmm.errors import AscmmError
 from ascmm.lookup.neighbours import top_of_range
-from ascmm.records import Problem, Shape
+from ascmm.problems import Problem, Shape
 from ascmm.shapes.plain_csv import text_to_append
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ascmm.errors import InputError
 from ascmm.operations.matmul import MOST_ELEMENTS, vendor_takes
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.runtime import layouts
 from ascmm.runtime.fallback import MatmulInputs, assist_matrix, cast_to_nz, row_major
 from ascmm.runtime.tensors import DTYPE_NAMES, MATMUL_DTYPES, SCALE_DTYPES, npu_format, span, torch_dtype

@@ -17,7 +17,7 @@ from ascmm.db.files import publish, refuse_to_replace
 from ascmm.dispatch.operands import LINEAR, Options, Tensors, is_like_torch, present, problem_of, weight_shape
 from ascmm.dispatch.ops import FLOATS, OPS, op_arguments
 from ascmm.errors import InputError
-from ascmm.records import Problem, Shape
+from ascmm.problems import Problem, Shape
 from ascmm.runtime.tensors import DTYPE_NAMES
 from ascmm.shapes import write_shapes
 

@@ -29,7 +29,8 @@ from ascmm.lookup import rules
 from ascmm.lookup.active import TableLike, find
 from ascmm.lookup.catalogue import Catalogue, Choice
 from ascmm.lookup.table import Table
-from ascmm.records import Config, Problem
+from ascmm.problems import Problem
+from ascmm.records import Config
 from ascmm.runtime import layouts
 from ascmm.runtime.tensors import DTYPE_NAMES, is_capturing, memory_of, to_numpy, to_torch
 from ascmm.search_spaces import family, why_untunable

@@ -12,7 +12,7 @@ from ascmm.errors import InputError
 from ascmm.lookup.active import TableLike, find
 from ascmm.lookup.rules import NOT_CHECKED
 from ascmm.lookup.table import Table
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.runtime.tensors import SCALE_DTYPES, torch_dtype
 from ascmm.shapes.values import Sizes, as_sizes
 

@@ -12,7 +12,8 @@ from ascmm.hardware import Target
 from ascmm.kernels import panels, pipeline, schedulers
 from ascmm.kernels.arguments import CompileOptions, Tiling, global_tensors
 from ascmm.operations import MATMUL
-from ascmm.records import Config, Problem
+from ascmm.problems import Problem
+from ascmm.records import Config
 from ascmm.runtime import Launch, Pointer
 from ascmm.search_spaces.direct import x_slots
 

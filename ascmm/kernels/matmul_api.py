@@ -11,7 +11,8 @@ from ascmm.hardware import Target
 from ascmm.kernels.arguments import CompileOptions, ceil_div, global_tensors, least
 from ascmm.kernels.cube import LARGEST_STRIDE
 from ascmm.kernels.direct import pointers
-from ascmm.records import Config, Problem
+from ascmm.problems import Problem
+from ascmm.records import Config
 from ascmm.runtime import Launch
 from ascmm.runtime.frontend import ASC_DTYPES
 from ascmm.search_spaces.sizes import SUM_BYTES, column_vector_bytes

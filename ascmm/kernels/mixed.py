@@ -15,7 +15,8 @@ from ascmm.kernels.buffers import BufferFlags
 from ascmm.kernels.rings import SUM_RING
 from ascmm.kernels.schedulers import WorkTile
 from ascmm.operations import TensorSpec
-from ascmm.records import Config, Problem
+from ascmm.problems import Problem
+from ascmm.records import Config
 from ascmm.runtime import Launch
 from ascmm.runtime.frontend import inlined
 from ascmm.search_spaces.mixed import as_stored, gate_width, sum_pitch, up_lead, weight_pitch

@@ -11,8 +11,9 @@ from ascmm.errors import InputError
 from ascmm.hardware import Target
 from ascmm.lookup.neighbours import Guess, borrow, is_known, layer_distance, top_of_range
 from ascmm.operations import operation_of
+from ascmm.problems import AnyProblem, Problem
 from ascmm.provenance import is_stale
-from ascmm.records import VENDOR, AnyProblem, Config, Problem, Verdict, Winner
+from ascmm.records import VENDOR, Config, Verdict, Winner
 from ascmm.search_spaces import (
     REMOVED,
     default_config,

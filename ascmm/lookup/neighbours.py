@@ -16,7 +16,8 @@ from ascmm.arithmetic import round_up
 from ascmm.errors import InputError
 from ascmm.hardware import FRACTAL_ROWS, Target
 from ascmm.operations import operation_of
-from ascmm.records import AnyProblem, Config, Problem, Winner, as_matmul
+from ascmm.problems import AnyProblem, Problem, as_matmul
+from ascmm.records import Config, Winner
 from ascmm.search_spaces import Family, IllegalConfig, estimate_us, family, guarded, legal_or_none, why_unsupported
 
 DOUBT_PER_DOUBLING = 0.02  # what a neighbour's evidence loses with distance

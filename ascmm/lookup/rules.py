@@ -11,7 +11,8 @@ from collections.abc import Callable, Hashable
 from ascmm.hardware import Target
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.table import Table
-from ascmm.records import VENDOR, Problem
+from ascmm.problems import Problem
+from ascmm.records import VENDOR
 
 log = logging.getLogger(__name__)
 

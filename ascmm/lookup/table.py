@@ -20,7 +20,8 @@ from ascmm.dtypes import parse_dtype
 from ascmm.errors import AscmmError, InputError
 from ascmm.hardware import BACKENDS, CACHE_STATES, DEFAULT_SOC, Target, chip, make_target
 from ascmm.lookup.catalogue import Catalogue, Choice
-from ascmm.records import DTYPE_BYTES, DTYPE_FIELDS, FLAG_FIELDS, SIZE_FIELDS, AnyProblem, Problem, Winner
+from ascmm.problems import DTYPE_BYTES, DTYPE_FIELDS, FLAG_FIELDS, SIZE_FIELDS, AnyProblem, Problem
+from ascmm.records import Winner
 
 log = logging.getLogger(__name__)
 

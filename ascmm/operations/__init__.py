@@ -3,7 +3,7 @@
 from ascmm.hardware import Target
 from ascmm.operations.base import Baseline, Operation, TensorSpec
 from ascmm.operations.matmul import MATMUL
-from ascmm.records import AnyProblem
+from ascmm.problems import AnyProblem
 
 OPERATIONS: dict[str, Operation] = {MATMUL.name: MATMUL}  # registering a family adds its operation
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from ascmm.dtypes import DTYPES
 from ascmm.hardware import Target, chip
-from ascmm.records import AnyProblem, KernelProblem
+from ascmm.problems import AnyProblem, KernelProblem
 
 TOLERANCES = {"float16": 2**-7, "bfloat16": 2**-5, "float32": 2**-13}  # room for a chain of a few dozen roundings
 # The largest relative error of one rounding, for the types whose tolerance is wide enough to hide a real fault.

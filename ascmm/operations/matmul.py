@@ -14,7 +14,7 @@ from ascmm.experts import MOST_GROUPS
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target, chip
 from ascmm.operations import matmul_baselines
 from ascmm.operations.base import Operation, TensorSpec
-from ascmm.records import X_LAYOUTS, Problem
+from ascmm.problems import X_LAYOUTS, Problem
 from ascmm.schemes import EPILOGUES, LAYOUTS, X_DTYPES, schemes_of
 
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import FRACTAL_ROWS, Target, even_edge
 from ascmm.operations.base import Baseline
-from ascmm.records import Problem
+from ascmm.problems import Problem
 
 
 def hand_rule(problem: Problem, target: Target) -> Baseline:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ascmm.hardware import SHIPPED_PROFILE, chip
 from ascmm.operations.matmul import vendor_takes
-from ascmm.records import AnyProblem, Problem
+from ascmm.problems import AnyProblem, Problem
 
 NOT_A_MATMUL = "not a matmul"
 UNSUPPORTED = "unsupported call"

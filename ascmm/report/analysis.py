@@ -16,7 +16,8 @@ from ascmm.db.store import Store, records_by_id
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
 from ascmm.hardware import Target
-from ascmm.records import DTYPE_FIELDS, AnyProblem, KernelProblem, Measurement, Problem, Provenance
+from ascmm.problems import DTYPE_FIELDS, AnyProblem, KernelProblem, Problem
+from ascmm.records import Measurement, Provenance
 from ascmm.report.explaining import Explainer, find_tuned
 
 _COLUMNS = [field.name for record in (Problem, Target, Measurement, Provenance) for field in fields(record)]

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from ascmm import hardware
 from ascmm.hardware import Target
 from ascmm.operations.matmul import MATMUL, compute_us
-from ascmm.records import Problem, as_matmul
+from ascmm.problems import Problem, as_matmul
 from ascmm.report.results import Result
 from ascmm.report.words import form
 

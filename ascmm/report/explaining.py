@@ -16,7 +16,8 @@ from ascmm.db.store import Store, driver, records_by_id
 from ascmm.db.verdicts import failed_rows
 from ascmm.errors import InputError
 from ascmm.hardware import BACKENDS, Target, chip
-from ascmm.records import OPTION_FIELDS, VENDOR, AnyProblem, Config, Problem, Provenance, Winner, as_matmul
+from ascmm.problems import OPTION_FIELDS, AnyProblem, Problem, as_matmul
+from ascmm.records import VENDOR, Config, Provenance, Winner
 from ascmm.report import words
 from ascmm.search_spaces import cann_default, hand_rule
 from ascmm.search_spaces.registry import USER_KERNEL

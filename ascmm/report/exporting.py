@@ -10,7 +10,8 @@ from typing import Any
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
 from ascmm.hardware import make_target
-from ascmm.records import BASIC_FIELDS, Config, Problem, Provenance, Winner
+from ascmm.problems import BASIC_FIELDS, Problem
+from ascmm.records import Config, Provenance, Winner
 from ascmm.report.results import Result, Section, stored_sections
 from ascmm.report.steps import Step
 from ascmm.report.words import VENDORS_OP

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ascmm.hardware import Target
 from ascmm.lookup.table import HOST_US
-from ascmm.records import AnyProblem, Listing, as_matmul
+from ascmm.problems import AnyProblem, Listing, as_matmul
 from ascmm.report.serving import ESTIMATE, detour_of
 from ascmm.report.steps import Row, Step
 

@@ -15,7 +15,8 @@ from ascmm.db.rows import parse_config, row_id
 from ascmm.db.store import Store, records_by_id
 from ascmm.db.verdicts import END_OF_TIME_NS
 from ascmm.hardware import Target
-from ascmm.records import AnyProblem, Config, Problem, Provenance, Winner
+from ascmm.problems import AnyProblem, Problem
+from ascmm.records import Config, Provenance, Winner
 from ascmm.report.explaining import Failure, group_failures
 
 NIGHTS = 7  # the most that a page offers

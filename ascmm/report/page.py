@@ -15,7 +15,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
 from ascmm.hardware import Target
-from ascmm.records import AnyProblem, Problem, Provenance
+from ascmm.problems import AnyProblem, Problem
+from ascmm.records import Provenance
 from ascmm.report import charts, words
 from ascmm.report.explaining import Contender, Explainer, Explanation
 from ascmm.report.forecast import saved_us

@@ -17,7 +17,8 @@ from ascmm.hardware import Target
 from ascmm.lookup.table import Table, load
 from ascmm.operations import roofline_us
 from ascmm.operations.matmul import MATMUL
-from ascmm.records import UNREAD, AnyProblem, Listing, Problem, Shape, Winner
+from ascmm.problems import UNREAD, AnyProblem, Listing, Problem, Shape
+from ascmm.records import Winner
 from ascmm.report.forecast import Forecast, forecasts_of
 from ascmm.report.serving import Deployment, Service, is_stale, seems_stale_here
 from ascmm.report.steps import Row, Step, steps_of, unread_rows

@@ -17,8 +17,9 @@ from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.neighbours import is_known
 from ascmm.lookup.table import Table
 from ascmm.operations.reach import BIAS_CASTS, Detour, hook_gain_us, kind_of, transposition, why_out_of_reach
+from ascmm.problems import AnyProblem, Listing, Problem, Shape, as_matmul
 from ascmm.provenance import seems_stale
-from ascmm.records import AnyProblem, Listing, Problem, Provenance, Shape, Winner, as_matmul
+from ascmm.records import Provenance, Winner
 from ascmm.search_spaces import fingerprint
 from ascmm.search_spaces.registry import load_plugin, loaded_plugins
 from ascmm.shapes.models.quantisation import QUANTISED_WITH

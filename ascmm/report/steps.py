@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from ascmm.db.listings import title
 from ascmm.operations.matmul import MATMUL
-from ascmm.records import UNREAD, AnyProblem, Listing, Problem, Shape, Winner
+from ascmm.problems import UNREAD, AnyProblem, Listing, Problem, Shape
+from ascmm.records import Winner
 from ascmm.report.serving import Service
 
 # In a list, a name such as `llama-3.1-8b.tp2.qkv` starts with its model. One such as `mlp.up` starts with a module.

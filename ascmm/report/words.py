@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ascmm.hardware import Target, chip
-from ascmm.records import AnyProblem, Config, Problem
+from ascmm.problems import AnyProblem, Problem
+from ascmm.records import Config
 
 if TYPE_CHECKING:  # `ascmm lookup` needs these words, and no SQLAlchemy
     from ascmm.report.forecast import Forecast

@@ -18,7 +18,7 @@ from torch.nn import functional
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.operations.matmul import vendor_takes
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.runtime.layouts import BLOCKED, FRACTAL_NZ, ND, from_blocks, scale_as
 from ascmm.runtime.tensors import DTYPE_NAMES, npu_format, torch_dtype
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from ascmm.hardware import Target
 from ascmm.operations import TensorSpec, operation_of
-from ascmm.records import AnyProblem, Config, as_matmul
+from ascmm.problems import AnyProblem, as_matmul
+from ascmm.records import Config
 from ascmm.search_spaces import family
 
 

@@ -13,7 +13,8 @@ from ascmm import runtime
 from ascmm.errors import InputError
 from ascmm.hardware import Target
 from ascmm.operations import operation_of
-from ascmm.records import AnyProblem, Config
+from ascmm.problems import AnyProblem
+from ascmm.records import Config
 from ascmm.runtime import binaries
 from ascmm.runtime.layouts import ROW_MAJOR_FORMATS
 from ascmm.runtime.tensors import torch_dtype

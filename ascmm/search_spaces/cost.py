@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ascmm.arithmetic import Number, ceil_div, least, most, round_up, where
 from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, SUB_BLOCKS, Profile, Target, chip, profile_for, rates
 from ascmm.hardware.rates import TransferShape
-from ascmm.records import DTYPE_BYTES, Problem
+from ascmm.problems import DTYPE_BYTES, Problem
 from ascmm.search_spaces.description import Schedule
 from ascmm.search_spaces.mixed import SUM_BUFFERS, WEIGHT_BUFFERS, as_stored, strip_width, sum_pitch, weight_pitch
 from ascmm.search_spaces.sizes import product_heights, row_tiles, tallest

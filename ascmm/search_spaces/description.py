@@ -11,7 +11,8 @@ from ascmm.arithmetic import Number
 from ascmm.hardware import Target, chip
 from ascmm.operations import MATMUL, Operation
 from ascmm.operations.base import P
-from ascmm.records import AnyProblem, Config, Problem
+from ascmm.problems import AnyProblem, Problem
+from ascmm.records import Config
 
 Knobs = Mapping[str, Number]
 Rule = tuple[Number, str]  # whether it holds, and the reason to give where it does not

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up, where
 from ascmm.hardware import Target, chip, even_edge
-from ascmm.records import CUBE_VARIANTS, Problem
+from ascmm.problems import CUBE_VARIANTS, Problem
 from ascmm.search_spaces import sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 

@@ -12,7 +12,8 @@ from typing import Any
 from ascmm.errors import InputError
 from ascmm.hardware import Target
 from ascmm.operations import Baseline, operation_of
-from ascmm.records import AnyProblem, Config
+from ascmm.problems import AnyProblem
+from ascmm.records import Config
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.registry import families, family
 

@@ -8,8 +8,8 @@ from functools import partial
 
 from ascmm.arithmetic import Number, ceil_div, largest_within, least, most, round_down, round_up, where
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target, chip, even_edge
+from ascmm.problems import Problem
 from ascmm.provenance import pyasc_is_dev
-from ascmm.records import Problem
 from ascmm.search_spaces import sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 

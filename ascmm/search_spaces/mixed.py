@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up
 from ascmm.hardware import BLOCK_BYTES, SUB_BLOCKS, Target
 from ascmm.hardware.rates import LINE_BYTES
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.schemes import Scheme
 from ascmm.search_spaces import direct, sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule

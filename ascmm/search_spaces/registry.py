@@ -15,8 +15,8 @@ from pathlib import Path
 from ascmm.errors import InputError
 from ascmm.hardware.architectures import ARCHITECTURES
 from ascmm.operations import OPERATIONS, operation_of
+from ascmm.problems import AnyProblem
 from ascmm.provenance import INSTALL_PYASC_DEV
-from ascmm.records import AnyProblem
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.direct import DIRECT
 from ascmm.search_spaces.matmul_api import MDL, NORM

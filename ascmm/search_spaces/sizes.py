@@ -7,7 +7,7 @@ from functools import lru_cache
 from ascmm.arithmetic import Number, ceil_div, largest_within, least, most, round_up, where
 from ascmm.experts import skewed_counts
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip, Target, even_edge
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.search_spaces.description import Rule
 
 EDGES = (16, 32, 64, 96, 128, 192, 256)

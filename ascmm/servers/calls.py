@@ -16,7 +16,7 @@ from ascmm.dispatch import arguments
 from ascmm.dispatch.operands import BMM, LINEAR, Options, Tensors, present, private_format, problem_of
 from ascmm.errors import InputError
 from ascmm.operations.reach import BIAS_CASTS, FLOAT_BIAS, UNSUPPORTED, Detour, transposition
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.runtime.layouts import FRACTAL_NZ
 from ascmm.runtime.tensors import DTYPE_NAMES
 

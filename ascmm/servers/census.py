@@ -12,7 +12,7 @@ from ascmm.dispatch.counting import stats
 from ascmm.lookup import rules
 from ascmm.lookup.table import Table
 from ascmm.operations.reach import hook_gain_us, kind_of
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.runtime.tensors import is_capturing
 from ascmm.servers.calls import ServerCall
 

@@ -21,7 +21,7 @@ from ascmm.dispatch.ops import try_kernel
 from ascmm.errors import InputError
 from ascmm.lookup.table import Table
 from ascmm.operations.reach import UNSUPPORTED, Detour
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.servers import log
 from ascmm.servers.calls import READERS, Reader, ServerCall
 from ascmm.servers.census import Census

@@ -20,7 +20,7 @@ from statistics import median
 from typing import NamedTuple
 
 from ascmm.operations.reach import NOT_A_MATMUL
-from ascmm.records import SIZE_FIELDS, AnyProblem, Origin, Problem, Shape
+from ascmm.problems import SIZE_FIELDS, AnyProblem, Origin, Problem, Shape
 from ascmm.schemes import find_scheme
 from ascmm.shapes.coverage import Coverage, Portion
 from ascmm.shapes.table import Header, find_header, split_rows

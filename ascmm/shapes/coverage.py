@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from ascmm.operations import operation_of
 from ascmm.operations.reach import NOT_A_MATMUL, why_out_of_reach
-from ascmm.records import VENDOR, AnyProblem
+from ascmm.problems import AnyProblem
+from ascmm.records import VENDOR
 from ascmm.search_spaces import families
 
 MOST_LINES = 10

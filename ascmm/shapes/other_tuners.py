@@ -4,7 +4,7 @@ import re
 from functools import partial
 
 from ascmm.dtypes import parse_dtype
-from ascmm.records import Problem, Shape
+from ascmm.problems import Problem, Shape
 from ascmm.shapes.table import find_header, read_records
 from ascmm.shapes.text_file import SkipRow, TextFile
 from ascmm.shapes.values import Defaults, parse_flag, parse_size, recorded_dtype

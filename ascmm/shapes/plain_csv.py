@@ -10,7 +10,7 @@ from reprlib import repr as brief
 from typing import IO
 
 from ascmm.errors import InputError
-from ascmm.records import Shape
+from ascmm.problems import Shape
 from ascmm.shapes.table import Header, as_text, column_name, find_header, from_text, read_records
 from ascmm.shapes.text_file import YAML_LINE, SkipRow, TextFile, error_at, located
 from ascmm.shapes.values import (

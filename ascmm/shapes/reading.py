@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ascmm.errors import InputError
-from ascmm.records import UNREAD, AnyProblem, KernelProblem, Listing, Origin, Shape
+from ascmm.problems import UNREAD, AnyProblem, KernelProblem, Listing, Origin, Shape
 from ascmm.shapes import ascend_profile, other_tuners, plain_csv
 from ascmm.shapes.coverage import Coverage
 from ascmm.shapes.models import config as model_config

@@ -10,7 +10,7 @@ from typing import Any
 
 from ascmm.dtypes import QUOTES, parse_dtype
 from ascmm.errors import InputError
-from ascmm.records import DTYPE_FIELDS, OPTION_FIELDS, X_LAYOUTS, Origin, Problem, Shape
+from ascmm.problems import DTYPE_FIELDS, OPTION_FIELDS, X_LAYOUTS, Origin, Problem, Shape
 from ascmm.shapes.text_file import SkipRow
 
 MAX_DIMENSION = 2**24

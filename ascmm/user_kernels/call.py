@@ -11,8 +11,8 @@ import numpy as np
 from asc.language.core.struct import Struct
 
 from ascmm.operations import TensorSpec
+from ascmm.problems import KernelProblem
 from ascmm.provenance import digest
-from ascmm.records import KernelProblem
 from ascmm.runtime import Launch
 from ascmm.user_kernels.definition import Definition, Knobs
 from ascmm.user_kernels.memory import is_array, pointer_to, pointers_and_regions, stride_bytes, without_values

@@ -14,8 +14,9 @@ from ascmm.lookup import active, rules
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.table import Table
 from ascmm.operations import Operation
+from ascmm.problems import AnyProblem
 from ascmm.provenance import is_stale
-from ascmm.records import AnyProblem, Config, Verdict, Winner
+from ascmm.records import Config, Verdict, Winner
 from ascmm.runtime import Launch
 from ascmm.simulator import Fault
 from ascmm.user_kernels.call import KernelCall

@@ -9,7 +9,7 @@ import pandas as pd
 from ascmm.backends.sim import Simulation
 from ascmm.checks.matmul import MatmulReference
 from ascmm.experts import even_counts, skewed_counts
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.search_spaces import hand_rule
 from fitting import published
 

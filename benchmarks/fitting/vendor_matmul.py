@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import chip
-from ascmm.records import DTYPE_BYTES
+from ascmm.problems import DTYPE_BYTES
 from ascmm.search_spaces.cost import accumulation_us
 from ascmm.simulator import Activity, Call, Timing, Trace
 from ascmm.simulator.matmul_api import calls, model

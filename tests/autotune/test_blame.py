@@ -14,7 +14,8 @@ from ascmm.db.merging import merge
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.errors import CannotRun
-from ascmm.records import VENDOR, Config, Problem
+from ascmm.problems import Problem
+from ascmm.records import VENDOR, Config
 from tests.autotune.test_tuning import SHAPE, SIX_CONFIGS, tuned
 
 PLAIN = (Path(__file__).parents[2] / "examples/plain_matmul.py").read_text()

@@ -9,7 +9,8 @@ import ascmm
 from ascmm.db.reader import read_winners
 from ascmm.hardware import make_target
 from ascmm.operations import roofline_us
-from ascmm.records import VENDOR, Measurement, Problem, Shape
+from ascmm.problems import Problem, Shape
+from ascmm.records import VENDOR, Measurement
 from tests.autotune.fake import FakeBackend
 from tests.autotune.test_tuning import SHAPE, tuned
 

@@ -10,7 +10,7 @@ from ascmm.autotune.workers import WorkerOptions
 from ascmm.backends.sim import SimBackend
 from ascmm.checks.reference import reference_for
 from ascmm.experts import skewed_counts
-from ascmm.records import Problem, Shape, with_live_rows
+from ascmm.problems import Problem, Shape, with_live_rows
 from tests.autotune.fake import InlineWorker
 
 EXPERTS = Problem(640, 128, 256, groups=4)

@@ -13,7 +13,8 @@ from ascmm.commands.check import check
 from ascmm.commands.database import report
 from ascmm.db.reader import read_findings, read_winners
 from ascmm.hardware import make_target
-from ascmm.records import Config, Measurement, Problem, Provenance, Winner
+from ascmm.problems import Problem
+from ascmm.records import Config, Measurement, Provenance, Winner
 from ascmm.search_spaces import default_config, hand_rule
 from tests.autotune.fake import Fake
 from tests.autotune.test_tuning import NARROW, SHAPE, tuned

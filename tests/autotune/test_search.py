@@ -9,7 +9,7 @@ from ascmm.autotune.search.samplers import SAMPLERS, Candidates, Search
 from ascmm.autotune.search.space import Space
 from ascmm.autotune.settings import Settings
 from ascmm.hardware import make_target
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.search_spaces import family, legal_or_none
 
 GRID = np.array(list(itertools.product(range(8), repeat=4)))

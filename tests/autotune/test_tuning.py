@@ -7,7 +7,7 @@ import ascmm
 from ascmm import provenance
 from ascmm.db.reader import read_winners
 from ascmm.hardware import make_target
-from ascmm.records import Problem, Shape
+from ascmm.problems import Problem, Shape
 from ascmm.search_spaces import cann_default, hand_rule, resolve
 
 SHAPE = (256, 2048, 4096)

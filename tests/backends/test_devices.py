@@ -11,7 +11,8 @@ import pytest
 from ascmm import BackendError, Config, Problem, runtime
 from ascmm.backends import DeviceFault, Request, open_backend, sim
 from ascmm.backends.base import blaming
-from ascmm.records import VENDOR, Measurement, with_live_rows
+from ascmm.problems import with_live_rows
+from ascmm.records import VENDOR, Measurement
 from ascmm.simulator import Unsupported
 from tests.backends.conftest import on
 

@@ -6,7 +6,8 @@ from contextlib import closing
 
 from ascmm.db.store import Store
 from ascmm.hardware import Target
-from ascmm.records import Config, Measurement, Problem, Provenance, Shape, Trial, Winner
+from ascmm.problems import Problem, Shape
+from ascmm.records import Config, Measurement, Provenance, Trial, Winner
 
 PROBLEM = Problem(16, 4096, 4096)
 SIM = Target("sim", "Ascend910B3", 20)

@@ -13,7 +13,7 @@ from ascmm.db.merging import merge
 from ascmm.db.pruning import prune
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
-from ascmm.records import KernelProblem, Origin, Problem, Shape
+from ascmm.problems import KernelProblem, Origin, Problem, Shape
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
 from tests.db.samples import PROBLEM, SIM, execute, run, stored_trials, trial, winner

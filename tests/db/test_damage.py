@@ -12,7 +12,7 @@ from ascmm.db.merging import merge
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.records import Shape
+from ascmm.problems import Shape
 from ascmm.report.exporting import export
 from benchmarks import bit_flips
 from tests.db.samples import NPU, PROBLEM, SIM, execute, run, stored_trials, trial, winner

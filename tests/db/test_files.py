@@ -16,7 +16,7 @@ from ascmm import cli
 from ascmm.db.files import publish
 from ascmm.db.reader import read_winners
 from ascmm.errors import InputError
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.report.exporting import export
 from tests.db.samples import contents, run, start, winner
 from tests.released import HERE

@@ -12,7 +12,7 @@ from ascmm.db.pruning import prune
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.records import Problem, Shape
+from ascmm.problems import Problem, Shape
 from ascmm.report.exporting import export
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, contents, run, stored_trials, trial, winner
 

@@ -18,7 +18,8 @@ from ascmm.db.reader import read_winners
 from ascmm.db.rows import row_id
 from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.records import Config, Measurement, Origin, Problem, Provenance, Shape, Trial
+from ascmm.problems import Origin, Problem, Shape
+from ascmm.records import Config, Measurement, Provenance, Trial
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, contents, run, trial, winner
 
 

@@ -16,7 +16,7 @@ from ascmm.db.rows import row_id
 from ascmm.db.store import Store
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from tests.db.samples import contents, execute, start
 from tests.released import HERE
 

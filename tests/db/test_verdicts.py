@@ -13,7 +13,8 @@ from ascmm.db.pruning import prune
 from ascmm.db.reader import read_findings, read_winners
 from ascmm.db.store import Store
 from ascmm.db.verdicts import RETRY
-from ascmm.records import KernelProblem, Measurement, Origin, Problem, Shape, Verdict
+from ascmm.problems import KernelProblem, Origin, Problem, Shape
+from ascmm.records import Measurement, Verdict
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
 from ascmm.report.results import stored_sections

@@ -8,7 +8,7 @@ import torch
 import ascmm
 from ascmm.dispatch import routing
 from ascmm.lookup import rules
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.runtime.tensors import torch_dtype
 
 SIZES = 9, 40, 70

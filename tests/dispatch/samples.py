@@ -5,7 +5,8 @@ from dataclasses import replace
 from ascmm import provenance
 from ascmm.db.store import Store
 from ascmm.hardware import Target
-from ascmm.records import Problem, Winner
+from ascmm.problems import Problem
+from ascmm.records import Winner
 from ascmm.search_spaces import fingerprint, resolve
 
 SOC = "Ascend910B3"

@@ -10,7 +10,8 @@ from click.testing import CliRunner
 
 import ascmm
 from ascmm.cli import group
-from ascmm.records import VENDOR, Problem
+from ascmm.problems import Problem
+from ascmm.records import VENDOR
 from tests.dispatch.calls import Call, forget_checks
 
 LAYERS = {"dtype": "fp16"}, {"dtype": "bf16", "layout": "nz", "bias": True}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ascmm.dispatch import first_use
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.runtime import fallback
 
 

@@ -16,7 +16,8 @@ from torch.nn import functional as F
 
 import ascmm
 from ascmm.hardware import make_target
-from ascmm.records import VENDOR, Problem
+from ascmm.problems import Problem
+from ascmm.records import VENDOR
 from ascmm.search_spaces import default_config
 from tests.dispatch.calls import VARIANTS, Call, forget_checks, forget_routes
 from tests.dispatch.samples import ODD, aged, winner, write

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import ascmm
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from tests.dispatch.samples import winner
 
 FIRST = Problem(4, 24, 20, "fp32", bias=True)

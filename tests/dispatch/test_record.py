@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 import ascmm
 from ascmm.dispatch import misses
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from tests.dispatch.samples import aged, winner
 
 

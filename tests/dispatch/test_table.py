@@ -19,7 +19,8 @@ import ascmm
 from ascmm.db.store import Store
 from ascmm.lookup.neighbours import borrow
 from ascmm.lookup.table import REMEMBERED_LOOKUPS
-from ascmm.records import VENDOR, Config, Measurement, Problem, Trial
+from ascmm.problems import Problem
+from ascmm.records import VENDOR, Config, Measurement, Trial
 from ascmm.search_spaces import family, resolve
 from tests.dispatch.samples import ODD, aged, winner, write
 

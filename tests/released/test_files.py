@@ -20,7 +20,7 @@ import ascmm
 from ascmm import cli
 from ascmm.db.reader import read_findings
 from ascmm.hardware import load_profile
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from tests.db.samples import contents
 from tests.released import HERE
 

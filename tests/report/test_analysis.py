@@ -6,7 +6,8 @@ import pytest
 
 from ascmm.db.merging import merge
 from ascmm.db.store import Store
-from ascmm.records import Config, Problem, Shape
+from ascmm.problems import Problem, Shape
+from ascmm.records import Config
 from ascmm.report.history import periods_of, search_of
 from ascmm.report.words import contrast
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, run, trial, winner

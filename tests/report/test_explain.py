@@ -10,7 +10,8 @@ from click.testing import CliRunner
 
 import ascmm
 from ascmm.commands.explain import explain
-from ascmm.records import VENDOR, KernelProblem, Measurement, Problem, Trial
+from ascmm.problems import KernelProblem, Problem
+from ascmm.records import VENDOR, Measurement, Trial
 from ascmm.report.page import write_page
 from ascmm.search_spaces import hand_rule
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, run, trial, winner

@@ -11,7 +11,7 @@ import ascmm
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.records import Shape
+from ascmm.problems import Shape
 from ascmm.report.exporting import export
 from tests.db.samples import NPU, PROBLEM, config, contents, run, stored_trials, trial, winner
 

@@ -7,7 +7,7 @@ import pytest
 
 import ascmm
 from ascmm.db.store import Store
-from ascmm.records import Problem, Shape
+from ascmm.problems import Problem, Shape
 from ascmm.report.exporting import to_json
 from ascmm.report.results import stored_sections
 from ascmm.report.steps import Row, steps_of

@@ -9,7 +9,8 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 from ascmm.db.store import Store
 from ascmm.errors import InputError
-from ascmm.records import UNREAD, Config, KernelProblem, Measurement, Origin, Problem, Shape
+from ascmm.problems import UNREAD, KernelProblem, Origin, Problem, Shape
+from ascmm.records import Config, Measurement
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
 from tests.db.samples import NPU, PROBLEM, SIM, config, run, trial, winner

@@ -12,7 +12,8 @@ from ascmm.db.store import Store
 from ascmm.hardware import SHIPPED_PROFILE
 from ascmm.lookup import rules
 from ascmm.operations import roofline_us
-from ascmm.records import VENDOR, Config, KernelProblem, Measurement, Origin, Problem, Shape, Trial
+from ascmm.problems import KernelProblem, Origin, Problem, Shape
+from ascmm.records import VENDOR, Config, Measurement, Trial
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
 from ascmm.shapes.models.server import FUSED

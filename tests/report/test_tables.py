@@ -8,7 +8,7 @@ from rich.console import Console
 from ascmm import provenance
 from ascmm.db.store import Store
 from ascmm.operations import roofline_us
-from ascmm.records import Problem, Shape
+from ascmm.problems import Problem, Shape
 from ascmm.report.results import stored_sections
 from ascmm.report.tables import report_table
 from ascmm.search_spaces import fingerprint

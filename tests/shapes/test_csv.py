@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from ascmm import InputError, Problem, Shape, read_shapes
 from ascmm.dtypes import parse_dtype
-from ascmm.records import X_LAYOUTS
+from ascmm.problems import X_LAYOUTS
 from ascmm.schemes import LAYOUTS
 from ascmm.shapes import write_shapes
 from ascmm.shapes.plain_csv import text_to_append

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import NamedTuple
 
-from ascmm.records import Problem
+from ascmm.problems import Problem
 from ascmm.shapes.reading import Workload
 from tests.stack import checkpoints
 

@@ -1,7 +1,8 @@
 """The real vLLM engine judges what the report calls served."""
 
 from ascmm.db.store import Store
-from ascmm.records import VENDOR, Measurement, Problem, Trial
+from ascmm.problems import Problem
+from ascmm.records import VENDOR, Measurement, Trial
 from tests.db.samples import NPU
 from tests.report.samples import current, document, stale
 from tests.stack.checkpoints import MLA

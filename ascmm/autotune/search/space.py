@@ -13,7 +13,8 @@ import numpy as np
 from ascmm.autotune.search.samplers import Candidates
 from ascmm.autotune.settings import MOST_COMBINATIONS, Settings
 from ascmm.hardware import Target
-from ascmm.records import AnyProblem, Config, as_matmul
+from ascmm.problems import AnyProblem, as_matmul
+from ascmm.records import Config
 from ascmm.search_spaces import Family, IllegalConfig, Schedule, estimate_us, family, guarded, why_unsupported
 
 HOPELESS = 4.0  # times the best estimate; such configs are also the costliest to try

@@ -15,7 +15,8 @@ from ascmm.autotune.workers.process import StopSignal
 from ascmm.backends import DeviceFault, Request
 from ascmm.errors import BackendError
 from ascmm.hardware import EMBEDDED, Target
-from ascmm.records import AnyProblem, Config, Measurement, Problem
+from ascmm.problems import AnyProblem, Problem
+from ascmm.records import Config, Measurement
 from ascmm.search_spaces import default_configs, families, family
 
 log = logging.getLogger(__name__)

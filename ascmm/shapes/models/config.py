@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ascmm.arithmetic import ceil_div
 from ascmm.dtypes import DTYPES, parse_dtype
 from ascmm.errors import InputError
-from ascmm.records import Origin, Problem, Shape, as_matmul
+from ascmm.problems import Origin, Problem, Shape, as_matmul
 from ascmm.schemes import find_scheme
 from ascmm.shapes.coverage import Coverage, Portion
 from ascmm.shapes.models import server
