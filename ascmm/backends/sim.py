@@ -83,6 +83,7 @@ def run_all(
 class Simulation:
     """One config, traced once. It can then be timed under any profile, and checked."""
 
+    @simulator.collector_paused()
     def __init__(
         self,
         problem: AnyProblem,

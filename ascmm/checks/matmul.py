@@ -5,7 +5,7 @@ Moving a tile's rows in x, y and the token scale, moving its columns in y, the w
 reordering K alike in x and the weight, turns a right tile into a right one and a wrong tile into a wrong one. So of the
 tiles with one pattern, the numbers of one speak for all. A tile that reads another's rows, pairs two parts of K that
 differ, or misses or repeats a part, has a pattern of its own. In a stack of products, a tile's place includes its
-product. The tiles of all experts are run as if they were the first's, so that one weight is widened and not each.
+product. A tile is moved to the first product's top left corner before it runs, so that all share one reference.
 
 With SwiGLU all this holds for the activations, and `quantised_rows` checks the step from those to the outputs.
 """
@@ -13,9 +13,6 @@ With SwiGLU all this holds for the activations, and `quantised_rows` checks the 
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cache
-from itertools import groupby
 from math import inf, prod
 from typing import NamedTuple, NoReturn
 
@@ -30,7 +27,7 @@ from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import MTE2
 from ascmm.problems import CUBE_VARIANTS, DTYPE_BYTES, Problem
 from ascmm.records import Config
-from ascmm.simulator import Buffer, Fault, Tile, check_coverage
+from ascmm.simulator import Buffer, Fault, Tile, check_coverage, collector_paused
 from ascmm.simulator.proof import Access, Formula, HazardScan, Inconclusive, Runner, derive
 from ascmm.simulator.work import Transfer
 
@@ -100,6 +97,7 @@ class MatmulReference(Reference):
             return False
         return True
 
+    @collector_paused()
     def _prove(self, launch: Traced, compares: bool) -> None:
         result, outputs = self._operands.result_name, [spec.name for spec in self.outputs]
         if result not in launch.written:
@@ -129,9 +127,9 @@ class Storage(NamedTuple):
 
     row_bytes: int = 0  # from what one row of y needs to what the next does
     column_bytes: float = 0
+    product_bytes: int = 0  # what the next product of a stack adds, beyond its rows
     pitch_bytes: int = 0  # of x and the weight, as the matrices that they are stored as
     k_bytes: int = 0  # where those rows go down K, the bytes of K that each one holds
-    product_bytes: int = 0  # what the next product of a stack adds, beyond its rows
     column_group: int = 1  # the columns that lie together, where a tile must start at the first
     byte_values: int = 1  # 2 for int4, so that K counts in bytes of x
 
@@ -142,7 +140,8 @@ class Part(NamedTuple):
     formula: Formula
     offsets: tuple[int, ...]  # its addresses, from where the tile's own data starts in each tensor
     block: int
-    addresses: list[int]  # at which to run it
+    addresses: list[int]  # where it really reads and writes
+    product: int
 
 
 class Panel(NamedTuple):
@@ -157,34 +156,34 @@ class Prover:
     def __init__(self, operands: Operands, launch: Traced, scan: HazardScan) -> None:
         self._operands, self._problem, self._scan, self._runner = operands, operands.problem, scan, Runner(launch.call)
         self._width = operands.problem.out_columns
-        self._as_run = replace(operands, counts=(sum(operands.sizes),))  # only a grouped matmul has counts
         self._y = launch.written[operands.result_name].reshape(-1, self._width)
         self._blank, storages = POISON * (not launch.accumulates), _storages(operands, self._y.itemsize)
         self._storages = {argument: storages[name] for argument, name in launch.tensors.items() if name in storages}
-        self._tops, self._pattern = np.array([each.top for each in operands.products]), cache(self._pattern_of)
+        self._tops = np.array([each.top for each in operands.products])
+        # What is known from other M and routings: the patterns and the sets of offsets that are right.
+        self._right: set[Hashable] = scan.outline.memo.known.setdefault(
+            (operands.layer, *launch.tensors.items()), set()
+        )
         if any(launch.tensors[argument] != "counts" for argument in scan.outline.peeked):
             raise Inconclusive("its scalar unit reads operands")
 
     def prove(self, formulas: Mapping[Formula, np.ndarray], stored: np.ndarray, most_instructions: int) -> None:
         """Run one tile of each pattern. `stored` covers y evenly. Raises `Fault`, or `Inconclusive`."""
         stores_each = (stored[:, 1] * stored[:, 2]).sum() // (sum(self._operands.sizes) * self._width)
-        tiles, patterns = defaultdict[Tile, list[Part]](list), dict[Hashable, Tile]()
+        tiles = defaultdict[Tile, list[Part]](list)
         for formula, table in formulas.items():
             for part in self._parts(formula, table, stores_each > 1):
                 tiles[formula.tile(part.addresses)].append(part)
-        for tile, parts in sorted(tiles.items(), key=lambda item: self._strip(item[0])):
+        for tile, parts in sorted(tiles.items()):
             if len(parts) != stores_each:
                 raise Inconclusive("it adds up tiles of different sizes")
-            patterns.setdefault(self._pattern(tuple(part[:2] for part in parts)), tile)
-        for _, strip in groupby(patterns.values(), lambda tile: self._strip(tile)[:-1]):
-            self._check({tile: tiles[tile] for tile in strip})
+            if (offsets := tuple(part[:2] for part in parts)) in self._right:
+                continue
+            if (pattern := self._pattern_of(offsets)) not in self._right:
+                self._check(tile, parts)
+            self._right.update([offsets, pattern])
             if self._runner.steps_run > most_instructions:
                 raise Inconclusive("its tiles are too unlike each other")
-
-    def _strip(self, tile: Tile) -> tuple[int, ...]:
-        """Tiles that differ only in the last of these share their columns of the weight, and so their reference."""
-        top, left = divmod(tile.offset, self._width)
-        return self._as_run.product_at(top).number, left, tile.columns, top
 
     def _parts(self, formula: Formula, table: np.ndarray, adds: bool) -> Iterator[Part]:
         """The first store with each set of offsets; where they add up to tiles, all of them."""
@@ -201,27 +200,36 @@ class Prover:
                 raise Inconclusive("a tile starts within a column group, or a byte")
             origins[argument] = top * each.row_bytes + left * each.column_bytes + number * each.product_bytes
         relative = table[:, 1:] - np.array([origins[access.argument] for access in formula.accesses], np.int64).T
-        expert_bytes = [self._storages[access.argument].product_bytes for access in formula.accesses]
-        moved, firsts = (
-            table[:, 1:] - np.outer(number * (self._problem.groups > 1), expert_bytes),
-            dict[Hashable, int](),
-        )
+        firsts = dict[Hashable, int]()
         for row, its_offsets in enumerate(relative):
             if firsts.setdefault(its_offsets.tobytes(), row) == row or adds:
-                yield Part(formula, tuple(its_offsets.tolist()), int(table[row, 0]), moved[row].tolist())
+                block, *addresses = table[row].tolist()
+                yield Part(formula, tuple(its_offsets.tolist()), block, addresses, int(number[row]))
 
-    def _check(self, strip: dict[Tile, list[Part]]) -> None:
-        computed: dict[Tile, list[Part]] = {}  # of a region of the Matmul API, only some tiles are
-        for tile, parts in strip.items():
-            self._y[self._place(tile)] = self._blank
-            try:
-                computed |= {each: parts for part in parts for each in self._runner.run(part.formula, part.addresses)}
-            except Fault:  # it reads an earlier expert, and the first has none
-                self._confirm(tile, parts)
-        for _, group in groupby(sorted(computed, key=self._strip), lambda tile: self._strip(tile)[:-1]):
-            if self._mismatch(self._as_run, *(tiles := list(group))):
-                wrong = next(tile for tile in tiles if self._mismatch(self._as_run, tile))
-                self._confirm(wrong, computed[wrong])
+    def _check(self, tile: Tile, parts: list[Part]) -> None:
+        moved = self._moved(parts)
+        corner = parts[0].formula.tile(moved[0])
+        self._y[self._place(corner)] = self._blank
+        try:  # of a region of the Matmul API, only some tiles are computed
+            runs = (self._runner.run(part.formula, its) for part, its in zip(parts, moved, strict=True))
+            computed = {each for run in runs for each in run}
+        except Fault:  # it reads an earlier product, and the first has none
+            self._confirm(tile, parts)
+        for each in sorted(computed):
+            if self._operands.wrong(self._y[(place := self._place(each))], self._operands.corner(*place)).any():
+                self._confirm(each._replace(offset=each.offset + tile.offset - corner.offset), parts)
+
+    def _moved(self, parts: list[Part]) -> list[list[int]]:
+        """The addresses of each part, once the tile has moved to the first product and as far up and left as it can."""
+        storages = [self._storages[access.argument] for part in parts for access in part.formula.accesses]
+        row_bytes, column_bytes, product_bytes = np.array([each[:3] for each in storages]).T
+        addresses = np.concatenate([part.addresses for part in parts]) - parts[0].product * product_bytes
+        top, left = divmod(parts[0].formula.tile(parts[0].addresses).offset, self._width)
+        for most, steps, unit in ((top, row_bytes, 1), (left, column_bytes, BLOCK_BYTES * 2)):
+            room = int((addresses[steps > 0] // steps[steps > 0]).clip(0, most).min())
+            addresses -= steps * (room if room == most else room - room % unit)  # column groups stay whole
+        ends = np.cumsum([len(part.addresses) for part in parts])
+        return [each.tolist() for each in np.split(addresses.astype(np.int64), ends[:-1])]
 
     def _confirm(self, tile: Tile, parts: list[Part]) -> NoReturn:
         """A formula can show that a tile is right, but not that it is wrong. That takes a real run, up to its store."""
@@ -229,7 +237,8 @@ class Prover:
 
         def stored(argument: int, each: Tile) -> None:
             if each == tile and argument in self._storages and missing.pop() and not missing:
-                mismatch, location = self._mismatch(self._operands, tile), self._scan.call.program.location
+                place, location = self._place(tile), self._scan.call.program.location
+                mismatch = self._operands.mismatch(self._y[place], *(np.r_[side] for side in place))
                 raise Fault(location, mismatch) if mismatch else Inconclusive("a formula misses a step")
 
         self._scan.run_blocks((part.block for part in parts), {tile}, stored)
@@ -238,11 +247,6 @@ class Prover:
     def _place(self, tile: Tile) -> tuple[slice, slice]:
         top, left = divmod(tile.offset, self._width)
         return slice(top, top + tile.rows), slice(left, left + tile.columns)
-
-    def _mismatch(self, operands: Operands, *tiles: Tile) -> str | None:
-        """Of tiles with the same columns."""
-        rows, columns = np.r_[tuple(self._place(tile)[0] for tile in tiles)], self._place(tiles[0])[1]
-        return operands.mismatch(self._y[rows, columns], rows, np.r_[columns])
 
     def _pattern_of(self, parts: tuple[tuple[Formula, tuple[int, ...]], ...]) -> Hashable:
         reads = [self._locate(*pair) for each, offsets in parts for pair in zip(each.accesses, offsets, strict=True)]
@@ -285,7 +289,7 @@ def _storages(operands: Operands, out_size: int) -> dict[str, Storage]:
     }
     x = {
         "mk": Storage(row_bytes=k_bytes, pitch_bytes=k_bytes),
-        "km": Storage(size, 0, problem.m * size, size, product_bytes=problem.m * (k_bytes - size)),
+        "km": Storage(size, 0, problem.m * (k_bytes - size), pitch_bytes=problem.m * size, k_bytes=size),
     }
     bias_bytes, scale_bytes = DTYPE_BYTES[problem.bias_dtype], DTYPE_BYTES[problem.scale_dtype]
     weight_bytes = shape[-2 - in_groups] * pitch_bytes

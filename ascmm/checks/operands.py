@@ -1,8 +1,8 @@
 """Seeded inputs for a problem, and the higher-precision reference that every back end is held to."""
 
 from bisect import bisect
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate, groupby, product
 from math import inf
 from operator import attrgetter
@@ -21,6 +21,7 @@ from ascmm.simulator import NUMPY_DTYPES, Buffer, RepeatingBuffer
 
 PERIOD = 262_139  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
 PIECE = 512  # of an axis at a time, which keeps the reference's memory small
+CORNER_BLOCK = 64, 128  # the rows and columns in which `corner` computes and keeps its results
 SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a packed scale
 ACTIVATION_ERROR = 2**-14  # of SwiGLU in fp32, whose exponential magnifies the roundings of a large gate
 
@@ -74,7 +75,15 @@ class Operands:
         return np.resize(self.period(name), self.specs[name].shape)
 
     def buffer(self, name: str) -> Buffer:
+        if name == "counts":
+            return Buffer(self.period(name))
         return RepeatingBuffer(self.period(name), self.specs[name].size_bytes)
+
+    @cached_property
+    def layer(self) -> "Operands":
+        """Stands for the inputs of any M and routing, which start with the same values."""
+        problem = self.problem
+        return Operands(problem if problem.x_layout == "km" else replace(problem, m=1), limit=self.limit)
 
     @property
     def result_name(self) -> str:
@@ -94,19 +103,29 @@ class Operands:
 
     def expected(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The result at these ascending rows and these columns, in double precision."""
-        if not self.problem.scheme.is_fused:
-            return self._product(rows, columns)
-        gate, up = np.hsplit(self._product(rows, np.r_[columns, columns + self.problem.out_columns]), 2)
+        products = groupby(rows.tolist(), self.product_at)
+        return np.vstack([self.result(np.array(list(own)), columns, each.number) for each, own in products])
+
+    def corner(self, rows: slice, columns: slice) -> np.ndarray:
+        """The same if every row belonged to the first product. All M of a layer share this work."""
+        height, width = CORNER_BLOCK
+        tops, lefts = (
+            range(at.start - at.start % size, at.stop, size) for at, size in ((rows, height), (columns, width))
+        )
+        blocks = np.block([[_corner_block(self.layer, top, left) for left in lefts] for top in tops])
+        return blocks[rows.start - tops[0] : rows.stop - tops[0], columns.start - lefts[0] : columns.stop - lefts[0]]
+
+    def result(self, rows: np.ndarray, columns: np.ndarray, number: int) -> np.ndarray:
+        """Of these rows in the product with this number."""
+        if is_fused := self.problem.scheme.is_fused:
+            columns = np.r_[columns, columns + self.problem.out_columns]
+        sums = sum(self.x(rows, depth) @ self.weight(columns, depth, number).T for depth in pieces(self.problem.k))
+        values = (sums + self.bias(columns, number)) * self.scale(columns, number) * self.token_scale(rows)[:, None]
+        if not is_fused:
+            return values
+        gate, up = np.hsplit(values, 2)
         gate, up = np.minimum(gate, self.limit), np.clip(up, -self.limit, self.limit)
         return gate * np.exp(-np.logaddexp(0, -gate)) * up
-
-    def _product(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        parts = []
-        for (number, _, _), members in groupby(rows.tolist(), self.product_at):
-            own = np.array(list(members))
-            sums = sum(self.x(own, depth) @ self.weight(columns, depth, number).T for depth in pieces(self.problem.k))
-            parts.append((sums + self.bias(columns, number)) * self.scale(columns, number))
-        return np.vstack(parts) * self.token_scale(rows)[:, None]
 
     def wrong(self, y: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """True for each element that is out of tolerance, or not a number."""
@@ -174,6 +193,11 @@ class Operands:
 def pieces(extent: int, length: int = PIECE) -> list[np.ndarray]:
     """The indices below `extent`, so many at a time."""
     return [np.arange(start, min(start + length, extent)) for start in range(0, extent, length)]
+
+
+@lru_cache(maxsize=256)
+def _corner_block(layer: Operands, top: int, left: int) -> np.ndarray:
+    return layer.result(top + np.arange(CORNER_BLOCK[0]), left + np.arange(CORNER_BLOCK[1]), 0)
 
 
 @cache

@@ -1,6 +1,8 @@
 """One launch of a kernel, and what every way of running it has in common."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,3 +65,15 @@ class Machine:
     def __init__(self, call: Call, core_id: CoreId) -> None:
         self.call, self.core_id = call, core_id
         self.kind = call.chip.design.core_kinds[core_id.kind]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A trace or a proof keeps most of the many objects that it makes. Seeking cycles among them is wasted time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

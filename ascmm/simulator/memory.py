@@ -6,8 +6,10 @@ import ml_dtypes  # noqa: F401  (teaches numpy the name bfloat16)
 import numpy as np
 
 from ascmm.dtypes import DTYPES
+from ascmm.hardware import BLOCK_BYTES
 
 NUMPY_DTYPES: dict[str, np.dtype] = {name: np.dtype(dtype.numpy) for name, dtype in DTYPES.items()}
+BLOCK = np.dtype(f"V{BLOCK_BYTES}")  # numpy reorders data blocks faster as single elements
 
 
 class Place(NamedTuple):

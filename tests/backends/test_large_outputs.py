@@ -94,6 +94,13 @@ def test_one_wrong_address_is_found(misaddress, no_whole_run, case, tensor, chan
     assert result.status == "wrong" and re.search(reason, result.reason)
 
 
+def test_what_one_m_has_proved_does_not_clear_a_wrong_tile_of_another(misaddress, no_whole_run):
+    problem, config = PLAIN
+    misaddress(PLAIN, "x", only(2 * 32 * 512, 0))
+    statuses = [check(replace(problem, m=m), config).status for m in (32, 48, 48, 32)]
+    assert statuses == ["ok", "wrong", "wrong", "ok"]
+
+
 def test_the_proof_finds_the_race_of_each_missing_flag(monkeypatch, no_whole_run):
     lower, case = frontend.lower, (Problem(100, 32, 256, groups=6), DIRECT | {"l0c_stages": 1, "blocks": 2})
     launch = runtime.plan(case[0], TARGET, resolve(case[0], TARGET, case[1]))

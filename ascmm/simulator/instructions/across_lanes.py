@@ -32,7 +32,7 @@ from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Compute
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Brcb(Instruction):
     """Each repeat takes the next eight values, and fills one data block with each."""
 
@@ -57,7 +57,7 @@ class Brcb(Instruction):
             core.write(self, addresses, *walk).view(values.dtype)[...] = values.reshape(*walk.counts, 1)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Gather(Lanewise):
     """Each lane takes the element that lies so many bytes into the source. The offsets are consecutive."""
 
@@ -100,7 +100,7 @@ class Gather(Lanewise):
         self.save(core.write(self, addresses, *walk), values)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class MaskedCopy(Elementwise):
     """Copy, which takes a mask and repeats where DataCopy takes rows."""
 
@@ -124,7 +124,7 @@ class MaskedCopy(Elementwise):
         return operands[0]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Transpose(Instruction):
     """Of 16 x 16 elements, in place or not."""
 
@@ -163,7 +163,7 @@ FOLDS: dict[str, tuple[np.ufunc, float]] = {
 VALUE_INDEX, INDEX_VALUE, ONLY_VALUE, ONLY_INDEX = range(4)  # ReduceOrder
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Reduction(Lanewise):
     def check(self, kind: CoreKind) -> None:
         require_dtype(self, kind, self.places, FLOATS, INTEGERS if self.form == "count" else ())
@@ -200,7 +200,7 @@ class Reduction(Lanewise):
         return data.reshape(-1)[skipped:].view(dtype)[:count]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ReduceRepeats(Reduction):
     """The results of one repeat are the unit of `dst_rep_stride`."""
 
@@ -244,7 +244,7 @@ class ReduceRepeats(Reduction):
         return np.hstack([values, indices] if self.order == VALUE_INDEX else [indices, values])
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ReduceAll(Reduction):
     """The count form of ReduceSum, ReduceMax and ReduceMin, without the index. The third tensor is scratch space."""
 

@@ -19,7 +19,7 @@ PIPE_NAMES = {name: pipe for kind in CORE_KINDS for pipe, name in kind.pipes.ite
 ATOMIC_FOLDS: dict[str, np.ufunc] = {"add": np.add, "max": np.maximum, "min": np.minimum}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class SetFlag(Instruction):
     ir_names = ("ascendc.set_flag",)
     by_library = False
@@ -30,40 +30,42 @@ class SetFlag(Instruction):
     def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
         return Arguments(fields=operands, fixed=[op.words[0]])
 
-    @property
+    @cached_property
     def flag(self) -> Flag:
         return Flag(self.event, self.event_id)
 
-    def pipe(self, side: int) -> str:
-        if (name := self.event.split("_")[side]) not in PIPE_NAMES:
+    @cached_property
+    def pipes(self) -> list[str]:
+        """The one that sets it, and the one that waits."""
+        if not PIPE_NAMES.keys() >= set(names := self.event.split("_")):
             raise Unsupported(f"the event {self.event.upper()} ({self.location})")
-        return PIPE_NAMES[name]
+        return [PIPE_NAMES[name] for name in names]
 
     def concerns(self, core: Core) -> bool:
         """CANN leaves out the events of the other kind of core."""
-        return self.pipe(0) in core.kind.pipes and self.pipe(1) in core.kind.pipes
+        return self.pipes[0] in core.kind.pipes and self.pipes[1] in core.kind.pipes
 
     def describe(self) -> Work:
-        return Signal(self.pipe(0), str(self.flag))
+        return Signal(self.pipes[0], str(self.flag))
 
     def execute(self, core: Core, *addresses: int) -> None:
         if self.concerns(core):
             core.hazards.set_flag(self.work.pipe, self.flag, self.location, by_library=self.by_library)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class WaitFlag(SetFlag):
     ir_names = ("ascendc.wait_flag",)
 
     def describe(self) -> Work:
-        return Await(self.pipe(1), str(self.flag))
+        return Await(self.pipes[1], str(self.flag))
 
     def execute(self, core: Core, *addresses: int) -> None:
         if self.concerns(core):
             core.hazards.wait_flag(self.work.pipe, self.flag, self.location)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class PipeBarrier(Instruction):
     ir_names = ("ascendc.pipe_barrier",)
     pipe: str
@@ -84,7 +86,7 @@ class PipeBarrier(Instruction):
             core.hazards.barrier(list(core.kind.pipes) if self.pipe == "all" else [self.work.pipe])
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class SetAtomic(Instruction):
     """Sets how and in which type stores combine with what GM holds; with no type, they overwrite."""
 
@@ -102,7 +104,7 @@ class SetAtomic(Instruction):
         core.atomic_dtype, core.atomic_fold = self.dtype, ATOMIC_FOLDS[self.fold]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class SetRowMajor(Instruction):
     """SetMMLayoutTransform: the order in which the cube writes L0C. It changes no number."""
 
@@ -113,7 +115,7 @@ class SetRowMajor(Instruction):
         core.row_major = bool(self.enabled)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class CrossCoreFlag(Instruction):
     crosses_cores: ClassVar = True
 
@@ -121,7 +123,7 @@ class CrossCoreFlag(Instruction):
         raise Unsupported(f"a cross-core flag on a core that runs alone ({self.location})")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class CrossCoreSetFlag(CrossCoreFlag):
     ir_names = ("ascendc.cross_core_set_flag",)
     pipe: str
@@ -139,7 +141,7 @@ class CrossCoreSetFlag(CrossCoreFlag):
         return CrossSignal(PIPE_NAMES[self.pipe], self.flag_id, self.mode_id, self.location)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class CrossCoreWaitFlag(CrossCoreFlag):
     """The chip ignores a wait's mode and pipe: the core issues nothing more until the flag comes."""
 
@@ -153,7 +155,7 @@ class CrossCoreWaitFlag(CrossCoreFlag):
 LOCK, UNLOCK = "ascendc.get_buf", "ascendc.rls_buf"
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class SetPairFlag(CrossCoreSetFlag):
     """Mode 4, between the cube core and one of its vector cores."""
 
@@ -169,7 +171,7 @@ class SetPairFlag(CrossCoreSetFlag):
         return CrossSignal(PIPE_NAMES[self.pipe], self.flag_id, mode, self.location)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class WaitPairFlag(CrossCoreWaitFlag):
     flag_id: int = within(0, 2 * FLAGS_PER_VECTOR - 1)
 
@@ -184,7 +186,7 @@ def _pair_flag(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     return lowering.issue(op, WaitPairFlag, Arguments(fields=[flag]))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Lock(Instruction):
     needs = "buffer locks"
     pipe: str
@@ -198,7 +200,7 @@ class Lock(Instruction):
         core.hazards.lock(self.pipe, self.lock, self.location)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Unlock(Lock):
     @cached_property
     def works(self) -> tuple[Work, ...]:

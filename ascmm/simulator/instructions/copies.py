@@ -24,7 +24,7 @@ from ascmm.simulator.work import Compute, ScalarAccess, Work
 UINT32 = 2**32 - 1
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Copy(Instruction):
     """DataCopy. A stride is the gap between two rows; it and the length are in data blocks."""
 
@@ -105,7 +105,7 @@ class Copy(Instruction):
         return rows
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class PaddedCopy(Copy):
     """DataCopyPad. The length and a gap in GM are in bytes, but a gap in UB is in data blocks."""
 
@@ -161,7 +161,7 @@ class PaddedCopy(Copy):
         return NUMPY_DTYPES[self._global.dtype]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ShortPaddedCopy(PaddedCopy):
     """With DataCopyParams in place of DataCopyExtParams: the fields have 16 bits, and the padding is given as bits."""
 
@@ -175,7 +175,7 @@ class ShortPaddedCopy(PaddedCopy):
         return np.dtype(f"u{self._global.element_bytes}")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class GetValue(Instruction):
     """The access, for its hazards and its time. `_peek` gives the value, only where the kernel needs it."""
 
@@ -192,7 +192,7 @@ class GetValue(Instruction):
             core.read(self, 0, [address - address % BLOCK_BYTES], (1,), (1,))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class SetValue(GetValue):
     def stored_tile(self, address: int) -> Tile:
         return Tile(address // self.places[0].element_bytes, 1, 1, 1)

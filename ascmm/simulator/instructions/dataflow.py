@@ -14,7 +14,7 @@ from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS
 from ascmm.hardware.architectures import MTE1, MTE2
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.copies import Copy
-from ascmm.simulator.memory import NUMPY_DTYPES
+from ascmm.simulator.memory import BLOCK, NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import Arguments, Instruction, only, transfer, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
@@ -30,7 +30,7 @@ UINT16 = 65535
 FILL = re.compile(r"AscendC::InitConstValue\(\$0, AscendC::InitConstValueParams<half>\(1, \$1, 0, \(half\)([\d.]+)\)\)")
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Nd2Nz(Instruction):
     ir_names = ("ascendc.data_copy_nd2nz",)
     routes: ClassVar = {("L1", "GM")}
@@ -48,15 +48,15 @@ class Nd2Nz(Instruction):
         return transfer(MTE2, self.places[1], self.n_value, self.d_value * size, self.src_d_value * size, converts=True)
 
     def execute(self, core: Core, *addresses: int) -> None:
-        source = core.global_rows(self, 1, addresses)
-        groups = ceil_div(source.shape[1], BLOCK_BYTES)
-        rows = np.zeros((self.n_value, groups * BLOCK_BYTES), np.uint8)
-        rows[:, : source.shape[1]] = source
-        strides = self.dst_nz_n_stride, self.dst_nz_c0_stride
-        core.write(self, addresses, (self.n_value, groups), strides)[...] = rows.reshape(self.n_value, groups, -1)
+        rows = core.global_rows(self, 1, addresses)
+        groups = ceil_div(rows.shape[1], BLOCK_BYTES)
+        target = core.write(self, addresses, (self.n_value, groups), (self.dst_nz_n_stride, self.dst_nz_c0_stride))
+        if slack := groups * BLOCK_BYTES - rows.shape[1]:
+            rows = np.hstack([rows, np.zeros((self.n_value, slack), np.uint8)])
+        target.view(BLOCK)[..., 0] = rows.view(BLOCK)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class DataCopy(Instruction):
     ir_names = ("ascendc.data_copy_l0", "ascendc.data_copy_l2")
     routes: ClassVar = {("L1", "GM")}
@@ -79,7 +79,7 @@ class DataCopy(Instruction):
         core.write(self, addresses, counts, (self.block_len + self.dst_stride, 1))[...] = source
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class BiasCopy(Instruction):
     """DataCopy into the bias table, where fp16 is widened. The length counts 64 bytes, but on the 950 32."""
 
@@ -100,7 +100,7 @@ class BiasCopy(Instruction):
         core.write(self, addresses, (len(data),), (1,))[...] = data
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class LoadData(Instruction):
     ir_names = ("ascendc.load_data_l0",)
     routes: ClassVar = {("L0A", "L1"), ("L0B", "L1")}
@@ -126,7 +126,7 @@ class LoadData(Instruction):
         core.write(self, addresses, counts, ((1 + self.dst_gap) * FRACTAL_ROWS, 1))[...] = fractals
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class LoadDataWithTranspose(Instruction):
     """Transposes squares of two fractals, which lie one above the other in int8, and side by side in fp32."""
 
@@ -159,7 +159,7 @@ class LoadDataWithTranspose(Instruction):
         core.write(self, addresses, counts, (step * FRACTAL_ROWS, apart * FRACTAL_ROWS, 1))[...] = data
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Fill(Instruction):
     """InitConstValue with an fp16 value, over whole fractals."""
 
@@ -180,7 +180,7 @@ class Fill(Instruction):
         core.write(self, addresses, (self.block_num * FRACTAL_ROWS,), (1,)).view(np.float16)[...] = self.value
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class WideNd2Nz(Nd2Nz):
     needs = "32-bit row pitches"
     d_value: int = within(1, 2**21 - 1)
@@ -196,7 +196,7 @@ def _wide_nd2nz(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
         return lowering.issue(op, WideNd2Nz, Arguments(operands[:2], fields))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class FillL1(Instruction):
     """Sets runs of data blocks to one value, as past a ragged K."""
 
@@ -215,7 +215,7 @@ class FillL1(Instruction):
         data.view(NUMPY_DTYPES[self.places[0].dtype])[...] = self.value
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class LoadMatrix(Instruction):
     """LoadData with LoadData2DParamsV2: a rectangle of fractals, from L1 to L0, in NZ order on both sides.
 

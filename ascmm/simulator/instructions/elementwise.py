@@ -84,7 +84,7 @@ WIDENING = {"axpy", "mul_add_dst"}  # these also add products of fp16 to fp32
 ACCUMULATING = {"add", "sub", "mul", "max", "min", "add_relu", "sub_relu"}
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Arithmetic(Elementwise):
     ir_names = forms(*FORMULAS)
 
@@ -128,7 +128,7 @@ class Arithmetic(Elementwise):
         return formula.function(*operands)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class UnmaskedArithmetic(Arithmetic):
     """A count form with is_set_mask=False, as the tile API emits it. Only the 950 then still goes by the count."""
 
@@ -171,7 +171,7 @@ INLINE_CAST = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Cast(Elementwise):
     ir_names = (*forms("cast"), INLINE_CAST)
     round_mode: int = within(0, len(MODES) - 1)

@@ -48,7 +48,7 @@ class Walk(NamedTuple):
         return [[start + r * repeat_stride + b * block_stride for b in range(blocks)] for r in range(repeats)]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Lanewise(Instruction):
     name: str  # as in the IR, without its form
     form: str  # a value of FORMS
@@ -123,7 +123,7 @@ class Lanewise(Instruction):
         blocks[...] = rows.view(np.uint8).reshape(blocks.shape)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Elementwise(Lanewise):
     """Each lane of the destination follows from the same lane of the sources."""
 

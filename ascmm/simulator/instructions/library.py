@@ -68,7 +68,7 @@ SPREAD = Routine(lambda x: x, 1)
 Operand = tuple[Tensor, Sequence[str]]  # with its shape
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class LibraryCall(Instruction):
     routes: ClassVar = {("UB",) * operands for operands in range(2, 7)}
     routine: Routine

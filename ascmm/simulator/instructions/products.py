@@ -1,7 +1,7 @@
 """Mmad and Fixpipe: the cube core multiplies into L0C, and stores from there."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.hardware.architectures import CUBE, FIXPIPE, SUM_FRACTAL_BYTES
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.dataflow import UINT16
-from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
+from ascmm.simulator.memory import BLOCK, NUMPY_DTYPES, Place, Tile
 from ascmm.simulator.reading.instruction import Arguments, Instruction, Tensor, decode, only, transfer, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
@@ -46,7 +46,7 @@ SET_QUANT_MODE = {f"$0.quantPre = QuantMode_t::{name}": mode for name, mode in Q
 SET_UNIT_FLAG = "$0.unitFlag = $1"
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Mmad(Instruction):
     ir_names = ("ascendc.mmad", "ascendc.mmad_with_bias", MMAD_BF16)
     routes: ClassVar = {("L0C", "L0A", "L0B"), ("L0C", "L0A", "L0B", "BT")}
@@ -87,30 +87,31 @@ class Mmad(Instruction):
     def execute(self, core: Core, *addresses: int) -> None:
         down, across = ceil_div(self.m, 16), ceil_div(self.n, 16)
         groups = ceil_div(self.k * self.places[1].element_bytes, BLOCK_BYTES)
-        a = core.values(self, 1, addresses, down * groups * 16).reshape(down, groups, 16, -1)
-        if core.kind.l0a_by_columns:
-            a = a.reshape(groups, down, 16, -1).swapaxes(0, 1)
-        b = core.values(self, 2, addresses, groups * across * 16).reshape(groups, across * 16, -1)
+        # Each operand as [rows of fractals, rows in a fractal, data blocks along K].
+        a_strides = (16, 1, down * 16) if core.kind.l0a_by_columns else (groups * 16, 1, 16)
+        a = core.read(self, 1, addresses, (down, 16, groups), a_strides)
+        b = core.read(self, 2, addresses, (across, 16, groups), (16, 1, across * 16))
         bias = core.values(self, 3, addresses, across * 2) if self.has_bias else None
         data = core.write(self, addresses, (across * down * 32,), (1,), {FIXPIPE} if self.unit_flag else ())
         if (self.m // 16) * (self.n // 16) >= core.kind.small_mmad_fractals:  # it finishes before the next one starts
             core.hazards.barrier([CUBE])
         if self.unit_flag:
-            first = addresses[0] // SUM_FRACTAL_BYTES
-            fractals = range(first, first + across * down)
+            fractals = (1 << across * down) - 1 << addresses[0] // SUM_FRACTAL_BYTES
             core.hazards.use_units(CUBE, fractals, self.unit_flag, self.location)
         if not core.computes:
             return
-        product = exact_product(
-            a.transpose(0, 2, 1, 3).reshape(down * 16, -1)[:, : self.k],
-            b.transpose(1, 0, 2).reshape(across * 16, -1)[:, : self.k],
-        )
-        sums = data.reshape(across, down * 16, -1).view(product.dtype).transpose(1, 0, 2)
-        start = 0 if self.cmatrix_init_val else sums if bias is None else bias.reshape(across, 16)
-        sums[...] = product.reshape(sums.shape) + start
+        product = exact_product(self._matrix(1, a), self._matrix(2, b))
+        sums = data.reshape(across, down * 16, -1).view(product.dtype)
+        product = product.view("V64").T.copy().view(product.dtype).reshape(sums.shape)  # by fractals, as in L0C
+        start = 0 if self.cmatrix_init_val else sums if bias is None else bias.reshape(across, 1, 16)
+        np.add(product, start, out=sums, casting="unsafe")
+
+    def _matrix(self, operand: int, blocks: np.ndarray) -> np.ndarray:
+        values = blocks.view(BLOCK).copy().view(NUMPY_DTYPES[self.places[operand].dtype])
+        return values.reshape(16 * len(blocks), -1)[:, : self.k]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class MmadFromTable(Mmad):
     """With no bias tensor, `cmatrix_source` says whether the sums start from the beginning of the bias table."""
 
@@ -128,7 +129,7 @@ def _mmad_from_table(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     return lowering.issue(op, MmadFromTable, Arguments([*tensors, table], parameters))
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Fixpipe(Instruction):
     """L0C to row-major GM, with the scale in L1 as a third tensor."""
 
@@ -176,11 +177,12 @@ class Fixpipe(Instruction):
         groups = ceil_div(self.n_size, 16)
         ordered = {CUBE} if self.unit_flag else set()
         data = core.read(self, 1, addresses, (self.m_size, groups, 2), (2, self.src_stride * 2, 1), ordered)
-        if self.unit_flag:
-            starts = (addresses[1] // SUM_FRACTAL_BYTES + group * self.src_stride // 16 for group in range(groups))
-            fractals = [start + band for start in starts for band in range(ceil_div(self.m_size, 16))]
-            core.hazards.use_units(FIXPIPE, fractals, self.unit_flag, self.location)
-        values = np.ascontiguousarray(data).reshape(self.m_size, -1).view(NUMPY_DTYPES[sums.dtype])[:, : self.n_size]
+        for group in range(groups) if self.unit_flag else ():
+            first = addresses[1] // SUM_FRACTAL_BYTES + group * self.src_stride // 16
+            core.hazards.use_units(
+                FIXPIPE, (1 << ceil_div(self.m_size, 16)) - 1 << first, self.unit_flag, self.location
+            )
+        values = data.view(BLOCK).copy().reshape(self.m_size, -1).view(NUMPY_DTYPES[sums.dtype])[:, : self.n_size]
         if self.relu_en:
             values = np.maximum(values, 0)
         if scaled:
@@ -191,7 +193,7 @@ class Fixpipe(Instruction):
         core.store(self.location, self.places[0], addresses[0], self.dst_stride, values)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class FixpipeOnChip(Fixpipe):
     """The 950's Fixpipe into L1, or into the UB of one vector core, or half into each."""
 
@@ -252,10 +254,13 @@ def _set_quant_mode(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
 
 
 def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """`a @ b.T` in the cube's accumulator type. Doubles hold any sum of int8 products exactly, and use BLAS."""
-    if a.dtype == np.int8:
-        return (a.astype(np.float64) @ b.astype(np.float64).T).astype(np.int64).astype(np.int32)
-    return a.astype(np.float32) @ b.astype(np.float32).T
+    """`a @ b.T` in the cube's accumulator type. Floats use BLAS, and fp32 holds 1,024 products of int8 exactly."""
+    if a.dtype != np.int8:
+        return a.astype(np.float32) @ b.astype(np.float32).T
+    parts = (
+        exact_product(*(x[:, k : k + 1024].astype(np.float32) for x in (a, b))) for k in range(0, a.shape[1], 1024)
+    )
+    return reduce(np.add, (part.astype(np.int32) for part in parts))
 
 
 def dequantise(sums: np.ndarray, scale: np.ndarray) -> np.ndarray:

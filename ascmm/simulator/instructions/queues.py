@@ -26,13 +26,13 @@ EVENTS = {"vecin": ("mte2_v", "v_mte2"), "vecout": ("v_mte3", "mte3_v"), "veccal
 TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class LibrarySet(SetFlag):
     by_library = True
     event_id: int = within(0, EVENT_IDS - 1)  # the library may use the ids that CANN reserves
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class LibraryWait(WaitFlag):
     event_id: int = within(0, EVENT_IDS - 1)
 

@@ -22,7 +22,7 @@ from ascmm.simulator.timing.trace import Recorder
 from ascmm.simulator.work import FLAGS_PER_VECTOR, ONE_VECTOR, CrossAwait, CrossSignal, Transfer
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class FetchTile(Instruction):
     """`get_tensor_c` into UB. The tile comes by way of a workspace in GM, and its rows follow each other."""
 

@@ -10,19 +10,20 @@ from array import array
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, reduce
 from itertools import accumulate, islice
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
 
-from ascmm.hardware import BLOCK_BYTES
+from ascmm.hardware import BLOCK_BYTES, chip
 from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.memory import Buffer, Tile
 from ascmm.simulator.proof.outline import CoreStep, Inconclusive, Path, Segment
 from ascmm.simulator.proof.scan import HazardScan
 from ascmm.simulator.running.core import POISON, Core
-from ascmm.simulator.running.hazards import Hazards, Span, blocks_of
+from ascmm.simulator.running.hazards import Hazards, Span
 from ascmm.simulator.work import Transfer
 
 
@@ -81,18 +82,22 @@ class Runner:
 
     def __init__(self, call: Call) -> None:
         self._call, self.steps_run = call, 0
+        self._idle: dict[str, list[Core]] = defaultdict(list)  # by kind; a source runs while its reader waits
         self._stored = lru_cache(maxsize=1024)(self._store)  # pieces share a tile, and tiles a widened weight
 
     def run(self, formula: Formula, addresses: Iterable[int]) -> list[Tile]:
         core_id = next(core_id for core_id in self._call.core_ids(0) if core_id.kind == formula.kind)
-        core, global_addresses = Core(self._call, core_id, None), self._deliver(formula, iter(addresses))
-        tiles: list[Tile] = []
+        core = idle.pop() if (idle := self._idle[formula.kind]) else Core(self._call, core_id, None)
+        for memory in core.memories.values():
+            memory.fill(POISON)
+        tiles, global_addresses = list[Tile](), self._deliver(formula, iter(addresses))
         core.hazards, core.atomic_dtype = _Unwatched(core.kind), formula.atomic_dtype
         core.stored = lambda _, tile: tiles.append(tile)
         self.steps_run += len(formula.steps)
         with np.errstate(all="ignore"):
             for step in formula.steps:
                 step.instruction.execute(core, *step.bind(global_addresses))
+        idle.append(core)
         return tiles
 
     def _deliver(self, formula: Formula, addresses: Iterator[int]) -> Iterator[int]:
@@ -130,7 +135,7 @@ class _Unwatched(Hazards):
     def access(self, pipe: str, span: Span, writes: bool, ordered: Container[str]) -> None:
         pass
 
-    def use_units(self, pipe: str, fractals: Iterable[int], unit_flag: int, location: str) -> None:
+    def use_units(self, pipe: str, fractals: int, unit_flag: int, location: str) -> None:
         pass
 
 
@@ -158,21 +163,15 @@ _Origin = tuple[tuple[_Slice, int], ...]  # slices, each with the index at which
 
 class _Tracer:
     def __init__(self, scan: HazardScan) -> None:
-        self._scan, self._workspaces = scan, frozenset(scan.workspaces)
-        memories = [each for kind in scan.call.chip.design.core_kinds.values() for each in kind.memories.items()]
-        bits = accumulate((memory.size_bytes // BLOCK_BYTES for _, memory in memories), initial=0)
-        self._first_bits = dict(zip((name for name, _ in memories), bits, strict=False))
+        self._scan, self._workspaces, self._source = scan, frozenset(scan.workspaces), cache(self.derive)
+        self._slicer: _Slicer = scan.outline.memo.once(_Slicer, scan.call.chip.soc, self._workspaces)
         self._origins: dict[tuple[CoreId, int, _Needs], _Origin] = {}
-        self._needs, self._masks, self._source = cache(_Needs), cache(self._masks_of), cache(self.derive)
-        self._path_slice, self._segment_slice = cache(self._slice_path), cache(self._slice_segment)
-        shared = cache(Formula)
-        self._formula = cache(lambda slices, *rest: shared(tuple(s for each in slices for s in each.steps), *rest))
 
     def derive(self, core_id: CoreId, number: int) -> tuple[Formula, list[int]]:
         """Of the store that ends a core's path with this number, and the addresses of its `accesses`."""
         scan, slices, sources, inherited, own = self._scan, [], [], list[int](), list[int]()
         (path, start), addresses = scan.outline.cores[core_id][number], scan.outline.addresses
-        last = self._path_slice(path, None)
+        last = self._slicer.path(path, None)
         for piece, first in (*self._origin(core_id, number, last.needs), (last, start)):
             slices.append(piece)
             own += [addresses[first + position] for position in piece.positions]
@@ -184,13 +183,13 @@ class _Tracer:
                     inherited += its_addresses
                 sources.append(tuple(read))
         modes = scan.atomic_dtypes[core_id][number], core_id.kind
-        return self._formula(tuple(slices), *modes, self._workspaces, tuple(sources)), inherited + own
+        return self._slicer.formula(tuple(slices), *modes, self._workspaces, tuple(sources)), inherited + own
 
     def _origin(self, core_id: CoreId, number: int, needs: _Needs) -> _Origin:
         """The steps of earlier paths that left what this one needs: a prefetched panel, or one that is kept."""
         trail, paths = [], self._scan.outline.cores[core_id]
         while number and needs.live and (core_id, number, needs) not in self._origins:
-            trail.append((number, needs, piece := self._path_slice(paths[number - 1][0], needs)))
+            trail.append((number, needs, piece := self._slicer.path(paths[number - 1][0], needs)))
             number, needs = number - 1, piece.needs
         origin = self._origins.get((core_id, number, needs), ()) if needs.live else ()
         for number, needs, piece in reversed(trail):
@@ -198,9 +197,25 @@ class _Tracer:
             self._origins[core_id, number, needs] = origin
         return origin
 
+
+class _Slicer:
+    """Picks the steps that a formula keeps. That does not depend on the launch."""
+
+    def __init__(self, soc: str, workspaces: Container[int]) -> None:
+        self._workspaces = workspaces
+        memories = [each for kind in chip(soc).design.core_kinds.values() for each in kind.memories.items()]
+        bits = accumulate((memory.size_bytes // BLOCK_BYTES for _, memory in memories), initial=0)
+        self._first_bits = dict(zip((name for name, _ in memories), bits, strict=False))
+        self._needs, self._masks, self._written = cache(_Needs), cache(self._masks_of), cache(self._written_by)
+        self.path, self._segment_slice = cache(self._slice_path), cache(self._slice_segment)
+        shared = cache(Formula)
+        self.formula = cache(lambda slices, *rest: shared(tuple(s for each in slices for s in each.steps), *rest))
+
     def _slice_path(self, path: Path, later: _Needs | None) -> _Slice:
         """With no `later` steps, it is the tile's own path, and its store is what is needed."""
-        parts, needs, end = list[tuple[_Slice, int]](), later or self._needs(), path.address_count
+        if later and not (written := self._written(path)) & later.live:
+            return _Slice((), [], [], self._needs(later.live, later.dead, later.barred | written & later.dead))
+        parts, needs, end = list[tuple[_Slice, int]](), later or self._needs(0, 0, 0), path.address_count
         for segment in reversed(path.segments):
             part = self._segment_slice(segment, needs, later is None)
             needs, end = part.needs, end - segment.address_count
@@ -221,6 +236,8 @@ class _Tracer:
         steps, positions, workspace_reads = list[CoreStep](), list[int](), list[int]()
         end = segment.address_count
         for step in reversed(segment.steps):
+            if not step.accesses and not step.global_places:
+                continue
             (reads, writes), end = self._masks(step), end - len(step.global_places)
             needed = writes & live and not writes & barred and (own_path or not writes & dead)
             if needed or (own_path and step.stores):
@@ -235,9 +252,14 @@ class _Tracer:
                 live, barred = live & ~writes, barred | writes & (live | dead)
         return _Slice(tuple(steps[::-1]), positions[::-1], workspace_reads[::-1], self._needs(live, dead, barred))
 
+    def _written_by(self, part: Path | Segment) -> int:
+        if isinstance(part, Path):
+            return reduce(or_, map(self._written, part.segments), 0)
+        return reduce(or_, [self._masks(step)[1] for step in part.steps])
+
     def _masks_of(self, step: CoreStep) -> tuple[int, int]:
         """The data blocks that a step reads, and those that it writes."""
         masks = [0, 0]
-        for span, writes, _ in self._scan.accesses[step]:
-            masks[writes] |= blocks_of(span) << self._first_bits[span.memory]
+        for span, writes, _ in step.accesses:
+            masks[writes] |= span.blocks << self._first_bits[span.memory]
         return masks[0] | masks[1] * getattr(step.instruction, "reads_destination", False), masks[1]

@@ -6,9 +6,9 @@ the same on other data are then equal, and are listed once. The other pass compu
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from typing import Any
 
@@ -18,7 +18,10 @@ from ascmm.simulator.matmul_api.model import MatmulState, Operand, Region, Templ
 from ascmm.simulator.memory import Place, Tile
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.running.core import Core
+from ascmm.simulator.running.hazards import Span
 from ascmm.simulator.timing.trace import Recorder, Stream
+
+MOST_REMEMBERED = 20_000  # steps, segments, states and the like, which take some kilobytes each
 
 
 class Inconclusive(Exception):
@@ -51,12 +54,13 @@ class IterateAll:
         model.compute(core, region)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class CoreStep:
     """An instruction with its addresses on the chip. None stands for one in GM."""
 
     instruction: Instruction | IterateAll
     addresses: tuple[int | None, ...]
+    accesses: Sequence[tuple[Span, bool, Container[str]]] = ()  # on the chip, once the scan has run it
 
     @cached_property
     def global_places(self) -> list[Place]:
@@ -66,7 +70,9 @@ class CoreStep:
     def stores(self) -> bool:
         return self.addresses[:1] == (None,)
 
-    def bind(self, global_addresses: Iterator[int]) -> list[int]:
+    def bind(self, global_addresses: Iterator[int]) -> Sequence[Any]:
+        if not self.global_places:
+            return self.addresses
         return [next(global_addresses) if address is None else address for address in self.addresses]
 
 
@@ -84,6 +90,13 @@ class Segment:
     def address_count(self) -> int:
         return sum(len(step.global_places) for step in self.global_steps)
 
+    @cached_property
+    def users(self) -> set[tuple[str, str, bool]]:
+        """Each memory and pipe that its steps bring together, and whether they may write there."""
+        instructions = [step.instruction for step in self.steps]
+        operands = ((each.work, *operand) for each in instructions for operand in enumerate(each.places))
+        return {(at.memory, work.pipe, not index or at.memory == "UB") for work, index, at in operands if work}
+
 
 @dataclass(frozen=True, eq=False)
 class Path:
@@ -97,6 +110,25 @@ class Path:
         return sum(segment.address_count for segment in self.segments)
 
 
+class Memo:
+    """What the proofs of one kernel on one chip share. The M of a layer, or its routings, take much the same steps."""
+
+    def __init__(self) -> None:
+        self.once: Any = cache(lambda function, *arguments: function(*arguments))
+        self.step: Callable[..., Any] = cache(lambda make, fields, addresses: CoreStep(make(*fields), addresses))
+        self.known: dict[Hashable, Any] = {}  # streams and states
+
+    @staticmethod
+    def of(call: Call) -> "Memo":
+        memo = _memo(call.program, call.chip.soc)
+        if len(memo.known) + memo.once.cache_info().currsize > MOST_REMEMBERED:
+            _memo.cache_clear()
+        return _memo(call.program, call.chip.soc)
+
+
+_memo = lru_cache(maxsize=4)(lambda program, soc: Memo())
+
+
 class Outline:
     """`cores` has the paths of each core, each with the index at which its part of `addresses` starts."""
 
@@ -105,11 +137,9 @@ class Outline:
         self.cores: dict[CoreId, list[tuple[Path, int]]] = {}
         self.starts: dict[Path, list[int]] = defaultdict(list)  # of each run of a path, on any core
         self.peeked: set[int] = set()  # the pointers through which the scalar unit reads
-        self.step: Callable[..., Any] = cache(lambda make, fields, addresses: CoreStep(make(*fields), addresses))
-        self._segment, self._path = cache(lambda leaf: Segment(leaf.works)), cache(Path)
-        known = dict[Hashable, Any]()
+        self.memo = Memo.of(call)
         for core_id in (core_id for block in range(call.blocks) for core_id in call.core_ids(block)):
-            call.program.outline(lister := _StepLister(call, core_id, known, self))
+            call.program.outline(lister := _StepLister(call, core_id, self))
             paths = list(self._paths(lister.shared(lister.close())))
             starts = accumulate((path.address_count for path in paths), initial=len(self.addresses))
             self.cores[core_id] = list(zip(paths, starts, strict=False))
@@ -118,20 +148,24 @@ class Outline:
             call.program.list_addresses(_AddressLister(call, core_id, self.addresses))
 
     def _paths(self, stream: Stream) -> Iterator[Path]:
-        segments, start = tuple(map(self._segment, stream.leaves)), 0
+        segments, start = tuple([self.memo.once(_segment, leaf) for leaf in stream.leaves]), 0
         for end, segment in enumerate(segments, 1):
             if (last := segment.steps[-1]).stores:
-                yield self._path(segments[start:end], last)
+                yield self.memo.once(Path, segments[start:end], last)
                 start = end
-        yield self._path(segments[start:], None)
+        yield self.memo.once(Path, segments[start:], None)
+
+
+def _segment(leaf: Any) -> Segment:
+    return Segment(leaf.works)
 
 
 class _StepLister(Recorder):
     """Records steps in place of work, and so shares what repeats as a trace does."""
 
-    def __init__(self, call: Call, core_id: CoreId, known: dict[Hashable, Any], outline: Outline) -> None:
-        super().__init__(call, core_id, known)
-        self.peeked, self._step = outline.peeked, outline.step
+    def __init__(self, call: Call, core_id: CoreId, outline: Outline) -> None:
+        super().__init__(call, core_id, outline.memo.known)
+        self.peeked, self._step = outline.peeked, outline.memo.step
 
     def step(self, make: Callable[..., Any], fields: Sequence[Any], addresses: Sequence[int | None]) -> None:
         self.add(step := self._step(make, fields, addresses))

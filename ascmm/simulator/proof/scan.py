@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Container, Hashable, Iterable,
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from ascmm.simulator.memory import Tile
 from ascmm.simulator.proof.outline import CoreStep, Inconclusive, IterateAll, Outline, Path, Segment
 from ascmm.simulator.running.blocks import execute
 from ascmm.simulator.running.core import Core
-from ascmm.simulator.running.hazards import Hazards, Span
+from ascmm.simulator.running.hazards import Hazards
 from ascmm.simulator.work import ALL_CORES, CrossAwait, CrossSignal, Multiply, Transfer, Work
 
 PAGE_BYTES = 2**18  # copies are filed by page, so that each is compared only with those nearby
@@ -169,17 +170,17 @@ class HazardScan:
         the caller must see that its stores do not overlap, and as an input of the second.
         """
         self.call, self.workspaces, self._shared = call, workspaces, {*workspaces, *staged}
-        self.accesses: dict[CoreStep, list[tuple[Span, bool, Container[str]]]] = {}  # of each step, on the chip
         self.atomic_dtypes: dict[CoreId, list[str | None]] = {}  # at the end of each path
         self.stored_through: set[int] = set()  # pointer arguments
-        self._states: dict[Hashable, CoreState] = {}
         self._cores = {core_id.kind: Core(call, core_id, ()) for core_id in call.core_ids(0)}
-        starts = {kind: self._state_of(core) for kind, core in self._cores.items()}
         try:
             self.outline = Outline(call)
         except Unsupported as error:
             raise Inconclusive("its addresses depend on what it computes") from error
         self._addresses = np.frombuffer(self.outline.addresses, np.int64)
+        self._segments = {segment for path in self.outline.starts for segment in path.segments}
+        self._users = frozenset().union(*(segment.users for segment in self._segments))
+        starts = {kind: self._state_of(core) for kind, core in self._cores.items()}
         with np.errstate(all="ignore"):
             self._check_copies()
             try:
@@ -203,8 +204,7 @@ class HazardScan:
         self, blocks: Iterable[int], wanted: Container[Tile], stored: Callable[[int, Tile], None] | None = None
     ) -> None:
         """The shortcut knows less than a real run, so only that can show a fault. Takes what `execute` does."""
-        segments = {segment for path in self.outline.starts for segment in path.segments}
-        works = {step.instruction.work for segment in segments for step in segment.steps}
+        works = {step.instruction.work for segment in self._segments for step in segment.steps}
         together = any(isinstance(work, CrossSignal) and work.mode == ALL_CORES for work in works)
         execute(self.call, None if together else sorted(set(blocks)), wanted, stored)
 
@@ -258,27 +258,27 @@ class HazardScan:
         return state
 
     def _run(self, core: Core, step: CoreStep) -> None:
-        instruction = step.instruction
-        if isinstance(instruction, Gather):
+        instruction: Any = step.instruction
+        if step.accesses and not step.stores and not isinstance(instruction.work, Multiply):
+            core.hazards.begin(instruction.work.pipe, instruction.location)  # most steps: only their order is new
+            for access in step.accesses:
+                core.hazards.access(instruction.work.pipe, *access)
+        elif isinstance(instruction, Gather):
             raise Inconclusive("what a gather reads depends on data")
-        if isinstance(instruction, IterateAll):
-            self.accesses[step] = []
+        elif isinstance(instruction, IterateAll):
+            pass
         elif instruction.crosses_cores:  # the exchange follows those
             core.require(instruction)
-            self.accesses[step] = []
-        elif (accesses := self.accesses.get(step)) and not step.stores and not isinstance(instruction.work, Multiply):
-            core.hazards.begin(instruction.work.pipe, instruction.location)  # most steps: only their order is new
-            for access in accesses:
-                core.hazards.access(instruction.work.pipe, *access)
         else:
             core.run(instruction, *step.bind(repeat(0)))
-            self.accesses[step] = core.hazards.accesses if step.addresses else []
+            if core.spoilt:
+                raise Inconclusive("it leaves results to chance, and may read them")
+            step.accesses = core.hazards.accesses if step.addresses else ()
 
     def _state_of(self, core: Core) -> CoreState:
         modes = core.atomic_dtype, core.row_major
-        return self._states.setdefault(
-            (core.core_id.kind, core.hazards.summarise(), modes), CoreState(core.hazards, *modes)
-        )
+        key = core.core_id.kind, self._users, core.hazards.summarise(self._users), modes
+        return self.outline.memo.known.setdefault(key, CoreState(core.hazards, *modes))
 
     def _restore(self, core: Core, state: CoreState) -> None:
         core.hazards, core.atomic_dtype, core.row_major = state.hazards.fork(), state.atomic_dtype, state.row_major

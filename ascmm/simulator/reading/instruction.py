@@ -8,7 +8,7 @@ come with each execution.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import takewhile
 from typing import Any, ClassVar, NamedTuple
 
@@ -88,7 +88,7 @@ def within(least: int, most: int) -> Any:
 
 def only(value: int) -> Any:
     """A field that selects a feature which the simulator lacks."""
-    return field(metadata={"only": value})
+    return within(value, value)
 
 
 def transfer(pipe: str, place: Place, rows: int, row_bytes: int, pitch_bytes: int, converts: bool = False) -> Transfer:
@@ -108,7 +108,7 @@ class Arguments(NamedTuple):
 INSTRUCTIONS: list[tuple[re.Pattern[str], type["Instruction"]]] = []
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Instruction:
     location: str
     places: tuple[Place, ...]  # the destination, then the sources
@@ -139,12 +139,11 @@ class Instruction:
         name, route = self.title, tuple(place.memory for place in self.places)
         if route not in self.routes:
             raise Unsupported(f"{name} between {' and '.join(route)} ({self.location})")
-        for each in fields(self):
-            value = getattr(self, each.name)
-            if value != each.metadata.get("only", value):
-                raise Unsupported(f"{name} with {each.name}={value} ({self.location})")
-            if (limits := each.metadata.get("range")) and not limits[0] <= value <= limits[1]:
-                raise Fault(self.location, f"{name}.{each.name} is {value}; the field holds {limits[0]} to {limits[1]}")
+        for field_name, least, most in _ranges(type(self)):  # type: ignore[arg-type]
+            if not least <= (value := getattr(self, field_name)) <= most:
+                if least == most:
+                    raise Unsupported(f"{name} with {field_name}={value} ({self.location})")
+                raise Fault(self.location, f"{name}.{field_name} is {value}; the field holds {least} to {most}")
 
     def check(self, kind: CoreKind) -> None:
         """Raise unless this kind of core has it for the types of its operands."""
@@ -182,6 +181,11 @@ class Instruction:
     def stored_tile(self, address: int) -> Tile:
         """What it writes. Only an instruction whose destination is in global memory is asked."""
         raise NotImplementedError
+
+
+@cache
+def _ranges(kind: Any) -> list[tuple[Any, ...]]:
+    return [(each.name, *each.metadata["range"]) for each in fields(kind) if each.metadata]
 
 
 def decode(op: IrOp, operands: list[Any]) -> tuple[type[Instruction], Arguments]:

@@ -12,6 +12,8 @@ from ascmm.simulator.reading import ir, values
 from ascmm.simulator.reading.instruction import Assign, Body, Branch, Instruction, Invoke, Issue, Loop, Statement
 from ascmm.simulator.reading.lowering import Lowering
 
+VARIABLE = re.compile(r"\bv\d+\b")
+
 
 class Program:
     """A compiled kernel. `signature` gives each argument's kind: "pointer", "tiling", "struct" or a dtype.
@@ -215,7 +217,7 @@ def _repeatable(body: Body, repeats: Callable[[Issue], bool]) -> bool:
 
 
 def _variables(*code: str) -> set[str]:
-    return set(re.findall(r"\bv\d+\b", " ".join(code)))
+    return set(VARIABLE.findall(" ".join(code)))
 
 
 def _list(items: Iterable[str]) -> str:

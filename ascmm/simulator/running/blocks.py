@@ -18,7 +18,7 @@ from ascmm.simulator.flags import MOST_SETS, CrossCoreFlags
 from ascmm.simulator.memory import Buffer, Tile
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.global_memory import AccessLog, GmAccess, Rows
-from ascmm.simulator.running.hazards import Span, blocks_of
+from ascmm.simulator.running.hazards import Span
 from ascmm.simulator.work import ONE_VECTOR, CrossAwait, CrossSignal
 
 VERBS = {"read": ("reads", "reading"), "write": ("writes", "writing"), "add": ("adds to", "adding to")}
@@ -136,7 +136,7 @@ class _Execution:
         (pipe, time), log = core.hazards.latest, self._on_chip[owner, span.memory]
         access = GmAccess(core.core_id, pipe, "write" if writes else "read", time, location)
         for (its_span, other, _, use), earlier in log.items():
-            meets = other != core.core_id and (writes or use == "write") and blocks_of(span) & blocks_of(its_span)
+            meets = other != core.core_id and (writes or use == "write") and span.blocks & its_span.blocks
             if meets and earlier.time > self._clocks[core.core_id][other, earlier.pipe]:
                 raise _race(f"{span.memory} of {owner}", access, earlier)
         log[span, core.core_id, pipe, access.use] = access

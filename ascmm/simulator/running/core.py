@@ -1,7 +1,6 @@
 """One core, which runs instructions for their numbers and hazards, on byte buffers with the device's layouts."""
 
-from collections.abc import Callable, Container, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Container, Hashable, Sequence
 
 import numpy as np
 
@@ -11,10 +10,12 @@ from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.running.global_memory import Rows
-from ascmm.simulator.running.hazards import Hazards, Span, blocks_of
+from ascmm.simulator.running.hazards import Hazards, Span, strided_span
 from ascmm.simulator.work import Transfer
 
 POISON = 0xFF  # a NaN in every floating-point type
+
+Axes = tuple[int, ...]  # a count or a stride for each axis of an array of data blocks
 
 
 class Core(Machine):
@@ -27,13 +28,14 @@ class Core(Machine):
     ) -> None:
         super().__init__(call, core_id)
         self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
-        self._views: dict[Span, np.ndarray] = {}
+        self._views: dict[Hashable, tuple[Span, np.ndarray]] = {}
+        self._approved: set[Instruction] = set()
         self.hazards = Hazards(self.kind, call.program.auto_sync)
         self.watch: Callable[..., None] | None = None  # is told of each access to GM
         # Where cores write each other's memory: what is told of each access on the chip, and the block's vector cores.
         self.watch_chip: Callable[[CoreId, Span, bool, str], None] | None = None
         self.vector_cores: list[Core] = []
-        self._spoilt: list[tuple[int, Fault]] = []
+        self.spoilt: list[tuple[int, Fault]] = []
         # Unknown until the kernel resets it. Vector kernels, as PyAsc's tutorials write them, rely on it being off.
         self.atomic_dtype: str | None = "" if call.program.kernel_type == "vector" else None
         self.atomic_fold: np.ufunc = np.add
@@ -48,10 +50,12 @@ class Core(Machine):
         if not addresses:
             instruction.execute(self)
             return
-        self.require(instruction)
-        instruction.check(self.kind)
+        if instruction not in self._approved:
+            self.require(instruction)
+            instruction.check(self.kind)
+            self._approved.add(instruction)
         self.hazards.begin(instruction.work.pipe, instruction.location)
-        earlier, self._spoilt = self._spoilt, []
+        earlier, self.spoilt = self.spoilt, []
         instruction.execute(self, *addresses)
         for blocks, fault in earlier:
             self._follow(blocks, fault)
@@ -62,13 +66,13 @@ class Core(Machine):
     def spoil(self, blocks: int, fault: Fault) -> None:
         """These data blocks of UB, one bit each, hold results that are left to chance. It is a fault to read them."""
         if blocks:
-            self._spoilt.append((blocks, fault))
+            self.spoilt.append((blocks, fault))
 
     def _follow(self, blocks: int, fault: Fault) -> None:
-        if any(not writes and blocks & blocks_of(span) for span, writes, _ in self.hazards.accesses):
+        if any(not writes and blocks & span.blocks for span, writes, _ in self.hazards.accesses):
             raise fault
         for span, _, _ in self.hazards.accesses:
-            blocks &= ~blocks_of(span)
+            blocks &= ~span.blocks
         self.spoil(blocks, fault)
 
     def require(self, instruction: Instruction) -> None:
@@ -91,37 +95,35 @@ class Core(Machine):
         by: Instruction,
         operand: int,
         addresses: Sequence[int],
-        counts: Sequence[int],
-        strides: Sequence[int],
+        counts: Axes,
+        strides: Axes,
         ordered: Container[str] = (),
     ) -> np.ndarray:
         """A strided array of on-chip data blocks; its last axis is their 32 bytes."""
-        span = self._span(by, operand, addresses, counts, strides)
+        layout = by.places[operand].memory, addresses[operand], counts, strides
+        span, view = self._views.get(layout) or self._new_view(by, *layout)
         self.hazards.access(by.work.pipe, span, False, ordered)
-        return self._view(span)
+        return view
 
     def write(
-        self,
-        by: Instruction,
-        addresses: Sequence[int],
-        counts: Sequence[int],
-        strides: Sequence[int],
-        ordered: Container[str] = (),
+        self, by: Instruction, addresses: Sequence[int], counts: Axes, strides: Axes, ordered: Container[str] = ()
     ) -> np.ndarray:
         """As `read`, for the destination."""
-        span = self._span(by, 0, addresses, counts, strides)
+        layout = by.places[0].memory, addresses[0], counts, strides
+        span, view = self._views.get(layout) or self._new_view(by, *layout)
         self.hazards.access(by.work.pipe, span, True, ordered)
-        return self._view(span)
+        return view
 
     def write_other(
-        self, sub_block: int, by: Instruction, addresses: Sequence[int], counts: Sequence[int], strides: Sequence[int]
+        self, sub_block: int, by: Instruction, addresses: Sequence[int], counts: Axes, strides: Axes
     ) -> np.ndarray:
         """As `write`, in the memory of one of the block's vector cores."""
         if not self.watch_chip:
             raise Unsupported(f"a copy to a vector core from a core that runs alone ({by.location})")
         other = self.vector_cores[sub_block]
-        self.watch_chip(other.core_id, span := other._span(by, 0, addresses, counts, strides), True, by.location)
-        return other._view(span)
+        span, view = other._new_view(by, by.places[0].memory, addresses[0], counts, strides)
+        self.watch_chip(other.core_id, span, True, by.location)
+        return view
 
     def values(self, by: Instruction, operand: int, addresses: Sequence[int], count: int) -> np.ndarray:
         """Consecutive data blocks, as a flat array of the operand's type."""
@@ -177,28 +179,16 @@ class Core(Machine):
             target[...] = self.atomic_fold(target, values) if self.atomic_dtype else values
         self.stored(place.argument, Tile(address // size, rows, columns, pitch))
 
-    def _span(
-        self, by: Instruction, operand: int, addresses: Sequence[int], counts: Sequence[int], strides: Sequence[int]
-    ) -> Span:
-        memory, address = by.places[operand].memory, addresses[operand]
+    def _new_view(
+        self, by: Instruction, memory: str, address: int, counts: Axes, strides: Axes
+    ) -> tuple[Span, np.ndarray]:
+        data, pitches = self.memories[memory], [stride * BLOCK_BYTES for stride in strides]
         if address % (alignment := self.kind.memories[memory].alignment_bytes):
             raise Fault(by.location, f"address {address} in {memory} is not a multiple of {alignment}")
-        span, end = _span_and_end(memory, address, tuple(counts), tuple(strides))
-        if address < 0 or end > self.memories[memory].size:
-            raise Fault(
-                by.location, f"overflow: bytes {address} to {end} of {memory}, which has {self.memories[memory].size}"
-            )
-        return span
-
-    def _view(self, span: Span) -> np.ndarray:
-        if (view := self._views.get(span)) is None:
-            strides = [stride * BLOCK_BYTES for stride in span.strides]
-            data, start = self.memories[span.memory], span.start * BLOCK_BYTES
-            view = self._views[span] = np.ndarray((*span.counts, BLOCK_BYTES), np.uint8, data, start, (*strides, 1))
-        return view
-
-
-@lru_cache(maxsize=2**14)  # a kernel uses the same few buffers again and again
-def _span_and_end(memory: str, address: int, counts: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Span, int]:
-    last_block = sum((count - 1) * stride for count, stride in zip(counts, strides, strict=True))
-    return Span(memory, address // BLOCK_BYTES, counts, strides), address + BLOCK_BYTES * (last_block + 1)
+        end = address + BLOCK_BYTES + sum((count - 1) * pitch for count, pitch in zip(counts, pitches, strict=True))
+        if address < 0 or end > data.size:
+            raise Fault(by.location, f"overflow: bytes {address} to {end} of {memory}, which has {data.size}")
+        start = address // BLOCK_BYTES
+        view: np.ndarray = np.ndarray((*counts, BLOCK_BYTES), np.uint8, data, start * BLOCK_BYTES, (*pitches, 1))
+        self._views[memory, address, counts, strides] = found = strided_span(memory, start, counts, strides), view
+        return found

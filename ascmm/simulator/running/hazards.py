@@ -3,8 +3,9 @@
 The simulator runs instructions in program order, so a missing flag leaves the numbers right. Only this notices.
 """
 
-from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from copy import copy
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -20,13 +21,12 @@ class Flag(NamedTuple):
         return f"{self.event.upper()} {self.identifier}"
 
 
-class Span(NamedTuple):
-    """Data blocks of 32 bytes in one on-chip memory, laid out as a strided array."""
+@dataclass(frozen=True, eq=False)
+class Span:
+    """Data blocks of 32 bytes in one on-chip memory."""
 
     memory: str
-    start: int
-    counts: tuple[int, ...]
-    strides: tuple[int, ...]
+    blocks: int  # one bit for each block of that memory
 
 
 class Hazards:
@@ -39,7 +39,7 @@ class Hazards:
         self._finished = {pipe: self._last.copy() for pipe in kind.pipes}
         self._raised: dict[Flag, tuple[dict[str, int], str]] = {}
         self._taken: dict[Flag, tuple[str, int]] = {}  # the pipe and the time of each flag's latest wait
-        self._full_units: dict[int, str] = {}  # fractals of L0C that wait for the fixpipe, each with its line
+        self._full_units, self._filled_at = 0, ""  # a bit for each fractal of L0C that waits for the fixpipe
         self._locked: dict[int, tuple[str, str]] = {}  # each lock that is held: the pipe, and its line
         self._unlocked: dict[int, tuple[str, dict[str, int]]] = {}  # the pipe that held each last, and its clock then
         # By memory, pipe and whether it wrote: the time and the data blocks of each distinct access, oldest first.
@@ -59,7 +59,7 @@ class Hazards:
     def access(self, pipe: str, span: Span, writes: bool, ordered: Container[str]) -> None:
         """Note an access by the pipe's latest instruction. It cannot overtake those of the `ordered` pipes."""
         self.accesses.append((span, writes, ordered))
-        touched, now, blocks = self._touched.setdefault(span.memory, {}), self._last[pipe], blocks_of(span)
+        touched, now, blocks = self._touched.setdefault(span.memory, {}), self._last[pipe], span.blocks
         for (other, wrote), earlier in touched.items():
             # The scalar unit has what it reads before it issues anything more.
             if (writes or wrote) and other not in ordered and (other != SCALAR or (wrote and pipe != SCALAR)):
@@ -113,7 +113,8 @@ class Hazards:
     def learn(self, pipe: str, clock: Mapping[str, int]) -> None:
         """The pipe has waited for these instructions. The scalar unit waits on behalf of all, since it issues."""
         for waiter in self._finished if pipe == SCALAR else (pipe,):
-            self._finished[waiter] = {other: max(time, clock[other]) for other, time in self._finished[waiter].items()}
+            known = self._finished[waiter]
+            self._finished[waiter] = known | {other: time for other, time in clock.items() if time > known[other]}
 
     def has_waited(self, pipe: str, other: str, time: int) -> bool:
         return time <= self._finished[pipe][other] or self._synchronises(pipe, other, time)
@@ -121,18 +122,19 @@ class Hazards:
     def _synchronises(self, pipe: str, other: str, time: int) -> bool:
         """Add the barrier or the flag that `auto_sync` puts between these pipes, if there is one."""
         if added := self._automatic and (pipe == other == VECTOR or SCALAR in (pipe, other)):
-            self.learn(pipe, dict.fromkeys(self._last, 0) | {other: time})
+            self.learn(pipe, {other: time})
         return added
 
-    def use_units(self, pipe: str, fractals: Iterable[int], unit_flag: int, location: str) -> None:
+    def use_units(self, pipe: str, fractals: int, unit_flag: int, location: str) -> None:
         """The cube waits for empty fractals and the fixpipe for full ones. A flag of 3 passes them on."""
         if unit_flag == 1:
             raise Fault(location, "a unit flag is 0, 2 or 3; PyAsc 1.1.1 turns the last two into 1")
-        for fractal in fractals:
-            if (fractal in self._full_units) == (pipe == CUBE):
-                raise Fault(location, f"deadlock: {pipe} waits for the unit flag of L0C fractal {fractal}")
-            if unit_flag == 3 and not self._full_units.pop(fractal, None):
-                self._full_units[fractal] = location
+        if unready := fractals & (self._full_units if pipe == CUBE else ~self._full_units):
+            first = (unready & -unready).bit_length() - 1
+            raise Fault(location, f"deadlock: {pipe} waits for the unit flag of L0C fractal {first}")
+        if unit_flag == 3:
+            self._full_units ^= fractals
+            self._filled_at = location if pipe == CUBE else self._filled_at
 
     def barrier(self, pipes: Sequence[str]) -> None:
         for pipe in pipes:
@@ -143,8 +145,8 @@ class Hazards:
             raise Fault(location, f"flag {flag} is left raised for the next kernel")
         for lock, (_, location) in self._locked.items():
             raise Fault(location, f"lock {lock} is left held for the next kernel")
-        for location in self._full_units.values():
-            raise Fault(location, "a unit flag is left raised for the next kernel")
+        if self._full_units:
+            raise Fault(self._filled_at, "a unit flag is left raised for the next kernel")
         logs = (log for touched in self._touched.values() for log in touched.items())
         accesses = ((time, pipe) for (pipe, _), earlier in logs for time, _ in earlier.values() if pipe != SCALAR)
         for time, pipe in sorted(accesses, reverse=True):
@@ -160,39 +162,46 @@ class Hazards:
         twin._touched = {at: {by: dict(log) for by, log in logs.items()} for at, logs in self._touched.items()}
         return twin
 
-    def summarise(self) -> Hashable:
+    def summarise(self, users: Container[tuple[str, str, bool]]) -> Hashable:
         """All that decides which hazards later instructions meet, free of any times.
 
         What matters of an access is only which pipes, raised flags and locks do not yet know that it has finished.
-        Accesses that are alike in that are merged here, which also keeps their logs short.
+        Accesses that are alike in that are merged here, which also keeps their logs short. `users` has each memory
+        and pipe that the kernel brings together, and whether that writes. An access is forgotten once all pipes that
+        could race with it know of it. Only a pipe's latest is kept, since the kernel must not end before that.
         """
-        clocks: list[tuple[Hashable, dict[str, int]]] = [*self._finished.items()]
-        clocks += [(flag, clock) for flag, (clock, _) in self._raised.items()]
-        clocks += [((lock, pipe), clock) for lock, (pipe, clock) in self._unlocked.items()]
+        flags, locks = sorted(self._raised), sorted((lock, pipe) for lock, (pipe, _) in self._unlocked.items())
+        clocks = [*self._finished.values(), *(self._raised[flag][0] for flag in flags)]
+        clocks += [self._unlocked[lock][1] for lock, _ in locks]
+        known = {pipe: [clock[pipe] for clock in clocks] for pipe in self._finished}
 
-        def unaware(pipe: str, time: int) -> frozenset[Hashable]:
-            return frozenset([name for name, clock in clocks if clock[pipe] < time])
+        def unaware(pipe: str, time: int) -> bytes:
+            return bytes(map(time.__gt__, known[pipe]))
 
-        facts: list[Hashable] = [*self._raised, *self._full_units, *self._locked.items()]
+        facts: list[Hashable] = [(*flags, *locks), self._full_units, *self._locked.items()]
         facts += [(flag, unaware(*wait)) for flag, wait in self._taken.items()]
         for memory, touched in self._touched.items():
             for (pipe, wrote), earlier in touched.items():
+                rivals = [p for p in known if (memory, p, True) in users or (wrote and (memory, p, False) in users)]
+                forgotten = min([self._finished[rival][pipe] for rival in rivals], default=self._last[pipe])
                 merged, since = dict[Hashable, tuple[int, int]](), 0
                 for time, blocks in reversed(earlier.values()):
+                    if time <= forgotten:
+                        merged = merged or {unaware(pipe, time): (time, 0)}
+                        break
                     if since != (since := since | blocks):
                         merged[unaware(pipe, time)] = time, since
                 touched[pipe, wrote] = dict(reversed(merged.items()))
-                facts += [(memory, pipe, wrote, names, blocks) for names, (_, blocks) in merged.items() if names]
+                facts += [(memory, pipe, wrote, who, blocks) for who, (_, blocks) in merged.items()]
         return frozenset(facts)
 
 
-@lru_cache(maxsize=8192)
-def blocks_of(span: Span) -> int:
-    """One bit for each data block of the span's memory, set where the span lies."""
+@lru_cache(maxsize=2**14)  # a kernel uses the same few buffers again and again
+def strided_span(memory: str, start: int, counts: tuple[int, ...], strides: tuple[int, ...]) -> Span:
     blocks = 1
-    for count, stride in zip(span.counts, span.strides, strict=True):
+    for count, stride in zip(counts, strides, strict=True):
         copies = 1
         while copies < count:  # doubling, but for the last round
             more = min(copies, count - copies)
             blocks, copies = blocks | blocks << more * stride, copies + more
-    return blocks << span.start if all(span.counts) else 0
+    return Span(memory, blocks << start if all(counts) else 0)
