@@ -15,6 +15,11 @@ class Dtype:
     numpy: str  # for `numpy.dtype`, once ml_dtypes is imported
     torch: str  # the attribute of `torch`
 
+    @property
+    def stored_as(self) -> str:
+        """Values of under a byte lie several to an int8."""
+        return "int8" if self.bits < 8 else self.name
+
 
 DTYPES: dict[str, Dtype] = {
     dtype.name: dtype

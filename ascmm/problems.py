@@ -9,9 +9,8 @@ from ascmm.dtypes import DTYPES
 from ascmm.errors import InputError
 from ascmm.experts import busy_experts
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
-from ascmm.schemes import EPILOGUES, LAYOUTS, Scheme, find_scheme
+from ascmm.schemes import EPILOGUES, LAYOUTS, X_LAYOUTS, Scheme, find_scheme
 
-X_LAYOUTS = ("mk", "km")
 # These are in every problem's name, and have a column each in a database. The others show only where they are set.
 BASIC_FIELDS = ("m", "n", "k", "dtype", "out_dtype", "bias", "layout")
 CUBE_VARIANTS = frozenset({"kn_nz", "x_layout", "groups", "batch"})  # of `Problem.variants`: they need no vector core
@@ -63,7 +62,7 @@ class Problem:
     groups: int = _option(1, "Experts, each with its own weight, that share the M rows.")
     batch: int = _option(1, "So many separate products, as in torch.bmm.")
     epilogue: str = _option(
-        "none", "swiglu_quant: SwiGLU of N's two halves, as int8 with a scale for each row.", EPILOGUES
+        "none", "swiglu_quant: SwiGLU of N's two halves, as int8 with a scale for each row.", (*EPILOGUES,)
     )
     operation: ClassVar[str] = "matmul"
 
@@ -74,7 +73,7 @@ class Problem:
             object.__setattr__(self, "weight_dtype", _same_as(self.dtype))
         if not self.out_dtype:
             object.__setattr__(self, "out_dtype", next(iter(self.scheme.outputs), self.dtype))
-        if self.epilogue != "none" and self.scheme.is_fused:  # its x always has one, whether or not that is said
+        if self.epilogue != "none" and self.scheme.token_scale == "always":  # whether or not that is said
             object.__setattr__(self, "token_scale", True)
 
     def __str__(self) -> str:
@@ -102,12 +101,17 @@ class Problem:
 
     @property
     def out_columns(self) -> int:
-        return self.n // 2 if self.scheme.is_fused else self.n
+        return self.n // self.scheme.epilogue.sides
 
     @property
     def is_stack(self) -> bool:
         """Whether it is several products, each with its own weight."""
         return self.groups * self.batch > 1
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        """As a caller sees it, whatever its layout."""
+        return *[self.groups * self.batch] * self.is_stack, self.n, self.k
 
     @property
     def live_rows(self) -> int:
@@ -134,7 +138,7 @@ class Problem:
     @property
     def scale_dtype(self) -> str:
         """The fixpipe can scale columns to fp16, and reads packed scales. All else is the vector cores' work."""
-        return "uint64" if self.out_dtype == "fp16" and not self.token_scale else "fp32"
+        return "uint64" if self.out_dtype == "fp16" and not self.token_scale and self.scheme.is_exact else "fp32"
 
     @property
     def scaled_by_vectors(self) -> bool:

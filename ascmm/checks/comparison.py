@@ -5,12 +5,14 @@ from math import inf, sqrt
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn import functional
 
 from ascmm.checks import POISON
 from ascmm.problems import Problem
-from ascmm.runtime.fallback import EXACT_DEPTH, PIECE_ELEMENTS, MatmulInputs
+from ascmm.runtime.fallback import EXACT_DEPTH
 from ascmm.runtime.layouts import scale_as
+from ascmm.runtime.operands import PIECE_ELEMENTS, MatmulInputs, blocks_of
+from ascmm.schemes import EPILOGUES
 
 ROUNDINGS = 2  # of the output's type, in units of its last place: one for the result, one for a narrowed scale
 SUM_ERROR = 2**-22  # K additions in fp32 are off by less than this, times sqrt(K), times the size of their sum
@@ -22,7 +24,7 @@ Piece = tuple[int, int, Tensor, Tensor | float]  # first row, first column, righ
 def prepare(problem: Problem, tensors: Mapping[str, Tensor], limit: float = inf) -> Callable[..., str | None]:
     """Compute the reference for a kernel's inputs now, and give a function that says why its outputs are wrong."""
     inputs = MatmulInputs.of(problem, tensors)
-    if problem.scheme.is_fused:
+    if problem.scheme.epilogue.quantises:
         activations = reference_activations(inputs, limit)
         return lambda outputs, slack=0: quantised_mismatch(outputs["y"], outputs["y_scale"], activations, slack=slack)
     pieces = list(reference_pieces(inputs))
@@ -63,13 +65,12 @@ def quantised_mismatch(
 
 
 def reference_activations(inputs: MatmulInputs, limit: float = inf) -> Tensor:
-    """SwiGLU of the right product, in fp32, for the rows that some expert gets."""
+    """The epilogue's activation of the right product, in fp32, for the rows that some expert gets."""
     rows = len(inputs.x) if inputs.counts is None else int(inputs.ends()[-1])
-    product = inputs.x.new_zeros(rows, inputs.n if inputs.packing else inputs.weight.shape[-2], dtype=torch.float32)
+    product = inputs.x.new_zeros(rows, inputs.weight.shape[-2], dtype=torch.float32)
     for top, left, values, _ in reference_pieces(inputs):
         product[top : top + len(values), left : left + values.shape[1]] = values
-    gate, up = product.chunk(2, 1)
-    return silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+    return EPILOGUES[inputs.epilogue].activation(product, functional, limit)
 
 
 def matmul_mismatch(y: Tensor, pieces: Iterable[Piece], name: str = "y", slack: float = 0) -> str | None:
@@ -97,24 +98,24 @@ def reference_pieces(inputs: MatmulInputs) -> Iterator[Piece]:
     for index, rows in enumerate(map(slice, [0, *ends], ends)):
         member = inputs.member(index, rows) if is_stack else inputs
         for columns, strip in member.strips() if len(member.x) else ():
-            height = PIECE_ELEMENTS // max(len(strip.weight), EXACT_DEPTH)
+            height = PIECE_ELEMENTS // max(strip.weight.shape[0], EXACT_DEPTH)
             for top in range(0, len(strip.x), height):
                 yield rows.start + top, columns.start, *_reference(strip, slice(top, top + height))
 
 
 def _reference(inputs: MatmulInputs, rows: slice) -> tuple[Tensor, Tensor | float]:
-    x, weight, is_exact = inputs.x[rows].float(), inputs.weight.float(), not inputs.x.is_floating_point()
-    sums = x.new_zeros(len(x), len(weight), dtype=torch.int32 if is_exact else torch.float32)
+    x, weight, scheme = inputs.x[rows].float(), blocks_of(inputs.weight).float(), inputs.scheme()
+    assert scheme
+    sums = x.new_zeros(len(x), len(weight), dtype=torch.int32 if scheme.is_exact else torch.float32)
     for left, right in zip(x.split(EXACT_DEPTH, 1), weight.split(EXACT_DEPTH, 1), strict=True):
         sums += x.new_zeros(sums.shape).addmm_(left, right.t()).to(sums.dtype)  # in place, which autocast leaves alone
-    if inputs.bias is not None:
-        sums += inputs.bias.to(sums.dtype)
-    if inputs.scale is not None:
-        sums = sums.float() * scale_as(inputs.scale, torch.float32)
-    if inputs.token_scale is not None:
-        sums *= inputs.token_scale[rows, None]
+    scale = None if inputs.scale is None else scale_as(inputs.scale, torch.float32)
+    token_scale = None if inputs.token_scale is None else inputs.token_scale[rows]
     # The product of the two norms is sqrt(K) times the size of a typical sum, even where this one cancels.
-    return sums, 0 if is_exact else 2 * SUM_ERROR * x.norm(dim=1, keepdim=True) * weight.norm(dim=1).max()
+    error = 0 if scheme.is_exact else 2 * SUM_ERROR * x.norm(dim=1, keepdim=True) * weight.norm(dim=1).max()
+    return scheme.scaled(
+        sums, inputs.bias, scale, token_scale
+    ), error if scale is None or scheme.is_exact else error * scale
 
 
 def _describe(name: str, found: Tensor, expected: Tensor, right: Tensor, top: int, left: int) -> str | None:

@@ -16,18 +16,18 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ascmm.checks import POISON
 from ascmm.checks.comparison import mismatch, quantised_mismatch
-from ascmm.dispatch.operands import PackedWeight, Tensors, pack, pack_int4
+from ascmm.dispatch.calls import Tensors
 from ascmm.dtypes import DTYPES
 from ascmm.experts import Counts, edge_counts, skewed_counts
-from ascmm.lookup.rules import NOT_CHECKED, CannotCheck
+from ascmm.lookup.rules import NOT_CHECKED, Refused
 from ascmm.operations import MATMUL
 from ascmm.operations.matmul import vendor_error
 from ascmm.problems import Problem
 from ascmm.runtime import fallback, layouts
+from ascmm.runtime.operands import MatmulInputs, Weight, as_stored, blocks_of
 from ascmm.runtime.tensors import SCALE_DTYPES, torch_dtype
 
 Run = Callable[[Tensors, Mapping[str, Any]], Tensor]
-Weight = Tensor | PackedWeight  # of the shape [..., N, K]
 
 LARGE_BYTES = 2**20  # of a weight of which the check makes no double
 PERIOD = 65_521  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
@@ -50,25 +50,20 @@ def compare(
     """What is wrong with the output of `run`, if anything. Without a `weight`, it makes one."""
     with _undisturbed():
         tensors = _test_inputs(problem, arguments, device)
-        is_callers = weight is not None and is_large(weight)
+        is_callers = weight is not None and blocks_of(weight).nbytes > LARGE_BYTES
         weight = weight if weight is not None and is_callers else _test_weight(problem, arguments, device)
-        packed = weight if isinstance(weight, PackedWeight) else PackedWeight(weight, "", ())
-        tensors["weight"], out_dtype = packed.blocks, torch_dtype(problem.out_dtype)
-        inputs = fallback.MatmulInputs(
-            **tensors,
-            cumulative="cumulative" in arguments,
-            packing=packed.packing,
-            n=problem.n,
-            limit=arguments.get("limit", inf),
-            assist=None if packed.sums is None else fallback.assist_matrix(packed.sums, tensors["scale"]),
-        )
+        inputs = MatmulInputs(
+            **tensors, weight=weight, out_dtype=torch_dtype(problem.out_dtype), epilogue=problem.epilogue,
+            cumulative="cumulative" in arguments, limit=arguments.get("limit", inf),
+        )  # fmt: skip
+        tensors["weight"] = blocks_of(weight)
         if problem.scheme.is_fused:
             # A gate far below 0 would hide its column of up, so the gates are scaled to about 1.
-            plain = fallback.product(inputs, torch.bfloat16)
+            plain = fallback.run(inputs._replace(epilogue="none", out_dtype=torch.bfloat16, limit=inf))
             typical = _typical_output(plain) if is_callers else plain.abs().max().item() / 4 or 1
             tensors["token_scale"].mul_(1 / typical)
         elif is_callers:
-            typical = _typical_output(fallback.product(inputs._replace(bias=None), out_dtype))
+            typical = _typical_output(fallback.run(inputs._replace(bias=None)))
             if inputs.bias is not None and inputs.bias.is_floating_point():
                 inputs.bias.mul_(typical)  # or it could drown the products
         elif problem.batch > 1:  # torch.bmm would read NZ through a legacy operator, which has to be compiled
@@ -81,14 +76,14 @@ def compare(
 
 
 def _run_and_compare(
-    problem: Problem, run: Run, tensors: Tensors, arguments: Mapping[str, Any], inputs: fallback.MatmulInputs
+    problem: Problem, run: Run, tensors: Tensors, arguments: Mapping[str, Any], inputs: MatmulInputs
 ) -> str | None:
-    if problem.scheme.is_fused:
-        y, y_scale = fallback.swiglu(inputs)
-        run(tensors := tensors | {"y": _poisoned(y), "y_scale": _poisoned(y_scale)}, arguments)
-        return quantised_mismatch(tensors["y"], tensors["y_scale"], y * y_scale[:, None], 1, vendor_error(problem))
-    expected = fallback.product(inputs, torch_dtype(problem.out_dtype))
-    return mismatch(run(tensors | {"y": _poisoned(expected)}, arguments), expected, problem.k, vendor_error(problem))
+    expected, slack = fallback.run(inputs), vendor_error(problem)
+    if isinstance(expected, Tensor):
+        return mismatch(run(tensors | {"y": _poisoned(expected)}, arguments), expected, problem.k, slack)
+    y, y_scale = expected
+    run(tensors := tensors | {"y": _poisoned(y), "y_scale": _poisoned(y_scale)}, arguments)
+    return quantised_mismatch(tensors["y"], tensors["y_scale"], y * y_scale[:, None], 1, slack)
 
 
 def _poisoned(like: Tensor) -> Tensor:
@@ -96,10 +91,6 @@ def _poisoned(like: Tensor) -> Tensor:
     tensor = torch.empty(like.shape, dtype=like.dtype, device=like.device)
     tensor.view(torch.uint8).fill_(POISON)
     return tensor
-
-
-def is_large(weight: Weight) -> bool:
-    return (weight.blocks if isinstance(weight, PackedWeight) else weight).nbytes > LARGE_BYTES
 
 
 @contextmanager
@@ -119,7 +110,7 @@ def _typical_output(y: Tensor) -> float:
     sample = rows[:: max(1, len(rows) // SAMPLE_ROWS)].cpu().double()
     typical, varied = sample.abs().median().item(), (sample.diff() != 0).double().mean().item()
     if not (varied >= LEAST_VARIED and sample.abs().max().item() < WIDEST_SPREAD * typical):  # false with any NaN
-        raise CannotCheck(NOT_CHECKED)
+        raise Refused(NOT_CHECKED)
     return typical
 
 
@@ -132,9 +123,8 @@ def _test_inputs(problem: Problem, arguments: Mapping[str, Any], device: torch.d
             x = _tiled(_as_operand(values, dtype), shape, device, arguments, name)
             tensors[name] = x.mT if problem.x_layout == "km" else x
         elif name == "bias":
-            tensors[name] = _tiled(
-                (values * (2**14 if problem.scheme.is_exact else 1)).to(torch_dtype(dtype)), shape, device
-            )
+            kind = torch_dtype(dtype)
+            tensors[name] = _tiled((values if kind.is_floating_point else values * 2**14).to(kind), shape, device)
         elif name == "scale":  # every type of scale holds these exactly, and they keep fp16 outputs in range
             wanted = SCALE_DTYPES[arguments.get("scale_type", 0)] if problem.scaled_by_vectors else torch.int64
             tensors[name] = _tiled(layouts.scale_as((values * 32 + 96).floor() * 2**-18, wanted), shape, device)
@@ -151,15 +141,13 @@ def _as_counts(counts: Counts, arguments: Mapping[str, Any]) -> Tensor:
 
 
 def _test_weight(problem: Problem, arguments: Mapping[str, Any], device: torch.device) -> Weight:
-    stack = [problem.groups * problem.batch] * problem.is_stack
-    is_kn = problem.layout in ("kn", "kn_nz")
-    values = _noise() if problem.scheme.is_exact else _noise() * 3 / problem.k**0.5  # for outputs of about 1
-    shape = (*stack, problem.k, problem.n) if is_kn else (*stack, problem.n, problem.k)
+    (*stack, n, k), is_kn = problem.weight_shape, problem.layout in ("kn", "kn_nz")
+    values = (
+        _noise() * 3 / k**0.5 if torch_dtype(problem.weight_dtype).is_floating_point else _noise()
+    )  # sums of about 1
+    shape = (*stack, k, n) if is_kn else (*stack, n, k)
     stored = _tiled(_as_operand(values, problem.weight_dtype), shape, device, arguments, "weight")
-    weight = stored.mT if is_kn else stored
-    if problem.scheme.widens:
-        return pack_int4(weight, problem.layout)
-    return weight if problem.layout in ("nk", "kn") else pack(weight, problem.layout)
+    return as_stored(stored.mT if is_kn else stored, problem)
 
 
 @cache

@@ -51,9 +51,9 @@ class MissLog(AbstractContextManager["MissLog"]):
                 self._append(shapes)
 
     def close(self) -> None:
-        global _log
-        if _log is self:
-            _log = None
+        global current
+        if current is self:
+            current = None
         self._closed = True
         self.flush()
 
@@ -94,8 +94,8 @@ class MissLog(AbstractContextManager["MissLog"]):
             log.warning("Cannot log misses to %s", error)
 
 
-_log = MissLog(os.environ["ASCMM_MISSES"]) if os.environ.get("ASCMM_MISSES") else None
-os.register_at_fork(after_in_child=lambda: _log._start_afresh() if _log else None)  # not the parent's counts
+current = MissLog(os.environ["ASCMM_MISSES"]) if os.environ.get("ASCMM_MISSES") else None
+os.register_at_fork(after_in_child=lambda: current._start_afresh() if current else None)  # not the parent's counts
 
 
 def log_misses(path: Path | str) -> MissLog:
@@ -103,23 +103,14 @@ def log_misses(path: Path | str) -> MissLog:
 
     It goes on until the process ends, `close()` is called or, in a `with` statement, the block ends.
     """
-    global _log
-    if _log:
-        _log.close()
-    _log = MissLog(path)
-    return _log
-
-
-def is_logging() -> bool:
-    return _log is not None
-
-
-def note(problem: Problem, in_graph: bool) -> None:
-    if current := _log:
-        current.note(problem, in_graph)
+    global current
+    if current:
+        current.close()
+    current = MissLog(path)
+    return current
 
 
 def flush() -> None:
     """Write all the counts now. A server may be killed at any time."""
-    if current := _log:
-        current.flush()
+    if open_log := current:
+        open_log.flush()

@@ -15,25 +15,19 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import functional
 
 from ascmm.dispatch import arguments
+from ascmm.dispatch.calls import BMM, EPILOGUE_OF_OP, LINEAR, Options, Tensors, inputs_of, present
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.operands import (
-    BMM,
-    LINEAR,
-    Options,
-    PackedWeight,
-    Tensors,
-    inputs_of,
-    is_like_torch,
-    present,
-    weight_shape,
-)
-from ascmm.dispatch.routing import Result, recall, remember
+from ascmm.dispatch.packing import vetted
+from ascmm.dispatch.routing import recall, remember
 from ascmm.errors import InputError
 from ascmm.lookup.active import TableLike, find, key_of
 from ascmm.runtime import fallback
+from ascmm.runtime.fallback import Result
+from ascmm.runtime.operands import PackedWeight, Weight
 from ascmm.runtime.tensors import torch_dtype
+from ascmm.schemes import SCHEMES
 
-FLOATS = {torch_dtype(scheme.x) for scheme in arguments.SCHEMES_OF_OP["linear"]}
+FLOATS = {torch_dtype(scheme.x) for scheme in SCHEMES if "linear" in scheme.calls}
 PLAIN = {Tensor, torch.nn.Parameter}
 TRACED = PLAIN | {FakeTensor}  # `torch.export` runs the model on fake tensors
 LARGEST_LIMIT = torch.finfo(torch.float32).max
@@ -41,7 +35,7 @@ LARGEST_LIMIT = torch.finfo(torch.float32).max
 
 def linear(
     x: Tensor,
-    weight: Tensor | PackedWeight,
+    weight: Weight,
     bias: Tensor | None = None,
     table: TableLike = None,
     *,
@@ -60,7 +54,7 @@ def linear(
 
 def quant_linear(
     x: Tensor,
-    weight: Tensor | PackedWeight,
+    weight: Weight,
     scale: Tensor | float | None = None,
     bias: Tensor | None = None,
     table: TableLike = None,
@@ -74,11 +68,9 @@ def quant_linear(
     into int64; the result is then fp16, or bf16 if `out_dtype` says so. An int32 `bias` is added before the scales,
     and a floating-point one after them.
     """
-    tensors, options = (
-        _gathered({"x": x, "weight": weight}, bias, scale, token_scale),
-        Options("quant_linear", out_dtype),
-    )
-    if scale is None or bias is None or not bias.is_floating_point():
+    tensors = _gathered({"x": x, "weight": weight}, bias, scale, token_scale)
+    options = Options("quant_linear", out_dtype)
+    if scale is None or bias is None or not bias.is_floating_point() or x.is_floating_point():
         return _call(tensors, options, table)
     arguments.check_beside(x, "bias", tensors.pop("bias"), weight.shape[:1])
     return _call(tensors, options, table).add_(bias)
@@ -86,7 +78,7 @@ def quant_linear(
 
 def grouped_linear(
     x: Tensor,
-    weight: Tensor | PackedWeight,
+    weight: Weight,
     counts: Tensor,
     bias: Tensor | None = None,
     table: TableLike = None,
@@ -107,7 +99,7 @@ def grouped_linear(
 
 def grouped_swiglu(
     x: Tensor,
-    weight: Tensor | PackedWeight,
+    weight: Weight,
     counts: Tensor,
     scale: Tensor | float,
     token_scale: Tensor,
@@ -154,52 +146,43 @@ def _call(tensors: dict[str, Any], options: Options, table: TableLike) -> Any:
     """It becomes a torch op only where something has to see one: that costs more host time than all the rest."""
     if type(weight := tensors["weight"]) is PackedWeight:
         tensors |= present(weight=weight.blocks, weight_sums=weight.sums)
-        options = Options(
-            options.op, options.out_dtype, options.cumulative, weight.packing, weight.shape, options.limit
-        )
-    is_unseen = not (is_dynamo_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0)
-    if not (route := is_unseen and recall(table, tensors, options)):
+        options = Options(*options[:3], weight.packing, weight.shape, options.limit)
+    is_seen = is_dynamo_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0
+    if is_seen or not (route := recall(table, tensors, options, False)):
         compiling = torch.compiler.is_compiling()
-        if is_like_torch(options) and (reason := _why_not_ours(tensors, options, compiling)):
+        if options.is_like_torch and (reason := _why_not_ours(tensors, options, compiling)):
             if not compiling and not is_redirected():  # a redirected call comes back here, and is counted then
                 count_fallback(reason)
             return _fall_back(tensors, options)
-        out_dtype = arguments.check(tensors, options)
+        arguments.check(tensors, options)
         if compiling or _is_watched(tensors) or needs_gradient(*tensors.values()):
             return _as_op(tensors, options, table)
-        route = remember(table, tensors, options, out_dtype)
+        route = remember(table, tensors, options, False)
     if "scale" in tensors:
-        _vet_scale(tensors)
+        tensors["scale"] = vetted(tensors["scale"])
     y = route.serve(tensors)
     return _fall_back(tensors, options) if y is None else y
 
 
 def try_kernel(tensors: Tensors, options: Options, table: TableLike) -> Any:
     """For the body of a torch op, which has its own fallback: its result, or None where none of our kernels ran."""
-    if not (route := recall(table, tensors, options, in_op=True)):
+    if not (route := recall(table, tensors, options, True)):
         # Anyone may call an op, and an exported graph may be given other inputs than it was traced with.
-        if is_like_torch(options) and (reason := _why_unfit(tensors, options)):
+        if options.is_like_torch and (reason := _why_unfit(tensors, options)):
             count_fallback(reason)
             return None
-        route = remember(table, tensors, options, arguments.check(tensors, options), in_op=True)
+        arguments.check(tensors, options)
+        route = remember(table, tensors, options, True)
     return route.serve(tensors)
 
 
-def _vet_scale(tensors: Tensors) -> None:
-    if tensors["scale"].dtype is torch.int64:
-        tensors["scale"] = arguments.as_packed(tensors["scale"])
-
-
 def _fall_back(tensors: Tensors, options: Options) -> Result:
-    x, weight = tensors["x"], tensors["weight"]
-    if options.op == "grouped_swiglu":
-        return fallback.swiglu(inputs_of(tensors, options))
-    if options.op == "linear" and is_like_torch(options):
-        return functional.linear(x, _unpacked(weight, options) if options.packing else weight, tensors.get("bias"))
+    if not options.is_like_torch:
+        return fallback.run(inputs_of(tensors, options))
     if options.op == "bmm":
-        return torch.bmm(x, weight)
-    y = fallback.product(inputs_of(tensors, options), arguments.output_dtype(tensors, options))
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[-1])
+        return torch.bmm(tensors["x"], tensors["weight"])
+    weight = _unpacked(tensors["weight"], options) if options.packing else tensors["weight"]
+    return functional.linear(tensors["x"], weight, tensors.get("bias"))
 
 
 def _unpacked(blocks: Tensor, options: Options) -> Tensor:
@@ -228,7 +211,7 @@ def _why_unfit(tensors: Tensors, options: Options) -> str | None:
         return "autocast"
     if x.dtype not in FLOATS or weight.dtype is not x.dtype or weight.device != x.device:
         return "dtype or device"
-    shape = weight_shape(tensors, options)
+    shape = options.packed_shape or weight.shape
     if options.op == "linear" and (len(shape) != 2 or x.dim() == 0 or x.shape[-1] != shape[1]):
         return "unsupported shape"
     if bias is not None and (bias.shape, bias.dtype, bias.device) != (shape[:1], x.dtype, x.device):
@@ -288,7 +271,7 @@ def op_arguments(
 
 
 def _define(op: str) -> torch.library.CustomOpDef:
-    plain, is_fused = Options(op), op == "grouped_swiglu"
+    plain, epilogue = Options(op), EPILOGUE_OF_OP[op]
 
     def body(x: Tensor, weight: Tensor, bias: Tensor | None = None, table: str = "", *others: Any) -> Result:
         tensors = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
@@ -296,7 +279,7 @@ def _define(op: str) -> torch.library.CustomOpDef:
         if others:  # torch leaves out trailing defaults, which spares a plain call a tenth of its host time
             tensors, options, _ = op_arguments(op, x, weight, bias, table, *others)
             if "scale" in tensors:
-                _vet_scale(tensors)
+                tensors["scale"] = vetted(tensors["scale"])
         y = try_kernel(tensors, options, table)
         y = _fall_back(tensors, options) if y is None else y
         # Autograd refuses in-place changes to an op's result if that is a view; `data` is not one.
@@ -304,12 +287,13 @@ def _define(op: str) -> torch.library.CustomOpDef:
 
     def fake(*values: Any, **named: Any) -> Result:
         tensors, options, _ = op_arguments(op, *values, **named)
-        x, n = tensors["x"], weight_shape(tensors, options)[-2]
-        y = x.new_empty(*x.shape[:-1], n // 2 if is_fused else n, dtype=arguments.output_dtype(tensors, options))
-        return (y, x.new_empty(x.shape[:-1], dtype=torch.float32)) if is_fused else y
+        x, inputs = tensors["x"], inputs_of(tensors, options)
+        dtype = options.out_dtype or (torch_dtype(scheme.outputs[0]) if (scheme := inputs.scheme()) else x.dtype)
+        y = x.new_empty(*x.shape[:-1], inputs.weight.shape[-2] // epilogue.sides, dtype=dtype)
+        return (y, x.new_empty(x.shape[:-1], dtype=torch.float32)) if epilogue.quantises else y
 
     # torch infers the op's schema from this.
-    returned = tuple[Tensor, Tensor] if is_fused else Tensor
+    returned = tuple[Tensor, Tensor] if epilogue.quantises else Tensor
     body.__signature__ = signature(partial(op_arguments, op)).replace(return_annotation=returned)  # type: ignore[attr-defined]
     defined = torch.library.custom_op(f"ascmm::{op}", body, mutates_args=())
     defined.register_fake(fake)
@@ -337,6 +321,6 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-OPS = {op: _define(op) for op in arguments.SCHEMES_OF_OP}
+OPS = {op: _define(op) for op in EPILOGUE_OF_OP}
 for _op in "linear", "bmm":
     OPS[_op].register_autograd(_backward, setup_context=partial(_save, _op))

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ascmm.dispatch.calls import Options
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.operands import Options
 from ascmm.dispatch.ops import Redirecting, is_redirected, linear, needs_gradient, try_kernel
 from ascmm.dispatch.recording import attention_problems, is_experts_mm, is_linear_addmm
 from ascmm.errors import InputError

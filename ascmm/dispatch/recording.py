@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,16 +15,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascmm.db.files import publish, refuse_to_replace
-from ascmm.dispatch.operands import LINEAR, Options, Tensors, is_like_torch, present, problem_of, weight_shape
+from ascmm.dispatch.calls import inputs_of
 from ascmm.dispatch.ops import FLOATS, OPS, op_arguments
 from ascmm.errors import InputError
 from ascmm.problems import Problem, Shape
+from ascmm.runtime.operands import MatmulInputs
 from ascmm.runtime.tensors import DTYPE_NAMES
+from ascmm.schemes import X_DTYPES
 from ascmm.shapes import write_shapes
 
 log = logging.getLogger(__name__)
 
-NAMES = DTYPE_NAMES | {torch.float64: "fp64"}
+NAMES = {dtype: name for dtype, name in DTYPE_NAMES.items() if name in (*X_DTYPES, "int32", "fp64")}  # those recorded
 
 
 @contextmanager
@@ -71,21 +74,25 @@ class _Recorder(torch.overrides.TorchFunctionMode):
 Found = Iterator[Problem | None]
 
 
-def _problem(y: Tensor, tensors: Tensors, options: Options = LINEAR) -> Problem | None:
-    """A linear layer's dtype is the output's, since autocast may have changed the operands'."""
-    dtype = y.dtype if options.op == "linear" and is_like_torch(options) else tensors["x"].dtype
-    if len(weight_shape(tensors, options)) < 2 or not y.numel() or not tensors["weight"].numel() or dtype not in NAMES:
+def _problem(y: Tensor, inputs: MatmulInputs, is_like_torch: bool = True) -> Problem | None:
+    """The dtype of torch's own functions is the output's, since autocast may have changed the operands'."""
+    if len(inputs.weight.shape) < 2 or not y.numel() or 0 in inputs.weight.shape or y.dtype not in NAMES:
         return None
-    return problem_of(tensors, options, NAMES[dtype], NAMES[y.dtype])
+    problem = inputs.problem()
+    return (
+        replace(problem, dtype=NAMES[y.dtype], weight_dtype="", out_dtype=NAMES[y.dtype]) if is_like_torch else problem
+    )
 
 
 def _linear(y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = None, *_: Any, **__: Any) -> Found:
-    yield _problem(y, present(x=input, weight=weight, bias=bias))
+    yield _problem(y, MatmulInputs(input, weight, bias))
 
 
 def _our_op(op: str, result: Any, /, *values: Any, **named: Any) -> Found:
     tensors, options, _ = op_arguments(op, *values, **named)
-    yield _problem(result if isinstance(result, Tensor) else result[0], tensors, options)
+    yield _problem(
+        result if isinstance(result, Tensor) else result[0], inputs_of(tensors, options), options.is_like_torch
+    )
 
 
 def is_linear_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> bool:
@@ -96,7 +103,7 @@ def is_linear_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **opt
 
 def _addmm(y: Tensor, /, input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Found:
     if is_linear_addmm(input, mat1, mat2, *more, **options):
-        yield _problem(y, present(x=mat1, weight=mat2.t(), bias=input))
+        yield _problem(y, MatmulInputs(mat1, mat2.t(), input))
 
 
 def is_experts_mm(x: Any = None, weight: Any = None, *more: Any, offs: Any = None, **options: Any) -> bool:
@@ -107,7 +114,7 @@ def is_experts_mm(x: Any = None, weight: Any = None, *more: Any, offs: Any = Non
 
 def _grouped_mm(y: Tensor, /, *args: Any, **options: Any) -> Found:
     if is_experts_mm(*args, **options):
-        yield _problem(y, present(x=args[0], weight=args[1].mT), Options("grouped_linear"))
+        yield _problem(y, MatmulInputs(args[0], args[1].mT, counts=options["offs"]))
 
 
 def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Found:
@@ -122,7 +129,7 @@ def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *
         if x.numel() and y.dtype in NAMES:
             k = x.shape[-1]
             yield Problem(x.numel() // k, fused * width, k, NAMES[y.dtype], bias=in_bias is not None)
-    yield _problem(y, present(x=y.contiguous(), weight=out_weight, bias=out_bias))
+    yield _problem(y, MatmulInputs(y.contiguous(), out_weight, out_bias))
 
 
 _READERS: dict[Any, Any] = {

@@ -5,15 +5,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from ascmm.dispatch.calls import Reading
 from ascmm.dispatch.first_use import LIMIT
-from ascmm.dispatch.operands import Reading, layout_of
 from ascmm.dispatch.routing import FIRST_CALL_IN_CAPTURE, route_for
 from ascmm.errors import InputError
 from ascmm.lookup.active import TableLike, find
 from ascmm.lookup.rules import NOT_CHECKED
 from ascmm.lookup.table import Table
 from ascmm.problems import Problem
-from ascmm.runtime.tensors import SCALE_DTYPES, torch_dtype
+from ascmm.runtime.operands import layout_of
+from ascmm.runtime.tensors import DTYPE_NAMES, SCALE_DTYPES
 from ascmm.shapes.values import Sizes, as_sizes
 
 Device = torch.device | str | None
@@ -37,11 +38,14 @@ def warm(table: Table, problems: set[Problem], device: Device, model: nn.Module 
     """`warm_up` for these problems. Returns those that will run one of our kernels in a graph."""
     place = torch.empty(0, device=device or ("npu" if hasattr(torch, "npu") else "cpu")).device
     matrices = [each.data for each in (model.parameters() if model else ()) if each.dim() > 1 and each.device == place]
-    weights = {(view.shape, view.dtype, layout_of(view)): view for each in matrices for view in (each, each.mT)}
+    weights = {
+        (view.shape, DTYPE_NAMES.get(view.dtype), layout_of(view)): view
+        for each in matrices
+        for view in (each, each.mT)
+    }
 
     def is_served(problem: Problem) -> bool:
-        shape = torch.Size([*[problem.groups * problem.batch] * problem.is_stack, problem.n, problem.k])
-        weight = None if problem.scheme.widens else weights.get((shape, torch_dtype(problem.dtype), problem.layout))
+        weight = weights.get((torch.Size(problem.weight_shape), problem.weight_dtype, problem.layout))
         return all(_passes(table, place, weight, Reading(problem, {}, form)) for form in _forms(problem))
 
     return set(filter(is_served, sorted(problems)))
@@ -51,7 +55,7 @@ def _forms(problem: Problem) -> list[dict[str, float]]:
     """The arguments that its calls may have, as `reading_of` gives them."""
     counts = [{"cumulative": 1}] * (problem.groups > 1)
     scales = [{"scale_type": index} for index in range(1, len(SCALE_DTYPES)) if problem.scaled_by_vectors]
-    limits = [{"limit": LIMIT}] * problem.scheme.is_fused
+    limits = [{"limit": LIMIT}] * problem.scheme.epilogue.has_limit
     return [{**a, **b, **c} for a in [{}, *counts] for b in [{}, *scales] for c in [{}, *limits]]
 
 

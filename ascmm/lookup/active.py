@@ -48,9 +48,9 @@ def key_of(table: TableLike) -> str:
 
 def find(table: TableLike, fallback: str = "torch") -> Table | None:
     """The table meant, or None. A path is read on its first use only."""
-    if isinstance(table, Table):
+    if type(table) is Table:
         return table
-    key = key_of(table)
+    key = _DEFAULT if table is None else key_of(table)
     try:
         return _opened[key]
     except KeyError:

@@ -26,8 +26,8 @@ _wrong: set[Hashable] = set()
 _checking = threading.RLock()
 
 
-class CannotCheck(Exception):
-    """A comparison that shows nothing, for now. The message is the reason to count."""
+class Refused(Exception):
+    """A launch, or its check, cannot go ahead. The message is the reason to count."""
 
 
 def why_not(
@@ -98,7 +98,7 @@ def _check_once(subject: Hashable, form: Hashable, choice: Choice, compare: Call
                 return NOT_CHECKED
             try:
                 mismatch = compare()
-            except CannotCheck as reason:
+            except Refused as reason:
                 return str(reason)
             if mismatch:
                 _wrong.add(subject)

@@ -14,8 +14,8 @@ from ascmm.experts import MOST_GROUPS
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Target, chip
 from ascmm.operations import matmul_baselines
 from ascmm.operations.base import Operation, TensorSpec
-from ascmm.problems import X_LAYOUTS, Problem
-from ascmm.schemes import EPILOGUES, LAYOUTS, X_DTYPES, schemes_of
+from ascmm.problems import Problem
+from ascmm.schemes import EPILOGUES, LAYOUTS, X_DTYPES, X_LAYOUTS, VendorOp, schemes_of
 
 MOST_ELEMENTS = 2**31 - 1  # a kernel's integers are int32
 
@@ -32,16 +32,16 @@ class Matmul(Operation[Problem]):
         """With groups, the weight, the bias and the scale have a leading axis; with a batch, all tensors have."""
         m, n, k = problem.m, problem.n, problem.k
         batch = (problem.batch,) if problem.batch > 1 else ()
-        stack = (problem.groups,) if problem.groups > 1 else batch
+        stack, stored = problem.weight_shape[:-2], DTYPES[problem.weight_dtype].stored_as
         wanted = {
             TensorSpec("x", (*batch, k, m) if problem.x_layout == "km" else (*batch, m, k), problem.dtype): True,
-            TensorSpec("weight", (*stack, *_weight_shape(problem)), problem.dtype): True,
+            TensorSpec("weight", (*stack, *_weight_shape(problem, stored)), stored): True,
             TensorSpec("bias", (*stack, n), problem.bias_dtype): problem.bias,
             TensorSpec("scale", (*stack, n), problem.scale_dtype): problem.scaled,
             TensorSpec("token_scale", (m,), "fp32"): problem.token_scale,
             TensorSpec("counts", stack, "int64", "index"): problem.groups > 1,
             TensorSpec("y", (*batch, m, problem.out_columns), problem.out_dtype, "output"): True,
-            TensorSpec("y_scale", (m,), "fp32", "output"): problem.scheme.is_fused,
+            TensorSpec("y_scale", (m,), "fp32", "output"): problem.scheme.epilogue.quantises,
         }
         return [spec for spec, is_there in wanted.items() if is_there]
 
@@ -71,42 +71,43 @@ class Matmul(Operation[Problem]):
         return None
 
     def vendor_op(self, problem: Problem) -> Callable[..., Any]:
-        return resolve_name("ascmm.runtime.fallback:Rival")(problem)
+        return resolve_name("ascmm.backends.rival:Rival")(problem)
 
 
-def vendor_takes(problem: Problem) -> bool:
-    """Whether one of torch_npu's ops computes the problem from its tensors as they are stored."""
-    op, is_grouped = problem.scheme.vendor, problem.groups > 1
+@lru_cache(4096)
+def vendor_op_for(problem: Problem) -> VendorOp | None:
+    """The op of torch_npu that computes the problem from its tensors as they are stored."""
+    op = problem.scheme.expert_vendor if problem.groups > 1 else problem.scheme.vendor
     if not op or problem.out_dtype not in op.outputs or problem.layout not in op.layouts:
-        return False
-    if op.only_experts and not (is_grouped and problem.token_scale and not problem.bias):
-        return False
-    if problem.n > op.most_n or problem.k > op.most_k or (problem.scheme.widens and problem.n % 8):  # 8 fill an int32
-        return False
-    lines, length = _stored_axes(problem)
-    if problem.layout in ("nz", "kn_nz"):
-        multiples = op.expert_nz_multiples if is_grouped else (1, 1)
-        if min(lines, length) < op.least_nz_axis or lines % multiples[0] or length % multiples[1]:
-            return False
-    longest = max(length, problem.m if problem.x_layout == "km" else problem.k)
-    return longest <= (op.longest_expert_axis if is_grouped else op.longest_axis) and problem.groups <= MOST_GROUPS
+        return None
+    (lines, length), is_nz = _stored_axes(problem), problem.layout in ("nz", "kn_nz")
+    limits = (
+        op.bias is not None or not problem.bias,
+        problem.token_scale or not op.needs_token_scale,
+        problem.n <= op.most_n and problem.n % op.n_multiple == 0 and problem.k <= op.most_k,
+        problem.groups <= MOST_GROUPS,
+        max(length, problem.m if problem.x_layout == "km" else problem.k) <= op.longest_axis,
+        # An NZ weight cannot have N = 1 or K = 1 (aclnn_matmul.cpp, aclnnQuantMatmulWeightNz.md).
+        not is_nz or (min(lines, length) > 1 and lines % op.nz_multiples[0] == length % op.nz_multiples[1] == 0),
+    )
+    return op if all(limits) else None
 
 
 def vendor_error(problem: Problem) -> float:
     """How far from exact the fallback may be: see `VendorOp.error`."""
-    return op.error if (op := problem.scheme.vendor) and vendor_takes(problem) else 0
+    return op.error if (op := vendor_op_for(problem)) else 0
 
 
 def _stored_axes(problem: Problem) -> tuple[int, int]:
     return (problem.k, problem.n) if problem.layout in ("kn", "kn_nz") else (problem.n, problem.k)
 
 
-def _weight_shape(problem: Problem) -> tuple[int, ...]:
+def _weight_shape(problem: Problem, stored: str) -> tuple[int, ...]:
     """Of one weight. int4 is stored as bytes, which pair values along the last axis."""
     lines, values = _stored_axes(problem)
-    length = ceil_div(values * DTYPES[problem.weight_dtype].bits, DTYPES[problem.dtype].bits)
+    length = ceil_div(values * DTYPES[problem.weight_dtype].bits, DTYPES[stored].bits)
     if problem.layout in ("nz", "kn_nz"):
-        group = BLOCK_BYTES // problem.element_bytes
+        group = BLOCK_BYTES * 8 // DTYPES[stored].bits
         return ceil_div(length, group), round_up(lines, FRACTAL_ROWS), group
     return lines, length
 
@@ -134,10 +135,12 @@ def _rules(problem: Problem) -> Iterator[tuple[bool, str]]:
     yield 0 < min(sizes) <= max(sizes) < 2**30, "M, N and K must be positive and below 2^30"
     yield 1 <= problem.groups <= MOST_GROUPS, f"groups is from 1 to {MOST_GROUPS:,}"
     yield problem.batch >= 1, "batch must be positive"
-    yield problem.scaled or not problem.token_scale, "a token scale needs int8 inputs, and fp16 or bf16 output"
-    if scheme.is_fused:
-        yield problem.n % 2 == 0, f"with {epilogue}, N counts the gate and the up columns together, so it is even"
-        yield problem.x_layout == "mk" and not problem.bias, f"with {epilogue}, there is a plain x and no bias"
+    has_token_scale = scheme.token_scale != "never"
+    yield has_token_scale or not problem.token_scale, "a token scale needs int8 inputs, and fp16 or bf16 output"
+    sides = scheme.epilogue.sides
+    yield problem.n % sides == 0, f"with {epilogue}, N counts the gate and the up columns together, so it is even"
+    yield problem.x_layout in scheme.x_layouts, f"{scheme.name} takes a plain x"
+    yield scheme.takes_bias or not problem.bias, f"{scheme.name} has no bias"
 
     kind, layouts = "matmul", scheme.layouts
     if problem.groups > 1:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from ascmm.hardware import SHIPPED_PROFILE, chip
-from ascmm.operations.matmul import vendor_takes
+from ascmm.operations.matmul import vendor_op_for
 from ascmm.problems import AnyProblem, Problem
 
 NOT_A_MATMUL = "not a matmul"
@@ -41,16 +41,15 @@ def why_out_of_reach(problem: AnyProblem) -> str:
     """The plug-in sees only the calls of the vendor's matmul ops."""
     if not isinstance(problem, Problem):
         return NOT_A_MATMUL
-    if not vendor_takes(problem):
+    if not (op := vendor_op_for(problem)) or not op.hook:
         return UNSUPPORTED
     return FLOAT_BIAS if problem.token_scale and problem.bias else ""
 
 
 def kind_of(problem: Problem) -> str:
     """The plug-in keeps or drops the hooks of one kind together."""
-    if problem.is_stack:
-        return "experts" if problem.groups > 1 else "batched"
-    return "W8A8" if problem.scheme.is_exact else "linear"
+    op = problem.scheme.expert_vendor if problem.groups > 1 else problem.scheme.vendor
+    return "batched" if problem.batch > 1 else op.hook if op else ""
 
 
 def hook_gain_us(eager_gains_us: Sequence[float]) -> float:

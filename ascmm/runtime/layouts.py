@@ -20,6 +20,7 @@ from torch.nn.functional import pad
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.errors import InputError
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
+from ascmm.problems import Problem
 
 LAYOUT_OF_PACKING = {"nz": "nz", "kn_nz": "kn_nz", "int4_nk": "nk", "int4_kn": "kn", "int4_kn_nz": "kn_nz"}
 INT4 = {"int4_nk", "int4_kn", "int4_kn_nz"}
@@ -33,9 +34,10 @@ DROPPED_BITS = 13  # the device reads only the high 19 bits of a packed fp32 sca
 SMALLEST_SCALE = 2.0**-100  # a smaller one makes any sum 0 in fp16, and has the bits of an integer below 2 * 10^8
 
 
-def weight_dtype_of(packing: str) -> str:
-    """The type of the values in a packing's blocks; "" where that is the blocks' own type."""
-    return "int4" if packing in INT4 else ""
+def packing_of(problem: Problem) -> str:
+    """A weight that is a plain tensor has none."""
+    packing = f"{problem.weight_dtype}_{problem.layout}"
+    return packing if packing in INT4 else problem.layout if problem.layout in BLOCKED else ""
 
 
 def blocks_shape(shape: Sequence[int], element_bytes: int, packing: str) -> tuple[int, ...]:

@@ -7,16 +7,20 @@ import numpy as np
 import torch
 
 from ascmm.dtypes import DTYPES
-from ascmm.schemes import SCALES, X_DTYPES
+from ascmm.schemes import SCALES
 
 
 def torch_dtype(name: str) -> torch.dtype:
     return getattr(torch, DTYPES[name].torch)
 
 
-MATMUL_DTYPES = {torch_dtype(name): name for name in X_DTYPES}
-DTYPE_NAMES = MATMUL_DTYPES | {torch.int32: "int32"}  # with those of outputs
-SCALE_DTYPES = tuple(torch_dtype(name.replace("uint", "int")) for name in SCALES)  # torch_npu packs into int64
+def scale_dtype(name: str) -> torch.dtype:
+    """torch_npu packs scales into int64."""
+    return torch.int64 if name == "uint64" else torch_dtype(name)
+
+
+DTYPE_NAMES = {torch_dtype(each.stored_as): each.stored_as for each in DTYPES.values()} | {torch.float64: "fp64"}
+SCALE_DTYPES = tuple(map(scale_dtype, SCALES))
 
 
 def npu_format(tensor: torch.Tensor) -> int:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from ascmm.dispatch import arguments
-from ascmm.dispatch.operands import BMM, LINEAR, Options, Tensors, present, private_format, problem_of
+from ascmm.dispatch.calls import BMM, LINEAR, Options, Tensors, present
 from ascmm.errors import InputError
 from ascmm.operations.reach import BIAS_CASTS, FLOAT_BIAS, UNSUPPORTED, Detour, transposition
 from ascmm.problems import Problem
 from ascmm.runtime.layouts import FRACTAL_NZ
-from ascmm.runtime.tensors import DTYPE_NAMES
+from ascmm.runtime.operands import private_format
 
 EXPERTS_APART = "a tensor for each expert"  # as under dynamic load balancing
 OUTPUT_DTYPES = {3: torch.int32, 5: torch.float16, 15: torch.bfloat16}  # the ops take torch's number for a type
@@ -35,10 +35,8 @@ class ServerCall(NamedTuple):
     def problem(self) -> Problem | None:
         """None for types and sizes that no problem has."""
         try:
-            return problem_of(
-                self.tensors, self.options, out_dtype=DTYPE_NAMES[arguments.output_dtype(self.tensors, self.options)]
-            )
-        except (InputError, KeyError):
+            return arguments.check(self.tensors, self.options).problem()
+        except InputError:
             return None
 
 

@@ -62,7 +62,7 @@ class Plugin:
         if self.table:
             self.table.expects_captures = False
         for kind in self.hooks.kinds:
-            if kind == FUSED or not (misses.is_logging() or self.census.eager_gain_us(kind) > 0):
+            if kind == FUSED or not (misses.current or self.census.eager_gain_us(kind) > 0):
                 self.hooks.remove(kind)
         self._describe_model()
         self._at_start = outcomes()

@@ -10,7 +10,8 @@ from typing import Any
 
 from ascmm.dtypes import QUOTES, parse_dtype
 from ascmm.errors import InputError
-from ascmm.problems import DTYPE_FIELDS, OPTION_FIELDS, X_LAYOUTS, Origin, Problem, Shape
+from ascmm.problems import DTYPE_FIELDS, OPTION_FIELDS, Origin, Problem, Shape
+from ascmm.schemes import X_LAYOUTS
 from ascmm.shapes.text_file import SkipRow
 
 MAX_DIMENSION = 2**24

@@ -8,6 +8,7 @@ from ascmm import Problem
 from ascmm.checks import comparison
 from ascmm.checks.operands import Operands
 from ascmm.runtime import fallback
+from ascmm.runtime.operands import MatmulInputs
 from ascmm.runtime.tensors import to_torch, torch_dtype
 
 PROBLEMS = [
@@ -25,7 +26,7 @@ PROBLEMS = [
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(fallback, "PIECE_ELEMENTS", 5000)
+    monkeypatch.setattr("ascmm.runtime.operands.PIECE_ELEMENTS", 5000)
     monkeypatch.setattr(comparison, "PIECE_ELEMENTS", 32 * 1024)
 
 
@@ -33,13 +34,13 @@ def inputs_and_output(problem):
     operands = Operands(problem)
     tensors = {name: to_torch(operands.array(name)) for name in operands.specs if name != "y"}
     exact = operands.expected(np.arange(problem.batch * problem.m), np.arange(problem.n))
-    return fallback.MatmulInputs.of(problem, tensors), torch.from_numpy(exact).to(torch_dtype(problem.out_dtype))
+    return MatmulInputs.of(problem, tensors), torch.from_numpy(exact).to(torch_dtype(problem.out_dtype))
 
 
 @pytest.mark.parametrize("problem", PROBLEMS, ids=str)
 def test_any_one_zeroed_or_slightly_wrong_element_is_found(problem):
     inputs, right = inputs_and_output(problem)
-    pieces, other = list(comparison.reference_pieces(inputs)), fallback.product(inputs, right.dtype)
+    pieces, other = list(comparison.reference_pieces(inputs)), fallback.run(inputs)
     assert len(pieces) > 1
     assert comparison.matmul_mismatch(right, pieces) is None
     assert comparison.mismatch(right, other, problem.k) is None

@@ -31,7 +31,7 @@ VARIANTS = {
 def forget_routes():
     routing._seen.clear()
     routing._choose.cache_clear()
-    routing._prepare.cache_clear()
+    routing._build.cache_clear()
 
 
 def forget_checks():

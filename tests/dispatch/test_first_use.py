@@ -6,6 +6,7 @@ import torch
 from ascmm.dispatch import first_use
 from ascmm.problems import Problem
 from ascmm.runtime import fallback
+from ascmm.runtime.operands import MatmulInputs
 
 
 @pytest.mark.parametrize("arguments", [{}, {"cumulative": 1}])
@@ -13,9 +14,9 @@ def test_experts_are_checked_on_a_routing_that_gives_one_of_them_every_row(argum
     def check(most_rows):
         def kernel(tensors, _):
             del tensors["y"]
-            inputs = fallback.MatmulInputs(**tensors, cumulative=bool(arguments))
+            inputs = MatmulInputs(**tensors, cumulative=bool(arguments))
             busiest = inputs.ends().diff(prepend=torch.zeros(1)).max()
-            return fallback.product(inputs, torch.float16) * (busiest <= most_rows)
+            return fallback.run(inputs) * (busiest <= most_rows)
 
         return first_use.compare(Problem(40, 16, 32, groups=8), arguments, kernel, torch.device("cpu"), None)
 
@@ -27,7 +28,7 @@ def test_fused_experts_are_checked_on_that_routing_too():
     def check(most_rows):
         def kernel(tensors, _):
             y, y_scale = tensors.pop("y"), tensors.pop("y_scale")
-            right = fallback.swiglu(fallback.MatmulInputs(**tensors))
+            right = fallback.run(MatmulInputs(**tensors, epilogue="swiglu_quant"))
             tensors["y"], tensors["y_scale"] = y.copy_(right[0]), y_scale.copy_(right[1])
             return y.mul_(tensors["counts"].max() <= most_rows)
 

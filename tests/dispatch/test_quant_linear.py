@@ -66,7 +66,7 @@ def test_it_is_an_op_that_compiles(empty_table):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda x, w, s, b: (x.half(), w), "x and weight have the same type, one of int8"),
+        (lambda x, w, s, b: (x.half(), w), "x and weight are int8 and int8, or int8 and int4; not fp16"),
         (lambda x, w, s, b: (x, w.t()), r"\[70, 40\]"),
         (lambda x, w, s, b: (x, w, b), "scale is floating-point"),
         (lambda x, w, s, b: (x, w, s[:, None]), "scale has one value per output"),

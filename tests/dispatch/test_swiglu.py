@@ -53,7 +53,7 @@ def test_int4_experts_unpack_to_what_was_packed(layout):
 
 
 def test_a_single_int4_weight_in_nz_is_unpacked_in_strips(empty_table, monkeypatch):
-    monkeypatch.setattr("ascmm.runtime.fallback.PIECE_ELEMENTS", 100)
+    monkeypatch.setattr("ascmm.runtime.operands.PIECE_ELEMENTS", 100)
     call = Call(replace(VARIANTS["w4a8"], n=150, layout="kn_nz"))
     for table in None, empty_table:
         call.assert_right(call(table))

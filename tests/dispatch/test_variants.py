@@ -136,7 +136,7 @@ def test_bmm_has_gradients(device_table):
         ("grouped", "counts", torch.Tensor.tolist, "counts is a tensor"),
         ("grouped", "counts", lambda each: each.to("meta"), "counts on meta"),
         ("grouped", "weight", lambda each: each.mT, r"weight \[E, N, K\]"),
-        ("grouped", "weight", torch.Tensor.half, "x and weight have the same type"),
+        ("grouped", "weight", torch.Tensor.half, "x and weight are .*; not bf16 and fp16"),
         ("grouped", "bias", lambda each: each[0], "bias has one value per output"),
         ("grouped w8a8", "scale", lambda each: each[0], "scale has one value per output"),
         ("batched", "b", lambda each: each[1:], r"b \[B, K, N\]"),

@@ -14,7 +14,7 @@ from ascmm import Problem, runtime
 from ascmm.backends import sim
 from ascmm.checks.comparison import prepare, quantised_mismatch, reference_activations
 from ascmm.runtime import frontend
-from ascmm.runtime.fallback import MatmulInputs
+from ascmm.runtime.operands import MatmulInputs
 from ascmm.search_spaces import IllegalConfig, default_config, hand_rule, resolve, why_untunable
 from tests.kernels.oracle import example
 from tests.kernels.strategies import TARGET, legal_configs, problems, routings

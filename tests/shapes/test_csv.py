@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from ascmm import InputError, Problem, Shape, read_shapes
 from ascmm.dtypes import parse_dtype
-from ascmm.problems import X_LAYOUTS
-from ascmm.schemes import LAYOUTS
+from ascmm.schemes import LAYOUTS, X_LAYOUTS
 from ascmm.shapes import write_shapes
 from ascmm.shapes.plain_csv import text_to_append
 from ascmm.shapes.table import as_text, from_text

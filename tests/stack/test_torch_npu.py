@@ -13,8 +13,8 @@ import torch_npu
 from torch.utils._pytree import tree_map
 
 import ascmm
-from ascmm.dispatch.operands import layout_of
 from ascmm.hardware import make_target
+from ascmm.runtime.operands import layout_of
 from ascmm.search_spaces import default_config
 from tests.dispatch.calls import VARIANTS, Call, forget_checks, forget_routes
 from tests.dispatch.samples import winner, write
