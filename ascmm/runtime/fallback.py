@@ -128,8 +128,8 @@ def _vendor_op(inputs: MatmulInputs, problem: Problem) -> VendorOp | None:
     if isinstance(inputs.weight, PackedWeight) and inputs.weight.sums is None:
         return None
     is_lone_expert = inputs.counts is not None and problem.groups == 1
-    has_limit = inputs.limit < inf and not server_ops()  # torch_npu's own ops take none
-    return op if is_stored_so and not is_lone_expert and not has_limit else None
+    lacks_limit = problem.scheme.epilogue.has_limit and inputs.limit < inf and not server_ops()  # torch_npu's take none
+    return op if is_stored_so and not is_lone_expert and not lacks_limit else None
 
 
 def as_taken(inputs: MatmulInputs, op: VendorOp, problem: Problem) -> MatmulInputs:
