@@ -55,7 +55,14 @@ def _as_data(shape):
 
 
 def as_shapes(data):
-    return [ascmm.Shape(ascmm.Problem(**fields), count=count) for fields, count in data]
+    return [ascmm.Shape(_problem(fields), count=count) for fields, count in data]
+
+
+def _problem(fields):
+    """A release that has no epilogues gets the matmul alone, as it would list that layer."""
+    if "epilogue" in fields and not hasattr(ascmm.Problem, "epilogue"):
+        fields = {name: value for name, value in fields.items() if name != "epilogue"} | {"out_dtype": "bf16"}
+    return ascmm.Problem(**fields)
 
 
 def call_in(checkout, function, *arguments):

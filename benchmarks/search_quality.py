@@ -47,9 +47,9 @@ TRIALS, NOISE = 16, 0.03
 
 def space_of(problem, sampler):
     """The space, the configs that go first, and the trials that a stand-in for the hand rule takes."""
-    settings = Settings(FAMILIES, sampler=sampler)
+    settings = Settings(FAMILIES, sampler=sampler, trials=TRIALS)
     rule_problem, config = hand_rule(problem, TARGET) or (None, None)
-    first = [config] * (rule_problem == problem) + first_guesses(problem, TARGET, settings, [], TRIALS)
+    first = [config] * (rule_problem == problem) + first_guesses(problem, TARGET, settings, [])
     return Space(problem, TARGET, settings, first), first, rule_problem not in (problem, None)
 
 

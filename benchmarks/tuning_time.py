@@ -1,8 +1,8 @@
 """The CPU time of tuning a list of shapes with the default options, and what its winners lose against --trials 16.
 
 Each run is on the simulator with one worker, and its time is that of the tuner and the worker. OTHER is a checkout of
-an earlier release that gives each shape 16 trials. Without it, this checkout's --trials 16 takes its place, which is
-the stricter test of the winners, since both runs then have the same kernels.
+an earlier release that gives each shape 16 trials, and the CPU time is then compared with its. The winners are always
+compared with those of this checkout's --trials 16, since another release has other kernels and another simulator.
 
 Targets: at most 0.4x the CPU time; 99% of the winners' speed in geometric mean, and 90% at worst.
 """
@@ -21,17 +21,25 @@ def tune(shapes, trials):
 
 @click.command(help=__doc__)
 @layer_sample.options
-def main(shapes_file, other, **sample):
+@click.option("--time-only", is_flag=True, help="With OTHER, leave out this checkout's --trials 16.")
+def main(shapes_file, other, time_only, **sample):
     from scipy.stats import gmean
 
+    def run(checkout, trials):
+        (times_us, spent), cpu_s = call_in(checkout, tune, shapes, trials)
+        name = f"--trials {trials}" if trials else "default"
+        print(f"{name} in {checkout}: {len(times_us)} winners, {spent} trials, {cpu_s:.1f} s", flush=True)
+        return times_us, cpu_s
+
     shapes, _ = layer_sample.sample(shapes_file, **sample)
-    (ours, trials), our_s = call_in(HERE, tune, shapes, None)
-    print(f"default: {len(ours)} winners, {trials} trials, {our_s:.1f} s", flush=True)
-    (theirs, trials), their_s = call_in(other or HERE, tune, shapes, 16)
-    print(f"--trials 16 in {other or HERE}: {len(theirs)} winners, {trials} trials, {their_s:.1f} s")
+    ours, our_s = run(HERE, None)
+    theirs, their_s = run(other or HERE, 16)
+    print(f"CPU time: {our_s / their_s:.2f}x (target 0.4)", flush=True)
+    if other and time_only:
+        return
+    theirs = run(HERE, 16)[0] if other else theirs
     speeds = {name: theirs[name] / ours[name] for name in theirs}
     worst = min(speeds, key=speeds.get)
-    print(f"CPU time: {our_s / their_s:.2f}x (target 0.4)")
     print(f"simulated speed: {gmean(list(speeds.values())):.1%} (target 99%)")
     print(f"at worst: {speeds[worst]:.1%}, for {worst} (target 90%)")
 

@@ -1,17 +1,19 @@
 """Tunes several shapes in step on one device, so that they share its profiles, which take seconds to export."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from ascmm.arithmetic import ceil_div
+from ascmm.autotune.outcome import Untuned
 from ascmm.autotune.shape import ShapeTuner, Steps
 from ascmm.autotune.workers.pool import Device, DevicePool, Screeners
 from ascmm.backends import Request
 from ascmm.operations import operation_of
-from ascmm.records import Config, Measurement
+from ascmm.records import Config, Measurement, Winner
 
 MOST_BATCH_BYTES = 2**32  # of tensors. The references and the vendor's copy of a weight come on top
 FEWEST_SCREENED = 5  # fewer shapes do not repay the start of more processes
@@ -27,14 +29,16 @@ class Waiting(NamedTuple):
         return self.request._replace(known={**self.request.known, **found})
 
 
-def in_groups(tuners: Sequence[ShapeTuner], pool: DevicePool) -> list[Sequence[ShapeTuner]]:
-    """On an NPU a group is up to two batches, so that one is screened while the other is timed."""
+def run_all(tuners: Sequence[ShapeTuner], pool: DevicePool) -> Iterator[tuple[ShapeTuner, Winner | Untuned]]:
+    """Yields each result. On an NPU a group is up to two batches, so that one is screened while the other is timed."""
     together = pool.host.traits.shapes_together
     size = 1 if together == 1 else min(2 * together, ceil_div(len(tuners), len(pool.devices)))
-    return [tuners[start : start + size] for start in range(0, len(tuners), size)]
+    groups = [tuners[start : start + size] for start in range(0, len(tuners), size)]
+    for group, _ in pool.run(partial(_run_group, pool.screeners), groups):
+        yield from ((tuner, tuner.result) for tuner in group if tuner.result)
 
 
-def run_group(screeners: Screeners, tuners: Sequence[ShapeTuner], device: Device) -> None:
+def _run_group(screeners: Screeners, tuners: Sequence[ShapeTuner], device: Device) -> None:
     """It may be cut short, and called again with another device."""
     queue: deque[Waiting] = deque()
 

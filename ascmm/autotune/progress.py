@@ -34,15 +34,16 @@ class Countdown:
     """Reports each shape as it ends, with the time left. The first shapes get the most trials, so it counts those."""
 
     def __init__(self, trials: Mapping[Case, int], deadline: float, progress: Progress) -> None:
-        self._work = {case: count * _trial_s(case) for case, count in trials.items()}
+        self._left = {case: count * _trial_s(case) for case, count in trials.items()}
         self._deadline, self._progress, self._started = deadline, progress, time.monotonic()
-        self._ended, self._done, self._total = 0, 0.0, sum(self._work.values())
+        self._shapes, self._done, self._total = len(trials), 0.0, sum(self._left.values())
 
     def end(self, case: Case, result: Winner | Untuned) -> None:
-        self._ended, self._done, now = self._ended + 1, self._done + self._work[case], time.monotonic()
+        """A shape that gets a second look ends twice."""
+        self._done, now = self._done + self._left.pop(case, 0), time.monotonic()
         left_s = min((now - self._started) * (self._total / self._done - 1), self._deadline - now)
         left = f"{in_words(left_s)} left; " if left_s >= 10 else ""
-        self._progress(self._ended, len(self._work), f"{left}{case}: {_in_brief(result)}")
+        self._progress(self._shapes - len(self._left), self._shapes, f"{left}{case}: {_in_brief(result)}")
 
 
 def _trial_s(case: Case) -> float:

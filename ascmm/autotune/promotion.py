@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy.special import stdtr
 
 from ascmm.records import Config, Measurement
 
@@ -21,6 +20,8 @@ def is_faster(new: Measurement, old: Measurement) -> bool:
     pairs = min(len(new.samples_us), len(old.samples_us))
     if pairs < 2:
         return latency_us(new) < latency_us(old)
+    from scipy.special import stdtr  # slow to import, and only a device needs it
+
     gains = np.sort(np.log(np.divide(old.samples_us[:pairs], new.samples_us[:pairs])))
     cut = int(pairs * TRIM)
     kept = gains[cut : pairs - cut]

@@ -2,20 +2,22 @@
 
 import hashlib
 import math
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from ascmm.errors import InputError
-from ascmm.hardware import SHIPPED_PROFILE, Profile
+from ascmm.hardware import SHIPPED_PROFILE, Profile, Target
 from ascmm.problems import AnyProblem
 from ascmm.records import Config, Provenance, Winner
-from ascmm.search_spaces import families, family, legal_or_none
+from ascmm.search_spaces import families, family, legal_or_none, why_unsupported, why_untunable
 from ascmm.search_spaces.legality import LARGEST_KNOB
 from ascmm.shapes.values import parse_size
 from ascmm.shapes.yaml_file import Node, load_yaml
 
+SAMPLERS = "gap", "tpe", "random", "exhaustive"
 MOST_TRIALS = 10**9  # stands for no limit
 ENOUGH = "+"  # ends the digest of a winner whose search stopped early, as only a default run does
 MOST_COMBINATIONS = 1_000_000  # of one family's values, for one shape
@@ -33,6 +35,22 @@ class Settings:
     profile: Profile = SHIPPED_PROFILE
     retry_failed: bool = False
     provenances: Mapping[str, Provenance] = field(default_factory=dict)  # of a trial of each loaded family
+    trials: int = MOST_TRIALS  # of each shape, earlier runs included
+    may_stop_early: bool = False  # and a layer's shapes may share their trials
+    deadline: float = math.inf  # on the monotonic clock
+
+    @property
+    def is_late(self) -> bool:
+        return time.monotonic() > self.deadline
+
+    def why_skipped(self, problem: AnyProblem, target: Target) -> str | None:
+        """Why none of the families can run a problem."""
+        kinds = [kind for kind in map(family, self.families) if kind.computes(problem)]
+        if any(not why_unsupported(kind, problem, target) for kind in kinds):
+            return None
+        kinds = [kind for kind in kinds if not kind.why_not_on(target)] or kinds  # the run has named those already
+        reasons = dict.fromkeys(str(why_unsupported(kind, problem, target)) for kind in kinds)
+        return why_untunable(problem) or "; ".join(reasons) or "no family computes it"
 
     def may_serve(self, problem: AnyProblem, config: Config) -> bool:
         return not self.deterministic or bool(family(config.family).is_deterministic(problem, config.knobs))
@@ -50,16 +68,18 @@ class Settings:
         config = legal_or_none(winner.problem, winner.target, winner.config) if is_loaded else None
         return config if config and self.may_serve(winner.problem, config) else None
 
-    def is_current(self, winner: Winner) -> bool:
+    def is_current(self, winner: Winner, timed_problem: AnyProblem | None = None) -> bool:
         """Whether a stored winner still holds. If its plugin is not loaded, only its toolchain is compared."""
+        if timed_problem not in (None, winner.timed_problem):
+            return False
         provenance = replace(winner.provenance, live_rows="")
         if winner.config.family not in self.provenances:
             return not self.deterministic and replace(provenance, kernel="") in self.provenances.values()
         return provenance == self.provenances[winner.config.family] and self.incumbent(winner) is not None
 
-    def is_final(self, winner: Winner, trials: int, may_stop_early: bool) -> bool:
-        """Whether the search that chose a current winner has left nothing for one of so many trials to do."""
-        has_enough = winner.trials >= trials or (may_stop_early and winner.search.endswith(ENOUGH))
+    def is_final(self, winner: Winner) -> bool:
+        """Whether the search that chose a current winner has left nothing for this one to do."""
+        has_enough = winner.trials >= self.trials or (self.may_stop_early and winner.search.endswith(ENOUGH))
         return has_enough and winner.search.removesuffix(ENOUGH) == self.digest(winner.problem)
 
     def digest(self, problem: AnyProblem) -> str:

@@ -1,18 +1,15 @@
 """The tuning of one shape: baselines first, then the search, then the choice among the best few."""
 
 import logging
-import time
 import zlib
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ascmm.autotune import promotion
-from ascmm.autotune.layers import Lead
 from ascmm.autotune.outcome import Case, Untuned
-from ascmm.autotune.search.samplers import Search
+from ascmm.autotune.planning import Lead
 from ascmm.autotune.search.space import Space
 from ascmm.autotune.settings import ENOUGH, MOST_TRIALS, Settings
 from ascmm.backends import Backend, Request
@@ -23,6 +20,9 @@ from ascmm.operations import roofline_us
 from ascmm.problems import AnyProblem, PaddedProblem, Shape
 from ascmm.records import VENDOR, Config, Measurement, Provenance, Trial, Winner
 from ascmm.search_spaces import cann_default, default_configs, family, hand_rule, legal_or_none
+
+if TYPE_CHECKING:
+    from ascmm.autotune.search.samplers import Search
 
 log = logging.getLogger(__name__)
 
@@ -40,20 +40,13 @@ T = TypeVar("T")
 Steps = Generator[Request, list[Measurement], T]
 
 
-class Budget(NamedTuple):
-    trials: int
-    deadline: float  # on the monotonic clock
-    may_stop_early: bool = False
-    lead: Lead | None = None
-
-
 def first_guesses(
-    problem: AnyProblem, target: Target, settings: Settings, neighbours: Iterable[Winner], trials: int
+    problem: AnyProblem, target: Target, settings: Settings, neighbours: Iterable[Winner]
 ) -> list[Config]:
     """The configs that a search tries before its sampler has a say."""
     # Without a cost model, nothing says more about a family than its defaults.
     known = default_configs(problem, target, [name for name in settings.families if not family(name).schedule])
-    if trials >= AMPLE_TRIALS and (tiling := cann_default(problem, target)) and tiling[0] == problem:
+    if settings.trials >= AMPLE_TRIALS and (tiling := cann_default(problem, target)) and tiling[0] == problem:
         known.append(tiling[1])
     borrowed = _borrowed(problem, target, settings, neighbours)[:BORROWED_CONFIGS]
     return borrowed + [config for config in known if config.knobs and settings.may_try(problem, config)]
@@ -94,6 +87,14 @@ class Results:
 
     def failures(self) -> list[Config]:
         return [config for config, result in self.by_config.items() if result.status != "ok"]
+
+    def measure(self, configs: Iterable[Config]) -> Steps[None]:
+        """Time those that have no result yet."""
+        missing = [config for config in dict.fromkeys(configs) if config not in self.by_config]
+        # A simulator gains nothing from a batch, so there each trial is saved before the next begins.
+        for batch in filter(None, [[each] for each in missing] if self.target.simulated else [missing]):
+            leader_us = next(map(self.latency_us, self.ranking()), None)
+            self.record(batch, (yield Request(self.problem, self.target, batch, SEARCH_SAMPLES, leader_us)))
 
     def record(self, configs: Sequence[Config], measurements: Sequence[Measurement]) -> None:
         """A config that did not run is remembered for this run only."""
@@ -140,11 +141,11 @@ class ShapeTuner:
     """Reads what is stored when it is made. `run` may be cut short, and called again with another device."""
 
     def __init__(
-        self, store: Store, settings: Settings, budget: Budget, case: Case, winners: Winners, retry: bool
+        self, store: Store, settings: Settings, case: Case, winners: Winners, lead: Lead | None, retry: bool
     ) -> None:
         self.result: Winner | Untuned | None = None  # stays None if the time is up before it begins
         self.case, self._store, self._settings, self._retry = case, store, settings, retry
-        self._budget, self._winners = budget, winners
+        self._winners, self._lead = winners, lead
         self._problem, self._target = problem, target = case.timed_problem, case.target
         self._results = self._rule_results = Results(store, case, settings.provenances)
         self._rule: Config | None
@@ -164,19 +165,20 @@ class ShapeTuner:
 
     def run(self, device: Backend) -> Steps[None]:
         """Find `result`. It yields the trials that it needs, so that the caller can time many shapes together."""
-        if self._is_late():
+        if self._settings.is_late:
             return
         borrowed, seeds = self._seeds(device)
-        known = [*self._baselines, *self._results.by_config, *seeds]
-        space = cache(lambda: Space(self._problem, self._target, self._settings, known))  # costly, and often not needed
-        has_choices = bool(borrowed) or space().has_choices
-        if not has_choices and not any(self._may_win(each) for each in self._baselines if not each.knobs):
-            self.result = Untuned(self.case, space().why_empty())
+        space = Space(self._problem, self._target, self._settings, [*self._baselines, *self._results.by_config, *seeds])
+        why_empty = None if borrowed else space.why_empty()
+        if why_empty and not any(self._may_win(each) for each in self._baselines if not each.knobs):
+            self.result = Untuned(self.case, why_empty)
             return
+        if self._lead and not self._lead.is_twin and not self._target.traits.shortlist_on:
+            borrowed += space.first_pick()
 
         yield from self._first_trials(device, borrowed)
         while True:
-            trials = (yield from self._search(space, seeds)) if has_choices else MOST_TRIALS
+            trials = MOST_TRIALS if why_empty else (yield from self._search(space, seeds))
             had_enough = self._has_enough()
             winner = yield from self._final(device)
             if self._has_enough() or not had_enough:  # or else what seemed enough has failed its check
@@ -191,9 +193,9 @@ class ShapeTuner:
 
     def _seeds(self, device: Backend) -> tuple[list[Config], list[Config]]:
         """The configs to time beside the baselines, and all that go before the sampler's."""
-        lead, problem, target = self._budget.lead, self._problem, self._target
+        lead, problem, target = self._lead, self._problem, self._target
         if not lead or target.traits.shortlist_on:
-            seeds = first_guesses(problem, target, self._settings, self._winners.values(), self._budget.trials)
+            seeds = first_guesses(problem, target, self._settings, self._winners.values())
             seeds = self._shortlist(device, seeds) if target.traits.shortlist_on else seeds
             return seeds[:1] if lead else [], seeds
         # Of each neighbour's winner, the variant that the cost model likes best, and the one that is least changed.
@@ -209,9 +211,9 @@ class ShapeTuner:
             for config in results.failures():
                 results.record([config], [device.check(results.problem, results.target, config)])
         if self._rule and self._rule_results is not self._results:
-            yield from self._measure_missing(self._rule_results, [self._rule])
+            yield from self._rule_results.measure([self._rule])
         baselines = sorted(self._baselines, key=lambda each: (bool(each.knobs), each != self._rule))  # the vendor first
-        yield from self._measure_missing(self._results, baselines + borrowed)
+        yield from self._results.measure(baselines + borrowed)
 
     def _shortlist(self, device: Backend, seeds: list[Config]) -> list[Config]:
         """The best configs on the embedded simulator, since a trial on CANN's takes minutes. No time is stored."""
@@ -228,19 +230,19 @@ class ShapeTuner:
             times_us[space.config(rows[0])] = promotion.latency_us(measurement)
         return sorted(times_us, key=times_us.__getitem__)
 
-    def _search(self, make_space: Callable[[], Space], seeds: list[Config]) -> Steps[int]:
+    def _search(self, space: Space, seeds: list[Config]) -> Steps[int]:
         """Spend the trials that are left. Returns how many are spent, or `MOST_TRIALS` if nothing is left to try."""
-        if self._has_enough():
+        if not self._trials_left():
             return self._spent()
-        search = self._new_search(space := make_space(), seeds)
+        search = self._new_search(space, seeds)
         for config, result in self._results.by_config.items():
             if config.knobs and config.family in self._settings.families:
                 search.tell(space.row(config), result.latency_us)
-        while (left := self._trials_left()) > 0:
+        while left := self._trials_left():
             if not (rows := search.ask(min(self._target.traits.batch_size, left))):
                 return MOST_TRIALS
             configs = [space.config(row) for row in rows]
-            yield from self._measure_missing(self._results, configs)
+            yield from self._results.measure(configs)
             for row, config in zip(rows, configs, strict=True):
                 search.tell(row, self._results.latency_us(config))
             for name, count in self._results.not_run().items():
@@ -248,7 +250,9 @@ class ShapeTuner:
                     search.exclude(space.rows_of(name))
         return self._spent()
 
-    def _new_search(self, space: Space, seeds: list[Config]) -> Search:
+    def _new_search(self, space: Space, seeds: list[Config]) -> "Search":
+        from ascmm.autotune.search.samplers import Search  # a run with nothing to tune should not wait for Optuna
+
         seed = zlib.crc32(f"{self._settings.seed} {self._problem} {self._target}".encode())
         return Search(space.candidates(), self._settings.sampler, seed, map(space.row, seeds))
 
@@ -275,8 +279,7 @@ class ShapeTuner:
     def _or_stored(self, winner: Winner | None) -> Winner | None:
         """The stored winner stays if it is the faster and could not run: its plugin is not loaded, say."""
         stored = self._winners.get(self.case.key)
-        is_current = stored and stored.timed_problem == self._problem and self._settings.is_current(stored)
-        if not stored or not is_current or self._incumbent in self._results.ran():
+        if not stored or self._incumbent in self._results.ran() or not self._settings.is_current(stored, self._problem):
             return winner
         return winner if winner and winner.latency_us < stored.latency_us else stored
 
@@ -298,13 +301,6 @@ class ShapeTuner:
             tied=promotion.is_tied(config, timings),
         )
 
-    def _measure_missing(self, results: Results, configs: list[Config]) -> Steps[None]:
-        missing = [config for config in dict.fromkeys(configs) if config not in results.by_config]
-        # A simulator gains nothing from a batch, so there each trial is saved before the next begins.
-        for batch in filter(None, [[each] for each in missing] if self._target.simulated else [missing]):
-            leader_us = next(map(results.latency_us, results.ranking()), None)
-            results.record(batch, (yield Request(results.problem, results.target, batch, SEARCH_SAMPLES, leader_us)))
-
     def _may_win(self, config: Config) -> bool:
         return config == self._incumbent or self._settings.may_win(self._problem, config)
 
@@ -312,14 +308,14 @@ class ShapeTuner:
         return self._may_win(config) and not self._results.by_config[config].is_unfinished
 
     def _trials_left(self) -> int:
-        left = 0 if self._is_late() or self._has_enough() else self._budget.trials - self._spent()
-        # If only baselines that may not win have run, try one more config even if the budget is used up.
-        return left if any(map(self._may_win, self._results.ran())) else max(left, 1)
+        left = 0 if self._settings.is_late or self._has_enough() else self._settings.trials - self._spent()
+        # If the baselines have used up the trials and none is a kernel of ours that may win, one more is tried.
+        return max(left, 0 if any(each.knobs and self._may_win(each) for each in self._results.ran()) else 1)
 
     def _has_enough(self) -> bool:
         """Whether the best is as fast as expected, or the vendor's op is near what any config could reach."""
-        working, lead = list(filter(self._is_contender, self._results.ranking())), self._budget.lead
-        if not self._budget.may_stop_early or not any(each.knobs and each != self._rule for each in working):
+        working, lead = list(filter(self._is_contender, self._results.ranking())), self._lead
+        if not self._settings.may_stop_early or not any(each.knobs and each != self._rule for each in working):
             return False
         vendor_us = self._results.latency_us(VENDOR) if self._target.cache == "cold" else None  # L2 beats the roofline
         if vendor_us and vendor_us <= NEAR_ROOFLINE * roofline_us(self._problem, self._target):
@@ -335,9 +331,6 @@ class ShapeTuner:
         """The trials that count towards the total: the baselines', and those that can win."""
         own = sum(config in self._baselines or self._may_win(config) for config in self._results.ran())
         return own + (self._rule_results is not self._results)
-
-    def _is_late(self) -> bool:
-        return time.monotonic() > self._budget.deadline
 
     def _why_all_failed(self) -> str:
         results = (result for config, result in self._results.by_config.items() if self._may_win(config))

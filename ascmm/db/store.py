@@ -12,12 +12,12 @@ import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, fields
+from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, QueuePool, Row, Table, TextClause, create_engine, func, select, text, true
-from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy import Connection, Insert, QueuePool, Row, Table, bindparam, create_engine, func, select
 
 from ascmm.db import files, formats, migrations, reader, rows, schema, snapshots, verdicts, views
 from ascmm.db.listings import combined, public_source, standing
@@ -32,6 +32,13 @@ NEEDS_SALVAGE = "the database is damaged; `ascmm merge` can copy its sound rows 
 _TABLES = {Problem: schema.problems, Target: schema.targets, Provenance: schema.provenances, Config: schema.configs}
 _PAST_VIEWS = {"schema_translate_map": {None: "main"}}
 _THROUGH_VIEWS: dict[str, Any] = {"schema_translate_map": {}}
+_TRIALS = (
+    select(schema.configs.c.json, schema.trials.c.provenance_id, *schema.trials.c[Measurement.__slots__])
+    .select_from(schema.trials)
+    .filter_by(target_id=bindparam("target_id"), problem_id=bindparam("problem_id"))
+    .join(schema.configs)
+    .order_by(*schema.trials.c["at_ns", "uuid"])
+)
 
 
 class Store:
@@ -91,7 +98,7 @@ class Store:
         run_id = secrets.randbits(63)
         run = {"id": run_id, "command": command, "host": platform.node(), "started_ns": time.time_ns()}
         with self.writing() as connection:
-            connection.execute(insert(schema.runs), run)
+            connection.execute(_put(schema.runs), run)
         self._run_id, self._command = run_id, command
 
     def add_shapes(self, shapes: Iterable[Shape], target: Target, *, skipped: str = "") -> None:
@@ -110,18 +117,20 @@ class Store:
         with self._recording() as connection:
             self._add_records(connection, [target, *listed])
             batch = []
-            for at_ns, problem in enumerate(listed, _next_ns(connection, schema.shapes, true())):
+            for at_ns, problem in enumerate(listed, _next_ns(connection, schema.shapes)):
                 stamp = self._stamp(problem, target, at_ns)
                 batch += [stamp | row for row in listed[problem].values()]
-            connection.execute(insert(schema.shapes).prefix_with("OR REPLACE"), batch)
+            connection.execute(_put(schema.shapes), batch)
 
     def add_trials(self, trials: Iterable[Trial]) -> None:
         if not (trials := list(trials)):
             return
+        keys = {(trial.problem, trial.target) for trial in trials}
+        retried = (each for key in keys if self._command == verdicts.RETRY for each in self.failures(*key))
+        failed = {each[:4] for each in retried}
         with self._recording() as connection:
             self._add_records(connection, [x for t in trials for x in (t.problem, t.target, t.config, t.provenance)])
-            keys = {(trial.problem, trial.target) for trial in trials}
-            start_ns = max(_next_ns(connection, schema.trials, _of(*key)) for key in keys)
+            start_ns = max(_next_ns(connection, schema.trials, **_ids(*key)) for key in keys)
             batch = [
                 self._stamp(trial.problem, trial.target, at_ns)
                 | {"config_id": row_id(trial.config), "provenance_id": row_id(trial.provenance)}
@@ -129,15 +138,13 @@ class Store:
                 | {"pipe_shares": dict(trial.measurement.pipe_shares)}
                 for at_ns, trial in enumerate(trials, start_ns)
             ]
-            connection.execute(insert(schema.trials), batch)
-            retried = [_of(*key).text for key in keys if self._command == verdicts.RETRY]
-            failed = {row[:4] for where in retried for row in verdicts.failed_rows(driver(connection), where)}
+            connection.execute(_put(schema.trials), batch)
             for trial, row in zip(trials, batch, strict=True):
-                subject = row["target_id"], row["problem_id"], row["config_id"], row["provenance_id"]
-                if subject in failed and row["status"] == "ok" and row["checked"]:
+                has_passed = row["status"] == "ok" and row["checked"]
+                if has_passed and (trial.problem, trial.target, trial.config, trial.provenance) in failed:
                     row["status"] = verdicts.CLEARED
                 if row["status"] != "ok" or not isinstance(trial.problem, Problem):
-                    connection.execute(insert(schema.verdicts), row)
+                    connection.execute(_put(schema.verdicts), row)
 
     def set_winner(self, winner: Winner) -> None:
         choice = {name: getattr(winner, name) for name in rows.WINNER_FIGURES}
@@ -148,7 +155,7 @@ class Store:
                 return
             self._add_records(connection, [winner.problem, winner.target, winner.config, winner.provenance])
             row = self._add_history(connection, (winner.problem, winner.target), old, choice)
-            connection.execute(insert(schema.winners), row)
+            connection.execute(_put(schema.winners), row)
 
     def drop_winner(self, problem: AnyProblem, target: Target) -> None:
         with self._recording() as connection:
@@ -157,17 +164,9 @@ class Store:
 
     def trials(self, problem: AnyProblem, target: Target) -> list[Trial]:
         """Oldest first. A config may have several trials, of which the latest counts."""
-        table = schema.trials
-        query = (
-            select(schema.configs.c.json, table.c.provenance_id)
-            .add_columns(*(table.c[field.name] for field in fields(Measurement)))
-            .join_from(table, schema.configs)
-            .where(_of(problem, target))
-            .order_by(table.c.at_ns, table.c.uuid)
-        )
         with self.reading() as connection:
-            found = connection.execute(query).all()
-            provenances = records_by_id(connection, Provenance)
+            found = connection.execute(_TRIALS, _ids(problem, target)).all()
+            provenances = records_by_id(connection, Provenance) if found else {}
         return [
             Trial(
                 problem,
@@ -181,8 +180,9 @@ class Store:
 
     def failures(self, problem: AnyProblem, target: Target) -> list[Verdict]:
         """Those that still stand, each under its own provenance. Merged snapshots bring some that have no trial."""
+        where = "target_id = {target_id} AND problem_id = {problem_id}".format(**_ids(problem, target))
         with self.reading() as connection:
-            found = verdicts.failed_rows(driver(connection), _of(problem, target).text)
+            found = verdicts.failed_rows(driver(connection), where)
             return verdicts.as_records(driver(connection), found)
 
     def all_trials(self, backend: str | None = None) -> Iterator[Trial]:
@@ -288,7 +288,7 @@ class Store:
             columns = asdict(record) if isinstance(record, Provenance) else {"extra": "", **rows.columns_of(record)}
             batches[_TABLES.get(type(record), schema.problems)].append({"id": row_id(record), **columns})
         for table, batch in batches.items():
-            connection.execute(insert(table).prefix_with("OR REPLACE"), batch)
+            connection.execute(_put(table), batch)
 
     @contextmanager
     def _transaction(self, begin: str) -> Iterator[Connection]:
@@ -311,17 +311,16 @@ class Store:
             self._run_id = None
 
     def _stamp(self, problem: AnyProblem, target: Target, at_ns: int) -> dict[str, Any]:
-        key = {"target_id": row_id(target), "problem_id": row_id(problem)}
-        return key | {"at_ns": at_ns, "uuid": uuid.uuid4().bytes, "run_id": self._run_id}
+        return _ids(problem, target) | {"at_ns": at_ns, "uuid": uuid.uuid4().bytes, "run_id": self._run_id}
 
     def _add_history(
         self, connection: Connection, key: tuple[AnyProblem, Target], old: Row[Any] | None, choice: dict[str, Any]
     ) -> dict[str, Any]:
         """Take a shape's winner away, and note what replaces it: nothing, if `choice` is empty."""
-        at_ns = _next_ns(connection, schema.winner_history, _of(*key))
+        at_ns = _next_ns(connection, schema.winner_history, **_ids(*key))
         row = self._stamp(*key, at_ns) | {"replaces": old.uuid if old else None} | choice
-        connection.execute(insert(schema.winner_history), row)
-        connection.execute(schema.winners.delete().where(_of(*key)))
+        connection.execute(_put(schema.winner_history), row)
+        connection.execute(schema.winners.delete().filter_by(**_ids(*key)))
         return row
 
 
@@ -334,16 +333,21 @@ def driver(connection: Connection) -> Any:
     return connection.connection.driver_connection
 
 
-def _of(problem: AnyProblem, target: Target) -> TextClause:
-    return text(f"target_id = {row_id(target)} AND problem_id = {row_id(problem)}")
+def _ids(problem: AnyProblem, target: Target) -> dict[str, int]:
+    return {"target_id": row_id(target), "problem_id": row_id(problem)}
+
+
+@cache
+def _put(table: Table) -> Insert:
+    return table.insert().prefix_with("OR REPLACE")
 
 
 def _winner_row(connection: Connection, problem: AnyProblem, target: Target) -> Row[Any] | None:
-    query = select(schema.winners).where(_of(problem, target))
+    query = select(schema.winners).filter_by(**_ids(problem, target))
     return connection.execute(query, execution_options=_THROUGH_VIEWS).first()
 
 
-def _next_ns(connection: Connection, table: Table, which: Any) -> int:
+def _next_ns(connection: Connection, table: Table, **ids: int) -> int:
     """Now, but after the last of these rows even if a clock was set back or another host's runs ahead."""
-    last_ns = connection.scalar(select(func.max(table.c.at_ns)).where(which), execution_options=_THROUGH_VIEWS)
+    last_ns = connection.scalar(select(func.max(table.c.at_ns)).filter_by(**ids), execution_options=_THROUGH_VIEWS)
     return max(time.time_ns(), (last_ns or 0) + 1)

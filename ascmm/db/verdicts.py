@@ -64,7 +64,8 @@ def as_records(connection: sqlite3.Connection, found: list[Any]) -> list[Verdict
     """Those of the rows that are sound."""
 
     def records(table: str, ids: Iterable[Any]) -> dict[int, Any]:
-        return rows.sound_records(connection, table, f"id IN ({', '.join(str(i) for i in ids if type(i) is int)})")
+        listed = ", ".join(str(each) for each in ids if type(each) is int)
+        return rows.sound_records(connection, table, f"id IN ({listed})") if listed else {}
 
     tables = ("targets", "problems", "configs", "provenances")
     targets, problems, configs, provenances = (records(t, {row[i] for row in found}) for i, t in enumerate(tables))

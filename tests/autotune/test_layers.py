@@ -1,11 +1,15 @@
 """The default run, which searches at a few M of a layer, and shares a device's profiles among shapes."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import ascmm
+from ascmm.autotune.search.space import Space
+from ascmm.autotune.settings import Settings
 from ascmm.db.reader import read_winners
 from ascmm.hardware import make_target
 from ascmm.operations import roofline_us
@@ -36,7 +40,7 @@ def slow_at(fake, m, factor):
 def test_a_few_shapes_are_searched_and_every_one_gets_a_checked_winner(even, db):
     trials = trials_by_m(db)
 
-    assert {m for m in trials if trials[m] > 3} == {1, 64} and trials[1] == trials[64] == 16
+    assert {m for m in trials if trials[m] > 4} == {1, 64} and trials[1] == trials[64] == 16
     checked = {(problem, config) for *_, problem, config, samples in even.runs() if samples == "1"}
     assert checked == {(str(each.problem), str(each.config)) for each in read_winners(db)}
     assert len(checked) == len(LAYER)
@@ -57,7 +61,7 @@ def test_a_rerun_does_nothing_and_a_number_of_trials_is_for_every_shape(even, db
 
 def test_a_new_m_of_a_tuned_layer_starts_from_the_stored_winners(even, db):
     trials_by_m(db, [LAYER[0], LAYER[-1]])
-    assert trials_by_m(db, [LAYER[6]])[32] <= 3
+    assert trials_by_m(db, [LAYER[6]])[32] <= 4
 
 
 def test_a_shape_that_is_slower_than_expected_searches_on_unless_its_layer_weighs_little(even, tmp_path):
@@ -65,7 +69,33 @@ def test_a_shape_that_is_slower_than_expected_searches_on_unless_its_layer_weigh
     heavy = Shape(Problem(1, 128, 512), count=100)
 
     assert trials_by_m(tmp_path / "alone.db")[40] == 8
-    assert trials_by_m(tmp_path / "light.db", [heavy, *LAYER])[40] <= 3
+    assert trials_by_m(tmp_path / "light.db", [heavy, *LAYER])[40] <= 4
+
+
+@pytest.mark.parametrize("backend", ["sim", "npu"])
+def test_between_sparse_sizes_the_cost_models_first_pick_is_timed(even, db, stored, backend):
+    layer = [Problem(m, 1024, 1024) for m in (1, 100, 150, 1024, 5000)]
+    ascmm.tune(layer, db, backend=backend, families="direct")
+
+    for problem in layer:
+        space = Space(problem, make_target(backend), Settings(("direct",)))
+        prior_us = space.candidates().prior_us
+        best = {space.config(row) for row in np.flatnonzero(prior_us == prior_us.min())}
+        assert best & {each.config for each in stored() if each.problem == problem}
+
+
+def test_on_a_device_a_shape_gets_what_a_later_search_has_found(fake, db):
+    def true_us(problem, target, config):
+        if config.family != "direct":
+            return 1000.0
+        seen[problem.m].append(config)
+        lucky = [each for each in seen[56] if each not in seen[64][:15]][:1]  # new to the whole search at 64
+        return 50.0 if config in lucky else 100.0 + (problem.m == 56) * 10
+
+    seen, fake.true_us = defaultdict(list), true_us
+    outcome = ascmm.tune([LAYER[-2], LAYER[4], LAYER[-1]], db, backend="npu", families="direct")
+
+    assert [each.winner.latency_us for each in outcome.results] == [50, 100, 50]
 
 
 def test_a_borrowed_config_that_is_wrong_here_is_replaced(even, db, monkeypatch):
@@ -116,10 +146,10 @@ def test_shapes_share_profiles_and_each_config_is_screened_once_ahead_of_the_dev
     screened = []
     monkeypatch.setattr(FakeBackend, "hazards", lambda _, *trial: screened.append(trial) or Measurement("ok"))
 
-    ascmm.tune([replace(LAYER[0], m=m) for m in range(1, 17)], db, backend="npu")
+    ascmm.tune([replace(LAYER[0], m=m) for m in range(1, 16)], db, backend="npu")
 
     trials, finals = profiles
-    assert len(trials) == len(finals) == 15
+    assert len(trials) == len(finals) == 14
     assert len(screened) == len(set(screened)) == sum(len(each.configs) - 1 for each in trials)
     assert all(each.known.keys() == set(each.configs) - {VENDOR} for each in trials)
     assert all(each.known[config].checked for each in finals for config in each.configs)

@@ -111,6 +111,12 @@ def test_fp16_stands_in_for_the_bf16_baseline_and_never_wins(fake, db, stored):
     assert {(each.problem.dtype, each.config.family) for each in stored()} == {("fp16", "norm"), ("bf16", "direct")}
 
 
+@pytest.mark.parametrize("out_dtype", ["bf16", "fp32"])
+def test_one_trial_on_a_device_still_tries_a_kernel_that_can_win(fake, db, out_dtype):
+    winner = tuned(db, Problem(*SHAPE, "bf16", out_dtype), backend="npu", trials=1).winner
+    assert winner.config.family == "direct"
+
+
 def test_a_baseline_outside_the_families_is_timed_but_cannot_win(fake, db):
     fake.times_us = [({"family": "norm"}, 1.0)]
     winner = tuned(db, families="mdl", trials=4).winner

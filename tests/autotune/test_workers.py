@@ -172,9 +172,10 @@ def test_a_signal_ends_the_driver_and_its_hung_workers_at_once(driver, tmp_path,
 
 def test_twenty_kills_at_random_moments_lose_only_the_trials_in_flight(fake, db, stored, space_file):
     shapes, chance, kills = [(m, 256, 256) for m in range(64, 704, 16)], random.Random(0), 20
-    tune = partial(ascmm.tune, shapes, db, jobs=2, families="direct", space=space_file(SIX_CONFIGS), trials=6)
+    tune = partial(ascmm.tune, shapes=shapes, db=db, jobs=2, families="direct", space=space_file(SIX_CONFIGS), trials=6)
     fake.delay_s = 0.01
-    tune(dry_run=True)  # loads here what every fork would load again
+    tune(db=db.with_name("first.db"), shapes=shapes[:1])  # loads here what every fork would load again
+    fake.journal.unlink()
     for _ in range(kills):
         goal = len(fake.runs()) + chance.randint(1, 6)
         process = multiprocessing.get_context("fork").Process(target=tune, daemon=True)

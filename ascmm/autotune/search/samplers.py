@@ -14,6 +14,7 @@ from optuna.distributions import BaseDistribution, IntDistribution
 from optuna.trial import FrozenTrial, TrialState
 from scipy.special import ndtr
 
+from ascmm.autotune.search.space import Candidates
 from ascmm.autotune.search.surrogate import Surrogate
 
 RANDOM_STARTS = 4  # without a prior, the trials before there is anything to learn from
@@ -25,32 +26,6 @@ LEAST_PATIENCE = 16  # trials without a gain before a search may stop early
 NEGLIGIBLE_GAIN = 1e-4
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)  # it would announce every study
-
-
-@dataclass(frozen=True)
-class Candidates:
-    """One row per legal config: its knobs and, if there is a cost model, its estimated time and its `Schedule`."""
-
-    knobs: np.ndarray
-    prior_us: np.ndarray | None = None
-    schedules: np.ndarray | None = None  # these mean the same in all families, so one's trials tell of the others
-
-    def __len__(self) -> int:
-        return len(self.knobs)
-
-    def ranks(self) -> np.ndarray:
-        return _ranks(self.knobs)
-
-    def features(self) -> np.ndarray:
-        """The knobs and schedule figures that vary between them, each scaled from 0 to 1."""
-        ranks = _ranks(self.knobs if self.schedules is None else np.hstack([self.knobs, self.schedules]))
-        return ranks / ranks.max(axis=0)
-
-
-def _ranks(table: np.ndarray) -> np.ndarray:
-    """Each value's place among those of its column, without the columns that have only one."""
-    varying = table[:, (table != table[:1]).any(axis=0)]
-    return np.array([np.unique(column, return_inverse=True)[1] for column in varying.T]).reshape(-1, len(table)).T
 
 
 @dataclass
@@ -114,7 +89,7 @@ class TpeSampler(CandidateSampler):
 
     def __init__(self, candidates: Candidates, seed: int) -> None:
         super().__init__(candidates, seed)
-        self._ranks = candidates.ranks()
+        self._ranks = _ranks(candidates.knobs)
         self._highest = self._ranks.max(axis=0)
         self._space: dict[str, BaseDistribution] = {
             f"knob_{index}": IntDistribution(0, int(highest)) for index, highest in enumerate(self._highest)
@@ -139,7 +114,8 @@ class GapSampler(CandidateSampler):
 
     def __init__(self, candidates: Candidates, seed: int) -> None:
         super().__init__(candidates, seed)
-        self._surrogate = Surrogate(candidates.features())
+        ranks = _ranks(np.hstack([each for each in (candidates.knobs, candidates.schedules) if each is not None]))
+        self._surrogate = Surrogate(ranks / ranks.max(axis=0))
         self._prior_us = np.ones(len(candidates)) if candidates.prior_us is None else candidates.prior_us
 
     def scores(self, history: History) -> np.ndarray:
@@ -174,6 +150,12 @@ class GapSampler(CandidateSampler):
         doubt *= boldness
         lead = (expected + gap) / doubt
         return doubt * (lead * ndtr(lead) + np.exp(-lead * lead / 2) / np.sqrt(2 * np.pi))
+
+
+def _ranks(table: np.ndarray) -> np.ndarray:
+    """Each value's place among those of its column, without the columns that have only one."""
+    varying = np.ascontiguousarray(table.T[(table != table[:1]).any(axis=0)])
+    return np.array([np.unique(column).searchsorted(column) for column in varying]).reshape(-1, len(table)).T
 
 
 def _merit(speed_up: np.ndarray) -> np.ndarray:

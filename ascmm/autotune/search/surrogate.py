@@ -4,7 +4,6 @@ The kernel is fixed, so a new observation costs one pass over the list and nothi
 """
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 # The process is a sum of three parts. Lengths are against features that span 0 to 1.
 CONSTANT_VARIANCE = 1.0
@@ -21,8 +20,8 @@ class Surrogate:
         self.observed: list[int] = []
         self._columns = np.ascontiguousarray(features.T, np.float32)
         self._variance = np.full(len(features), CONSTANT_VARIANCE + SINGLE_VARIANCE + JOINT_VARIANCE, np.float32)
-        # With L the Cholesky factor of the observed points' covariance: L, and inverse(L) @ covariance.
-        self._cholesky = np.zeros((MOST_OBSERVATIONS, MOST_OBSERVATIONS), np.float32)
+        # With L the Cholesky factor of the observed points' covariance: inverse(L), and inverse(L) @ covariance.
+        self._whitener = np.zeros((MOST_OBSERVATIONS, MOST_OBSERVATIONS))
         self._basis = np.empty((MOST_OBSERVATIONS, len(features)), np.float32)
 
     def observe(self, row: int) -> None:
@@ -32,7 +31,7 @@ class Surrogate:
             return
         earlier = self._basis[:count, row]
         pivot = np.sqrt(self._variance[row] + NOISE_VARIANCE)
-        self._cholesky[count, : count + 1] = *earlier, pivot
+        self._whitener[count, : count + 1] = np.append(-earlier @ self._whitener[:count, :count], 1) / pivot
         self._basis[count] = (self._covariance(row) - earlier @ self._basis[:count]) / pivot
         self._variance -= np.square(self._basis[count])
         self.observed.append(row)
@@ -41,7 +40,7 @@ class Surrogate:
         """The mean and the standard deviation at every row, given the values of the first rows observed."""
         values = values[:MOST_OBSERVATIONS]
         count, centre = len(values), float(values.mean())
-        whitened = solve_triangular(self._cholesky[:count, :count], values - centre, lower=True)
+        whitened = self._whitener[:count, :count] @ (values - centre)
         scale = max(float(np.sqrt(np.square(whitened).mean())), least_scale)
         mean = centre + whitened.astype(np.float32) @ self._basis[:count]
         return mean, scale * np.sqrt(np.maximum(self._variance, 1e-9))
