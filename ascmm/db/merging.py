@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, func, select
 from sqlalchemy.dialects.sqlite import insert
 
-from ascmm.db import schema
+from ascmm.db import formats, schema
 from ascmm.db.rows import parse_config
 from ascmm.db.store import NEEDS_SALVAGE, Store, driver, records_by_id
 from ascmm.db.verdicts import END_OF_TIME_NS, failed_rows
@@ -24,6 +24,30 @@ _ON_CONFLICT = {
     "shapes": f"""DO UPDATE SET {", ".join(f"{each.name} = excluded.{each.name}" for each in schema.shapes.columns)}
                   WHERE (excluded.at_ns, excluded.uuid) > (at_ns, uuid)""",
 }
+# A snapshot older than format 0003 has no history, but it names its hosts. What a host chose before a later winner, or
+# before the end of a run that left the shape without one, it has taken back. It may have been wrong, so it counts as
+# withdrawn. Each such moment is kept as a row of history that replaces nothing, for the files that are merged later.
+_FRESH_STARTS = """
+    SELECT * FROM (
+        SELECT target_id, problem_id, at_ns - 1, uuid, run_id
+        FROM (SELECT * FROM winners UNION SELECT * FROM winner_history WHERE config_id NOT NULL)
+        UNION ALL
+        SELECT target_id, problem_id, max(at_ns, ifnull(ended_ns, 0)), uuid, run_id
+        FROM shapes JOIN runs ON id = run_id
+        WHERE skipped = '' AND (target_id, problem_id) NOT IN (SELECT target_id, problem_id FROM winners)
+    ) WHERE NOT EXISTS (SELECT 1 FROM trials)
+"""
+_ADD_HISTORY = "INSERT OR IGNORE INTO main.winner_history (target_id, problem_id, at_ns, uuid, run_id, replaces)"
+_WITHDRAW_BEFORE_STARTS = f"""{_ADD_HISTORY}
+    SELECT target_id, problem_id, min(start.at_ns), old.uuid, start.run_id, old.uuid
+    FROM main.winner_history AS start JOIN main.winner_history AS old USING (target_id, problem_id)
+    WHERE start.config_id IS NULL AND start.replaces IS NULL AND old.at_ns < start.at_ns
+    AND old.provenance_id IN (SELECT id FROM main.provenances WHERE checks = '')
+    AND (SELECT nullif(host, '') FROM main.runs WHERE id = old.run_id)
+        = (SELECT host FROM main.runs WHERE id = start.run_id)
+    AND old.uuid NOT IN (SELECT replaces FROM main.winner_history WHERE replaces NOT NULL)
+    GROUP BY old.uuid
+"""
 
 
 @dataclass(frozen=True)
@@ -38,6 +62,7 @@ def merge(db: Path | str, sources: Iterable[Path | str]) -> Merged:
         stores = [stack.enter_context(Store(source, read_only=True, verbatim=True)) for source in sources]
         for source in stores:
             source.check_whole()
+        starts = [row for path in (db, *(each.path for each in stores)) for row in _fresh_starts(Path(path))]
         into = stack.enter_context(Store(db))
         into.check_whole()
         if into.damaged:
@@ -50,7 +75,17 @@ def merge(db: Path | str, sources: Iterable[Path | str]) -> Merged:
             for source in stores:
                 if not source.path.samefile(into.path):
                     _copy(source, connection)
+            driver(connection).executemany(f"{_ADD_HISTORY} VALUES (?, ?, ?, ?, ?, NULL)", starts)
+            connection.exec_driver_sql(_WITHDRAW_BEFORE_STARTS)
             return Merged(connection.execute(count_trials).scalar_one() - old_trials, _update_winners(connection))
+
+
+def _fresh_starts(path: Path) -> list[Any]:
+    if not path.exists():
+        return []
+    with Store(path, read_only=True) as store, store.reading() as connection:
+        sqlite = driver(connection)
+        return sqlite.execute(_FRESH_STARTS).fetchall() if formats.format_of(sqlite) < "0003" else []
 
 
 def _copy(source: Store, into: Connection) -> None:

@@ -98,6 +98,7 @@ def _rows(
     unlisted = won.keys() - {problem for problem, _, _ in latest}
     history = schema.winner_history.c
     changes = select(history.problem_id, history.config_id).filter_by(target_id=row_id(target)).order_by(history.at_ns)
+    changes = changes.where(history.config_id.is_not(None) | history.replaces.is_not(None))
     withdrawn = {problem for problem, config_id in _by_problem(store, changes).items() if config_id is None}
     deployment = Deployment(table, target, latest.values())
     for listing in [*latest.values(), *(Listing(Shape(problem)) for problem in sorted(unlisted))]:

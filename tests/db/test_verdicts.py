@@ -18,7 +18,8 @@ from ascmm.records import Measurement, Verdict
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
 from ascmm.report.results import stored_sections
-from tests.db.samples import PROBLEM, SIM, TOOLCHAIN, config, run, trial, winner
+from tests.db.samples import PROBLEM, SIM, TOOLCHAIN, config, execute, run, trial, winner
+from tests.released import HERE
 
 UPGRADED = replace(TOOLCHAIN, cann="9.0")
 
@@ -97,6 +98,27 @@ def test_nightly_snapshots_merge_in_any_order_to_the_last_nights_winners(db, tmp
             merge(merged, [other])
         assert list(map(set, read_findings(merged))) == list(map(set, read_findings(db)))
     assert failed(db)
+
+
+@pytest.mark.parametrize("host", ["host", "'another'"])
+@pytest.mark.parametrize("has_successor", [True, False])
+def test_a_released_snapshot_shows_that_its_host_took_an_earlier_winner_back(tmp_path, host, has_successor):
+    """On the second night each winner is gone, or a slower one that replaces nothing stands in its place."""
+    first, second = (shutil.copy(HERE / "0002/snapshot.db", tmp_path / name) for name in ("1.db", "2.db"))
+    later = "at_ns = at_ns + 1e14, uuid = randomblob(16), run_id = -run_id"
+    for statement in (
+        f"UPDATE runs SET id = -id, ended_ns = ended_ns + 1e14, host = {host}",
+        f"UPDATE shapes SET {later}",
+        f"UPDATE winners SET {later}, replaces = NULL, latency_us = latency_us * 2",
+        f"DELETE FROM winners WHERE {not has_successor}",
+    ):
+        execute(second, statement)
+    for older, newer in ((first, second), (second, first)):
+        merged = shutil.copy(older, tmp_path / "merged.db")
+        merge(merged, [newer])
+        merge(again := tmp_path / f"again-{older.name}", [snapshot_of(merged)])
+        assert set(read_winners(merged)) == set(read_winners(again))
+        assert set(read_winners(merged)) == set(read_winners(second if host == "host" else first))
 
 
 def test_a_withheld_winner_does_not_come_back_by_a_merge(db, tmp_path):
