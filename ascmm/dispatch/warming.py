@@ -15,7 +15,7 @@ from ascmm.lookup.table import Table
 from ascmm.problems import Problem
 from ascmm.runtime.operands import layout_of
 from ascmm.runtime.tensors import DTYPE_NAMES, SCALE_DTYPES
-from ascmm.shapes.values import Sizes, as_sizes
+from ascmm.shapes.values import Sizes, parse_sizes
 
 Device = torch.device | str | None
 
@@ -30,7 +30,7 @@ def warm_up(table: TableLike = None, *, m: Sizes = (), device: Device = None, mo
     if not (found := find(table)):
         return 0
     winners = [each for each in found.winners if each.target.cores == found.cores]
-    tuned, sizes = [each.problem for each in winners if isinstance(each.problem, Problem)], as_sizes(m, "m")
+    tuned, sizes = [each.problem for each in winners if isinstance(each.problem, Problem)], parse_sizes(m, "m")
     return len(warm(found, {*tuned, *(replace(problem, m=size) for problem in tuned for size in sizes)}, device, model))
 
 

@@ -1,13 +1,17 @@
 """The files of PyTorch's TunableOp and CATLASS's msTuner, and AITER's lists of experts. Its others are plain CSV."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from ascmm.dtypes import parse_dtype
 from ascmm.problems import Problem, Shape
-from ascmm.shapes.table import find_header, read_records
+from ascmm.shapes.entries import Defaults
+from ascmm.shapes.table import Cells, find_header, read_table
 from ascmm.shapes.text_file import SkipRow, TextFile
-from ascmm.shapes.values import Defaults, parse_flag, parse_size, recorded_dtype
+from ascmm.shapes.values import parse_flag, parse_size, recorded_dtype
 
 _TUNABLEOP_CELL = re.compile(r'(^[ "]*|[,;\t]"?)(Validator\b|[a-z]+TunableOp_)', re.MULTILINE | re.IGNORECASE)
 # Two cells in either order, as in GemmAndBiasTunableOp_Half_TN,tn_4096_16_1024_ld_1024_1024_4096
@@ -61,47 +65,40 @@ def _tunableop_problem(row: re.Match[str]) -> Problem:
     )
 
 
-def read_aiter_experts(file: TextFile, defaults: Defaults) -> list[Shape] | None:
-    """A row is a layer of experts, which is two grouped matmuls."""
+def read_aiter_experts(file: TextFile, defaults: Defaults) -> Iterable[Shape] | None:
     header = find_header(file.first_lines, _AITER_SIZES)
-    if not set(header.columns).issuperset(_AITER_SIZES):
-        return None
-    shapes = []
-    for line, record in read_records(file, header):
-        with file.at(line):
-            tokens, hidden, width, experts, top_k = (parse_size(record[size], size) for size in _AITER_SIZES)
-            m, quantised = parse_size(str(tokens * top_k), "token x topk"), record["qtype"].lower()
-            out_dtype = recorded_dtype(record["dtype"] or defaults["dtype"])
-            dtype, weight_dtype = (recorded_dtype(record[column] or out_dtype) for column in ("qdtypea", "qdtypew"))
-            expert = partial(Problem, dtype=dtype, out_dtype=out_dtype, layout=defaults["layout"], groups=experts)
-            expert = partial(expert, weight_dtype=weight_dtype, token_scale=quantised.endswith("per_token"))
-            is_gated = parse_flag(record["useg1u1"] or "1", "use_g1u1")
-            shapes.append(Shape(expert(m, width * (2 if is_gated else 1), hidden), "expert_gate_up"))
-            shapes.append(Shape(expert(m, hidden, width), "expert_down"))
-    return shapes
+    layers = read_table(file, header, partial(_aiter_experts, defaults))
+    return chain.from_iterable(layers) if set(header.columns).issuperset(_AITER_SIZES) else None
 
 
-def read_mstuner(file: TextFile, defaults: Defaults) -> list[Shape] | None:
+def _aiter_experts(defaults: Defaults, row: Cells) -> tuple[Shape, Shape]:
+    """A row is a layer of experts, which is two grouped matmuls."""
+    tokens, hidden, width, experts, top_k = (parse_size(row[size], size) for size in _AITER_SIZES)
+    m, token_scale = parse_size(str(tokens * top_k), "token x topk"), row["qtype"].lower().endswith("per_token")
+    out_dtype = recorded_dtype(row["dtype"] or defaults["dtype"])
+    dtype, weight_dtype = (recorded_dtype(row[column] or out_dtype) for column in ("qdtypea", "qdtypew"))
+    down = Problem(m, hidden, width, dtype, out_dtype, layout=defaults["layout"], groups=experts)
+    down = replace(down, weight_dtype=weight_dtype, token_scale=token_scale)
+    is_gated = parse_flag(row["useg1u1"] or "1", "use_g1u1")
+    return Shape(replace(down, n=width * (1 + is_gated), k=hidden), "expert_gate_up"), Shape(down, "expert_down")
+
+
+def read_mstuner(file: TextFile, defaults: Defaults) -> Iterable[Shape] | None:
     """A row is a candidate kernel and not a call, so each shape counts once."""
     header = find_header(file.first_lines, _MSTUNER_COLUMNS)
-    if not _MSTUNER_COLUMNS.issubset(header.columns):
-        return None
-    problems = []
-    for line, record in read_records(file, header):
-        with file.at(line):
-            problems.append(_mstuner_problem(record, defaults))
-    return [Shape(problem) for problem in dict.fromkeys(problems)]
+    problems = read_table(file, header, partial(_mstuner_problem, defaults))
+    return map(Shape, dict.fromkeys(problems)) if _MSTUNER_COLUMNS.issubset(header.columns) else None
 
 
-def _mstuner_problem(record: dict[str, str], defaults: Defaults) -> Problem:
+def _mstuner_problem(defaults: Defaults, row: Cells) -> Problem:
     """An operand is written as `fp16:row`, or as `fp16:padding_row_major`."""
-    description = record["description"].lower()
-    groups = record["groupcount"] if "grouped" in description else "1"
+    description = row["description"].lower()
+    groups = row["groupcount"] if "grouped" in description else "1"
     if not groups or "slice_k" in description:
         raise SkipRow("grouped along K, or with no group_count")
-    m, n, k = (parse_size(record[size], size) for size in "mnk")
-    dtype, weight_dtype, out_dtype = (parse_dtype(record[operand].partition(":")[0]) for operand in "abc")
-    x_order, order = (re.sub(r"padding|major|_", "", record[operand].partition(":")[2].lower()) for operand in "ab")
+    m, n, k = (parse_size(row[size], size) for size in "mnk")
+    dtype, weight_dtype, out_dtype = (parse_dtype(row[operand].partition(":")[0]) for operand in "abc")
+    x_order, order = (re.sub(r"padding|major|_", "", row[operand].partition(":")[2].lower()) for operand in "ab")
     return Problem(
         *(m, n, k, dtype, out_dtype),
         layout=_CATLASS_LAYOUTS.get(order) or defaults["layout"],
@@ -109,5 +106,5 @@ def _mstuner_problem(record: dict[str, str], defaults: Defaults) -> Problem:
         weight_dtype=weight_dtype,
         token_scale="per_token" in description,
         groups=parse_size(groups, "group_count"),
-        batch=parse_size(record["batchcount"] or "1", "batch_count"),
+        batch=parse_size(row["batchcount"] or "1", "batch_count"),
     )

@@ -6,32 +6,21 @@ import io
 import logging
 import re
 from collections.abc import Iterable, Iterator
+from functools import partial
 from reprlib import repr as brief
 from typing import IO
 
 from ascmm.errors import InputError
-from ascmm.problems import Shape
-from ascmm.shapes.table import Header, as_text, column_name, find_header, from_text, read_records
-from ascmm.shapes.text_file import YAML_LINE, SkipRow, TextFile, error_at, located
-from ascmm.shapes.values import (
-    CALL_FIELDS,
-    FIELDS,
-    PARSERS,
-    SPELLINGS,
-    TIME_FIELDS,
-    TIMES,
-    Defaults,
-    Sweep,
-    split_shape,
-)
+from ascmm.problems import OPTION_FIELDS, Shape
+from ascmm.shapes.entries import CALL_FIELDS, COLUMNS, PARSERS, TIME_FIELDS, Defaults, Sweep
+from ascmm.shapes.table import Cells, Header, as_text, column_name, find_header, from_text, read_table
+from ascmm.shapes.text_file import YAML_LINE, SkipRow, TextFile, located
+from ascmm.shapes.values import TIMES, split_shape
 
 log = logging.getLogger(__name__)
 
-# Each column that is read, and the field that it fills. Of two columns for one field, the earlier counts.
-COLUMNS = {column_name(field): field for field in PARSERS} | {"shape": "shape", "mxnxk": "shape"}
-COLUMNS |= {column: field for field, columns in SPELLINGS.items() for column in columns.split()}
-
-_OTHER_WORDS = ("type", "group", "match", "patch")  # which are close to a field's name
+_WRITTEN = (*"mnk", *OPTION_FIELDS, *CALL_FIELDS)
+_OTHER_WORDS = ("type", "group", "match", "patch")  # close to a field's name, but no misspelling of it
 _BLAS_COLUMNS = {"transa", "transb", "lda", "atype"}
 COLUMN_MAJOR = (
     "They are column-major, and are not read. Give TunableOp's file, or a CSV in which m and n are swapped, "
@@ -44,7 +33,7 @@ def write_shapes(shapes: Iterable[Shape], stream: IO[str]) -> None:
     """Write a header and a row for each shape. `read_shapes` reads it back, also when several are joined."""
     shapes = list(shapes)
     times = TIME_FIELDS if any(shape.origin.profiled_us for shape in shapes) else ()
-    writer = csv.DictWriter(stream, [*FIELDS, *times], lineterminator="\n", extrasaction="ignore")
+    writer = csv.DictWriter(stream, [*_WRITTEN, *times], lineterminator="\n", extrasaction="ignore")
     writer.writeheader()
     for shape in shapes:
         row = shape.problem.to_dict() | {field: getattr(shape, field) for field in CALL_FIELDS}
@@ -62,17 +51,31 @@ def text_to_append(shapes: Iterable[Shape], first_line: str) -> str:
 
 
 def read(file: TextFile, defaults: Defaults) -> Iterator[Sweep] | None:
+    if not (header := _header(file)):
+        return None
+    if _BLAS_COLUMNS.issubset(header.columns):
+        raise file.error(f"these are results of hipblaslt-bench or rocblas-bench. {COLUMN_MAJOR}", header.line)
+    with located(file.path, header.line):
+        columns = _choose_columns(header.columns, defaults)
+    if ignored := [column for column in header.columns if column and column not in columns.values()]:
+        log.info("%s: ignored the columns %s", file.path, brief(ignored))
+    # A header further down may add columns.
+    columns = {field: column_name(field) for field in _WRITTEN if column_name(field) not in header.columns} | columns
+    return read_table(file, header, partial(_entry, columns, defaults))
+
+
+def _header(file: TextFile) -> Header | None:
     if _names_sizes(header := find_header(file.first_lines, COLUMNS)):
-        return _read_rows(file, header, defaults)
+        return header
     for number, line in list(file.first_lines.items())[:2]:  # the first may be a title
         if YAML_LINE.match(line):
             return None
         if _BARE_SHAPE.fullmatch(line.strip()):
-            return _read_rows(file, Header(number - 1, ",", ["shape"]), defaults)
+            return Header(number - 1, ",", ["shape"])
     # numpy.savetxt writes its header as a comment.
     above = list(enumerate(file.head.split("\n"), start=1))[: min(file.first_lines) - 1][-100:]
     header = find_header({number: line.strip().lstrip("#") for number, line in above}, COLUMNS)
-    return _read_rows(file, header, defaults) if _names_sizes(header) else None
+    return header if _names_sizes(header) else None
 
 
 def _names_sizes(header: Header) -> bool:
@@ -81,23 +84,13 @@ def _names_sizes(header: Header) -> bool:
     return "shape" in fields or len(fields & set("mnk")) >= 2
 
 
-def _read_rows(file: TextFile, header: Header, defaults: Defaults) -> Iterator[Sweep]:
-    if _BLAS_COLUMNS.issubset(header.columns):
-        raise error_at(file.path, header.line, f"these are results of hipblaslt-bench or rocblas-bench. {COLUMN_MAJOR}")
-    with located(file.path, header.line):
-        columns = _choose_columns(header.columns, defaults)
-    if ignored := [column for column in header.columns if column and column not in columns.values()]:
-        log.info("%s: ignored the columns %s", file.path, brief(ignored))
-    # A header further down may add columns.
-    columns = {field: column_name(field) for field in FIELDS if column_name(field) not in header.columns} | columns
-    for line, record in read_records(file, header):
-        cells = {field: from_text(record[column]) for field, column in columns.items() if record[column]}
-        with file.at(line):
-            if record["operation"] and cells.keys().isdisjoint(["n", "shape"]):  # a user's kernel, in an export
-                raise SkipRow("not a matmul")
-            if "shape" in cells:
-                cells |= split_shape(cells.pop("shape"))
-            yield defaults.expand(**{field: PARSERS[field](cell) for field, cell in cells.items()})
+def _entry(columns: dict[str, str], defaults: Defaults, row: Cells) -> Sweep:
+    cells = {field: from_text(row[column]) for field, column in columns.items() if row[column]}
+    if row["operation"] and cells.keys().isdisjoint(["n", "shape"]):  # a user's kernel, in an export
+        raise SkipRow("not a matmul")
+    if "shape" in cells:
+        cells |= split_shape(cells.pop("shape"))
+    return defaults.expand(**{field: PARSERS[field](cell) for field, cell in cells.items()})
 
 
 def _choose_columns(present: list[str], defaults: Defaults) -> dict[str, str]:

@@ -14,11 +14,12 @@ from ascmm.errors import InputError
 from ascmm.problems import UNREAD, AnyProblem, KernelProblem, Listing, Origin, Shape
 from ascmm.shapes import ascend_profile, other_tuners, plain_csv
 from ascmm.shapes.coverage import Coverage
+from ascmm.shapes.entries import Defaults, Sweep, digest, why_unused
 from ascmm.shapes.models import config as model_config
 from ascmm.shapes.models.quantisation import DESCRIPTION
 from ascmm.shapes.models.server import FUSED
 from ascmm.shapes.text_file import MAX_ROWS, YAML_LINE, TextFile, error_at, open_text
-from ascmm.shapes.values import MAX_COUNT, MAX_SHAPES, Defaults, Sweep, digest, why_unused
+from ascmm.shapes.values import MAX_COUNT, MAX_SHAPES
 
 log = logging.getLogger(__name__)
 
@@ -134,32 +135,30 @@ class Workload:
             raise InputError(f"imports are over the limit of {MAX_IMPORTS:,} files or {MAX_IMPORT_DEPTH} levels")
         self._imports += 1
 
-        rows_before, here = self._rows, Origin(os.path.abspath(path))  # noqa: PTH100, since links must stay
-        self._files.append((here.source, own := Entries()))
+        rows_before, source = self._rows, os.path.abspath(path)  # noqa: PTH100, since links must stay
+        self._files.append((source, own := Entries()))
         with open_text(path) as file:
             if any(map(path.samefile, importers)):
-                raise error_at(path, None, "the file imports itself, in a cycle")
-            read_import = partial(self._read_file, importers=(*importers, path))
+                raise file.error("the file imports itself, in a cycle")
             try:
-                for found in _read_by_content(file, defaults, read_import):
+                for found in _read_by_content(file, defaults, partial(self._read_file, importers=(*importers, path))):
                     self._queue(path, own, found)
+                self._note_skipped(file, source)
+                if self._rows == rows_before:
+                    why = f"; every matmul was skipped ({'; '.join(file.skipped)})" if file.skipped else ""
+                    raise file.error(f"the file holds no usable shape{why}")
             except InputError:
                 if self._rows == rows_before:
                     _refuse_if_known(file)
                 raise
         self.coverage += file.coverage
 
+    def _note_skipped(self, file: TextFile, source: str) -> None:
         for reason, (line, rows, time_us) in file.skipped.items():
             which = f"{rows:,} rows (the first on" if rows > 1 else "1 row (on"
-            log.warning("%s: skipped %s line %d): %s", path, which, line, reason)
-            unread = Shape(
-                KernelProblem(UNREAD, {"line": line}), "", rows, here._replace(profiled_sum_us=time_us or None)
-            )
-            self._unread[here.source, line] = Listing(unread, reason)
-        if self._rows == rows_before:
-            _refuse_if_known(file)
-            why = f"; every matmul was skipped ({'; '.join(file.skipped)})" if file.skipped else ""
-            raise error_at(path, None, f"the file holds no usable shape{why}")
+            log.warning("%s: skipped %s line %d): %s", file.path, which, line, reason)
+            origin = Origin(source, profiled_sum_us=time_us or None)
+            self._unread[source, line] = Listing(Shape(KernelProblem(UNREAD, {"line": line}), "", rows, origin), reason)
 
 
 def _merged(first: Shape | None, second: Shape) -> Shape:
@@ -171,10 +170,11 @@ def _merged(first: Shape | None, second: Shape) -> Shape:
 
 
 def _refuse_if_known(file: TextFile) -> None:
+    """Give a better error than the reader's, for a file in `_NOT_READ`."""
     top = "\n".join(line[:500] for line in list(file.first_lines.values())[:10])
     for sign, what, advice in _NOT_READ:
         if re.search(sign, top, re.IGNORECASE):
-            raise error_at(file.path, None, f"this is {what}. {advice}") from None
+            raise file.error(f"this is {what}. {advice}") from None
 
 
 def _read_by_content(file: TextFile, defaults: Defaults, read_file: Callable[..., None]) -> Iterable[Shape | Sweep]:
@@ -193,4 +193,4 @@ def _read_by_content(file: TextFile, defaults: Defaults, read_file: Callable[...
     else:
         message = "cannot tell the format. A table needs a header row with the columns m, n and k; "
         message += "for the other formats see `ascmm shapes --help`"
-    raise error_at(file.path, min(file.first_lines), message)
+    raise file.error(message, min(file.first_lines))

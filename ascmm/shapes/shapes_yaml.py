@@ -9,19 +9,10 @@ from typing import Any
 
 import yaml
 
-from ascmm.shapes.plain_csv import COLUMNS
+from ascmm.shapes.entries import COLUMNS, DEFAULTS, PARSERS, Defaults, Sweep, parse_default, why_unused
 from ascmm.shapes.table import column_name
 from ascmm.shapes.text_file import TextFile, located
-from ascmm.shapes.values import (
-    DEFAULTS,
-    PARSERS,
-    Defaults,
-    Sweep,
-    parse_option,
-    parse_sizes_in_file,
-    split_shape,
-    why_unused,
-)
+from ascmm.shapes.values import parse_sizes_in_file, split_shape
 from ascmm.shapes.yaml_file import Node, parse_yaml
 
 log = logging.getLogger(__name__)
@@ -97,7 +88,7 @@ def _follow(link: Node, defaults: Defaults, read_file: ReadFile) -> None:
 
 def _default_values(nodes: dict[str, Node]) -> dict[str, Any]:
     return {
-        key: _sizes(nodes[key], key) if key in ("m", "tp") else nodes[key].parse(partial(parse_option, key))
+        key: _sizes(nodes[key], key) if key in ("m", "tp") else nodes[key].parse(partial(parse_default, key))
         for key in DEFAULTS
         if key in nodes
     }

@@ -4,10 +4,14 @@ import csv
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 
-from ascmm.shapes.text_file import COMMENT, YAML_LINE, TextFile, error_at
+from ascmm.errors import InputError
+from ascmm.shapes.text_file import COMMENT, YAML_LINE, SkipRow, TextFile
+
+T = TypeVar("T")
+Cells = dict[str, str]  # of one row, by `column_name`. A column that the table lacks is empty
 
 DELIMITERS = ",;\t| "
 _TOTAL = re.compile(r"((grand |sub)?totals?|合计|总计|小计|汇总)[:\N{FULLWIDTH COLON}]?", re.IGNORECASE)
@@ -49,7 +53,7 @@ def find_header(lines: dict[int, str], known: Collection[str]) -> Header:
         return len(set(header.columns).intersection(known)), -len(set(header.columns).difference(known))
 
     best = max(candidates, key=score, default=Header(0, ",", []))
-    # An earlier header with fewer columns is no title: a newer release may have appended to its table.
+    # Where an old file and a newer one were joined, the first header has only some of the best one's columns.
     shorter = (each for each in candidates if len(set(each.columns)) >= 3 and set(each.columns) <= set(best.columns))
     return next((each for each in shorter if each.line < best.line), best)
 
@@ -69,29 +73,33 @@ def split_rows(file: TextFile, header: Header, lines: Iterable[str]) -> Iterator
             yield line, row
             line = header.line + reader.line_num + 1
     except csv.Error as error:
-        raise error_at(file.path, line, f"cannot split the row; check its quotes ({error})") from None
+        raise file.error(f"cannot split the row; check its quotes ({error})", line) from None
 
 
-def read_records(file: TextFile, header: Header) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row's line and cells, without blank rows, Markdown's rules and fences, comments or repeated headers."""
+def read_table(file: TextFile, header: Header, read_row: Callable[[Cells], T]) -> Iterator[T]:
+    """What `read_row` makes of each row. It may raise SkipRow, or an InputError, which gets the row's line."""
     columns = header.columns
     for line, row in split_rows(file, header, file.lines(after=header.line)):
         cells = [cell.strip() for cell in row]
-        if not "".join(cells).strip("-=:`"):
+        if not "".join(cells).strip("-=:`"):  # blank, or a rule or a fence of Markdown
             continue
         if column_name(cells[0]) in columns and set(columns) - {""} <= set(names := list(map(column_name, cells))):
             columns = names  # a header again, as where files are joined
             continue
-        record = defaultdict(str, zip(columns, cells, strict=False))
+        named = defaultdict(str, zip(columns, cells, strict=False))
         # Our exports start each row with its name, which may be anything.
-        is_exported = columns[0] == "name" and record["outdtype"] and record["layout"]
+        is_exported = columns[0] == "name" and named["outdtype"] and named["layout"]
         if COMMENT.match(cells[0]) and not is_exported:
             if len(cells) == len(columns) > 1 and any(cells[1:]):  # it may be meant as data, with the name `#1`
                 file.skip("commented out with #", line)
-        elif _TOTAL.fullmatch(cells[0]) and not (columns[0] == "name" and record["dtype"]):
-            file.skip("a row of totals", line)
-        elif any(cells[len(columns) :]):
-            message = f"the row has {len(cells)} cells, but the header has {len(columns)}"
-            raise error_at(file.path, line, f"{message}; quote a cell that holds {header.delimiter!r}")
-        else:
-            yield line, record
+            continue
+        with file.at(line):
+            if _TOTAL.fullmatch(cells[0]) and not (columns[0] == "name" and named["dtype"]):
+                raise SkipRow("a row of totals")
+            widths = f"the row has {len(cells)} cells, but the header has {len(columns)}"
+            if any(cells[len(columns) :]):
+                raise InputError(f"{widths}; quote a cell that holds {header.delimiter!r}")
+            # In GBK, the second byte of a character can be that of a bar. So a misread accent can join two cells.
+            if header.delimiter == "|" and len(cells) < len(columns) and not "".join(cells).isascii():
+                raise InputError(f"{widths}; add those that it lacks, and save the file as UTF-8")
+            yield read_row(named)

@@ -85,18 +85,18 @@ def parse_yaml(file: TextFile) -> Node:
             message += f" ({error.context} from line {error.context_mark.line + 1})"
         if "\t" in "".join(text.split("\n")[line - 1 : line]):
             message += "; indent with spaces, not tabs"
-        raise error_at(path, line, message) from None
+        raise file.error(message, line) from None
     except yaml.reader.ReaderError as error:
-        raise error_at(path, None, f"not valid YAML: {error.reason}") from None
+        raise file.error(f"not valid YAML: {error.reason}") from None
     if len(documents) > 1:
         raise documents[1].error("a second YAML document starts here; remove the `---` above it")
     if not documents:
-        raise error_at(path, None, "the file holds no value")
+        raise file.error("the file holds no value")
     return documents[0]
 
 
 def _check_limits(path: Path, text: str) -> None:
-    """This comes before `compose`, which overflows the C stack on deep nesting."""
+    """Counts the depth and the values before any tree is built: `compose` overflows the C stack on deep nesting."""
     size_of: dict[str | None, int] = {}  # by anchor
     values, enclosing = 0, []
     for event in yaml.parse(text, _LOADER):
@@ -104,8 +104,8 @@ def _check_limits(path: Path, text: str) -> None:
             values += size_of.get(event.anchor, 0)
         elif isinstance(event, yaml.NodeEvent):
             enclosing.append((event.anchor, values))
-            size_of[event.anchor] = MAX_YAML_VALUES  # until it ends, since an alias inside it would be endless
-            values += 1 + len(getattr(event, "value", "")) // 20  # or an alias could repeat a huge text for free
+            size_of[event.anchor] = MAX_YAML_VALUES  # until its end is seen: an alias inside it would never end
+            values += 1 + len(getattr(event, "value", "")) // 20  # a long text counts as several
         if isinstance(event, yaml.ScalarEvent | yaml.CollectionEndEvent):
             anchor, values_before = enclosing.pop()
             size_of[anchor] = values - values_before

@@ -75,6 +75,7 @@ def test_every_way_of_saving_gives_the_same_list(listed, text):
         (CLEAN.encode("utf-16-le"), "not text in UTF-8"),
         (CLEAN.encode() + b"# caf\xe9\n", "not text in UTF-8"),
         ("name|m|n|k|count\ncafé|16|512|256|2\n".encode("cp1252"), "not text in UTF-8"),
+        (("name|m|n|k|count\n" + "qkv|16|512|256|2\n" * 30 + "café|16|512|256|2\n").encode("cp1252"), "as UTF-8"),
         ("m,n,k,\xa0bias\n16,512,256,true\n".encode("cp1252"), "not text in UTF-8"),
     ],
 )

@@ -44,7 +44,7 @@ def test_too_many_rows_are_refused_before_any_is_parsed(read, top):
 )
 def test_a_list_that_expands_past_the_limit_is_refused_before_it_is_built(read, tmp_path, monkeypatch, entries):
     (tmp_path / "l.csv").write_text("n,k\n" + "1,1\n" * 100)
-    monkeypatch.setattr("ascmm.shapes.values.Problem", None)
+    monkeypatch.setattr("ascmm.shapes.entries.Problem", None)
     with pytest.raises(InputError, match="1,000,000 rows once expanded"):
         read(f"m: {list(range(1, 1001))}\n{entries}")
 

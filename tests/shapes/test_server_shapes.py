@@ -299,3 +299,9 @@ def test_a_model_has_the_layers_of_its_class_in_vllm(load, name):
 def test_an_unknown_draft_model_is_not_taken_for_its_target(load, config):
     with pytest.raises(InputError, match="ASCMM_MISSES"):
         load(config)
+
+
+def test_weights_that_were_never_downloaded_do_not_hide_the_config(load, tmp_path):
+    (tmp_path / "model.safetensors").symlink_to("gone")
+    config = {key: value for key, value in LLAMA.items() if "dtype" not in key}
+    assert {shape.problem.dtype for shape in load(config, m=1).finish()} == {"bf16"}

@@ -4,24 +4,26 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from ascmm.arithmetic import ceil_div
 from ascmm.dtypes import DTYPES, parse_dtype
 from ascmm.errors import InputError
-from ascmm.problems import Origin, Problem, Shape, as_matmul
+from ascmm.problems import Origin, Problem, Shape
 from ascmm.schemes import find_scheme
 from ascmm.shapes.coverage import Coverage, Portion
+from ascmm.shapes.entries import Defaults, Sweep, digest
 from ascmm.shapes.models import server
 from ascmm.shapes.models.families import Model, find_model
-from ascmm.shapes.models.layers import Linear, Rank, linears
+from ascmm.shapes.models.layers import linears
 from ascmm.shapes.models.quantisation import FLOAT, Quantisation, QuantisationOf, find_quantisation
+from ascmm.shapes.models.rank import Linear, Rank
 from ascmm.shapes.text_file import TextFile, located
-from ascmm.shapes.values import MAX_DIMENSION, Defaults, Sweep, digest
+from ascmm.shapes.values import MAX_DIMENSION
 
 log = logging.getLogger(__name__)
 
@@ -29,65 +31,55 @@ MAX_DRAFT_TOKENS = 15  # vllm-ascend's attention decodes at most 16 tokens of a 
 _CONFIG_KEY = re.compile(r"""["'](model_type|architectures|hidden_size|_class_name)["']\s*:""")
 
 
-class LayerCall(NamedTuple):
-    linear: Linear
-    scheme: Quantisation
-    times: int  # in a forward pass
-
-
 @dataclass(frozen=True)
 class ForwardPass:
     """The calls that one rank makes."""
 
     rank: Rank
-    calls: list[LayerCall]
+    calls: Counter[Linear]
     dtype: str
     layout: str
 
-    def shape(self, call: LayerCall, workload: str, tokens: int) -> Shape:
-        linear, scheme, times = call
-        m, live_share = server.rows(self.rank, linear, tokens)
-        types: dict[str, Any] = {"dtype": linear.dtype or self.dtype}
-        if scheme.weight_dtype:
-            out_dtype = scheme.out_dtype or self.dtype
-            types = {"dtype": scheme.x_dtype, "weight_dtype": scheme.weight_dtype}
-            types["out_dtype"] = out_dtype if find_scheme(scheme.x_dtype, scheme.weight_dtype, out_dtype).name else ""
-        problem = Problem(
-            *(m, linear.n, linear.k),
-            bias=linear.bias,
-            layout=self._layout(linear, scheme),
+    def problem(self, linear: Linear, m: int) -> Problem:
+        scheme, out_dtype = linear.scheme, linear.scheme.out_dtype or self.dtype
+        dtype = scheme.x_dtype or linear.dtype or self.dtype
+        if not scheme.weight_dtype or not find_scheme(dtype, scheme.weight_dtype, out_dtype).name:
+            out_dtype = ""  # the default for these operands
+        return Problem(
+            *(m, linear.n, linear.k, dtype, out_dtype, linear.bias, self._layout(linear)),
+            weight_dtype=scheme.weight_dtype,
             token_scale=scheme.token_scale,
             epilogue=scheme.epilogue,
             groups=linear.groups,
             batch=linear.batch,
-            **types,
         )
-        name = f"tp{self.rank.tp}.{linear.name}"
-        return Shape(problem, name, times, Origin("", workload, tokens), live_share=live_share)
 
-    def makes(self, call: LayerCall, tokens: int) -> bool:
-        return call.linear.phase != ("prefill" if server.is_decode(self.rank, tokens) else "decode")
+    def shape(self, linear: Linear, workload: str, tokens: int) -> Shape:
+        name, (m, live_share) = f"tp{self.rank.tp}.{linear.name}", server.rows(self.rank, linear, tokens)
+        return Shape(self.problem(linear, m), name, self.calls[linear], Origin("", workload, tokens), live_share)
 
-    def sweeps(self, workload: str, sizes: list[int]) -> Iterator[Sweep]:
-        for call in self.calls:
-            made, shape = [m for m in sizes if self.makes(call, m)], partial(self.shape, call, workload)
-            yield Sweep([m for m in made if m > call.linear.fused_up_to], shape, call.scheme.why_stand_in)
-            yield Sweep([m for m in made if m <= call.linear.fused_up_to], shape, server.FUSED)
+    def makes(self, linear: Linear, tokens: int) -> bool:
+        return linear.phase != ("prefill" if server.is_decode(self.rank, tokens) else "decode")
 
-    def weight_bytes(self, tokens: int) -> Iterator[Portion]:
+    def sweeps(self, workload: str, sizes: Sequence[int]) -> Iterator[Sweep]:
+        for linear in self.calls:
+            made, shape = [m for m in sizes if self.makes(linear, m)], partial(self.shape, linear, workload)
+            yield Sweep([m for m in made if m > linear.fused_up_to], shape, linear.scheme.why_stand_in)
+            yield Sweep([m for m in made if m <= linear.fused_up_to], shape, server.FUSED)
+
+    def weight_bytes(self, linear: Linear, tokens: int) -> Portion:
         """A step reads only the experts that get a row."""
-        for call in (call for call in self.calls if self.makes(call, tokens)):
-            (linear, scheme, times), shape = call, self.shape(call, "", tokens)
-            problem = as_matmul(shape.problem)
-            matrices = problem.batch * min(problem.groups, math.ceil(round(problem.m * shape.live_share, 6)))
-            bits = scheme.bits or DTYPES.get(problem.weight_dtype, DTYPES["fp16"]).bits
-            why_not = scheme.why_stand_in or (server.FUSED if tokens <= linear.fused_up_to else "")
-            yield Portion(linear.name, times * matrices * problem.n * problem.k * bits / 8, problem, why_not)
+        m, live_share = server.rows(self.rank, linear, tokens)
+        problem, matrices = self.problem(linear, m), min(linear.groups, math.ceil(round(m * live_share, 6)))
+        bits = linear.scheme.bits or DTYPES.get(problem.weight_dtype, DTYPES["fp16"]).bits
+        amount = self.calls[linear] * linear.batch * matrices * linear.n * linear.k * bits / 8
+        why_not = linear.scheme.why_stand_in or (server.FUSED if tokens <= linear.fused_up_to else "")
+        return Portion(linear.name, amount, problem, why_not)
 
-    def _layout(self, linear: Linear, scheme: Quantisation) -> str:
-        """vllm-ascend packs quantised weights. Under `weight_nz_mode` 2, which `nz` stands for, 16-bit ones too."""
+    def _layout(self, linear: Linear) -> str:
+        """vllm-ascend packs quantised weights. Our layout `nz` means its `weight_nz_mode` 2, which packs all."""
         if self.rank.is_vllm:
-            if scheme.weight_dtype or (linear.packable and self.layout == "nz"):
+            if linear.scheme.weight_dtype or (linear.packable and self.layout == "nz"):
                 return "kn_nz"
             if linear.dtype == "fp32" or linear.n == 1:
                 return "nk"
@@ -116,10 +108,11 @@ def read(file: TextFile, defaults: Defaults) -> list[Sweep] | None:
 
     sweeps: list[Sweep] = []
     for each in passes:
-        sizes = list(server.step_sizes(each.rank, defaults["m"]))
+        sizes = server.step_sizes(each.rank, defaults["m"])
         tokens = max((m for m in sizes if m <= server.MOST_REQUESTS), default=min(sizes))
         measure = f"the weight bytes of a {tokens}-token step"
-        file.coverage.append(Coverage(f"{file.path}, tp {each.rank.tp}", measure, list(each.weight_bytes(tokens))))
+        work = [each.weight_bytes(linear, tokens) for linear in each.calls if each.makes(linear, tokens)]
+        file.coverage.append(Coverage(f"{file.path}, tp {each.rank.tp}", measure, work))
         sweeps += each.sweeps(_workload(each, "served_dtype" in defaults), sizes)
     return sweeps
 
@@ -130,11 +123,8 @@ def _workload(forward: ForwardPass, names_dtype: bool) -> str:
     words = {f"tp {rank.tp}": True, f"ep {rank.ep}": rank.ep > 1, rank.engine: not rank.is_vllm}
     words |= {f"speculative {rank.speculative}": rank.speculative > 0, forward.dtype: names_dtype}
     words |= {f"a stand-in for {call.scheme.name}": True for call in forward.calls if not call.scheme.exact}
-    matmuls = (
-        (call.linear.name, forward.shape(call, "", m).problem, call.times)
-        for call in forward.calls
-        for m in (1, server.MOST_REQUESTS + 1)
-    )
+    shapes = ((each.name, forward.shape(each, "", m)) for each in forward.calls for m in (1, server.MOST_REQUESTS + 1))
+    matmuls = ((name, shape.problem, shape.count) for name, shape in shapes)
     return f"{', '.join(word for word in words if words[word])}#{digest(matmuls)}"
 
 
@@ -157,35 +147,35 @@ def _choose_dtype(path: Path, model: Model, defaults: Defaults) -> str:
 def _dtype_of_weights(folder: Path) -> str | None:
     """Where a config names no dtype, vLLM goes by the weights. A safetensors file starts with their list."""
     for path in sorted(folder.glob("*.safetensors"))[:1]:
-        with path.open("rb") as stream:
+        with suppress(OSError), path.open("rb") as stream:  # it may be a link to weights that were never downloaded
             found = set(re.findall(rb'"dtype": ?"(B?F16|F32)"', stream.read(2**20)))
-        return parse_dtype(found.pop().decode()) if len(found) == 1 else None
+            return parse_dtype(found.pop().decode()) if len(found) == 1 else None
     return None
 
 
-def _count_calls(rank: Rank, scheme_of: QuantisationOf) -> list[LayerCall]:
-    calls: Counter[tuple[Linear, Quantisation]] = Counter()
+def _count_calls(rank: Rank, scheme_of: QuantisationOf) -> Counter[Linear]:
+    calls = Counter[Linear]()
     for index, linear in linears(rank):
         if max(linear.n, linear.k) > MAX_DIMENSION:
             raise InputError(f"{linear.name} is {linear.n}x{linear.k}, over the limit of {MAX_DIMENSION:,}")
         scheme, *others = dict.fromkeys(scheme_of(index, module) for module in linear.modules) or [FLOAT]
         if others:
             scheme = Quantisation(f"a mix of {scheme.name} and {others[0].name}, which vLLM cannot fuse")
-        call = linear._replace(bias=linear.bias or scheme.offset_bias), scheme
-        calls[server.as_served(rank, *call, partial(scheme_of, index)) if rank.is_vllm else call] += 1
+        linear = linear._replace(scheme=scheme, bias=linear.bias or scheme.offset_bias)
+        calls[server.as_served(rank, linear, partial(scheme_of, index)) if rank.is_vllm else linear] += 1
 
     # Where only rank 0 adds the bias, a server runs two problems. They share one rank's calls, as the ranks do.
-    for (linear, scheme), count in list(calls.items()):
+    for linear, count in list(calls.items()):
         if linear.bias and linear.splits_k and rank.tp > 1 and rank.is_vllm:
-            calls[linear, scheme] = on_rank_0 = ceil_div(count, rank.tp)
-            calls[linear._replace(bias=False), scheme] += max(count - on_rank_0, 1)
-    return [LayerCall(*call, times) for call, times in calls.items()]
+            calls[linear] = on_rank_0 = ceil_div(count, rank.tp)
+            calls[linear._replace(bias=False)] += max(count - on_rank_0, 1)
+    return calls
 
 
 def _warn_of_schemes(path: Path, forward: ForwardPass) -> None:
     doubtful: dict[tuple[str, str], dict[str, None]] = {}
-    for linear, scheme, _ in forward.calls:
-        if scheme.assumed or not scheme.exact:
+    for linear in forward.calls:
+        if (scheme := linear.scheme).assumed or not scheme.exact:
             quantised = f"{scheme.x_dtype} x {scheme.weight_dtype} with a scale per column"
             listed = quantised if scheme.weight_dtype else forward.dtype
             doubtful.setdefault((listed, scheme.name), {})[linear.name] = None

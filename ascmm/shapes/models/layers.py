@@ -2,76 +2,18 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
-from typing import Literal, NamedTuple
 
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import InputError
+from ascmm.shapes.models.attention import attention, multi_head_attention
 from ascmm.shapes.models.families import Model
+from ascmm.shapes.models.rank import Linear, Rank
 
 MAX_LAYERS = 10_000
 VLLM_VOCABULARY_UNIT = 64
-_ANY_BIAS = ("use_bias", "bias", "add_bias_linear")
-
-
-class Linear(NamedTuple):
-    """One call in a forward pass."""
-
-    name: str
-    n: int
-    k: int
-    modules: tuple[str, ...] = ()  # that hold its weight in a checkpoint; none if it is never quantised
-    bias: bool = False
-    dtype: str = ""  # if it is not the model's
-    layout: str = ""  # if the engine fixes it
-    packable: bool = False  # as kn_nz, in spite of that
-    groups: int = 1
-    batch: int = 1
-    rows_per_token: Fraction = Fraction(1)
-    routed: bool = False  # its rows are the tokens' choices of experts
-    clamped: bool = False  # by an activation for which the server has no fused operator
-    fused_up_to: float = 0  # in steps of up to so many tokens, it runs inside an operator that we cannot serve
-    phase: Literal["both", "decode", "prefill"] = "both"
-    splits_k: bool = False  # the ranks' outputs are added up, so one rank alone adds the bias
-
-
-@dataclass(frozen=True, slots=True)
-class Rank:
-    model: Model
-    engine: str
-    tp: int
-    ep: int
-    speculative: int  # draft tokens a step
-
-    @property
-    def hidden(self) -> int:
-        return self.model.size("hidden_size", "n_embd")
-
-    @property
-    def is_vllm(self) -> bool:
-        return self.engine == "vllm"
-
-    @property
-    def request_tokens(self) -> int:
-        """Of one request, in a decode step."""
-        return 1 + self.speculative
-
-    def split(self, total: int, what: str) -> int:
-        if total % self.tp:
-            raise InputError(f"tp {self.tp} does not divide the model's {total} {what}")
-        return total // self.tp
-
-    def fuse(self, name: str, module: str, *parts: Linear) -> Iterator[Linear]:
-        """Projections of one input. vLLM runs them as one, and so does a family that stores them as `module`."""
-        whole = parts[0]._replace(name=name, n=sum(part.n for part in parts))
-        if name in self.model.family.fused:
-            yield whole._replace(modules=(module,))
-        elif self.is_vllm:
-            yield whole._replace(modules=tuple(module for part in parts for module in part.modules))
-        else:
-            yield from parts
 
 
 def linears(rank: Rank) -> Iterator[tuple[int | None, Linear]]:
@@ -114,25 +56,14 @@ def _draft_ends(rank: Rank, layers: int) -> Iterator[Linear]:
     rows = 1  # of a request that reach the head
     if model.draft == "dflash":  # it drafts all tokens at once, and projects K and V of all layers in one matmul
         rows = max(rank.speculative, 1)
-        qkv, out, *_ = _attention(replace(rank, engine="vllm"), "", shares_kv=False)
+        qkv, out, *_ = multi_head_attention(replace(rank, engine="vllm"), "", shares_kv=False)
         yield Linear("context_kv", layers * (qkv.n - out.k), hidden, bias=qkv.bias, layout="nk")
     yield from (head._replace(rows_per_token=Fraction(rows, rank.request_tokens)) for head in _head(rank))
 
 
 def _layer(rank: Rank, index: int, shares_kv: bool) -> Iterator[Linear]:
     model, hidden = rank.model, rank.hidden
-    full_every = model.size("full_attention_interval", default=1)
-    kind = model.item("layer_types", index) or ("linear_attention" if (index + 1) % full_every else "")
-    if kind == "linear_attention":
-        yield from _gated_delta_net(rank)
-    elif model.get("o_lora_rank"):
-        yield from _compressed_attention(rank, index, kind)
-    elif model.get("kv_lora_rank", "latent_attention"):
-        yield from _latent_attention(rank)
-        yield from _indexer(rank, index)
-    else:
-        yield from _attention(rank, kind, shares_kv, inputs=2 if model.draft == "eagle3" and index == 0 else 1)
-
+    yield from attention(rank, index, shares_kv)
     experts = model.experts if model.experts and _is_sparse(model, index) else 0
     if not experts or model.flag("mlp_beside_experts"):
         keys = "intermediate_size_mlp", "intermediate_size", "n_inner", "ffn_hidden_size"
@@ -147,118 +78,6 @@ def _layer(rank: Rank, index: int, shares_kv: bool) -> Iterator[Linear]:
     # Hyper-connections mix several residual streams, before attention and before the MLP. vLLM has an operator for it.
     if (streams := model.size("hc_mult", default=0)) and not rank.is_vllm:
         yield from 2 * [Linear("stream_mix", (2 + streams) * streams, streams * hidden, dtype="fp32")]
-
-
-def _attention(rank: Rank, kind: str, shares_kv: bool, inputs: int = 1) -> Iterator[Linear]:
-    """`inputs` is how many hidden states it reads, side by side."""
-    model, hidden = rank.model, rank.hidden
-    heads = model.size("num_attention_heads", "n_head")
-    kv_heads = model.size("num_key_value_heads", default=heads)
-    if model.flag("multi_query_attention"):
-        kv_heads = model.size("multi_query_group_num")
-    head_dim = model.size("head_dim", "kv_channels", default=0) or max(hidden // heads, 1)
-    if model.get("param_sink_number"):  # openPangu Pro
-        head_dim = model.size("qk_nope_dim") + model.size("qk_rope_dim")
-    k_is_v = kind == "full_attention" and model.flag("attention_k_eq_v")
-    if kind == "full_attention" and not model.get("per_layer_config"):
-        head_dim = model.size("global_head_dim", default=head_dim)
-        kv_heads = model.size("num_global_key_value_heads", default=kv_heads) if k_is_v else kv_heads
-
-    heads, value_dim = rank.split(heads, "attention heads"), model.size("value_dim", default=head_dim)
-    # With more ranks than KV heads, several ranks hold a copy of the same one.
-    kv_heads = 1 if rank.tp % kv_heads == 0 else rank.split(kv_heads, "KV heads")
-    q_width = heads * head_dim * (2 if model.flag("attn_output_gate") else 1)
-    widths = {"q": q_width, "k": kv_heads * head_dim, "v": kv_heads * value_dim}
-    bias = model.flag("use_qkv_bias") or model.flag("qkv_bias", "add_qkv_bias", "attention_bias", *_ANY_BIAS)
-    stored = "q" if shares_kv else "qk" if k_is_v else "qkv"
-    projections = [Linear(part, widths[part], inputs * hidden, (f"self_attn.{part}_proj",), bias) for part in stored]
-    if rank.is_vllm:  # its weight has all three parts, also where K and V are one, or come from an earlier layer
-        projections += [Linear(part, widths[part], hidden) for part in "kv" if part not in stored]
-    yield from rank.fuse("qkv", "self_attn.qkv_proj", *projections)
-    out_bias = model.flag("attention_out_bias", "attention_bias", *_ANY_BIAS)
-    yield Linear("o", hidden, heads * value_dim, ("self_attn.o_proj",), out_bias, splits_k=True)
-    if model.flag("use_head_wise_attn_gate"):
-        yield Linear("head_gate", heads, hidden, ("self_attn.g_proj",))
-
-
-def _gated_delta_net(rank: Rank) -> Iterator[Linear]:
-    """The linear attention of Qwen3-Next and Qwen3.5."""
-    model = rank.model
-    key_heads = rank.split(model.size("linear_num_key_heads"), "key heads of linear attention")
-    value_heads = rank.split(model.size("linear_num_value_heads"), "value heads of linear attention")
-    keys, values = key_heads * model.size("linear_key_head_dim"), value_heads * model.size("linear_value_head_dim")
-
-    def part(name: str, n: int) -> Linear:
-        return Linear(f"in_{name}", n, rank.hidden, (f"linear_attn.in_proj_{name}",))
-
-    yield from rank.fuse("in_qkvz", "linear_attn.in_proj_qkvz", part("qkv", 2 * keys + values), part("z", values))
-    yield from rank.fuse("in_ba", "linear_attn.in_proj_ba", part("b", value_heads), part("a", value_heads))
-    yield Linear("linear_out", rank.hidden, values, ("linear_attn.out_proj",), splits_k=True)
-
-
-def _latent_attention(rank: Rank) -> Iterator[Linear]:
-    """DeepSeek's MLA. Every rank runs the whole of the projections down to the latent vectors."""
-    model, hidden = rank.model, rank.hidden
-    heads = rank.split(model.size("num_attention_heads"), "attention heads")
-    q_rank, kv_rank = model.size("q_lora_rank", default=0), model.size("kv_lora_rank")
-    plain, rotary = model.size("qk_nope_head_dim"), model.size("qk_rope_head_dim")
-    value = model.size("v_head_dim", default=hidden // (heads * rank.tp) or None)
-    bias = model.flag("attention_bias")
-
-    kv_a = Linear("kv_a", kv_rank + rotary, hidden, ("self_attn.kv_a_proj_with_mqa",), bias)
-    if q_rank:
-        q_a = Linear("q_a", q_rank, hidden, ("self_attn.q_a_proj",), bias, layout="nk" if rank.is_vllm else "")
-        yield from rank.fuse("qkv_a", "", q_a, kv_a)  # vllm-ascend leaves this layer to vLLM, which packs no weight
-        yield Linear("q_b", heads * (plain + rotary), q_rank, ("self_attn.q_b_proj",))
-    else:
-        yield kv_a
-        yield Linear("q", heads * (plain + rotary), hidden, ("self_attn.q_proj",))
-
-    kv_b = Linear("kv_b", heads * (plain + value), kv_rank, ("self_attn.kv_b_proj",))
-    if rank.is_vllm:
-        # In decode, the halves of kv_b are absorbed: they multiply each head's query and output, not the cache.
-        # Sparse attention does so in prefill too.
-        absorbed = Linear("absorbed_k", kv_rank, plain, layout="kn", batch=heads)
-        if not model.get("index_n_heads"):
-            absorbed = absorbed._replace(phase="decode")
-            yield kv_b._replace(modules=(), phase="prefill")
-        yield absorbed._replace(packable=True)
-        yield absorbed._replace(name="absorbed_v", n=value, k=kv_rank)
-    else:
-        yield kv_b
-    yield Linear("o", hidden, heads * value, ("self_attn.o_proj",), bias, splits_k=True)
-
-
-def _indexer(rank: Rank, index: int) -> Iterator[Linear]:
-    """What picks the tokens of sparse attention. It is not split, and a layer may reuse an earlier one's choice."""
-    model, hidden = rank.model, rank.hidden
-    heads = model.size("index_n_heads", default=0)
-    if heads and model.item("indexer_types", index) != "shared":
-        width = model.size("index_head_dim")
-        yield Linear("index_q", heads * width, model.size("q_lora_rank", default=hidden), ("self_attn.indexer.wq_b",))
-        yield from rank.fuse("index_kw", "", Linear("index_k", width, hidden), Linear("index_weights", heads, hidden))
-
-
-def _compressed_attention(rank: Rank, index: int, kind: str) -> Iterator[Linear]:
-    """DeepSeek-V4's: one KV head, an output projection in groups, and in most layers a compressor of past tokens."""
-    model, hidden = rank.model, rank.hidden
-    head_dim, q_rank, o_rank = model.size("head_dim"), model.size("q_lora_rank"), model.size("o_lora_rank")
-    width = rank.split(model.size("num_attention_heads"), "attention heads") * head_dim
-    groups = rank.split(model.size("o_groups"), "output groups")
-    yield Linear("q_a", q_rank, hidden, ("self_attn.wq_a",))
-    yield Linear("q_b", width, q_rank, ("self_attn.wq_b",))
-    yield Linear("kv", head_dim, hidden, ("self_attn.wkv",))
-    yield Linear("o_a", o_rank, max(width // groups, 1), layout="kn" if rank.is_vllm else "nk", batch=groups)
-    yield Linear("o_b", hidden, groups * o_rank, ("self_attn.wo_b",), splits_k=True)
-
-    ratio = model.item("compress_ratios", index)
-    if kind == "compressed_sparse_attention" or ratio == "4":  # its windows overlap, which doubles the width
-        index_heads, index_dim = model.size("index_n_heads"), model.size("index_head_dim")
-        yield from 2 * [Linear("compress", 2 * head_dim, hidden), Linear("index_compress", 2 * index_dim, hidden)]
-        yield Linear("index_q", index_heads * index_dim, q_rank, ("self_attn.indexer.wq_b",))
-        yield Linear("index_weights", index_heads, hidden)
-    elif kind == "heavily_compressed_attention" or ratio not in ("", "0", "1"):
-        yield from 2 * [Linear("compress", head_dim, hidden)]  # the values, and their gate
 
 
 def _mlp(rank: Rank, prefix: str, module: str, width: int) -> Iterator[Linear]:
@@ -320,7 +139,7 @@ def _routed_experts(rank: Rank, experts: int, width: int) -> Iterator[Linear]:
     first = first._replace(rows_per_token=rows, routed=True)
     if rank.is_vllm:
         first = first._replace(layout="kn", packable=True, bias=model.flag("expert_bias"))
-    else:  # which adds a bias after the product
+    else:  # transformers adds the bias after the product
         first = first._replace(layout="kn" if model.get("expert_layout") == "kn" else "nk")
         if model.flag("experts_see_all_tokens"):
             first = first._replace(groups=1, batch=first.groups, rows_per_token=Fraction(1), routed=False)
@@ -347,5 +166,5 @@ def _head(rank: Rank) -> Iterator[Linear]:
         vocabulary = round_up(vocabulary, VLLM_VOCABULARY_UNIT) if rank.is_vllm else vocabulary
         bias = encoder or model.flag("lm_head_bias")
         head = Linear("lm_head", ceil_div(vocabulary, rank.tp), hidden, ("lm_head",), bias)
-        # vLLM never packs it, and gives it only the rows to sample from. No prefill has more of those than a decode.
+        # vLLM never packs the head. It gets one row a request, so a prefill adds no M to those of the decode steps.
         yield head._replace(layout="nk", phase="both" if encoder else "decode") if rank.is_vllm else head

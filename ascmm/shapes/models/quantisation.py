@@ -4,6 +4,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Callable
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 from reprlib import repr as brief
@@ -52,7 +53,7 @@ INT4_GROUPS = INT4._replace(name="W4A8_PER_GROUP_DYNAMIC", exact=False)  # with 
 _SCHEMES = {scheme.name: scheme for scheme in (FLOAT, STATIC, DYNAMIC, INT4, INT4_GROUPS)}
 _SCHEMES |= {"W8A8S": STATIC, "W8A8_MIX": DYNAMIC, "W8A8_PDMIX": DYNAMIC}
 
-# From a layer's index, and a module's name as `Linear` has it.
+# The scheme of a module, from its layer's index (None outside the layers) and its name in `Linear.modules`.
 QuantisationOf = Callable[[int | None, str], Quantisation]
 
 _WEIGHT = re.compile(
@@ -69,15 +70,15 @@ def find_quantisation(model: Model, folder: Path, engine: str) -> QuantisationOf
     config = model.get("quantization_config", "compression_config")
     config = config if isinstance(config, dict) else {}
     named = str(model.get("quantize") or "")[:40].lower()
-    suffixed = [] if named else sorted(folder.glob(f"{DESCRIPTION}_*.json"))
-    for path in folder / f"{DESCRIPTION}_{named}.json", folder / f"{DESCRIPTION}.json", *suffixed[:1]:
-        if os.path.isfile(path):  # noqa: PTH113, since Path's raises on a folder that may not be searched
-            with open_text(path) as file:
-                return _described(model, file.json(MAX_DESCRIPTION_CHARACTERS))
+    suffixed = [] if named else sorted(folder.glob(f"{DESCRIPTION}_*.json"))[:1]
+    paths = folder / f"{DESCRIPTION}_{named}.json", folder / f"{DESCRIPTION}.json", *suffixed
+    for path in filter(os.path.isfile, paths):  # Path.is_file raises on a folder that may not be searched
+        with open_text(path) as file:
+            return _described(model, file.json(MAX_DESCRIPTION_CHARACTERS))
     if any(key.endswith(".weight") for key in config):  # older ModelSlim checkpoints hold the description here
         return _described(model, config)
     if named:
-        return _assumed(model)
+        return partial(_assumed, model)
     if not config and os.path.isfile(path := folder / "hf_quant_config.json"):  # noqa: PTH113, as above
         with open_text(path) as file:
             inner = file.json().get("quantization")
@@ -115,17 +116,13 @@ def _described(model: Model, description: dict[str, Any]) -> QuantisationOf:
     return scheme_of
 
 
-def _assumed(model: Model) -> QuantisationOf:
+def _assumed(model: Model, index: int | None, module: str) -> Quantisation:
     """MindIE's config names the scheme, but only the description says which layers were left as floats."""
-
-    def scheme_of(index: int | None, module: str) -> Quantisation:
-        part = "moe_quantize" if ".experts." in module else "mla_quantize" if "self_attn" in module else "quantize"
-        scheme = _scheme(str(model.get(part, "quantize")), module)
-        if index is None or scheme is FLOAT:
-            return FLOAT
-        return scheme._replace(name=f"{scheme.name}, assumed since {DESCRIPTION}.json is missing", assumed=True)
-
-    return scheme_of
+    part = "moe_quantize" if ".experts." in module else "mla_quantize" if "self_attn" in module else "quantize"
+    scheme = _scheme(str(model.get(part, "quantize")), module)
+    if index is None or scheme is FLOAT:
+        return FLOAT
+    return scheme._replace(name=f"{scheme.name}, assumed since {DESCRIPTION}.json is missing", assumed=True)
 
 
 def _other_method(model: Model, config: dict[str, Any]) -> QuantisationOf:

@@ -7,8 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from ascmm.arithmetic import ceil_div, round_up
-from ascmm.shapes.models.layers import Linear, Rank
 from ascmm.shapes.models.quantisation import DYNAMIC, STATIC, Quantisation
+from ascmm.shapes.models.rank import Linear, Rank
 from ascmm.shapes.values import M_SETS
 
 MOST_REQUESTS = 256  # vLLM's max_num_seqs
@@ -58,12 +58,11 @@ def rows(rank: Rank, linear: Linear, tokens: int) -> tuple[int, float]:
     return passed, min(float(live / passed), 1.0)
 
 
-def as_served(
-    rank: Rank, linear: Linear, scheme: Quantisation, scheme_of: Callable[[str], Quantisation]
-) -> tuple[Linear, Quantisation]:
+def as_served(rank: Rank, linear: Linear, scheme_of: Callable[[str], Quantisation]) -> Linear:
     """The cases in which the server does not simply call the layer. `scheme_of` tells of the layer's other modules."""
+    scheme = linear.scheme
     if linear.name == "expert_gate_up" and scheme.weight_dtype and not linear.clamped:
-        return linear._replace(bias=False), scheme._replace(epilogue="swiglu_quant", out_dtype="int8")
+        return linear._replace(bias=False, scheme=scheme._replace(epilogue="swiglu_quant", out_dtype="int8"))
 
     if linear.name in ("shared_gate_up", "shared_down") and all(
         scheme_of(f"mlp.{module}_proj").weight_dtype
@@ -72,10 +71,10 @@ def as_served(
         # x is always quantised per token. The first matmul leaves its scales to the operator that follows it.
         unscaled = DYNAMIC._replace(token_scale=False, out_dtype="int32")
         called = unscaled if linear.name == "shared_gate_up" else DYNAMIC
-        return linear._replace(bias=False), called._replace(name=scheme.name, assumed=scheme.assumed)
+        return linear._replace(bias=False, scheme=called._replace(name=scheme.name, assumed=scheme.assumed))
 
     if rank.model.get("index_n_heads") and rank.model.get("kv_lora_rank"):  # sparse attention
         prologue = linear.name in ("qkv_a", "q_b", "absorbed_k") and scheme_of("self_attn.q_a_proj") is STATIC
         if prologue or linear.name == "absorbed_v":
-            return linear._replace(fused_up_to=MOST_FUSED_ATTENTION_TOKENS), scheme
-    return linear, scheme
+            return linear._replace(fused_up_to=MOST_FUSED_ATTENTION_TOKENS)
+    return linear
