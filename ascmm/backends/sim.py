@@ -98,16 +98,10 @@ class Simulation:
         self._launch = runtime.plan(problem, target, self.config)
         indices = (spec.name for spec in self._launch.tensors(problem) if spec.role == "index")
         self._call = make_call(self._launch, target, {name: self._reference.buffer(name) for name in indices})
-        self._trace = simulator.Trace(self._call)
         arguments = enumerate(frontend.runtime_arguments(self._launch).values())
         self._tensors = {index: value.operand for index, value in arguments if isinstance(value, Pointer)}
-        self.activity = Activity.of(
-            self._call,
-            self._trace,
-            warm=target.cache == "warm",
-            between_bytes=between_bytes,
-            operand_bytes=self._operand_bytes(),
-        )
+        warm, sizes = target.cache == "warm", self._operand_bytes()
+        self.activity = Activity(self._call, warm=warm, between_bytes=between_bytes, operand_bytes=sizes)
 
     def timing(self, profile: Profile) -> Timing:
         """Of the kernel alone."""
@@ -124,7 +118,7 @@ class Simulation:
 
     def execute(self, *, compares: bool) -> str:
         """Raise `Fault` on a hazard or a wrong output. If the check cannot finish, return why; as a rule, nothing."""
-        counts = sum((stream.counts for stream in self._trace.streams), Counter[Work]())
+        counts = self.activity.counts
         try:
             for reference in (self._reference, *self._reference.others()):
                 self._check(reference, counts, compares)

@@ -17,7 +17,7 @@ from ascmm.checks.reference import Arrays
 from ascmm.hardware import SHIPPED_PROFILE, Target, chip, make_target, profile_for
 from ascmm.report.timeline import trace_document
 from ascmm.runtime import Launch, frontend
-from ascmm.simulator import Activity, Buffer, Fault, Timing, Trace, Unsupported
+from ascmm.simulator import Activity, Buffer, Fault, Timing, Unsupported
 from ascmm.user_kernels import memory
 from ascmm.user_kernels.checking import new_workspaces
 
@@ -75,7 +75,7 @@ class Launches:
     def _time(self, launch: Launch, target: Target, regions: Arrays) -> str:
         call = sim.make_call(launch, target, {name: Buffer(region) for name, region in regions.items()})
         try:
-            activity = Activity.of(call, Trace(call), warm=target.cache == "warm", operand_bytes={})
+            activity = Activity(call, warm=target.cache == "warm", operand_bytes={})
             timing = Timing(activity, profile_for(target.soc, SHIPPED_PROFILE))
         except (Fault, Unsupported) as error:  # a timing computes no values, and the kernel's loops may need them
             return f"not timed: {': '.join(error.args)}"

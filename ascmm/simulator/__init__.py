@@ -9,4 +9,3 @@ from ascmm.simulator.running.blocks import execute
 from ascmm.simulator.running.core import POISON
 from ascmm.simulator.running.global_memory import check_coverage
 from ascmm.simulator.timing.latency import Activity, Timing
-from ascmm.simulator.timing.trace import Trace

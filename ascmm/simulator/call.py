@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from ascmm.hardware import SUB_BLOCKS, Chip
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.memory import Buffer
+from ascmm.simulator.memory import Buffer, Place
+from ascmm.simulator.reading.lowering import Issue
 from ascmm.simulator.reading.program import Program
 
 MOST_BLOCKS = 65535
@@ -48,12 +49,21 @@ class Call:
         """As many as the chip runs at a time."""
         return self.chip.cores * (SUB_BLOCKS if self.program.kernel_type == "vector" else 1)
 
-    def core_ids(self, block: int) -> list[CoreId]:
-        """The cores that run a block."""
+    def buffer(self, location: str, place: Place, address: int, extent_bytes: int) -> Buffer:
+        """The one behind a pointer, which must hold these bytes."""
+        buffer, end = self.arguments[place.argument], address + extent_bytes
+        size = buffer.size_bytes if isinstance(buffer, Buffer) else 0
+        if not isinstance(buffer, Buffer) or address < 0 or end > size:
+            name = self.program.names[place.argument]
+            raise Fault(location, f"overflow: bytes {address} to {end} of {name}, which has {size}")
+        return buffer
+
+    def core_ids(self, *blocks: int) -> list[CoreId]:
+        """The cores that run these blocks."""
         if self.program.kernel_type != "mixed":
-            return [CoreId(block, self.program.kernel_type, block)]
-        halves = [CoreId(block, "vector", SUB_BLOCKS * block + half, half) for half in range(SUB_BLOCKS)]
-        return [CoreId(block, "cube", block), *halves]
+            return [CoreId(block, self.program.kernel_type, block) for block in blocks]
+        cores = [("cube", 1, 0), *(("vector", SUB_BLOCKS, half) for half in range(SUB_BLOCKS))]
+        return [CoreId(block, kind, count * block + half, half) for block in blocks for kind, count, half in cores]
 
 
 class Machine:
@@ -65,6 +75,13 @@ class Machine:
     def __init__(self, call: Call, core_id: CoreId) -> None:
         self.call, self.core_id = call, core_id
         self.kind = call.chip.design.core_kinds[core_id.kind]
+
+    def code(self, issue: Issue) -> str:
+        """The Python statement, if any, that gives an instruction to this kind of machine."""
+        raise NotImplementedError
+
+    def run(self, instruction: Any, *addresses: int) -> None:
+        """Take an instruction that a library issues, such as a queue's flag."""
 
 
 @contextmanager

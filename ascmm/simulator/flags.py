@@ -4,9 +4,10 @@ A set carries a stamp to those who wait for it: a clock when hazards are sought,
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, reduce
-from typing import Generic, TypeVar
+from itertools import chain
+from typing import Generic, NamedTuple, TypeVar
 
 from ascmm.simulator.call import CoreId
 from ascmm.simulator.faults import Fault
@@ -43,11 +44,6 @@ class CrossCoreFlags(Generic[Stamp]):
     def take(self, core_id: CoreId, flag: int) -> Stamp:
         return self.counters[core_id, flag].popleft()
 
-    def left_set(self) -> list[tuple[CoreId, Stamp]]:
-        """The sets that no core has taken."""
-        counted = [(core_id, stamp) for (core_id, _), left in self.counters.items() for stamp in left]
-        return counted + [(core_id, stamp) for (core_id, _, _), left in self.unmatched.items() for stamp in left]
-
     def run(self, cores: Mapping[CoreId, Iterator[CrossAwait]]) -> None:
         """Run cores to their end. Each yields what it waits for, and goes on once there is something to `take`."""
         waiting = {core_id: wait for core_id, core in cores.items() if (wait := next(core, None))}
@@ -75,6 +71,62 @@ class CrossCoreFlags(Generic[Stamp]):
             pair = [other for other in block if other.kind == "vector"]
             return pair, pair
         return [other for other in block if other.kind == core_id.kind], [o for o in block if o.kind != core_id.kind]
+
+
+# For a core and a pipe, the time of the latest instruction that has finished. For a core and a flag, its waits so far.
+Clock = dict[tuple[CoreId, str | int], int]
+
+
+class ClockStamp(NamedTuple):
+    clock: Clock
+    signal: CrossSignal
+
+
+class CoreClocks:
+    """What each core has learnt from its waits. Raises `Fault` where flags are misused, whichever core comes first."""
+
+    def __init__(self, core_ids: Sequence[CoreId]) -> None:
+        self.clocks: dict[CoreId, Clock] = defaultdict(dict)
+        self._flags = CrossCoreFlags[ClockStamp](core_ids, lambda a, b: ClockStamp(_latest(a.clock, b.clock), a.signal))
+        self._last_sets: dict[tuple[CoreId, int], ClockStamp] = {}
+
+    def run(self, cores: Mapping[CoreId, Iterator[CrossAwait]]) -> None:
+        self._flags.run(cores)
+        for _, signal in chain(*self._flags.counters.values(), *self._flags.unmatched.values()):
+            if signal.mode < ONE_VECTOR:  # the tile API's compiler leaves those set, so the chip may not mind
+                raise Fault(signal.location, f"cross-core flag {signal.flag} is left set for the next kernel")
+
+    def set(self, core_id: CoreId, signal: CrossSignal, finished: Mapping[str, int]) -> None:
+        """`finished` has the time up to which the set vouches for each of the core's own pipes."""
+        flags, flag = self._flags, signal.flag
+        clock = _latest(self.clocks[core_id], {(core_id, pipe): time for pipe, time in finished.items()})
+        stamp = ClockStamp(clock, signal)
+        previous, self._last_sets[core_id, flag] = self._last_sets.get((core_id, flag), stamp), stamp
+        for waiter in flags.parties(core_id, signal.mode)[1]:
+            # However quick the waiter happened to be, only the waits that this core has heard of are sure.
+            unsure_waits = self.clocks[waiter].get((waiter, flag), 0) - clock.get((waiter, flag), 0)
+            untaken = len(flags.counters[waiter, flag]) + len(flags.unmatched[core_id, flag, signal.mode])
+            if untaken + unsure_waits >= MOST_SETS:
+                reason = f"{core_id} may set cross-core flag {flag} more than {MOST_SETS} times before {waiter} waits"
+                raise Fault(signal.location, f"counter overflow: {reason}")
+            may_overtake = untaken + unsure_waits and signal.pipe != previous.signal.pipe
+            if may_overtake and _latest(clock, previous.clock) != clock:
+                reason = f"this set of cross-core flag {flag} may overtake the one on {previous.signal.pipe}"
+                raise Fault(signal.location, f"race: {reason} at {previous.signal.location}")
+        flags.set(core_id, signal, stamp)
+
+    def take(self, core_id: CoreId, flag: int) -> Clock:
+        self.clocks[core_id] = clock = _latest(self.clocks[core_id], self._flags.take(core_id, flag).clock)
+        clock[core_id, flag] = clock.get((core_id, flag), 0) + 1
+        return clock
+
+
+def joins_all_cores(works: Iterable[object]) -> bool:
+    return any(isinstance(work, CrossSignal) and work.mode == ALL_CORES for work in works)
+
+
+def _latest(one: Clock, other: Clock) -> Clock:
+    return one | {key: time for key, time in other.items() if time > one.get(key, 0)}
 
 
 def _deadlock(waiting: Mapping[CoreId, CrossAwait]) -> Fault:

@@ -9,6 +9,8 @@ from ascmm.dtypes import DTYPES
 from ascmm.hardware import BLOCK_BYTES
 
 NUMPY_DTYPES: dict[str, np.dtype] = {name: np.dtype(dtype.numpy) for name, dtype in DTYPES.items()}
+FLOATS, INTEGERS = ("fp16", "fp32"), ("int16", "uint16", "int32", "uint32")  # that the 910B's vector unit computes in
+MOVABLE = (*FLOATS, "bf16", *INTEGERS)  # for its instructions that compute nothing
 BLOCK = np.dtype(f"V{BLOCK_BYTES}")  # numpy reorders data blocks faster as single elements
 
 

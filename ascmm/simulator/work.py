@@ -3,11 +3,8 @@
 They compare by identity, which keeps hashing a long stream cheap. Whoever creates them must therefore reuse them.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-
-from ascmm.hardware.architectures import CUBE, FIXPIPE
 
 # The cycles of one repeat, for each class of vector operation. "unary" has at most one source tensor, as casts,
 # broadcasts and arithmetic with a scalar do; "exp" also stands for logarithms and square roots.
@@ -145,15 +142,3 @@ class Overhead(Work):
 
     constant: str
     static: bool = False
-
-
-# With unit flags, a store follows the last Mmad piece by piece, and the next tile's first Mmad follows the store.
-# So the store may start when the last Mmad starts, and the cube waits for the store only after that first Mmad.
-UNITS_FILLING, UNITS_FILLED = Signal(CUBE, "units full"), Await(FIXPIPE, "units full")
-UNITS_DRAINING, UNITS_DRAINED = Signal(FIXPIPE, "units empty"), Await(CUBE, "units empty")
-
-
-def transferred_bytes(counts: Counter[Work], pipe: str) -> int:
-    return sum(
-        work.size_bytes * count for work, count in counts.items() if isinstance(work, Transfer) and work.pipe == pipe
-    )

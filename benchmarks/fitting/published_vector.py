@@ -6,7 +6,7 @@ from math import prod
 from ascmm.arithmetic import round_up
 from ascmm.hardware import chip
 from ascmm.runtime import Pointer, frontend
-from ascmm.simulator import Activity, Call, Program, Timing, Trace
+from ascmm.simulator import Activity, Call, Program, Timing
 from fitting.elementwise import OPERATORS, Operator, element_bytes
 
 DTYPE_NAMES = {"FLOAT": "fp32", "FLOAT16": "fp16", "DT_BF16": "bf16", "INT32": "int32", "INT64": "int64"}
@@ -31,7 +31,7 @@ class VectorSimulation:
         lowered = frontend.lower(launch, soc)
         values = [None if isinstance(each, Pointer) else each for each in frontend.runtime_arguments(launch).values()]
         call = Call(Program(lowered.ir, lowered.kernel_type, lowered.auto_sync), values, blocks, chip(soc))
-        self._activity = Activity.of(call, Trace(call), warm=False)
+        self._activity = Activity(call, warm=False)
 
     def latency_us(self, profile):
         return Timing(self._activity, profile).latency_us

@@ -10,7 +10,7 @@ from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import chip
 from ascmm.problems import DTYPE_BYTES
 from ascmm.search_spaces.cost import accumulation_us
-from ascmm.simulator import Activity, Call, Timing, Trace
+from ascmm.simulator import Activity, Call, Timing
 from ascmm.simulator.matmul_api import calls, model
 from ascmm.simulator.memory import Place
 
@@ -48,7 +48,7 @@ class VendorMatmul:
             self, [], min(target.cores if walk.split_k > 1 else config["blocks"], len(self._regions)), chip(target.soc)
         )
         warm = target.cache == "warm" or self.repacked_bytes > 0
-        self._activity = Activity.of(self._call, Trace(self._call), warm=warm, between_bytes=between_bytes)
+        self._activity = Activity(self._call, warm=warm, between_bytes=between_bytes)
 
     def timing(self, profile):
         return Timing(self._activity, profile)
@@ -56,9 +56,6 @@ class VendorMatmul:
     def latency_us(self, profile):
         extra_us = (self._walk.split_k > 1) * accumulation_us(self.problem, self.target, profile)
         return self.timing(profile).latency_us + extra_us
-
-    def trace(self, machine, tiles=True):
-        self.run(machine)
 
     def run(self, machine):
         problem, config, size = self.problem, self.config, self.problem.element_bytes
@@ -71,13 +68,13 @@ class VendorMatmul:
         depth = round_up(ceil_div(problem.k, self._walk.split_k), 256)
         for row, column, part in self._regions[machine.core_id.block :: self._call.blocks]:
             top, left, k = row * config["region_m"], column * config["region_n"], part * depth
-            sizes = min(config["region_m"], problem.m - top), min(config["region_n"], problem.n - left)
-            model.set_sizes(("singleCoreM", "singleCoreN", "singleCoreK"), machine, *sizes, min(depth, problem.k - k))
+            rows, columns = min(config["region_m"], problem.m - top), min(config["region_n"], problem.n - left)
+            machine.matmul.set_sizes(singleCoreM=rows, singleCoreN=columns, singleCoreK=min(depth, problem.k - k))
             for argument, (name, start, edge) in enumerate((("x", top, problem.m), ("weight", left, problem.n))):
                 offset = start * problem.k + k if self._layouts[name].endswith("k") else k * edge + start
                 if self._layouts[name] == "nz":
                     offset = k * round_up(edge, 16) + start * 32 // size
-                model.set_operand(name, Place("GM", problem.dtype, argument), machine, offset * size)
+                machine.matmul.set_operand(name, Place("GM", problem.dtype, argument), offset * size)
             address = (top * problem.n + left) * DTYPE_BYTES[out_dtype]
             calls.iterate_all(self.location, Place("GM", out_dtype, 2), machine, address)
 

@@ -9,7 +9,7 @@ import pytest
 from ascmm import simulator
 from ascmm.hardware import SHIPPED_PROFILE
 from ascmm.report.timeline import trace_document
-from ascmm.simulator import Activity, Fault, Timing, Trace, execute, proof
+from ascmm.simulator import Activity, Fault, Timing, execute, proof
 from tests.simulator import mixed
 
 SOURCE_LINE = r"^mixed\.py:\d+"
@@ -41,7 +41,7 @@ def without(pattern):
 
 
 def timing(call, profile=SHIPPED_PROFILE, **options):
-    return Timing(Activity.of(call, Trace(call), warm=False, **options), profile)
+    return Timing(Activity(call, warm=False, **options), profile)
 
 
 @pytest.mark.parametrize("stages", [1, 2, 4])
@@ -210,13 +210,13 @@ def test_timing_finds_a_deadlock_too():
 
 def test_a_workspace_stays_in_l2():
     call, x, _ = squares((8, 8))
-    traffic = Activity.of(call, Trace(call), warm=False).traffic
+    traffic = Activity(call, warm=False).traffic
     assert (traffic["cube"].missed_bytes, traffic["vector"].missed_bytes) == (x.nbytes, 0)
 
 
 def test_an_operand_that_is_changed_in_place_comes_from_hbm_once():
     call = mixed.call(mixed.add_first, 1, y=np.ones(4096, np.float32), gap=0, count=4096)
-    cold, warm = (Activity.of(call, Trace(call), warm=each).traffic["vector"] for each in (False, True))
+    cold, warm = (Activity(call, warm=each).traffic["vector"] for each in (False, True))
     assert (cold.read_bytes, cold.missed_bytes, warm.missed_bytes) == (32768, 16384, 0)
 
 

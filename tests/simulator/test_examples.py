@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from ascmm.hardware import SHIPPED_PROFILE
-from ascmm.simulator import Activity, Fault, Timing, Trace, execute
+from ascmm.simulator import Activity, Fault, Timing, execute
 from tests.simulator.vector_kernels import call
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -85,6 +85,6 @@ def test_deleting_any_flag_or_barrier_or_all_flags_of_an_event_is_a_fault(name):
 def test_a_second_stage_hides_the_arithmetic_behind_the_loads():
     def latency_us(stages):
         timed, *_ = row_product(512, 4096, "int32", blocks=8, piece_rows=16, piece_bytes=2048, stages=stages)
-        return Timing(Activity.of(timed, Trace(timed), warm=False), SHIPPED_PROFILE).latency_us
+        return Timing(Activity(timed, warm=False), SHIPPED_PROFILE).latency_us
 
     assert latency_us(2) < 0.9 * latency_us(1)

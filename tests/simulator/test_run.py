@@ -15,7 +15,7 @@ from ascmm.hardware import chip
 from ascmm.runner.launches import Launches, LaunchFailed
 from ascmm.runner.tiler import host_library
 from ascmm.simulator.matmul_api import model
-from ascmm.simulator.reading.values import unpack_tiling
+from ascmm.simulator.reading.tensors import unpack_tiling
 from tests.simulator.vector_kernels import SOC, barrier, in_gm, in_ub, vector_kernel
 from tests.user_kernels.relu import edited
 

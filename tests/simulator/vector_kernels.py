@@ -9,6 +9,7 @@ from ascmm import simulator
 from ascmm.hardware import chip
 from ascmm.runtime import Launch, Pointer, frontend
 from ascmm.simulator import NUMPY_DTYPES
+from ascmm.simulator.timing.trace import trace
 
 SOC = "Ascend910B3"
 SOURCE_LINE = r"(\w*vector_\w+|test_library)\.py:\d+"
@@ -41,7 +42,7 @@ def run(kernel, **arguments):
 
 def works(kernel, **arguments):
     """What the timing model sees of the first core, with how often."""
-    return simulator.Trace(call(kernel, **arguments)).streams[0].counts
+    return next(trace(call(kernel, **arguments)))[1].counts
 
 
 def in_gm(pointer):

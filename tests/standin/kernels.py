@@ -74,7 +74,7 @@ class Simulated(Kernel):
             buffer = simulator.Buffer(np.frombuffer(counts, np.int64).copy())
             arguments = tuple(buffer if each == counts else each for each in arguments)
         call = simulator.Call(self._program, arguments, blocks, self.chip)
-        timing = simulator.Timing(simulator.Activity.of(call, simulator.Trace(call), warm=warm), profile)
+        timing = simulator.Timing(simulator.Activity(call, warm=warm), profile)
         return timing.latency_us, {pipe: busy / timing.latency_us for pipe, busy in timing.busy_us.items()}
 
     def _arguments(self, values, memory_at, buffer_at):

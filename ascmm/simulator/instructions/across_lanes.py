@@ -1,6 +1,5 @@
-"""Vector instructions that move values between lanes: broadcasts, gathers, masked copies, transposes and reductions."""
+"""Vector instructions that move values between lanes: broadcasts, gathers, transposes and reductions."""
 
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,41 +8,23 @@ from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.hardware.architectures import VECTOR, CoreKind
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.instructions.lanes import (
-    FLOATS,
-    INTEGERS,
-    MOVABLE,
-    REPEAT_BLOCKS,
-    UINT8,
-    UINT16,
-    Elementwise,
-    Lanewise,
-    Walk,
-    forms,
-    lane_fields,
-    name_and_form,
-    require_dtype,
-    require_own_mask,
-)
-from ascmm.simulator.memory import NUMPY_DTYPES
-from ascmm.simulator.reading.instruction import Arguments, Instruction, within
+from ascmm.simulator.instructions.lanes import REPEAT_BLOCKS, Lanewise, Walk, forms, lane_fields, name_and_form
+from ascmm.simulator.memory import FLOATS, INTEGERS, MOVABLE, NUMPY_DTYPES
+from ascmm.simulator.reading.instruction import UINT8, UINT16, Arguments, Instruction, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Compute
 
 
-@dataclass(eq=False)
 class Brcb(Instruction):
     """Each repeat takes the next eight values, and fills one data block with each."""
 
     ir_names = ("ascendc.brcb_l0",)
     routes: ClassVar = {("UB", "UB")}
+    dtypes = MOVABLE
     repeat_times: int = within(0, UINT8)
     dst_blk_stride: int = within(1, UINT16)
     dst_rep_stride: int = within(0, UINT16)
-
-    def check(self, kind: CoreKind) -> None:
-        require_dtype(self, kind, self.places, MOVABLE)
 
     def describe(self) -> Compute:
         return Compute(VECTOR, "unary", self.repeat_times)
@@ -57,11 +38,11 @@ class Brcb(Instruction):
             core.write(self, addresses, *walk).view(values.dtype)[...] = values.reshape(*walk.counts, 1)
 
 
-@dataclass(eq=False)
 class Gather(Lanewise):
     """Each lane takes the element that lies so many bytes into the source. The offsets are consecutive."""
 
     ir_names = forms("gather")
+    cost = "gather"
     dst_rep_stride: int = within(0, UINT16)
 
     @classmethod
@@ -72,14 +53,11 @@ class Gather(Lanewise):
         return Arguments([target, source, offsets], lane_fields(form, walk), [name, form], [base])
 
     def check(self, kind: CoreKind) -> None:
-        require_dtype(self, kind, self.places[:2], MOVABLE)
+        self.require_dtype(kind, self.places[:2], MOVABLE)
 
     @property
     def width(self) -> int:
         return REPEAT_BLOCKS * BLOCK_BYTES // self.places[0].element_bytes
-
-    def describe(self) -> Compute:
-        return self.compute_work("gather")
 
     def execute(self, core: Core, *addresses: int) -> None:
         if not self.reach:
@@ -100,39 +78,12 @@ class Gather(Lanewise):
         self.save(core.write(self, addresses, *walk), values)
 
 
-@dataclass(eq=False)
-class MaskedCopy(Elementwise):
-    """Copy, which takes a mask and repeats where DataCopy takes rows."""
-
-    ir_names = ("ascendc.copy_l0", "ascendc.copy_l1")
-    dst_rep_stride: int = within(0, 4095)
-    src0_rep_stride: int = within(0, 4095)
-
-    @classmethod
-    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
-        target, source, *walk, sets_mask = operands
-        form = "mask" if len(walk) == 3 else "bits"  # its l0 and l1 are swapped, so the name cannot tell
-        return Arguments([target, source], lane_fields(form, walk), ["copy", form]) if sets_mask == "1" else None
-
-    def check(self, kind: CoreKind) -> None:
-        require_dtype(self, kind, self.places, MOVABLE)
-
-    def describe(self) -> Compute:
-        return self.compute_work("unary")
-
-    def apply(self, *operands: Any) -> Any:
-        return operands[0]
-
-
-@dataclass(eq=False)
 class Transpose(Instruction):
     """Of 16 x 16 elements, in place or not."""
 
     ir_names = ("ascendc.transpose",)
     routes: ClassVar = {("UB", "UB")}
-
-    def check(self, kind: CoreKind) -> None:
-        require_dtype(self, kind, self.places, ("fp16", "int16", "uint16"))
+    dtypes = "fp16", "int16", "uint16"
 
     def describe(self) -> Compute:
         return Compute(VECTOR, "unary", FRACTAL_ROWS // REPEAT_BLOCKS)
@@ -155,25 +106,18 @@ def _require_apart(by: Instruction, address: int, walk: Walk, source_blocks: np.
 
 
 # Each fold, and the value that a lane outside the mask counts as.
-FOLDS: dict[str, tuple[np.ufunc, float]] = {
-    "sum": (np.add, 0),
-    "max": (np.maximum, -np.inf),
-    "min": (np.minimum, np.inf),
-}
+FOLDS: dict[str, Any] = {"sum": (np.add, 0), "max": (np.maximum, -np.inf), "min": (np.minimum, np.inf)}
 VALUE_INDEX, INDEX_VALUE, ONLY_VALUE, ONLY_INDEX = range(4)  # ReduceOrder
 
 
-@dataclass(eq=False)
 class Reduction(Lanewise):
     def check(self, kind: CoreKind) -> None:
-        require_dtype(self, kind, self.places, FLOATS, INTEGERS if self.form == "count" else ())
+        self.require_dtype(kind, self.places, FLOATS, INTEGERS if self.form == "count" else ())
 
-    def describe(self) -> Compute:
-        return self.compute_work("reduce" if self.name.startswith(("whole", "reduce")) else "unary")
-
-    @property
-    def fold(self) -> tuple[np.ufunc, float]:
-        return FOLDS[self.name.rpartition("_")[2]]
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.cost = "reduce" if self.name.startswith(("whole", "reduce")) else "unary"
+        self.fold = FOLDS[self.name.rpartition("_")[2]]
 
     def groups(self, core: Core, addresses: tuple[int, ...], size: int) -> np.ndarray:
         """The source in groups of `size` lanes, for each repeat."""
@@ -200,7 +144,6 @@ class Reduction(Lanewise):
         return data.reshape(-1)[skipped:].view(dtype)[:count]
 
 
-@dataclass(eq=False)
 class ReduceRepeats(Reduction):
     """The results of one repeat are the unit of `dst_rep_stride`."""
 
@@ -211,10 +154,8 @@ class ReduceRepeats(Reduction):
 
     @classmethod
     def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
-        name, form = name_and_form(op)
+        name, form = name_and_form(op, sets_mask=not op.method.startswith("block"))
         *walk, dst_rep_stride, src_blk_stride, src_rep_stride = operands[2:]
-        if not name.startswith("block"):
-            require_own_mask(op)
         if not name.startswith("whole"):  # these take the repeats before the mask
             walk = [*walk[1:], walk[0]]
         fields = lane_fields(form, [*walk, ["1", src_blk_stride, dst_rep_stride, src_rep_stride]])
@@ -244,7 +185,6 @@ class ReduceRepeats(Reduction):
         return np.hstack([values, indices] if self.order == VALUE_INDEX else [indices, values])
 
 
-@dataclass(eq=False)
 class ReduceAll(Reduction):
     """The count form of ReduceSum, ReduceMax and ReduceMin, without the index. The third tensor is scratch space."""
 

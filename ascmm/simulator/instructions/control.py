@@ -1,8 +1,7 @@
 """The instructions that move no data: flags, barriers, modes, and the buffer locks of the Ascend 950."""
 
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +16,9 @@ from ascmm.simulator.work import FLAGS_PER_VECTOR, ONE_VECTOR, Await, Barrier, C
 
 PIPE_NAMES = {name: pipe for kind in CORE_KINDS for pipe, name in kind.pipes.items()}
 ATOMIC_FOLDS: dict[str, np.ufunc] = {"add": np.add, "max": np.maximum, "min": np.minimum}
+LOCK, UNLOCK = "ascendc.get_buf", "ascendc.rls_buf"
 
 
-@dataclass(eq=False)
 class SetFlag(Instruction):
     ir_names = ("ascendc.set_flag",)
     by_library = False
@@ -53,7 +52,6 @@ class SetFlag(Instruction):
             core.hazards.set_flag(self.work.pipe, self.flag, self.location, by_library=self.by_library)
 
 
-@dataclass(eq=False)
 class WaitFlag(SetFlag):
     ir_names = ("ascendc.wait_flag",)
 
@@ -65,7 +63,6 @@ class WaitFlag(SetFlag):
             core.hazards.wait_flag(self.work.pipe, self.flag, self.location)
 
 
-@dataclass(eq=False)
 class PipeBarrier(Instruction):
     ir_names = ("ascendc.pipe_barrier",)
     pipe: str
@@ -86,7 +83,6 @@ class PipeBarrier(Instruction):
             core.hazards.barrier(list(core.kind.pipes) if self.pipe == "all" else [self.work.pipe])
 
 
-@dataclass(eq=False)
 class SetAtomic(Instruction):
     """Sets how and in which type stores combine with what GM holds; with no type, they overwrite."""
 
@@ -104,7 +100,6 @@ class SetAtomic(Instruction):
         core.atomic_dtype, core.atomic_fold = self.dtype, ATOMIC_FOLDS[self.fold]
 
 
-@dataclass(eq=False)
 class SetRowMajor(Instruction):
     """SetMMLayoutTransform: the order in which the cube writes L0C. It changes no number."""
 
@@ -115,17 +110,9 @@ class SetRowMajor(Instruction):
         core.row_major = bool(self.enabled)
 
 
-@dataclass(eq=False)
-class CrossCoreFlag(Instruction):
-    crosses_cores: ClassVar = True
-
-    def execute(self, core: Any, *addresses: int) -> None:
-        raise Unsupported(f"a cross-core flag on a core that runs alone ({self.location})")
-
-
-@dataclass(eq=False)
-class CrossCoreSetFlag(CrossCoreFlag):
+class CrossCoreSetFlag(Instruction):
     ir_names = ("ascendc.cross_core_set_flag",)
+    crosses_cores = True
     pipe: str
     mode_id: int = within(0, 2)
     flag_id: int = within(0, 15)
@@ -141,21 +128,17 @@ class CrossCoreSetFlag(CrossCoreFlag):
         return CrossSignal(PIPE_NAMES[self.pipe], self.flag_id, self.mode_id, self.location)
 
 
-@dataclass(eq=False)
-class CrossCoreWaitFlag(CrossCoreFlag):
+class CrossCoreWaitFlag(Instruction):
     """The chip ignores a wait's mode and pipe: the core issues nothing more until the flag comes."""
 
     ir_names = ("ascendc.cross_core_wait_flag",)
+    crosses_cores = True
     flag_id: int = within(0, 15)
 
     def describe(self) -> CrossAwait:
         return CrossAwait(SCALAR, self.flag_id, self.location)
 
 
-LOCK, UNLOCK = "ascendc.get_buf", "ascendc.rls_buf"
-
-
-@dataclass(eq=False)
 class SetPairFlag(CrossCoreSetFlag):
     """Mode 4, between the cube core and one of its vector cores."""
 
@@ -171,7 +154,6 @@ class SetPairFlag(CrossCoreSetFlag):
         return CrossSignal(PIPE_NAMES[self.pipe], self.flag_id, mode, self.location)
 
 
-@dataclass(eq=False)
 class WaitPairFlag(CrossCoreWaitFlag):
     flag_id: int = within(0, 2 * FLAGS_PER_VECTOR - 1)
 
@@ -186,7 +168,6 @@ def _pair_flag(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     return lowering.issue(op, WaitPairFlag, Arguments(fields=[flag]))
 
 
-@dataclass(eq=False)
 class Lock(Instruction):
     needs = "buffer locks"
     pipe: str
@@ -200,7 +181,6 @@ class Lock(Instruction):
         core.hazards.lock(self.pipe, self.lock, self.location)
 
 
-@dataclass(eq=False)
 class Unlock(Lock):
     @cached_property
     def works(self) -> tuple[Work, ...]:
@@ -214,7 +194,7 @@ class Unlock(Lock):
 @lowers(LOCK, UNLOCK)
 def _lock(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     pipe, lock = _pipe_and_lock(op)
-    uses = (_pipe_and_lock(other) for other in lowering.function.walk() if other.name == LOCK)
+    uses = (_pipe_and_lock(other) for other in lowering.function.find(LOCK))
     others = tuple(sorted({user for user, its_lock in uses if its_lock == lock} - {pipe}))
     lowering.issue(op, Lock if op.name == LOCK else Unlock, Arguments(fixed=[pipe, others, lock]))
 

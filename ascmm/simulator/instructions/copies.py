@@ -1,6 +1,5 @@
-"""How a vector core or a scalar unit gets at data: copies between GM and UB, and `get_value` and `set_value`."""
+"""Copies that leave the data as they lie, to and from GM, and the scalar unit's `get_value` and `set_value`."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,20 +10,19 @@ from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import MTE2, MTE3, SCALAR, VECTOR
 from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.instructions.lanes import REPEAT_BLOCKS, UINT16
+from ascmm.simulator.instructions.lanes import REPEAT_BLOCKS
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile
-from ascmm.simulator.reading.instruction import Arguments, Instruction, transfer, within
+from ascmm.simulator.reading.instruction import UINT16, UINT32, Arguments, Instruction, transfer, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
-from ascmm.simulator.reading.values import element, scalar
+from ascmm.simulator.reading.scalars import scalar
+from ascmm.simulator.reading.tensors import element
 from ascmm.simulator.running.core import POISON, Core
+from ascmm.simulator.running.global_memory import Rows
 from ascmm.simulator.timing.traffic import Probe, ProbeDone
 from ascmm.simulator.work import Compute, ScalarAccess, Work
 
-UINT32 = 2**32 - 1
 
-
-@dataclass(eq=False)
 class Copy(Instruction):
     """DataCopy. A stride is the gap between two rows; it and the length are in data blocks."""
 
@@ -35,7 +33,8 @@ class Copy(Instruction):
     src_stride: int = within(0, UINT16)
     dst_stride: int = within(0, UINT16)
 
-    unit_bytes: ClassVar[int] = BLOCK_BYTES  # of the length, and of a gap in GM
+    title = "DataCopy"
+    unit_bytes = BLOCK_BYTES  # of the length, and of a gap in GM
 
     @classmethod
     def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
@@ -47,16 +46,12 @@ class Copy(Instruction):
         return Arguments([target, source], size) if len(size) == 4 else None
 
     @property
-    def title(self) -> str:
-        return "DataCopy"
-
-    @property
     def row_bytes(self) -> int:
         return self.block_len * self.unit_bytes
 
     @property
     def row_blocks(self) -> int:
-        """What a row takes up in UB."""
+        """What a row takes up on the chip."""
         return ceil_div(self.row_bytes, BLOCK_BYTES)
 
     @property
@@ -97,7 +92,7 @@ class Copy(Instruction):
             values = blocks.reshape(self.block_count, -1)[:, : self.row_bytes].view(NUMPY_DTYPES[place.dtype])
             core.store(self.location, place, addresses[0], self._pitch_bytes // place.element_bytes, values)
         else:
-            rows = self.padded(core.global_rows(self, 1, addresses), *addresses[2:])
+            rows = self.padded(core.global_rows(self, addresses[1]), *addresses[2:])
             target = core.write(self, addresses, *self._blocks(self.dst_stride))
             target[...] = rows.reshape(target.shape)
 
@@ -105,7 +100,13 @@ class Copy(Instruction):
         return rows
 
 
-@dataclass(eq=False)
+class CopyToL1(Copy):
+    ir_names = Copy.ir_names
+    routes: ClassVar = {("L1", "GM")}
+    block_count: int = within(1, 4095)
+    block_len: int = within(1, UINT16)
+
+
 class PaddedCopy(Copy):
     """DataCopyPad. The length and a gap in GM are in bytes, but a gap in UB is in data blocks."""
 
@@ -118,7 +119,9 @@ class PaddedCopy(Copy):
     left_padding: int = within(0, BLOCK_BYTES)
     right_padding: int = within(0, BLOCK_BYTES)
 
-    unit_bytes: ClassVar[int] = 1
+    title = "DataCopyPad"
+    unit_bytes = 1
+    pads_with_bits = False
 
     @classmethod
     def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
@@ -139,10 +142,6 @@ class PaddedCopy(Copy):
             raise Unsupported(f"a store whose rows do not start on an element ({self.location})")
 
     @property
-    def title(self) -> str:
-        return "DataCopyPad"
-
-    @property
     def row_blocks(self) -> int:
         padding_bytes = (self.left_padding + self.right_padding) * self._global.element_bytes
         return ceil_div(self.row_bytes + padding_bytes, BLOCK_BYTES)
@@ -151,17 +150,13 @@ class PaddedCopy(Copy):
         """The slack up to a whole data block is poison, unless the kernel asks for padding."""
         result = np.full((self.block_count, self.row_blocks * BLOCK_BYTES), POISON, np.uint8)
         if self.is_pad and (self.left_padding or self.right_padding):
-            result.view(self._padding_dtype)[...] = np.array(scalars[0]).astype(self._padding_dtype)
+            dtype = f"u{self._global.element_bytes}" if self.pads_with_bits else NUMPY_DTYPES[self._global.dtype]
+            result.view(dtype)[...] = np.array(scalars[0]).astype(dtype)
         left = self.left_padding * self._global.element_bytes
         result[:, left : left + self.row_bytes] = rows
         return result
 
-    @property
-    def _padding_dtype(self) -> np.dtype:
-        return NUMPY_DTYPES[self._global.dtype]
 
-
-@dataclass(eq=False)
 class ShortPaddedCopy(PaddedCopy):
     """With DataCopyParams in place of DataCopyExtParams: the fields have 16 bits, and the padding is given as bits."""
 
@@ -169,13 +164,9 @@ class ShortPaddedCopy(PaddedCopy):
     block_len: int = within(0, UINT16)
     src_stride: int = within(0, UINT16)
     dst_stride: int = within(0, UINT16)
-
-    @property
-    def _padding_dtype(self) -> np.dtype:
-        return np.dtype(f"u{self._global.element_bytes}")
+    pads_with_bits = True
 
 
-@dataclass(eq=False)
 class GetValue(Instruction):
     """The access, for its hazards and its time. `_peek` gives the value, only where the kernel needs it."""
 
@@ -187,12 +178,11 @@ class GetValue(Instruction):
     def execute(self, core: Core, *addresses: int) -> None:
         (place,), (address,) = self.places, addresses
         if place.memory == "GM":
-            core.rows(self.location, place, address, 1, 0, place.element_bytes)
+            core.rows(self.location, place, Rows(address, 1, 0, place.element_bytes))
         else:
             core.read(self, 0, [address - address % BLOCK_BYTES], (1,), (1,))
 
 
-@dataclass(eq=False)
 class SetValue(GetValue):
     def stored_tile(self, address: int) -> Tile:
         return Tile(address // self.places[0].element_bytes, 1, 1, 1)
@@ -200,7 +190,7 @@ class SetValue(GetValue):
     def execute(self, core: Core, *addresses: int) -> None:
         (place,), (address, value) = self.places, addresses
         if place.memory == "GM":
-            data = core.rows(self.location, place, address, 1, 0, place.element_bytes, "write")[0]
+            data = core.rows(self.location, place, Rows(address, 1, 0, place.element_bytes), "write")[0]
         else:
             skipped = address % BLOCK_BYTES
             data = core.write(self, [address - skipped], (1,), (1,))[0, skipped : skipped + place.element_bytes]
@@ -229,9 +219,7 @@ def _peek(location: str, place: Place, machine: Machine, address: int) -> Any:
     if place.memory == "UB" and isinstance(machine, Core):
         return machine.memories["UB"][address : address + dtype.itemsize].view(dtype)[0]
     if place.memory == "GM" and isinstance(buffer, Buffer):
-        if not 0 <= address <= buffer.size_bytes - dtype.itemsize:
-            name, end = machine.call.program.names[place.argument], address + dtype.itemsize
-            raise Fault(location, f"overflow: bytes {address} to {end} of {name}, which has {buffer.size_bytes}")
+        machine.call.buffer(location, place, address, dtype.itemsize)
         return buffer.rows(address, 1, 0, dtype.itemsize).view(dtype)[0, 0]
     if isinstance(machine, Probe):
         raise ProbeDone

@@ -4,7 +4,6 @@ The last ones are the loads that the tile API emits for the Ascend 950.
 """
 
 import re
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,22 +14,16 @@ from ascmm.hardware.architectures import MTE1, MTE2
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.copies import Copy
 from ascmm.simulator.memory import BLOCK, NUMPY_DTYPES
-from ascmm.simulator.reading.instruction import Arguments, Instruction, only, transfer, within
+from ascmm.simulator.reading.instruction import UINT16, UINT32, Arguments, Instruction, only, transfer, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
-from ascmm.simulator.work import (
-    Move,
-    Transfer,
-)
-
-UINT16 = 65535
+from ascmm.simulator.work import Move, Transfer
 
 # The `asc.inline` fragment with which kernels fill L0.
 FILL = re.compile(r"AscendC::InitConstValue\(\$0, AscendC::InitConstValueParams<half>\(1, \$1, 0, \(half\)([\d.]+)\)\)")
 
 
-@dataclass(eq=False)
 class Nd2Nz(Instruction):
     ir_names = ("ascendc.data_copy_nd2nz",)
     routes: ClassVar = {("L1", "GM")}
@@ -48,7 +41,7 @@ class Nd2Nz(Instruction):
         return transfer(MTE2, self.places[1], self.n_value, self.d_value * size, self.src_d_value * size, converts=True)
 
     def execute(self, core: Core, *addresses: int) -> None:
-        rows = core.global_rows(self, 1, addresses)
+        rows = core.global_rows(self, addresses[1])
         groups = ceil_div(rows.shape[1], BLOCK_BYTES)
         target = core.write(self, addresses, (self.n_value, groups), (self.dst_nz_n_stride, self.dst_nz_c0_stride))
         if slack := groups * BLOCK_BYTES - rows.shape[1]:
@@ -56,34 +49,10 @@ class Nd2Nz(Instruction):
         target.view(BLOCK)[..., 0] = rows.view(BLOCK)
 
 
-@dataclass(eq=False)
-class DataCopy(Instruction):
-    ir_names = ("ascendc.data_copy_l0", "ascendc.data_copy_l2")
-    routes: ClassVar = {("L1", "GM")}
-    block_count: int = within(1, 4095)
-    block_len: int = within(1, UINT16)
-    src_stride: int = within(0, UINT16)
-    dst_stride: int = within(0, UINT16)
-
-    @classmethod
-    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
-        return Copy.decode(op, operands)
-
-    def describe(self) -> Transfer:
-        pitch = self.block_len + self.src_stride
-        return transfer(MTE2, self.places[1], self.block_count, self.block_len * BLOCK_BYTES, pitch * BLOCK_BYTES)
-
-    def execute(self, core: Core, *addresses: int) -> None:
-        counts = self.block_count, self.block_len
-        source = core.global_rows(self, 1, addresses).reshape(*counts, BLOCK_BYTES)
-        core.write(self, addresses, counts, (self.block_len + self.dst_stride, 1))[...] = source
-
-
-@dataclass(eq=False)
 class BiasCopy(Instruction):
     """DataCopy into the bias table, where fp16 is widened. The length counts 64 bytes, but on the 950 32."""
 
-    ir_names = DataCopy.ir_names
+    ir_names = Copy.ir_names
     routes: ClassVar = {("BT", "L1")}
     block_count: int = only(1)
     block_len: int = within(1, UINT16)
@@ -100,7 +69,6 @@ class BiasCopy(Instruction):
         core.write(self, addresses, (len(data),), (1,))[...] = data
 
 
-@dataclass(eq=False)
 class LoadData(Instruction):
     ir_names = ("ascendc.load_data_l0",)
     routes: ClassVar = {("L0A", "L1"), ("L0B", "L1")}
@@ -126,7 +94,6 @@ class LoadData(Instruction):
         core.write(self, addresses, counts, ((1 + self.dst_gap) * FRACTAL_ROWS, 1))[...] = fractals
 
 
-@dataclass(eq=False)
 class LoadDataWithTranspose(Instruction):
     """Transposes squares of two fractals, which lie one above the other in int8, and side by side in fp32."""
 
@@ -159,7 +126,6 @@ class LoadDataWithTranspose(Instruction):
         core.write(self, addresses, counts, (step * FRACTAL_ROWS, apart * FRACTAL_ROWS, 1))[...] = data
 
 
-@dataclass(eq=False)
 class Fill(Instruction):
     """InitConstValue with an fp16 value, over whole fractals."""
 
@@ -180,11 +146,10 @@ class Fill(Instruction):
         core.write(self, addresses, (self.block_num * FRACTAL_ROWS,), (1,)).view(np.float16)[...] = self.value
 
 
-@dataclass(eq=False)
 class WideNd2Nz(Nd2Nz):
     needs = "32-bit row pitches"
     d_value: int = within(1, 2**21 - 1)
-    src_d_value: int = within(1, 2**32 - 1)
+    src_d_value: int = within(1, UINT32)
 
 
 @lowers("ascendc.data_copy_l2")
@@ -196,7 +161,6 @@ def _wide_nd2nz(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
         return lowering.issue(op, WideNd2Nz, Arguments(operands[:2], fields))
 
 
-@dataclass(eq=False)
 class FillL1(Instruction):
     """Sets runs of data blocks to one value, as past a ragged K."""
 
@@ -215,7 +179,6 @@ class FillL1(Instruction):
         data.view(NUMPY_DTYPES[self.places[0].dtype])[...] = self.value
 
 
-@dataclass(eq=False)
 class LoadMatrix(Instruction):
     """LoadData with LoadData2DParamsV2: a rectangle of fractals, from L1 to L0, in NZ order on both sides.
 

@@ -1,8 +1,7 @@
-"""Vector instructions that work lane by lane: arithmetic, and casts in each rounding mode."""
+"""Vector instructions that work lane by lane: arithmetic, masked copies, and casts in each rounding mode."""
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -10,28 +9,16 @@ import numpy as np
 
 from ascmm.hardware.architectures import CoreKind
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.instructions.lanes import (
-    ALL_INTEGERS,
-    ANY_TYPE,
-    FLOATS,
-    INTEGERS,
-    MOVABLE,
-    Elementwise,
-    forms,
-    lane_fields,
-    name_and_form,
-    require_dtype,
-    require_own_mask,
-    unsigned,
-)
-from ascmm.simulator.memory import NUMPY_DTYPES
+from ascmm.simulator.instructions.lanes import Elementwise, forms, lane_fields, name_and_form, unsigned
+from ascmm.simulator.memory import FLOATS, INTEGERS, MOVABLE, NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import Arguments, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.running.core import Core
-from ascmm.simulator.work import Compute
 
 NUMBERS = (*FLOATS, "int16", "int32")
 SHORTS = ("int16", "uint16")
+ALL_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+ANY_TYPE = (*ALL_INTEGERS, "bf16")  # what the 950 adds for an operation that takes any type there
 
 
 class LaneFunction(NamedTuple):
@@ -84,20 +71,17 @@ WIDENING = {"axpy", "mul_add_dst"}  # these also add products of fp16 to fp32
 ACCUMULATING = {"add", "sub", "mul", "max", "min", "add_relu", "sub_relu"}
 
 
-@dataclass(eq=False)
 class Arithmetic(Elementwise):
     ir_names = forms(*FORMULAS)
 
     @classmethod
     def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
-        name, form = name_and_form(op)
+        name, form = name_and_form(op, sets_mask=True)
         takes = FORMULAS[name].takes
         tensors = 1 + takes.count("t")
         given = tensors + takes.count("s")
         walk = operands[given:]
-        if form != "count":
-            require_own_mask(op)
-        elif takes == "ts" and "isSetMask" not in op.text and cls is Arithmetic:  # no other count form has that switch
+        if takes == "ts" and "isSetMask" not in op.text and cls is Arithmetic:  # no other count form has that switch
             return None
         if name == "duplicate" and form != "count":  # its strides come without a struct
             walk = [*walk[:-2], [walk[-2], unsigned(walk[-1])]]
@@ -107,19 +91,13 @@ class Arithmetic(Elementwise):
         formula = FORMULAS[self.name]
         target, *sources = (place.dtype for place in self.places)
         if not (self.name in WIDENING and target == "fp32" and set(sources) == {"fp16"}):
-            require_dtype(self, kind, self.places, formula.dtypes, formula.on_950)
+            self.require_dtype(kind, self.places, formula.dtypes, formula.on_950)
 
-    @property
-    def reads_destination(self) -> bool:
-        return "d" in FORMULAS[self.name].takes
-
-    @property
-    def accumulates(self) -> bool:
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.cost, self.reads_destination = FORMULAS[self.name].cost, "d" in FORMULAS[self.name].takes
         stands_still = self.form != "count" and 0 in (self.dst_rep_stride, self.src1_rep_stride)
-        return stands_still and self.name in ACCUMULATING and self.places[0].dtype != "int16"
-
-    def describe(self) -> Compute:
-        return self.compute_work(FORMULAS[self.name].cost)
+        self.accumulates = stands_still and self.name in ACCUMULATING and self.places[0].dtype != "int16"
 
     def apply(self, *operands: Any) -> Any:
         formula = FORMULAS[self.name]
@@ -128,7 +106,6 @@ class Arithmetic(Elementwise):
         return formula.function(*operands)
 
 
-@dataclass(eq=False)
 class UnmaskedArithmetic(Arithmetic):
     """A count form with is_set_mask=False, as the tile API emits it. Only the 950 then still goes by the count."""
 
@@ -138,6 +115,24 @@ class UnmaskedArithmetic(Arithmetic):
         if "counts without masks" not in core.kind.features:
             raise Unsupported(f"{self.name} with is_set_mask=False ({self.location})")
         super().execute(core, *addresses)
+
+
+class MaskedCopy(Elementwise):
+    """Copy, which takes a mask and repeats where DataCopy takes rows."""
+
+    ir_names = ("ascendc.copy_l0", "ascendc.copy_l1")
+    dtypes = MOVABLE
+    dst_rep_stride: int = within(0, 4095)
+    src0_rep_stride: int = within(0, 4095)
+
+    @classmethod
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
+        target, source, *walk, sets_mask = operands
+        form = "mask" if len(walk) == 3 else "bits"  # its l0 and l1 are swapped, so the name cannot tell
+        return Arguments([target, source], lane_fields(form, walk), ["copy", form]) if sets_mask == "1" else None
+
+    def apply(self, *operands: Any) -> Any:
+        return operands[0]
 
 
 MODES = ("NONE", "RINT", "FLOOR", "CEIL", "ROUND", "TRUNC", "ODD")  # in the order of RoundMode
@@ -171,7 +166,6 @@ INLINE_CAST = re.compile(
 )
 
 
-@dataclass(eq=False)
 class Cast(Elementwise):
     ir_names = (*forms("cast"), INLINE_CAST)
     round_mode: int = within(0, len(MODES) - 1)
@@ -184,9 +178,7 @@ class Cast(Elementwise):
             tensors = [tensor.as_type(REINTERPRETED[kind]) if kind else tensor for tensor, kind in kinds]
             form, mode = "mask" if inline[4] else "count", str(MODES.index(inline[3]))
         else:
-            form, mode = name_and_form(op)[1], op.attribute("roundMode") or "0"
-            if form != "count":
-                require_own_mask(op)
+            form, mode = name_and_form(op, sets_mask=True)[1], op.attribute("roundMode") or "0"
         return Arguments(tensors, [*lane_fields(form, operands[2:]), mode], ["cast", form])
 
     def check(self, kind: CoreKind) -> None:
@@ -210,9 +202,6 @@ class Cast(Elementwise):
         if isinstance(self.lanes, slice):
             return self.count % 2 == 1
         return set(self.lanes ^ 1) != set(self.lanes)
-
-    def describe(self) -> Compute:
-        return self.compute_work("unary")
 
     def apply(self, *operands: Any) -> np.ndarray:
         target, source = (place.dtype for place in self.places)

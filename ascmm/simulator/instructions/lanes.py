@@ -5,7 +5,6 @@ count of consecutive elements, or a mask of lanes, a number of repeats and each 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,24 +12,18 @@ import numpy as np
 
 from ascmm.arithmetic import ceil_div
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.hardware.architectures import VECTOR, CoreKind
+from ascmm.hardware.architectures import VECTOR
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.memory import NUMPY_DTYPES, Place
-from ascmm.simulator.reading.instruction import Instruction, within
+from ascmm.simulator.memory import NUMPY_DTYPES
+from ascmm.simulator.reading.instruction import UINT8, UINT16, Instruction, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Compute
 
 BLOCK_BITS = 8 * BLOCK_BYTES
 REPEAT_BLOCKS = 8
-UINT8, UINT16, INT32, UINT64 = 2**8 - 1, 2**16 - 1, 2**31 - 1, 2**64 - 1
+INT32, UINT64 = 2**31 - 1, 2**64 - 1
 FORMS = {"l0": "mask", "l1": "bits", "l2": "count"}  # by the end of an operation's name
-
-FLOATS = ("fp16", "fp32")
-MOVABLE = (*FLOATS, "bf16", "int16", "uint16", "int32", "uint32")  # for the instructions that compute nothing
-INTEGERS = ("int16", "uint16", "int32", "uint32")
-ALL_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-ANY_TYPE = (*ALL_INTEGERS, "bf16")  # what the 950 adds for an operation that takes any type there
 
 
 class Walk(NamedTuple):
@@ -48,7 +41,6 @@ class Walk(NamedTuple):
         return [[start + r * repeat_stride + b * block_stride for b in range(blocks)] for r in range(repeats)]
 
 
-@dataclass(eq=False)
 class Lanewise(Instruction):
     name: str  # as in the IR, without its form
     form: str  # a value of FORMS
@@ -64,8 +56,9 @@ class Lanewise(Instruction):
     src1_rep_stride: int = within(0, UINT8)
 
     routes: ClassVar = {("UB",) * operands for operands in (1, 2, 3)}
+    cost = "unary"  # a key of `work.REPEAT_CYCLES`
 
-    @property
+    @cached_property
     def title(self) -> str:
         return self.name
 
@@ -106,8 +99,8 @@ class Lanewise(Instruction):
         repeat_strides = self.dst_rep_stride, self.src0_rep_stride, self.src1_rep_stride
         return Walk((self.repeat_times, blocks), (repeat_strides[operand], block_strides[operand]))
 
-    def compute_work(self, operation: str) -> Compute:
-        return Compute(VECTOR, operation, self.repeats, ragged=self.form == "count" and self.count % self.width > 0)
+    def describe(self) -> Compute:
+        return Compute(VECTOR, self.cost, self.repeats, ragged=self.form == "count" and self.count % self.width > 0)
 
     def load(self, operand: int, blocks: np.ndarray) -> np.ndarray:
         """The lanes of an operand's data blocks, one row for each repeat."""
@@ -123,9 +116,11 @@ class Lanewise(Instruction):
         blocks[...] = rows.view(np.uint8).reshape(blocks.shape)
 
 
-@dataclass(eq=False)
 class Elementwise(Lanewise):
     """Each lane of the destination follows from the same lane of the sources."""
+
+    reads_destination = False
+    accumulates = False  # whether a repeat may read, as its second source, what an earlier one wrote
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,15 +128,6 @@ class Elementwise(Lanewise):
             raise Fault(self.location, f"{self.name} has a block stride of {stride}; the field holds 0 to {UINT8}")
         if self.reach and self.walk(0).counts[1] > 1 and not self.walk(0).strides[1]:
             raise Fault(self.location, f"{self.name} writes several data blocks of a repeat to the same place")
-
-    @property
-    def reads_destination(self) -> bool:
-        return False
-
-    @property
-    def accumulates(self) -> bool:
-        """Whether a repeat may read, as its second source, what an earlier one wrote."""
-        return False
 
     def apply(self, *operands: Any) -> Any:
         """The results, from the destination if it is read, then the sources, then the scalars."""
@@ -224,32 +210,17 @@ def _unpack(blocks: np.ndarray, dtype: str) -> np.ndarray:
     return np.stack([pairs << 4 >> 4, pairs >> 4], axis=-1).reshape(len(rows), -1)
 
 
-def require_dtype(
-    by: Instruction, kind: CoreKind, places: Sequence[Place], dtypes: Sequence[str], on_950: Sequence[str] = ()
-) -> None:
-    """These operands must all have the same type, and one of these. The 950's list is not known to be whole."""
-    given, has_more = dict.fromkeys(place.dtype for place in places), "more types" in kind.features
-    if len(given) == 1 and (places[0].dtype in dtypes or (has_more and places[0].dtype in on_950)):
-        return
-    what = f"{by.title} of {' and '.join(given)}"
-    if has_more:
-        raise Unsupported(f"{what} ({by.location})")
-    raise Fault(by.location, f"the chip has no {what}" + f"; it takes {', '.join(dtypes)}" * bool(dtypes))
-
-
 def forms(*names: str) -> tuple[str, ...]:
     """The IR's names for these operations."""
     return tuple(f"ascendc.{name}_{suffix}" for name in names for suffix in FORMS)
 
 
-def name_and_form(op: IrOp) -> tuple[str, str]:
-    name, _, suffix = op.name.removeprefix("ascendc.").rpartition("_")
+def name_and_form(op: IrOp, sets_mask: bool = False) -> tuple[str, str]:
+    """With `sets_mask`, the forms that take a mask have a switch that must not tell them to ignore it."""
+    name, _, suffix = op.method.rpartition("_")
+    if sets_mask and FORMS[suffix] != "count" and "isSetMask" not in op.text:
+        raise Unsupported(f"{name} with is_set_mask=False ({op.location})")
     return name, FORMS[suffix]
-
-
-def require_own_mask(op: IrOp) -> None:
-    if "isSetMask" not in op.text:
-        raise Unsupported(f"{name_and_form(op)[0]} with is_set_mask=False ({op.location})")
 
 
 def lane_fields(form: str, operands: Sequence[Any]) -> list[str]:

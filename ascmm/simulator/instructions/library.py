@@ -7,8 +7,7 @@ them, so a call costs a number of passes over its data, which is estimated from 
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -18,12 +17,12 @@ from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import VECTOR, CoreKind
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.elementwise import convert
-from ascmm.simulator.instructions.lanes import FLOATS, REPEAT_BLOCKS, require_dtype
-from ascmm.simulator.memory import NUMPY_DTYPES
+from ascmm.simulator.instructions.lanes import REPEAT_BLOCKS
+from ascmm.simulator.memory import FLOATS, NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import Arguments, Instruction, Tensor
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
-from ascmm.simulator.reading.values import setting
+from ascmm.simulator.reading.tensors import setting
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Compute
 
@@ -68,14 +67,13 @@ SPREAD = Routine(lambda x: x, 1)
 Operand = tuple[Tensor, Sequence[str]]  # with its shape
 
 
-@dataclass(eq=False)
 class LibraryCall(Instruction):
     routes: ClassVar = {("UB",) * operands for operands in range(2, 7)}
     routine: Routine
     outputs: int  # so many of the operands, from the first
     shapes: tuple[tuple[int, ...], ...]
 
-    @property
+    @cached_property
     def title(self) -> str:
         return self.routine.name
 
@@ -83,7 +81,7 @@ class LibraryCall(Instruction):
         if "more types" in kind.features:  # the 950 computes these in registers, under other rules
             return
         if self.routine.dtypes:
-            require_dtype(self, kind, self.places, self.routine.dtypes)
+            self.require_dtype(kind, self.places, self.routine.dtypes)
         if (size := self.size_bytes(self.outputs)) % (unit := self.routine.unit_bytes):
             raise Fault(self.location, f"{self.title} takes a multiple of {unit} bytes, not {size}")
 
@@ -113,7 +111,8 @@ class LibraryCall(Instruction):
         if core.computes:
             sources = (x.copy() if x.dtype.kind in "iu" else x.astype(np.float32) for x in arrays[self.outputs :])
             results = self.routine.function(*sources, *addresses[len(self.places) :])
-            for target, result in zip(arrays[: self.outputs], _as_tuple(results), strict=False):
+            results = results if isinstance(results, tuple) else (results,)
+            for target, result in zip(arrays[: self.outputs], results, strict=False):
                 target[...] = result
 
     def _require_apart(self, addresses: Sequence[int]) -> None:
@@ -123,19 +122,10 @@ class LibraryCall(Instruction):
                 raise Unsupported(f"{self.title} in place, which CANN's manual does not allow ({self.location})")
 
 
-def _as_tuple(results: Any) -> tuple[Any, ...]:
-    return results if isinstance(results, tuple) else (results,)
-
-
-def _call(
-    lowering: Lowering,
-    op: IrOp,
-    routine: Routine,
-    outputs: Sequence[Operand],
-    sources: Sequence[Operand],
-    *scalars: str,
-) -> None:
-    tensors, shapes = zip(*outputs, *sources, strict=True)
+def _call(lowering: Lowering, op: IrOp, routine: Routine, outputs: Sequence[Operand], *inputs: Any) -> None:
+    """The inputs are the sources, and then the scalars."""
+    scalars = [each for each in inputs if not isinstance(each, tuple)]
+    tensors, shapes = zip(*outputs, *(each for each in inputs if isinstance(each, tuple)), strict=True)
     text = ", ".join(f"({', '.join(shape)},)" for shape in shapes)
     lowering.issue(op, LibraryCall, Arguments(tensors, [f"({text})"], [routine, len(outputs)], scalars))
 
@@ -149,22 +139,22 @@ def _with_gaps(op: IrOp, operands: list[Any]) -> list[Any]:
 @lowers(*(f"ascendc.{name}" for name in MATHS))
 def _maths(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     target, *sources, _, count, _ = _with_gaps(op, operands)
-    routine = MATHS[name := op.name.removeprefix("ascendc.")]
+    routine = MATHS[name := op.method]
     routine = routine._replace(name=name, dtypes=routine.dtypes or FLOATS, in_place=name in MATHS_IN_PLACE)
-    _call(lowering, op, routine, [(target, [count])], [(source, [count]) for source in sources])
+    _call(lowering, op, routine, [(target, [count])], *((source, [count]) for source in sources))
 
 
 @lowers(*(f"ascendc.reduce_{name}" for name in FOLDS))
 def _reduce(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     (target, source, _, *shape), axis = operands, REDUCED_AXES[op.attribute("pattern") or ""]
     routine = Routine(partial(FOLDS[op.name.rpartition("_")[2]], axis=axis), 1 + axis)
-    _call(lowering, op, routine, [(target, [shape[1 - axis]])], [(source, shape)])
+    _call(lowering, op, routine, [(target, [shape[1 - axis]])], (source, shape))
 
 
 @lowers("ascendc.broadcast")
 def _broadcast(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     target, source, *sizes = operands
-    _call(lowering, op, SPREAD, [(target, sizes[: len(sizes) // 2])], [(source, sizes[len(sizes) // 2 :])])
+    _call(lowering, op, SPREAD, [(target, sizes[: len(sizes) // 2])], (source, sizes[len(sizes) // 2 :]))
 
 
 @lowers("ascendc.transpose_ext")
@@ -172,7 +162,7 @@ def _transpose(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     target, source, _, (images, channels, height, width, kind) = operands
     sides = [channels, f"{height} * {width}"][:: {NCHW_TO_NHWC: 1, NHWC_TO_NCHW: -1}[kind]]
     routine = Routine(lambda x: x.swapaxes(1, 2), 2)
-    _call(lowering, op, routine, [(target, [images, *sides[::-1]])], [(source, [images, *sides])])
+    _call(lowering, op, routine, [(target, [images, *sides[::-1]])], (source, [images, *sides]))
 
 
 @lowers("ascendc.duplicate_l2")
@@ -181,7 +171,7 @@ def _duplicate_element(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any
     target, source, count = operands
     if not isinstance(source, Tensor):
         return NotImplemented
-    return _call(lowering, op, SPREAD, [(target, [count])], [(source, ["1"])])
+    return _call(lowering, op, SPREAD, [(target, [count])], (source, ["1"]))
 
 
 @lowers(*(f"ascendc.compare{kind}_{form}" for kind in ("", "_scalar") for form in ("l0", "l2")))
@@ -198,7 +188,7 @@ def _compare(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     test = COMPARISONS[int(op.attribute("cmpMode") or "")]
     unit = 1 if repeating else REPEAT_BLOCKS * BLOCK_BYTES  # CANN rounds a count down to whole repeats
     routine = Routine(lambda a, b: np.packbits(test(a, b), bitorder="little"), 1, "compare", unit_bytes=unit)
-    _call_with_either(lowering, op, routine, _bits(target, count), [(first, [count])], second, count)
+    _call(lowering, op, routine, [_bits(target, count)], (first, [count]), _either(second, count))
 
 
 @lowers("ascendc.select_l2", "ascendc.select_scalar_l2")
@@ -207,20 +197,15 @@ def _select(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     if op.attribute("selMode") not in ("1", "2"):  # in mode 0, all repeats use the same bits
         raise op.unsupported()
     routine = Routine(lambda bits, a, b: np.where(np.unpackbits(bits, count=len(a), bitorder="little"), a, b), 1)
-    _call_with_either(lowering, op, routine, (target, [count]), [_bits(bits, count), (first, [count])], second, count)
+    _call(lowering, op, routine, [(target, [count])], _bits(bits, count), (first, [count]), _either(second, count))
 
 
 def _bits(tensor: Tensor, count: str) -> Operand:
     return tensor.as_type("uint8"), [f"({count} + 7) // 8"]
 
 
-def _call_with_either(
-    lowering: Lowering, op: IrOp, routine: Routine, output: Operand, sources: list[Operand], last: Any, count: str
-) -> None:
-    """The last source is a tensor or a scalar."""
-    if isinstance(last, Tensor):
-        return _call(lowering, op, routine, [output], [*sources, (last, [count])])
-    return _call(lowering, op, routine, [output], sources, last)
+def _either(value: Tensor | str, count: str) -> Operand | str:
+    return (value, [count]) if isinstance(value, Tensor) else value
 
 
 @lowers("ascendc.quant")
@@ -233,7 +218,7 @@ def _quant(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     if target.place.dtype != "int8":
         raise op.unsupported()
     routine = Routine(quantise, 2, "quant", unit_bytes=BLOCK_BYTES)
-    _call(lowering, op, routine, [(target, [count])], [(source, [count])], scale, offset)
+    _call(lowering, op, routine, [(target, [count])], (source, [count]), scale, offset)
 
 
 @lowers("ascendc.softmax")
@@ -253,7 +238,7 @@ def _softmax(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
         shape = [" * ".join(outer) or "1", columns]
     # A row's sum and its maximum each fill a data block.
     by_row = [(each, [shape[0], str(BLOCK_BYTES // each.place.element_bytes)]) for each in (sums, maxima) if each]
-    _call(lowering, op, Routine(softmax, 11), [(target, shape), *by_row], [(source, shape)], columns)
+    _call(lowering, op, Routine(softmax, 11), [(target, shape), *by_row], (source, shape), columns)
 
 
 @lowers("ascendc.rms_norm")
@@ -264,7 +249,7 @@ def _rms_norm(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     target, source, gamma, epsilon, sizes, *_ = operands
     shape = [f"{sizes['bLength']} * {sizes['sLength']}", sizes["hLength"]]
     sources = [(source, shape), (gamma, shape[1:])]
-    _call(lowering, op, Routine(normalise, 6), [(target, shape)], sources, epsilon, sizes["originalHLength"])
+    _call(lowering, op, Routine(normalise, 6), [(target, shape)], *sources, epsilon, sizes["originalHLength"])
 
 
 @lowers("ascendc.layer_norm")
@@ -278,4 +263,4 @@ def _layer_norm(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     rows, columns = shape = [sizes["aLength"], sizes["rLengthWithPadding"]]
     outputs = [(target, shape), (means, [rows, "1"]), (spreads, [rows, "1"])]
     sources = [(source, shape), (gamma, [columns]), (beta, [columns])]
-    _call(lowering, op, Routine(normalise, 10), outputs, sources, epsilon, sizes["rLength"])
+    _call(lowering, op, Routine(normalise, 10), outputs, *sources, epsilon, sizes["rLength"])

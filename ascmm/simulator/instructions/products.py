@@ -1,7 +1,6 @@
 """Mmad and Fixpipe: the cube core multiplies into L0C, and stores from there."""
 
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,31 +9,30 @@ from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.hardware.architectures import CUBE, FIXPIPE, SUM_FRACTAL_BYTES
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.instructions.dataflow import UINT16
 from ascmm.simulator.memory import BLOCK, NUMPY_DTYPES, Place, Tile
-from ascmm.simulator.reading.instruction import Arguments, Instruction, Tensor, decode, only, transfer, within
+from ascmm.simulator.reading.instruction import (
+    UINT16,
+    UINT32,
+    Arguments,
+    Instruction,
+    Tensor,
+    decode,
+    only,
+    transfer,
+    within,
+)
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
-from ascmm.simulator.work import (
-    UNITS_DRAINED,
-    UNITS_DRAINING,
-    UNITS_FILLED,
-    UNITS_FILLING,
-    Move,
-    Multiply,
-    Transfer,
-    Work,
-)
+from ascmm.simulator.work import Await, Move, Multiply, Signal, Work
 
 QUANT_MODES = {"NoQuant": 0, "F322F16": 1, "VDEQF16": 10, "F322BF16": 16}  # CANN's numbers, not PyAsc's
-CONVERSIONS = {
-    ("fp32", "fp32"): 0,
-    ("int32", "int32"): 0,
-    ("fp32", "fp16"): 1,
-    ("int32", "fp16"): 10,
-    ("fp32", "bf16"): 16,
-}
+CONVERSIONS = {"fp32": {"fp32": 0, "fp16": 1, "bf16": 16}, "int32": {"int32": 0, "fp16": 10}}  # from, to, and the mode
+
+# With unit flags, a store follows the last Mmad piece by piece, and the next tile's first Mmad follows the store.
+# So the store may start when the last Mmad starts, and the cube waits for the store only after that first Mmad.
+UNITS_FILLING, UNITS_FILLED = Signal(CUBE, "units full"), Await(FIXPIPE, "units full")
+UNITS_DRAINING, UNITS_DRAINED = Signal(FIXPIPE, "units empty"), Await(CUBE, "units empty")
 
 # The `asc.inline` fragments with which kernels say what PyAsc cannot.
 MMAD_BF16 = "AscendC::Mmad($0, $1.ReinterpretCast<bfloat16_t>(), $2.ReinterpretCast<bfloat16_t>(), $3)"
@@ -46,7 +44,6 @@ SET_QUANT_MODE = {f"$0.quantPre = QuantMode_t::{name}": mode for name, mode in Q
 SET_UNIT_FLAG = "$0.unitFlag = $1"
 
 
-@dataclass(eq=False)
 class Mmad(Instruction):
     ir_names = ("ascendc.mmad", "ascendc.mmad_with_bias", MMAD_BF16)
     routes: ClassVar = {("L0C", "L0A", "L0B"), ("L0C", "L0A", "L0B", "BT")}
@@ -111,7 +108,6 @@ class Mmad(Instruction):
         return values.reshape(16 * len(blocks), -1)[:, : self.k]
 
 
-@dataclass(eq=False)
 class MmadFromTable(Mmad):
     """With no bias tensor, `cmatrix_source` says whether the sums start from the beginning of the bias table."""
 
@@ -129,7 +125,6 @@ def _mmad_from_table(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     return lowering.issue(op, MmadFromTable, Arguments([*tensors, table], parameters))
 
 
-@dataclass(eq=False)
 class Fixpipe(Instruction):
     """L0C to row-major GM, with the scale in L1 as a third tensor."""
 
@@ -138,7 +133,7 @@ class Fixpipe(Instruction):
     n_size: int = within(1, 4095)
     m_size: int = within(1, 8192)
     src_stride: int = within(0, UINT16)
-    dst_stride: int = within(1, 2**32 - 1)
+    dst_stride: int = within(1, UINT32)
     relu_en: int = within(0, 1)
     quant_pre: int = within(0, 31)
     deq_scalar: int = only(0)
@@ -159,7 +154,7 @@ class Fixpipe(Instruction):
     def stored_tile(self, address: int) -> Tile:
         return Tile(address // self.places[0].element_bytes, self.m_size, self.n_size, self.dst_stride)
 
-    def describe(self) -> Transfer:
+    def describe(self) -> Work:
         size = self.places[0].element_bytes
         return transfer(FIXPIPE, self.places[0], self.m_size, self.n_size * size, self.dst_stride * size, converts=True)
 
@@ -172,7 +167,7 @@ class Fixpipe(Instruction):
         scaled = self.quant_pre == QUANT_MODES["VDEQF16"]
         if self.quant_pre not in QUANT_MODES.values():
             raise Unsupported(f"Fixpipe's mode {self.quant_pre} ({self.location})")
-        if CONVERSIONS.get((sums.dtype, out.dtype)) != self.quant_pre or scaled != (len(self.places) == 3):
+        if CONVERSIONS.get(sums.dtype, {}).get(out.dtype) != self.quant_pre or scaled != (len(self.places) == 3):
             raise Fault(self.location, f"Fixpipe's mode {self.quant_pre} does not turn {sums.dtype} into {out.dtype}")
         groups = ceil_div(self.n_size, 16)
         ordered = {CUBE} if self.unit_flag else set()
@@ -193,13 +188,12 @@ class Fixpipe(Instruction):
         core.store(self.location, self.places[0], addresses[0], self.dst_stride, values)
 
 
-@dataclass(eq=False)
 class FixpipeOnChip(Fixpipe):
     """The 950's Fixpipe into L1, or into the UB of one vector core, or half into each."""
 
     ir_names = ("ascendc.fixpipe",)
     routes: ClassVar = {("UB", "L0C"), ("L1", "L0C")}
-    writes_other_cores: ClassVar = True
+    writes_other_cores = True
     split: int = within(0, 2)  # not at all, by rows or by columns
     sub_block: int = within(0, 1)
     row_major: int = within(0, 1)  # or else NZ
@@ -211,8 +205,7 @@ class FixpipeOnChip(Fixpipe):
         target, sums, parameters, (layout, *_) = operands
         return Arguments([target, sums], [*parameters, layout])
 
-    @cached_property
-    def work(self) -> Move:
+    def describe(self) -> Move:
         return Move(FIXPIPE, self.m_size * self.n_size * self.places[0].element_bytes, self.places[0].memory)
 
     def deliver(self, core: Core, addresses: tuple[int, ...], values: np.ndarray) -> None:
@@ -241,26 +234,24 @@ def _tile_fixpipe(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
         return lowering.issue(op, *decode(op, operands))
 
 
-@lowers(SET_UNIT_FLAG)
-def _set_unit_flag(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    if "mmad_params" not in op.text:
+@lowers(SET_UNIT_FLAG, *SET_QUANT_MODE)
+def _set_field(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
+    if op.spelling in SET_QUANT_MODE:
+        operands[0][Fixpipe.position("quant_pre")] = str(SET_QUANT_MODE[op.spelling])
+    elif "mmad_params" in op.text:
+        operands[0][Mmad.position("unit_flag")] = operands[1]
+    else:
         raise op.unsupported()
-    operands[0][Mmad.position("unit_flag")] = operands[1]
-
-
-@lowers(*SET_QUANT_MODE)
-def _set_quant_mode(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    operands[0][Fixpipe.position("quant_pre")] = str(SET_QUANT_MODE[op.spelling])
 
 
 def exact_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """`a @ b.T` in the cube's accumulator type. Floats use BLAS, and fp32 holds 1,024 products of int8 exactly."""
     if a.dtype != np.int8:
         return a.astype(np.float32) @ b.astype(np.float32).T
-    parts = (
-        exact_product(*(x[:, k : k + 1024].astype(np.float32) for x in (a, b))) for k in range(0, a.shape[1], 1024)
-    )
-    return reduce(np.add, (part.astype(np.int32) for part in parts))
+    sums = np.zeros((len(a), len(b)), np.int32)
+    for k in range(0, a.shape[1], 1024):
+        sums += (a[:, k : k + 1024].astype(np.float32) @ b[:, k : k + 1024].astype(np.float32).T).astype(np.int32)
+    return sums
 
 
 def dequantise(sums: np.ndarray, scale: np.ndarray) -> np.ndarray:

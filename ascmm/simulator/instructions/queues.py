@@ -4,7 +4,6 @@ The IR shows only the calls, so this follows the library's headers. Its flags ar
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -15,10 +14,10 @@ from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.instructions.control import PipeBarrier, SetAtomic, SetFlag, WaitFlag
 from ascmm.simulator.memory import Place
-from ascmm.simulator.reading.instruction import Arguments, Invoke, Tensor, within
+from ascmm.simulator.reading.instruction import Arguments, Tensor, within
 from ascmm.simulator.reading.ir import IrOp, element_type
 from ascmm.simulator.reading.lowering import Lowering, lowers
-from ascmm.simulator.reading.values import MEMORIES
+from ascmm.simulator.reading.tensors import MEMORIES
 
 EVENT_IDS = 8
 # For each position of a queue: the event that says a buffer is filled, and the one that says it is free again.
@@ -26,13 +25,11 @@ EVENTS = {"vecin": ("mte2_v", "v_mte2"), "vecout": ("v_mte3", "mte3_v"), "veccal
 TPIPE_FLAGS = ("0", "1", "2")  # of M_MTE1: a TPipe raises them when it is built, and waits for them at its end
 
 
-@dataclass(eq=False)
 class LibrarySet(SetFlag):
     by_library = True
     event_id: int = within(0, EVENT_IDS - 1)  # the library may use the ids that CANN reserves
 
 
-@dataclass(eq=False)
 class LibraryWait(WaitFlag):
     event_id: int = within(0, EVENT_IDS - 1)
 
@@ -65,8 +62,7 @@ class TPipe:
     """The library's state on one core. A method that stands for a call takes the call's location first."""
 
     def __init__(self, machine: Machine) -> None:
-        self.returned: int | None = None  # by the latest call
-        self._machine: Any = machine
+        self._machine = machine
         self._used_bytes = 0
         self._rings: dict[Queue, SlotRing] = {}
         self._taken: dict[str, set[int]] = defaultdict(set)
@@ -162,19 +158,18 @@ class TPipe:
 
 
 @cache
-def _flag(kind: type[SetFlag], location: str, event: str, identifier: int) -> SetFlag:
+def _flag(kind: Any, location: str, event: str, identifier: int) -> SetFlag:
     return kind(location, (), event, identifier)
 
 
-def _run(method: Callable[..., int | None], location: str, subject: Any, machine: Machine, *arguments: int) -> None:
-    machine.tpipe = machine.tpipe or TPipe(machine)
-    machine.tpipe.returned = method(machine.tpipe, location, *subject, *arguments)
-
-
-def _call(lowering: Lowering, op: IrOp, method: Callable[..., Any], subject: list[Any], *arguments: str) -> str:
+def _call(lowering: Lowering, op: IrOp, method: str, *arguments: str) -> str:
     """Call a method of the core's `TPipe`, and give its result."""
-    lowering.add(Invoke(partial(_run, method, op.location, subject), [lowering.whole(each) for each in arguments]))
-    return lowering.assign("machine.tpipe.returned")
+
+    def run(machine: Machine, *values: Any) -> int | None:
+        machine.tpipe = machine.tpipe or TPipe(machine)
+        return getattr(machine.tpipe, method)(op.location, *values)
+
+    return lowering.invoke(run, *map(lowering.whole, arguments))
 
 
 @lowers("ascendc.queue", "ascendc.tbuf", "ascendc.que_bind")
@@ -188,74 +183,48 @@ def _declare(lowering: Lowering, op: IrOp, operands: list[Any]) -> Queue | None:
     return None
 
 
-def _queue(lowering: Lowering, op: IrOp, operand: int) -> Queue:
-    if (queue := lowering.values[op.values[operand]]) is None:
-        raise lowering.makers[op.values[operand]].unsupported()
-    return queue
+@lowers("ascendc.pipe", "ascendc.pipe.*", "ascendc.que_bind.*", "ascendc.tbuf.*")
+def _method(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    def queue(operand: int) -> str:
+        if operands[operand] is None:
+            raise lowering.makers[op.values[operand]].unsupported()
+        return lowering.name_of(operands[operand])
 
-
-@lowers("ascendc.pipe.init_queue", "ascendc.pipe.init_buffer")
-def _init_buffer(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    *count, size_bytes = operands[2:]
-    _call(lowering, op, TPipe.init_buffer, [_queue(lowering, op, 1)], *(count or ["1"]), size_bytes)
-    # The waits for freed buffers come before the barrier with which a TPipe ends.
-    lowering.endings = {"TQue": _destroy, **lowering.endings}
-
-
-def _destroy(lowering: Lowering, function: IrOp) -> None:
-    _call(lowering, function, TPipe.destroy, [])
-
-
-@lowers("ascendc.tbuf.get_tensor", "ascendc.que_bind.alloc_tensor", "ascendc.que_bind.deque_tensor")
-def _take(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
-    address = _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [_queue(lowering, op, 0)])
-    return Tensor(Place("UB", element_type(op)), address)
-
-
-@lowers("ascendc.que_bind.enque_tensor", "ascendc.que_bind.free_tensor")
-def _give(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    queue, tensor = _queue(lowering, op, 0), operands[1]
-    if not queue.depth:
-        raise op.unsupported()
-    _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [queue], tensor.address)
-
-
-@lowers("ascendc.pipe.fetch_event_id", "ascendc.pipe.alloc_event_id")
-def _event_id(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
-    return _call(lowering, op, getattr(TPipe, op.name.rpartition(".")[2]), [op.words[1]])
-
-
-@lowers("ascendc.pipe.release_event_id")
-def _release_event_id(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    """The IR gives the event only as a number here, so it is taken from where the id was made."""
-    _call(lowering, op, TPipe.release_event_id, [lowering.makers[op.values[1]].words[1]], operands[1])
-
-
-@lowers("ascendc.pipe", "ascendc.pipe.init")
-def _open(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    if operands:
-        _call(lowering, op, TPipe.reset, [])
-    lowering.issue(op, SetAtomic, Arguments(fixed=["", "add"]))
-    for identifier in TPIPE_FLAGS:
-        lowering.issue(op, SetFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
-    lowering.endings["TPipe"] = _close
+    call = partial(_call, lowering, op)
+    match op.method, operands:
+        case "init_queue" | "init_buffer", [_, _, *count, size_bytes]:
+            call("init_buffer", queue(1), *(count or ["1"]), size_bytes)
+            # The waits for freed buffers come before the barrier with which a TPipe ends.
+            lowering.endings = {"TQue": partial(_call, method="destroy"), **lowering.endings}
+        case "get_tensor" | "alloc_tensor" | "deque_tensor", _:
+            return Tensor(Place("UB", element_type(op)), call(op.method, queue(0)))
+        case "enque_tensor" | "free_tensor", [subject, tensor, *_] if not subject or subject.depth:
+            call(op.method, queue(0), tensor.address)
+        case "fetch_event_id" | "alloc_event_id", _:
+            return call(op.method, repr(op.words[1]))
+        case "release_event_id", [_, identifier]:  # the IR gives the event's name only where the id was made
+            call(op.method, repr(lowering.makers[op.values[1]].words[1]), identifier)
+        case "pipe" | "init", _:
+            if operands:
+                call("reset")
+            lowering.issue(op, SetAtomic, Arguments(fixed=["", "add"]))
+            for identifier in TPIPE_FLAGS:
+                lowering.issue(op, SetFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
+            lowering.endings["TPipe"] = _close
+        case "destroy", _:
+            call("destroy")
+            _close(lowering, op)
+            lowering.endings.pop("TPipe", None)  # until `init` builds it again
+        case "reset", _:
+            call("destroy")
+            call("reset")
+            lowering.issue(op, SetAtomic, Arguments(fixed=["", "add"]))
+        case _:
+            return NotImplemented
+    return None
 
 
 def _close(lowering: Lowering, op: IrOp) -> None:
     for identifier in TPIPE_FLAGS:
         lowering.issue(op, WaitFlag, Arguments(fields=[identifier], fixed=["m_mte1"]))
     lowering.issue(op, PipeBarrier, Arguments(fixed=["all"]))
-
-
-@lowers("ascendc.pipe.destroy")
-def _destroy_early(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    _destroy(lowering, op)
-    _close(lowering, op)
-    lowering.endings.pop("TPipe", None)  # until `init` builds it again
-
-
-@lowers("ascendc.pipe.reset")
-def _reset(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    _destroy(lowering, op)
-    _call(lowering, op, TPipe.reset, [])
-    lowering.issue(op, SetAtomic, Arguments(fixed=["", "add"]))

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Unsupported
 from ascmm.simulator.matmul_api import clients, model, schedule
 from ascmm.simulator.memory import Place
-from ascmm.simulator.reading.instruction import Invoke, Tensor
+from ascmm.simulator.reading.instruction import Tensor
 from ascmm.simulator.reading.ir import IrOp, dtype_name
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
@@ -17,12 +16,10 @@ from ascmm.simulator.timing.trace import Recorder
 from ascmm.simulator.timing.traffic import Probe
 
 MATMUL_OPERANDS = {"set_tensor_a": "x", "set_tensor_b": "weight", "set_bias": "bias", "set_quant_vector": "scale"}
-METHODS = (*MATMUL_OPERANDS, "set_tail", "set_single_shape", "set_org_shape", "disable_bias")
-METHODS += ("init", "iterate_all", "get_tensor_c", "end")
 REGISTER = "ascendc.regist_matmul_obj"
 
 # What each kind of machine, on each kind of core, does with a region.
-EXPANSIONS: dict[tuple[type[Machine], str], Callable[[Any, model.Region], None]] = {
+EXPANSIONS: dict[tuple[type, str], Callable[[Any, model.Region], None]] = {
     (Core, "cube"): model.compute,
     (Core, "vector"): clients.compute,
     (Recorder, "cube"): schedule.record_region,
@@ -52,23 +49,19 @@ def _template(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
 @lowers(REGISTER)
 def _register(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
     _, _, template, *tiling = operands
-    if lowering.kernel_type == "vector" or _count(lowering, REGISTER) > 1:
+    if lowering.kernel_type == "vector" or len(lowering.function.find(REGISTER)) > 1:
         raise op.unsupported()
     if lowering.kernel_type == "mixed":
-        lowering.add(Invoke(clients.serve, []))
+        lowering.invoke(clients.serve)
         lowering.go_on_if(op, "machine.core_id.kind == 'vector'")
-    if tiling or not _count(lowering, "ascendc.matmul.init"):
-        lowering.add(Invoke(partial(model.register, op.location, template), [f"{each}._asdict()" for each in tiling]))
+    if tiling or not lowering.function.find("ascendc.matmul.init"):
+        lowering.invoke(partial(model.register, op.location, template), *(f"{each}._asdict()" for each in tiling))
 
 
 @lowers("ascendc.ffts_cross_core_sync")
 def _workspace_is_ready(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     """PyAsc adds this for the API's own start, which is not modelled."""
-    return None if _count(lowering, REGISTER) else NotImplemented
-
-
-def _count(lowering: Lowering, name: str) -> int:
-    return sum(op.name == name for op in lowering.function.walk())
+    return None if lowering.function.find(REGISTER) else NotImplemented
 
 
 @lowers("scf.while")
@@ -80,52 +73,50 @@ def _iterate(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     _, *switches = (lowering.values[value] for value in test.values)
     if switches != ["0", "1"]:  # partial sums, or no waiting
         raise test.unsupported()
-    lowering.add(Invoke(model.start_iterating, []))
-    tiles = lowering.assign("len(machine.matmul.steps)")
+    tiles = lowering.assign("machine.matmul.start_iterating()", has_effect=True)
     lowering.values |= {"%first": "0", "%tiles": tiles, "%step": "1"}
-    body.append(IrOp("end of a step", "", []))
+    body.append(IrOp("ascendc.matmul.next_tile", "", []))
     lowering.loop(IrOp("scf.for", f"{op.values[0]} = %first to %tiles step %step", [], op.location, [body]))
     return [tiles]
 
 
-@lowers("end of a step")
-def _step(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    lowering.add(Invoke(model.step, []))
+@lowers("ascendc.matmul.*")
+def _method(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+    def call(method: str, *arguments: str) -> None:
+        lowering.assign(f"machine.matmul.{method}({', '.join(arguments)})", has_effect=True)
 
-
-@lowers(*(f"ascendc.matmul.{method}" for method in METHODS))
-def _method(lowering: Lowering, op: IrOp, operands: list[Any]) -> None:
-    lowering.add(_invocation(lowering, op, operands))
-
-
-def _invocation(lowering: Lowering, op: IrOp, operands: list[Any]) -> Invoke:
-    template, *arguments = operands
-    match op.name.removeprefix("ascendc.matmul."), arguments:
-        case "init", [tiling]:
-            return Invoke(partial(model.register, op.location, template), [f"{tiling}._asdict()"])
-        case "end" | "disable_bias" as name, _:
-            return Invoke(getattr(model, name), [])
-        case "set_tail" | "set_single_shape", sizes:
-            return Invoke(partial(model.set_sizes, ("singleCoreM", "singleCoreN", "singleCoreK")), sizes)
-        case "set_org_shape", [m, n, k_a, *more]:
+    match op.method, operands:
+        case "init", [template, tiling]:
+            lowering.invoke(partial(model.register, op.location, template), f"{tiling}._asdict()")
+        case "end" | "disable_bias" | "next_tile", _:
+            call(op.method)
+        case "set_tail" | "set_single_shape", [_, m, n, k]:
+            call("set_sizes", f"singleCoreM={m}, singleCoreN={n}, singleCoreK={k}")
+        case "set_org_shape", [_, m, n, k_a, *more]:
             k_b, k_c = [*(more or [k_a]), "0"][:2]  # the last is the output's pitch, if that is not N
-            return Invoke(partial(model.set_sizes, ("M", "N", "Ka", "Kb", "Kc")), [m, n, k_a, k_b, k_c])
-        case "set_tensor_b", [_, "0"] if template.weight_layout == "nz":
-            pass
-        case name, [Tensor(Place("GM") as place, address, _), *transposed] if name in MATMUL_OPERANDS:
-            return Invoke(partial(model.set_operand, MATMUL_OPERANDS[name], place), [address, *transposed])
-        case "iterate_all", [Tensor(Place("GM") as place, address, _), "0", *switches] if switches[:1] != ["1"]:
-            return Invoke(partial(iterate_all, op.location, place), [address])
-        case "get_tensor_c", [Tensor(place, address, _), "0", sequential, "1"]:
+            call("set_sizes", f"M={m}, N={n}, Ka={k_a}, Kb={k_b}, Kc={k_c}")
+        case "set_tensor_b", [template, _, "0"] if template.weight_layout == "nz":
+            return NotImplemented
+        case name, [_, Tensor(Place("GM") as place, address, _), *transposed] if name in MATMUL_OPERANDS:
+            call("set_operand", repr(MATMUL_OPERANDS[name]), lowering.name_of(place), address, *transposed)
+        case "iterate_all", [_, Tensor(Place("GM") as place, address, _), "0", *switches] if switches[:1] != ["1"]:
+            lowering.invoke(partial(iterate_all, op.location, place), address)
+        case "get_tensor_c", [_, Tensor(place, address, _), "0", sequential, "1"]:
             to_ub = place.memory == "UB" and lowering.kernel_type == "mixed"
-            if (to_ub, sequential) == (True, "1") or (place.memory, sequential) == ("GM", "0"):
-                return Invoke(partial(iterate_all, op.location, place, whole=False), [address])
-    raise op.unsupported()
+            if (to_ub, sequential) != (True, "1") and (place.memory, sequential) != ("GM", "0"):
+                return NotImplemented
+            lowering.invoke(partial(iterate_all, op.location, place, whole=False), address)
+        case _:
+            return NotImplemented
+    return None
 
 
-def iterate_all(location: str, place: Place, machine: Machine, address: int, *, whole: bool = True) -> None:
+def iterate_all(location: str, place: Place, machine: Any, address: int, *, whole: bool = True) -> None:
     """If not `whole`, only the current tile of an `iterate` loop."""
-    region = model.next_region(location, machine.matmul, model.Operand(place, address), whole=whole)
-    if not (expand := EXPANSIONS.get((type(machine), machine.core_id.kind))):
+    region = machine.matmul.next_region(location, model.Operand(place, address), whole=whole)
+    if expand := EXPANSIONS.get((type(machine), machine.core_id.kind)):
+        expand(machine, region)
+    elif machine.core_id.kind == "cube":  # the proof's machines have their own way
+        machine.iterate_all(region)
+    else:
         raise Unsupported(f"a proof of a Matmul object that vector cores call ({location})")
-    expand(machine, region)

@@ -3,7 +3,6 @@
 That core serves the two in turn. A vector core waits for each answer, as it does with `sync=True`.
 """
 
-from dataclasses import dataclass
 from functools import cache
 from itertools import zip_longest
 from typing import Any, ClassVar
@@ -22,7 +21,6 @@ from ascmm.simulator.timing.trace import Recorder
 from ascmm.simulator.work import FLAGS_PER_VECTOR, ONE_VECTOR, CrossAwait, CrossSignal, Transfer
 
 
-@dataclass(eq=False)
 class FetchTile(Instruction):
     """`get_tensor_c` into UB. The tile comes by way of a workspace in GM, and its rows follow each other."""
 
@@ -38,7 +36,7 @@ class FetchTile(Instruction):
             data.reshape(-1)[: self.size_bytes].view(NUMPY_DTYPES[self.places[0].dtype])[...] = np.ravel(sums)
 
 
-_fetch = cache(FetchTile)
+_fetch: Any = cache(FetchTile)
 
 
 def compute(core: Core, region: model.Region) -> None:
@@ -63,11 +61,11 @@ def request(recorder: Recorder, region: model.Region) -> None:
 
 def serve(machine: Machine) -> None:
     """The cube core's side matters only for the time."""
-    if not isinstance(machine, Recorder) or machine.core_id.kind != "cube":
+    if type(machine) is not Recorder or machine.core_id.kind != "cube":
         return
     clients = [Recorder(machine.call, each, {}) for each in machine.call.core_ids(machine.core_id.block)[1:]]
     for client in clients:
-        machine.call.program.trace(client, tiles=False)
+        machine.call.program.run(client)
     for turn in zip_longest(*(client.requests for client in clients)):
         for sub_block, region in enumerate(turn):
             if region:

@@ -5,7 +5,7 @@ This checks a kernel's offsets and tiling, and not CANN's code. `schedule` model
 
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +14,17 @@ from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS, Chip
 from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.instructions.dataflow import UINT16
 from ascmm.simulator.instructions.products import dequantise, exact_product
 from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
+from ascmm.simulator.reading.instruction import UINT16
 from ascmm.simulator.running.core import Core
+from ascmm.simulator.running.global_memory import Rows
 
 POSITIVE_FIELDS = "baseM baseN baseK depthA1 depthB1 stepM stepN stepKa stepKb dbL0A dbL0B dbL0C"
 Tiling = dict[str, int]  # the fields of CANN's TCubeTiling
 
 
-@dataclass(frozen=True)
-class Template:
+class Template(NamedTuple):
     """The template arguments of a Matmul object."""
 
     element_bytes: int
@@ -51,9 +51,43 @@ class MatmulState:
     used: bool = False  # it has run a region since it was registered or ended
     steps: list[tuple[int, int]] = field(default_factory=list)  # of an `iterate` loop: the tiles, from the current one
 
+    def set_sizes(self, **sizes: int) -> None:
+        self.tiling = self.tiling | {name: size for name, size in sizes.items() if size != -1}
 
-@dataclass(frozen=True)
-class Region:
+    def set_operand(self, name: str, place: Place, address: int, transposed: int | None = None) -> None:
+        """The object's types only allow a transposed operand. This call says whether it is one."""
+        self.operands = self.operands | {name: Operand(place, address)}
+        if transposed is not None and name == "x":
+            self.template = self.template._replace(x_layout="km" if transposed else "mk")
+        if transposed is not None and name == "weight" and self.template.weight_layout != "nz":
+            self.template = self.template._replace(weight_layout="nk" if transposed else "kn")
+
+    def disable_bias(self) -> None:
+        self.operands = {name: each for name, each in self.operands.items() if name != "bias"}
+
+    def start_iterating(self) -> int:
+        self.steps = list(_tile_order(self.tiling))
+        return len(self.steps)
+
+    def next_tile(self) -> None:
+        del self.steps[0]
+
+    def end(self) -> None:
+        self.used = False
+
+    def next_region(self, location: str, output: Operand, *, whole: bool) -> "Region":
+        if not whole and not self.steps:
+            raise Unsupported(f"get_tensor_c outside `with matmul.iterate()` ({location})")
+        x_pitch = self.tiling["M" if self.template.x_layout == "km" else "Ka"]
+        pitch = max(x_pitch, self.tiling["N"] if self.template.weight_layout == "kn" else 0)
+        if pitch > UINT16 and not self.template.long_rows:
+            raise Fault(location, f"a row pitch of {pitch} is cut to 16 bits without intrinsics_check")
+        _refuse_what_cann_gets_wrong(location, self)
+        self.used = True
+        return Region(location, copy(self), output, None if whole else self.steps[0])
+
+
+class Region(NamedTuple):
     """The part of the output that one `iterate_all` computes or, with `only`, one tile of that."""
 
     location: str
@@ -67,10 +101,8 @@ class Region:
     def tile(self, row: int, column: int) -> Tile:
         tiling = self.matmul.tiling
         top, left = row * tiling["baseM"], column * tiling["baseN"]
-        rows, columns = (
-            min(tiling["baseM"], tiling["singleCoreM"] - top),
-            min(tiling["baseN"], tiling["singleCoreN"] - left),
-        )
+        rows = min(tiling["baseM"], tiling["singleCoreM"] - top)
+        columns = min(tiling["baseN"], tiling["singleCoreN"] - left)
         start = self.output.address // self.output.place.element_bytes
         pitch = tiling.get("Kc") or tiling["N"]
         return Tile(start + top * pitch + left, rows, columns, pitch)
@@ -98,51 +130,6 @@ def register(location: str, template: Template, machine: Machine, tiling: Tiling
     machine.matmul = MatmulState(template, checked, static=tiling is None)
 
 
-def set_sizes(names: tuple[str, ...], machine: Machine, *sizes: int) -> None:
-    given = {name: size for name, size in zip(names, sizes, strict=True) if size != -1}
-    machine.matmul.tiling = machine.matmul.tiling | given
-
-
-def set_operand(name: str, place: Place, machine: Machine, address: int, transposed: int | None = None) -> None:
-    """The object's types only allow a transposed operand. This call says whether it is one."""
-    matmul = machine.matmul
-    matmul.operands = matmul.operands | {name: Operand(place, address)}
-    if transposed is None:
-        return
-    if name == "x" and matmul.template.x_layout != (layout := "km" if transposed else "mk"):
-        matmul.template = replace(matmul.template, x_layout=layout)
-    if name == "weight" and matmul.template.weight_layout not in ("nz", layout := "nk" if transposed else "kn"):
-        matmul.template = replace(matmul.template, weight_layout=layout)
-
-
-def disable_bias(machine: Machine) -> None:
-    machine.matmul.operands = {name: each for name, each in machine.matmul.operands.items() if name != "bias"}
-
-
-def start_iterating(machine: Machine) -> None:
-    machine.matmul.steps = list(_tile_order(machine.matmul.tiling))
-
-
-def step(machine: Machine) -> None:
-    del machine.matmul.steps[0]
-
-
-def next_region(location: str, matmul: MatmulState, output: Operand, *, whole: bool) -> Region:
-    if not whole and not matmul.steps:
-        raise Unsupported(f"get_tensor_c outside `with matmul.iterate()` ({location})")
-    x_pitch = matmul.tiling["M" if matmul.template.x_layout == "km" else "Ka"]
-    pitch = max(x_pitch, matmul.tiling["N"] if matmul.template.weight_layout == "kn" else 0)
-    if pitch > UINT16 and not matmul.template.long_rows:
-        raise Fault(location, f"a row pitch of {pitch} is cut to 16 bits without intrinsics_check")
-    _refuse_what_cann_gets_wrong(location, matmul)
-    matmul.used = True
-    return Region(location, copy(matmul), output, None if whole else matmul.steps[0])
-
-
-def end(machine: Machine) -> None:
-    machine.matmul.used = False
-
-
 def compute(core: Core, region: Region) -> None:
     place = region.output.place
     for tile, sums in products(core, region):
@@ -151,36 +138,31 @@ def compute(core: Core, region: Region) -> None:
 
 def products(core: Core, region: Region) -> Iterator[tuple[Tile, np.ndarray]]:
     """The region's product, a tile at a time."""
-    tiling, operands = region.matmul.tiling, region.matmul.operands
-    depth = tiling["singleCoreK"]
+    template, tiling, operands = region.matmul.template, region.matmul.tiling, region.matmul.operands
+    depth, group = tiling["singleCoreK"], BLOCK_BYTES // template.element_bytes
 
     def read(name: str, offset: int, rows: int, pitch: int, length: int) -> np.ndarray:
         if name not in operands:
             raise Fault(region.location, f"the Matmul object was given no {name}")
         place, address = operands[name]
         size = place.element_bytes
-        data = core.rows(region.location, place, address + offset * size, rows, pitch * size, length * size)
+        data = core.rows(region.location, place, Rows(address + offset * size, rows, pitch * size, length * size))
         return data.view(NUMPY_DTYPES[place.dtype])
 
-    def weight(left: int, columns: int) -> np.ndarray:
-        if region.matmul.template.weight_layout == "nk":
-            return read("weight", left * tiling["Kb"], columns, tiling["Kb"], depth)
-        if region.matmul.template.weight_layout == "kn":
-            return read("weight", left, depth, tiling["N"], columns).T
-        group = BLOCK_BYTES // region.matmul.template.element_bytes
-        groups = read(
-            "weight", left * group, ceil_div(depth, group), round_up(tiling["N"], 16) * group, columns * group
-        )
-        return groups.reshape(-1, columns, group).transpose(1, 0, 2).reshape(columns, -1)[:, :depth]
+    def panel(name: str, layout: str, first: int, lines: int, side: str, k: str) -> np.ndarray:
+        """So many rows of x or columns of the weight, as [lines, depth]. `side` and `k` name the tiling's sizes."""
+        if layout.endswith("k"):
+            return read(name, first * tiling[k], lines, tiling[k], depth)
+        if layout != "nz":
+            return read(name, first, depth, tiling[side], lines).T
+        groups = read(name, first * group, ceil_div(depth, group), round_up(tiling[side], 16) * group, lines * group)
+        return groups.reshape(-1, lines, group).transpose(1, 0, 2).reshape(lines, -1)[:, :depth]
 
     for row, column in region.tile_indices():
         tile, top, left = region.tile(row, column), row * tiling["baseM"], column * tiling["baseN"]
         if core.wanted is None or tile in core.wanted:
-            if region.matmul.template.x_layout == "km":
-                x = read("x", top, depth, tiling["M"], tile.rows).T
-            else:
-                x = read("x", top * tiling["Ka"], tile.rows, tiling["Ka"], depth)
-            sums = exact_product(x, weight(left, tile.columns))
+            x = panel("x", template.x_layout, top, tile.rows, "M", "Ka")
+            sums = exact_product(x, panel("weight", template.weight_layout, left, tile.columns, "N", "Kb"))
             if tiling["isBias"] and "bias" in operands:
                 sums += read("bias", left, 1, 0, tile.columns)
             if "scale" in operands:

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import CUBE, FIXPIPE, MTE1, MTE2, SCALAR
-from ascmm.simulator.instructions.dataflow import UINT16
 from ascmm.simulator.matmul_api.model import Region, Template
 from ascmm.simulator.memory import Tile
+from ascmm.simulator.reading.instruction import UINT16
 from ascmm.simulator.timing.trace import Recorder
 from ascmm.simulator.timing.traffic import Probe, ProbeDone
 from ascmm.simulator.work import Await, Barrier, Move, Multiply, Overhead, Signal, Transfer, Work

@@ -9,14 +9,15 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 from ascmm.simulator.call import Call, CoreId, Machine
-from ascmm.simulator.matmul_api import calls, model
+from ascmm.simulator.matmul_api import model
 from ascmm.simulator.matmul_api.model import MatmulState, Operand, Region, Template
 from ascmm.simulator.memory import Place, Tile
 from ascmm.simulator.reading.instruction import Instruction
+from ascmm.simulator.reading.lowering import Issue
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Span
 from ascmm.simulator.timing.trace import Recorder, Stream
@@ -138,14 +139,14 @@ class Outline:
         self.starts: dict[Path, list[int]] = defaultdict(list)  # of each run of a path, on any core
         self.peeked: set[int] = set()  # the pointers through which the scalar unit reads
         self.memo = Memo.of(call)
-        for core_id in (core_id for block in range(call.blocks) for core_id in call.core_ids(block)):
-            call.program.outline(lister := _StepLister(call, core_id, self))
+        for core_id in call.core_ids(*range(call.blocks)):
+            call.program.run(lister := _StepLister(call, core_id, self))
             paths = list(self._paths(lister.shared(lister.close())))
             starts = accumulate((path.address_count for path in paths), initial=len(self.addresses))
             self.cores[core_id] = list(zip(paths, starts, strict=False))
             for path, start in self.cores[core_id]:
                 self.starts[path].append(start)
-            call.program.list_addresses(_AddressLister(call, core_id, self.addresses))
+            call.program.run(_AddressLister(call, core_id, self.addresses))
 
     def _paths(self, stream: Stream) -> Iterator[Path]:
         segments, start = tuple([self.memo.once(_segment, leaf) for leaf in stream.leaves]), 0
@@ -167,12 +168,18 @@ class _StepLister(Recorder):
         super().__init__(call, core_id, outline.memo.known)
         self.peeked, self._step = outline.peeked, outline.memo.step
 
+    def code(self, issue: Issue) -> str:
+        if issue.memories == ("GM",) and not issue.stores:  # taking the value checks its address
+            return f"recorder.peeked.add({issue.instruction}.places[0].argument)"
+        addresses = ("None" if at == "GM" else each for each, at in zip_longest(issue.addresses, issue.memories))
+        return f"recorder.step({issue.make}, ({issue.fields}), ({''.join(f'{each}, ' for each in addresses)}))"
+
     def step(self, make: Callable[..., Any], fields: Sequence[Any], addresses: Sequence[int | None]) -> None:
         self.add(step := self._step(make, fields, addresses))
         if step.stores:
             self.flush()
 
-    def run(self, instruction: Instruction) -> None:
+    def run(self, instruction: Instruction, *addresses: int) -> None:
         self.step(replace, (instruction,), ())
 
     def iterate_all(self, region: Region) -> None:
@@ -189,8 +196,9 @@ class _AddressLister(Machine):
         super().__init__(call, core_id)
         self.addresses = addresses
 
-    def run(self, instruction: Instruction) -> None:
-        """The flags of a queue have no addresses."""
+    def code(self, issue: Issue) -> str:
+        is_copy = issue.stores or "GM" in issue.memories[1:]
+        return f"machine.addresses.append({issue.addresses[issue.memories.index('GM')]})" if is_copy else ""
 
     def iterate_all(self, region: Region) -> None:
         self.addresses.extend(each.address for each in _operands(region))
@@ -199,9 +207,3 @@ class _AddressLister(Machine):
 def _operands(region: Region) -> list[Operand]:
     """The output first. An empty region has none."""
     return [region.output, *region.matmul.operands.values()] if any(region.tile_indices()) else []
-
-
-calls.EXPANSIONS |= {
-    (_StepLister, "cube"): _StepLister.iterate_all,
-    (_AddressLister, "cube"): _AddressLister.iterate_all,
-}

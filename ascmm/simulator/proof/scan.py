@@ -4,7 +4,7 @@ Within a core, a segment is run once for each state in which the core enters it.
 so only their bounds are checked, for every copy. Between cores, the copies in workspaces are followed by address.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,19 +15,17 @@ import numpy as np
 
 from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.flags import MOST_SETS, CrossCoreFlags
+from ascmm.simulator.flags import Clock, CoreClocks, joins_all_cores
 from ascmm.simulator.instructions.across_lanes import Gather
 from ascmm.simulator.memory import Tile
 from ascmm.simulator.proof.outline import CoreStep, Inconclusive, IterateAll, Outline, Path, Segment
 from ascmm.simulator.running.blocks import execute
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Hazards
-from ascmm.simulator.work import ALL_CORES, CrossAwait, CrossSignal, Multiply, Transfer, Work
+from ascmm.simulator.work import CrossAwait, CrossSignal, Multiply, Transfer, Work
 
 PAGE_BYTES = 2**18  # copies are filed by page, so that each is compared only with those nearby
 
-# For a core and a pipe, the number of its latest copy that has finished. For a core and a flag, its waits so far.
-Clock = dict[tuple[CoreId, str | int], int]
 Store = tuple[CoreId, int]  # a core, and the number of the path that ends with the store
 
 
@@ -51,7 +49,7 @@ class _Use:
 
 
 class Exchange:
-    """Follows the data that cores pass through workspaces. Raises `Doubt`, or `Fault` for a deadlock.
+    """Follows the data that cores pass in workspaces. Raises `Doubt`, or `Fault` for a flag without its partner.
 
     It knows less than a real run: a flag vouches only for the pipe that sets it, and a copy counts as touching every
     byte from its first to its last. So what it clears is safe, and what it doubts takes a real run.
@@ -62,15 +60,11 @@ class Exchange:
         self.deliveries: dict[int, tuple[tuple[Store, int], ...]] = {}
         self._buffers = {argument: call.arguments[argument] for argument in (*workspaces, *staged)}
         self._staged, self._staged_writes, self._staged_is_read = staged, Clock(), False
-        self._outline, self._copies = outline, 0
+        self._outline, self._time = outline, 0
         self._events = cache(self._events_of)
-        self._flags = CrossCoreFlags[Clock](list(outline.cores), _latest)
-        self._sets = Counter[tuple[CoreId, int]]()
-        self._ways: dict[tuple[CoreId, int], tuple[str, int]] = {}  # the pipe and the mode of each core's sets
+        self._flags = CoreClocks(list(outline.cores))
         self._pages: dict[Hashable, tuple[dict[Hashable, _Use], ...]] = defaultdict(lambda: ({}, {}))  # reads, writes
         self._flags.run({core_id: self._follow(core_id) for core_id in outline.cores})
-        for core_id, _ in self._flags.left_set():
-            raise Doubt("a cross-core flag is left set", [core_id.block])
 
     def _events_of(self, part: Path | Segment) -> list[tuple[Work, int, bool]]:
         """The flags and the copies in a workspace, each with the place of its address, and whether it writes."""
@@ -93,42 +87,32 @@ class Exchange:
         clock: Clock = {}
         for number, (path, start) in enumerate(self._outline.cores[core_id]):
             for work, position, writes in self._events(path):
+                self._time += 1
                 if isinstance(work, Transfer) and work.argument in self._staged:
                     self._staged_copy(core_id, work, writes, clock)
                 elif isinstance(work, Transfer):
                     self._copy(core_id, work, start + position, (core_id, number) if writes else None, clock)
                 elif isinstance(work, CrossSignal):
-                    self._set(core_id, work, clock)
+                    try:
+                        self._flags.set(core_id, work, {work.pipe: self._time})
+                    except Fault as fault:
+                        raise Doubt(str(fault), [core_id.block]) from fault
                 elif isinstance(work, CrossAwait):
                     yield work
-                    clock = _latest(clock, self._flags.take(core_id, work.flag))
-                    clock[core_id, work.flag] = clock.get((core_id, work.flag), 0) + 1
-
-    def _set(self, core_id: CoreId, signal: CrossSignal, clock: Clock) -> None:
-        key, way = (core_id, signal.flag), (signal.pipe, signal.mode)
-        if self._ways.setdefault(key, way) != way:
-            raise Doubt("a cross-core flag comes from two pipes, or in two modes", [core_id.block])
-        self._sets[key] += 1
-        for waiter in self._flags.parties(core_id, signal.mode)[1]:
-            if self._sets[key] - clock.get((waiter, signal.flag), 0) > MOST_SETS:
-                raise Doubt("a cross-core flag's counter may overflow", [core_id.block])
-        self._flags.set(core_id, signal, clock | {(core_id, signal.pipe): self._copies})
+                    clock = self._flags.take(core_id, work.flag)
 
     def _staged_copy(self, core_id: CoreId, work: Transfer, writes: bool, clock: Clock) -> None:
         """Every write must have finished before any read, whatever their addresses."""
-        self._copies += 1
         if writes:
-            self._staged_writes[core_id, work.pipe] = self._copies
+            self._staged_writes[core_id, work.pipe] = self._time
         self._staged_is_read |= not writes
         if self._staged_is_read and any(clock.get(pipe, 0) < time for pipe, time in self._staged_writes.items()):
-            raise Doubt(
-                "a tensor may be read before all of it is written", [each.block for each in self._outline.cores]
-            )
+            blocks = [each.block for each in self._outline.cores]
+            raise Doubt("a tensor may be read before all of it is written", blocks)
 
     def _copy(self, core_id: CoreId, work: Transfer, index: int, store: Store | None, clock: Clock) -> None:
-        self._copies += 1
         start, found = self._outline.addresses[index], {}
-        use = _Use(start, end := start + work.extent_bytes, (core_id, work.pipe), self._copies, store)
+        use = _Use(start, end := start + work.extent_bytes, (core_id, work.pipe), self._time, store)
         for page in range(start // PAGE_BYTES, (end - 1) // PAGE_BYTES + 1):
             reads, writes = self._pages[self._buffers[work.argument], page]
             for log in (reads, writes) if store else (writes,):
@@ -144,10 +128,6 @@ class Exchange:
             (writes if store else reads)[start, end, use.pipe] = use
         if not store:
             self.deliveries[index] = tuple(sorted(found.items(), key=lambda item: item[1]))
-
-
-def _latest(one: Clock, other: Clock) -> Clock:
-    return one | {key: time for key, time in other.items() if time > one.get(key, 0)}
 
 
 @dataclass(eq=False)
@@ -204,8 +184,7 @@ class HazardScan:
         self, blocks: Iterable[int], wanted: Container[Tile], stored: Callable[[int, Tile], None] | None = None
     ) -> None:
         """The shortcut knows less than a real run, so only that can show a fault. Takes what `execute` does."""
-        works = {step.instruction.work for segment in self._segments for step in segment.steps}
-        together = any(isinstance(work, CrossSignal) and work.mode == ALL_CORES for work in works)
+        together = joins_all_cores(step.instruction.work for segment in self._segments for step in segment.steps)
         execute(self.call, None if together else sorted(set(blocks)), wanted, stored)
 
     def _check_copies(self) -> None:
@@ -220,10 +199,10 @@ class HazardScan:
                     if isinstance(instruction, IterateAll):
                         addresses = step.bind(extremes)
                         for each, address in zip(instruction.places, addresses, strict=True):
-                            core.buffer(instruction.location, each, address, 1)
+                            self.call.buffer(instruction.location, each, address, 1)
                         instruction.execute(core, *addresses)
                     elif isinstance(work := instruction.work, Transfer):
-                        buffer = core.buffer(instruction.location, place, next(extremes), work.extent_bytes)
+                        buffer = self.call.buffer(instruction.location, place, next(extremes), work.extent_bytes)
                         if buffer.whole:
                             raise Inconclusive("a pointer starts within its tensor")
                         if place.argument not in self._shared:

@@ -1,12 +1,11 @@
-"""What a kernel is reduced to: statements, and the instructions that they issue.
+"""What all instructions have in common.
 
-A value is Python text: the name of a variable, or a literal. Defining a subclass of `Instruction` with `ir_names`
-teaches it to the simulator. Its fields are in the order of Ascend C's parameter structs. Addresses are in bytes, and
-come with each execution.
+Defining a subclass of `Instruction` with `ir_names` teaches it to the simulator. It becomes a dataclass, whose fields
+are in the order of Ascend C's parameter structs. Addresses are in bytes, and come with each execution.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
 from itertools import takewhile
@@ -18,67 +17,18 @@ from ascmm.simulator.memory import Place, Tile
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.work import Transfer, Work
 
+UINT8, UINT16, UINT32 = 2**8 - 1, 2**16 - 1, 2**32 - 1
+
 
 class Tensor(NamedTuple):
+    """While a kernel is read, each of its numbers is Python text: the name of a variable, or a literal."""
+
     place: Place
     address: str
     bypasses_l2: str = "0"  # a kernel may decide this as it runs
 
     def as_type(self, dtype: str) -> "Tensor":
         return self._replace(place=self.place._replace(dtype=dtype))
-
-
-@dataclass(frozen=True)
-class Assign:
-    name: str
-    expression: str
-
-
-@dataclass(frozen=True)
-class Issue:
-    """An instruction. `make` builds it from its fields; the addresses affect its result, but not its time."""
-
-    make: Callable[..., Any]
-    fields: list[str]
-    addresses: list[str]
-    stores: bool = False  # its first address is in GM
-    loads: bool = False  # its second is
-    combines: bool = False  # its second and third are in UB, where their distance does affect its time
-    crosses_cores: bool = False
-    peeks: bool = False  # the scalar unit reads GM
-
-
-@dataclass(frozen=True)
-class Invoke:
-    """`function(machine, *arguments)`."""
-
-    function: Callable[..., None]
-    arguments: list[str]
-
-
-@dataclass(frozen=True)
-class Body:
-    statements: list["Statement"]
-    yields: list[str]
-
-
-@dataclass(frozen=True)
-class Loop:
-    index: str
-    bounds: list[str]
-    carried: dict[str, str]  # each variable that the body yields, with its first value
-    body: Body
-
-
-@dataclass(frozen=True)
-class Branch:
-    condition: str
-    results: list[str]
-    then: Body
-    otherwise: Body
-
-
-Statement = Assign | Issue | Invoke | Loop | Branch
 
 
 def within(least: int, most: int) -> Any:
@@ -114,6 +64,7 @@ class Instruction:
     places: tuple[Place, ...]  # the destination, then the sources
     routes: ClassVar[set[tuple[str, ...]]] = {()}  # the memories that `places` may lie in
     needs: ClassVar[str] = ""  # one of a `CoreKind`'s features
+    dtypes: ClassVar[tuple[str, ...]] = ()  # if only some types will do
     writes_other_cores: ClassVar[bool] = False  # its destination may be in their memory
     crosses_cores: ClassVar[bool] = False  # it needs the other cores, so the kernel yields it to its caller
 
@@ -122,6 +73,7 @@ class Instruction:
     ir_names: ClassVar[tuple[str | re.Pattern[str], ...]] = ()
 
     def __init_subclass__(cls) -> None:
+        dataclass(eq=False)(cls)
         for name in vars(cls).get("ir_names", ()):
             INSTRUCTIONS.append((re.compile(re.escape(name)) if isinstance(name, str) else name, cls))
 
@@ -147,8 +99,22 @@ class Instruction:
 
     def check(self, kind: CoreKind) -> None:
         """Raise unless this kind of core has it for the types of its operands."""
+        if self.dtypes:
+            self.require_dtype(kind, self.places, self.dtypes)
 
-    @property
+    def require_dtype(
+        self, kind: CoreKind, places: Sequence[Place], dtypes: Sequence[str], on_950: Sequence[str] = ()
+    ) -> None:
+        """These operands must all have the same type, and one of these. The 950's list is not known to be whole."""
+        given, has_more = dict.fromkeys(place.dtype for place in places), "more types" in kind.features
+        if len(given) == 1 and (places[0].dtype in dtypes or (has_more and places[0].dtype in on_950)):
+            return
+        what = f"{self.title} of {' and '.join(given)}"
+        if has_more:
+            raise Unsupported(f"{what} ({self.location})")
+        raise Fault(self.location, f"the chip has no {what}" + f"; it takes {', '.join(dtypes)}" * bool(dtypes))
+
+    @cached_property
     def title(self) -> str:
         """What messages call it."""
         return type(self).__name__

@@ -42,6 +42,11 @@ class IrOp:
         """What identifies the operation: its name or, for an `asc.inline` fragment, its C++."""
         return self.text.split('"')[1] if self.name == INLINE else self.name
 
+    @property
+    def method(self) -> str:
+        """The last part of its name."""
+        return self.name.rpartition(".")[2]
+
     def attribute(self, name: str) -> str | None:
         """The value of `name = value` among the operation's attributes."""
         found = re.search(rf"\b{name} = (\w+)", self.text)
@@ -52,6 +57,9 @@ class IrOp:
         for operation in chain.from_iterable(self.regions):
             yield operation
             yield from operation.walk()
+
+    def find(self, name: str) -> list["IrOp"]:
+        return [operation for operation in self.walk() if operation.name == name]
 
     def unsupported(self) -> Unsupported:
         """Names it as the author wrote it, since the compiler's own names mean little to them."""

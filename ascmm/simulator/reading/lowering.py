@@ -8,22 +8,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import Place
-from ascmm.simulator.reading.instruction import (
-    Arguments,
-    Assign,
-    Body,
-    Branch,
-    Instruction,
-    Issue,
-    Loop,
-    Statement,
-    Tensor,
-    decode,
-)
+from ascmm.simulator.reading.instruction import Arguments, Instruction, Tensor, decode
 from ascmm.simulator.reading.ir import IrOp
 
 WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "ascendc.get_tpipe_ptr", "return"}
@@ -32,20 +21,55 @@ FIRST_VECTOR_ONLY = '"if (AscendC::GetSubBlockIdx() != 0) return;"'  # the tile 
 
 Handler = Callable[["Lowering", IrOp, list[Any]], Any]
 HANDLERS: dict[str, list[Handler]] = {}
-UPDATES: dict[str, int] = {}  # the operations that change an operand, and its place
+UPDATES: dict[str, int] = {}  # the operations whose handler's result replaces an operand, and the place of that
 
 
-def lowers(*names: str, updates: bool = False, operand: int = 0) -> Callable[[Handler], Handler]:
-    """Register a function for these operations or `asc.inline` fragments.
+class Assign(NamedTuple):
+    name: str
+    expression: str
+    has_effect: bool = False  # so it is computed even if nothing needs its value
+
+
+class Issue(NamedTuple):
+    """An instruction. The function `make` builds it from its fields. Addresses affect its result, but not its time."""
+
+    make: str
+    fields: str
+    addresses: list[str]  # of its tensors, and then its scalars
+    memories: tuple[str, ...]  # of its tensors
+    stores: bool  # to GM
+    crosses_cores: bool
+
+    @property
+    def instruction(self) -> str:
+        return f"{self.make}({self.fields})"
+
+
+class Loop(NamedTuple):
+    counter: str
+    bounds: list[str]
+    carried: set[str]  # the variables from outside that its body assigns
+    body: list["Statement"]
+
+
+class Branch(NamedTuple):
+    condition: str
+    then: list["Statement"]
+    otherwise: list["Statement"]
+
+
+Statement = Assign | Issue | Loop | Branch
+
+
+def lowers(*names: str) -> Callable[[Handler], Handler]:
+    """Register a function for these operations or `asc.inline` fragments. "a.b.*" stands for all methods of a.b.
 
     It gets the operation's operands, and returns its result, or `NotImplemented` for a form that is not its own.
-    With `updates`, the result replaces that `operand`.
     """
 
     def register(handler: Handler) -> Handler:
         for name in names:
             HANDLERS.setdefault(name, []).insert(0, handler)  # a later, more special one is asked first
-        UPDATES.update(dict.fromkeys(names if updates else (), operand))
         return handler
 
     return register
@@ -60,8 +84,8 @@ class Lowering:
         self.values: dict[str, Any] = {}
         self.makers: dict[str, IrOp] = {}  # the operation that gave each value
         self.uncut: dict[str, str] = {}  # what a cast was given, so that a field's check sees the whole value
-        self.endings: dict[str, Callable[[Lowering, IrOp], None]] = {}  # what handlers add to the kernel's end
-        self.functions: dict[str, Callable[..., Any]] = {}  # that expressions call, by name
+        self.endings: dict[str, Callable[[Lowering, IrOp], Any]] = {}  # what handlers add to the kernel's end
+        self.objects: dict[str, object] = {}  # that expressions use, by name
         self._names = (f"v{number}" for number in count())
         self._computed: ChainMap[str, str] = ChainMap()
         self._rest = ExitStack()
@@ -74,15 +98,12 @@ class Lowering:
             ending(self, self.function)
         return self.statements
 
-    def add(self, statement: Statement) -> None:
-        self.statements.append(statement)
-
     @contextmanager
     def only_if(self, condition: str) -> Iterator[None]:
         """Instructions that are issued within run only if the condition holds."""
         outer, self.statements = self.statements, []
         yield
-        outer.append(Branch(condition, [], Body(self.statements, []), Body([], [])))
+        outer.append(Branch(condition, self.statements, []))
         self.statements = outer
 
     def go_on_if(self, op: IrOp, condition: str) -> None:
@@ -91,10 +112,14 @@ class Lowering:
             raise op.unsupported()
         self._rest.enter_context(self.only_if(self.compute(condition)))
 
-    def assign(self, expression: str) -> str:
+    def assign(self, expression: str, has_effect: bool = False) -> str:
         """A new variable that holds what the expression gives at this point."""
-        self.add(Assign(name := next(self._names), expression))
+        self.statements.append(Assign(name := next(self._names), expression, has_effect))
         return name
+
+    def invoke(self, function: Callable[..., Any], *arguments: str) -> str:
+        """Call `function(machine, *arguments)` at this point, and give the variable that holds its result."""
+        return self.assign(f"{self.name_of(function)}({', '.join(['machine', *arguments])})", has_effect=True)
 
     def compute(self, expression: str) -> str:
         """As `assign`, for an expression that always gives the same."""
@@ -106,9 +131,9 @@ class Lowering:
         """The value, which is a fault wherever it is needed and the condition fails. `reason` has a {} for it."""
         return self.compute(f"{value} if {condition} else fail({op.location!r}, {reason!r}, {shown or value})")
 
-    def name_of(self, function: Callable[..., Any]) -> str:
-        """A name by which an expression can call it."""
-        self.functions[name := f"function_{len(self.functions)}"] = function
+    def name_of(self, value: object) -> str:
+        """A name by which an expression can use it."""
+        self.objects[name := f"object_{len(self.objects)}"] = value
         return name
 
     def whole(self, value: str) -> str:
@@ -125,12 +150,10 @@ class Lowering:
         make: Callable[..., Instruction] = partial(kind, op.location, places, *fixed)
         if hints := [tensor.bypasses_l2 for tensor in tensors if tensor.bypasses_l2 != "0"]:
             make, fields = partial(_with_hint, kind, op.location, places, fixed), [hints[0], *fields]
-        in_gm = bool(tensors) and places[0].memory == "GM"
-        stores = in_gm and kind.stored_tile is not Instruction.stored_tile
-        addresses = [tensor.address for tensor in tensors]
-        sources = [place.memory for place in places[1:]]
-        traits = stores, "GM" in sources, sources == ["UB", "UB"], kind.crosses_cores, in_gm and not stores
-        self.add(Issue(lru_cache(maxsize=1024)(make), fields, [*addresses, *scalars], *traits))
+        addresses, memories = [tensor.address for tensor in tensors], tuple(place.memory for place in places)
+        stores = memories[:1] == ("GM",) and kind.stored_tile is not Instruction.stored_tile
+        name, text = self.name_of(lru_cache(maxsize=1024)(make)), "".join(f"{field}, " for field in fields)
+        self.statements.append(Issue(name, text, [*addresses, *scalars], memories, stores, kind.crosses_cores))
 
     def _operations(self, operations: Iterable[IrOp]) -> list[Any]:
         """Lower them, and return what they yield."""
@@ -150,7 +173,7 @@ class Lowering:
         return []
 
     def _operation(self, op: IrOp, operands: list[Any]) -> Any:
-        for handler in HANDLERS.get(op.spelling, ()):
+        for handler in HANDLERS.get(op.spelling, []) + HANDLERS.get(op.name.removesuffix(op.method) + "*", []):
             if (result := handler(self, op, operands)) is not NotImplemented:
                 return result
         match op.name:
@@ -189,8 +212,7 @@ class Lowering:
         (then, first), (otherwise, second) = (self._region(region, updated) for region in [*op.regions, []][:2])
         # A tensor whose memory or type depends on the branch has no value, so that any use of it is refused.
         results = [self._variables(a) if _alike(a, b) else None for a, b in zip(first, second, strict=True)]
-        bodies = Body(then, _parts(first, results)), Body(otherwise, _parts(second, results))
-        self.add(Branch(condition, _parts(results, results), *bodies))
+        self.statements.append(Branch(condition, then + _copies(results, first), otherwise + _copies(results, second)))
         self.values.update(zip(updated, results[len(op.results) :], strict=True))
         return results
 
@@ -213,8 +235,11 @@ class Lowering:
         own = variables[: len(op.results)]
         if any(value in own and value != variable for variable, value in zip(own, yields, strict=False)):
             raise Fault(op.location, "a loop passes one of its variables on to another, which PyAsc miscompiles")
-        first_values = dict(zip(_parts(variables, variables), _parts(first, variables), strict=True))
-        self.add(Loop(self.values[index], bounds, first_values, Body(statements, _parts(yields, variables))))
+        # All variables change at once, so the last values are set aside first.
+        aside = [self._variables(value) for value in first]
+        statements += _copies(aside, yields) + _copies(variables, aside)
+        self.statements += (starts := _copies(variables, first))
+        self.statements.append(Loop(self.values[index], bounds, {each.name for each in starts}, statements))
         return variables
 
     def _variables(self, like: Any) -> str | Tensor | None:
@@ -230,10 +255,12 @@ def _alike(a: Any, b: Any) -> bool:
     return isinstance(a, str) and isinstance(b, str)
 
 
-def _parts(values: Sequence[Any], variables: Sequence[Any]) -> list[str]:
-    """The scalars that make up those of `values` that have variables."""
-    kept = [value for value, variable in zip(values, variables, strict=True) if variable is not None]
-    return [part for value in kept for part in (value[1:] if isinstance(value, Tensor) else [value])]
+def _copies(variables: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """Statements that assign each value to its variables, if it has any."""
+    pairs = [
+        (a[1:], b[1:]) if isinstance(a, Tensor) else ([a], [b]) for a, b in zip(variables, values, strict=True) if a
+    ]
+    return [Assign(*each) for names, parts in pairs for each in zip(names, parts, strict=True)]
 
 
 def _with_hint(

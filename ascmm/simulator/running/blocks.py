@@ -4,32 +4,23 @@ Cores take turns in one fixed order, but no verdict depends on it: each flag car
 certainly finished, and an access to global memory is judged by that alone.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from ascmm.hardware.architectures import SCALAR
 from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.faults import Fault
-from ascmm.simulator.flags import MOST_SETS, CrossCoreFlags
+from ascmm.simulator.flags import CoreClocks
 from ascmm.simulator.memory import Buffer, Tile
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.global_memory import AccessLog, GmAccess, Rows
 from ascmm.simulator.running.hazards import Span
-from ascmm.simulator.work import ONE_VECTOR, CrossAwait, CrossSignal
+from ascmm.simulator.work import CrossAwait, CrossSignal
 
 VERBS = {"read": ("reads", "reading"), "write": ("writes", "writing"), "add": ("adds to", "adding to")}
-
-# For a core and a pipe, the time of the latest instruction that has finished. For a core and a flag, its waits so far.
-Clock = Counter[tuple[CoreId, str | int]]
-
-
-class Stamp(NamedTuple):
-    clock: Clock
-    signal: CrossSignal
 
 
 def execute(
@@ -43,9 +34,7 @@ def execute(
     With `wanted`, the Matmul API computes those tiles alone. If that is empty, no kernel computes or stores anything,
     which makes a quick search for faults.
     """
-    core_ids = [
-        core_id for block in (range(call.blocks) if blocks is None else blocks) for core_id in call.core_ids(block)
-    ]
+    core_ids = call.core_ids(*(range(call.blocks) if blocks is None else blocks))
     with np.errstate(all="ignore"):  # the padding of a ragged tile is poison, and is multiplied like the rest
         _Execution(call, core_ids).run(partial(Core, call, wanted=wanted, stored=stored))
 
@@ -53,9 +42,7 @@ def execute(
 class _Execution:
     def __init__(self, call: Call, core_ids: list[CoreId]) -> None:
         self._call, self._core_ids = call, core_ids
-        self._flags = CrossCoreFlags[Stamp](core_ids, lambda one, other: Stamp(one.clock | other.clock, one.signal))
-        self._clocks: dict[CoreId, Clock] = defaultdict(Counter)  # what each core has learnt from its waits
-        self._last_sets: dict[tuple[CoreId, int], Stamp] = {}
+        self._flags = CoreClocks(core_ids)
         self._histories: dict[Buffer, AccessLog] = {}
         # By core and memory, where cores write each other's: the latest access of each span by each pipe.
         self._on_chip: dict[tuple[CoreId, str], dict[tuple[Span, CoreId, str, str], GmAccess]] = defaultdict(dict)
@@ -63,9 +50,6 @@ class _Execution:
     def run(self, make_core: Callable[[CoreId], Core]) -> None:
         make_core = cache(make_core) if self._call.program.writes_other_cores else make_core
         self._flags.run({core_id: self._run_core(core_id, make_core) for core_id in self._core_ids})
-        for _, (_, signal) in self._flags.left_set():
-            if signal.mode < ONE_VECTOR:  # the tile API's compiler leaves those set, so the chip may not mind
-                raise Fault(signal.location, f"cross-core flag {signal.flag} is left set for the next kernel")
 
     def _run_core(self, core_id: CoreId, make_core: Callable[[CoreId], Core]) -> Iterator[CrossAwait]:
         core = make_core(core_id)
@@ -78,36 +62,17 @@ class _Execution:
                 case CrossSignal():
                     core.require(instruction)
                     instruction.check(core.kind)
-                    self._set(core, work)
+                    finished = core.hazards.clock(work.pipe) | {SCALAR: core.hazards.clock(SCALAR)[SCALAR]}
+                    self._flags.set(core_id, work, finished)
                 case CrossAwait():
                     yield work
-                    self._take(core, work.flag)
+                    # What comes back of its own pipes has finished. Only a flag from the scalar unit vouches for that.
+                    clock, pipes = self._flags.take(core_id, work.flag), core.kind.pipes.keys() - {SCALAR}
+                    core.hazards.learn(SCALAR, {pipe: clock.get((core_id, pipe), 0) for pipe in pipes})
         core.finish()
 
-    def _set(self, core: Core, signal: CrossSignal) -> None:
-        core_id, flag = core.core_id, signal.flag
-        finished = core.hazards.clock(signal.pipe) | {SCALAR: core.hazards.clock(SCALAR)[SCALAR]}
-        own = {(core_id, pipe): time for pipe, time in finished.items()}
-        stamp = Stamp(self._clocks[core_id] | Clock(own), signal)
-        previous, self._last_sets[core_id, flag] = self._last_sets.get((core_id, flag), stamp), stamp
-        for waiter in self._flags.parties(core_id, signal.mode)[1]:
-            # However quick the waiter happened to be, only the waits that this core has heard of are sure.
-            unsure_waits = self._clocks[waiter][waiter, flag] - stamp.clock[waiter, flag]
-            untaken = len(self._flags.counters[waiter, flag]) + len(self._flags.unmatched[core_id, flag, signal.mode])
-            if untaken + unsure_waits >= MOST_SETS:
-                reason = f"{core_id} may set cross-core flag {flag} more than {MOST_SETS} times before {waiter} waits"
-                raise Fault(signal.location, f"counter overflow: {reason}")
-            if untaken + unsure_waits and not previous.clock <= stamp.clock:
-                reason = f"this set of cross-core flag {flag} may overtake the one on {previous.signal.pipe}"
-                raise Fault(signal.location, f"race: {reason} at {previous.signal.location}")
-        self._flags.set(core_id, signal, stamp)
-
-    def _take(self, core: Core, flag: int) -> None:
-        clock = self._clocks[core.core_id]
-        clock |= self._flags.take(core.core_id, flag).clock
-        clock[core.core_id, flag] += 1
-        # What comes back of its own pipes has finished. Only a flag from the scalar unit vouches for that one's writes.
-        core.hazards.learn(SCALAR, {pipe: clock[core.core_id, pipe] * (pipe != SCALAR) for pipe in core.kind.pipes})
+    def _has_heard(self, core: Core, of: GmAccess) -> bool:
+        return of.time <= self._flags.clocks[core.core_id].get((of.core_id, of.pipe), 0)
 
     def _access(self, core: Core, buffer: Buffer, rows: Rows, use: str, location: str, new: np.ndarray | None) -> None:
         uses_api = hasattr(core, "matmul")
@@ -128,21 +93,18 @@ class _Execution:
             elif earlier.use == "write" and overwritten is not None and earlier not in overwritten:
                 continue
             else:
-                ordered = earlier.time <= self._clocks[core.core_id][earlier.core_id, earlier.pipe]
+                ordered = self._has_heard(core, earlier)
             if not ordered:
-                raise _race(self._name_of(buffer), access, earlier)
+                raise _race(self._call.program.names[self._call.arguments.index(buffer)], access, earlier)
 
     def _access_on_chip(self, core: Core, owner: CoreId, span: Span, writes: bool, location: str) -> None:
         (pipe, time), log = core.hazards.latest, self._on_chip[owner, span.memory]
         access = GmAccess(core.core_id, pipe, "write" if writes else "read", time, location)
         for (its_span, other, _, use), earlier in log.items():
             meets = other != core.core_id and (writes or use == "write") and span.blocks & its_span.blocks
-            if meets and earlier.time > self._clocks[core.core_id][other, earlier.pipe]:
+            if meets and not self._has_heard(core, earlier):
                 raise _race(f"{span.memory} of {owner}", access, earlier)
         log[span, core.core_id, pipe, access.use] = access
-
-    def _name_of(self, buffer: Buffer) -> str:
-        return self._call.program.names[self._call.arguments.index(buffer)]
 
 
 def _race(memory: str, access: GmAccess, earlier: GmAccess) -> Fault:

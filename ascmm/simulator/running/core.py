@@ -1,17 +1,18 @@
 """One core, which runs instructions for their numbers and hazards, on byte buffers with the device's layouts."""
 
 from collections.abc import Callable, Container, Hashable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.simulator.call import Call, CoreId, Machine
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile
+from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
 from ascmm.simulator.reading.instruction import Instruction
+from ascmm.simulator.reading.lowering import Issue
 from ascmm.simulator.running.global_memory import Rows
 from ascmm.simulator.running.hazards import Hazards, Span, strided_span
-from ascmm.simulator.work import Transfer
 
 POISON = 0xFF  # a NaN in every floating-point type
 
@@ -43,6 +44,11 @@ class Core(Machine):
         self.wanted = wanted
         self.computes = wanted is None or bool(wanted)
         self.stored = stored or (lambda argument, tile: None)
+
+    def code(self, issue: Issue) -> str:
+        if issue.crosses_cores:  # the caller runs the cores in turn
+            return f"yield {issue.instruction}"
+        return f"machine.run({', '.join([issue.instruction, *issue.addresses])})"
 
     def run(self, instruction: Instruction, *addresses: int) -> None:
         if instruction.needs and instruction.needs not in self.kind.features:
@@ -130,38 +136,16 @@ class Core(Machine):
         data = self.read(by, operand, addresses, (count,), (1,))
         return data.reshape(-1).view(NUMPY_DTYPES[by.places[operand].dtype])
 
-    def global_rows(self, by: Instruction, operand: int, addresses: Sequence[int]) -> np.ndarray:
-        work = by.work
-        assert isinstance(work, Transfer)
-        return self.rows(
-            by.location, by.places[operand], addresses[operand], work.rows, work.pitch_bytes, work.row_bytes
-        )
+    def global_rows(self, by: Any, address: int) -> np.ndarray:
+        """What a copy from GM reads."""
+        return self.rows(by.location, by.places[1], Rows(address, by.work.rows, by.work.pitch_bytes, by.work.row_bytes))
 
-    def rows(
-        self,
-        location: str,
-        place: Place,
-        address: int,
-        count: int,
-        pitch: int,
-        length: int,
-        use: str = "read",
-        new: np.ndarray | None = None,
-    ) -> np.ndarray:
+    def rows(self, location: str, place: Place, rows: Rows, use: str = "read", new: Any = None) -> np.ndarray:
         """Rows of bytes in global memory, to "read", "write" or "add" to. A write may say what its `new` bytes are."""
-        buffer = self.buffer(location, place, address, (count - 1) * pitch + length)
+        buffer = self.call.buffer(location, place, rows.address, (rows.number - 1) * rows.pitch + rows.length)
         if self.watch:
-            self.watch(buffer.whole or buffer, Rows(buffer.start + address, count, pitch, length), use, location, new)
-        return buffer.rows(address, count, pitch, length)
-
-    def buffer(self, location: str, place: Place, address: int, extent_bytes: int) -> Buffer:
-        """The one behind a pointer, which must hold these bytes."""
-        buffer, end = self.call.arguments[place.argument], address + extent_bytes
-        size = buffer.size_bytes if isinstance(buffer, Buffer) else 0
-        if not isinstance(buffer, Buffer) or address < 0 or end > size:
-            name = self.call.program.names[place.argument]
-            raise Fault(location, f"overflow: bytes {address} to {end} of {name}, which has {size}")
-        return buffer
+            self.watch(buffer.whole or buffer, Rows(buffer.start + rows.address, *rows[1:]), use, location, new)
+        return buffer.rows(*rows)
 
     def store(self, location: str, place: Place, address: int, pitch: int, values: np.ndarray) -> None:
         if self.atomic_dtype is None:
@@ -173,8 +157,7 @@ class Core(Machine):
         copied = use == "write" and self.core_id.kind == "vector"
         dtype = NUMPY_DTYPES[place.dtype]
         new = np.ascontiguousarray(values, dtype).view(np.uint8) if copied and self.computes else None
-        data = self.rows(location, place, address, rows, pitch * size, columns * size, use, new)
-        target = data.view(dtype)
+        target = self.rows(location, place, Rows(address, rows, pitch * size, columns * size), use, new).view(dtype)
         if self.computes:
             target[...] = self.atomic_fold(target, values) if self.atomic_dtype else values
         self.stored(place.argument, Tile(address // size, rows, columns, pitch))

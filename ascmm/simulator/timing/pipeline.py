@@ -5,7 +5,7 @@ therefore ends exactly as it did then, and is looked up rather than played. Core
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from ascmm.hardware.architectures import SCALAR
 from ascmm.simulator.call import CoreId
 from ascmm.simulator.flags import CrossCoreFlags
 from ascmm.simulator.timing.trace import Stream
-from ascmm.simulator.work import Await, Barrier, CrossAwait, CrossSignal, Signal, Work
+from ascmm.simulator.work import Await, Barrier, CrossAwait, CrossSignal, Overhead, ScalarAccess, Signal, Work
 
 
 class Cost(NamedTuple):
@@ -66,13 +66,16 @@ class CorePipes:
         free, finished, *_ = self._states[state]
         return max(free[index := self._pipes.index(pipe)], finished[index])
 
-    def timeline(self, stream: Stream, now: int, number: int) -> Iterator[tuple[Work, int]]:
-        """Each instruction with the tick at which it starts, if the stream does so `now` from the state `number`."""
+    def spans(self, stream: Stream, now: int, number: int) -> Iterator[tuple[Work, int, int]]:
+        """Each instruction with its first tick and its length, if the stream starts `now` from the state `number`."""
         state = self._states[number]
         for leaf in stream.leaves:
             starts: list[int] = []
             elapsed, state = self._play(leaf, state, starts.append)
-            yield from ((work, now + start) for work, start in zip(leaf.works, starts, strict=True))
+            for work, start in zip(leaf.works, starts, strict=True):
+                issue, busy, _ = self.cost(work)
+                is_scalar = isinstance(work, Overhead | ScalarAccess)
+                yield (work, now + start - issue, issue) if is_scalar else (work, now + start, busy)
             now += elapsed
 
     def _idle(self, state: int, ticks: int) -> int:
@@ -115,13 +118,8 @@ class CorePipes:
         return now, _seen_from(now, free, finished, flags.items(), queues)
 
 
-def _seen_from(
-    now: int,
-    free: Iterable[int],
-    finished: Iterable[int],
-    flags: Iterable[tuple[str, int]],
-    queues: Iterable[Iterable[int]],
-) -> PipeState:
+def _seen_from(now: int, free: Sequence[int], finished: Sequence[int], flags: Any, queues: Any) -> PipeState:
+    """The fields of a state, in any kind of collection, made relative to a later tick."""
     return PipeState(
         tuple([tick - now if tick > now else 0 for tick in free]),
         tuple([tick - now if tick > now else 0 for tick in finished]),
@@ -161,14 +159,11 @@ class BlockTimeline:
         self.ticks = 0
         self._flags.run({core_id: self._play(core_id, each) for core_id, each in pieces.items()})
 
-    def timeline(self, core_id: CoreId) -> Iterator[tuple[Work, int]]:
-        """Each of a core's own instructions, with the tick at which it starts."""
+    def spans(self, core_id: CoreId) -> Iterator[tuple[Work, int, int]]:
+        """A core's waits for other cores and then its instructions, each with its first tick and its length."""
+        yield from self._waits[core_id]
         for stream, now, state in self._starts[core_id]:
-            yield from self._pipelines[core_id.kind].timeline(stream, now, state)
-
-    def waits(self, core_id: CoreId) -> list[tuple[Work, int, int]]:
-        """Each wait for another core, with its start and its length in ticks."""
-        return self._waits[core_id]
+            yield from self._pipelines[core_id.kind].spans(stream, now, state)
 
     def _play(self, core_id: CoreId, pieces: list[Piece]) -> Iterator[CrossAwait]:
         pipeline, now, state = self._pipelines[core_id.kind], 0, 0

@@ -5,7 +5,7 @@ trace near the number of output tiles, not of instructions.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -14,6 +14,7 @@ from ascmm.hardware import BLOCK_BYTES
 from ascmm.simulator.call import Call, CoreId, Machine
 from ascmm.simulator.memory import Tile
 from ascmm.simulator.reading.instruction import Instruction
+from ascmm.simulator.reading.lowering import Issue
 from ascmm.simulator.work import Compute, Work
 
 LEAF_LENGTH = 64  # below this, timing a run of instructions again is cheaper than looking it up
@@ -43,22 +44,16 @@ class Stream:
         return sum(work.weight for work in self.works) + sum(part.weight for part in self.parts)
 
 
-class Trace:
-    """The stream of each core of a launch, and in a cube kernel the tiles that it stores."""
-
-    def __init__(self, call: Call) -> None:
-        kernel_type = call.program.kernel_type
-        blocks = min(call.blocks, call.resident_blocks) if kernel_type == "vector" else call.blocks
-        self.core_ids = [core_id for block in range(blocks) for core_id in call.core_ids(block)]
-        known = dict[Hashable, Any]()
-        recorders = [Recorder(call, core_id, known) for core_id in self.core_ids]
-        for recorder in recorders:  # only the model of L2 for cube kernels needs tiles, and a vector core has many
-            call.program.trace(recorder, tiles=kernel_type == "cube")
-            for block in range(recorder.core_id.block + blocks, call.blocks, blocks):  # those that wait for this core
-                (recorder.core_id,), recorder.tpipe = call.core_ids(block), None
-                call.program.trace(recorder, tiles=False)
-        self.streams = [recorder.shared(recorder.close()) for recorder in recorders]
-        self.tiles = [recorder.tiles for recorder in recorders]
+def trace(call: Call) -> Iterator[tuple[CoreId, Stream, list[Tile]]]:
+    """Each core of a launch with its stream and, in a cube kernel, the tiles that it stores."""
+    blocks = min(call.blocks, call.resident_blocks) if call.program.kernel_type == "vector" else call.blocks
+    known = dict[Hashable, Any]()
+    for core_id in call.core_ids(*range(blocks)):
+        call.program.run(recorder := Recorder(call, core_id, known))
+        for later in call.core_ids(*range(core_id.block + blocks, call.blocks, blocks)):  # they wait for this core
+            recorder.core_id, recorder.tpipe = later, None
+            call.program.run(recorder)
+        yield core_id, recorder.shared(recorder.close()), recorder.tiles
 
 
 class Recorder(Machine):
@@ -71,13 +66,20 @@ class Recorder(Machine):
         self._works: list[Work] = []
         self._parts: list[Stream] = []
 
+    def code(self, issue: Issue) -> str:
+        if issue.stores and self.call.program.kernel_type == "cube":  # only its model of L2 needs the tiles
+            return f"machine.store({issue.instruction}, {issue.addresses[0]})"
+        if issue.memories[1:] == ("UB", "UB"):
+            return f"recorder.combine({issue.instruction}, {issue.addresses[1]} - {issue.addresses[2]})"
+        return f"recorder.extend({issue.instruction}.works)"
+
     def add(self, work: Work) -> None:
         self._works.append(work)
 
     def extend(self, works: Iterable[Work]) -> None:
         self._works += works
 
-    def run(self, instruction: Instruction) -> None:
+    def run(self, instruction: Instruction, *addresses: int) -> None:
         self._works += instruction.works
 
     def store(self, instruction: Instruction, address: int) -> None:

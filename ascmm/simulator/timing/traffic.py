@@ -16,20 +16,25 @@ from ascmm.hardware import Chip
 from ascmm.hardware.architectures import FIXPIPE, MTE2
 from ascmm.hardware.rates import LINE_BYTES, retained_share
 from ascmm.simulator.call import Call, CoreId, Machine
+from ascmm.simulator.memory import Tile
 from ascmm.simulator.reading.instruction import Instruction
-from ascmm.simulator.timing.trace import Trace
-from ascmm.simulator.work import Multiply, Transfer, Work, transferred_bytes
+from ascmm.simulator.reading.lowering import Issue
+from ascmm.simulator.work import Multiply, Transfer, Work
 
 Use = tuple[tuple[str, int], float]  # a panel or a tile, and its bytes
 
 
-def hbm_bytes(trace: Trace, counts: Counter[Work], chip: Chip, between_bytes: float) -> float:
-    """`between_bytes` is what else passes through L2 between two launches on the same operands."""
-    uses = _uses(trace, counts)
+def transferred_bytes(counts: Counter[Work], pipe: str) -> int:
+    return sum(work.size_bytes * counts[work] for work in counts if isinstance(work, Transfer) and work.pipe == pipe)
+
+
+def hbm_bytes(stores: list[list[Tile]], counts: Counter[Work], chip: Chip, between_bytes: float) -> float:
+    """`stores` has each core's. `between_bytes` is what else passes through L2 between two launches."""
+    uses = _uses(stores, counts)
     sizes = dict(uses)
     inputs_bytes = sum(size for (operand, _), size in sizes.items() if operand != "y")
     retained_bytes = inputs_bytes * retained_share(chip, sum(sizes.values()) + between_bytes)
-    return _replay(uses, chip.l2_mib * 2**20) - retained_bytes
+    return max(0, _replay(uses, chip.l2_mib * 2**20) - retained_bytes)
 
 
 def operand_traffic(
@@ -68,9 +73,9 @@ def operand_traffic(
     return missed, sum(dirty.values()) * overflow(footprint_bytes)
 
 
-def _uses(trace: Trace, counts: Counter[Work]) -> list[Use]:
+def _uses(stores: list[list[Tile]], counts: Counter[Work]) -> list[Use]:
     """A wave of cores at a time, each tile needs a panel of x, one of the weight, and room for itself."""
-    tiles = [tile for tile in dict.fromkeys(chain(*zip_longest(*trace.tiles))) if tile]
+    tiles = [tile for tile in dict.fromkeys(chain(*zip_longest(*stores))) if tile]
     if not tiles:
         return []
     product_bytes = sum(work.product_bytes * count for work, count in counts.items() if isinstance(work, Multiply))
@@ -78,7 +83,7 @@ def _uses(trace: Trace, counts: Counter[Work]) -> list[Use]:
     depth_bytes = product_bytes / sum(
         round_up(rows, 16) * round_up(columns, 16) * count for (rows, columns), count in areas
     )
-    element_bytes = transferred_bytes(counts, FIXPIPE) / sum(tile.rows * tile.columns for tile in chain(*trace.tiles))
+    element_bytes = transferred_bytes(counts, FIXPIPE) / sum(tile.rows * tile.columns for tile in chain(*stores))
     uses: list[Use] = []
     for offset, rows, columns, pitch in tiles:
         row, column = divmod(offset, pitch)
@@ -112,7 +117,7 @@ class ReadPattern(NamedTuple):
     start_bytes: int = LINE_BYTES  # the power of two, up to a line, on which all those copies start
 
 
-def accesses(call: Call) -> dict[int, ReadPattern]:
+def read_patterns(call: Call) -> dict[int, ReadPattern]:
     """By the operand's place among the kernel's arguments."""
     starts: dict[int, list[int]] = {}
     for block in range(call.blocks):
@@ -139,12 +144,17 @@ class Probe(Machine):
         super().__init__(call, core_id)
         self.starts: dict[int, int] = {}
 
+    def code(self, issue: Issue) -> str:
+        if issue.memories[1:] == ("GM",) or issue.memories[:1] == ("L0C",):
+            return f"machine.run({issue.instruction}, {issue.addresses[1]})"
+        return ""
+
     def note(self, argument: int, address: int) -> None:
         self.starts.setdefault(argument, address)
 
     def run(self, instruction: Instruction, *addresses: int) -> None:
         work = instruction.work
         if isinstance(work, Transfer) and work.pipe == MTE2:
-            self.note(work.argument, addresses[1])
+            self.note(work.argument, *addresses)
         if isinstance(work, Multiply) and len(self.starts) > 1:  # a bias may be multiplied before any panel is read
             raise ProbeDone
