@@ -56,16 +56,9 @@ def inputs_of(tensors: Tensors, options: Options) -> MatmulInputs:
     return MatmulInputs(tensors["x"], weight, *vectors, out_dtype, cumulative, epilogue, limit, tensors.get("assist"))
 
 
-class Conversion(NamedTuple):
-    """What makes an input readable for a kernel, and how many torch ops that takes."""
-
-    convert: Callable[[Tensor], Tensor]
-    ops: int = 1
-
-
-COPY = Conversion(Tensor.contiguous)
-TO_FP32 = Conversion(partial(layouts.scale_as, dtype=torch.float32))
-TO_PACKED = Conversion(layouts.to_packed_scale, ops=6)
+Conversion = Callable[[Tensor], Tensor]  # it makes an input readable for a kernel
+COPY: Conversion = Tensor.contiguous
+TO_FP32: Conversion = partial(layouts.scale_as, dtype=torch.float32)
 
 
 class Reading(NamedTuple):
@@ -74,6 +67,11 @@ class Reading(NamedTuple):
     problem: Problem
     conversions: Mapping[str, Conversion]  # by tensor. They run on every call, so nothing can go stale
     arguments: Mapping[str, float]  # those of the launch that differ from what was tuned
+
+    @property
+    def ops(self) -> int:
+        """The torch ops that the conversions take."""
+        return sum(6 if each is layouts.to_packed_scale else 1 for each in self.conversions.values())
 
     def converting(self, tensor: str, conversion: Conversion) -> "Reading":
         """With this tensor converted to what was tuned, so that the arguments that describe it are not needed."""
@@ -90,13 +88,13 @@ def reading_of(problem: Problem, tensors: Tensors, options: Options) -> Reading:
     # One expert is a plain matmul, which may as well compute the unspecified rows.
     arguments: dict[str, float] = {"cumulative": 1} if options.cumulative and problem.groups > 1 else {}
     if problem.bias and tensors["bias"].dtype is not (bias_dtype := torch_dtype(problem.scheme.bias)):
-        conversions["bias"] = Conversion(lambda bias: bias.contiguous().to(bias_dtype))
+        conversions["bias"] = lambda bias: bias.contiguous().to(bias_dtype)
     if "token_scale" in tensors and tensors["token_scale"].dtype is not torch.float32:
         conversions["token_scale"] = TO_FP32
     if "scale" in tensors:
         readable = SCALE_DTYPES if problem.scaled_by_vectors else (torch.int64,)
         if (dtype := tensors["scale"].dtype) not in readable:
-            conversions["scale"] = TO_FP32 if problem.scaled_by_vectors else TO_PACKED
+            conversions["scale"] = TO_FP32 if problem.scaled_by_vectors else layouts.to_packed_scale
         elif index := readable.index(dtype):
             arguments["scale_type"] = index
     if options.limit is not None:
@@ -119,5 +117,5 @@ def _batched_reading(problem: Problem, tensors: Tensors) -> Reading:
         if batch > 1 and pitch_fits and (step == 1 or length == 1) and span(stored) <= MOST_ELEMENTS:
             arguments |= {f"{name}_batch_stride": batch_stride, f"{name}_pitch": pitch}
         else:
-            conversions[name] = Conversion(lambda each: each.mT.contiguous().mT) if by_columns else COPY
+            conversions[name] = (lambda each: each.mT.contiguous().mT) if by_columns else COPY
     return Reading(problem, conversions, arguments)

@@ -40,8 +40,8 @@ from ascmm.search_spaces import family, why_untunable
 log = logging.getLogger(__name__)
 
 REMEMBERED_PROBLEMS = 16384
-REMEMBERED_SHAPES = 4096
-ROUTES_PER_SHAPE = 8  # they differ in types, strides, devices and the like
+REMEMBERED_SIZES = 4096
+ROUTES_PER_SIZE = 16  # they differ in shapes, types, strides, devices and the like
 FIRST_CALL_IN_CAPTURE = "first call in a capture"
 
 
@@ -56,7 +56,6 @@ class Route:
     conversions: tuple[tuple[str, Conversion], ...] = ()
     arguments: Mapping[str, float] = field(default_factory=dict)  # which replace those of the launch
     formats: tuple[tuple[str, Callable[[Tensor], int]], ...] = ()  # the inputs whose format each call asks, and how
-    is_capturing: Callable[[], bool] = bool
     shape: tuple[int, ...] = ()  # of the result, if that is not the kernel's
     is_lasting: bool = True  # or the next such call may get a better route
 
@@ -64,15 +63,15 @@ class Route:
         """The kernel's output; or None, and the caller falls back. Counts either."""
         if self.missed and (miss_log := misses.current):
             miss_log.note(self.missed, in_graph=is_capturing(tensors["x"].device))
-        if self.run is None or self.choice is None or (self.reason and not self.is_capturing()):
+        if self.run is None or self.choice is None or (self.reason and not torch.npu.is_current_stream_capturing()):  # type: ignore[attr-defined]
             count_fallback(self.reason)
             return None
         for name, format_of in self.formats:
             if format_of(tensors[name]) not in layouts.ROW_MAJOR_FORMATS:
                 count_fallback("private format")
                 return None
-        for name, conversion in self.conversions:
-            tensors[name] = conversion.convert(tensors[name])
+        for name, convert in self.conversions:
+            tensors[name] = convert(tensors[name])
         y = self.run(tensors, self.arguments)
         count_launch(self.choice)
         if "y_scale" in tensors:
@@ -104,18 +103,19 @@ def remember(table: TableLike, tensors: Tensors, options: Options, in_op: bool) 
     weight, found = tensors["weight"], find(table)
     catalogue = found.catalogue if found else None  # read first, or a reload meanwhile would keep an old route for good
     if (route := _route_of_call(found, tensors, options)).is_lasting:
-        if len(_seen) >= REMEMBERED_SHAPES:
+        if len(_seen) >= REMEMBERED_SIZES:
             _seen.clear()
         guards = TensorGuards(*tensors.values(), dynamic_dims_sizes=None, dynamic_dims_strides=None)
         holding = (cast := private_format(weight)) and (cast, weight.storage_offset())  # the guards do not see this
         key = _key(table, tensors, options, in_op)
-        _seen[key] = [(guards, holding, catalogue, route), *_seen.get(key, ())][:ROUTES_PER_SHAPE]
+        _seen[key] = [(guards, holding, catalogue, route), *_seen.get(key, ())][:ROUTES_PER_SIZE]
     return route
 
 
 def _key(table: TableLike, tensors: Tensors, options: Options, in_op: bool) -> Hashable:
-    sizes = tensors["x"].shape, tensors["weight"].numel()  # enough to keep the lists short
-    return sizes, table, options, in_op, is_grad_enabled(), is_deterministic(), *tensors
+    """Quick to make, and enough to keep the lists short."""
+    x, weight = tensors["x"], tensors["weight"]
+    return x.numel(), weight.numel(), table, options, in_op, is_grad_enabled(), is_deterministic(), *tensors
 
 
 def _route_of_call(table: Table | None, tensors: Tensors, options: Options) -> Route:
@@ -157,8 +157,8 @@ def _callers_weight(tensors: Tensors, options: Options, reading: Reading) -> Wei
     """As the kernel will get it. One that could not show a fault is tried less and less often, since that is slow."""
     if (calls := _put_off[reading.problem]) > 8 and isqrt(calls) ** 2 != calls:
         raise rules.Refused(rules.NOT_CHECKED)
-    if conversion := reading.conversions.get("weight"):
-        tensors = tensors | {"weight": conversion.convert(tensors["weight"])}
+    if convert := reading.conversions.get("weight"):
+        tensors = tensors | {"weight": convert(tensors["weight"])}
     weight = inputs_of(tensors, options).weight
     if isinstance(weight, PackedWeight) and "assist" in tensors:
         # A server's. So the check also shows that this is what we take it for.
@@ -179,21 +179,21 @@ def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | 
         return Route(reason, missed)
     try:
         choice = _choose(table, table.catalogue, problem)
-        (_, conversions, arguments), added_ops = _fitted(reading, choice)
+        reading, added_ops = _fitted(reading, choice)
+        _, conversions, arguments = reading
         build = partial(_build, problem, choice.target, choice.config, device)
         form = {**arguments, "limit": first_use.LIMIT} if "limit" in arguments else arguments
         reason = rules.why_not(
             table, choice, chip,
             compare=lambda: _compare(problem, form, build(), device, weight),
             form=tuple(form.items()),
-            host_ops=1 + added_ops + sum(each.ops for each in conversions.values()),
+            host_ops=1 + added_ops + reading.ops,
         )  # fmt: skip
         if reason and not (reason == rules.HOST_TIME and table.expects_captures):
             raise rules.Refused(reason)
-        route = Route(reason, missed, choice, build(), tuple(conversions.items()), arguments)
+        return Route(reason, missed, choice, build(), tuple(conversions.items()), arguments)
     except rules.Refused as refusal:
         return _refusal(str(refusal), problem, missed)
-    return route if device.type == "cpu" else replace(route, is_capturing=torch.npu.is_current_stream_capturing)  # type: ignore[attr-defined]
 
 
 def _fitted(reading: Reading, choice: Choice) -> tuple[Reading, int]:

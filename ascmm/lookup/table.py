@@ -58,15 +58,11 @@ class Table:
     catalogue: Catalogue
     expects_captures = True  # a server clears it once its graphs are captured, which spares checks that only they need
 
-    def __init__(
-        self, path: Path, wanted: dict[str, Any], allow_estimates: bool, allow_stale: bool, host_us: int = HOST_US
-    ) -> None:
-        self.path, self._wanted = path, wanted
-        self.allow_estimates, self.allow_stale, self.host_us = allow_estimates, allow_stale, host_us
+    def __init__(self, path: Path, options: dict[str, Any]) -> None:
+        """`options` are those of `load` that differ from their defaults."""
+        self.path, self.options, self.host_us = path, options, options.get("host_us", HOST_US)
+        self.allow_estimates, self.allow_stale = "allow_estimates" in options, "allow_stale" in options
         self._read()
-        given = wanted | {"allow_estimates": int(allow_estimates) or None, "allow_stale": int(allow_stale) or None}
-        given["host_us"] = None if host_us == HOST_US else host_us
-        self.options = {name: value for name, value in given.items() if value not in (None, "")}
         with _naming:
             keys = (f"{path}#{urlencode(self.options | {'serial': serial})}" for serial in itertools.count())
             self.key = next(key for key in keys if key not in LOADED)
@@ -118,10 +114,8 @@ class Table:
     @_collector_paused()
     def _read(self) -> None:
         findings = read_findings(self.path)
-        winners, chosen = _select(self.path, findings.winners, self._wanted)
-        cores = self._wanted["cores"]
-        if cores is None:
-            cores = max((winner.target.cores for winner in winners), default=None)
+        winners, chosen = _select(self.path, findings.winners, self.options)
+        cores = self.options.get("cores", max((winner.target.cores for winner in winners), default=None))
         target = make_target(**chosen, cores=cores)
         # One update, so that no thread sees half of the old file and half of the new.
         # The cache shadows the method, so that a hit runs no Python.
@@ -142,7 +136,7 @@ class Table:
         return self  # copies of a patched model share their table
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self.path, self._wanted, self.allow_estimates, self.allow_stale, self.host_us)
+        return Table, (self.path, self.options)
 
 
 def load(
@@ -165,11 +159,17 @@ def load(
     """
     if (host_us := _integer("host_us", host_us)) < 0:
         raise InputError(f"host_us is 0 or more, not {host_us}")
-    cores = None if cores is None else _integer("cores", cores)
-    allow_estimates, allow_stale = _flag("allow_estimates", allow_estimates), _flag("allow_stale", allow_stale)
-    wanted = {"soc": soc and chip(soc).soc, "backend": backend, "cache": cache, "cores": cores}
+    options = {
+        "soc": soc and chip(soc).soc,
+        "backend": backend,
+        "cache": cache,
+        "cores": None if cores is None else _integer("cores", cores),
+        "allow_estimates": int(_flag("allow_estimates", allow_estimates)) or None,
+        "allow_stale": int(_flag("allow_stale", allow_stale)) or None,
+        "host_us": None if host_us == HOST_US else host_us,
+    }
     path = Path(os.path.expanduser(path)).absolute()  # noqa: PTH111, since Path's raises on an unknown user
-    return Table(path, wanted, allow_estimates, allow_stale, host_us)
+    return Table(path, {name: value for name, value in options.items() if value not in (None, "")})
 
 
 def parse_key(key: str) -> tuple[Path, dict[str, Any]] | None:
@@ -205,18 +205,17 @@ def _dtype_name(dtype: Any) -> str:
     return parse_dtype(text)
 
 
-def _select(path: Path, winners: list[Winner], wanted: dict[str, Any]) -> tuple[list[Winner], dict[str, str]]:
+def _select(path: Path, winners: list[Winner], options: dict[str, Any]) -> tuple[list[Winner], dict[str, str]]:
     """Narrow the winners to one chip, back end and cache state."""
-    chosen = {"soc": DEFAULT_SOC, "backend": BACKENDS[0], "cache": "cold"}  # what a table with no winner stands for
-    chosen |= {name: wanted[name] for name in chosen if wanted[name]}
+    kind = {"soc": DEFAULT_SOC, "backend": BACKENDS[0], "cache": "cold"}  # what a table with no winner stands for
+    kind_of, asked = operator.attrgetter(*kind), {name: options[name] for name in kind if name in options}
     if not winners:
-        return [], chosen
-    held = {(each.target.soc, each.target.backend, each.target.cache) for each in winners}
-    fitting = [key for key in held if all(wanted[name] in (None, part) for name, part in zip(chosen, key, strict=True))]
+        return [], kind | asked
+    held = {kind_of(each.target) for each in winners}
+    fitting = [key for key in held if asked.items() <= set(zip(kind, key, strict=True))]
     if len({soc for soc, _, _ in fitting}) != 1:
-        asked = " ".join(wanted[name] for name in chosen if wanted[name])
-        cause = "several chips, so choose one with soc= or --soc" if fitting else f"no winner for {asked}"
+        several = "several chips, so choose one with soc= or --soc"
+        cause = several if fitting else f"no winner for {' '.join(asked.values())}"
         raise InputError(f"{path}: {cause}; it holds {', '.join(sorted(map(' '.join, held)))}")
     best = min(fitting, key=lambda key: (-BACKENDS.index(key[1]), CACHE_STATES.index(key[2])))
-    kept = [each for each in winners if (each.target.soc, each.target.backend, each.target.cache) == best]
-    return kept, dict(zip(chosen, best, strict=True))
+    return [each for each in winners if kind_of(each.target) == best], dict(zip(kind, best, strict=True))

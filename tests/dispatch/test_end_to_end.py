@@ -1,9 +1,6 @@
-"""Each variant is tuned from a shapes file by one process, and served as an exact winner by another."""
+"""Each variant is tuned from a shapes file, and then served as an exact winner."""
 
 import json
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -11,26 +8,20 @@ from click.testing import CliRunner
 import ascmm
 from ascmm.cli import group
 from ascmm.shapes import write_shapes
-from tests.dispatch.calls import VARIANTS, Call
+from tests.dispatch.calls import VARIANTS, Call, forget_checks
+from tests.dispatch.in_process import tuning_in_process
 
 
-def run(folder, *arguments, env=None):
-    command = [Path(sys.executable).with_name("ascmm"), *arguments]
-    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
-
-
-def tune(folder, *options, env=None):
+def tune(folder, **options):
     with (folder / "shapes.csv").open("w") as file:
         write_shapes([ascmm.Shape(problem, name) for name, problem in VARIANTS.items()], file)
-    run(folder, "tune", "--shapes", "shapes.csv", "--trials", "1", *options, env=env)
+    ascmm.tune(folder / "shapes.csv", folder / "tuned.db", trials=1, **options)
     return folder / "tuned.db"
 
 
 @pytest.fixture(scope="module")
 def simulated(tmp_path_factory):
-    return tune(tmp_path_factory.mktemp("tuned"), "--backend", "sim", "--jobs", "1")
+    return tune(tmp_path_factory.mktemp("tuned"), backend="sim", jobs=1)
 
 
 def assert_served(call, table, source):
@@ -68,15 +59,20 @@ def test_the_commands_take_them(simulated, monkeypatch):
         assert found["source"] == "exact" and found.items() >= problem.to_dict().items()
 
 
-def serve_on_the_npu(db):
+def tune_and_serve_on_the_npu(folder):
     import torch_npu  # noqa: F401
 
-    table = ascmm.load(db)
+    from tests.standin import device
+
+    device.configure()
+    forget_checks()
+    with tuning_in_process():
+        table = ascmm.load(tune(folder, backend="npu", devices=[0]))
     assert ascmm.warm_up(table) == len(VARIANTS)
     assert all(each.vendor_us for each in table.winners)  # the fallback competed, and was right
     for variant in VARIANTS:
         assert_served(Call.of(variant, device="npu", vendors_nz=True), table, "exact")
 
 
-def test_on_the_stand_in_npu(npu_host, npu_process, tmp_path):
-    npu_process.submit(serve_on_the_npu, tune(tmp_path, "--backend", "npu", env=npu_host.environment)).result()
+def test_on_the_stand_in_npu(npu_process, tmp_path):
+    npu_process.submit(tune_and_serve_on_the_npu, tmp_path).result()

@@ -3,7 +3,6 @@
 import random
 from collections import Counter
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -13,31 +12,11 @@ from ascmm.cli import group
 from ascmm.problems import Problem
 from ascmm.records import VENDOR
 from tests.dispatch.calls import Call, forget_checks
+from tests.dispatch.in_process import tuning_in_process
 
 LAYERS = {"dtype": "fp16"}, {"dtype": "bf16", "layout": "nz", "bias": True}
 TUNED_M, OTHER_M = (16, 32, 64), (9, 20, 27, 40, 50, 90)
 FILES = "tuned.db", "snapshot.db", "merged.db"
-
-
-class InProcessWorker:
-    """These faults end no process, and a new one would take longer than the whole test."""
-
-    def __init__(self, host, device, stop):
-        self.host, self.backend = host, None
-
-    def start(self):
-        self.backend = self.host.open_backend("npu", device=0)
-
-    def call(self, backend, method, *arguments, **options):
-        import torch_npu
-
-        assert backend == "npu"
-        torch_npu.npu.set_device(0)
-        return getattr(self.backend, method)(*arguments, **options)
-
-    def close(self):
-        if self.backend:
-            self.backend._lock.release()
 
 
 class Site:
@@ -105,7 +84,7 @@ class Site:
 def live_through(seed, folder):
     import torch_npu  # noqa: F401
 
-    with mock.patch("ascmm.autotune.workers.LocalWorker", InProcessWorker):
+    with tuning_in_process():
         site = Site(seed, folder)
         site.call()
         steps = [site.tune, site.check, site.export, site.merge, site.reload, site.call]

@@ -1,10 +1,7 @@
 """CPU tensors, whose kernels run on the simulator."""
 
 import logging
-import os
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from unittest import mock
@@ -70,21 +67,6 @@ def test_it_agrees_with_torch(empty_table, leading, n, k, dtype, x_style, weight
     assert_close(y, F.linear(x.double(), weight.double(), bias_style and bias.double()).to(dtype))
     if x.numel() and weight_style not in ("gaps", "expanded"):
         assert ascmm.stats().default == 1
-
-
-def test_a_new_process_runs_the_tuned_config_from_the_environment(tmp_path):
-    tuned = winner((48, 96, 128))
-    script = """
-import ascmm, torch
-torch.manual_seed(0)
-x, weight = torch.randn(48, 128).half(), torch.randn(96, 128).half()
-compiled = torch.compile(lambda x: ascmm.linear(x, weight), fullgraph=True, backend="eager")
-torch.testing.assert_close(compiled(x), x @ weight.T, atol=0.05, rtol=0.01)
-print(ascmm.stats().exact, ascmm.stats().last.config)
-"""
-    environment = os.environ | {"ASCMM_DB": str(write(tmp_path / "tuned.db", [tuned]))}
-    printed = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert printed == f"1 {tuned.config}\n"
 
 
 def test_calls_are_counted_by_source_and_reason(table_of):

@@ -21,7 +21,7 @@ def served(key):
     return ascmm.stats().last
 
 
-def test_exported_graphs_keep_their_file_and_options(tmp_path, monkeypatch):
+def test_a_new_process_finds_the_table_of_its_environment_and_those_of_an_exported_graph(tmp_path, monkeypatch):
     path = write(tmp_path / "a #1&b=2.db", [tuned(16, cores=8), tuned(32)])
     monkeypatch.chdir(tmp_path)
     tables = [ascmm.load(path, cores=8, allow_stale=True), ascmm.load(path), path.name]
@@ -32,14 +32,16 @@ def test_exported_graphs_keep_their_file_and_options(tmp_path, monkeypatch):
     script = """
 import sys, torch, ascmm
 from ascmm.lookup import active
-ascmm.linear, ascmm.stats
+compiled = torch.compile(lambda x: ascmm.linear(x, torch.ones(24, 40)), fullgraph=True, backend="eager")
+print(compiled(torch.ones(2, 40)).unique().item(), ascmm.stats().last.config["tile_n"])
 graph = torch.export.load(sys.argv[1])
 graph.module()(torch.ones(2, 40))
 tables = [active.find(node.args[3]) for node in graph.graph.nodes if "ascmm" in str(node.target)]
 print(ascmm.stats().exact, [(table.cores, table.allow_stale) for table in tables])
 """
+    monkeypatch.setenv("ASCMM_DB", str(write(tmp_path / "other.db", [tuned(16)])))
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "graph.pt2"], cwd="/", text=True)
-    assert printed == "3 [(8, True), (20, False), (20, False)]\n"
+    assert printed == "40.0 16\n4 [(8, True), (20, False), (20, False)]\n"
 
 
 def test_a_reload_reaches_the_graphs_of_that_table_alone(tmp_path):
