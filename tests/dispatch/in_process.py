@@ -2,6 +2,8 @@
 
 from unittest import mock
 
+from ascmm.errors import BackendError
+
 
 class InProcessWorker:
     """For faults that end no process. A new one would take longer than a whole test."""
@@ -15,7 +17,8 @@ class InProcessWorker:
     def call(self, backend, method, *arguments, **options):
         import torch_npu
 
-        assert backend == "npu"
+        if backend != "npu":
+            raise BackendError("the device's own worker looks for hazards")
         torch_npu.npu.set_device(0)
         return getattr(self.backend, method)(*arguments, **options)
 
