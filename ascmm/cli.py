@@ -30,6 +30,14 @@ class Commands(click.Group):
         return load_command(cmd_name) if cmd_name in COMMANDS else None
 
 
+class _CurrentStderr(logging.StreamHandler):
+    """A progress bar replaces `sys.stderr` while it is shown, so that lines are printed above it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr
+        super().emit(record)
+
+
 @click.group(cls=Commands)
 @click.version_option(package_name="ascmm")
 def group() -> None:
@@ -37,14 +45,14 @@ def group() -> None:
 
 
 def load_command(name: str) -> click.Command:
-    module = "database" if name in ("report", "export", "merge", "prune") else name
+    module = "database" if name in ("report", "explain", "export", "merge", "prune", "calibrate") else name
     return getattr(import_module(f"ascmm.commands.{module}"), name)
 
 
 def run(name: str = "") -> None:
     """Run this command, or the one that the user names, with the log on stderr, and each error as one message."""
     log = logging.getLogger("ascmm")
-    log.addHandler(logging.StreamHandler())
+    log.addHandler(_CurrentStderr())
     log.setLevel(logging.INFO)
     try:
         with _flushed_stdout():

@@ -1,1 +1,1 @@
-"""The commands, a module each: parse, call the library, print."""
+"""The commands: parse, call the library, print."""

@@ -4,18 +4,17 @@ import json
 import math
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
-from ascmm.commands import options, tune
+from ascmm.autotune.regressions import Finding, check_winners, compare_databases
+from ascmm.autotune.workers import WorkerOptions
+from ascmm.commands import options
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
 from ascmm.db.views import public_message
 from ascmm.errors import AscmmError
-
-if TYPE_CHECKING:
-    from ascmm.autotune.regressions import Finding
 
 REGRESSION_EXIT_CODE, UNCHECKED_EXIT_CODE = 3, 4
 
@@ -36,22 +35,14 @@ REGRESSION_EXIT_CODE, UNCHECKED_EXIT_CODE = 3, 4
     help="Store the regressions for the report, withdraw winners that fail, and have the next tune decide again.",
 )
 @click.option("--snapshot", type=options.FILE, help="Also export the winners that were right. Implies --reopen.")
-@options.backend
-@options.soc
+@options.where_to_run
 @options.profile
-@options.plugin
-@tune.jobs
-@tune.devices
-@tune.ray
-@tune.trial_timeout
+@options.many_workers
 @options.as_json
 def check(
     db: Path, against: Path | None, tolerance: float, reopen: bool, snapshot: Path | None, as_json: bool, **where: Any
 ) -> None:
     """Time the winners again; exit 3 if one is wrong or slower, or else 4 if one could not be checked."""
-    from ascmm.autotune.regressions import check_winners, compare_databases
-    from ascmm.autotune.workers.host import WorkerOptions
-
     if not math.isfinite(tolerance):
         raise click.BadParameter(f"{tolerance} is not a percentage", param_hint="--tolerance")
     if against and (reopen or snapshot):
@@ -59,7 +50,7 @@ def check(
     if snapshot:
         refuse_to_replace(snapshot, [db], snapshot=True)
         reopen = True  # or the snapshot would not say what failed, and a merge could bring that back
-    with tune.interruptible("interrupted"):
+    with options.interruptible():
         if against:
             findings = compare_databases(db, against, tolerance / 100)
         else:
@@ -90,14 +81,14 @@ def check(
         sys.exit(UNCHECKED_EXIT_CODE)
 
 
-def _document(finding: "Finding") -> dict[str, Any]:
+def _document(finding: Finding) -> dict[str, Any]:
     winner = finding.winner
     now = {"status": finding.status, "latency_us": finding.latency_us, "reason": public_message(finding.reason)}
     stored = {"config": winner.config, "stored_us": winner.latency_us}
     return winner.problem.to_dict() | winner.target.to_dict() | stored | now
 
 
-def _line(finding: "Finding") -> str:
+def _line(finding: Finding) -> str:
     winner, now_us = finding.winner, finding.latency_us
     where = f"{winner.problem} on {winner.target.cores} cores of {winner.target.soc}"
     if now_us is None or finding.reason:

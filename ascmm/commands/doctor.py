@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 from itertools import islice, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from ascmm.autotune.workers import WorkerOptions, open_pool
+from ascmm.autotune.workers.pool import Device
 from ascmm.backends import host
-from ascmm.commands import options, tune
+from ascmm.commands import options
 from ascmm.commands.bundle import bundling
 from ascmm.errors import AscmmError, BackendError
 from ascmm.hardware import BACKENDS, DEFAULT_SOC, Target, chip
@@ -27,10 +29,6 @@ from ascmm.search_spaces import (
     why_unsupported,
 )
 from ascmm.servers.vllm import describe_server
-
-if TYPE_CHECKING:  # the workers take a while to import, which --help should not
-    from ascmm.autotune.workers.pool import Device
-
 
 # Each input type with its default output, and with those that take a conversion of the sums.
 PAIRS = [
@@ -64,16 +62,12 @@ MOST_CONFIGS = 256  # of a family's space, in which to look for a legal one
 
 
 @click.command()
-@options.backend
-@options.soc
-@options.plugin
+@options.where_to_run
 @click.option("--families", "named", metavar="LIST", default="", show_default=False, help="Check only these families.")
-@tune.devices
-@tune.trial_timeout
 @click.option(
     "--bundle", metavar="FILE.zip", type=Path, help="Also write what a maintainer needs to know of this host."
 )
-def doctor(named: str, bundle: Path | None, **arguments: Any) -> None:
+def doctor(named: str, bundle: Path | None, **where: Any) -> None:
     """Say what this host has and lacks, and check every kernel on it.
 
     Each family and dtype runs on a few shapes that it accepts, and is compared with the reference. On an NPU, each
@@ -81,17 +75,15 @@ def doctor(named: str, bundle: Path | None, **arguments: Any) -> None:
     or if the plug-in cannot start in the vllm-ascend that is installed.
     """
     with bundling(bundle) if bundle else nullcontext():
-        _check_all(named, arguments)
+        _check_all(named, WorkerOptions(**where))
 
 
-def _check_all(named: str, arguments: dict[str, Any]) -> None:
-    from ascmm.autotune.workers import WorkerOptions, open_pool
-
-    wanted, only = WorkerOptions(**arguments), families_named(named)
+def _check_all(named: str, wanted: WorkerOptions) -> None:
+    only = families_named(named)
     names = [name for name in families() if name in only or not only]
     _print_needs(chip(wanted.soc or DEFAULT_SOC).soc)
     broken = [] if _fits_server() else ["vllm-ascend"]
-    with tune.interruptible("interrupted"), open_pool(wanted) as pool:
+    with options.interruptible(), open_pool(wanted) as pool:
         target = Target(pool.host.backend, pool.host.soc, pool.host.cores)
         broken += [device.name for device in pool.devices_for(1) if not _is_sound(device, target, names)]
     if broken:
@@ -123,7 +115,7 @@ def _fits_server() -> bool:
     return bool(server.hooks) and not any(reason for name, reason in server.hooks.items() if "::" not in name)
 
 
-def _is_sound(device: "Device", target: Target, names: list[str]) -> bool:
+def _is_sound(device: Device, target: Target, names: list[str]) -> bool:
     where = f"the {target.backend} back end" if target.simulated else device.name
     click.echo(f"\nChecking {target.soc} with {target.cores} cube cores, on {where}.")
     unseen = {name for name in names if not families()[name].why_not_on(target)}
@@ -149,7 +141,7 @@ def _is_sound(device: "Device", target: Target, names: list[str]) -> bool:
     return statuses == {"ok"} and not unseen and not broken_plugins()
 
 
-def _examine(device: "Device", target: Target, names: Sequence[str]) -> Iterator[tuple[str, Config, Measurement]]:
+def _examine(device: Device, target: Target, names: Sequence[str]) -> Iterator[tuple[str, Config, Measurement]]:
     """Check each of these families on a few problems of each dtype that it supports."""
     cases: dict[Problem, list[Config]] = {}
     for dtypes, name in product(PAIRS, names):
@@ -170,6 +162,8 @@ def _examine(device: "Device", target: Target, names: Sequence[str]) -> Iterator
 
 
 def _cases(name: str, dtypes: tuple[str, str], target: Target) -> list[tuple[Problem, Config]]:
+    """The plain matmuls of these types on which to check a family, each with a config."""
+
     def accepted(forms: Iterable[tuple[int, int, int, bool, str]]) -> Iterator[tuple[Problem, Config]]:
         problems = (Problem(m, n, k, *dtypes, bias, layout) for m, n, k, bias, layout in forms)
         return ((problem, config) for problem in problems if (config := _some_config(name, problem, target)))

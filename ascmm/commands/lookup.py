@@ -19,7 +19,6 @@ from ascmm.report.words import REASONS
 @options.db
 @click.option("--cores", type=options.SIZE, help="The cube cores to use.  [default: the most that the database holds]")
 @options.held_target
-@options.plugin
 @options.as_json
 def lookup(problem: Problem, db: Path, cores: int | None, as_json: bool, **wanted: Any) -> None:
     """Print the config that a server would be given for M x N x K, and whether it would launch it."""

@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from ascmm.commands import options, tune
+from ascmm.autotune.workers import WorkerOptions, open_pool
+from ascmm.commands import options
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.views import public_message
 from ascmm.errors import InputError
@@ -19,15 +20,13 @@ from ascmm.records import Config, Measurement
 from ascmm.search_spaces import IllegalConfig, default_config, resolve
 
 
-def _config(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:
-    if text is None:
-        return None
+def _config(text: str) -> dict[str, Any]:
     try:
         config = json.loads(text, parse_constant=str)
     except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f"not JSON: {error}") from error
+        raise InputError(f"not JSON: {error}") from error
     if not isinstance(config, dict):
-        raise click.BadParameter('a config is a JSON object, such as {"family": "direct", "tile_m": 64}')
+        raise InputError('a config is a JSON object, such as {"family": "direct", "tile_m": 64}')
     return config
 
 
@@ -35,30 +34,22 @@ def _config(_context: click.Context, _option: click.Parameter, text: str | None)
 @options.problem
 @click.option(
     "--config",
-    metavar="JSON",
-    callback=_config,
+    type=options.Parsed("json", _config),
     help="The family and its knobs. Those left out take their defaults.  [default: direct, or the family that runs it]",
 )
-@options.backend
-@options.soc
+@options.where_to_run
 @click.option("--cores", type=options.SIZE, help="The cube cores to use.  [default: all of the chip's]")
 @options.cache
 @options.profile
-@options.plugin
-@tune.devices
-@tune.trial_timeout
 @click.option("--trace", type=options.FILE, help="Write the simulated timeline here, for ui.perfetto.dev.")
 @options.as_json
 def measure(
-    problem: Problem, config: Any, cores: int | None, cache: str, trace: Path | None, as_json: bool,
-    **where: Any,
-) -> None:  # fmt: skip
+    problem: Problem, config: Any, cores: int | None, cache: str, trace: Path | None, as_json: bool, **where: Any
+) -> None:
     """Check and time one config, or say why it cannot run."""
-    from ascmm.autotune.workers import WorkerOptions, open_pool
-
     if trace:
         refuse_to_replace(trace, options.files_beside("trace"))
-    with tune.interruptible("interrupted"), open_pool(WorkerOptions(**where)) as pool:
+    with options.interruptible(), open_pool(WorkerOptions(**where)) as pool:
         target = make_target(pool.host.backend, pool.host.soc, cores or pool.host.cores, cache)
         if trace and not target.traits.embedded:
             raise InputError("--trace shows the embedded simulator's timeline; add --backend sim")
@@ -76,7 +67,8 @@ def measure(
 
     if trace and result.status == "ok":
         _write_trace(trace, problem, target, config, where["profile"])
-    click.echo((_document if as_json else _text)(problem, target, config, result))
+    shown = problem, target, config, result
+    click.echo(json.dumps(_document(*shown)) if as_json else _text(*shown))
     sys.exit(result.status != "ok" or result.is_unfinished)
 
 
@@ -88,21 +80,19 @@ def _write_trace(path: Path, problem: Problem, target: Target, config: dict[str,
     publish(path, json.dumps(trace_document(timing, f"{problem} on {target.soc}")))
 
 
-def _document(problem: Problem, target: Target, config: dict[str, Any], result: Measurement) -> str:
-    return json.dumps(
-        {
-            **problem.to_dict(),
-            **target.to_dict(),
-            "config": config,
-            "status": result.status,
-            "checked": result.checked,
-            "reason": public_message(result.reason) or None,
-            "latency_us": result.latency_us,
-            "roofline_us": result.latency_us and roofline_us(problem, target),
-            "pipe_shares": result.pipe_shares,
-            "bounding_pipe": result.bounding_pipe or None,
-        }
-    )
+def _document(problem: Problem, target: Target, config: dict[str, Any], result: Measurement) -> dict[str, Any]:
+    return {
+        **problem.to_dict(),
+        **target.to_dict(),
+        "config": config,
+        "status": result.status,
+        "checked": result.checked,
+        "reason": public_message(result.reason) or None,
+        "latency_us": result.latency_us,
+        "roofline_us": result.latency_us and roofline_us(problem, target),
+        "pipe_shares": result.pipe_shares,
+        "bounding_pipe": result.bounding_pipe or None,
+    }
 
 
 def _text(problem: Problem, target: Target, config: dict[str, Any], result: Measurement) -> str:

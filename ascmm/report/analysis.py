@@ -18,7 +18,7 @@ from ascmm.errors import InputError
 from ascmm.hardware import Target
 from ascmm.problems import DTYPE_FIELDS, AnyProblem, KernelProblem, Problem
 from ascmm.records import Measurement, Provenance
-from ascmm.report.explaining import Explainer, find_tuned
+from ascmm.report.explaining import explanations
 
 _COLUMNS = [field.name for record in (Problem, Target, Measurement, Provenance) for field in fields(record)]
 _COLUMNS += ["family", "config", "host", "run_id", "time", "uuid"]
@@ -66,17 +66,16 @@ def study(
             fields[name] = parse_dtype(getattr(dtype, "__name__", str(dtype)))
     problem = m if isinstance(m, Problem | KernelProblem) else Problem(m, n, k, **fields)
     with Store(db, read_only=True) as store:
-        problem, target, winner = find_tuned(store, problem, cores=cores, soc=soc, backend=backend, cache=cache)
-        trials = Explainer(store, target).trials(problem, winner)
-    if not (trials := {config: trial for config, trial in trials.items() if family in (None, config.family)}):
-        raise InputError(f"{db} holds no {f'{family} ' if family else ''}trial of {problem} on {target}")
+        [why] = explanations(store, problem, cores=cores, soc=soc, backend=backend, cache=cache)
+    if not (trials := {config: trial for config, trial in why.trials.items() if family in (None, config.family)}):
+        raise InputError(f"{db} holds no {f'{family} ' if family else ''}trial of {why.problem} on {why.target}")
 
     ranges: dict[str, BaseDistribution] = {}
     for name in {name for config in trials for name in config}:
         values = sorted({config[name] for config in trials if name in config})
         ranges[name] = CategoricalDistribution(values) if name == "family" else IntDistribution(values[0], values[-1])
-    result = optuna.create_study(study_name=f"{problem} on {target}", direction="minimize")
-    result.set_user_attr("simulated", target.simulated)
+    result = optuna.create_study(study_name=f"{why.problem} on {why.target}", direction="minimize")
+    result.set_user_attr("simulated", why.target.simulated)
     result.add_trials(
         create_trial(
             state=TrialState.COMPLETE if trial.status == "ok" else TrialState.FAIL,

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import quantiles
 from typing import Any, NamedTuple
@@ -41,13 +41,16 @@ _TRIALS = f"""SELECT {", ".join(StoredTrial._fields)} FROM trials JOIN configs O
               WHERE target_id = ? AND problem_id = ? ORDER BY at_ns, uuid"""
 
 
-@dataclass(frozen=True)
-class Contender:
+class Contender(NamedTuple):
+    """A config beside the winner."""
+
+    name: str  # `winner`, `rival`, `tied rival`, or that of a baseline
     config: Config | None
     latency_us: float
-    spread_us: float | None = None  # these two are unknown where its trial is gone, as in a snapshot
-    samples: int | None = None
-    name: str = ""  # of a baseline
+    spread_us: float | None  # these two are unknown where its trial is gone, as in a snapshot
+    samples: int | None
+    margin: float  # how much longer than the winner it takes, as a share of the winner's time
+    differs: dict[str, Any]  # the knobs in which it differs from the winner
 
 
 class Failure(NamedTuple):
@@ -71,47 +74,59 @@ def group_failures(trials: Iterable[tuple[str, str, Any]]) -> list[Failure]:
 class Explanation:
     problem: AnyProblem
     target: Target
-    tried: int  # configs
-    failures: list[Failure]
+    trials: dict[Config, StoredTrial]  # in the order in which the configs were first tried
     winner: Contender | None = None
-    rivals: list[Contender] = field(default_factory=list)  # the fastest first
-    baselines: list[Contender] = field(default_factory=list)
-    tied_with: Contender | None = None
+    rivals: Sequence[Contender] = ()  # the fastest first
+    baselines: Sequence[Contender] = ()
     bounding_pipe: str = ""
     pipe_shares: Mapping[str, float] = field(default_factory=dict)
     note: str = ""  # what the winner's check left out
 
     @property
-    def timings(self) -> list[tuple[str, Contender]]:
-        """The winner, its rivals and the baselines, each with the name of its role."""
-        rivals = (("tied rival" if each is self.tied_with else "rival", each) for each in self.rivals)
-        return (
-            [("winner", self.winner), *rivals, *((each.name, each) for each in self.baselines)] if self.winner else []
-        )
+    def contenders(self) -> list[Contender]:
+        return [self.winner, *self.rivals, *self.baselines] if self.winner else []
 
-    def differences(self, other: Contender) -> dict[str, Any]:
-        """The knobs in which it differs from the winner."""
-        assert self.winner and self.winner.config
-        return words.differences(other.config, self.winner.config) if other.config else {}
+    @property
+    def tied_with(self) -> Contender | None:
+        return next((each for each in self.rivals if each.name == "tied rival"), None)
 
-    def margin(self, other: Contender) -> float:
-        """How much longer than the winner it takes, as a share of the winner's time."""
-        assert self.winner
-        return other.latency_us / self.winner.latency_us - 1
+    @property
+    def failures(self) -> list[Failure]:
+        return group_failures((row.status, row.reason, each) for each, row in self.trials.items() if row.status != "ok")
 
     @property
     def summary(self) -> str:
+        tried = len(self.trials)
         if not self.winner:
-            return f"No winner: {sum(len(each.subjects) for each in self.failures)} of {self.tried} configs failed."
+            return f"No winner: {sum(len(each.subjects) for each in self.failures)} of {tried} configs failed."
         if not self.rivals:
-            return "No other config passed." if self.tried > 1 else "This file holds no trial of another config."
+            return "No other config passed." if tried > 1 else "This file holds no trial of another config."
         rival = self.tied_with or self.rivals[0]
-        named, margin = words.contrast(rival.config or VENDOR, self.winner.config), self.margin(rival)
+        named, margin = words.contrast(rival.config or VENDOR, self.winner.config), rival.margin
         if self.tied_with:
             return f"Tied with {named} ({margin:+.1%}): the timings cannot tell them apart."
         if margin < 0:
             return f"{named} was faster ({margin:+.1%}), but the run's options ruled it out, or its lead did not hold."
-        return f"The fastest of {self.tried} configs. The next, {named}, takes {words.percent(margin, 1)} longer."
+        return f"The fastest of {tried} configs. The next, {named}, takes {words.percent(margin, 1)} longer."
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **self.problem.to_dict(),
+            **self.target.to_dict(),
+            "summary": self.summary,
+            "winner": self.winner and self.winner._asdict(),
+            "rivals": [each._asdict() for each in self.rivals],
+            "baselines": [each._asdict() for each in self.baselines],
+            "tied_with": self.tied_with and self.tied_with.config,
+            "bounding_pipe": self.bounding_pipe,
+            "pipe_shares": self.pipe_shares,
+            "note": self.note or None,
+            "tried": len(self.trials),
+            "failures": [
+                {"status": status, "reason": reason, "config": failed[-1], "configs": len(failed)}
+                for status, reason, failed in self.failures
+            ],
+        }
 
 
 class Explainer:
@@ -126,23 +141,21 @@ class Explainer:
         self._toolchains = {key: replace(each, kernel="") for key, each in self._provenances.items()}
 
     def explain(self, problem: AnyProblem, winner: Winner | None) -> Explanation:
-        trials = self.trials(problem, winner)
-        failures = group_failures((row.status, row.reason, each) for each, row in trials.items() if row.status != "ok")
+        trials = self._trials(problem, winner)
         if not winner:
-            return Explanation(problem, self._target, len(trials), failures)
+            return Explanation(problem, self._target, trials)
         timed = {config: row for config, row in trials.items() if row.status == "ok"}
         own = timed.pop(winner.config, None)
-        best = Contender(winner.config, winner.latency_us, winner.spread_us, own and _timing(None, own).samples)
-        rivals = [
-            _timing(config, timed[config]) for config in sorted(timed, key=lambda each: timed[each].latency_us)[:RIVALS]
-        ]
-        # On a device, the finalists are those with the most samples.
-        tied_with = max(rivals, key=lambda rival: rival.samples or 0, default=None) if winner.tied else None
-        baselines = list(self._baselines(winner, trials))
+        best = _contender(winner, "winner", winner.config, own, winner.latency_us)._replace(spread_us=winner.spread_us)
+        fastest = sorted(timed, key=lambda config: timed[config].latency_us)[:RIVALS]
+        rivals = [_contender(winner, "rival", config, timed[config], timed[config].latency_us) for config in fastest]
+        if winner.tied and rivals:  # on a device, the finalists are those with the most samples
+            finalist = max(rivals, key=lambda rival: rival.samples or 0)
+            rivals[rivals.index(finalist)] = finalist._replace(name="tied rival")
         facts = winner.bounding_pipe, json.loads(own.pipe_shares) if own else {}, own.reason if own else ""
-        return Explanation(problem, self._target, len(trials), failures, best, rivals, baselines, tied_with, *facts)
+        return Explanation(problem, self._target, trials, best, rivals, list(self._baselines(winner, trials)), *facts)
 
-    def trials(self, problem: AnyProblem, winner: Winner | None) -> dict[Config, StoredTrial]:
+    def _trials(self, problem: AnyProblem, winner: Winner | None) -> dict[Config, StoredTrial]:
         """Each config's latest trial, or the one that found it wrong. Other toolchains and kernels are left out."""
         with self._store.reading() as connection:  # a shape at a time, so that a run's commits need not wait
             found = connection.exec_driver_sql(_TRIALS, (row_id(self._target), row_id(problem))).all()
@@ -152,6 +165,7 @@ class Explainer:
         toolchain = replace(winner.provenance, kernel="") if winner else self._toolchains[rows[-1].provenance_id]
         alike = {key for key, each in self._toolchains.items() if each == toolchain}
         rows = [row for row in rows if row.provenance_id in alike]
+        # Of each family, the kernel of its latest trial counts, or that of the winner.
         current = {parse_config(row.json).family: self._provenances[row.provenance_id] for row in rows}
         current |= {winner.config.family: winner.provenance} if winner else {}
         rows = [row for row in rows if self._provenances[row.provenance_id] in current.values()]
@@ -166,50 +180,54 @@ class Explainer:
             ("CANN's default tiling", cann_default(problem, self._target), None),
         ):
             timed_on, config = baseline or (problem, None)
-            timed = trials if timed_on == problem else self.trials(timed_on, winner) if latency_us else {}
+            timed = trials if timed_on == problem else self._trials(timed_on, winner) if latency_us else {}
             row = timed.get(config) if config else None
             name += f", timed as {as_matmul(timed_on).dtype}" if timed_on != problem else ""
             if row and row.status == "ok":
-                yield replace(_timing(config, row), name=name, latency_us=latency_us or row.latency_us)
+                yield _contender(winner, name, config, row, latency_us or row.latency_us)
             elif latency_us:
-                yield Contender(config, latency_us, name=name)
+                yield _contender(winner, name, config, None, latency_us)
 
 
-def _timing(config: Config | None, row: StoredTrial) -> Contender:
-    samples_us = json.loads(row.samples_us) or [row.latency_us]
-    low, _, high = quantiles(samples_us, method="inclusive") if len(samples_us) > 1 else (0, 0, 0)
-    return Contender(config, row.latency_us, high - low, len(samples_us))
+def _contender(winner: Winner, name: str, config: Config | None, row: StoredTrial | None, time_us: float) -> Contender:
+    spread_us = samples = None
+    if row:
+        samples_us = json.loads(row.samples_us) or [row.latency_us]
+        low, _, high = quantiles(samples_us, method="inclusive") if len(samples_us) > 1 else (0, 0, 0)
+        spread_us, samples = high - low, len(samples_us)
+    differs = words.differences(config, winner.config) if config else {}
+    return Contender(name, config, time_us, spread_us, samples, time_us / winner.latency_us - 1, differs)
 
 
-def find_tuned(store: Store, problem: AnyProblem, **wanted: Any) -> tuple[AnyProblem, Target, Winner | None]:
-    """The problem, where it was tuned, and its winner there. Its fields need only tell it from others of its size."""
+def explanations(store: Store, subject: AnyProblem | str, **wanted: Any) -> list[Explanation]:
+    """Of one problem; or, given the name of a user's kernel or a plugin's operation, of each of its problems."""
+    found = _find_kernel(store, subject, wanted) if isinstance(subject, str) else _find_problem(store, subject, wanted)
+    explainers = {target: Explainer(store, target) for target in set(found.values())}
+    winners = {(winner.problem, winner.target): winner for winner in store.winners()}
+    return [explainers[target].explain(problem, winners.get((problem, target))) for problem, target in found.items()]
 
-    def sizes(each: AnyProblem) -> Any:
-        return (each.m, each.n, each.k) if isinstance(each, Problem) else each
 
-    held = _tuned(store, lambda each: sizes(each) == sizes(problem))
-    targets = _targets(store, held, wanted)
-    named = _options(problem)
+def _find_problem(store: Store, problem: AnyProblem, wanted: dict[str, Any]) -> dict[AnyProblem, Target]:
+    """Its fields need only tell it from the others of its sizes."""
+    is_matmul, sizes = isinstance(problem, Problem), words.sizes(problem)
+    held = _tuned(store, lambda each: words.sizes(each) == sizes if is_matmul else each == problem)
+    targets, named = _targets(store, held, wanted), _options(problem)
     fitting = [problem] if problem in targets else [each for each in targets if named <= _options(each)]
     if len(fitting) > 1:
         choices = "".join(f"\n  {' '.join(sorted(_options(each)))}" for each in fitting[:20])
-        raise InputError(f"{store.path} holds {len(fitting)} problems of {words.sizes(problem)}. Add one of:{choices}")
+        raise InputError(f"{store.path} holds {len(fitting)} problems of {sizes}. Add one of:{choices}")
     if not fitting:
         raise _no_result(store, str(problem), wanted, [f"{each} on {target}" for each, target in held])
-    target = targets[found := fitting[0]]
-    return found, target, next((winner for winner in store.winners(target) if winner.problem == found), None)
+    return {fitting[0]: targets[fitting[0]]}
 
 
-def explain_kernel(store: Store, name: str, **wanted: Any) -> list[Explanation]:
-    """For each key of a user's kernel, or each problem of a plugin's operation."""
+def _find_kernel(store: Store, name: str, wanted: dict[str, Any]) -> dict[AnyProblem, Target]:
     held = _tuned(store, lambda each: not isinstance(each, Problem))
     own = [(problem, target) for problem, target in held if problem.operation in (name, USER_KERNEL + name)]
     if not (targets := _targets(store, own, wanted)):
         kernels = dict.fromkeys(f"{each.operation.removeprefix(USER_KERNEL)} on {target}" for each, target in held)
         raise _no_result(store, f"the kernel {name}", wanted, list(kernels))
-    explainers = {target: Explainer(store, target) for target in set(targets.values())}
-    winners = {(winner.problem, winner.target): winner for winner in store.winners()}
-    return [explainers[target].explain(problem, winners.get((problem, target))) for problem, target in targets.items()]
+    return targets
 
 
 def _options(problem: AnyProblem) -> set[str]:
@@ -238,7 +256,7 @@ def _no_result(store: Store, subject: str, wanted: dict[str, Any], held: list[st
 
 
 def _tuned(store: Store, is_wanted: Callable[[AnyProblem], bool]) -> list[tuple[AnyProblem, Target]]:
-    """The problems that were tuned, and where. One on which another's hand rule was timed does not count."""
+    """The problems that were tuned, and where. One that only served to time another's hand rule is left out."""
     with store.reading() as connection:
         problems, targets = records_by_id(connection, Problem), records_by_id(connection, Target)
         alike = [key for key, each in problems.items() if is_wanted(each)]

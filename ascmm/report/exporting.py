@@ -10,16 +10,16 @@ from typing import Any
 from ascmm.db.files import publish, refuse_to_replace
 from ascmm.db.store import Store
 from ascmm.hardware import make_target
-from ascmm.problems import BASIC_FIELDS, Problem
+from ascmm.problems import BASIC_FIELDS, Problem, Shape
 from ascmm.records import Config, Provenance, Winner
-from ascmm.report.results import Result, Section, stored_sections
-from ascmm.report.steps import Step
+from ascmm.report.results import Section, stored_sections
+from ascmm.report.steps import Row, Step
 from ascmm.report.words import VENDORS_OP
 from ascmm.shapes.table import as_text
 
 _FIGURES = ("config", "latency_us", "spread_us", "baseline_us", "vendor_us", "bounding_pipe", "tied")
 # With no winner to export, this one gives the CSV its header.
-_ANY_RESULT = Result(Winner(Problem(1, 1, 1), make_target(), Config(), Provenance(), 1))
+_ANY_RESULT = Row(Shape(Problem(1, 1, 1)), Winner(Problem(1, 1, 1), make_target(), Config(), Provenance(), 1))
 
 
 def export(db: Path | str, output: Path | str) -> int:
@@ -49,12 +49,8 @@ def to_json(sections: list[Section]) -> str:
 def _step(section: Section, step: Step) -> dict[str, Any]:
     shapes = [
         {"name": shape.name, "count": shape.count, **shape.problem.to_dict(), **service.to_dict()}
-        | {
-            "latency_us": winner and winner.latency_us,
-            "profiled_us": shape.origin.profiled_us,
-            "skipped": skipped or None,
-        }
-        for shape, winner, skipped, service, _ in step.rows
+        | {"latency_us": winner and winner.latency_us, "profiled_us": shape.origin.profiled_us, "skipped": why or None}
+        for shape, winner, why, service, *_ in step.rows
     ]
     gain = step.gain()
     figures = {"baseline": VENDORS_OP if gain.baseline_us else "", **gain._asdict()}
@@ -73,16 +69,18 @@ def _to_csv(sections: list[Section]) -> str:
     return text.getvalue()
 
 
-def _record(result: Result) -> dict[str, Any]:
+def _record(result: Row) -> dict[str, Any]:
     winner = result.winner
+    assert winner
     return {
-        "name": result.name,
+        "name": result.shape.name,
         **dict.fromkeys(BASIC_FIELDS),  # null for a kernel that is no matmul
         **winner.problem.to_dict(),
-        "count": result.count,
+        "count": result.shape.count,
         **winner.target.to_dict(),
         **{name: getattr(winner, name) for name in _FIGURES},
-        **{name: getattr(result, name) for name in ("roofline_us", "stale", "slower_us", "profiled_us")},
+        "roofline_us": result.roofline_us or None,
+        **{name: getattr(result, name) for name in ("stale", "slower_us", "profiled_us")},
         **result.service.to_dict(),
         "note": result.note or None,
         **asdict(winner.provenance),

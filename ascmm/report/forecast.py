@@ -9,6 +9,7 @@ from ascmm.lookup.table import HOST_US
 from ascmm.problems import AnyProblem, Listing, as_matmul
 from ascmm.report.serving import ESTIMATE, detour_of
 from ascmm.report.steps import Row, Step
+from ascmm.report.words import duration, percent
 
 # Both are from the published timings of benchmarks/fidelity.py.
 SIMULATOR_ERROR = 0.31  # as a share of the measured time. Nine timings in ten are within it
@@ -30,7 +31,7 @@ class Forecast(NamedTuple):
 def forecasts_of(steps: Iterable[Step], unread: Sequence[Listing], target: Target) -> dict[str, Forecast]:
     profiles: dict[str, list[Row]] = defaultdict(list)
     for step in steps:
-        profiles[step.model] += (row for row in step.rows if row.shape.origin.profiled_us)
+        profiles[step.model] += (row for row in step.rows if row.profiled_us)
     return {model: _forecast(rows, unread, target) for model, rows in profiles.items() if rows}
 
 
@@ -65,7 +66,7 @@ def saved_us(row: Row, target: Target) -> tuple[float, float]:
     The high end takes our time at its word. The low end takes the simulator to be far too fast, and pays for the
     host's work as if no call were in a graph. For experts it is nothing, since a profile does not show their routing.
     """
-    winner, service, profiled_us = row.winner, row.service, row.shape.origin.profiled_us
+    winner, service, profiled_us = row.winner, row.service, row.profiled_us
     is_estimate = service.not_served == ESTIMATE and target.cache == "cold"
     if not winner or not profiled_us or not (service.is_served or is_estimate):
         return 0, 0
@@ -76,3 +77,31 @@ def saved_us(row: Row, target: Target) -> tuple[float, float]:
     low_us = (simulated_low_us if target.simulated else min(service.saved_us, high_us)) - HOST_US
     low_us = 0 if as_matmul(winner.problem).groups > 1 else min(max(low_us, 0), high_us)
     return row.shape.count * low_us, row.shape.count * high_us
+
+
+def outlook(forecast: Forecast, target: Target) -> list[str]:
+    """The answer for a profile, and then what it rests on."""
+
+    def part(time_us: float) -> str:
+        return percent(time_us / forecast.total_us, 1)
+
+    low, high, most = forecast.low_saved_us, forecast.high_saved_us, forecast.most_saved_us
+    saving = f"{part(low)} to {part(high)} ({duration(low)} to {duration(high)})" if high else "none"
+    lines = [
+        f"{'Estimated' if target.simulated else 'Expected'} saving: {saving} of this profile's kernel time.",
+        f"Matmuls take {part(forecast.matmuls_us)} of its {duration(forecast.total_us)}.",
+        f"No kernel could save more than {part(most)} ({duration(most)}).",
+    ]
+    if forecast.unread_us:
+        lines.append(
+            f"{part(forecast.unread_us)} of the profile is matmuls that are fused or could not be read. "
+            "They add nothing to these savings."
+        )
+    if forecast.below_roofline:
+        lines.append(
+            f"{forecast.below_roofline:,} of its matmuls beat the roofline and add nothing to these savings: "
+            "their experts had few rows, their weights were in L2, or the chip is another."
+        )
+    if target.cache != "cold":
+        lines.append("Times with a warm L2 give no estimate, since a server's weights are not in L2.")
+    return [*lines, f"This holds only if the profile is from an {target.soc}; name its chip with --soc."]

@@ -1,22 +1,18 @@
-"""What a target's history tells: what each night changed, and how the search went."""
+"""What a target's history tells: what each night changed, and what failed."""
 
-from dataclasses import dataclass, replace
 from datetime import date, datetime, time, timedelta
 from functools import cache
-from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import pandas as pd
-from sqlalchemy import select
+from sqlalchemy import Row, func, select
 
 from ascmm.db import schema
 from ascmm.db.merging import winners_from_history
-from ascmm.db.rows import parse_config, row_id
+from ascmm.db.rows import row_id
 from ascmm.db.store import Store, records_by_id
 from ascmm.db.verdicts import END_OF_TIME_NS
 from ascmm.hardware import Target
 from ascmm.problems import AnyProblem, Problem
-from ascmm.records import Config, Provenance, Winner
 from ascmm.report.explaining import Failure, group_failures
 
 NIGHTS = 7  # the most that a page offers
@@ -24,22 +20,16 @@ LEAST_CHANGE = 0.02  # a smaller change in a winner's time is not shown
 KINDS = ("withdrawn", "replaced", "timed again", "new")  # in the order that they deserve attention
 
 
-class PastWinner(NamedTuple):
-    config: Config
-    latency_us: float
-    spread_us: float
-
-
 class Change(NamedTuple):
     problem: AnyProblem
-    old: PastWinner | None
-    new: PastWinner | None
+    old: Row[Any] | None  # rows of `winner_history`, each with the `json` of its config
+    new: Row[Any] | None
 
     @property
     def kind(self) -> str:
         if not self.old or not self.new:
             return "new" if self.new else "withdrawn"
-        return "timed again" if self.new.config == self.old.config else "replaced"
+        return "timed again" if self.new.config_id == self.old.config_id else "replaced"
 
     @property
     def growth(self) -> float:
@@ -71,15 +61,11 @@ def periods_of(store: Store, target: Target) -> list[Period]:
         evenings = sorted({(datetime.fromtimestamp(at_ns // 10**9) - day / 2).date() for at_ns in moments})
 
     @cache
-    def winners_before(place: int) -> dict[AnyProblem, PastWinner]:
+    def winners_before(place: int) -> dict[AnyProblem, Row[Any]]:
         noon_ns = int(datetime.combine(evenings[place], time(12)).timestamp()) * 10**9 if evenings[place:] else None
         with store.reading() as connection:
             rows = winners_from_history(connection, noon_ns or END_OF_TIME_NS).values()
-        return {
-            problems[row.problem_id]: PastWinner(parse_config(row.json), row.latency_us, row.spread_us)
-            for row in rows
-            if row.target_id == target_id
-        }
+        return {problems[row.problem_id]: row for row in rows if row.target_id == target_id}
 
     def period(first: int, last: int) -> Period:
         old, new = winners_before(first), winners_before(last + 1)
@@ -102,46 +88,12 @@ def latest_run(store: Store, target: Target) -> tuple[int, bool] | None:
     return (run.started_ns, bool(run.ended_ns)) if run else None
 
 
-@dataclass(frozen=True)
-class SearchSummary:
-    trials: int
-    failures: list[Failure]
-    progress: pd.DataFrame  # by configs tried: quantiles over the shapes, of the best time so far / the best
-
-
-def search_of(store: Store, target: Target, winners: list[Winner]) -> SearchSummary:
-    column = schema.trials.c
-    query = (
-        select(*column["problem_id", "config_id", "provenance_id", "status", "latency_us", "reason"])
-        .where(column.target_id == row_id(target))
-        .order_by(column.problem_id, column.at_ns)
-    )
+def trials_and_failures(store: Store, target: Target) -> tuple[int, list[Failure]]:
+    """How many trials a target has, and those that failed, each with its problem."""
+    trials = schema.trials.c
+    failed = select(*trials["status", "reason", "problem_id"]).filter_by(target_id=row_id(target))
     with store.reading() as connection:
-        trials = pd.read_sql(query, connection, dtype={"latency_us": float})
-        problems, provenances = records_by_id(connection, Problem), records_by_id(connection, Provenance)
-    failed = trials[trials.status != "ok"]
-    failures = group_failures(zip(failed.status, failed.reason, map(problems.get, failed.problem_id), strict=True))
-    return SearchSummary(len(trials), failures, _progress(_like_winners(trials, winners, provenances)))
-
-
-def _like_winners(trials: pd.DataFrame, winners: list[Winner], provenances: dict[int, Provenance]) -> pd.DataFrame:
-    """The trials of shapes that have a winner, under its toolchain: other times do not compare with it."""
-    toolchains = {key: replace(provenance, kernel="") for key, provenance in provenances.items()}
-    pairs = [
-        (row_id(winner.problem), key)
-        for winner in winners
-        for key, toolchain in toolchains.items()
-        if toolchain == replace(winner.provenance, kernel="")
-    ]
-    return trials[pd.MultiIndex.from_frame(trials[["problem_id", "provenance_id"]]).isin(pairs)]
-
-
-def _progress(trials: pd.DataFrame) -> pd.DataFrame:
-    """A config takes its place from its first trial and its time from its last; a failed one has no time."""
-    configs = trials.fillna({"latency_us": inf}).groupby(["problem_id", "config_id"], sort=False, as_index=False)
-    times = configs[["latency_us"]].last()
-    by_shape = times.groupby("problem_id").latency_us
-    gap = by_shape.cummin() / by_shape.transform("min")
-    steps = pd.DataFrame({"shape": by_shape.ngroup(), "tried": by_shape.cumcount() + 1, "gap": gap})[gap < inf]
-    gaps = steps.pivot(index="shape", columns="tried", values="gap").ffill(axis="columns")
-    return gaps.quantile([0.1, 0.5, 0.9]).T
+        count = connection.scalar(select(func.count()).where(trials.target_id == row_id(target))) or 0
+        rows = connection.execute(failed.where(trials.status != "ok").order_by(trials.problem_id, trials.at_ns)).all()
+        problems = records_by_id(connection, Problem)
+    return count, group_failures((status, reason, problems.get(key)) for status, reason, key in rows)

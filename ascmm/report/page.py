@@ -13,15 +13,16 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ascmm.db.files import publish, refuse_to_replace
+from ascmm.db.rows import parse_config
 from ascmm.db.store import Store
 from ascmm.hardware import Target
 from ascmm.problems import AnyProblem, Problem
-from ascmm.records import Provenance
+from ascmm.records import Provenance, Winner
 from ascmm.report import charts, words
-from ascmm.report.explaining import Contender, Explainer, Explanation
-from ascmm.report.forecast import saved_us
-from ascmm.report.history import Change, latest_run, periods_of, search_of
-from ascmm.report.results import Result, Section, stored_sections
+from ascmm.report.explaining import Explainer, Explanation
+from ascmm.report.forecast import outlook, saved_us
+from ascmm.report.history import Change, latest_run, periods_of, trials_and_failures
+from ascmm.report.results import Section, stored_sections
 from ascmm.report.steps import Row, where_unread
 
 
@@ -47,57 +48,54 @@ def write_page(db: Path | str, output: Path | str) -> None:
 
 def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, Any]:
     target, results, places = section.target, section.results, _Numbering()
-    winners = [result.winner for result in results.values()]
     steps = [
         {"model": step.model, "m": step.m, "total_us": step.total_us, "unread_rows": step.unread_rows}
         | step.gain()._asdict()
         | {"partial": step.is_partial, "rows": [_row(row, places, target) for row in step.rows]}
         for step in section.steps
     ]
-    profiles = [(model, words.outlook(each, target)) for model, each in section.forecasts.items()]
+    profiles = [(model, outlook(each, target)) for model, each in section.forecasts.items()]
     periods = [
         {"name": f"{first:%a %d %b} to {last:%a %d %b %Y}", "changes": [_change(c, places, configs) for c in changes]}
         for first, last, changes in periods_of(store, target)
     ]
-    run, search, withdrawn = latest_run(store, target), search_of(store, target, winners), section.withdrawn
+    run, withdrawn = latest_run(store, target), section.withdrawn
+    trials, kinds = trials_and_failures(store, target)
     failures = [
-        {
-            "status": status,
-            "reason": reason,
-            "problem": places[failed[-1]],
-            "trials": len(failed),
-            "shapes": len({*failed}),
-        }
-        for status, reason, failed in search.failures
+        {"status": status, "reason": reason, "problem": places[of[-1]], "trials": len(of), "shapes": len({*of})}
+        for status, reason, of in kinds
     ]
-    explainer, shapes = Explainer(store, target), []
+    explainer, shapes, searches = Explainer(store, target), [], []
     for problem in places:
-        why = explainer.explain(problem, results[problem].winner if problem in results else None)
-        figures = _figures(results[problem]) if why.winner else {"withdrawn": problem in withdrawn}
+        result = results.get(problem)
+        why = explainer.explain(problem, result.winner if result else None)
+        figures = _figures(result, result.winner) if result and result.winner else {"withdrawn": problem in withdrawn}
         shapes.append(_shape(problem) | _why(why, configs) | figures)
+        if result:
+            searches.append([row.latency_us if row.status == "ok" else None for row in why.trials.values()])
     return {
         "label": str(target),
         "group": str(replace(target, cores=0)),  # equal where only the core count differs
         "cores": target.cores,
         "simulated": target.simulated,
         "source": words.source_of_times(target),
-        "verdict": words.verdict(section),
+        "verdict": section.verdict,
         "profiles": profiles,
         "shapes": shapes,
         "steps": steps,
         "unread": [(where_unread(each.shape), each.skipped) for each in section.unread],
         "periods": periods,
         "run": run and f"The latest run began on {_moment(run[0])}{'' if run[1] else ' and has not finished'}.",
-        "trials": search.trials,
+        "trials": trials,
         "failures": failures,
-        "toolchains": Counter(_toolchain(winner.provenance) for winner in winners).most_common(),
-        "charts": charts.charts_of(list(results.values()), search.progress, target),
+        "toolchains": Counter(_toolchain(winner.provenance) for winner in section.winners).most_common(),
+        "charts": charts.charts_of(results.values(), searches, target),
     }
 
 
 def _row(row: Row, places: _Numbering, target: Target) -> tuple[Any, ...]:
     shape, service = row.shape, row.service
-    profiled = shape.origin.profiled_us and (shape.origin.profiled_us, row.roofline_us, *saved_us(row, target))
+    profiled = row.profiled_us and (row.profiled_us, row.roofline_us, *saved_us(row, target))
     listed = places[shape.problem], shape.name, shape.count, row.skipped
     return *listed, round(row.total_us, 4), service.served, service.not_served, profiled
 
@@ -107,8 +105,7 @@ def _shape(problem: AnyProblem) -> dict[str, Any]:
     return {"size": words.sizes(problem), "form": words.form(problem), "sizes": sizes}
 
 
-def _figures(result: Result) -> dict[str, Any]:
-    winner = result.winner
+def _figures(result: Row, winner: Winner) -> dict[str, Any]:
     baseline = words.VENDORS_OP if winner.vendor_us else words.baseline_name(winner.problem)
     figures = {"us": winner.latency_us, "brief": words.brief(winner.config), "tied": winner.tied}
     figures |= {"baseline": baseline, "baseline_us": winner.vendor_us or winner.baseline_us}
@@ -117,13 +114,12 @@ def _figures(result: Result) -> dict[str, Any]:
 
 
 def _why(why: Explanation, configs: _Numbering) -> dict[str, Any]:
-    def row(role: str, timing: Contender) -> tuple[Any, ...]:
-        spread_us = timing.spread_us and round(timing.spread_us, 3)
-        return role, configs[timing.config], round(timing.latency_us, 4), spread_us, timing.samples
-
     return {
-        "summary": why.summary if why.winner or why.tried else "",
-        "timings": [row(*each) for each in why.timings],
+        "summary": why.summary if why.winner or why.trials else "",
+        "timings": [
+            (name, configs[config], round(latency_us, 4), spread_us and round(spread_us, 3), samples)
+            for name, config, latency_us, spread_us, samples, *_ in why.contenders
+        ],
         "pipe": why.bounding_pipe,
         "pipes": {pipe: round(share, 3) for pipe, share in why.pipe_shares.items() if share},
         "failures": [(status, len(failed), reason, configs[failed[-1]]) for status, reason, failed in why.failures],
@@ -131,8 +127,8 @@ def _why(why: Explanation, configs: _Numbering) -> dict[str, Any]:
 
 
 def _change(change: Change, places: _Numbering, configs: _Numbering) -> dict[str, Any]:
-    old, new = (each and (configs[each.config], each.latency_us) for each in (change.old, change.new))
-    brief = change.new and words.brief(change.new.config)
+    old, new = (each and (configs[parse_config(each.json)], each.latency_us) for each in (change.old, change.new))
+    brief = change.new and words.brief(parse_config(change.new.json))
     return {"shape": places[change.problem], "kind": change.kind, "old": old, "new": new, "brief": brief}
 
 

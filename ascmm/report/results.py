@@ -7,20 +7,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Select, and_, select
-
-from ascmm.db import schema
 from ascmm.db.listings import combined
 from ascmm.db.rows import row_id
-from ascmm.db.store import Store, records_by_id
+from ascmm.db.store import Store, driver
 from ascmm.hardware import Target
 from ascmm.lookup.table import Table, load
 from ascmm.operations import roofline_us
 from ascmm.operations.matmul import MATMUL
-from ascmm.problems import UNREAD, AnyProblem, Listing, Problem, Shape
+from ascmm.problems import UNREAD, AnyProblem, Listing, Origin, Problem, Shape
 from ascmm.records import Winner
 from ascmm.report.forecast import Forecast, forecasts_of
-from ascmm.report.serving import Deployment, Service, is_stale, seems_stale_here
+from ascmm.report.serving import Deployment, is_stale, seems_stale_here
 from ascmm.report.steps import Row, Step, steps_of, unread_rows
 from ascmm.schemes import X_DTYPES
 
@@ -28,26 +25,13 @@ NO_WINNER = "no config has passed yet, or the run ended first"
 WITHDRAWN = "its winner failed, and was withdrawn"
 NO_RIVAL = "the vendor's op failed, so nothing shows that this winner is faster, and it will not be served; run again"
 
-
-@dataclass(frozen=True)
-class Result:
-    winner: Winner
-    name: str = ""
-    count: int = 1
-    service: Service = Service()  # noqa: RUF009, since it is frozen
-    stale: bool = False
-    slower_us: float | None = None  # its time when `check` last found it slower
-    profiled_us: float | None = None
-    note: str = ""  # what its check left out, or that its rival failed
-
-    @property
-    def roofline_us(self) -> float | None:
-        """None for an operation that is not loaded."""
-        return roofline_us(self.winner.timed_problem, self.winner.target) or None
-
-    @property
-    def roofline_share(self) -> float | None:
-        return self.roofline_us and self.roofline_us / self.winner.latency_us
+# Each query gives a problem's id and a value. Of a problem's values, the last counts.
+_IS_WITHDRAWN = "SELECT problem_id, config_id IS NULL FROM winner_history WHERE target_id = ? ORDER BY at_ns"
+_OF_WINNERS = """SELECT problem_id, trials.{column} FROM winners JOIN trials USING (target_id, problem_id, config_id)
+                 WHERE target_id = ? AND status = 'ok' AND {condition} ORDER BY trials.at_ns"""
+_CHECKED_SINCE = "trials.at_ns > winners.at_ns AND trials.run_id IN (SELECT id FROM runs WHERE command = 'check')"
+_SLOWER_US = _OF_WINNERS.format(column="latency_us", condition=_CHECKED_SINCE)
+_NOTES = _OF_WINNERS.format(column="reason", condition="checked")
 
 
 @dataclass(frozen=True)
@@ -55,14 +39,33 @@ class Section:
     """All that a report says of one target. Nothing is summed or ranked across targets."""
 
     target: Target
-    results: dict[AnyProblem, Result]  # in the order of the workload
+    results: dict[AnyProblem, Row]  # a row for each winner, which stands for all the layers that share it
     steps: list[Step]
     forecasts: dict[str, Forecast]  # for the models that are profiles
     unread: list[Listing]
 
     @property
+    def winners(self) -> list[Winner]:
+        return [row.winner for row in self.results.values() if row.winner]
+
+    @property
     def withdrawn(self) -> set[AnyProblem]:
         return {row.shape.problem for step in self.steps for row in step.rows if row.skipped == WITHDRAWN}
+
+    @property
+    def verdict(self) -> str:
+        """The first thing to know of its matmuls."""
+        served = [row.service.served for problem, row in self.results.items() if isinstance(problem, Problem)]
+        if not served:
+            return ""
+        if self.target.simulated:
+            return (
+                "A server would use none of these winners, because their times are simulated. Any gain is an estimate. "
+                "For a table to serve, tune on the NPU."
+            )
+        used, in_graphs = len(served) - served.count("no"), served.count("in graphs")
+        line = f"A server would use {f'{used:,}' if used else 'none'} of these {len(served):,} winners"
+        return line + (f", {in_graphs:,} of them only in captured graphs." if in_graphs else ".")
 
 
 def stored_sections(store: Store) -> list[Section]:
@@ -87,7 +90,7 @@ def _sections(store: Store, winners: list[Winner], listings: dict[Target, list[L
         won = {winner.problem: winner for winner in winners if winner.target == target}
         rows, unread = list(_rows(store, table_for(target.soc), target, listed, won)), unread_rows(listed)
         steps = steps_of(rows, unread)
-        yield Section(target, _results(store, target, rows), steps, forecasts_of(steps, unread, target), unread)
+        yield Section(target, _results(rows), steps, forecasts_of(steps, unread, target), unread)
 
 
 def _rows(
@@ -96,17 +99,26 @@ def _rows(
     """A row for each listed layer. A winner that no file lists gets one with no name."""
     latest = {(each.shape.problem, each.shape.name, each.shape.origin.without_times()): each for each in listings}
     unlisted = won.keys() - {problem for problem, _, _ in latest}
-    history = schema.winner_history.c
-    changes = select(history.problem_id, history.config_id).filter_by(target_id=row_id(target)).order_by(history.at_ns)
-    changes = changes.where(history.config_id.is_not(None) | history.replaces.is_not(None))
-    withdrawn = {problem for problem, config_id in _by_problem(store, changes).items() if config_id is None}
+    is_withdrawn, slower_us = (_by_problem_id(store, query, target) for query in (_IS_WITHDRAWN, _SLOWER_US))
+    notes = {} if target.traits.embedded else _by_problem_id(store, _NOTES, target)
     deployment = Deployment(table, target, latest.values())
     for listing in [*latest.values(), *(Listing(Shape(problem)) for problem in sorted(unlisted))]:
-        if (problem := listing.shape.problem).operation != UNREAD:
-            winner = won.get(problem)
-            skipped = "" if winner else listing.skipped or (WITHDRAWN if problem in withdrawn else NO_WINNER)
-            least_us = _least_us(winner.timed_problem if winner else problem, target)
-            yield Row(listing.shape, winner, skipped, deployment.service(listing, winner), least_us)
+        if (problem := listing.shape.problem).operation == UNREAD:
+            continue
+        winner, key = won.get(problem), row_id(problem)
+        least_us = _least_us(winner.timed_problem if winner else problem, target)
+        row = Row(listing.shape, winner, service=deployment.service(listing, winner), roofline_us=least_us)
+        if winner:
+            has_no_rival = isinstance(problem, Problem) and not target.simulated and winner.vendor_us is None
+            note = NO_RIVAL if has_no_rival else notes.get(key, "")
+            yield row._replace(stale=is_stale(winner), slower_us=slower_us.get(key), note=note)
+        else:
+            yield row._replace(skipped=listing.skipped or (WITHDRAWN if is_withdrawn.get(key) else NO_WINNER))
+
+
+def _by_problem_id(store: Store, query: str, target: Target) -> dict[int, Any]:
+    with store.reading() as connection:
+        return dict(driver(connection).execute(query, [row_id(target)]))
 
 
 def _least_us(problem: AnyProblem, target: Target) -> float:
@@ -117,45 +129,14 @@ def _least_us(problem: AnyProblem, target: Target) -> float:
     return roofline_us(problem, target)
 
 
-def _results(store: Store, target: Target, rows: list[Row]) -> dict[AnyProblem, Result]:
-    """Layers that share a winner may be served differently. The result shows the layer that is served best."""
-    layers: dict[Winner, list[Row]] = defaultdict(list)
-    for row in rows:
-        if row.winner:
-            layers[row.winner].append(row)
-    trial, run = schema.trials.c, schema.runs.c
-    checks = select(run.id).filter_by(command="check")
-    since = trial.at_ns > schema.winners.c.at_ns  # an earlier check was of an earlier winner
-    slower_us = _of_winners(store, target, trial.latency_us, since, trial.run_id.in_(checks))
-    notes = {} if target.traits.embedded else _of_winners(store, target, trial.reason, trial.checked)
+def _results(rows: list[Row]) -> dict[AnyProblem, Row]:
+    """Layers that share a winner may be served differently. Its row shows the layer that is served best."""
+    layers: dict[AnyProblem, list[Row]] = defaultdict(list)
+    for row in (row for row in rows if row.winner):
+        layers[row.shape.problem].append(row)
     results = {}
-    for winner, own in layers.items():
-        problem, shape = winner.problem, combined(row.shape for row in own)[winner.problem]
-        has_no_rival = isinstance(problem, Problem) and not target.simulated and winner.vendor_us is None
-        results[problem] = Result(
-            *(winner, shape.name, shape.count),
-            service=max((row.service for row in own), key=lambda each: (each.saved_us, each.not_served != "fused")),
-            stale=is_stale(winner),
-            slower_us=slower_us.get(problem),
-            profiled_us=next(filter(None, (row.shape.origin.profiled_us for row in reversed(own))), None),
-            note=NO_RIVAL if has_no_rival else notes.get(problem, ""),
-        )
+    for problem, own in layers.items():
+        best = max(own, key=lambda row: (row.service.saved_us, row.service.not_served != "fused"))
+        origin = Origin(profiled_us=next(filter(None, (row.profiled_us for row in reversed(own))), None))
+        results[problem] = best._replace(shape=replace(combined(row.shape for row in own)[problem], origin=origin))
     return results
-
-
-def _of_winners(store: Store, target: Target, column: Any, *conditions: Any) -> dict[AnyProblem, Any]:
-    """A column of the latest trial of each winner's config that passed and meets the conditions."""
-    winner, trial = schema.winners.c, schema.trials.c
-    same = (trial[name] == winner[name] for name in ("target_id", "problem_id", "config_id"))
-    query = select(winner.problem_id, column).join_from(schema.winners, schema.trials, and_(*same, *conditions))
-    return _by_problem(
-        store, query.where(winner.target_id == row_id(target), trial.status == "ok").order_by(trial.at_ns)
-    )
-
-
-def _by_problem(store: Store, query: Select[Any, Any]) -> dict[AnyProblem, Any]:
-    """The query gives a problem's id and a value. The last value of each problem counts."""
-    with store.reading() as connection:
-        found = connection.execute(query).all()
-        problems = records_by_id(connection, Problem) if found else {}
-    return {problems[problem_id]: value for problem_id, value in found}

@@ -5,7 +5,7 @@ A step is one forward pass of one model at one M. Only the times within one step
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import PurePath
@@ -29,7 +29,18 @@ class Row(NamedTuple):
     winner: Winner | None = None
     skipped: str = ""  # why it has no winner
     service: Service = Service()
-    roofline_us: float = 0
+    roofline_us: float = 0  # 0 for an operation that is not loaded
+    stale: bool = False
+    slower_us: float | None = None  # its winner's time when `check` last found it slower
+    note: str = ""  # what its winner's check left out, or that the vendor's op failed
+
+    @property
+    def profiled_us(self) -> float | None:
+        return self.shape.origin.profiled_us
+
+    @property
+    def roofline_share(self) -> float | None:
+        return self.roofline_us / self.winner.latency_us if self.winner and self.roofline_us else None
 
     @property
     def total_us(self) -> float:
@@ -63,9 +74,6 @@ class Step:
     @cached_property
     def total_us(self) -> float:
         return sum(row.total_us for row in self.rows)
-
-    def share(self, row: Row) -> float:
-        return row.total_us and row.total_us / self.total_us
 
     @property
     def is_partial(self) -> bool:
@@ -128,7 +136,7 @@ def _model_names(keys: Sequence[tuple[str, str, str]]) -> list[str]:
     return names
 
 
-def _by_tokens(rows: Sequence[Row]) -> Mapping[int, list[Row]]:
+def _by_tokens(rows: Sequence[Row]) -> dict[int, list[Row]]:
     """A model's config says which step a shape is in. In a list, the step is the shape's M, except for experts.
 
     Their M is a multiple of the tokens. If they have as many sizes as the other layers, the sizes pair up in order.

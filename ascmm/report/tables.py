@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
@@ -16,64 +15,72 @@ from rich.text import Text
 
 from ascmm.report import words
 from ascmm.report.explaining import Contender, Explanation
+from ascmm.report.forecast import outlook
 from ascmm.report.results import WITHDRAWN, Section
 from ascmm.report.steps import Row, Step, where_unread
 from ascmm.report.words import duration, percent, printable, ratio
 
 _PIPE_COLUMNS = 1000  # in a file or a pipe nothing wraps, so that a shape is one line for grep
+_TEXT_COLUMNS = {"", "name", "MxNxK", "type", "winner", "state", "served", "differs in"}  # the others hold figures
 # These are left out, in this order, where a terminal is narrow.
 _SPARE_COLUMNS = ("roof-\nline", "count", "count x\ntime", "vs\nrule")
 
 
-def report_table(sections: Sequence[Section], *, list_skipped: bool = True) -> RenderableType:
+def report_table(sections: Sequence[Section], *, list_skipped: bool = True) -> Group:
     """For each target, a table a model, and below it the gain at each M or over the whole profile."""
-    parts: list[RenderableType] = []
-    for section in sections:
-        parts += [Text(), Text(str(section.target), "bold")]
-        parts += _lines(filter(None, [words.verdict(section), words.source_of_times(section.target)]))
-        for model, alike in groupby(section.steps, attrgetter("model")):
-            parts += _model_table(section, model, list(alike))
-        if notes := [*_notes(section), *(_skipped(section) if list_skipped else ())]:
-            parts += _lines(["", *notes])
-    return Group(*parts[1:])
+    return _joined(_section(section, list_skipped) for section in sections)
 
 
-def _model_table(section: Section, model: str, steps: list[Step]) -> list[RenderableType]:
+def explanation_tables(explanations: Iterable[Explanation]) -> Group:
+    return _joined(map(_explanation, explanations))
+
+
+def _joined(blocks: Iterable[Iterable[RenderableType]]) -> Group:
+    """With a blank line between them. A string is shown as it is, and never read as markup."""
+    parts = [part for block in blocks for part in ("", *block)][1:]
+    return Group(*(Text(printable(part)) if isinstance(part, str) else part for part in parts))
+
+
+def _section(section: Section, list_skipped: bool) -> Iterator[RenderableType]:
+    yield Text(str(section.target), "bold")
+    yield from filter(None, [section.verdict, words.source_of_times(section.target)])
+    for model, steps in groupby(section.steps, attrgetter("model")):
+        yield from _model(section, model, list(steps))
+    if notes := [*_notes(section), *(_skipped(section) if list_skipped else ())]:
+        yield from ["", *notes]
+
+
+def _model(section: Section, model: str, steps: list[Step]) -> Iterator[RenderableType]:
     forecast = section.forecasts.get(model)
-    shown = [(step, row) for step in steps for row in step.rows if row.winner or row.service.is_served]
-    if not shown and not forecast:
-        return []
+    shown = ((step, row) for step in steps for row in step.rows if row.winner or row.service.is_served)
+    rows = [_layer_cells(step, row, is_profile=bool(forecast)) for step, row in shown]
+    if rows or forecast:
+        yield from ("", Text(printable(model), "bold"))
+    if rows:
+        yield _Grid(rows)
     if forecast:  # a profile counts the calls of all its steps together, so it has one answer
-        rows = [_layer_cells(section, step, row) | _profile_cells(row) for step, row in shown]
-        gains = words.outlook(forecast, section.target)
-    else:
-        rows = [_layer_cells(section, step, row) | _step_cells(step, row) for step, row in shown]
-        gains = [f"M = {step.m:,}: {_gain(step, section.target.simulated)}." for step in steps if step.m]
-    table = [_grid(rows, texts=("name", "MxNxK", "type", "winner", "state", "served"))] if rows else []
-    return [Text(), Text(printable(model), "bold"), *table, *_lines(gains)]
+        yield from outlook(forecast, section.target)
+    elif rows:
+        yield from (f"M = {step.m:,}: {_gain(step, section.target.simulated)}." for step in steps if step.m)
 
 
-def explanation_tables(explanations: Iterable[Explanation]) -> RenderableType:
-    return Group(*[part for why in explanations for part in (Text(), _explanation(why))][1:])
-
-
-def _explanation(why: Explanation) -> RenderableType:
-    lines = [str(why.target), words.source_of_times(why.target), "", why.summary]
+def _explanation(why: Explanation) -> Iterator[RenderableType]:
+    yield Text(printable(str(why.problem)), "bold")
+    yield from [str(why.target), words.source_of_times(why.target), "", why.summary]
     if why.winner:
-        lines.append(f"Winner: {why.winner.config}")
+        yield f"Winner: {why.winner.config}"
     if why.note:
-        lines.append(f"It was {why.note}.")
+        yield f"It was {why.note}."
     if pipe := why.bounding_pipe:
         shares = sorted(why.pipe_shares.items(), key=lambda item: -item[1])
         busy = ", ".join(f"{name} {percent(share)}" for name, share in shares if share)
-        lines += [f"Bound by {pipe}, which {words.PIPES.get(pipe, 'is busiest')}." + (busy and f" Busy: {busy}.")]
+        yield f"Bound by {pipe}, which {words.PIPES.get(pipe, 'is busiest')}." + (busy and f" Busy: {busy}.")
         if why.pipe_shares.get(pipe, 1) < 0.5:
-            lines.append(words.MOSTLY_IDLE)
-    rows = [_timing_cells(why, role, timing) for role, timing in why.timings]
-    table = [Text(), _grid(rows, texts=("", "differs in"))] if rows else []
-    failures = [f"{len(failed)} {status}, such as {failed[-1]}: {reason}" for status, reason, failed in why.failures]
-    heading = Text(printable(str(why.problem)), "bold")
-    return Group(heading, *_lines(lines), *table, *_lines(failures and ["", *failures]))
+            yield words.MOSTLY_IDLE
+    if why.winner:
+        yield from ("", _Grid(list(map(_contender_cells, why.contenders))))
+    if failures := [f"{len(failed)} {status}, such as {failed[-1]}: {text}" for status, text, failed in why.failures]:
+        yield from ["", *failures]
 
 
 def show(table: RenderableType) -> None:
@@ -81,79 +88,52 @@ def show(table: RenderableType) -> None:
     Console(width=None if sys.stdout.isatty() else _PIPE_COLUMNS).print(table)
 
 
-def _layer_cells(section: Section, step: Step, row: Row) -> dict[str, str]:
+def _layer_cells(step: Step, row: Row, *, is_profile: bool) -> dict[str, str]:
     problem, winner, service = row.shape.problem, row.winner, row.service
-    served = service.served if service.is_served else f"no: {service.not_served}"
-    state = []
-    if winner and section.results[problem].stale and service.not_served != "stale":  # which would say it twice
-        state.append("stale")
-    if winner and section.results[problem].slower_us:
-        state.append("slower")
+    state = {"stale": row.stale and service.not_served != "stale", "slower": row.slower_us}  # not `stale` twice
+    timed = None if is_profile else winner  # a profile's rows make up no step
     return {
-        "name": printable(row.shape.name),
+        "name": row.shape.name,
         "MxNxK": words.sizes(problem) if step.m else "",
-        "type": words.form(problem) if step.m else printable(str(problem)),
+        "type": words.form(problem) if step.m else str(problem),
         "winner": words.brief(winner.config) + " ~" * winner.tied if winner else "borrowed",
-        "state": ", ".join(state),
-        "served": served if step.m else "",
+        "state": ", ".join(word for word in state if state[word]),
+        "served": "" if not step.m else service.served if service.is_served else f"no: {service.not_served}",
         "count": f"{row.shape.count:,}",
-    }
-
-
-def _step_cells(step: Step, row: Row) -> dict[str, str]:
-    if not (winner := row.winner):
-        return {}
-    return {
-        "time\n(us)": f"{winner.latency_us:.1f}",
-        "count x\ntime": f"{row.total_us:.1f}",
-        "of\nstep": percent(step.share(row)) if step.m else "",
-        "vs\nvendor": ratio(winner.vendor_us, winner.latency_us),
-        "vs\nrule": ratio(winner.baseline_us, winner.latency_us),
-        "roof-\nline": percent(row.roofline_us / winner.latency_us or None),
-    }
-
-
-def _profile_cells(row: Row) -> dict[str, str]:
-    winner, profiled_us = row.winner, row.shape.origin.profiled_us
-    return {
-        "profiled\n(us)": f"{profiled_us:.1f}" if profiled_us else "",
-        "roofline\n(us)": f"{row.roofline_us:.1f}",
+        "profiled\n(us)": f"{row.profiled_us:.1f}" if row.profiled_us else "",
+        "roofline\n(us)": f"{row.roofline_us:.1f}" if is_profile else "",
         "time\n(us)": f"{winner.latency_us:.1f}" if winner else "",
+        "count x\ntime": f"{row.total_us:.1f}" if timed else "",
+        "of\nstep": percent(row.total_us and row.total_us / step.total_us) if timed and step.m else "",
         "vs\nvendor": ratio(winner.vendor_us, winner.latency_us) if winner else "",
+        "vs\nrule": ratio(timed.baseline_us, timed.latency_us) if timed else "",
+        "roof-\nline": percent(row.roofline_share) if timed else "",
     }
 
 
-def _timing_cells(why: Explanation, role: str, timing: Contender) -> dict[str, str]:
-    knobs = why.differences(timing).items()
+def _contender_cells(each: Contender) -> dict[str, str]:
     return {
-        "": role,
-        "time\n(us)": f"{timing.latency_us:.2f}",
-        "margin": "" if timing is why.winner else f"{why.margin(timing):+.1%}",
-        "spread\n(us)": "" if timing.spread_us is None else f"{timing.spread_us:.2f}",
-        "samples": str(timing.samples or ""),
-        "differs in": printable(" ".join(value if name == "family" else f"{name}={value}" for name, value in knobs)),
+        "": each.name,
+        "time\n(us)": f"{each.latency_us:.2f}",
+        "margin": "" if each.name == "winner" else f"{each.margin:+.1%}",
+        "spread\n(us)": "" if each.spread_us is None else f"{each.spread_us:.2f}",
+        "samples": str(each.samples or ""),
+        "differs in": " ".join(f"{name}={value}".removeprefix("family=") for name, value in each.differs.items()),
     }
 
 
-def _lines(lines: Iterable[str]) -> list[Text]:
-    return [Text(printable(line)) for line in lines]
-
-
-def _grid(rows: Sequence[dict[str, str]], *, texts: Sequence[str]) -> RenderableType:
-    """A table without its empty columns. `texts` are aligned to the left, and the figures to the right."""
-    columns = {heading: [row.get(heading, "") for row in rows] for heading in max(rows, key=len)}
-    return _Grid({heading: cells for heading, cells in columns.items() if any(cells)}, columns.keys() - set(texts))
-
-
-@dataclass(frozen=True)
 class _Grid:
-    """Rich takes seconds to lay out thousands of rows, so we pad them here, and give it only tables that wrap."""
+    """A table without its empty columns.
 
-    columns: dict[str, list[str]]
-    figures: set[str]
+    Rich takes seconds to lay out thousands of rows, so we pad them here, and give it only tables that must wrap.
+    """
+
+    def __init__(self, rows: Sequence[dict[str, str]]) -> None:
+        columns = {heading: [printable(row[heading]) for row in rows] for heading in rows[0]}
+        self._columns = {heading: cells for heading, cells in columns.items() if any(cells)}
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        padded = {heading: self._padded(heading) for heading in self.columns}
+        padded = {heading: self._padded(heading) for heading in self._columns}
         for spare in _SPARE_COLUMNS:
             if sum(cell_len(cells[0]) + 2 for cells in padded.values()) - 2 > options.max_width:
                 padded.pop(spare, None)
@@ -166,18 +146,18 @@ class _Grid:
 
     def _padded(self, heading: str) -> list[str]:
         top, _, bottom = heading.rpartition("\n")
-        cells = [top, bottom, *self.columns[heading]]
+        cells = [top, bottom, *self._columns[heading]]
         width = max(map(cell_len, cells))
-        return [cell.rjust(width) if heading in self.figures else set_cell_size(cell, width) for cell in cells]
+        return [set_cell_size(cell, width) if heading in _TEXT_COLUMNS else cell.rjust(width) for cell in cells]
 
     def _wrapping(self, headings: list[str]) -> Table:
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
         for heading in headings:
-            if heading in self.figures:
-                table.add_column(heading, justify="right", no_wrap=True)
-            else:
+            if heading in _TEXT_COLUMNS:
                 table.add_column(heading, overflow="fold", no_wrap=heading == "MxNxK")
-        for row in zip(*(self.columns[heading] for heading in headings), strict=True):
+            else:
+                table.add_column(heading, justify="right", no_wrap=True)
+        for row in zip(*(self._columns[heading] for heading in headings), strict=True):
             table.add_row(*map(Text, row))  # Text is never read as markup
         return table
 
@@ -197,9 +177,9 @@ def _gain(step: Step, simulated: bool) -> str:
 
 def _notes(section: Section) -> Iterator[str]:
     results = section.results.values()
-    if any(result.winner.tied for result in results):
+    if any(winner.tied for winner in section.winners):
         yield "~ tied with its closest rival, which `ascmm explain` names"
-    if any(result.winner.baseline_us for result in results):
+    if any(winner.baseline_us for winner in section.winners):
         yield "vs rule: against a fixed tiling that no server runs, so it is no gain."
     services = (row.service for step in section.steps if step.m for row in step.rows if row.winner)
     for reason in dict.fromkeys(service.not_served for service in services if service.not_served):
@@ -210,7 +190,7 @@ def _notes(section: Section) -> Iterator[str]:
         yield f"{slower:,} slower than shown, as `ascmm check` found; tune again."
     if withdrawn := len(section.withdrawn):
         yield f"{withdrawn:,} withdrawn: {WITHDRAWN}; tune again."
-    yield from (f"{result.winner.problem}: {result.note}" for result in results if result.note)
+    yield from (f"{result.shape.problem}: {result.note}" for result in results if result.note)
 
 
 def _skipped(section: Section) -> Iterator[str]:

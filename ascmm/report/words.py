@@ -1,15 +1,11 @@
 """How the tables and the page spell things."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ascmm.hardware import Target, chip
 from ascmm.problems import AnyProblem, Problem
 from ascmm.records import Config
-
-if TYPE_CHECKING:  # `ascmm lookup` needs these words, and no SQLAlchemy
-    from ascmm.report.forecast import Forecast
-    from ascmm.report.results import Section
 
 VENDORS_OP, HAND_RULE, CATLASS = "the vendor's op", "the hand rule", "CATLASS's tiling"
 BASELINES = {
@@ -59,49 +55,6 @@ def source_of_times(target: Target) -> str:
     return f"Times are {target.traits.source_of_times}. {caveat}".strip()
 
 
-def verdict(section: "Section") -> str:
-    """The first thing to know of a target's matmuls."""
-    served = [result.service.served for problem, result in section.results.items() if isinstance(problem, Problem)]
-    if not served:
-        return ""
-    if section.target.simulated:
-        return (
-            "A server would use none of these winners, because their times are simulated. Any gain is an estimate. "
-            "For a table to serve, tune on the NPU."
-        )
-    used, in_graphs = len(served) - served.count("no"), served.count("in graphs")
-    line = f"A server would use {f'{used:,}' if used else 'none'} of these {len(served):,} winners"
-    return line + (f", {in_graphs:,} of them only in captured graphs." if in_graphs else ".")
-
-
-def outlook(forecast: "Forecast", target: Target) -> list[str]:
-    """The answer for a profile, and then what it rests on."""
-
-    def part(time_us: float) -> str:
-        return percent(time_us / forecast.total_us, 1)
-
-    low, high, most = forecast.low_saved_us, forecast.high_saved_us, forecast.most_saved_us
-    saving = f"{part(low)} to {part(high)} ({duration(low)} to {duration(high)})" if high else "none"
-    lines = [
-        f"{'Estimated' if target.simulated else 'Expected'} saving: {saving} of this profile's kernel time.",
-        f"Matmuls take {part(forecast.matmuls_us)} of its {duration(forecast.total_us)}.",
-        f"No kernel could save more than {part(most)} ({duration(most)}).",
-    ]
-    if forecast.unread_us:
-        lines.append(
-            f"{part(forecast.unread_us)} of the profile is matmuls that are fused or could not be read. "
-            "They add nothing to these savings."
-        )
-    if forecast.below_roofline:
-        lines.append(
-            f"{forecast.below_roofline:,} of its matmuls beat the roofline and add nothing to these savings: "
-            "their experts had few rows, their weights were in L2, or the chip is another."
-        )
-    if target.cache != "cold":
-        lines.append("Times with a warm L2 give no estimate, since a server's weights are not in L2.")
-    return [*lines, f"This holds only if the profile is from an {target.soc}; name its chip with --soc."]
-
-
 def brief(config: Config) -> str:
     """The family and its tile, as `direct 128x256x64`."""
     for prefix in ("tile", "base", "block"):
@@ -124,7 +77,7 @@ def differences(config: Config, other: Config) -> dict[str, Any]:
 
 def printable(text: str) -> str:
     """For a terminal, which would obey a control character."""
-    return "".join(character if character.isprintable() else " " for character in text)
+    return text if text.isprintable() else "".join(each if each.isprintable() else " " for each in text)
 
 
 def duration(time_us: float) -> str:

@@ -2,24 +2,19 @@
 
 from dataclasses import replace
 
-import pytest
-
 from ascmm.db.merging import merge
 from ascmm.db.store import Store
 from ascmm.problems import Problem, Shape
 from ascmm.records import Config
-from ascmm.report.history import periods_of, search_of
+from ascmm.report import charts
+from ascmm.report.history import periods_of, trials_and_failures
+from ascmm.report.page import write_page
 from ascmm.report.words import contrast
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, run, trial, winner
 from tests.report.samples import let_days_pass
 
 A, B, C, D, E = PROBLEMS = [Problem(m, 64, 64) for m in range(1, 6)]
 SHAPES = [Shape(problem) for problem in PROBLEMS]
-
-
-def search_in(path):
-    with Store(path, read_only=True) as store:
-        return search_of(store, SIM, store.winners(SIM))
 
 
 def changes(path):
@@ -48,21 +43,23 @@ def test_the_changes_of_several_hosts_are_those_of_one_night(tmp_path):
     assert changes(a)[0] == [(A, "replaced", -0.5), (B, "new", 0)]
 
 
-def test_progress_counts_distinct_configs_and_no_wrong_stale_or_stand_in_time(tmp_path):
+def test_progress_counts_distinct_configs_and_no_wrong_stale_or_stand_in_time(tmp_path, monkeypatch):
     trials = [trial(16, 8.0), trial(32, 1.0), trial(16, 8.0), trial(64, 4.0), trial(32, status="wrong")]
     trials += [trial(128, 2.0, provenance=replace(TOOLCHAIN, cann="8.1")), trial(16, 3.0, problem=A)]
-    progress = search_in(run(tmp_path / "tuned.db", *trials, winner(64, 4.0))).progress
-    assert progress[0.5].to_dict() == pytest.approx({1: 2, 2: 2, 3: 1})
+    trials.insert(0, trial(8, 0.5, provenance=replace(TOOLCHAIN, kernel="older")))
+    drawn = []
+    monkeypatch.setattr(charts, "_svg", lambda axes: drawn.append(axes.lines[0].get_xydata().tolist()))
+    write_page(run(tmp_path / "tuned.db", *trials, winner(64, 4.0)), tmp_path / "report.html")
+    assert drawn[-1] == [[1, 1], [2, 1], [3, 0]]  # configs tried, and the share by which the best so far is slower
 
 
 def test_failures_that_differ_only_in_numbers_count_as_one(tmp_path):
     reasons = [(PROBLEM, "L0B needs 70000 bytes"), (A, "L0B needs 131072 bytes"), (A, "L1 needs 600000 bytes")]
     trials = [trial(16, status="illegal", reason=reason, problem=problem) for problem, reason in reasons]
-    search = search_in(run(tmp_path / "tuned.db", *trials, trial(16, 5.0)))
-    summary = [
-        (failure.reason.split()[0], len(failure.subjects), len({*failure.subjects})) for failure in search.failures
-    ]
-    assert (search.trials, summary) == (4, [("L0B", 2, 2), ("L1", 1, 1)])
+    with Store(run(tmp_path / "tuned.db", *trials, trial(16, 5.0))) as store:
+        count, failures = trials_and_failures(store, SIM)
+    summary = [(reason.split()[0], len(problems), len({*problems})) for _, reason, problems in failures]
+    assert (count, summary) == (4, [("L0B", 2, 2), ("L1", 1, 1)])
 
 
 def test_a_change_within_one_tile_names_the_knobs_that_moved():

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 import ascmm
-from ascmm.commands.explain import explain
+from ascmm.commands.database import explain
 from ascmm.problems import KernelProblem, Problem
 from ascmm.records import VENDOR, Measurement, Trial
 from ascmm.report.page import write_page
