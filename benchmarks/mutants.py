@@ -2,7 +2,8 @@
 
 Makes single changes to the source of each kernel: an index, an operand, a bound, a branch or a call. A seeded sample
 of those that compile to other Ascend C is checked as the tuner would, on a small ragged shape and on a large real
-one. The truth is a run of every block, with every element compared; if that run faults, all of them count as wrong.
+one. Wherever the check passes it, the truth is found by a run of every block, with every element compared. If that run
+faults, all of them count as wrong.
 
 Target: no mutant passes on a shape where any of its outputs is wrong. The exit status is 1 if one does.
 """
@@ -49,7 +50,7 @@ class Subject(NamedTuple):
     small: tuple[int, int, int] = (150, 272, 304)
     mutants: int = 25
     functions: tuple[str, ...] = ()  # to change; by default all of the file's
-    huge: bool = False  # a run of its large shape takes up to minutes, so it is made only for a mutant that passes
+    huge: bool = False  # a run of its large shape takes up to minutes
 
 
 def form(dtype, out_dtype="", bias=False, layout="nk", **later):
@@ -139,7 +140,8 @@ HOST_FUNCTIONS = {
 }
 ARITHMETIC = {ast.Add: "-", ast.Sub: "+", ast.Mult: "+", ast.FloorDiv: "%", ast.Mod: "//"}
 COMPARISONS = {ast.Lt: "<=", ast.LtE: "<", ast.Gt: ">=", ast.GtE: ">", ast.Eq: "!=", ast.NotEq: "=="}
-PATIENCE_S, HUGE_PATIENCE_S = 10, 900  # of CPU time: a mutant's loop may never end
+# Seconds of CPU time for the check, and for the truth, by `Subject.huge`. A mutant's loop may never end.
+PATIENCE_S = {False: (10, 60), True: (60, 900)}
 
 
 class Mutant(NamedTuple):
@@ -148,9 +150,8 @@ class Mutant(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    problem: Problem
     status: str
-    wrong_share: float | None  # None if it was not needed
+    wrong_share: float  # of the outputs, if the check has passed them
 
 
 @click.command(help=__doc__)
@@ -163,28 +164,30 @@ def main(only, mutants, sample, seed):
     if sample:
         wanted = Counter(random.Random(seed).sample(list(wanted.elements()), min(sample, wanted.total())))
     for name, count in wanted.items():
-        counts = Counter()
+        counts, start_s = Counter(), cpu_s()
         for mutant, verdicts in islice(judged(SUBJECTS[name], seed), count):
             counts[outcome := classify(verdicts)] += 1
             if outcome != "caught":
-                shapes = "; ".join(f"{each.status}, {each.wrong_share or 0:.2%} wrong" for each in verdicts)
+                shapes = "; ".join(f"{each.status}, {each.wrong_share:.2%} wrongly passed" for each in verdicts)
                 print(f"  {outcome}: {mutant.description} ({shapes})")
-        print(f"{name}: {summary(counts)}", flush=True)
+        print(f"{name}: {summary(counts)}; {cpu_s() - start_s:.0f} s of CPU", flush=True)
         totals += counts
     print(f"all: {summary(totals)}")
     print(f"passed with any output wrong: {totals['ESCAPED']} (target 0)")
     sys.exit(totals["ESCAPED"] > 0)
 
 
+def cpu_s():
+    return sum(os.times()[:4])
+
+
 def classify(verdicts):
-    passed = [each.wrong_share for each in verdicts if each.status == "ok"]
-    if any(passed):
+    statuses = {each.status for each in verdicts}
+    if any(each.wrong_share for each in verdicts):
         return "ESCAPED"
-    if len(passed) == len(verdicts):
+    if statuses == {"ok"}:
         return "harmless"
-    if any(each.status == "unfinished" for each in verdicts):
-        return "not checked to the end"
-    return "refused though its numbers are right" if all(each.wrong_share == 0 for each in verdicts) else "caught"
+    return "not checked to the end" if "unfinished" in statuses else "caught"
 
 
 def summary(counts):
@@ -228,14 +231,8 @@ def judge(subject, source, seen):
             return str(error), []
         if emitted in seen:
             return emitted, []
-        config, verdicts = Config(subject.config), []
-        for problem, huge in zip(problems(subject), (False, subject.huge), strict=True):
-            patience_s = HUGE_PATIENCE_S if huge else PATIENCE_S
-            found = attempt(status, problem, config, "crashed", patience_s)
-            needed = not huge or (found == "ok" and seen)  # the original is only asked to pass
-            share = attempt(wrong_share, problem, config, 1.0, patience_s) if needed else None
-            verdicts.append(Verdict(problem, found, share))
-        return emitted, verdicts
+        config, truth = Config(subject.config), wrong_share if seen else None  # the original is only asked to pass
+        return emitted, [verdict(problem, config, truth, subject.huge) for problem in problems(subject)]
 
 
 def judge_tunable(subject, path, seen):
@@ -248,32 +245,39 @@ def judge_tunable(subject, path, seen):
     except Exception as error:
         return str(error), []
 
-    def verdict(call):
+    def verdict_on(call):
         def wrong_share(problem, config):
             y = call.arrays["y"]
             found = Simulation(problem, TARGET, config).outputs()["y"].view(y.dtype).reshape(y.shape)
             right = definition.ask("reference", call.arguments).astype(float)
             return (~np.isclose(found, right, rtol=1e-2, atol=1e-3)).mean()
 
-        problem, config = call.problem, Config(family=definition.family, **subject.config)
         with registered(family_of(call), pickling.dumps):
-            return Verdict(
-                problem, attempt(status, problem, config, "crashed"), attempt(wrong_share, problem, config, 1.0)
-            )
+            return verdict(call.problem, Config(family=definition.family, **subject.config), wrong_share)
 
-    return emitted, [] if emitted in seen else list(map(verdict, calls))
+    return emitted, [] if emitted in seen else list(map(verdict_on, calls))
 
 
-def attempt(action, problem, config, on_error, patience_s=PATIENCE_S):
+def verdict(problem, config, truth, huge=False):
+    check_s, truth_s = PATIENCE_S[huge]
+    try:
+        found = within(check_s, status, problem, config)
+    except Exception as error:  # as in the tuner, such a trial cannot win
+        return Verdict("unfinished" if isinstance(error, TimeoutError) else "crashed", 0)
+    try:
+        return Verdict(found, within(truth_s, truth, problem, config) if truth and found == "ok" else 0)
+    except Exception as error:
+        return Verdict(f"ok, but the whole run gives {error!r}", 1)
+
+
+def within(patience_s, action, *arguments):
     def give_up(*_):
         raise TimeoutError
 
     signal.signal(signal.SIGVTALRM, give_up)
     signal.setitimer(signal.ITIMER_VIRTUAL, patience_s)
     try:
-        return action(problem, config)
-    except Exception:
-        return on_error
+        return action(*arguments)
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
