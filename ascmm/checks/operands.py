@@ -6,6 +6,7 @@ from functools import cache, cached_property, lru_cache
 from itertools import accumulate, groupby, product
 from math import inf
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -24,6 +25,7 @@ PIECE = 512  # of an axis at a time, which keeps the reference's memory small
 CORNER_BLOCK = 64, 128  # the rows and columns in which `corner` computes and keeps its results
 SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a packed scale
 ACTIVATION_ERROR = 2**-14  # of SwiGLU in fp32, whose exponential magnifies the roundings of a large gate
+FUNCTIONS = SimpleNamespace(silu=lambda gate: gate * np.exp(-np.logaddexp(0, -gate)))  # that an epilogue may call
 
 
 class Product(NamedTuple):
@@ -76,7 +78,7 @@ class Operands:
 
     def buffer(self, name: str) -> Buffer:
         if name == "counts":
-            return Buffer(self.period(name))
+            return Buffer(np.frombuffer(self.period(name).tobytes(), np.uint8))  # read-only, like the rest
         return RepeatingBuffer(self.period(name), self.specs[name].size_bytes)
 
     @cached_property
@@ -88,7 +90,7 @@ class Operands:
     @property
     def result_name(self) -> str:
         """The tensor that a kernel's tiles go to. SwiGLU's are fp32 activations, which a later step quantises."""
-        return "activations" if self.problem.scheme.is_fused else "y"
+        return "activations" if self.problem.scheme.epilogue.quantises else "y"
 
     def mismatch(self, y: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> str | None:
         """Why `y`, the result at these rows and columns, is wrong; None if it is right."""
@@ -117,15 +119,11 @@ class Operands:
 
     def result(self, rows: np.ndarray, columns: np.ndarray, number: int) -> np.ndarray:
         """Of these rows in the product with this number."""
-        if is_fused := self.problem.scheme.is_fused:
-            columns = np.r_[columns, columns + self.problem.out_columns]
+        scheme, width = self.problem.scheme, self.problem.out_columns
+        columns = np.concatenate([columns + side * width for side in range(scheme.epilogue.sides)])
         sums = sum(self.x(rows, depth) @ self.weight(columns, depth, number).T for depth in pieces(self.problem.k))
-        values = (sums + self.bias(columns, number)) * self.scale(columns, number) * self.token_scale(rows)[:, None]
-        if not is_fused:
-            return values
-        gate, up = np.hsplit(values, 2)
-        gate, up = np.minimum(gate, self.limit), np.clip(up, -self.limit, self.limit)
-        return gate * np.exp(-np.logaddexp(0, -gate)) * up
+        values = scheme.scaled(sums, self.bias(columns, number), self.scale(columns, number), self.token_scale(rows))
+        return scheme.epilogue.activation(values, FUNCTIONS, self.limit)
 
     def wrong(self, y: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """True for each element that is out of tolerance, or not a number."""
@@ -140,10 +138,9 @@ class Operands:
         if problem.scheme.is_fused:
             return np.abs(expected) * ACTIVATION_ERROR + 2**-60
         rounding = float(ml_dtypes.finfo(NUMPY_DTYPES[problem.out_dtype]).eps)
-        if problem.scaled:
-            return np.abs(expected) * (rounding + SCALE_ERROR * (problem.scale_dtype == "uint64")) + 2**-24
+        rounding += SCALE_ERROR * (problem.scale_dtype == "uint64")
         # Each of K additions in fp32 rounds a sum of about sqrt(K), and the errors add up like a random walk.
-        return np.abs(expected) * rounding + 4 * 2**-23 * (problem.k + 16)
+        return np.abs(expected) * rounding + (2**-24 if problem.scheme.is_exact else 4 * 2**-23 * (problem.k + 16))
 
     # Parts of the inputs in double precision, as [lines, depth] whatever their layout. `number` is a product's.
     def x(self, rows: np.ndarray, depth: np.ndarray) -> np.ndarray:

@@ -41,11 +41,12 @@ class Tile(NamedTuple):
 
 
 class Buffer:
-    """One allocation in global memory, over a contiguous array."""
+    """One allocation in global memory, over a contiguous array. If that is read-only, a store to it is a fault."""
 
     def __init__(self, array: np.ndarray, whole: "Buffer | None" = None, start: int = 0) -> None:
         self.data = array.reshape(-1).view(np.uint8)
         self.size_bytes, self.whole, self.start = self.data.size, whole, start
+        self.read_only = not array.flags.writeable
 
     def starting_at(self, start: int) -> "Buffer":
         """What a pointer to this byte sees. Races through it are found on the whole allocation."""
@@ -61,7 +62,7 @@ class RepeatingBuffer(Buffer):
 
     def __init__(self, period: np.ndarray, size_bytes: int) -> None:
         super().__init__(np.tile(period, 2))
-        self.period_bytes, self.size_bytes = period.nbytes, size_bytes
+        self.period_bytes, self.size_bytes, self.read_only = period.nbytes, size_bytes, True
 
     def rows(self, address: int, count: int, pitch: int, length: int) -> np.ndarray:
         if length > self.period_bytes:

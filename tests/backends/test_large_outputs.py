@@ -101,6 +101,18 @@ def test_what_one_m_has_proved_does_not_clear_a_wrong_tile_of_another(misaddress
     assert statuses == ["ok", "wrong", "wrong", "ok"]
 
 
+def test_a_store_to_an_input_is_a_fault(monkeypatch):
+    def plan(*arguments, plan=runtime.plan):
+        launch = plan(*arguments)
+        swapped = {
+            name: Pointer("x", "fp16") for name, each in launch.arguments.items() if each == Pointer("y", "fp16")
+        }
+        return replace(launch, arguments=launch.arguments | swapped)
+
+    monkeypatch.setattr(runtime, "plan", plan)
+    assert re.search("the kernel writes to .*, which is an input", check(Problem(16, 128, 512), DIRECT).reason)
+
+
 def test_the_proof_finds_the_race_of_each_missing_flag(monkeypatch, no_whole_run):
     lower, case = frontend.lower, (Problem(100, 32, 256, groups=6), DIRECT | {"l0c_stages": 1, "blocks": 2})
     launch = runtime.plan(case[0], TARGET, resolve(case[0], TARGET, case[1]))

@@ -143,7 +143,9 @@ class Core(Machine):
     def rows(self, location: str, place: Place, rows: Rows, use: str = "read", new: Any = None) -> np.ndarray:
         """Rows of bytes in global memory, to "read", "write" or "add" to. A write may say what its `new` bytes are."""
         buffer = self.call.buffer(location, place, rows.address, (rows.number - 1) * rows.pitch + rows.length)
-        if self.watch:
+        if buffer.read_only and use != "read":
+            raise Fault(location, f"the kernel writes to {self.call.program.names[place.argument]}, which is an input")
+        if self.watch and not buffer.read_only:
             self.watch(buffer.whole or buffer, Rows(buffer.start + rows.address, *rows[1:]), use, location, new)
         return buffer.rows(*rows)
 

@@ -137,8 +137,9 @@ class Hazards:
             self._filled_at = location if pipe == CUBE else self._filled_at
 
     def barrier(self, pipes: Sequence[str]) -> None:
+        latest = {pipe: self._last[pipe] for pipe in pipes}
         for pipe in pipes:
-            self._finished[pipe] = self._finished[pipe] | {other: self._last[other] for other in pipes}
+            self._finished[pipe] = self._finished[pipe] | latest
 
     def finish(self) -> None:
         for flag, (_, location) in self._raised.items():
