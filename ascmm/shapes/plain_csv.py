@@ -120,5 +120,6 @@ def _choose_columns(present: list[str], defaults: Defaults) -> dict[str, str]:
 
 def _is_misspelling(word: str, right: str) -> bool:
     """Letters swapped, or one added, dropped or changed."""
-    close = abs(len(word) - len(right)) <= 1 and difflib.get_close_matches(word, [right], cutoff=0.8)
+    cutoff = 0.8 if word.isascii() else 0.75  # GBK can join a no-break space and a first letter into one character
+    close = abs(len(word) - len(right)) <= 1 and difflib.get_close_matches(word, [right], cutoff=cutoff)
     return word not in _OTHER_WORDS and (bool(close) or sorted(word) == sorted(right))

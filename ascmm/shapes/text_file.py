@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +19,10 @@ MAX_LINE_CHARACTERS = 2**20
 MAX_DOCUMENT_CHARACTERS = 4 * 2**20  # YAML and JSON, which are held whole
 HEAD_CHARACTERS = 2**16
 SAMPLE_BYTES = 4 * 2**20  # from which the encoding is told
-ENCODINGS = ["utf_8", "gb18030", "utf_16"]  # GB18030 includes GBK
+# The first of these encodings that can decode the file is taken; GB18030 includes GBK. The other settings turn off
+# charset_normalizer's statistics of prose, by which `16×512×256` looks more like Chinese than like UTF-8.
+_DECODING: dict[str, Any] = {"cp_isolation": ["utf_8", "gb18030", "utf_16"], "preemptive_behaviour": False}
+_DECODING |= {"steps": 1, "chunk_size": 1, "threshold": math.inf}
 NOT_TEXT = "the file is not text in UTF-8, GBK or UTF-16 with a BOM; save it as UTF-8 (from a spreadsheet, CSV UTF-8)"
 _FENCE = re.compile(r"^[ \t]*(```|~~~)+[ \w]*$", re.MULTILINE)  # of Markdown, which gets pasted along with a list
 COMMENT = re.compile(r"#(?![,;\t]|N/A|[A-Z/0]+[!?])")  # but not a column headed `#`, or a spreadsheet's #REF!
@@ -116,7 +120,7 @@ def open_text(path: Path) -> Iterator[TextFile]:
                 sample = sample.rpartition(b"\n")[0]
             if raw.peek().startswith(b"SQLite format 3\0"):
                 yield TextFile(path, io.StringIO(), is_database=True)
-            elif match := from_bytes(sample, cp_isolation=ENCODINGS, preemptive_behaviour=False).best():
+            elif match := from_bytes(sample, **_DECODING).best():
                 yield TextFile(path, io.TextIOWrapper(raw, match.encoding))
             else:
                 raise UnicodeError

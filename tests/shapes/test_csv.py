@@ -74,9 +74,8 @@ def test_every_way_of_saving_gives_the_same_list(listed, text):
         ("", "no usable shape"),
         (CLEAN.encode("utf-16-le"), "not text in UTF-8"),
         (CLEAN.encode() + b"# caf\xe9\n", "not text in UTF-8"),
-        ("name|m|n|k|count\ncafé|16|512|256|2\n".encode("cp1252"), "not text in UTF-8"),
-        (("name|m|n|k|count\n" + "qkv|16|512|256|2\n" * 30 + "café|16|512|256|2\n").encode("cp1252"), "as UTF-8"),
-        ("m,n,k,\xa0bias\n16,512,256,true\n".encode("cp1252"), "not text in UTF-8"),
+        ("name|m|n|k|count\ncafé|16|512|256|2\n".encode("cp1252"), "line 2: .*as UTF-8"),
+        ("m,n,k,\xa0bias\n16,512,256,true\n".encode("cp1252"), "line 1: .*did you mean 'bias'"),
     ],
 )
 def test_bad_input_names_file_line_and_cause(read, text, message):
@@ -89,6 +88,12 @@ def test_bad_input_names_file_line_and_cause(read, text, message):
 def test_a_name_reads_the_same_in_each_encoding(read, encoding, name):
     text = f"name\tm\tn\tk\r\n{name}\t1\t2\t3\r\n"
     assert read(text.encode(encoding)) == [Shape(Problem(1, 2, 3), name)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "gbk", "utf-16"])
+@pytest.mark.parametrize("title", ["", "# ····\n"])
+def test_text_that_is_mostly_symbols_is_read_in_each_encoding(listed, encoding, title):
+    assert listed(f"{title}512×2×4096\n512×8×2\n".encode(encoding)) == {"512x2x4096 fp16 nk": 1, "512x8x2 fp16 nk": 1}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "gbk", "utf-16"])
