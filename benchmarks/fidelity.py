@@ -15,10 +15,11 @@ import click
 import numpy as np
 import pandas as pd
 from fitting import fidelity_950, grouped_fidelity, published, vector_fidelity
+from fitting.model import FittedModel, Fitter, Observation, fit
 from fitting.published import OFFSETS, SHIPPED_MODEL
 from matplotlib.figure import Figure
 
-from ascmm.autotune.calibration import FittedModel, Fitter, Observation, fit, folds
+from ascmm.autotune.calibration import folds
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
 
 STARTING_PROFILE = OFFSETS.with_name("starting_profile.json")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from ascmm.arithmetic import ceil_div
 from ascmm.autotune.outcome import Untuned
-from ascmm.autotune.shape import ShapeTuner, Steps
+from ascmm.autotune.shape import ShapeTuner
+from ascmm.autotune.trials import Steps
 from ascmm.autotune.workers.pool import Device, DevicePool, Screeners
 from ascmm.backends import Request
 from ascmm.operations import operation_of

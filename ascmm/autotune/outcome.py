@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ascmm.db.views import public_message
+from ascmm.db.snapshots import public_message
 from ascmm.hardware import BACKEND_TRAITS, Target
 from ascmm.operations import roofline_us
 from ascmm.problems import AnyProblem, Listing, Shape, with_live_rows

@@ -24,7 +24,7 @@ from ascmm.hardware import SHIPPED_PROFILE, Profile, Target, load_profile, make_
 from ascmm.problems import KernelProblem, Listing, Problem, Shape
 from ascmm.search_spaces import families_named, family, load_plugin
 from ascmm.shapes.reading import Workload
-from ascmm.shapes.values import DEFAULT_DTYPE, parse_size, parse_sizes
+from ascmm.shapes.values import parse_size, parse_sizes
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def tune(
     soc: str | None = None,
     cores: int | str | Sequence[int] = (),
     cache: str = "cold",
-    dtype: str = DEFAULT_DTYPE,
+    dtype: str | None = None,
     layout: str = "nk",
     m: Sequence[int | str] = (),
     tp: Sequence[int] = (1,),

@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 
 from ascmm.db.files import publish, refuse_to_replace
-from ascmm.db.views import public_message
+from ascmm.db.snapshots import public_message
 from ascmm.errors import AscmmError
 
 DRIVER_VERSION = Path("/usr/local/Ascend/driver/version.info")

@@ -12,8 +12,8 @@ from ascmm.autotune.regressions import Finding, check_winners, compare_databases
 from ascmm.autotune.workers import WorkerOptions
 from ascmm.commands import options
 from ascmm.db.files import publish, refuse_to_replace
+from ascmm.db.snapshots import public_message
 from ascmm.db.store import Store
-from ascmm.db.views import public_message
 from ascmm.errors import AscmmError
 
 REGRESSION_EXIT_CODE, UNCHECKED_EXIT_CODE = 3, 4

@@ -11,7 +11,7 @@ import click
 from ascmm.autotune.workers import WorkerOptions, open_pool
 from ascmm.commands import options
 from ascmm.db.files import publish, refuse_to_replace
-from ascmm.db.views import public_message
+from ascmm.db.snapshots import public_message
 from ascmm.errors import InputError
 from ascmm.hardware import Profile, Target, chip, make_target, profile_for
 from ascmm.operations import roofline_us

@@ -10,8 +10,9 @@ from sqlalchemy import Connection, Row, func, select
 from sqlalchemy.dialects.sqlite import insert
 
 from ascmm.db import formats, schema
+from ascmm.db.database import NEEDS_SALVAGE, Database, driver
 from ascmm.db.rows import parse_config
-from ascmm.db.store import NEEDS_SALVAGE, Store, driver, records_by_id
+from ascmm.db.store import records_by_id
 from ascmm.db.verdicts import END_OF_TIME_NS, failed_rows
 from ascmm.errors import InputError
 from ascmm.records import Provenance
@@ -59,11 +60,11 @@ class Merged:
 def merge(db: Path | str, sources: Iterable[Path | str]) -> Merged:
     """Add all that the sources hold to `db`, in one commit. The sources are only read."""
     with ExitStack() as stack:
-        stores = [stack.enter_context(Store(source, read_only=True, verbatim=True)) for source in sources]
+        stores = [stack.enter_context(Database(source, read_only=True, verbatim=True)) for source in sources]
         for source in stores:
             source.check_whole()
         starts = [row for path in (db, *(each.path for each in stores)) for row in _fresh_starts(Path(path))]
-        into = stack.enter_context(Store(db))
+        into = stack.enter_context(Database(db))
         into.check_whole()
         if into.damaged:
             raise InputError(f"{db}: {NEEDS_SALVAGE}")
@@ -83,12 +84,12 @@ def merge(db: Path | str, sources: Iterable[Path | str]) -> Merged:
 def _fresh_starts(path: Path) -> list[Any]:
     if not path.exists():
         return []
-    with Store(path, read_only=True) as store, store.reading() as connection:
+    with Database(path, read_only=True) as store, store.reading() as connection:
         sqlite = driver(connection)
         return sqlite.execute(_FRESH_STARTS).fetchall() if formats.format_of(sqlite) < "0003" else []
 
 
-def _copy(source: Store, into: Connection) -> None:
+def _copy(source: Database, into: Connection) -> None:
     """Rows as SQLite holds them: decoding a million trials only to encode them again would be slow."""
     with source.reading() as connection:
         for table in schema.metadata.sorted_tables:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from sqlalchemy import case, except_, func, select, tuple_, union
 
+from ascmm.db.database import Database
 from ascmm.db.schema import configs, trials, verdicts, winner_history, winners
-from ascmm.db.store import Store
 
 _DAY_NS = 86_400 * 10**9
 
@@ -22,7 +22,7 @@ def prune(db: Path | str, *, keep_days: float, dry_run: bool = False) -> int:
     cutoff_ns = max(0, time.time_ns() - keep_days * _DAY_NS)
     # NOT IN of several columns scans the whole list for every row; CASE lets SQLite use an index.
     old = case((tuple_(*trials.c[subject]).in_(needed), False), else_=trials.c.at_ns < cutoff_ns)
-    with Store(db, create=False, read_only=dry_run) as store:
+    with Database(db, create=False, read_only=dry_run) as store:
         if dry_run:
             with store.reading() as connection:
                 return connection.execute(select(func.count()).select_from(trials).where(old)).scalar_one()

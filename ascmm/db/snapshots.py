@@ -1,5 +1,7 @@
-"""The small database that is published for servers: all but the trials, and no host's name or folder."""
+"""What is published names no host or folder. A snapshot, the small database for servers, holds all but the trials."""
 
+import platform
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +11,18 @@ from ascmm.db import migrations, schema
 from ascmm.db.listings import public_source
 from ascmm.db.rows import row_id
 from ascmm.records import Winner
+
+# An absolute path, also after a compiler's -I. Only a folder's name is taken to go on past a space.
+_PATH = re.compile(r"""(?:(?<![\w.<)\]])|(?<=-[A-Z]))/+(?:[^/\s:"'<>][^/\n:"'<>]*/+)+([^/\s:"'<>]*)""")
+
+
+def public_message(text: str, hosts: Iterable[str] = ()) -> str:
+    """Without this host's name or those of `hosts`. Of a path, only the name of a file stays."""
+    text = _PATH.sub(lambda path: path[1] if "." in path[1] else "(a path)", text)
+    names = {name for host in (platform.node(), *hosts) for name in (host, host.split(".")[0]) if name}
+    for name in sorted(names, key=len, reverse=True):
+        text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "(a host)", text, flags=re.IGNORECASE)
+    return text
 
 
 def snapshot(connection: Connection, only: Iterable[Winner] | None) -> bytes:

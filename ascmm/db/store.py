@@ -1,12 +1,7 @@
-"""Trials, winners and workloads in one SQLite file.
-
-The file uses a rollback journal, not WAL: every commit is then in the file itself, which can be copied alone,
-read from a read-only folder and kept on NFS.
-"""
+"""Trials, winners and workloads, as records."""
 
 import platform
 import secrets
-import sqlite3
 import time
 import uuid
 from collections import defaultdict
@@ -14,23 +9,20 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Insert, QueuePool, Row, Table, bindparam, create_engine, func, select
+from sqlalchemy import Connection, Insert, Row, Table, bindparam, func, select
 
-from ascmm.db import files, formats, migrations, reader, rows, schema, snapshots, verdicts, views
+from ascmm.db import rows, schema, snapshots, verdicts
+from ascmm.db.database import Database, driver
 from ascmm.db.listings import combined, public_source, standing
 from ascmm.db.rows import parse_config, row_id
-from ascmm.errors import AscmmError, InputError
+from ascmm.errors import AscmmError
 from ascmm.hardware import Target
 from ascmm.problems import AnyProblem, Listing, Origin, Problem, Shape
 from ascmm.records import Config, Measurement, Provenance, Trial, Verdict, Winner
 
-NEEDS_SALVAGE = "the database is damaged; `ascmm merge` can copy its sound rows into a new file"
-
 _TABLES = {Problem: schema.problems, Target: schema.targets, Provenance: schema.provenances, Config: schema.configs}
-_PAST_VIEWS = {"schema_translate_map": {None: "main"}}
 _THROUGH_VIEWS: dict[str, Any] = {"schema_translate_map": {}}
 _TRIALS = (
     select(schema.configs.c.json, schema.trials.c.provenance_id, *schema.trials.c[Measurement.__slots__])
@@ -41,56 +33,16 @@ _TRIALS = (
 )
 
 
-class Store:
-    """A database, open until the `with` block ends. Each call that writes is one commit.
+class Store(Database):
+    """Each call that writes is one commit."""
 
-    A missing file is made if `create` allows. With `read_only`, nothing is ever made or changed; without it,
-    a file of an older format is migrated. Damaged rows stay in the file, and are hidden from queries.
-    What is read may be published, so a read-only store shows messages without hosts and folders, unless `verbatim`.
-    """
-
-    def __init__(
-        self, path: Path | str, *, create: bool = True, read_only: bool = False, verbatim: bool = False
-    ) -> None:
-        self.path = Path(path)
-        self.damaged = False  # as far as it has been read
-        self._read_only, self._public = read_only, read_only and not verbatim
-        self._run_id: int | None = None
-        self._command = ""
-        self._hosts: set[str] = set()
-        self._views: list[str] = []
-        with reader.explained(path):
-            if create and not read_only and not self.path.exists():
-                files.publish(self.path, migrations.new_database({}), replace=False)
-        self._engine = create_engine("sqlite://", creator=self._connect, poolclass=QueuePool)
-        try:
-            self._prepare()
-        except BaseException:
-            self._engine.dispose()
-            raise
-
-    def __enter__(self) -> "Store":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    _run_id: int | None = None
+    _command = ""
 
     def close(self) -> None:
         with suppress(AscmmError):  # on a full disk the run stays unended, as after a kill
             self._end_run()
-        self._engine.dispose()
-
-    @contextmanager
-    def reading(self) -> Iterator[Connection]:
-        """A connection that sees one state of the file. Commits wait for it, so keep it short."""
-        with self._transaction("BEGIN") as connection:
-            yield connection
-
-    @contextmanager
-    def writing(self) -> Iterator[Connection]:
-        # A transaction that reads first and asks for the lock later fails at once instead of waiting.
-        with self._transaction("BEGIN IMMEDIATE") as connection:
-            yield connection.execution_options(**_PAST_VIEWS)
+        super().close()
 
     def begin_run(self, command: str) -> None:
         """What is written from now on belongs to a new run, which ends when the store closes."""
@@ -229,58 +181,6 @@ class Store:
         with self.reading() as connection:
             return snapshots.snapshot(connection, only)
 
-    def check_pages(self, *tables: str) -> None:
-        """Those of some tables, or of the whole file. Writing to a damaged page could lose more, so a writer stops."""
-        with self.reading() as connection:
-            if all(reader.has_sound_pages(driver(connection), table) for table in tables or [""]):
-                return
-        if not self._read_only:
-            raise InputError(f"{self.path}: {NEEDS_SALVAGE}")
-        self._note_damage()
-
-    def check_whole(self) -> None:
-        """Read every page and row, so that `damaged` is true of the whole file."""
-        self.check_pages()
-        with self.reading() as connection:
-            for table in schema.metadata.sorted_tables:
-                connection.scalar(select(func.count()).select_from(table))
-
-    def compact(self) -> None:
-        """Give the space of deleted rows back to the disk."""
-        with self._transaction("VACUUM"):
-            pass
-
-    def _connect(self) -> sqlite3.Connection:
-        connection = reader.connect(self.path, write=not self._read_only)
-        connection.text_factory = rows.decode_leniently
-        views.add_functions(connection, self._note_damage, self._edit)
-        for view in self._views:
-            connection.execute(view)
-        return connection
-
-    def _prepare(self) -> None:
-        """Refuse a bad file now rather than at its first use, migrate an older one, and hide damaged rows."""
-        with self.reading() as connection:
-            older = formats.format_of(driver(connection)) != formats.FORMAT
-        if older and not self._read_only:
-            self.check_pages()
-            with self._transaction("BEGIN IMMEDIATE") as connection:
-                migrations.upgrade(connection)  # which finds nothing to do if another writer came first
-        self.check_pages("problems", "targets", "provenances", "runs", "shapes", "winners")  # the small tables
-        with self.reading() as connection:
-            self._views = list(views.statements(driver(connection)))
-            for view in self._views:
-                driver(connection).execute(view)
-            self._hosts.update(connection.scalars(select(schema.runs.c.host)))
-
-    def _note_damage(self) -> None:
-        if not self.damaged:
-            self.damaged = True
-            reader.warn_of_damage(self.path)
-
-    def _edit(self, message: str) -> str:
-        return views.public_message(message, self._hosts) if self._public else message
-
     def _add_records(self, connection: Connection, records: Iterable[Any]) -> None:
         """Writing a record over itself changes nothing, but mends one that was damaged."""
         batches: dict[Table, list[dict[str, Any]]] = defaultdict(list)
@@ -289,12 +189,6 @@ class Store:
             batches[_TABLES.get(type(record), schema.problems)].append({"id": row_id(record), **columns})
         for table, batch in batches.items():
             connection.execute(_put(table), batch)
-
-    @contextmanager
-    def _transaction(self, begin: str) -> Iterator[Connection]:
-        with reader.explained(self.path), migrations.driver_errors(), self._engine.begin() as connection:
-            connection.exec_driver_sql(begin)
-            yield connection
 
     @contextmanager
     def _recording(self) -> Iterator[Connection]:
@@ -327,10 +221,6 @@ class Store:
 def records_by_id(connection: Connection, kind: type[Problem | Target | Provenance]) -> dict[int, Any]:
     """All stored records of a kind. `Problem` stands for those of every operation."""
     return rows.sound_records(driver(connection), _TABLES[kind].name)
-
-
-def driver(connection: Connection) -> Any:
-    return connection.connection.driver_connection
 
 
 def _ids(problem: AnyProblem, target: Target) -> dict[str, int]:

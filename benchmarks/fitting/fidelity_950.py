@@ -12,12 +12,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from ascmm.autotune.calibration import FittedModel, Observation, fit
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import SHIPPED_PROFILE, chip, make_target
 from ascmm.hardware.rates import LINE_BYTES
 from ascmm.search_spaces import legal_or_none, registry
 from fitting import published
+from fitting.model import FittedModel, Observation, fit
 
 SOC = "Ascend950PR_9589"
 GROUPS = ["950pr_devkit_ladder", "catlass_950"]

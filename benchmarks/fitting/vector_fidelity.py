@@ -6,9 +6,9 @@ from itertools import combinations
 
 import pandas as pd
 
-from ascmm.autotune.calibration import FittedModel, Observation, fit
 from ascmm.hardware import SHIPPED_PROFILE
 from fitting import published_vector
+from fitting.model import FittedModel, Observation, fit
 
 # From the vendor's curves of one core's rate against size, and its case studies of copies.
 START = {

@@ -27,6 +27,6 @@ def progress(ended, total, line):
             time.sleep(0.05)
 
 
-outcome = ascmm.tune([(m, 256, 256) for m in range(16, 208, 16)], ray=cluster.address, trials=6, progress=progress)
+outcome = ascmm.tune([(m, 64, 64) for m in range(1, 13)], ray=cluster.address, trials=2, progress=progress)
 Path("outcome.json").write_text(json.dumps(outcome.to_dict()))
 cluster.shutdown()

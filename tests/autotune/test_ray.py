@@ -36,9 +36,9 @@ def test_a_run_survives_the_loss_of_a_node(isolated, tmp_path, stored):
     assert run.returncode == 0, run.stderr
     assert "Ray lost the worker" in run.stderr
     outcome = json.loads((tmp_path / "outcome.json").read_text())
-    assert [result["new_trials"] for result in outcome["results"]] == [6] * 12
+    assert [result["new_trials"] for result in outcome["results"]] == [2] * 12
     trials = [(trial.problem, trial.config) for trial in stored() if trial.measurement.status == "ok"]
-    assert len(stored()) == len(set(trials)) == 72
+    assert len(stored()) == len(set(trials)) == 24
 
 
 @pytest.mark.parametrize(("address", "code"), [("local", 2), ("127.0.0.1:6379", 1), ("auto", 1)])

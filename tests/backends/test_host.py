@@ -131,20 +131,20 @@ def test_doctor_says_what_is_missing_and_checks_the_simulator(cli):
 
 
 def test_doctor_finds_the_kernel_that_is_wrong_on_a_device(cli, host, tmp_path):
-    faulty = host(faults=[{"kind": "wrong", "kernel": "ascmm_direct", "k": 1040}])
+    faulty = host(faults=[{"kind": "wrong", "kernel": "ascmm_matmul_api", "blocks": 4}])
     environment = faulty.environment | {"HF_TOKEN": "hf_secret", "ASCEND_KEY": "hf_secret", "TASK_QUEUE_ENABLE": "2"}
 
-    result = cli("doctor", "--devices", "1", "--families", "direct,vendor", "--bundle", "host.zip", env=environment)
+    result = cli("doctor", "--devices", "1", "--families", "norm,vendor", "--bundle", "host.zip", env=environment)
 
     assert result.returncode == 1 and "checks failed on device 1" in result.stderr
     lines = [line.split()[:3] for line in result.stdout.splitlines()]
-    assert {tuple(line) for line in lines if "wrong" in line} == {("wrong", "direct", "1x72x1040")}
-    assert ["ok", "vendor", "1x72x1040"] in lines
+    assert {tuple(line) for line in lines if "wrong" in line} == {("wrong", "norm", "150x272x288")}
+    assert ["ok", "vendor", "150x272x288"] in lines
     assert {call["device"] for call in faulty.calls() if call["call"] == "rtKernelLaunch"} == {1}
-    assert re.search(r"^ok +direct .* in a graph$", result.stdout, re.MULTILINE)
+    assert re.search(r"^ok +norm .* in a graph$", result.stdout, re.MULTILINE)
     with zipfile.ZipFile(tmp_path / "host.zip") as bundle:
         text = "".join(bundle.read(name).decode() for name in bundle.namelist())
-    assert all(part in text for part in ("wrong    direct  1x72x1040", "checks failed", "numpy==", "QUEUE_ENABLE=2"))
+    assert all(part in text for part in ("wrong    norm    150x272x288", "checks failed", "numpy==", "QUEUE_ENABLE=2"))
     assert "hf_secret" not in text and environment["ASCEND_HOME_PATH"] not in text
 
 

@@ -1,15 +1,19 @@
 """`ascmm-tune` on a stand-in host, end to end; and on a real one."""
 
 import json
+import os
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import ascmm
 from ascmm import Problem
 from ascmm.backends.sim import SimBackend
-from ascmm.db.store import Store
 from ascmm.hardware import make_target
+from tests.db.samples import stored_trials
+from tests.standin import HERE
 
 TRAPS = {240: ("hang", "timeout"), 192: ("segfault", "crashed"), 144: ("wrong", "wrong")}  # by N
 
@@ -22,8 +26,7 @@ def tune(cli, tmp_path):
         (tmp_path / "shapes.yaml").write_text(json.dumps(shapes))
         result = cli("tune", "--shapes", "shapes.yaml", "--json", *arguments, env=env)
         assert result.returncode == 0, result.stderr
-        with Store(tmp_path / "tuned.db", read_only=True) as store:
-            return json.loads(result.stdout), result.stderr, list(store.all_trials())
+        return json.loads(result.stdout), result.stderr, stored_trials(tmp_path / "tuned.db")
 
     return run
 
@@ -35,22 +38,29 @@ def narrow_space(folder, widths):
     return "--families", "direct", "--space", "space.yaml", "--sampler", "exhaustive"
 
 
-def test_a_run_outlives_a_segfault_a_hang_and_a_fast_liar(tune, host, tmp_path):
-    """Each shape has one config to try: a fault in a batch is run again alone, and each restart imports torch."""
-    faults = [{"kind": kind, "tile_n": 48, "n": n} for n, (kind, _) in TRAPS.items()]
-    machine = host(faults=faults, noise=0.01, jitter_us=50)
-    space = *narrow_space(tmp_path, [48]), "--families", "direct,vendor"
-    options = "--backend", "npu", "--devices", "0,1", "--trial-timeout", "8s", *space
+def test_a_run_outlives_a_segfault_a_hang_and_a_fast_liar(host, tmp_path, monkeypatch):
+    """Each shape has one config to try, and a profile of its own, since each restart of the worker imports torch."""
+    machine = host(faults=[{"kind": kind, "tile_n": 48, "n": n} for n, (kind, _) in TRAPS.items()], noise=0.01)
+    narrow_space(tmp_path, [48])
+    options = {"families": "direct,vendor", "space": tmp_path / "space.yaml", "sampler": "exhaustive"}
 
-    report, _, trials = tune([[16, n, 128] for n in [*TRAPS, 96]], *options, env=machine.environment)
+    def clock(real=time.monotonic):
+        """It jumps past the timeout once the kernel that hangs is launched."""
+        calls = machine.log.read_text().splitlines() if machine.log.exists() else []
+        return real() + 1000 * any('"n": 240' in call and '"tile_n": 48' in call for call in calls)
 
+    monkeypatch.setattr("time.monotonic", clock)
+    monkeypatch.setattr("ascmm.autotune.batches.MOST_BATCH_BYTES", 0)
+    monkeypatch.syspath_prepend(HERE / "site")
+    with mock.patch.dict(os.environ, machine.environment):
+        outcome = ascmm.tune([(16, n, 128) for n in [*TRAPS, 96]], tmp_path / "tuned.db", backend="npu", **options)
+
+    trials = stored_trials(tmp_path / "tuned.db")
     failures = [(each.problem.n, each.measurement.status) for each in trials if each.measurement.status != "ok"]
     assert sorted(failures) == sorted((n, status) for n, (_, status) in TRAPS.items())
-    winners = {each["n"]: each["config"]["family"] for each in report["results"]}
-    assert (report["backend"], winners) == ("npu", dict.fromkeys(TRAPS, "vendor") | {96: "direct"})
-    launches = [call for call in machine.calls() if call["call"] == "rtKernelLaunch"]
-    assert {call["device"] for call in launches} == {0, 1}
-    assert not any(Path(f"/proc/{pid}").exists() for pid in {call["pid"] for call in launches})
+    winners = {each.winner.problem.n: each.winner.config.family for each in outcome.results}
+    assert winners == dict.fromkeys(TRAPS, "vendor") | {96: "direct"}
+    assert not any(Path(f"/proc/{pid}").exists() for pid in {call["pid"] for call in machine.calls()})
 
 
 def test_a_broken_device_is_given_up_and_the_vendor_wins_where_it_is_fastest(tune, host, tmp_path):

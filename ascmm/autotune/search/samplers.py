@@ -3,10 +3,8 @@
 A study has one parameter, the row of a listed candidate, so that no proposal is illegal or a repeat.
 """
 
-from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import optuna
@@ -28,12 +26,11 @@ NEGLIGIBLE_GAIN = 1e-4
 optuna.logging.set_verbosity(optuna.logging.WARNING)  # it would announce every study
 
 
-@dataclass
-class History:
+class History(NamedTuple):
     """The rows proposed so far, and the latencies of those that have ended: NaN for a failure."""
 
-    rows: list[int] = field(default_factory=list)
-    latencies_us: list[float] = field(default_factory=list)
+    rows: list[int]
+    latencies_us: list[float]
 
     @classmethod
     def of(cls, study: optuna.Study) -> "History":
@@ -42,16 +39,17 @@ class History:
         return cls([trial.params["row"] for trial in trials], ended)
 
 
-class CandidateSampler(optuna.samplers.BaseSampler):
-    """Proposes the untried candidate with the highest score."""
+class CandidateSampler(optuna.samplers.RandomSampler):
+    """Proposes the open candidate with the highest score. Unless a subclass scores them, it picks at random."""
 
     def __init__(self, candidates: Candidates, seed: int) -> None:
-        self.candidates = candidates
-        self.excluded = np.zeros(len(candidates), bool)
-        self.random = np.random.default_rng(seed)
+        super().__init__(seed)
+        self.candidates, self.random = candidates, np.random.default_rng(seed)
+        self.prior_us = np.ones(len(candidates)) if candidates.prior_us is None else candidates.prior_us
+        self.is_open = np.ones(len(candidates), bool)  # neither tried nor excluded
 
-    @abstractmethod
-    def scores(self, history: History) -> np.ndarray: ...
+    def scores(self, history: History) -> np.ndarray:
+        return np.zeros(len(self.candidates))
 
     def nothing_to_gain(self, history: History) -> bool:
         return False
@@ -59,29 +57,15 @@ class CandidateSampler(optuna.samplers.BaseSampler):
     def sample_independent(
         self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
     ) -> int:
-        history = History.of(study)
-        scores = self.scores(history)
-        scores[history.rows] = scores[self.excluded] = -np.inf
+        scores = np.where(self.is_open, self.scores(History.of(study)), -np.inf)
         return int(self.random.choice(np.flatnonzero(scores == scores.max())))
-
-    def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, Any]:
-        return {}
-
-    def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: Any) -> dict[str, Any]:
-        return {}
-
-
-class RandomSampler(CandidateSampler):
-    def scores(self, history: History) -> np.ndarray:
-        return np.zeros(len(self.candidates))
 
 
 class ExhaustiveSampler(CandidateSampler):
     """Everything, in the order of the prior."""
 
     def scores(self, history: History) -> np.ndarray:
-        prior_us = self.candidates.prior_us
-        return np.zeros(len(self.candidates)) if prior_us is None else -prior_us
+        return -self.prior_us
 
 
 class TpeSampler(CandidateSampler):
@@ -116,14 +100,13 @@ class GapSampler(CandidateSampler):
         super().__init__(candidates, seed)
         ranks = _ranks(np.hstack([each for each in (candidates.knobs, candidates.schedules) if each is not None]))
         self._surrogate = Surrogate(ranks / ranks.max(axis=0))
-        self._prior_us = np.ones(len(candidates)) if candidates.prior_us is None else candidates.prior_us
 
     def scores(self, history: History) -> np.ndarray:
         timed = np.isfinite(history.latencies_us).sum()
         if self.candidates.prior_us is None:
-            return -self._prior_us if timed < RANDOM_STARTS else self._expected_gain(history, LEAST_DOUBT)
-        if not timed or self._prior_us[history.rows].min() > self._prior_us[~self.excluded].min():
-            return -self._prior_us
+            return -self.prior_us if timed < RANDOM_STARTS else self._expected_gain(history, LEAST_DOUBT)
+        if not timed or self.prior_us[history.rows].min() > self.prior_us[self.is_open].min():
+            return -self.prior_us
         boldness = EXPLORING_BOLDNESS if len(history.rows) in EXPLORING_TRIALS else 1
         return self._expected_gain(history, LEAST_DOUBT, boldness)
 
@@ -143,7 +126,7 @@ class GapSampler(CandidateSampler):
         latencies_us = np.array(history.latencies_us)
         ended = history.rows[: len(latencies_us)]
         best_us = np.nanmin(latencies_us)
-        prior_us = self._prior_us * np.nanmedian(latencies_us / self._prior_us[ended])
+        prior_us = self.prior_us * np.nanmedian(latencies_us / self.prior_us[ended])
         expected = _merit(best_us / prior_us).astype(np.float32)
         measured = _merit(best_us / np.nan_to_num(latencies_us, nan=np.nanmax(latencies_us)))
         gap, doubt = self._surrogate.predict(measured - expected[ended], least_doubt)
@@ -166,7 +149,7 @@ def _merit(speed_up: np.ndarray) -> np.ndarray:
 SAMPLERS: dict[str, type[CandidateSampler]] = {
     "gap": GapSampler,
     "tpe": TpeSampler,
-    "random": RandomSampler,
+    "random": CandidateSampler,
     "exhaustive": ExhaustiveSampler,
 }
 
@@ -184,17 +167,15 @@ class Search:
         self._study = optuna.create_study(sampler=self._sampler)
         self._space = {"row": IntDistribution(0, len(candidates) - 1)}
         self._first = list(dict.fromkeys(first))
-        self._untried = set(range(len(candidates)))
         self._running: dict[int, optuna.Trial] = {}
 
     def ask(self, count: int = 1) -> list[int]:
         """Up to `count` rows to measure; none when all are tried or nothing is left to gain."""
         if self._sampler.nothing_to_gain(History.of(self._study)):
             return []
-        rows = []
-        for _ in range(min(count, len(self._untried))):
-            rows.append(self._start(next((row for row in self._first if row in self._untried), None)))
-        return rows
+        is_open = self._sampler.is_open
+        first = (row for row in self._first if is_open[row])
+        return [self._start(next(first, None)) for _ in range(min(count, is_open.sum()))]
 
     def tell(self, row: int, latency_us: float | None) -> None:
         """Report a latency, or None for a failure. A row that was not asked for is an earlier result."""
@@ -205,13 +186,12 @@ class Search:
 
     def exclude(self, rows: range) -> None:
         """Propose none of these from now on."""
-        self._untried.difference_update(rows)
-        self._sampler.excluded[rows] = True
+        self._sampler.is_open[rows] = False
 
     def _start(self, row: int | None) -> int:
         if row is not None:
             self._study.enqueue_trial({"row": row})
         trial = self._study.ask(dict(self._space))
         self._running[trial.params["row"]] = trial
-        self._untried.remove(trial.params["row"])
+        self._sampler.is_open[trial.params["row"]] = False
         return trial.params["row"]

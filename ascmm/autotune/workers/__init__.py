@@ -6,7 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from ascmm.autotune.workers.host import Host, WorkerOptions
-from ascmm.autotune.workers.pool import Device, DevicePool
+from ascmm.autotune.workers.pool import DevicePool
 from ascmm.autotune.workers.process import LocalWorker, StopSignal
 from ascmm.errors import BackendError
 from ascmm.hardware import EMBEDDED
@@ -27,11 +27,7 @@ def open_pool(options: WorkerOptions) -> AbstractContextManager[DevicePool]:
 
 def _local_pool(host: Host, options: WorkerOptions) -> DevicePool:
     stop, jobs = StopSignal(), options.jobs or min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS)
-    simulator = replace(host, backend=EMBEDDED)
     if host.traits.simulated:
-        numbers, screeners = {f"worker {index}": 0 for index in range(jobs)}, []
-    else:
-        numbers = {f"device {number}": number for number in options.devices or [0]}
-        screeners = [LocalWorker(simulator, 0, stop) for _ in range(jobs)]
-    devices = [Device(name, LocalWorker(host, number, stop)) for name, number in numbers.items()]
-    return DevicePool(host, devices, stop, screeners)
+        return DevicePool(host, {f"worker {index}": LocalWorker(host, 0, stop) for index in range(jobs)}, stop, [])
+    devices = {f"device {number}": LocalWorker(host, number, stop) for number in options.devices or [0]}
+    return DevicePool(host, devices, stop, [LocalWorker(replace(host, backend=EMBEDDED), 0, stop) for _ in range(jobs)])

@@ -4,7 +4,6 @@ import logging
 import os
 import socket
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from dataclasses import replace
@@ -15,7 +14,7 @@ from urllib.parse import urlsplit
 import ray
 
 from ascmm.autotune.workers.host import Host, WorkerOptions
-from ascmm.autotune.workers.pool import Device, DevicePool
+from ascmm.autotune.workers.pool import DevicePool
 from ascmm.autotune.workers.process import POLL_S, Halted, LocalWorker, StopSignal
 from ascmm.errors import AscmmError, BackendError, InputError
 from ascmm.hardware import BACKEND_TRAITS, DEVICE, EMBEDDED
@@ -29,26 +28,20 @@ DESCRIBE_TIMEOUT_S = 120  # an actor whose resource another job holds never answ
 ACTOR_ENVIRONMENT = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES": "1"}}
 
 
-class WorkerActor:
-    """The actor. Our errors are returned, not raised, so that Ray does not wrap them in a traceback."""
+class WorkerActor(LocalWorker):
+    def __init__(self) -> None:
+        """Nothing yet, since Ray would report an error here as the loss of the actor."""
 
-    def describe(self, options: WorkerOptions, plugins: list[Path | bytes]) -> tuple[str, Host | AscmmError]:
+    def describe(self, options: WorkerOptions, plugins: list[Path | bytes]) -> tuple[str, Host]:
         os.environ.pop("ASCEND_RT_VISIBLE_DEVICES", None)  # Ray's ids are the physical ones
         npus = ray.get_runtime_context().get_accelerator_ids().get("NPU")
-        name = f"{socket.gethostname()} " + (f"device {npus[0]}" if npus else f"pid {os.getpid()}")
         try:
             load_plugins(plugins)
             host = Host.here(options)
         except AscmmError as error:
-            return name, error
-        self._worker = LocalWorker(host, int(npus[0]) if npus else 0, StopSignal())
-        return name, host
-
-    def relay(self, action: str, *arguments: Any, **options: Any) -> Any:
-        try:
-            return getattr(self._worker, action)(*arguments, **options)
-        except AscmmError as error:
-            return error
+            raise type(error)(f"{socket.gethostname()}: {error}") from error
+        super().__init__(host, int(npus[0]) if npus else 0, StopSignal())
+        return f"{socket.gethostname()} " + (f"device {npus[0]}" if npus else f"pid {os.getpid()}"), host
 
 
 class RemoteWorker:
@@ -58,21 +51,18 @@ class RemoteWorker:
         self._actor, self._stop = actor, stop
 
     def start(self) -> None:
-        self._relay("start")
+        self._await(self._actor.start.remote())
 
     def call(self, backend: str, method: str, *arguments: Any, **options: Any) -> Any:
-        return self._relay("call", backend, method, *arguments, **options)
+        return self._await(self._actor.call.remote(backend, method, *arguments, **options))
 
     def close(self) -> None:
         ray.kill(self._actor)
 
-    def _relay(self, *arguments: Any, **options: Any) -> Any:
-        pending = self._actor.relay.remote(*arguments, **options)
+    def _await(self, pending: Any) -> Any:
         while not self._stop.is_set:
             if ray.wait([pending], timeout=POLL_S)[0]:
-                if isinstance(reply := _fetch(pending), AscmmError):
-                    raise reply
-                return reply
+                return _fetch(pending)
         raise Halted
 
 
@@ -98,7 +88,7 @@ def cluster_pool(address: str, options: WorkerOptions) -> Iterator[DevicePool]:
             stack.callback(ray.kill, actor)
         host, members = _commonest_host(actors, options)
         stop = StopSignal()
-        yield DevicePool(host, [Device(name, RemoteWorker(actor, stop)) for name, actor in members], stop)
+        yield DevicePool(host, {name: RemoteWorker(actor, stop) for name, actor in members.items()}, stop, [])
 
 
 def _join(address: str) -> None:
@@ -116,29 +106,35 @@ def _join(address: str) -> None:
         raise BackendError(f"cannot join a Ray cluster at {address}: {error}") from error
 
 
-def _commonest_host(actors: list[Any], options: WorkerOptions) -> tuple[Host, list[tuple[str, Any]]]:
+def _commonest_host(actors: list[Any], options: WorkerOptions) -> tuple[Host, dict[str, Any]]:
     """The commonest kind of host, and its actors. Times of different chips or toolchains never mix."""
     pending = [actor.describe.remote(options, loaded_plugins()) for actor in actors]
-    deadline = time.monotonic() + DESCRIBE_TIMEOUT_S
-    replies = []
+    ready, _ = ray.wait(pending, num_returns=len(pending), timeout=DESCRIBE_TIMEOUT_S)
+    found, errors = [], []
     for actor, each in zip(actors, pending, strict=True):
-        ready, _ = ray.wait([each], timeout=max(0, deadline - time.monotonic()))
-        reply = _fetch(each) if ready else BackendError("its resource is in use")
-        replies.append((actor, *(("a Ray worker", reply) if isinstance(reply, AscmmError) else reply)))
-    hosts = [host for _, _, host in replies if isinstance(host, Host)]
-    if not hosts:
-        raise replies[0][2] if replies else BackendError("the Ray cluster has no resource for this back end")
-    chosen = max(hosts, key=hosts.count)
-    for actor, name, host in replies:
-        if host != chosen:
-            why = "its chip, toolchain or kernels differ from the others'" if isinstance(host, Host) else host
-            log.warning("Leaving out %s: %s", name, why)
+        try:
+            if each not in ready:
+                raise BackendError("its resource is in use")
+            found.append((actor, *_fetch(each)))
+        except AscmmError as error:
+            errors.append(error)
             ray.kill(actor)
-    return chosen, [(name, actor) for actor, name, host in replies if host == chosen]
+    if not (hosts := [host for _, _, host in found]):
+        raise errors[0] if errors else BackendError("the Ray cluster has no resource for this back end")
+    chosen = max(hosts, key=hosts.count)
+    for reason in errors:
+        log.warning("Leaving out a Ray worker: %s", reason)
+    for actor, name, host in found:
+        if host != chosen:
+            log.warning("Leaving out %s: its chip, toolchain or kernels differ from the others'", name)
+            ray.kill(actor)
+    return chosen, {name: actor for actor, name, host in found if host == chosen}
 
 
 def _fetch(pending: Any) -> Any:
     try:
         return ray.get(pending)
     except ray.exceptions.RayError as error:
-        return BackendError(f"Ray lost the worker: {str(error).strip().splitlines()[-1]}")
+        if isinstance(cause := getattr(error, "cause", None), AscmmError):
+            raise cause from None  # without the traceback in which Ray wraps it
+        raise BackendError(f"Ray lost the worker: {str(error).strip().splitlines()[-1]}") from error

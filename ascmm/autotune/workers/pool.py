@@ -3,7 +3,8 @@
 import logging
 import queue
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import replace
@@ -57,15 +58,11 @@ class Device:
     def measure(
         self, problem: AnyProblem, target: Target, configs: Sequence[Config], **options: Any
     ) -> list[Measurement]:
-        def alone(config: Config) -> Measurement | DeviceFault:
-            reply = self._call("measure", problem, target, [config], **options)
-            return reply if isinstance(reply, DeviceFault) else reply[0]
-
-        reply = self._call("measure", problem, target, list(configs), **options)
-        if not isinstance(reply, DeviceFault):
+        measure: Callable[..., Any] = partial(self._call, "measure", problem, target, **options)
+        if not isinstance(reply := measure(list(configs)), DeviceFault):
             return list(map(_blame, reply))
         suspect = configs[0] if len(configs) == 1 else reply.config
-        return [_confirmed(reply if each == suspect else alone(each), alone, each) for each in configs]
+        return [_alone(partial(measure, [each]), reply if each == suspect else None) for each in configs]
 
     def measure_together(self, requests: Sequence[Request]) -> list[list[Measurement]]:
         """After a fault, each shape goes alone, to find the config that is to blame."""
@@ -76,10 +73,7 @@ class Device:
         return [self.measure(**request._asdict()) for request in requests]
 
     def check(self, problem: AnyProblem, target: Target, config: Config, method: str = "check") -> Measurement:
-        def alone(config: Config) -> Measurement | DeviceFault:
-            return self._call(method, problem, target, config)
-
-        return _confirmed(alone(config), alone, config)
+        return _alone(partial(self._call, method, problem, target, config))
 
     def _call(self, method: str, problem: AnyProblem, target: Target, subject: Any, **options: Any) -> Any:
         reply = self.worker.call(target.backend, method, problem, target, subject, **options)
@@ -98,55 +92,53 @@ class Device:
             raise BackendError(f"{self.name} fails again and again, even on a small kernel: {reply.reason}")
 
 
-def _confirmed(
-    reply: Measurement | DeviceFault, again: Callable[[Config], Measurement | DeviceFault], config: Config
-) -> Measurement:
+def _alone(trial: Callable[[], Any], fault: DeviceFault | None = None) -> Measurement:
+    """The result of one config's trial. `fault` is how that has already ended once."""
+    reply = fault or trial()
     # An earlier kernel or an outside kill may have ended the worker, so a crash counts only if it recurs.
     # A hang takes too long to repeat.
     if isinstance(reply, DeviceFault) and reply.status == "crashed":
-        reply = again(config)
-    return _blame(Measurement(reply.status, reason=reply.reason) if isinstance(reply, DeviceFault) else reply)
+        reply = trial()
+    if isinstance(reply, DeviceFault):
+        reply = Measurement(reply.status, reason=reply.reason)
+    return _blame(reply[0] if isinstance(reply, list) else reply)
 
 
 class Screeners:
     """Simulators on the host's other cores, which look for hazards in configs that wait for a device."""
 
     def __init__(self, workers: Sequence[Worker]) -> None:
-        self.workers, self._threads = workers, ThreadPoolExecutor(len(workers) or 1)
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()  # a worker starts on its first call, so reuse them
-        for worker in workers:
-            self._idle.put(worker)
+        self.workers, self._own, unused = workers, threading.local(), iter(workers)
+        # A thread, and so its worker, starts only when the others are busy.
+        self.threads = ThreadPoolExecutor(
+            len(workers) or 1, initializer=lambda: setattr(self._own, "worker", next(unused))
+        )
 
     def begin(self, request: Request) -> dict[Config, Future[Measurement | None]]:
         new = (each for each in request.configs if each not in request.known and not family(each.family).needs_device)
-        return {each: self._threads.submit(self._hazards, request, each) for each in new if self.workers}
-
-    def halt(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        return {each: self.threads.submit(self._hazards, request, each) for each in new if self.workers}
 
     def _hazards(self, request: Request, config: Config) -> Measurement | None:
         """None after any fault. The device's own worker then looks, and the usual rules say whose fault it is."""
-        worker = self._idle.get()
         try:
-            reply = worker.call(EMBEDDED, "hazards", request.problem, request.target, config)
+            reply = self._own.worker.call(EMBEDDED, "hazards", request.problem, request.target, config)
         except BackendError:
             return None
-        finally:
-            self._idle.put(worker)
         return None if isinstance(reply, DeviceFault) else reply
 
 
 class DevicePool:
     def __init__(
-        self, host: Host, devices: Sequence[Device], stop: StopSignal, screeners: Sequence[Worker] = ()
+        self, host: Host, workers: Mapping[str, Worker], stop: StopSignal, screeners: Sequence[Worker]
     ) -> None:
-        self.host, self.devices, self.stop, self.screeners = host, devices, stop, Screeners(screeners)
+        self.host, self.stop, self.screeners = host, stop, Screeners(screeners)
+        self.devices = [Device(name, worker) for name, worker in workers.items()]
         self._idle: queue.SimpleQueue[Device | BackendError] = queue.SimpleQueue()
-        self._threads = ThreadPoolExecutor(len(devices))
+        self._threads = ThreadPoolExecutor(len(workers))
 
     def devices_for(self, tasks: int) -> list[Device]:
         """No more simulators than tasks; but all NPUs, since one may be taken or broken."""
-        return list(self.devices[:tasks] if self.host.traits.simulated or not tasks else self.devices)
+        return self.devices[: tasks if self.host.traits.simulated or not tasks else None]
 
     @contextmanager
     def started(self, tasks: int) -> Iterator[None]:
@@ -166,7 +158,7 @@ class DevicePool:
         self.stop.set()
         self._idle.put(BackendError("the run has ended"))
         self._threads.shutdown(cancel_futures=True)
-        self.screeners.halt()
+        self.screeners.threads.shutdown(cancel_futures=True)
 
     def run(self, work: Callable[[Task, Device], T], tasks: Iterable[Task]) -> Iterator[tuple[Task, T]]:
         """Start the tasks in order, and yield each as it ends. One whose device is lost starts again on another."""
