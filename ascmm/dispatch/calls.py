@@ -32,8 +32,7 @@ class Options(NamedTuple):
     packed_shape: tuple[int, ...] = ()
     limit: float | None = None
 
-    @property
-    def is_like_torch(self) -> bool:
+    def is_like_torch(self) -> bool:  # no property, which torch 2.10 cannot compile on a tuple
         """Whether the call leaves to torch's own function whatever our kernels do not take."""
         return self.op in ("linear", "bmm") and self.out_dtype is None
 

@@ -150,7 +150,7 @@ def _call(tensors: dict[str, Any], options: Options, table: TableLike) -> Any:
     is_seen = is_dynamo_compiling() or _is_torch_function_mode_enabled() or forward_ad._current_level >= 0
     if is_seen or not (route := recall(table, tensors, options, False)):
         compiling = torch.compiler.is_compiling()
-        if options.is_like_torch and (reason := _why_not_ours(tensors, options, compiling)):
+        if options.is_like_torch() and (reason := _why_not_ours(tensors, options, compiling)):
             if not compiling and not is_redirected():  # a redirected call comes back here, and is counted then
                 count_fallback(reason)
             return _fall_back(tensors, options)
@@ -168,7 +168,7 @@ def try_kernel(tensors: Tensors, options: Options, table: TableLike) -> Any:
     """For the body of a torch op, which has its own fallback: its result, or None where none of our kernels ran."""
     if not (route := recall(table, tensors, options, True)):
         # Anyone may call an op, and an exported graph may be given other inputs than it was traced with.
-        if options.is_like_torch and (reason := _why_unfit(tensors, options)):
+        if options.is_like_torch() and (reason := _why_unfit(tensors, options)):
             count_fallback(reason)
             return None
         arguments.check(tensors, options)
@@ -177,7 +177,7 @@ def try_kernel(tensors: Tensors, options: Options, table: TableLike) -> Any:
 
 
 def _fall_back(tensors: Tensors, options: Options) -> Result:
-    if not options.is_like_torch:
+    if not options.is_like_torch():
         return fallback.run(inputs_of(tensors, options))
     if options.op == "bmm":
         return torch.bmm(tensors["x"], tensors["weight"])

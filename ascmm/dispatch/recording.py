@@ -91,7 +91,7 @@ def _linear(y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = Non
 def _our_op(op: str, result: Any, /, *values: Any, **named: Any) -> Found:
     tensors, options, _ = op_arguments(op, *values, **named)
     yield _problem(
-        result if isinstance(result, Tensor) else result[0], inputs_of(tensors, options), options.is_like_torch
+        result if isinstance(result, Tensor) else result[0], inputs_of(tensors, options), options.is_like_torch()
     )
 
 

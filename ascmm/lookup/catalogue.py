@@ -166,15 +166,12 @@ class Catalogue:
 
     def _is_sound(self, winner: Winner) -> bool:
         """A wrong kernel may be fast because it skips work, so its time is no evidence for another."""
-        return self._is_usable(winner) and not self.is_wrong(winner.problem, winner.config)
-
-    def _is_usable(self, winner: Winner) -> bool:
         name = winner.config.family
         if not (known := is_known(name)) and name not in self._unknown_families:
             self._unknown_families.add(name)
             cause = "which was removed: tune its shapes again" if name in REMOVED else "whose plugin is not loaded"
             log.warning("Passing over the winners of the family %r, %s.", name, cause)
-        return known
+        return known and not self.is_wrong(winner.problem, winner.config)
 
 
 def _layer(problem: AnyProblem, target: Target) -> tuple[tuple[Hashable, int], int]:

@@ -16,7 +16,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from asc._C import ir
@@ -52,16 +52,7 @@ TASK_TYPES = {
 CONTEXT_REPORT = struct.Struct("HHIIIQ QII216x")
 REPORT_MAGIC, NODE_LEVEL, CONTEXT_ID_TYPE = 0x5A5A, 10000, 4
 
-
-class Enqueue(Protocol):
-    def __call__(
-        self,
-        stream: int,
-        tensors: Mapping[str, Any],
-        replaced: Mapping[str, int] | None = None,
-        address_of: Callable[[Any], int] = int,
-    ) -> None:
-        """Launch on these tensors or addresses, by name, and with other values for some of the kernel's integers."""
+Enqueue = Callable[..., None]  # see `bind`
 
 
 class CompileError(AscmmError):
@@ -135,6 +126,7 @@ def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
         replaced: Mapping[str, int] | None = None,
         address_of: Callable[[Any], int] = int,
     ) -> None:
+        """Launch on these tensors or addresses, by name, and with other values for some of the kernel's integers."""
         values = template.copy()
         for at, operand in slots:
             if operand in tensors:

@@ -29,7 +29,7 @@ Result = Tensor | tuple[Tensor, Tensor]  # a quantised output has a scale for ea
 def run(inputs: MatmulInputs) -> Any:
     """Inputs that the vendor has no op for are made simpler, step by step, until it has one or torch takes them."""
     x, weight, token_scale = inputs.x, inputs.weight, inputs.token_scale
-    if x.dim() != 2 and not inputs.is_batch:
+    if x.dim() != 2 and not inputs.is_batch():
         y = run(inputs._replace(x=torch.atleast_2d(x).flatten(0, -2)))
         return y.view(*x.shape[:-1], y.shape[-1])
     if token_scale is not None and (token_scale.dim() != 1 or token_scale.dtype is not torch.float32):
@@ -124,7 +124,7 @@ def _vendor_op(inputs: MatmulInputs, problem: Problem) -> VendorOp | None:
     """The op that takes these very tensors."""
     if inputs.x.device.type != "npu" or not problem.m * problem.n * problem.k or not (op := vendor_op_for(problem)):
         return None
-    is_stored_so = inputs.layout() and inputs.packing == op.packing
+    is_stored_so = inputs.layout() and inputs.packing() == op.packing
     if isinstance(inputs.weight, PackedWeight) and inputs.weight.sums is None:
         return None
     is_lone_expert = inputs.counts is not None and problem.groups == 1
@@ -152,7 +152,7 @@ def _matmul(inputs: MatmulInputs) -> Tensor:
     x, weight, bias = inputs.x, blocks_of(inputs.weight), inputs.bias
     return (
         torch.bmm(x, weight.mT)
-        if inputs.is_batch
+        if inputs.is_batch()
         else functional.linear(x, weight, None if bias is None else bias.to(x))
     )
 

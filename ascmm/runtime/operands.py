@@ -97,18 +97,16 @@ class MatmulInputs(NamedTuple):
         out_dtype = torch_dtype(problem.out_dtype)
         return MatmulInputs(x, weight, bias, scale, token_scale, counts, out_dtype, epilogue=problem.epilogue)
 
-    @property
     def is_batch(self) -> bool:
         return self.counts is None and len(self.weight.shape) == 3
 
-    @property
     def packing(self) -> str:
         return self.weight.packing if isinstance(self.weight, PackedWeight) else ""
 
     def dtypes(self) -> tuple[str, str]:
         """The names of the types of x and of the weight."""
         x, stored = (DTYPE_NAMES.get(each.dtype) or str(each.dtype) for each in (self.x, blocks_of(self.weight)))
-        return x, "int4" if self.packing in layouts.INT4 else stored
+        return x, "int4" if self.packing() in layouts.INT4 else stored
 
     def scheme(self) -> Scheme | None:
         return _SCHEMES.get((*self.dtypes(), self.epilogue, self.scale is not None))
@@ -117,17 +115,17 @@ class MatmulInputs(NamedTuple):
         """The layout in which a kernel can read all of the weight where it lies. Only a batch may have gaps."""
         weight = blocks_of(self.weight)
         if private_format(weight):
-            layout = layout_of(weight.mT if self.packing else weight)
-            is_readable = self.packing in ("", "int4_kn") and (layout == "kn_nz" or not (self.is_batch or self.packing))
-            return layout if is_readable else None
-        if self.is_batch and not self.packing:
+            layout = layout_of(weight.mT if self.packing() else weight)
+            readable = {"": ("kn_nz",) if self.is_batch() else ("nz", "kn_nz"), "int4_kn": ("kn_nz",)}
+            return layout if layout in readable.get(self.packing(), ()) else None
+        if self.is_batch() and not self.packing():
             return "nk" if is_by_columns(weight.mT) else "kn"
-        return layouts.LAYOUT_OF_PACKING.get(self.packing) or layout_of(weight)
+        return layouts.LAYOUT_OF_PACKING.get(self.packing()) or layout_of(weight)
 
     def problem(self) -> Problem:
         """Of tensors that fit each other. A weight that no kernel can read counts as `nk`."""
         x, (*stack, n, k), (dtype, weight_dtype) = self.x, self.weight.shape, self.dtypes()
-        if self.is_batch:
+        if self.is_batch():
             m, is_km, groups, batch = x.shape[1], is_by_columns(x), 1, len(x)
         else:
             m, groups, batch = prod(x.shape[:-1]), prod(stack), 1

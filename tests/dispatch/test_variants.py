@@ -64,6 +64,12 @@ def test_counts_may_be_totals_and_leave_rows_over(empty_table, device_table, var
         call.assert_right(call(table, counts=call.arguments["counts"].cumsum(0), cumulative=True))
 
 
+def test_experts_take_a_bias_in_fp32_as_servers_pass_it(empty_table, device_table):
+    call = Call.of("grouped")
+    for table in (empty_table, device_table):
+        call.assert_right(call(table, bias=call.arguments["bias"].float()))
+
+
 def test_one_expert_is_a_plain_matmul(empty_table):
     call = Call(ascmm.Problem(9, 40, 70, "bf16", bias=True))
     x, weight, bias = call.arguments.values()

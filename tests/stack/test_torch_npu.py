@@ -104,6 +104,12 @@ def test_a_kernel_and_the_vendors_op_agree_on_torch_npus_own_tensors(variant, ta
     assert outcome() == "vendor wins"
 
 
+@pytest.mark.parametrize("variant", ["transposed x", "swiglu w4a8"])
+def test_the_servers_torch_compiles_a_call(variant):
+    call = Call.of(variant)
+    call.assert_right(torch.compile(call.function, fullgraph=True, backend="eager")(**call.arguments))
+
+
 @pytest.mark.parametrize("variant", ["swiglu w8a8", "swiglu w4a8"])
 def test_without_the_servers_ops_the_fallback_has_a_limit_too(variant, monkeypatch):
     monkeypatch.setattr("ascmm.runtime.fallback.server_ops", lambda: None)
