@@ -68,9 +68,11 @@ GROUPED, BATCHED = form("bf16", "", True, "kn", groups=24), form("bf16", "", Fal
 STACKED, SMALL_STACK = DIRECT | {"tile_m": 32, "tile_k": 96}, (70, 176, 112)
 DEEP_X = "fetch", "deep_l1_a"
 KEPT, LONG_K = DIRECT | {"keep_x": 1, "tile_m": 160, "tile_n": 96, "tile_k": 256, "blocks": 2}, (150, 700, 4400)
+TRIMMED, SPLIT = KEPT | {"tile_m": 96, "blocks": 4}, DIRECT | {"tile_m": 64, "tile_k": 64, "split_k": 3, "blocks": 9}
+PARTS = "ring_stage", "free_stages", "for_each_piece", "finish_tile", "join_last_barrier", "load_piece", "compute_piece"
 X_RING = "fetch", "fetch_x", "x_slot", "count_whole_chunks", "due_x_chunk"
 GROUP_WALK = ("group_rows", "locate_in_group", "count_units", "weight_offset", "vector_offset")
-DEQUANTISING, WIDENING, MIXED = (f"ascmm/kernels/{name}.py" for name in ("dequantising", "widening", "mixed"))
+FINISHING, WIDENING, MIXED = (f"ascmm/kernels/{name}.py" for name in ("finishing", "widening", "mixed"))
 W8A8 = DIRECT | {"family": "w8a8", "tile_m": 64, "sum_piece": 12}
 W4A8 = W8A8 | {"family": "w4a8", "weight_stages": 2, "weight_piece": 40}
 DYNAMIC, INT4 = form("int8", "bf16", True, "kn_nz", token_scale=True), {"weight_dtype": "int4"}
@@ -92,10 +94,13 @@ SUBJECTS = {
     "deep-x": Subject(PIPELINE, DIRECT | {"tile_k": 64, "x_tile_k": 192}, form("fp16"), PREFILL, functions=DEEP_X),
     "kept-x": Subject(PIPELINE, KEPT, form("fp16"), LONG_K, functions=X_RING),
     "kept-split": Subject(SCHEDULERS, KEPT | {"split_k": 2}, form("bf16"), LONG_K, functions=("tile", "locate")),
+    "trimmed": Subject(SCHEDULERS, TRIMMED, form("bf16"), (150, 4000, 512), functions=("count_across", "locate")),
+    "split-sums": Subject(FINISHING, SPLIT, form("bf16"), LAYER, functions=PARTS),
+    "split-w8a8": Subject(FINISHING, W8A8 | SPLIT | {"family": "w8a8"}, DYNAMIC, LAYER, functions=PARTS),
     "grouped": Subject(SCHEDULERS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=("run",)),
     "group-walk": Subject(SCHEDULERS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=GROUP_WALK),
     "batched": Subject(SCHEDULERS, STACKED, BATCHED, HEADS, SMALL_STACK),
-    "w8a8": Subject(DEQUANTISING, W8A8, DYNAMIC, LAYER),
+    "w8a8": Subject(FINISHING, W8A8, DYNAMIC, LAYER),
     "w8a8-grouped": Subject(SCHEDULERS, STACKED | W8A8, DYNAMIC | {"groups": 12}, EXPERTS, SMALL_STACK, 15, ("run",)),
     "w4a8": Subject(WIDENING, W4A8, form("int8", "fp16", **INT4), LAYER),
     "w4a8-kn": Subject(MIXED, W4A8, DYNAMIC | INT4 | {"layout": "kn", "x_layout": "km"}, LAYER),
@@ -114,7 +119,7 @@ SUBJECTS |= {
     name: Subject(file, config, fields, large, mutants=8, huge=True)
     for name, file, config, fields, large in (
         ("many-experts", SCHEDULERS, THIN, GROUPED | {"groups": 128}, (4096, 800, 1024)),
-        ("many-mixed", DEQUANTISING, W8A8 | {"sum_piece": 4}, DYNAMIC | {"groups": 64}, (8192, 1024, 256)),
+        ("many-mixed", FINISHING, W8A8 | {"sum_piece": 4}, DYNAMIC | {"groups": 64}, (8192, 1024, 256)),
         ("many-copies", "examples/plain_matmul.py", TINY, form("fp16"), (1024, 1024, 8448)),
     )
 }

@@ -10,7 +10,6 @@ from dataclasses import asdict
 from ascmm.hardware import SHIPPED_PROFILE, Profile
 from ascmm.hardware.architectures import MTE2
 from ascmm.hardware.rates import LINE_BYTES
-from ascmm.search_spaces.cost import accumulation_us
 from ascmm.simulator import Timing
 
 
@@ -53,8 +52,4 @@ WRONG_CHIPS = {timing: wrong_rates(seed) for seed, timing in enumerate((CopyClif
 
 def latencies_us(simulation):
     """On each of the chips."""
-    problem, target, is_split = simulation.problem, simulation.target, simulation.config.get("split_k", 1) > 1
-    return [
-        timing(simulation.activity, profile).latency_us + is_split * accumulation_us(problem, target, profile)
-        for timing, profile in WRONG_CHIPS.items()
-    ]
+    return [timing(simulation.activity, profile).latency_us for timing, profile in WRONG_CHIPS.items()]

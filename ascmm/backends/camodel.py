@@ -9,13 +9,12 @@ from ascmm.backends import screening
 from ascmm.backends.base import DeviceFault, blaming
 from ascmm.checks.reference import reference_for
 from ascmm.errors import BackendError
-from ascmm.hardware import SHIPPED_PROFILE, Target, chip
+from ascmm.hardware import Target, chip
 from ascmm.kernels.empty import EMPTY
-from ascmm.problems import AnyProblem, as_matmul
+from ascmm.problems import AnyProblem
 from ascmm.records import Config, Measurement
 from ascmm.runtime import binaries
 from ascmm.search_spaces import resolve
-from ascmm.search_spaces.cost import accumulation_us
 from ascmm.simulator import NUMPY_DTYPES
 
 KERNEL_TIMEOUT_S = 1800  # the model runs a few thousand cycles a second
@@ -51,7 +50,7 @@ class CamodelBackend:
 
             reference, specs = reference_for(problem), launch.tensors(problem)
             addresses = {each.name: memory.place(reference.array(each.name).tobytes()) for each in reference.inputs}
-            written = {spec.name: reference.blank(spec, launch.accumulates) for spec in specs if spec.is_written}
+            written = {spec.name: reference.blank(spec) for spec in specs if spec.is_written}
             for _ in range(1 if target.cache == "cold" else 2):  # a first run leaves the inputs in L2
                 addresses |= {name: memory.place(array.tobytes()) for name, array in written.items()}
                 ticks = binaries.model_ticks(enqueue, addresses, KERNEL_TIMEOUT_S)
@@ -62,7 +61,5 @@ class CamodelBackend:
             return Measurement("wrong", reason=mismatch)
         if ticks <= self._idle_ticks:
             raise BackendError("the clock of CANN's simulator gave a kernel no more time than an empty one")
-        # Here the host clears and casts a split sum, so an estimate stands in for those two kernels.
-        extra_us = accumulation_us(as_matmul(problem), target, SHIPPED_PROFILE) if launch.accumulates else 0
-        latency_us = (ticks - self._idle_ticks) / chip(target.soc).clock_mhz + extra_us
+        latency_us = (ticks - self._idle_ticks) / chip(target.soc).clock_mhz
         return replace(screened, latency_us=latency_us, samples_us=(latency_us,))

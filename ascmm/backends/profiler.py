@@ -1,7 +1,7 @@
 """Times launches by the device's own clock, through torch_npu's profiler.
 
 Exporting a profile takes seconds, so one holds many samples. A sample may be several tasks, as with the vendor's
-kernel or a split sum, so a launch of the empty kernel marks where each begins and ends.
+kernel, so a launch of the empty kernel marks where each begins and ends.
 """
 
 import csv

@@ -12,11 +12,10 @@ import numpy as np
 from ascmm import runtime, simulator
 from ascmm.checks.reference import Arrays, Reference, Traced, reference_for
 from ascmm.hardware import SHIPPED_PROFILE, Profile, Target, chip, profile_for
-from ascmm.problems import AnyProblem, as_matmul
+from ascmm.problems import AnyProblem
 from ascmm.records import Config, Measurement
 from ascmm.runtime import Launch, Pointer, frontend
 from ascmm.search_spaces import IllegalConfig, resolve
-from ascmm.search_spaces.cost import accumulation_us
 from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Tile, Timing
 from ascmm.simulator.proof import Inconclusive
 from ascmm.simulator.work import Work
@@ -108,11 +107,11 @@ class Simulation:
         return Timing(self.activity, profile)
 
     def latency_us(self, profile: Profile) -> float:
-        return self.timing(profile).latency_us + self._accumulation_us(profile)
+        return self.timing(profile).latency_us
 
     def measurement(self, profile: Profile) -> Measurement:
         timing = self.timing(profile)
-        latency_us = timing.latency_us + self._accumulation_us(profile)
+        latency_us = timing.latency_us
         shares = {pipe: busy_us / latency_us for pipe, busy_us in timing.busy_us.items()}
         return Measurement("ok", latency_us, samples_us=(latency_us,), pipe_shares=shares)
 
@@ -128,15 +127,15 @@ class Simulation:
         return ""
 
     def outputs(self, reference: Reference | None = None, stored: Callable[[int, Tile], None] | None = None) -> Arrays:
-        """What a whole run makes of the test inputs, before any cast of a split sum."""
+        """What a whole run makes of the test inputs."""
         reference, specs = reference or self._reference, self._launch.tensors(self.problem)
-        written = {spec.name: reference.blank(spec, self._launch.accumulates) for spec in specs if spec.is_written}
+        written = {spec.name: reference.blank(spec) for spec in specs if spec.is_written}
         simulator.execute(self._with_inputs(reference, written), stored=stored)
         return written
 
     def _check(self, reference: Reference, counts: Counter[Work], compares: bool) -> None:
         written, stores = _zeros(self._launch, self.problem), list[tuple[int, Tile]]()
-        launch = Traced(self._with_inputs(reference, written), counts, self._tensors, written, self._launch.accumulates)
+        launch = Traced(self._with_inputs(reference, written), counts, self._tensors, written)
         if reference.prove(launch, compares):
             return
         outputs = self.outputs(reference, lambda *store: stores.append(store))
@@ -151,13 +150,10 @@ class Simulation:
         return make_call(launch, self.target, inputs | {name: Buffer(each) for name, each in written.items()})
 
     def _operand_bytes(self) -> dict[str, float] | None:
-        if (touched := self._reference.touched_bytes()) is None:
+        if (touched := self._reference.touched_bytes()) is None and not self._launch.workspaces:
             return None
-        sizes = {spec.name: spec.size_bytes for spec in self._launch.tensors(self.problem)} | touched
+        sizes = {spec.name: spec.size_bytes for spec in self._launch.tensors(self.problem)} | (touched or {})
         return {self._call.program.names[index]: sizes[name] for index, name in self._tensors.items() if name in sizes}
-
-    def _accumulation_us(self, profile: Profile) -> float:
-        return accumulation_us(as_matmul(self.problem), self.target, profile) if self._launch.accumulates else 0
 
 
 def _judged(simulate: Callable[[], Measurement]) -> Measurement:

@@ -11,7 +11,6 @@ With SwiGLU all this holds for the activations, and `quantised_rows` checks the 
 """
 
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from math import inf, prod
 from typing import NamedTuple, NoReturn
@@ -106,20 +105,19 @@ class MatmulReference(Reference):
         scan = HazardScan(launch.call, launch.pointers(*rings), launch.pointers(*staged))
         if scan.stored_through - launch.pointers(*launch.written):
             raise Inconclusive("it writes to an input")
-        tiles = {name: scan.tiles(launch.pointers(name)) for name in (result, *outputs)}
-        for name, stored in tiles.items():
-            self.check_stores(launch, name, stored)
+        for name in dict.fromkeys((result, *outputs)):
+            self.check_stores(launch, name, scan.tiles(launch.pointers(name)))
         if compares:
             formulas = derive(scan)
             later = [each for each in formulas if launch.tensors[each.steps[-1].global_places[0].argument] != result]
             if later:
                 quantised_rows.prove(launch, {each: formulas.pop(each) for each in later})
-            Prover(self._operands, launch, scan).prove(formulas, tiles[result], MOST_INSTRUCTIONS_RUN)
+            Prover(self._operands, launch, scan).prove(formulas, MOST_INSTRUCTIONS_RUN)
 
     def check_stores(self, launch: Traced, name: str, tiles: Sequence[Tile] | np.ndarray) -> None:
         location, rows = launch.call.program.location, sum(self._operands.sizes)
         shape = (1, rows) if name == "y_scale" else (rows, self.problem.out_columns)
-        check_coverage(location, tiles, *shape, accumulates=launch.accumulates, name=name)
+        check_coverage(location, tiles, *shape, name=name)
 
 
 class Storage(NamedTuple):
@@ -134,8 +132,8 @@ class Storage(NamedTuple):
     byte_values: int = 1  # 2 for int4, so that K counts in bytes of x
 
 
-class Part(NamedTuple):
-    """One store to a tile."""
+class TileStore(NamedTuple):
+    """The store of a tile."""
 
     formula: Formula
     offsets: tuple[int, ...]  # its addresses, from where the tile's own data starts in each tensor
@@ -157,7 +155,7 @@ class Prover:
         self._operands, self._problem, self._scan, self._runner = operands, operands.problem, scan, Runner(launch.call)
         self._width = operands.problem.out_columns
         self._y = launch.written[operands.result_name].reshape(-1, self._width)
-        self._blank, storages = POISON * (not launch.accumulates), _storages(operands, self._y.itemsize)
+        storages = _storages(operands, self._y.itemsize)
         self._storages = {argument: storages[name] for argument, name in launch.tensors.items() if name in storages}
         self._tops = np.array([each.top for each in operands.products])
         # What is known from other M and routings: the patterns and the sets of offsets that are right.
@@ -167,26 +165,20 @@ class Prover:
         if any(launch.tensors[argument] != "counts" for argument in scan.outline.peeked):
             raise Inconclusive("its scalar unit reads operands")
 
-    def prove(self, formulas: Mapping[Formula, np.ndarray], stored: np.ndarray, most_instructions: int) -> None:
-        """Run one tile of each pattern. `stored` covers y evenly. Raises `Fault`, or `Inconclusive`."""
-        stores_each = (stored[:, 1] * stored[:, 2]).sum() // (sum(self._operands.sizes) * self._width)
-        tiles = defaultdict[Tile, list[Part]](list)
-        for formula, table in formulas.items():
-            for part in self._parts(formula, table, stores_each > 1):
-                tiles[formula.tile(part.addresses)].append(part)
-        for tile, parts in sorted(tiles.items()):
-            if len(parts) != stores_each:
-                raise Inconclusive("it adds up tiles of different sizes")
-            if (offsets := tuple(part[:2] for part in parts)) in self._right:
+    def prove(self, formulas: Mapping[Formula, np.ndarray], most_instructions: int) -> None:
+        """Run one tile of each pattern. Raises `Fault`, or `Inconclusive`."""
+        stores = (store for formula, table in formulas.items() for store in self._distinct_stores(formula, table))
+        for tile, store in sorted({store.formula.tile(store.addresses): store for store in stores}.items()):
+            if (offsets := (store.formula, store.offsets)) in self._right:
                 continue
-            if (pattern := self._pattern_of(offsets)) not in self._right:
-                self._check(tile, parts)
+            if (pattern := self._pattern_of(*offsets)) not in self._right:
+                self._check(tile, store)
             self._right.update([offsets, pattern])
             if self._runner.steps_run > most_instructions:
                 raise Inconclusive("its tiles are too unlike each other")
 
-    def _parts(self, formula: Formula, table: np.ndarray, adds: bool) -> Iterator[Part]:
-        """The first store with each set of offsets; where they add up to tiles, all of them."""
+    def _distinct_stores(self, formula: Formula, table: np.ndarray) -> Iterator[TileStore]:
+        """The first store with each set of offsets."""
         offsets, rows, _, _ = formula.tile(list(table.T))
         top, left = np.divmod(offsets, self._width)
         index = self._tops.searchsorted(top, "right") - 1
@@ -202,57 +194,55 @@ class Prover:
         relative = table[:, 1:] - np.array([origins[access.argument] for access in formula.accesses], np.int64).T
         firsts = dict[Hashable, int]()
         for row, its_offsets in enumerate(relative):
-            if firsts.setdefault(its_offsets.tobytes(), row) == row or adds:
+            if firsts.setdefault(its_offsets.tobytes(), row) == row:
                 block, *addresses = table[row].tolist()
-                yield Part(formula, tuple(its_offsets.tolist()), block, addresses, int(number[row]))
+                yield TileStore(formula, tuple(its_offsets.tolist()), block, addresses, int(number[row]))
 
-    def _check(self, tile: Tile, parts: list[Part]) -> None:
-        moved = self._moved(parts)
-        corner = parts[0].formula.tile(moved[0])
-        self._y[self._place(corner)] = self._blank
+    def _check(self, tile: Tile, store: TileStore) -> None:
+        moved = self._moved(store)
+        corner = store.formula.tile(moved)
+        self._y[self._place(corner)] = POISON
         try:  # of a region of the Matmul API, only some tiles are computed
-            runs = (self._runner.run(part.formula, its) for part, its in zip(parts, moved, strict=True))
-            computed = {each for run in runs for each in run}
+            computed = self._runner.run(store.formula, moved)
         except Fault:  # it reads an earlier product, and the first has none
-            self._confirm(tile, parts)
+            self._confirm(tile, store)
         for each in sorted(computed):
             if self._operands.wrong(self._y[(place := self._place(each))], self._operands.corner(*place)).any():
-                self._confirm(each._replace(offset=each.offset + tile.offset - corner.offset), parts)
+                self._confirm(each._replace(offset=each.offset + tile.offset - corner.offset), store)
 
-    def _moved(self, parts: list[Part]) -> list[list[int]]:
-        """The addresses of each part, once the tile has moved to the first product and as far up and left as it can."""
-        storages = [self._storages[access.argument] for part in parts for access in part.formula.accesses]
+    def _moved(self, store: TileStore) -> list[int]:
+        """Its addresses, once the tile has moved to the first product and as far up and left as it can."""
+        storages = [self._storages[access.argument] for access in store.formula.accesses]
         row_bytes, column_bytes, product_bytes = np.array([each[:3] for each in storages]).T
-        addresses = np.concatenate([part.addresses for part in parts]) - parts[0].product * product_bytes
-        top, left = divmod(parts[0].formula.tile(parts[0].addresses).offset, self._width)
+        addresses = np.array(store.addresses) - store.product * product_bytes
+        top, left = divmod(store.formula.tile(store.addresses).offset, self._width)
         for most, steps, unit in ((top, row_bytes, 1), (left, column_bytes, BLOCK_BYTES * 2)):
             room = int((addresses[steps > 0] // steps[steps > 0]).clip(0, most).min())
             addresses -= steps * (room if room == most else room - room % unit)  # column groups stay whole
-        ends = np.cumsum([len(part.addresses) for part in parts])
-        return [each.tolist() for each in np.split(addresses.astype(np.int64), ends[:-1])]
+        return addresses.astype(np.int64).tolist()
 
-    def _confirm(self, tile: Tile, parts: list[Part]) -> NoReturn:
+    def _confirm(self, tile: Tile, store: TileStore) -> NoReturn:
         """A formula can show that a tile is right, but not that it is wrong. That takes a real run, up to its store."""
-        self._y[self._place(tile)], missing = self._blank, list(parts)
+        self._y[self._place(tile)] = POISON
 
         def stored(argument: int, each: Tile) -> None:
-            if each == tile and argument in self._storages and missing.pop() and not missing:
+            if each == tile and argument in self._storages:
                 place, location = self._place(tile), self._scan.call.program.location
                 mismatch = self._operands.mismatch(self._y[place], *(np.r_[side] for side in place))
                 raise Fault(location, mismatch) if mismatch else Inconclusive("a formula misses a step")
 
-        self._scan.run_blocks((part.block for part in parts), {tile}, stored)
+        self._scan.run_blocks([store.block], {tile}, stored)
         raise Inconclusive("a real run stores other tiles")
 
     def _place(self, tile: Tile) -> tuple[slice, slice]:
         top, left = divmod(tile.offset, self._width)
         return slice(top, top + tile.rows), slice(left, left + tile.columns)
 
-    def _pattern_of(self, parts: tuple[tuple[Formula, tuple[int, ...]], ...]) -> Hashable:
-        reads = [self._locate(*pair) for each, offsets in parts for pair in zip(each.accesses, offsets, strict=True)]
+    def _pattern_of(self, formula: Formula, offsets: tuple[int, ...]) -> Hashable:
+        reads = [self._locate(*pair) for pair in zip(formula.accesses, offsets, strict=True)]
         if None in reads:  # its order of K is unknown, so only the same offsets are sure to be alike
-            return parts
-        return tuple(each for each, _ in parts), _renumber_k(reads, self._problem.k * self._problem.element_bytes)
+            return formula, offsets
+        return formula, _renumber_k(reads, self._problem.k * self._problem.element_bytes)
 
     def _locate(self, access: Access, offset: int) -> Panel | int | None:
         """For a vector or y, the offset. None for a read of x or the weight that is no rectangle."""

@@ -25,7 +25,6 @@ class Traced(NamedTuple):
     counts: Counter[Work]  # of all cores
     tensors: Mapping[int, str]  # the name behind each of the call's pointer arguments
     written: Arrays  # its outputs and workspaces, which hold zeros
-    accumulates: bool
 
     def pointers(self, *names: str) -> set[int]:
         return {argument for argument, name in self.tensors.items() if name in names}
@@ -56,15 +55,11 @@ class Reference:
     def buffer(self, name: str) -> Buffer:
         return Buffer(self.array(name))
 
-    def blank(self, spec: TensorSpec, accumulates: bool = False) -> np.ndarray:
+    def blank(self, spec: TensorSpec) -> np.ndarray:
         """What an output or a workspace holds before a launch."""
         if spec.name in self._given:
             return self.array(spec.name)
-        return (
-            np.full(spec.size_bytes, 0 if accumulates else POISON, np.uint8)
-            .view(NUMPY_DTYPES[spec.dtype])
-            .reshape(spec.shape)
-        )
+        return np.full(spec.size_bytes, POISON, np.uint8).view(NUMPY_DTYPES[spec.dtype]).reshape(spec.shape)
 
     def mismatch(self, outputs: Arrays, config: Config) -> str | None:
         """Why the outputs are wrong; None if they are right."""

@@ -179,7 +179,7 @@ def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | 
         return Route(reason, missed)
     try:
         choice = _choose(table, table.catalogue, problem)
-        reading, added_ops = _fitted(reading, choice)
+        reading = _fitted(reading, choice)
         _, conversions, arguments = reading
         build = partial(_build, problem, choice.target, choice.config, device)
         form = {**arguments, "limit": first_use.LIMIT} if "limit" in arguments else arguments
@@ -187,7 +187,7 @@ def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | 
             table, choice, chip,
             compare=lambda: _compare(problem, form, build(), device, weight),
             form=tuple(form.items()),
-            host_ops=1 + added_ops + reading.ops,
+            host_ops=1 + reading.ops,
         )  # fmt: skip
         if reason and not (reason == rules.HOST_TIME and table.expects_captures):
             raise rules.Refused(reason)
@@ -196,8 +196,8 @@ def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | 
         return _refusal(str(refusal), problem, missed)
 
 
-def _fitted(reading: Reading, choice: Choice) -> tuple[Reading, int]:
-    """The reading for this choice's kernel, and the torch ops that run beside it. Nothing is compiled yet."""
+def _fitted(reading: Reading, choice: Choice) -> Reading:
+    """The reading for this choice's kernel. Nothing is compiled yet."""
     problem, config = reading.problem, choice.config
     if config == VENDOR:
         raise rules.Refused("vendor wins")
@@ -209,7 +209,7 @@ def _fitted(reading: Reading, choice: Choice) -> tuple[Reading, int]:
         reading = reading.converting("scale", TO_FP32)
     if reading.arguments.keys() - launch.arguments.keys():
         raise rules.Refused("unsupported call")
-    return reading, 2 * launch.accumulates  # a split sum is cleared, and cast
+    return reading
 
 
 def _refusal(reason: str, problem: Problem, missed: Problem | None) -> Route:

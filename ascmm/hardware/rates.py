@@ -37,7 +37,7 @@ class TransferShape(NamedTuple):
     start_bytes: Number = LINE_BYTES  # its start, or any number of which that is a multiple
 
 
-def launch_us(profile: Profile, blocks: Number, mixed: bool = False) -> Number:
+def launch_us(profile: Profile, blocks: Number, mixed: Number = False) -> Number:
     return profile.launch_us + profile.launch_per_block_us * blocks + profile.mixed_launch_us * mixed
 
 

@@ -22,9 +22,9 @@ class CompileOptions:
     token_scale: bool = False
     x_layout: str = "mk"
     unit_flag: bool = False
-    atomic: bool = False  # the kernel adds its part of K into the output
     deep_x: bool = False  # a panel of x spans several of the weight
     dequantises: bool = False  # vector cores scale the sums
+    splits: bool = False  # vector cores add up the parts of K
     # The steps of the pipeline that differ between kernels.
     scheduler: Any = None  # a `BlockScheduler`
     copy_weight: Any = None  # fills a panel in L1, as `panels.copy_weight` does
@@ -70,6 +70,11 @@ class CompileOptions:
         return not self.unit_flag
 
     @property
+    def vectors_finish(self) -> bool:
+        """Whether the sums go to vector cores, and not straight to y."""
+        return self.dequantises or self.splits
+
+    @property
     def fixpipe_scales(self) -> bool:
         return bool(self.scheme.scales) and not self.dequantises
 
@@ -90,6 +95,9 @@ class Tiling(NamedTuple):
     swizzle: int
     stagger: int
     x_slots: int = 0  # with `keep_x`, the chunks of x that L1 holds
+    row_trim: int = 0  # with `keep_x`, tiles may be so many rows short of `tile_m`,
+    column_trim: int = 0  # and so many columns short of `tile_n`,
+    wide_tiles: int = 0  # except the first so many along N
     split_k: int = 1
     x_tile_k: int = 0
     # Of a grouped matmul.

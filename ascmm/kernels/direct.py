@@ -15,14 +15,12 @@ from ascmm.operations import MATMUL
 from ascmm.problems import Problem
 from ascmm.records import Config
 from ascmm.runtime import Launch, Pointer
-from ascmm.search_spaces.direct import x_slots
+from ascmm.search_spaces.direct import trims, x_slots
 
 
 def plan(problem: Problem, target: Target, config: Config) -> Launch:
     """A caller may replace the arguments `cumulative`, and a batch's strides and pitches."""
     options = replace(compile_options(problem, config), deep_x=config["x_tile_k"] > 0)
-    if config["split_k"] > 1:
-        options = replace(options, atomic=True, out_dtype=problem.sum_dtype)
     kernel, arguments = ascmm_direct, launch_arguments(problem, target, config, options)
     if problem.groups > 1:
         kernel = ascmm_grouped
@@ -30,7 +28,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
         kernel, arguments["batch"] = ascmm_batched, problem.batch
         for name, shape, *_ in MATMUL.tensors(problem)[:2]:
             arguments |= {f"{name}_batch_stride": prod(shape[1:]), f"{name}_pitch": shape[2]}
-    return Launch(kernel, config["blocks"], arguments, accumulates=options.atomic)
+    return Launch(kernel, config["blocks"], arguments)
 
 
 def compile_options(problem: Problem, config: Config) -> CompileOptions:
@@ -56,7 +54,8 @@ def launch_arguments(problem: Problem, target: Target, config: Config, options: 
     arguments: dict[str, Any] = pointers(**types, scale="int32", counts="int64")
     arguments |= {name: value for name, value in config.items() if name in Tiling._fields}
     sizes = {"m": problem.m, "n": problem.n, "k": problem.k, "groups": problem.groups}
-    return arguments | sizes | {"x_slots": x_slots(problem, target, config), "cumulative": 0, "options": options}
+    derived = {"x_slots": x_slots(problem, target, config), **trims(problem, config)._asdict()}
+    return arguments | sizes | derived | {"cumulative": 0, "options": options}
 
 
 def pointers(**types: str) -> dict[str, Pointer]:
@@ -68,11 +67,12 @@ def ascmm_direct(
     x_pointer: GlobalAddress, weight_pointer: GlobalAddress, y_pointer: GlobalAddress, bias_pointer: GlobalAddress,
     scale_pointer: GlobalAddress, m: int, n: int, k: int,
     tile_m: int, tile_n: int, tile_k: int, base_k: int, l1_stages: int, l0_stages: int, l0c_stages: int,
-    swizzle: int, stagger: int, x_slots: int, split_k: int, x_tile_k: int, options: ConstExpr,
+    swizzle: int, stagger: int, x_slots: int, row_trim: int, column_trim: int, wide_tiles: int, x_tile_k: int,
+    options: ConstExpr,
 ) -> None:  # fmt: skip
     tiling = Tiling(
         m, n, k, tile_m, tile_n, tile_k, base_k, l1_stages, l0_stages, l0c_stages, swizzle, stagger,
-        x_slots=x_slots, split_k=split_k, x_tile_k=x_tile_k,
+        x_slots=x_slots, row_trim=row_trim, column_trim=column_trim, wide_tiles=wide_tiles, x_tile_k=x_tile_k,
     )  # fmt: skip
     pipeline.run(tiling, global_tensors(x_pointer, weight_pointer, y_pointer, bias_pointer, scale_pointer), options)
 

@@ -34,7 +34,7 @@ def copy_weight(
     tiling: Tiling, gm: GlobalTensors, tile: WorkTile, l1_b: LocalTensor, k: int, depth: int, number: int,
     options: CompileOptions,
 ) -> None:  # fmt: skip
-    """`number` counts the core's earlier panels, for kernels that take them from a ring. It assumes no `split_k`."""
+    """`number` counts the core's earlier panels, for kernels that take them from a ring."""
     scheduler, pitch = options.scheduler, options.scheduler.weight_pitch(tiling, options)
     width, c0 = padded(tile.columns), options.c0
     if options.layout == "nk":

@@ -26,8 +26,6 @@ def run(tiling: Tiling, gm: GlobalTensors, options: CompileOptions) -> None:
 @inlined
 def start(tiling: Tiling, options: CompileOptions) -> None:
     asc.init_soc_state()
-    if options.atomic:
-        asc.set_atomic_add(options.sum)
     if options.unit_flag:
         asc.set_mm_layout_transform(True)  # the cube writes L0C in the order in which the fixpipe reads it
     buffers.for_each_stage(BufferFlags.set_empty, tiling, options)
@@ -44,8 +42,6 @@ def finish(tiling: Tiling, options: CompileOptions) -> None:
     asc.pipe_barrier(asc.PipeID.PIPE_ALL)  # CANN asks this of a kernel that has no TPipe
     if options.unit_flag:
         asc.set_mm_layout_transform(False)
-    if options.atomic:
-        asc.set_atomic_none()
 
 
 @inlined

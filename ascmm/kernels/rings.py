@@ -40,15 +40,18 @@ class RingFlags:
         asc.cross_core_wait_flag(self.full, CUBE_AND_VECTORS, PipeID.PIPE_S)
 
 
-SUM_RING = RingFlags(0, 1, PipeID.PIPE_FIX)  # tiles of int32 sums, from the cube core
+SUM_RING = RingFlags(0, 1, PipeID.PIPE_FIX)  # tiles of sums, from the cube core
 WEIGHT_RING = RingFlags(2, 3, PipeID.PIPE_MTE3)  # panels of int8 weights, from the vector cores
 BARRIER_FLAG = 4
 
 
-def wait_for_all_vector_cores() -> None:
-    """Until those of every block have come here, and all that they stored is in global memory."""
-    asc.pipe_barrier(PipeID.PIPE_ALL)
-    asc.cross_core_set_flag(BARRIER_FLAG, ALL_ALIKE, PipeID.PIPE_MTE3)
+def wait_for_all_vector_cores(pipe: PipeID) -> None:
+    """Until those of every block have come here, and have finished their copies on `pipe`.
+
+    `runtime.binaries` launches a kernel with such a barrier in batch mode: it starts only once all its cores are free,
+    so no other stream deadlocks it.
+    """
+    asc.cross_core_set_flag(BARRIER_FLAG, ALL_ALIKE, pipe)
     asc.cross_core_wait_flag(BARRIER_FLAG, ALL_ALIKE, PipeID.PIPE_S)
 
 
@@ -61,11 +64,11 @@ def vector_block() -> int:
     return asc.get_block_idx() // SUB_BLOCKS
 
 
-def own_half(lines: int) -> tuple[int, int]:
-    """The first of these lines that falls to this vector core, and how many do."""
-    half = ceil_div(lines, SUB_BLOCKS)
-    first = half * (asc.get_block_idx() % SUB_BLOCKS)
-    return first, least(half, lines - first)
+def own_share(lines: int, blocks: int = 1) -> tuple[int, int]:
+    """Where the vector cores of so many blocks share these lines: this core's first, and their number, if positive."""
+    share = ceil_div(lines, SUB_BLOCKS * blocks)
+    first = share * (asc.get_block_idx() % (SUB_BLOCKS * blocks))
+    return first, least(share, lines - first)
 
 
 def in_ub(dtype: asc.DataType, address: int) -> LocalTensor:

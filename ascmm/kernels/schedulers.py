@@ -1,6 +1,7 @@
 """Which tiles a core computes, in which order, and where in global memory their operands lie.
 
 A unit is the number of a tile, or with `split_k` of a tile's part of K. Units go to the cores round-robin.
+The blocks are a multiple of `split_k`. So each stays on one part, and neighbours have a tile's parts in the same turn.
 """
 
 from collections.abc import Callable
@@ -34,7 +35,12 @@ class WorkTile(NamedTuple):
 
 def count_units(tiling: Tiling, rows: int) -> int:
     """Of a product with so many rows."""
-    return ceil_div(rows, tiling.tile_m) * ceil_div(tiling.n, tiling.tile_n) * tiling.split_k
+    return ceil_div(rows, tiling.tile_m) * count_across(tiling) * tiling.split_k
+
+
+def count_across(tiling: Tiling) -> int:
+    """The tiles along N."""
+    return ceil_div(tiling.n - tiling.wide_tiles * tiling.column_trim, tiling.tile_n - tiling.column_trim)
 
 
 @inlined
@@ -42,20 +48,21 @@ def locate(tiling: Tiling, rows: int, unit: int, core: int) -> WorkTile:
     """Units go down a band of `swizzle` tile rows and then along N, so that cores share panels in L2."""
     part, index, tiles_m = unit % tiling.split_k, unit // tiling.split_k, ceil_div(rows, tiling.tile_m)
     swizzle = least(tiling.swizzle, tiles_m)  # so that a band's size cannot overflow
-    tiles_n = ceil_div(tiling.n, tiling.tile_n)
-    band_size = swizzle * tiles_n
+    band_size = swizzle * count_across(tiling)
     band_top = index // band_size * swizzle
     band_height = least(swizzle, tiles_m - band_top)
-    row = (band_top + index % band_size % band_height) * tiling.tile_m
-    # Each part of K starts at another column, so that cores do not all add into one tile at the same time.
-    column = (index % band_size // band_height + tiles_n // tiling.split_k * part) % tiles_n * tiling.tile_n
+    down, across = band_top + index % band_size % band_height, index % band_size // band_height
+    height = tiling.tile_m - tiling.row_trim
+    width = tiling.tile_n if across < tiling.wide_tiles else tiling.tile_n - tiling.column_trim
+    row, column = down * height, across * width + (tiling.tile_n - width) * tiling.wide_tiles
+    height, width = least(height, rows - row), least(width, tiling.n - column)
 
     chunks = ceil_div(tiling.k, tiling.tile_k)
     k_start = chunks * part // tiling.split_k * tiling.tile_k
     k_end = least(chunks * (part + 1) // tiling.split_k * tiling.tile_k, tiling.k)
-    height, width = least(tiling.tile_m, rows - row), least(tiling.tile_n, tiling.n - column)
     # Cores that read one address at the same time are served in turn, so each starts at another chunk.
-    return WorkTile(row, height, column, width, k_start, k_end - k_start, first_chunk=core * tiling.stagger)
+    first_chunk = core // tiling.split_k * tiling.stagger
+    return WorkTile(row, height, column, width, k_start, k_end - k_start, first_chunk)
 
 
 @inlined

@@ -2,8 +2,7 @@
 
 A cube core takes its tiles in pairs: some gate columns, and then the up columns that go with them. While it works on
 the next pair, its vector cores make fp32 activations of this one. A row's scale needs all of its activations, so the
-vector cores of all blocks then wait for each other, and share out the rows to quantise. `runtime.binaries` launches a
-kernel with such a barrier in batch mode: it starts only once all its cores are free, so no other stream deadlocks it.
+vector cores of all blocks then wait for each other, and share out the rows to quantise.
 """
 
 from functools import partial
@@ -12,9 +11,9 @@ import asc
 from asc import LocalTensor, PipeID, RoundMode
 
 from ascmm.hardware import SUB_BLOCKS
-from ascmm.kernels import dequantising, rings
+from ascmm.kernels import finishing, rings
 from ascmm.kernels.arguments import CompileOptions, GlobalTensors, Tiling, ceil_div, least, padded
-from ascmm.kernels.dequantising import BLOCK_LANES, LANES, UB_RESULTS, UB_SUMS
+from ascmm.kernels.finishing import BLOCK_LANES, LANES, through_ub
 from ascmm.kernels.rings import SUM_RING, in_ub
 from ascmm.kernels.schedulers import BlockScheduler, GroupScheduler, Prefetch, RunTile, WorkTile
 from ascmm.runtime.frontend import inlined, variables
@@ -63,41 +62,32 @@ def pick_value(index: int, first: int, second: int) -> int:
     return first if index == 0 else second
 
 
-@inlined
 def activate(tiling: Tiling, gm: GlobalTensors, up_tile: WorkTile, turn: int, options: CompileOptions) -> None:
     """A vector core's half of the pair that ends with the block's tile number `turn`."""
     half, lead, pitch = tiling.n // 2, tiling.up_lead, sum_pitch(tiling.tile_n)
-    tile = up_tile._replace(column=up_tile.column + lead - half, columns=up_tile.columns - lead)
-    gate_sums, up_sums = dequantising.ring_stage(tiling, gm, turn - 1), dequantising.ring_stage(tiling, gm, turn)
-    top, height = rings.own_half(tile.rows)
-    pieces = ceil_div(height, tiling.sum_piece)
-    first_buffer = turn // 2 * pieces % SUM_BUFFERS
+
+    def run_piece(piece: WorkTile, row: int, buffer: int) -> None:
+        gate, up = (sum_buffer(tiling.sum_piece, tiling.tile_n, 1, options.scheme, buffer, side) for side in (0, 1))
+        results, gate_sums, up_sums = (in_ub(asc.float32, at) for at in (gate.results, gate.sums, up.sums))
+        target, width = gm.activations[piece.row * half + piece.column], padded(piece.columns)
+
+        def load() -> None:
+            finishing.load_piece(tiling, gm, piece, turn - 1, row * pitch, gate, options)
+            up_piece = piece._replace(column=piece.column + half)
+            finishing.load_piece(tiling, gm, up_piece, turn, row * pitch + lead, up, options)
+
+        def scale() -> None:
+            finishing.scale_piece(tiling, piece, gate, options)
+            finishing.scale_piece(tiling, piece, up, options)
+
+        multiply = partial(swiglu, results, gate_sums, up_sums, tiling.limit, piece.rows * width)
+        store = partial(rings.store_rows, target, half, results, width, piece.rows, piece.columns)
+        through_ub(buffer, load, scale, multiply, store)
+
     SUM_RING.wait_full()
     SUM_RING.wait_full()
-    for index in range(pieces):
-        row, buffer = top + index * tiling.sum_piece, (first_buffer + index) % SUM_BUFFERS
-        piece = tile._replace(row=tile.row + row, rows=least(tiling.sum_piece, top + height - row))
-        gate = sum_buffer(tiling.sum_piece, tiling.tile_n, buffer, sides=2)
-        up = sum_buffer(tiling.sum_piece, tiling.tile_n, buffer, sides=2, side=1)
-        UB_SUMS.wait_empty(buffer)
-        dequantising.load_piece(tiling, gm, piece, gate_sums[row * pitch], gate, options)
-        up_piece = piece._replace(column=piece.column + half)
-        dequantising.load_piece(tiling, gm, up_piece, up_sums[row * pitch + lead], up, options)
-        UB_SUMS.set_full(buffer)
-
-        UB_SUMS.wait_full(buffer)
-        dequantising.scale_piece(tiling, piece, gate, options)
-        dequantising.scale_piece(tiling, piece, up, options)
-        UB_RESULTS.wait_empty(buffer)
-        results, count = in_ub(asc.float32, gate.results), piece.rows * padded(piece.columns)
-        swiglu(results, in_ub(asc.float32, gate.sums), in_ub(asc.float32, up.sums), tiling.limit, count)
-        UB_SUMS.set_empty(buffer)
-        UB_RESULTS.set_full(buffer)
-
-        UB_RESULTS.wait_full(buffer)
-        target = gm.activations[piece.row * half + piece.column]
-        rings.store_rows(target, half, results, padded(piece.columns), piece.rows, piece.columns)
-        UB_RESULTS.set_empty(buffer)
+    gate_tile = up_tile._replace(column=up_tile.column + lead - half, columns=up_tile.columns - lead)
+    finishing.for_each_piece(tiling, gate_tile, turn // 2, run_piece)
     SUM_RING.set_empty()
     SUM_RING.set_empty()
 
@@ -125,26 +115,24 @@ def quantise(tiling: Tiling, gm: GlobalTensors, all_rows: int) -> None:
     columns, cores = tiling.n // 2, SUB_BLOCKS * asc.get_block_num()
     width = ceil_div(columns, LANES) * LANES
     height = least(least(all_rows // cores + 1, MOST_ROWS), ROW_VALUES // width)
-    rings.wait_for_all_vector_cores()
+    asc.pipe_barrier(PipeID.PIPE_ALL)  # the rows take the place of all other buffers
+    rings.wait_for_all_vector_cores(PipeID.PIPE_MTE3)
     for top in range(asc.get_block_idx() * height, all_rows, cores * height):
         rows, buffer = least(height, all_rows - top), top // (cores * height) % SUM_BUFFERS
         ub, gap_blocks = row_buffer(buffer), (width - columns) // BLOCK_LANES
-        UB_SUMS.wait_empty(buffer)
-        source = gm.activations[top * columns]
-        rings.load_rows(in_ub(asc.float32, ub.values), source, rows, 4 * columns, target_gap_blocks=gap_blocks)
-        UB_SUMS.set_full(buffer)
+        values, source = in_ub(asc.float32, ub.values), gm.activations[top * columns]
+        through_ub(
+            buffer,
+            partial(rings.load_rows, values, source, rows, 4 * columns, target_gap_blocks=gap_blocks),
+            partial(find_maxima, ub, rows, columns, width),
+            partial(round_rows, ub, rows, width),
+            partial(store_quantised, gm, ub, top, rows, columns, width),
+        )
 
-        UB_SUMS.wait_full(buffer)
-        find_maxima(ub, rows, columns, width)
-        UB_RESULTS.wait_empty(buffer)
-        round_rows(ub, rows, width)
-        UB_SUMS.set_empty(buffer)
-        UB_RESULTS.set_full(buffer)
 
-        UB_RESULTS.wait_full(buffer)
-        rings.store_rows(gm.y[top * columns], columns, in_ub(asc.int8, ub.results), width, rows, columns)
-        rings.store_rows(gm.y_scale[top], rows, in_ub(asc.float32, ub.scales), rows, 1, rows)
-        UB_RESULTS.set_empty(buffer)
+def store_quantised(gm: GlobalTensors, ub: RowBuffer, top: int, rows: int, columns: int, width: int) -> None:
+    rings.store_rows(gm.y[top * columns], columns, in_ub(asc.int8, ub.results), width, rows, columns)
+    rings.store_rows(gm.y_scale[top], rows, in_ub(asc.float32, ub.scales), rows, 1, rows)
 
 
 @inlined

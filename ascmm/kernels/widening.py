@@ -78,7 +78,7 @@ def widen(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, turn: int, options:
         lines, length = as_stored(width, depth, options.layout)
         number = turn * chunks + chunk
         stage = ring_stage(tiling, gm, rings.vector_block(), number, options)
-        top, height = rings.own_half(lines)
+        top, height = rings.own_share(lines)
         pieces = ceil_div(height, tiling.weight_piece)
         first_buffer = number * strips * pieces % WEIGHT_BUFFERS
         if number >= tiling.weight_stages:  # the first round need not wait for the cube core to start
@@ -112,7 +112,7 @@ def widen_piece(
     options: CompileOptions,
 ) -> None:  # fmt: skip
     """No cast goes from int4 to int8, so this goes through fp16."""
-    start = sum_bytes(tiling.sum_piece, tiling.tile_n, options.scheme) * options.dequantises
+    start = sum_bytes(tiling.sum_piece, tiling.tile_n, 1, options.scheme) * options.dequantises
     longest = as_stored(strip_width(tiling.tile_n, options.layout), tiling.tile_k, options.layout)[1]
     ub = weight_buffer(start, tiling.weight_piece, longest, buffer)
     packed, halves, widened = in_ub(asc.int8, ub.packed), in_ub(asc.float16, ub.halves), in_ub(asc.int8, ub.widened)

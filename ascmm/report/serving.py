@@ -104,8 +104,7 @@ def _by_the_rules(table: Table, shape: Shape, winner: Winner | None) -> Service:
     if not choice:
         return Service()
     as_checked = replace(choice, source="exact")  # a check at first use is taken to pass
-    host_ops = 3 if choice.config.get("split_k", 1) > 1 else 1  # a split sum is cleared, and cast
-    reason = why_out_of_reach(shape.problem) or rules.why_not(table, as_checked, table.target, host_ops=host_ops)
+    reason = why_out_of_reach(shape.problem) or rules.why_not(table, as_checked, table.target, host_ops=1)
     if reason and not (reason == rules.HOST_TIME and _is_in_graphs(shape)):
         return Service(not_served=reason)
     detour = detour_of(shape)

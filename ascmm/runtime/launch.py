@@ -7,7 +7,7 @@ from typing import Any
 
 from ascmm.hardware import Target
 from ascmm.operations import TensorSpec, operation_of
-from ascmm.problems import AnyProblem, as_matmul
+from ascmm.problems import AnyProblem
 from ascmm.records import Config
 from ascmm.search_spaces import family
 
@@ -33,17 +33,11 @@ class Launch:
     kernel: Any
     blocks: int
     arguments: Mapping[str, Any]
-    # The kernel adds into its output, so the back end passes a zeroed buffer of `problem.sum_dtype` and casts it after.
-    accumulates: bool = False
     workspaces: tuple[TensorSpec, ...] = ()  # further tensors, which the back end allocates
     options: Mapping[str, Any] = field(default_factory=dict)  # for the compiler, over those of `@asc.jit`
 
     def tensors(self, problem: AnyProblem) -> list[TensorSpec]:
-        """The problem's tensors as the kernel sees them, and its workspaces."""
-        return [
-            spec._replace(dtype=as_matmul(problem).sum_dtype) if self.accumulates and spec.role == "output" else spec
-            for spec in (*operation_of(problem).tensors(problem), *self.workspaces)
-        ]
+        return [*operation_of(problem).tensors(problem), *self.workspaces]
 
 
 def plan(problem: AnyProblem, target: Target, config: Config) -> Launch:

@@ -46,21 +46,18 @@ def prepare(problem: AnyProblem, target: Target, config: Config, device_index: i
         if not isinstance(launch, runtime.Launch):
             return partial(_call_torch, launch, [spec.name for spec in outputs])
         enqueue = bind(launch, target.soc, device_index)
-    device, output_name, wanted = torch.device("npu", device_index), outputs[0].name, torch_dtype(outputs[0].dtype)
-    allocate = torch.zeros if launch.accumulates else torch.empty
+    device, output_name = torch.device("npu", device_index), outputs[0].name
     written = [
-        (spec.name, partial(allocate, *spec.shape or [()], dtype=torch_dtype(spec.dtype), device=device))
+        (spec.name, partial(torch.empty, *spec.shape or [()], dtype=torch_dtype(spec.dtype), device=device))
         for spec in launch.tensors(problem)
         if spec.is_written
     ]
 
     def run_here(tensors: dict[str, Tensor], arguments: Mapping[str, int] | None = None) -> Tensor:
         for name, new in written:
-            if launch.accumulates or name not in tensors:
+            if name not in tensors:
                 tensors[name] = new()
         enqueue(current_stream(device_index), tensors, arguments, Tensor.data_ptr)
-        if launch.accumulates:
-            tensors[output_name] = tensors[output_name].to(wanted)
         return tensors[output_name]
 
     def run(tensors: dict[str, Tensor], arguments: Mapping[str, int] | None = None) -> Tensor:

@@ -14,7 +14,7 @@ from ascmm.search_spaces.mixed import SUM_BUFFERS, WEIGHT_BUFFERS, as_stored, st
 from ascmm.search_spaces.sizes import product_heights, row_tiles, tallest
 
 FP32_LANES, FP16_LANES = 64, 128  # the values that a vector instruction takes in a cycle
-KEPT_CHUNK_REACH = 1.5  # the chunks that need not wait for MTE2, for each one of x that is kept in L1
+KEPT_CHUNK_REACH = 1.5  # the chunks that need not wait for MTE2, for each of the first few of x that L1 keeps
 SWIGLU_PASSES, QUANTISING_PASSES = 12, 6  # their cycles for each 64 values of the output
 Cycles = tuple[Number, Number]  # of vector cores: for each turn in a steady pipeline, and for one turn alone
 
@@ -37,10 +37,10 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     x_fetch, weight_fetch = _fetch_cycles(problem, target, plan, share, profile)
     multiply = _multiply_cycles(problem, target, plan, share, profile)
     fetch = x_fetch / plan.x_reuse + weight_fetch
-    out_bytes = where(plan.split_k > 1, 4, DTYPE_BYTES[problem.out_dtype])
-    output = TransferShape(share.rows, share.columns * out_bytes, problem.n * out_bytes, True)
-    if problem.scaled_by_vectors:
-        output = TransferShape(share.rows, share.columns * 4, sum_pitch(plan.tile_n) * 4, True)
+    to_ring = problem.scaled_by_vectors | (plan.split_k > 1)
+    out_bytes = where(to_ring, 4, DTYPE_BYTES[problem.out_dtype])
+    pitch = where(to_ring, sum_pitch(plan.tile_n), problem.n)
+    output = TransferShape(share.rows, share.columns * out_bytes, pitch * out_bytes, True)
     store = rates.store_cycles(facts, profile, output, share.cores) + profile.memory_latency_cycles
 
     # A second stage hides the shorter of two steps. One L0C stage stops the cube, but not the fetching ahead.
@@ -50,7 +50,7 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     stall = (plan.l0c_stages == 1) * most(0, exposed - (plan.l1_stages - 1) * fetch / chunks + multiply / chunks)
     overlapped = most(fetch + stall, drain, (fetch + multiply + latency * chunks) / plan.l1_stages)
     if not plan.api_round:  # MTE2 cannot save up the time that a kept chunk frees, so there the cube sets the pace
-        paced = least(KEPT_CHUNK_REACH * (1 - 1 / plan.x_reuse), 1 - 1 / share.tiles)
+        paced = least(1 - plan.x_reuse**-KEPT_CHUNK_REACH, 1 - 1 / share.tiles)
         stopped = (plan.l0c_stages == 1) * (paced > 0) * exposed * (1 - 1 / share.tiles)
         overlapped = most(overlapped, (1 - paced) * (x_fetch + weight_fetch) + paced * multiply + stopped)
     tile = where(plan.l1_stages > 1, overlapped, fetch + latency * chunks + drain)
@@ -60,17 +60,8 @@ def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profi
     steady, alone = _vector_cycles(problem, target, plan, share, profile)
     tile, edges = most(tile, steady), edges + alone
     api = profile.api_start_cycles + share.regions * profile.api_region_cycles if plan.api_round else 0
-    mixed = problem.scaled_by_vectors or problem.scheme.widens
-    kernel_us = rates.launch_us(profile, plan.blocks, mixed) + (share.tiles * tile + edges + api) / facts.clock_mhz
-    return kernel_us + (plan.split_k > 1) * accumulation_us(problem, target, profile)
-
-
-def accumulation_us(problem: Problem, target: Target, profile: Profile) -> float:
-    """Clearing the buffer that a kernel adds into, and casting it to the output: a launch each, and their traffic."""
-    facts, elements = chip(target.soc), problem.m * problem.n
-    passes = [4] if problem.out_dtype == problem.sum_dtype else [4, 4 + DTYPE_BYTES[problem.out_dtype]]
-    bytes_per_us = profile.l2_write_bytes_per_cycle * rates.l2_share(facts) * facts.clock_mhz
-    return sum(rates.launch_us(profile, target.cores) + size * elements / bytes_per_us for size in passes)
+    launch_us = rates.launch_us(profile, plan.blocks, mixed=to_ring | problem.scheme.widens)
+    return launch_us + (share.tiles * tile + edges + api) / facts.clock_mhz
 
 
 def _share(problem: Problem, plan: Schedule) -> Share:
@@ -153,8 +144,9 @@ def _multiply_cycles(problem: Problem, target: Target, plan: Schedule, share: Sh
     """The time of MTE1, the cube and the scalar unit for one tile."""
     facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
     rounds = chunks * ceil_div(least(plan.tile_k, share.depth), plan.base_k)
-    depth, rows, columns = share.depth / rounds, most(16, share.rows), most(16, share.columns)
-    rows = where(share.rows < problem.m, rows, round_up(problem.m, 16))
+    depth, columns = share.depth / rounds, most(16, share.columns)
+    height = least(plan.tile_m, problem.m)
+    rows = most(16, share.rows * round_up(height, 16) / height)  # the cube takes whole fractals
     if problem.groups > 1:  # an expert's last fractal is half full, on average
         rows = least(plan.tile_m, most(16, share.rows + 8))
     x_loads = 1 if plan.api_round else rows / 16
@@ -192,9 +184,8 @@ def _hbm_bytes(problem: Problem, target: Target, plan: Schedule) -> Number:
 
 def _vector_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Cycles:
     """The vector cores' time for each tile, and the time at the kernel's ends when the cube cores wait for them."""
-    steady, alone = 0, 0
-    if problem.scaled_by_vectors:
-        steady, alone = _dequantising_cycles(problem, target, plan, share, profile)
+    finishes = problem.scaled_by_vectors | (plan.split_k > 1)
+    steady, alone = (finishes * cycles for cycles in _finishing_cycles(problem, target, plan, share, profile))
     if problem.scheme.widens:
         panel, first_panel = _widening_cycles(problem, target, plan, share, profile)
         steady, alone = steady + panel * ceil_div(share.depth, plan.tile_k), alone + first_panel
@@ -204,20 +195,23 @@ def _vector_cycles(problem: Problem, target: Target, plan: Schedule, share: Shar
     return steady, alone
 
 
-def _dequantising_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Cycles:
+def _finishing_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Cycles:
     """The vector cores' time for one tile."""
     facts, columns, cores = chip(target.soc), share.columns, SUB_BLOCKS * share.cores
-    count, rows = _pieces(share.rows, plan.sum_piece)
+    count, rows = _pieces(share.rows / plan.split_k, plan.sum_piece)
     sums = TransferShape(rows, 4 * columns, 4 * sum_pitch(plan.tile_n), False)
-    passes = 3 + 1.5 * problem.token_scale  # half of the token scales' reads meet the sums' in UB's banks
-    sides = 1 + problem.scheme.is_fused
+    # Half of the token scales' reads meet the sums' in UB's banks.
+    passes = plan.split_k + 2 * problem.scaled_by_vectors + 1.5 * problem.token_scale
+    sides = problem.scheme.epilogue.sides
     passes += (SWIGLU_PASSES / sides - 1) * problem.scheme.is_fused  # in place of rounding
-    load = rates.ub_load_cycles(facts, profile, sums, cores, 0) + 2 * profile.ub_copy_cycles
+    load = plan.split_k * rates.ub_load_cycles(facts, profile, sums, cores, 0) + 2 * profile.ub_copy_cycles
     compute = passes * (rows * columns / FP32_LANES + profile.vector_latency_cycles)
     store = rates.ub_store_cycles(facts, profile, TransferShape(rows, 2 * columns, 2 * problem.n, False), cores)
     piece = load, compute, store, profile.ub_latency_cycles
     steady, alone = _through_ring(profile, piece, sides * count, sides * SUM_BUFFERS, plan.sum_stages / sides)
-    return steady / sides, alone
+    # With `split_k`, a tile's loads start only after a barrier, which waits for those of the tile before.
+    barrier = (plan.split_k > 1) * profile.cross_core_cycles
+    return most(steady / sides, (barrier > 0) * (barrier + profile.ub_latency_cycles + count * load)), alone + barrier
 
 
 def _widening_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Cycles:

@@ -1,6 +1,7 @@
 """The knobs and rules of `direct`, the hand-written pipelined kernel."""
 
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up, where
 from ascmm.hardware import Target, chip, even_edge
@@ -10,24 +11,30 @@ from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 
 MOST_L1_STAGES = 4
 MOST_RING_CHUNKS = 2**15  # the kernel squares their number
+MOST_PART_VALUES = 12288  # of all parts of K together, that a vector core can add up at a time
 DEEP_ROW_BYTES = 1024
-KEPT_ROW_BYTES = 2048  # about what L1 holds of each row of a tall x
+PART_ROW_BYTES = 1400  # L1 holds a part of a tall x up to about twice this long; a shorter one means more sums to store
+
+
+class Trims(NamedTuple):
+    """What tiles lack of `tile_m` and `tile_n`. The first `wide_tiles` along N lack no columns."""
+
+    row_trim: Number
+    column_trim: Number
+    wide_tiles: Number
 
 
 def space(problem: Problem, target: Target) -> dict[str, list[int]]:
     unit, height, size = problem.depth_unit, sizes.tallest(problem), problem.element_bytes
     depths = [row_bytes // size for row_bytes in (64, 128, 256, 512, 1024, 2048)]
-    tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 256)
-    splits = {2, 4, max(1, target.cores // tiles)} if tiles < target.cores and not problem.is_stack else set()
+    few_tiles = ceil_div(problem.m, 128) * ceil_div(problem.n, 256) < target.cores
+    refetches_x = 32 < height <= 512 and not problem.is_stack  # here much of the time goes into fetching x again
     deep = DEEP_ROW_BYTES // size
     deep_x_gains = _takes_deep_x(problem) and problem.m > 32 and problem.k >= deep  # a short x is cheap at any depth
     heights, widths = sizes.row_edges(problem), sizes.column_edges(problem, target)
-    if 32 < height <= 512 and not problem.is_stack:  # here much of the time goes into fetching x again
+    if refetches_x:
         even = {even_edge(height, ceil_div(height, edge)) for edge in (128, 192, 256)}
         heights, widths = [*heights, *even], [*widths, *_fitting_widths(problem, target, even)]
-        # The fewest parts that deal out evenly, and whose x is short enough to stay in L1.
-        dividing = (parts for parts in range(1, target.cores) if target.cores % parts == 0)
-        splits.add(next((each for each in dividing if problem.k <= each * KEPT_ROW_BYTES // size), target.cores))
     return {
         "tile_m": sorted({round_up(edge, problem.row_unit) for edge in heights}),
         "tile_n": sorted({round_up(edge, problem.column_unit) for edge in widths}),
@@ -37,10 +44,19 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
         "l0c_stages": [1, 2],
         "unit_flag": [0, 1],
         "swizzle": [1, 4, 16] + [64] * (height > 4096) if height > 512 else [16],
-        "split_k": sorted({1, *(parts for parts in splits if parts * 256 <= problem.k)}),
+        "split_k": [1, *_splits(problem, target)] if few_tiles or refetches_x else [1],
         "keep_x": [0] if problem.is_stack else [0, 1],
         "x_tile_k": [0, deep] if deep_x_gains else [0],
     }
+
+
+def _splits(problem: Problem, target: Target) -> list[int]:
+    """The three that deal out evenly, and cut K into parts of the best length."""
+    if problem.is_stack or problem.scaled:
+        return []
+    best = problem.k * problem.element_bytes / PART_ROW_BYTES
+    dividing = (parts for parts in range(2, target.cores + 1) if target.cores % parts == 0 and parts <= 3 * best)
+    return sorted(sorted(dividing, key=lambda parts: max(parts / best, best / parts))[:3])
 
 
 def _fitting_widths(problem: Problem, target: Target, heights: Iterable[int]) -> Iterator[int]:
@@ -61,7 +77,7 @@ def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
     knobs["x_tile_k"] = where(knobs["x_tile_k"] == knobs["tile_k"], 0, knobs["x_tile_k"])  # 0 stands for tile_k
     # Another routing may have more tiles than the one that is timed.
     units = target.cores if problem.groups > 1 else _tiles(problem, knobs) * knobs["split_k"]
-    x_panels = where(knobs["keep_x"], ceil_div(problem.m, knobs["tile_m"]) * knobs["split_k"], 1)  # a core keeps one
+    x_panels = where(knobs["keep_x"], ceil_div(problem.m, knobs["tile_m"]), 1) * knobs["split_k"]  # a core keeps one
     knobs.setdefault("blocks", most(1, round_down(least(target.cores, units), x_panels)))
     return knobs
 
@@ -134,7 +150,9 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     yield all_or_none | (knobs["stagger"] == 1), "x overflows L1, and keeping a part of it needs stagger"
     yield all_or_none | (part_chunks <= MOST_RING_CHUNKS), f"keep_x takes at most {MOST_RING_CHUNKS:,} chunks of K"
     yield split_k <= chunks, "split_k leaves a part with no tile_k of its own"
-    yield (split_k == 1) | (not problem.scaled), "a scaled output cannot be summed from parts"
+    yield knobs["blocks"] % split_k == 0, "blocks must be a multiple of split_k"
+    yield (split_k == 1) | (not problem.scaled), "the fixpipe cannot scale sums that vector cores add up"
+    yield split_k * columns <= MOST_PART_VALUES, "a row of each part of split_k must fit UB"
     yield knobs["blocks"] <= target.cores, "blocks must not pass the core count"
     yield knobs["x_tile_k"] % tile_k == 0, "x_tile_k must be a multiple of tile_k"
     may_be_deep = (knobs["x_tile_k"] == 0) | (whole & _takes_deep_x(problem))
@@ -148,12 +166,28 @@ def x_slots(problem: Problem, target: Target, knobs: Knobs) -> Number:
     return knobs["keep_x"] * least(ceil_div(problem.k, tile_k * knobs.get("split_k", 1)), room // (rows * tile_k))
 
 
+def trims(problem: Problem, knobs: Knobs) -> Trims:
+    """With `keep_x` a core stays on one row of tiles. So those get equal heights, and all cores share the last turn.
+
+    An edge that lies along an operand's stored rows is not trimmed, since its length sets the rate of a copy.
+    """
+    rows, columns, down = knobs["tile_m"], knobs["tile_n"], ceil_div(problem.m, knobs["tile_m"])
+    abreast = most(1, knobs["blocks"] // (down * knobs.get("split_k", 1)))
+    wide_tiles = round_down(ceil_div(problem.n, columns) - 1, abreast)
+    last_width = round_up(ceil_div(problem.n - wide_tiles * columns, abreast), problem.column_unit)
+    row_trim = knobs["keep_x"] * (problem.x_layout == "mk") * (rows - ceil_div(problem.m, down))
+    return Trims(row_trim, knobs["keep_x"] * (problem.layout != "kn") * (columns - last_width), wide_tiles)
+
+
 def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
     turns = ceil_div(_tiles(problem, knobs) * knobs["split_k"], knobs["blocks"])
     chunks = ceil_div(problem.k, knobs["tile_k"] * knobs["split_k"])
-    shared = DIRECT.knobs.keys() - {"swizzle", "stagger", "keep_x"}  # a `Schedule` has the others by the same name
+    trim = trims(problem, knobs)
+    shared = DIRECT.knobs.keys() - {"tile_m", "swizzle", "stagger", "keep_x"}  # a `Schedule` has the others too
     return Schedule(
         **{name: knobs[name] for name in shared},
+        tile_m=knobs["tile_m"] - trim.row_trim,
+        region_n=knobs["tile_n"] - trim.column_trim // turns,
         x_reuse=turns / (turns - (turns - 1) * x_slots(problem, target, knobs) / chunks),
         band_tiles=knobs["swizzle"],
         staggered=knobs["stagger"],
@@ -175,11 +209,9 @@ DIRECT = Family(
     space=space,
     complete=complete,
     rules=rules,
-    plan="ascmm.kernels.direct:plan",
-    revision="d3ebf8abf5f5",
+    plan="ascmm.kernels.mixed:plan",
+    revision="4c524b66b4aa",
     schedule=schedule,
-    # Atomic adds land in the order in which cores arrive. Integer sums do not mind.
-    reorders_sum=lambda problem, knobs: (knobs["split_k"] > 1) & (not problem.scheme.is_exact),
     same_order={"stagger": 0},
     variants=CUBE_VARIANTS,
 )

@@ -3,7 +3,7 @@
 Their cube cores run `direct`'s pipeline, and so keep to its rules. A piece is what a vector core works on at a time.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
@@ -27,19 +27,23 @@ ROW_VALUES, MOST_ROWS = 12288, 64  # of a piece of whole rows, to quantise
 INT4_GROUP = 2 * BLOCK_BYTES  # the columns of a column group in NZ form
 SUM_KNOBS, WEIGHT_KNOBS = {"sum_stages": 1, "sum_piece": 1}, {"weight_stages": 1, "weight_piece": 1}  # least values
 WEIGHT_PIECES = {"nk": [8, 16, 32, 64], "kn": [16, 32, 64, 128], "kn_nz": [128, 256]}  # to search
-FIXED = {"split_k": 1, "x_tile_k": 0}  # the knobs of `direct` that they lack
+FIXED = {"x_tile_k": 0}  # the knob of `direct` that they lack
 
 
 class SumBuffer(NamedTuple):
     """The addresses of a piece's parts."""
 
     sums: Number
+    parts: Number  # with `split_k`, the sums of the later parts of K
     scales: Number
     stored_scales: Number  # before they become fp32, if they are of another type
     spread: Number  # the token scales, a data block each
     token_scales: Number
     results: Number
     end: Number
+
+    def later_part(self, part: Number) -> Number:
+        return self.parts + (part - 1) * (self.parts - self.sums - BANKS_BYTES // 2)
 
 
 class WeightBuffer(NamedTuple):
@@ -63,23 +67,26 @@ class RowBuffer(NamedTuple):
     spread: Number  # the factors, a data block each
 
 
-def sum_buffer(rows: Number, columns: Number, index: Number, sides: int = 1, side: int = 0) -> SumBuffer:
-    """For SwiGLU a piece has two `sides`, gate and up. They share their results, which are then fp32."""
-    # Two sources are read at once only if they lie half of the banks apart.
-    scales = _whole(rows * columns * 4, BANKS_BYTES) + BANKS_BYTES // 2
+def sum_buffer(
+    rows: Number, columns: Number, split_k: Number, scheme: Scheme, index: Number, side: int = 0
+) -> SumBuffer:
+    """For SwiGLU a piece has two sides, gate and up. They share their results."""
+    part_bytes = _whole(rows * columns * 4, BANKS_BYTES)
+    parts = part_bytes + BANKS_BYTES // 2  # two sources are read at once only if they lie half of the banks apart
+    scales = parts + part_bytes * (split_k - 1)
     stored_scales = scales + _whole(columns * 4, BANKS_BYTES)
     spread = stored_scales + _whole(columns * 8, BANKS_BYTES)
     token_scales = spread + _whole(rows, 8) * BLOCK_BYTES
     side_bytes = _whole(token_scales + rows * 4, BANKS_BYTES)
-    results = sides * side_bytes + BANKS_BYTES // 2
-    size = _whole(results + sides * rows * columns * 2, BANKS_BYTES)
-    inputs = (side * side_bytes + at for at in (0, scales, stored_scales, spread, token_scales))
+    results = side_bytes * scheme.epilogue.sides + BANKS_BYTES // 2
+    size = _whole(results + rows * columns * (2 if scheme.scales and not scheme.is_fused else 4), BANKS_BYTES)
+    inputs = (side * side_bytes + at for at in (0, parts, scales, stored_scales, spread, token_scales))
     return SumBuffer(*(index * size + at for at in (*inputs, results, size)))
 
 
-def sum_bytes(rows: Number, columns: Number, scheme: Scheme) -> Number:
+def sum_bytes(rows: Number, columns: Number, split_k: Number, scheme: Scheme) -> Number:
     """Of all buffers for sums. They come first in UB."""
-    return sum_buffer(rows, columns, SUM_BUFFERS - 1, sides=1 + scheme.is_fused).end
+    return sum_buffer(rows, columns, split_k, scheme, SUM_BUFFERS - 1).end
 
 
 def row_buffer(index: Number) -> RowBuffer:
@@ -144,31 +151,46 @@ def _legal_width(problem: Problem, columns: Number) -> Number:
     return most(round_down(columns, unit), round_up(up_lead(problem), unit) + unit)
 
 
-def space(problem: Problem, target: Target) -> dict[str, Sequence[int]]:
+def space(problem: Problem, target: Target) -> dict[str, list[int]]:
     values = {name: each for name, each in direct.space(cube_part(problem), target).items() if name not in FIXED}
+    if not _may_split(problem):
+        del values["split_k"]
     unit, widths = problem.column_unit, values["tile_n"]
     if problem.scheme.widens and problem.layout == "kn":  # a line is only tile_n / 2 bytes, and short ones are slow
         widths = [*widths, *sizes.covering(problem.out_columns, [384, 512, 1024], unit)]
     values["tile_n"] = sorted({_legal_width(problem, round_up(width, unit)) for width in widths})
     if problem.scheme.widens:
         return {**values, "weight_stages": [2, 4], "weight_piece": WEIGHT_PIECES[problem.layout]}
-    half, sides = ceil_div(sizes.tallest(problem), SUB_BLOCKS), 1 + problem.scheme.is_fused
+    if len(values.get("split_k", ())) > 1:  # the best pieces depend on the split, as their defaults do
+        return values
+    half, sides = ceil_div(sizes.tallest(problem), SUB_BLOCKS), problem.scheme.epilogue.sides
     pieces = sizes.covering(half, [8 // sides, 16 // sides, 32 // sides], 1)
     return {**values, "sum_stages": [2 * sides, 4 * sides], "sum_piece": pieces}
 
 
 def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
-    cube, sides, given = cube_part(problem), 1 + problem.scheme.is_fused, {**given, **FIXED}
+    cube, given = cube_part(problem), {**given, **FIXED}
     if "tile_n" not in given:
         given["tile_n"] = _legal_width(problem, direct.complete(cube, target, given)["tile_n"])
-    knobs = {"sum_stages": 2 * sides, **direct.complete(cube, target, given)}
-    sum_values = least(SUM_PIECE_VALUES // sides, MOST_REPEATS * knobs["tile_n"])
-    knobs.setdefault("sum_piece", _piece(knobs["tile_m"], knobs["tile_n"], sum_values))
+    knobs = dict(direct.complete(cube, target, given))
+    knobs = sum_knobs(problem, knobs) | knobs
     if problem.scheme.widens:
         lines, length = as_stored(strip_width(knobs["tile_n"], problem.layout), knobs["tile_k"], problem.layout)
         knobs.setdefault("weight_stages", 4)
         knobs.setdefault("weight_piece", _piece(lines, weight_pitch(length), WEIGHT_PIECE_VALUES))
     return knobs
+
+
+def sum_knobs(problem: Problem, knobs: Knobs) -> dict[str, Number]:
+    """Their defaults. `direct` has no such knobs, and takes these for its `split_k`."""
+    sides, split_k, columns = problem.scheme.epilogue.sides, knobs.get("split_k", 1), knobs["tile_n"]
+    values = least(SUM_PIECE_VALUES // sides, MOST_REPEATS * columns, direct.MOST_PART_VALUES // split_k)
+    piece = _piece(ceil_div(knobs["tile_m"], split_k), columns, values)
+    return {"sum_stages": 2 * sides + (split_k > 1), "sum_piece": piece}
+
+
+def _may_split(problem: Problem) -> bool:
+    return not (problem.scheme.is_fused or problem.scheme.widens)
 
 
 def _piece(lines: Number, length: Number, values: int) -> Number:
@@ -178,8 +200,13 @@ def _piece(lines: Number, length: Number, values: int) -> Number:
 
 
 def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
-    yield from direct.rules(cube_part(problem), target, {**knobs, **FIXED})
-    ub_bytes, unit = 0, problem.column_unit
+    yield from direct.rules(cube_part(problem), target, {"split_k": 1, **knobs, **FIXED})
+    ub_bytes, unit, split_k = 0, problem.column_unit, knobs.get("split_k", 1)
+    yield (split_k == 1) | _may_split(problem), "split_k is not for SwiGLU"
+    yield (
+        (split_k == 1) | (knobs["sum_stages"] >= 2),
+        "with split_k, sum_stages is at least 2",
+    )
     yield knobs["tile_n"] % unit == 0, f"tile_n must be a multiple of {unit}"
     if problem.scheme.is_fused:
         yield knobs["sum_stages"] >= 2, "the ring must hold a pair of tiles, so sum_stages is at least 2"
@@ -189,7 +216,7 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
         yield knobs["sum_stages"] <= MOST_RING_STAGES, f"a ring has at most {MOST_RING_STAGES} stages"
         yield knobs["sum_piece"] <= MOST_REPEATS, f"sum_piece is at most {MOST_REPEATS} rows"
         yield knobs["tile_n"] // 8 <= MOST_REPEATS, f"vector cores scale at most {8 * MOST_REPEATS} columns"
-        ub_bytes = sum_bytes(knobs["sum_piece"], knobs["tile_n"], problem.scheme)
+        ub_bytes = sum_bytes(knobs["sum_piece"], knobs["tile_n"], split_k, problem.scheme)
     if problem.scheme.widens:
         yield knobs["weight_stages"] <= MOST_RING_STAGES, f"a ring has at most {MOST_RING_STAGES} stages"
         _, length = as_stored(strip_width(knobs["tile_n"], problem.layout), knobs["tile_k"], problem.layout)
@@ -201,7 +228,7 @@ def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
     own = {name: knobs[name] for name in (*SUM_KNOBS, *WEIGHT_KNOBS) if name in knobs}
     if problem.scheme.is_fused:
         own["region_n"] = 2 * gate_width(problem, knobs["tile_n"])
-    return replace(direct.schedule(problem, target, {**knobs, **FIXED}), **own)
+    return replace(direct.schedule(problem, target, {"split_k": 1, **knobs, **FIXED}), **own)
 
 
 def _why_too_wide(problem: Problem) -> str | None:
@@ -216,19 +243,20 @@ W8A8 = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.mixed:plan",
-    revision="4dd23eeb495a",
+    revision="892de2061844",
     unsupported=lambda problem, target: (
         _why_too_wide(problem) if problem.scaled_by_vectors else "w8a8 is for int8 with a token scale, or to bf16"
     ),
     schedule=schedule,
     variants=frozenset({"token_scale", "int8_to_bf16", "kn_nz", "x_layout", "groups", "epilogue"}),
+    dtypes=("int8",),
     plain=False,
 )
 W4A8 = replace(
     W8A8,
     name="w4a8",
-    revision="ccf59f4be552",
-    knobs={**W8A8.knobs, **WEIGHT_KNOBS},
+    revision="bdfec644809d",
+    knobs={name: least for name, least in W8A8.knobs.items() if name != "split_k"} | WEIGHT_KNOBS,
     unsupported=lambda problem, target: _why_too_wide(problem) if problem.scheme.widens else "w4a8 is for int4 weights",
     variants=W8A8.variants | {"weight_dtype"},
 )

@@ -7,9 +7,8 @@ from math import lcm
 from typing import NamedTuple
 
 from ascmm.arithmetic import ceil_div, round_up
-from ascmm.hardware import chip
+from ascmm.hardware import chip, rates
 from ascmm.problems import DTYPE_BYTES
-from ascmm.search_spaces.cost import accumulation_us
 from ascmm.simulator import Activity, Call, Timing
 from ascmm.simulator.matmul_api import calls, model
 from ascmm.simulator.memory import Place
@@ -54,8 +53,15 @@ class VendorMatmul:
         return Timing(self._activity, profile)
 
     def latency_us(self, profile):
-        extra_us = (self._walk.split_k > 1) * accumulation_us(self.problem, self.target, profile)
-        return self.timing(profile).latency_us + extra_us
+        return self.timing(profile).latency_us + (self._walk.split_k > 1) * self._accumulation_us(profile)
+
+    def _accumulation_us(self, profile):
+        """Clearing the buffer that split-K adds into, and casting it: a launch each, and their traffic."""
+        problem, facts = self.problem, chip(self.target.soc)
+        passes = [4] if problem.out_dtype == problem.sum_dtype else [4, 4 + DTYPE_BYTES[problem.out_dtype]]
+        bytes_per_us = profile.l2_write_bytes_per_cycle * rates.l2_share(facts) * facts.clock_mhz
+        launch_us = rates.launch_us(profile, self.target.cores)
+        return sum(launch_us + size * problem.m * problem.n / bytes_per_us for size in passes)
 
     def run(self, machine):
         problem, config, size = self.problem, self.config, self.problem.element_bytes

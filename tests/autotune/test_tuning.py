@@ -132,12 +132,12 @@ def test_searching_another_family_keeps_a_faster_winner(fake, db):
 
 
 def test_deterministic_displaces_a_winner_whose_sum_order_varies(fake, db, stored):
-    fake.times_us = [({"split_k": 4}, 1.0)]
-    assert tuned(db, NARROW, sampler="random").winner.config["split_k"] == 4
+    fake.times_us = [({"stagger": 1}, 1.0)]
+    assert tuned(db, NARROW, families="direct", sampler="random").winner.config["stagger"] == 1
     before = len(stored())
-    assert tuned(db, NARROW, deterministic=True).winner.config.get("split_k", 1) == 1
-    assert all(trial.config.get("split_k", 1) == 1 for trial in stored()[before:])
-    assert read_winners(db)[0].config.get("split_k", 1) == 1
+    assert tuned(db, NARROW, deterministic=True).winner.config.get("stagger", 0) == 0
+    assert all(trial.config.get("stagger", 0) == 0 for trial in stored()[before:])
+    assert read_winners(db)[0].config.get("stagger", 0) == 0
 
 
 @pytest.mark.parametrize("backend", ["sim", "npu"])

@@ -32,7 +32,17 @@ def test_a_legal_config_passes_its_check_and_has_a_time(bench, problem, config):
 
     assert (result.status, result.reason, result.checked) == ("ok", "", True), result
     assert 0 < min(result.samples_us) <= result.latency_us <= max(result.samples_us)
-    assert set(result.pipe_shares) <= {"mte2", "mte1", "cube", "fixpipe", "scalar"}
+    assert set(result.pipe_shares) <= {
+        "mte2",
+        "mte1",
+        "cube",
+        "fixpipe",
+        "scalar",
+        "vector",
+        "mte3",
+        "v.mte2",
+        "v.scalar",
+    }
     assert all(0 <= share <= 1 for share in result.pipe_shares.values())
 
 

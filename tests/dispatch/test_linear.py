@@ -223,8 +223,8 @@ def test_a_device_table_leaves_cpu_tensors_to_torch(table_of):
     assert ascmm.stats().fallbacks == {"cpu tensor": 1}
 
 
-def test_deterministic_mode_avoids_split_k(table_of):
-    table = table_of(winner((5, 24, 512), {"family": "direct", "split_k": 2, "tile_k": 128}))
+def test_deterministic_mode_avoids_staggered_sums(table_of):
+    table = table_of(winner((5, 24, 512), {"family": "direct", "stagger": 1, "tile_k": 128}))
     x, weight, _ = operands(k=512)
     assert_close(ascmm.linear(x, weight, table=table), F.linear(x, weight))
     torch.use_deterministic_algorithms(True)

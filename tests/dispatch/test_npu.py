@@ -103,8 +103,6 @@ def outside_a_capture_the_gain_must_exceed_the_host_time():
     table = table_of(measured(16, vendor_us=14.0), measured(32, vendor_us=16.0), measured(64), host_us=5)
     assert [outcome(table, m) for m in (16, 20, 32, 40)] == ["host time", "host time", "exact", "nearest"]
     assert outcome(table_of(measured(16, vendor_us=11.0))) == "host time"
-    split = measured(16, SPLIT, vendor_us=24.0)  # three ops
-    assert [outcome(table_of(split, host_us=host_us)) for host_us in (4, 5)] == ["exact", "host time"]
 
 
 @scenario

@@ -21,7 +21,7 @@ from ascmm.lookup.neighbours import borrow
 from ascmm.lookup.table import REMEMBERED_LOOKUPS
 from ascmm.problems import Problem
 from ascmm.records import VENDOR, Config, Measurement, Trial
-from ascmm.search_spaces import family, resolve
+from ascmm.search_spaces import family, registry, resolve
 from tests.dispatch.samples import ODD, aged, winner, write
 
 SHAPE = 64, 512, 1024
@@ -197,10 +197,12 @@ def test_borrowing_cuts_an_awkward_m_into_even_tiles():
     assert borrow([donor], Problem(266, 4096, 4096), donor.target)[0].config["tile_m"] in (96, 144)
 
 
-def test_borrowing_adds_no_varying_sum_order_to_a_table_that_has_none(table_of):
-    table = table_of(winner((16, 4096, 4096)))
-    choice = table.lookup(16, 64, 65536)
-    assert not family(choice.config.family).reorders_sum(choice.problem, choice.config.knobs)
+def test_borrowing_adds_no_varying_sum_order_to_a_table_that_has_none(monkeypatch):
+    donor, deep = winner((16, 4096, 4096)), Problem(16, 64, 65536)
+    assert borrow([donor], deep, donor.target)[0].config["split_k"] > 1
+    atomic = replace(family("direct"), reorders_sum=lambda problem, knobs: knobs["split_k"] > 1)
+    monkeypatch.setitem(registry._families, "direct", atomic)
+    assert borrow([donor], deep, donor.target)[0].config["split_k"] == 1
 
 
 def test_the_memory_of_lookups_is_bounded(table_of):

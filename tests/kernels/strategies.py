@@ -13,7 +13,7 @@ SHARED = {
     "base_k": st.sampled_from([16, 32, 64, 96, 128]),
     "l0_stages": STAGES,
     "l0c_stages": STAGES,
-    "blocks": st.integers(1, 5),
+    "blocks": st.integers(1, 6),
 }
 MATMUL_API = SHARED | {
     "base_m": EDGES,
@@ -42,11 +42,12 @@ KNOBS = {
     "mdl": MATMUL_API
     | {"step_k_a": st.sampled_from([1, 2, 8]), "step_k_b": st.sampled_from([1, 4]), "k_reorder": SWITCH},
 }
-KNOBS["w8a8"] = {name: values for name, values in KNOBS["direct"].items() if name != "split_k"} | {
+KNOBS["w8a8"] = KNOBS["direct"] | {
     "sum_stages": st.integers(1, 3),
     "sum_piece": st.sampled_from([1, 5, 8, 16, 33]),
 }
 KNOBS["w4a8"] = KNOBS["w8a8"] | {"weight_stages": st.integers(1, 3), "weight_piece": st.sampled_from([7, 16, 33, 64])}
+del KNOBS["w4a8"]["split_k"]
 
 
 def problems(dtype="fp16", out_dtype="", bias=False, layout="nk", multiple=1, **later):

@@ -50,7 +50,8 @@ def matmul_config(family, **knobs):
     ("form", "config"),
     [(form, {"family": "direct"}) for form in DIRECT_FORMS]
     + [(form, {"family": "mdl"}) for form in MATMUL_API_FORMS]
-    + [(DIRECT_FORMS[3], {"family": "direct", "split_k": 2, "unit_flag": 1})],
+    + [(DIRECT_FORMS[3], {"family": "direct", "split_k": 2, "unit_flag": 1})]
+    + [(("int8", "int32"), {"family": "direct", "split_k": 2})],
     ids=str,
 )
 def test_the_emitted_code_is_valid_cpp(form, config):

@@ -26,7 +26,7 @@ FORMS = [
 def test_any_part_of_x_may_stay_in_l1(name, fields, data, down, rows, stages):
     config = {"family": name, "keep_x": 1, "tile_m": rows, "tile_n": 32, "l1_stages": stages}
     config["tile_k"] = tile_k = 512 if fields["dtype"] == "int8" else 256
-    if (parts := data.draw(st.integers(1, 2 if name == "direct" else 1))) > 1:
+    if (parts := data.draw(st.integers(1, 1 if name == "w4a8" else 2))) > 1:
         config["split_k"] = parts
     config["blocks"] = down * parts * data.draw(st.integers(1, 2))
     k = data.draw(st.integers(7 * parts, 9 * parts)) * tile_k + data.draw(st.sampled_from([0, 1, 100]))
@@ -40,7 +40,7 @@ def test_any_part_of_x_may_stay_in_l1(name, fields, data, down, rows, stages):
     ("shape", "tile", "kept", "gain"),
     [
         ((176, 7168, 2048), {"tile_m": 176, "tile_n": 128}, {}, 1.05),
-        ((176, 4096, 14336), {"tile_m": 176, "tile_n": 112}, {"split_k": 20}, 1.15),
+        ((176, 4096, 14336), {"tile_m": 176, "tile_n": 112}, {"split_k": 20}, 1.1),
     ],
 )
 def test_keeping_x_saves_time_and_the_cost_model_knows(shape, tile, kept, gain):
@@ -56,3 +56,19 @@ def test_keeping_x_saves_time_and_the_cost_model_knows(shape, tile, kept, gain):
 def test_a_ring_that_just_fills_l1_loses_no_slot_to_scales_that_vector_cores_hold():
     config = {"family": "w8a8", "keep_x": 1, "tile_m": 128, "tile_n": 128, "tile_k": 512, "l1_stages": 4}
     assert_right(Problem(128, 256, 2560, **FORMS[2][1]), config | {"blocks": 1})
+
+
+@pytest.mark.parametrize(("name", "fields"), FORMS, ids=str)
+@settings(max_examples=6)
+@given(m=st.integers(1, 100), n=st.integers(1, 900), abreast=st.integers(1, 4))
+def test_trimmed_tiles_cover_the_output(name, fields, m, n, abreast):
+    config = {"family": name, "keep_x": 1, "tile_m": 48, "tile_n": 128, "blocks": abreast * -(-m // 48)}
+    assert_right(Problem(m, n, 40, **fields), config)
+
+
+def test_trimmed_tiles_make_the_busiest_cores_share_smaller():
+    """As whole tiles, it would be 112 rows and 448 columns."""
+    config = {"family": "w8a8", "keep_x": 1, "tile_m": 112, "tile_n": 224}
+    simulation = Simulation(Problem(200, 4096, 512, **FORMS[2][1]), TARGET, config)
+    stores = [work for work, *_ in simulation.timing(SHIPPED_PROFILE).timeline() if work.pipe == "fixpipe"]
+    assert [(work.rows, work.row_bytes // 4) for work in stores] == [(100, 224), (100, 192)]

@@ -41,18 +41,6 @@ def test_direct_is_right_for_any_shape_and_legal_config(form, data):
     assert_right(problem, data.draw(legal_configs(problem, "direct")))
 
 
-@pytest.mark.parametrize(
-    "form", [("bf16", "bf16", True, "nk"), ("fp16", "fp32", True, "nz"), ("int8", "int32", True, "kn")], ids=str
-)
-@settings(max_examples=8)
-@given(data=st.data(), parts=st.integers(2, 5))
-def test_split_k_is_right_and_adds_the_bias_once(form, data, parts):
-    problem = Problem(
-        data.draw(st.integers(1, 40)), data.draw(st.integers(1, 90)), data.draw(st.integers(330, 700)), *form
-    )
-    assert_right(problem, data.draw(legal_configs(problem, "direct", split_k=parts, tile_k=64)))
-
-
 @pytest.mark.parametrize("form", [DIRECT_FORMS[index] for index in (1, 9, 11)], ids=str)
 @settings(max_examples=10)
 @given(data=st.data(), x_tile_k=st.sampled_from([64, 96, 256]))

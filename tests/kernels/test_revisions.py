@@ -14,11 +14,11 @@ from tests.kernels.strategies import TARGET
 
 # For each family: its revision, and the digest of what that revision emits. Never change one without the other.
 PINNED = {
-    "direct": ("d3ebf8abf5f5", "d3ebf8abf5f5"),
+    "direct": ("4c524b66b4aa", "4c524b66b4aa"),
     "norm": ("a1d54881a2fb", "07f94d801246"),
     "mdl": ("a1d54881a2fb", "a1d54881a2fb"),
-    "w8a8": ("4dd23eeb495a", "4dd23eeb495a"),
-    "w4a8": ("ccf59f4be552", "ccf59f4be552"),
+    "w8a8": ("892de2061844", "892de2061844"),
+    "w4a8": ("bdfec644809d", "bdfec644809d"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),

@@ -116,7 +116,7 @@ def test_the_tuners_check_finds_a_missing_step(instruction, reason, monkeypatch)
     from ascmm.kernels import rings
 
     if instruction.startswith("cross_core"):
-        monkeypatch.setattr(rings, "wait_for_all_vector_cores", lambda: asc.pipe_barrier(asc.PipeID.PIPE_ALL))
+        monkeypatch.setattr(rings, "wait_for_all_vector_cores", lambda pipe: None)
     elif instruction == "maxs":
         real = asc.maxs
         monkeypatch.setattr(asc, "maxs", lambda a, b, c, count: real(a, b, c if type(c) is float else -1e9, count))

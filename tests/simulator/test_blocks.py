@@ -57,7 +57,7 @@ def test_a_cube_core_feeds_its_vector_cores(stages):
 def test_coverage_counts_the_stores_to_one_argument():
     (call, _, y), tiles = squares((3, 3)), []
     execute(call, stored=lambda argument, tile: argument == call.program.names.index("y") and tiles.append(tile))
-    simulator.check_coverage("", tiles, y.size // 128, 128, accumulates=False)
+    simulator.check_coverage("", tiles, y.size // 128, 128)
 
 
 def test_deleting_any_one_flag_barrier_or_wait_is_a_fault():

@@ -180,17 +180,16 @@ def test_what_the_simulator_does_not_know_is_never_skipped(monkeypatch, operatio
 
 
 @pytest.mark.parametrize(
-    ("tiles", "accumulates", "reason"),
+    ("tiles", "reason"),
     [
-        ([Tile(0, 4, 4, 8), Tile(4, 4, 5, 8)], False, "leaves the 4 x 8 output"),
-        ([Tile(0, 4, 5, 8), Tile(4, 4, 4, 8)], False, r"y\[0, 4\] is written 2 times"),
-        ([Tile(0, 4, 8, 8), Tile(0, 3, 8, 8)], True, r"y\[3, 0\] is written 1 times, not 2"),
-        ([], True, "written 0 times"),
+        ([Tile(0, 4, 4, 8), Tile(4, 4, 5, 8)], "leaves the 4 x 8 output"),
+        ([Tile(0, 4, 5, 8), Tile(4, 4, 4, 8)], r"y\[0, 4\] is written 2 times"),
+        ([], "written 0 times"),
     ],
 )
-def test_coverage(tiles, accumulates, reason):
+def test_coverage(tiles, reason):
     with pytest.raises(Fault, match=reason):
-        check_coverage("kernel", tiles, 4, 8, accumulates=accumulates)
+        check_coverage("kernel", tiles, 4, 8)
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32", "int8"])

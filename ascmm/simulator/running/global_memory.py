@@ -79,10 +79,8 @@ class AccessLog:
         return np.ndarray(shape, self._units.dtype, self._units, rows.address // unit * size, strides)
 
 
-def check_coverage(
-    location: str, tiles: Sequence[Tile] | np.ndarray, m: int, n: int, *, accumulates: bool, name: str = "y"
-) -> None:
-    """Every element of an [m, n] tensor is written once or, where the kernel adds parts up, equally often."""
+def check_coverage(location: str, tiles: Sequence[Tile] | np.ndarray, m: int, n: int, *, name: str = "y") -> None:
+    """Every element of an [m, n] tensor is written once."""
     offsets, rows, columns, pitches = np.array(tiles, np.int64).reshape(-1, 4).T
     top, left = np.divmod(offsets, n)
     bottom, right = top + rows, left + columns
@@ -96,8 +94,7 @@ def check_coverage(
     for row, column, sign in ((top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1)):
         np.add.at(corners, (row_edges.searchsorted(row), column_edges.searchsorted(column)), sign)
     writes = corners.cumsum(0).cumsum(1)[:-1, :-1]
-    expected = max(1, writes.max()) if accumulates else 1
-    if (writes != expected).any():
-        row, column = np.argwhere(writes != expected)[0]
+    if (writes != 1).any():
+        row, column = np.argwhere(writes != 1)[0]
         element = f"{name}[{row_edges[row]}, {column_edges[column]}]"
-        raise Fault(location, f"{element} is written {writes[row, column]} times, not {expected}")
+        raise Fault(location, f"{element} is written {writes[row, column]} times, not 1")

@@ -117,7 +117,7 @@ void ShiftRight(const LocalTensor<T>&, const LocalTensor<T>&, const T&, const in
   template <class T> void Name(const LocalTensor<T>&, const LocalTensor<T>&, const LocalTensor<T>&, const int32_t& count);
 WITH_SCALAR(Adds) WITH_SCALAR(Muls) WITH_SCALAR(Mins) WITH_SCALAR(Maxs)
 UNARY(Abs) UNARY(Exp)
-BINARY(Mul) BINARY(Div) BINARY(Max)
+BINARY(Add) BINARY(Mul) BINARY(Div) BINARY(Max)
 template <class T> void Duplicate(const LocalTensor<T>&, const T&, const int32_t& count);
 template <class T, bool isSetMask = true>
 void Max(const LocalTensor<T>&, const LocalTensor<T>&, const LocalTensor<T>&, uint64_t mask, uint8_t repeats,

@@ -1,0 +1,205 @@
+"""Vector cores finish the cube's sums: they add up the parts of K, multiply by the scales, and round.
+
+The cube core puts each tile into a ring. Each vector core takes half of its rows, a piece of `sum_piece` rows at a
+time, while the cube works on the next tile. With `split_k`, the blocks that have a tile's parts share out its rows, and
+read each other's rings. They add the parts in the order of K, so every run gives the same result.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import asc
+from asc import GlobalTensor, HardEvent, LocalTensor, PipeID, RoundMode
+
+from ascmm.kernels import cube, rings
+from ascmm.kernels.arguments import CompileOptions, GlobalTensors, Tiling, ceil_div, least, padded, wide
+from ascmm.kernels.buffers import BufferFlags
+from ascmm.kernels.rings import SUM_RING, in_ub
+from ascmm.kernels.schedulers import WorkTile, count_units
+from ascmm.runtime.frontend import inlined
+from ascmm.schemes import SCALES
+from ascmm.search_spaces.mixed import SUM_BUFFERS, SumBuffer, sum_buffer, sum_pitch
+
+CAST_TO_BF16 = "AscendC::Cast($0.ReinterpretCast<bfloat16_t>(), $1, AscendC::RoundMode::CAST_RINT, $2)"
+CAST_FROM_BF16 = "AscendC::Cast($0, $1.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, $2)"
+FP32, BF16, FP16, PACKED = map(SCALES.index, ("fp32", "bf16", "fp16", "uint64"))  # the values of `scale_type`
+LANES, BLOCK_LANES = 64, 8  # the fp32 values of a repeat, and of a data block
+ODD_LANES = 0xAAAA_AAAA_AAAA_AAAA
+DROPPED_BITS = 13  # the fixpipe ignores these low bits of a packed scale, so we do too
+
+Step = Callable[[], None]
+UB_SUMS = BufferFlags(HardEvent.MTE2_V, HardEvent.V_MTE2)  # with their scales
+UB_RESULTS = BufferFlags(HardEvent.V_MTE3, HardEvent.MTE3_V)
+
+
+@inlined
+def write_to_ring(
+    tiling: Tiling, gm: GlobalTensors, tile: WorkTile, l0_c: LocalTensor, turn: int, options: CompileOptions
+) -> None:
+    """The cube core's part, as a pipeline's `write_tile`."""
+    pitch = sum_pitch(tiling.tile_n)
+    stage = rings.stage_of(gm.sum_ring, asc.get_block_idx(), turn, tiling.sum_stages, tiling.tile_m * pitch)
+    SUM_RING.wait_empty()
+    cube.fixpipe(stage, l0_c, None, tile.rows, tile.columns, pitch, options)
+    SUM_RING.set_full()
+
+
+def ring_stage(tiling: Tiling, gm: GlobalTensors, turn: int, part: int = 0) -> GlobalTensor:
+    """Where a vector core finds a part of the block's tile number `turn`."""
+    block = rings.vector_block() // tiling.split_k * tiling.split_k + part
+    return rings.stage_of(gm.sum_ring, block, turn, tiling.sum_stages, tiling.tile_m * sum_pitch(tiling.tile_n))
+
+
+def free_stages(tiling: Tiling, options: CompileOptions) -> int:
+    """Of the ring, before the first tile and after the last. With `split_k` a stage is freed one turn late."""
+    return tiling.sum_stages - int(options.splits)
+
+
+def for_each_buffer(action: Callable[[BufferFlags, int], None]) -> None:
+    for buffer in range(SUM_BUFFERS):
+        action(UB_SUMS, buffer)
+        action(UB_RESULTS, buffer)
+
+
+def through_ub(buffer: int, load: Step, compute: Step, make_results: Step, store: Step) -> None:
+    """The steps of one piece, each once its buffer is ready. Only the last two may touch the results."""
+    UB_SUMS.wait_empty(buffer)
+    load()
+    UB_SUMS.set_full(buffer)
+
+    UB_SUMS.wait_full(buffer)
+    compute()
+    UB_RESULTS.wait_empty(buffer)
+    make_results()
+    UB_SUMS.set_empty(buffer)
+    UB_RESULTS.set_full(buffer)
+
+    UB_RESULTS.wait_full(buffer)
+    store()
+    UB_RESULTS.set_empty(buffer)
+
+
+@inlined
+def for_each_piece(tiling: Tiling, tile: WorkTile, turn: int, run_piece: Callable[[WorkTile, int, int], None]) -> None:
+    """Call `run_piece(piece, its first row within the tile, buffer)` for this vector core's rows."""
+    top, height = rings.own_share(tile.rows, tiling.split_k)
+    pieces = ceil_div(height, tiling.sum_piece)
+    for index in range(pieces):
+        row = top + index * tiling.sum_piece
+        piece = tile._replace(row=tile.row + row, rows=least(tiling.sum_piece, top + height - row))
+        run_piece(piece, row, (turn * pieces + index) % SUM_BUFFERS)
+
+
+def finish_tile(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, turn: int, options: CompileOptions) -> None:
+    """A vector core's share of the block's tile number `turn`."""
+
+    def run_piece(piece: WorkTile, row: int, buffer: int) -> None:
+        ub = sum_buffer(tiling.sum_piece, tiling.tile_n, tiling.split_k, options.scheme, buffer)
+        y, results = gm.y[options.scheduler.y_offset(tiling, piece)], in_ub(gm.y.dtype, ub.results)
+        through_ub(
+            buffer,
+            partial(load_piece, tiling, gm, piece, turn, row * sum_pitch(tiling.tile_n), ub, options),
+            partial(compute_piece, tiling, piece, ub, options),
+            partial(round_piece, results, piece, ub, options),
+            partial(rings.store_rows, y, tiling.n, results, padded(piece.columns), piece.rows, piece.columns),
+        )
+
+    SUM_RING.wait_full()
+    if options.splits:  # after this, all parts of the tile are stored, and no core still reads the tile before it
+        rings.wait_for_all_vector_cores(PipeID.PIPE_MTE2)
+        SUM_RING.set_empty()
+    for_each_piece(tiling, tile, turn, run_piece)
+    if not options.splits:
+        SUM_RING.set_empty()
+
+
+@inlined
+def join_last_barrier(tiling: Tiling, tiles: int) -> None:
+    """With `split_k`, the others wait even for a block that has no tile in the last turn."""
+    if tiles * asc.get_block_num() < count_units(tiling, tiling.m):
+        rings.wait_for_all_vector_cores(PipeID.PIPE_MTE2)
+
+
+@inlined
+def load_piece(
+    tiling: Tiling, gm: GlobalTensors, piece: WorkTile, turn: int, offset: int, ub: SumBuffer, options: CompileOptions
+) -> None:
+    """From `offset` in its tile. In UB a row is padded to 16 values, so that the results' rows start on data blocks."""
+    blocks = padded(piece.columns) // BLOCK_LANES
+    rows = asc.DataCopyParams(piece.rows, blocks, sum_pitch(tiling.tile_n) // BLOCK_LANES - blocks, 0)
+    asc.data_copy(in_ub(options.sum, ub.sums), ring_stage(tiling, gm, turn)[offset], rows)
+    if options.splits:
+        for part in range(1, tiling.split_k):
+            asc.data_copy(in_ub(options.sum, ub.later_part(part)), ring_stage(tiling, gm, turn, part)[offset], rows)
+    if options.dequantises:
+        scale_bytes = 4 if tiling.scale_type == FP32 else 8 if tiling.scale_type == PACKED else 2
+        target = in_ub(asc.int8, ub.scales if tiling.scale_type == FP32 else ub.stored_scales)
+        source = gm.scale[wide(options.scheduler.vector_offset(tiling, piece)) * scale_bytes]
+        rings.load_rows(target, source, 1, scale_bytes * piece.columns)
+    if options.token_scale:
+        rings.load_rows(in_ub(asc.float32, ub.token_scales), gm.token_scale[piece.row], 1, 4 * piece.rows)
+
+
+@inlined
+def compute_piece(tiling: Tiling, piece: WorkTile, ub: SumBuffer, options: CompileOptions) -> None:
+    if options.splits:
+        sums = in_ub(options.sum, ub.sums)
+        for part in range(1, tiling.split_k):
+            asc.add(sums, sums, in_ub(options.sum, ub.later_part(part)), count=piece.rows * padded(piece.columns))
+            asc.pipe_barrier(PipeID.PIPE_V)
+    if options.dequantises:
+        scale_piece(tiling, piece, ub, options)
+
+
+@inlined
+def scale_piece(tiling: Tiling, piece: WorkTile, ub: SumBuffer, options: CompileOptions) -> None:
+    """In place, to fp32. Each multiplication takes 64 columns, with one repeat for each row."""
+    values, scales, spread = in_ub(asc.float32, ub.sums), in_ub(asc.float32, ub.scales), in_ub(asc.float32, ub.spread)
+    rows, columns, stride = piece.rows, piece.columns, padded(piece.columns) // BLOCK_LANES
+    asc.cast(values, in_ub(asc.int32, ub.sums), RoundMode.CAST_RINT, count=rows * padded(columns))
+    convert_scales(tiling.scale_type, columns, ub)
+    if options.token_scale:  # each row's scale comes to fill a data block
+        asc.brcb(spread, in_ub(asc.float32, ub.token_scales), ceil_div(rows, BLOCK_LANES), asc.BrcbRepeatParams(1, 8))
+    asc.pipe_barrier(PipeID.PIPE_V)
+    for left in range(0, columns, LANES):
+        by_column = asc.BinaryRepeatParams(dst_rep_stride=stride, src0_rep_stride=stride, src1_rep_stride=0)
+        asc.mul(values[left], values[left], scales[left], least(LANES, columns - left), rows, by_column)
+    asc.pipe_barrier(PipeID.PIPE_V)
+    if options.token_scale:
+        for left in range(0, columns, LANES):
+            by_row = asc.BinaryRepeatParams(
+                src1_blk_stride=0, dst_rep_stride=stride, src0_rep_stride=stride, src1_rep_stride=1
+            )
+            asc.mul(values[left], values[left], spread, least(LANES, columns - left), rows, by_row)
+        asc.pipe_barrier(PipeID.PIPE_V)
+
+
+@inlined
+def convert_scales(scale_type: int, columns: int, ub: SumBuffer) -> None:
+    """Make fp32 of column scales that are stored in another type."""
+    scales, halves = in_ub(asc.float32, ub.scales), in_ub(asc.float16, ub.stored_scales)
+    if scale_type == BF16:
+        asc.inline(CAST_FROM_BF16, (scales, halves, columns))
+    elif scale_type == FP16:
+        asc.cast(scales, halves, RoundMode.CAST_NONE, count=columns)
+    elif scale_type == PACKED:
+        # A cast from int64 would saturate. So clear each high half, and add it to its low half as an fp32.
+        pairs, bits = in_ub(asc.float32, ub.stored_scales), in_ub(asc.uint32, ub.scales)
+        repeats = ceil_div(2 * columns, LANES)
+        asc.duplicate(pairs, 0.0, [ODD_LANES, 0], repeats, dst_block_stride=1, dst_repeat_stride=8)
+        asc.pipe_barrier(PipeID.PIPE_V)
+        asc.pair_reduce_sum(scales, pairs, repeats, LANES, dst_rep_stride=1, src_blk_stride=1, src_rep_stride=8)
+        asc.pipe_barrier(PipeID.PIPE_V)
+        asc.shift_right(bits, bits, DROPPED_BITS, count=columns)
+        asc.pipe_barrier(PipeID.PIPE_V)
+        asc.shift_left(bits, bits, DROPPED_BITS, count=columns)
+
+
+def round_piece(results: LocalTensor, piece: WorkTile, ub: SumBuffer, options: CompileOptions) -> None:
+    count = piece.rows * padded(piece.columns)
+    if options.out_dtype == "bf16":
+        asc.inline(CAST_TO_BF16, (results, in_ub(asc.float32, ub.sums), count))
+    elif options.out_dtype == "fp16":
+        asc.cast(results, in_ub(asc.float32, ub.sums), RoundMode.CAST_RINT, count=count)
+    else:
+        asc.adds(results, in_ub(options.sum, ub.sums), 0, count=count)
