@@ -30,9 +30,9 @@ FIRST_WAVE, LARGEST_WAVE = 8, 256
 class Lead(NamedTuple):
     """What the tuned shapes of a layer tell another."""
 
-    neighbours: list[Winner]  # the nearest below it and the nearest above, or a twin
+    neighbours: list[Winner]
     enough_us: float | None  # a time that leaves too little to gain. None asks for a whole search
-    is_twin: bool  # the neighbour fills as many blocks of the cube, so the cost model has nothing new to suggest
+    has_twin: bool  # one whose M fills as many blocks of the cube, so that the cost model has nothing new to suggest
 
 
 class Plan:
@@ -65,12 +65,11 @@ class Plan:
             cases = [case for case, its_stage in self._stages.items() if its_stage == stage]
             size = LARGEST_WAVE if stage else FIRST_WAVE
             while cases:
-                yield {case: self._lead(case, self._is_searched(case)) if stage else None for case in cases[:size]}
+                yield {case: self._lead(case) if stage else None for case in cases[:size]}
                 cases, size = cases[size:], min(2 * size, LARGEST_WAVE)
         # On a device, a search can miss what a later one finds. A shape that is now behind gets a second look.
         measured = (case for case in self._stages if self._settings.may_stop_early and not case.target.simulated)
-        leads = {case: self._lead(case, is_searched=False) for case in measured}
-        yield {case: lead for case, lead in leads.items() if lead and self._is_behind(case, lead)}
+        yield {case: lead for case in measured if (lead := self._second_lead(case))}
 
     def _stages_of(self, cases: Sequence[Case]) -> dict[Case, int]:
         """First the cases that are far apart, then those between them. The last are those that can have a twin."""
@@ -88,26 +87,37 @@ class Plan:
         """Whether it gets a whole search. On a device the cost model is less sure, so one search finds less."""
         return self._stages[case] < (1 if case.target.simulated else 2)
 
-    def _is_behind(self, case: Case, lead: Lead) -> bool:
-        winner = self._winners[_layer(*case.key)].get(_size(case.timed_problem))
-        fastest_us = min(each.latency_us for each in lead.neighbours)
-        return winner is not None and winner.latency_us > max(lead.enough_us or 0, fastest_us)
-
-    def _lead(self, case: Case, is_searched: bool) -> Lead | None:
-        """A shape's time is expected on the line between its neighbours'. Past the last, it follows the roofline."""
-        problem, layer = case.timed_problem, _layer(*case.key)
-        sizes, size = sorted(self._winners[layer]), _size(problem)
-        sizes = [each for each in sizes if each < size][-1:] + [each for each in sizes if each > size][:1]
-        if not (neighbours := [self._winners[layer][each] for each in sizes]):
+    def _lead(self, case: Case) -> Lead | None:
+        twin, around = self._neighbours(case)
+        if not (neighbours := twin or around):
             return None
-        rows, *their_rows = (round_up(each, FRACTAL_ROWS) for each in (size, *sizes))
-        expected_us = float(np.interp(rows, their_rows, [each.latency_us for each in neighbours]))
-        if len(neighbours) == 1:
+        return Lead(neighbours, None if self._is_searched(case) else self._enough_us(case, neighbours), bool(twin))
+
+    def _second_lead(self, case: Case) -> Lead | None:
+        """Twins can be behind together, so here the other neighbours count too."""
+        winner, (twin, around) = self._winners[_layer(*case.key)].get(_size(case.timed_problem)), self._neighbours(case)
+        if not winner or not any(each.latency_us < winner.latency_us for each in twin + around):
+            return None
+        enough_us = min(self._enough_us(case, neighbours) for neighbours in (twin, around) if neighbours)
+        return Lead(twin + around, enough_us, bool(twin)) if winner.latency_us > enough_us else None
+
+    def _neighbours(self, case: Case) -> tuple[list[Winner], list[Winner]]:
+        """The fastest of its twins; and of the layer's other winners, the nearest below it and the nearest above."""
+        rows, own_size = _rows(case.timed_problem), _size(case.timed_problem)
+        others = [each for size, each in sorted(self._winners[_layer(*case.key)].items()) if size != own_size]
+        twins = [each for each in others if _rows(each.timed_problem) == rows]
+        below = [each for each in others if _rows(each.timed_problem) < rows]
+        above = others[len(below) + len(twins) :]
+        return sorted(twins, key=lambda each: each.latency_us)[:1], below[-1:] + above[:1]
+
+    def _enough_us(self, case: Case, neighbours: list[Winner]) -> float:
+        """A shape's time is expected on the line between its neighbours'. Past the last, it follows the roofline."""
+        problem, rows = case.timed_problem, [_rows(each.timed_problem) for each in neighbours]
+        expected_us = float(np.interp(_rows(problem), rows, [each.latency_us for each in neighbours]))
+        if not rows[0] <= _rows(problem) <= rows[-1]:
             expected_us *= roofline_us(problem, case.target) / roofline_us(neighbours[0].timed_problem, case.target)
-        lightness = max(self._weights_us.values()) / max(self._weights_us[layer], 1e-9)
-        enough_us = None if is_searched else expected_us * (1 + min(MOST_SLACK, LEAST_SLACK * lightness**0.5))
-        twins = [each for each, its_rows in zip(neighbours, their_rows, strict=True) if its_rows == rows]
-        return Lead(twins or neighbours, enough_us, bool(twins))
+        lightness = max(self._weights_us.values()) / max(self._weights_us[_layer(*case.key)], 1e-9)
+        return expected_us * (1 + min(MOST_SLACK, LEAST_SLACK * lightness**0.5))
 
 
 def _layer(problem: AnyProblem, target: Target) -> Hashable:
@@ -116,6 +126,10 @@ def _layer(problem: AnyProblem, target: Target) -> Hashable:
 
 def _size(problem: AnyProblem) -> int:
     return problem.live_rows if isinstance(problem, Problem) else operation_of(problem).layer(problem)[1]
+
+
+def _rows(problem: AnyProblem) -> int:
+    return round_up(_size(problem), FRACTAL_ROWS)
 
 
 def _scale(problem: AnyProblem) -> int:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -47,6 +47,14 @@ def first_guesses(
     return borrowed + [config for config in known if config.knobs and settings.may_try(problem, config)]
 
 
+def _from_neighbours(problem: AnyProblem, target: Target, settings: Settings, lead: Lead) -> Iterator[Config]:
+    """Of each neighbour's winner, the variant that the cost model likes best, and the one that is least changed."""
+    for neighbour in lead.neighbours:
+        if variants := _borrowed(problem, target, settings, [neighbour]):
+            yield variants[0]
+            yield min(variants, key=lambda each: len(each.items() - neighbour.config.items()))
+
+
 def _borrowed(problem: AnyProblem, target: Target, settings: Settings, winners: Iterable[Winner]) -> list[Config]:
     timed = (replace(each, problem=each.timed_problem) if each.provenance.live_rows else each for each in winners)
     configs = (guess.config for guess in borrow(timed, problem, target))
@@ -63,11 +71,11 @@ class ShapeTuner:
         self.case, self._store, self._settings, self._retry = case, store, settings, retry
         self._winners, self._lead = winners, lead
         self._problem, self._target = problem, target = case.timed_problem, case.target
-        self._results = self._rule_results = ShapeTrials(store, case, settings.provenances)
+        self._trials = self._rule_trials = ShapeTrials(store, case, settings.provenances)
         self._rule: Config | None
         rule_problem, self._rule = hand_rule(problem, target) or (problem, None)
         if rule_problem != problem:
-            self._rule_results = ShapeTrials(store, Case(Shape(rule_problem), target), settings.provenances)
+            self._rule_trials = ShapeTrials(store, Case(Shape(rule_problem), target), settings.provenances)
 
         self._incumbent = settings.incumbent(winners[case.key]) if case.key in winners else None
         # These are timed whatever the settings. In a tie, the first of them wins.
@@ -77,59 +85,46 @@ class ShapeTuner:
 
     @property
     def new_trials(self) -> int:
-        return sum(results.new_trials for results in {self._results, self._rule_results})
+        return sum(trials.new_trials for trials in {self._trials, self._rule_trials})
 
     def run(self, device: Backend) -> Steps[None]:
         """Find `result`. It yields the trials that it needs, so that the caller can time many shapes together."""
-        if self._settings.is_late:
+        problem, target, settings = self._problem, self._target, self._settings
+        if settings.is_late:
             return
-        borrowed, seeds = self._seeds(device)
-        space = Space(self._problem, self._target, self._settings, [*self._baselines, *self._results.by_config, *seeds])
+        lead = None if target.traits.shortlist_on else self._lead
+        borrowed = list(_from_neighbours(problem, target, settings, lead)) if lead else []
+        seeds = borrowed if lead else first_guesses(problem, target, settings, self._winners.values())
+        seeds = self._shortlist(device, seeds) if target.traits.shortlist_on else seeds
+        space = Space(problem, target, settings, [*self._baselines, *self._trials.by_config, *seeds])
         why_empty = None if borrowed else space.why_empty()
         if why_empty and not any(self._may_win(each) for each in self._baselines if not each.knobs):
             self.result = Untuned(self.case, why_empty)
             return
-        if self._lead and not self._lead.is_twin and not self._target.traits.shortlist_on:
-            borrowed += space.first_pick()
 
-        yield from self._first_trials(device, borrowed)
+        yield from self._first_trials(device, borrowed + (space.first_pick() if lead and not lead.has_twin else []))
         while True:
-            trials = MOST_TRIALS if why_empty else (yield from self._search(space, seeds))
+            spent = MOST_TRIALS if why_empty else (yield from self._search(space, seeds))
             had_enough = self._has_enough()
             winner = yield from self._final(device)
             if self._has_enough() or not had_enough:  # or else what seemed enough has failed its check
                 break
         if winner := self._or_stored(winner):
-            search = self._settings.digest(self._problem) + ENOUGH * had_enough
-            winner = replace(winner, search=search if self._is_settled() else "", trials=trials)
+            search = settings.digest(problem) + ENOUGH * had_enough
+            winner = replace(winner, search=search if self._is_settled() else "", trials=spent)
             self._store.set_winner(winner)
         else:
             self._store.drop_winner(*self.case.key)
         self.result = winner or Untuned(self.case, self._why_all_failed(), failed=True)
 
-    def _seeds(self, device: Backend) -> tuple[list[Config], list[Config]]:
-        """The configs to time beside the baselines, and all that go before the sampler's."""
-        lead, problem, target = self._lead, self._problem, self._target
-        if not lead or target.traits.shortlist_on:
-            seeds = first_guesses(problem, target, self._settings, self._winners.values())
-            seeds = self._shortlist(device, seeds) if target.traits.shortlist_on else seeds
-            return seeds[:1] if lead else [], seeds
-        # Of each neighbour's winner, the variant that the cost model likes best, and the one that is least changed.
-        bests, alike = [], []
-        for neighbour in lead.neighbours:
-            variants = _borrowed(problem, target, self._settings, [neighbour])
-            bests += variants[:1]
-            alike += sorted(variants, key=lambda each: len(each.items() - neighbour.config.items()))[:1]
-        return bests if target.simulated else bests + alike, bests + alike
-
     def _first_trials(self, device: Backend, borrowed: list[Config]) -> Steps[None]:
-        for results in dict.fromkeys([self._rule_results, self._results]) if self._retry else ():
-            for config in results.failures():
-                results.record([config], [device.check(results.problem, results.target, config)])
-        if self._rule and self._rule_results is not self._results:
-            yield from self._rule_results.measure([self._rule])
+        for trials in dict.fromkeys([self._rule_trials, self._trials]) if self._retry else ():
+            for config in trials.failures():
+                trials.record([config], [device.check(trials.problem, trials.target, config)])
+        if self._rule and self._rule_trials is not self._trials:
+            yield from self._rule_trials.measure([self._rule])
         baselines = sorted(self._baselines, key=lambda each: (bool(each.knobs), each != self._rule))  # the vendor first
-        yield from self._results.measure(baselines + borrowed)
+        yield from self._trials.measure(baselines + borrowed)
 
     def _shortlist(self, device: Backend, seeds: list[Config]) -> list[Config]:
         """The best configs on the embedded simulator, since a trial on CANN's takes minutes. No time is stored."""
@@ -151,17 +146,17 @@ class ShapeTuner:
         if not self._trials_left():
             return self._spent()
         search = self._new_search(space, seeds)
-        for config, result in self._results.by_config.items():
+        for config, result in self._trials.by_config.items():
             if config.knobs and config.family in self._settings.families:
                 search.tell(space.row(config), result.latency_us)
         while left := self._trials_left():
             if not (rows := search.ask(min(self._target.traits.batch_size, left))):
                 return MOST_TRIALS
             configs = [space.config(row) for row in rows]
-            yield from self._results.measure(configs)
+            yield from self._trials.measure(configs)
             for row, config in zip(rows, configs, strict=True):
-                search.tell(row, self._results.latency_us(config))
-            for name, count in self._results.not_run().items():
+                search.tell(row, self._trials.latency_us(config))
+            for name, count in self._trials.not_run().items():
                 if count >= MOST_NOT_RUN:
                     search.exclude(space.rows_of(name))
         return self._spent()
@@ -174,45 +169,45 @@ class ShapeTuner:
 
     def _final(self, device: Backend) -> Steps[Winner | None]:
         """The winner among the best few and the baselines. One that fails, or cannot be checked whole, drops out."""
-        results = self._results
-        while finalists := list(filter(self._is_contender, ranking := results.ranking()))[:FINALISTS]:
+        trials = self._trials
+        while finalists := list(filter(self._is_contender, ranking := trials.ranking()))[:FINALISTS]:
             timed = [each for each in dict.fromkeys(self._baselines + finalists) if each in ranking]
             contenders = list(filter(self._is_contender, timed))
             if not self._target.simulated:  # noise must not decide
-                passed = {each: results.by_config[each] for each in timed if results.by_config[each].checked}
+                passed = {each: trials.by_config[each] for each in timed if trials.by_config[each].checked}
                 again = yield Request(self._problem, self._target, timed, promotion.FINAL_SAMPLES, known=passed)
-                results.record(timed, again)
+                trials.record(timed, again)
                 if any(result.status != "ok" for result in again) or not all(map(self._is_contender, contenders)):
                     continue
-            timings = {config: results.by_config[config] for config in contenders}
+            timings = {config: trials.by_config[config] for config in contenders}
             config = promotion.pick_winner(timings, self._baselines)
             verdict = timings[config] if timings[config].checked else device.check(self._problem, self._target, config)
             if verdict.status == "ok" and not verdict.is_unfinished:
                 return self._winner(config, timings)
-            results.record([config], [verdict])
+            trials.record([config], [verdict])
         return None
 
     def _or_stored(self, winner: Winner | None) -> Winner | None:
         """The stored winner stays if it is the faster and could not run: its plugin is not loaded, say."""
         stored = self._winners.get(self.case.key)
-        if not stored or self._incumbent in self._results.ran() or not self._settings.is_current(stored, self._problem):
+        if not stored or self._incumbent in self._trials.ran() or not self._settings.is_current(stored, self._problem):
             return winner
         return winner if winner and winner.latency_us < stored.latency_us else stored
 
     def _is_settled(self) -> bool:
         """Not if some trial did not run or the rival has no time. The next run then takes the shape up again."""
-        return not self._results.not_run() and VENDOR not in self._results.failures()
+        return not self._trials.not_run() and VENDOR not in self._trials.failures()
 
     def _winner(self, config: Config, timings: dict[Config, Measurement]) -> Winner:
         timing = timings[config]
         return Winner(
             *self.case.key,
             config,
-            self._results.provenances[config.family],
+            self._trials.provenances[config.family],
             latency_us=promotion.latency_us(timing),
             spread_us=promotion.spread_us(timing.samples_us),
-            baseline_us=self._rule_results.latency_us(self._rule) if self._rule else None,
-            vendor_us=self._results.latency_us(VENDOR),
+            baseline_us=self._rule_trials.latency_us(self._rule) if self._rule else None,
+            vendor_us=self._trials.latency_us(VENDOR),
             bounding_pipe=timing.bounding_pipe,
             tied=promotion.is_tied(config, timings),
         )
@@ -221,34 +216,30 @@ class ShapeTuner:
         return config == self._incumbent or self._settings.may_win(self._problem, config)
 
     def _is_contender(self, config: Config) -> bool:
-        return self._may_win(config) and not self._results.by_config[config].is_unfinished
+        return self._may_win(config) and not self._trials.by_config[config].is_unfinished
 
     def _trials_left(self) -> int:
         left = 0 if self._settings.is_late or self._has_enough() else self._settings.trials - self._spent()
         # If the baselines have used up the trials and none is a kernel of ours that may win, one more is tried.
-        return max(left, 0 if any(each.knobs and self._may_win(each) for each in self._results.ran()) else 1)
+        return max(left, 0 if any(each.knobs and self._may_win(each) for each in self._trials.ran()) else 1)
 
     def _has_enough(self) -> bool:
         """Whether the best is as fast as expected, or the vendor's op is near what any config could reach."""
-        working, lead = list(filter(self._is_contender, self._results.ranking())), self._lead
+        working = list(filter(self._is_contender, self._trials.ranking()))
         if not self._settings.may_stop_early or not any(each.knobs and each != self._rule for each in working):
             return False
-        vendor_us = self._results.latency_us(VENDOR) if self._target.cache == "cold" else None  # L2 beats the roofline
+        vendor_us = self._trials.latency_us(VENDOR) if self._target.cache == "cold" else None  # L2 beats the roofline
         if vendor_us and vendor_us <= NEAR_ROOFLINE * roofline_us(self._problem, self._target):
             return True
-        if not lead or lead.enough_us is None:
-            return False
-        return (
-            promotion.latency_us(self._results.by_config[working[0]]) <= lead.enough_us
-            or self._spent() >= MOST_LED_TRIALS
-        )
+        enough_us, best_us = self._lead and self._lead.enough_us, self._trials.latency_us(working[0])
+        return bool(enough_us and best_us and (best_us <= enough_us or self._spent() >= MOST_LED_TRIALS))
 
     def _spent(self) -> int:
         """The trials that count towards the total: the baselines', and those that can win."""
-        own = sum(config in self._baselines or self._may_win(config) for config in self._results.ran())
-        return own + (self._rule_results is not self._results)
+        own = sum(config in self._baselines or self._may_win(config) for config in self._trials.ran())
+        return own + (self._rule_trials is not self._trials)
 
     def _why_all_failed(self) -> str:
-        results = (result for config, result in self._results.by_config.items() if self._may_win(config))
+        results = (result for config, result in self._trials.by_config.items() if self._may_win(config))
         counts = Counter(f"{result.status}: {result.reason}".removeprefix("ok: ") for result in results)
         return "no trial passed: " + "; ".join(f"{why} ({count})" for why, count in counts.most_common(3))

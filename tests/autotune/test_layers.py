@@ -40,7 +40,7 @@ def slow_at(fake, m, factor):
 def test_a_few_shapes_are_searched_and_every_one_gets_a_checked_winner(even, db):
     trials = trials_by_m(db)
 
-    assert {m for m in trials if trials[m] > 4} == {1, 64} and trials[1] == trials[64] == 16
+    assert {m for m in trials if trials[m] > 5} == {1, 64} and trials[1] == trials[64] == 16
     checked = {(problem, config) for *_, problem, config, samples in even.runs() if samples == "1"}
     assert checked == {(str(each.problem), str(each.config)) for each in read_winners(db)}
     assert len(checked) == len(LAYER)
@@ -69,7 +69,7 @@ def test_a_shape_that_is_slower_than_expected_searches_on_unless_its_layer_weigh
     heavy = Shape(Problem(1, 128, 512), count=100)
 
     assert trials_by_m(tmp_path / "alone.db")[40] == 8
-    assert trials_by_m(tmp_path / "light.db", [heavy, *LAYER])[40] <= 4
+    assert trials_by_m(tmp_path / "light.db", [heavy, *LAYER])[40] <= 5
 
 
 @pytest.mark.parametrize("backend", ["sim", "npu"])
@@ -84,18 +84,21 @@ def test_between_sparse_sizes_the_cost_models_first_pick_is_timed(even, db, stor
         assert best & {each.config for each in stored() if each.problem == problem}
 
 
-def test_on_a_device_a_shape_gets_what_a_later_search_has_found(fake, db):
+def test_on_a_device_twins_get_what_a_later_search_has_found(fake, db):
+    """The one fast config is the first that the search at 48 tries after the whole search at 64 has passed it by."""
+
     def true_us(problem, target, config):
         if config.family != "direct":
             return 1000.0
-        seen[problem.m].append(config)
-        lucky = [each for each in seen[56] if each not in seen[64][:15]][:1]  # new to the whole search at 64
-        return 50.0 if config in lucky else 100.0 + (problem.m == 56) * 10
+        seen[problem.m].append(knobs := dict(config, tile_m=0, blocks=0))
+        if problem.m == 48 and not lucky and knobs not in seen[64] + seen[16]:
+            lucky.append(knobs)
+        return 50.0 if knobs in lucky else 110.0 if problem.m == 48 else 100.0
 
-    seen, fake.true_us = defaultdict(list), true_us
-    outcome = ascmm.tune([LAYER[-2], LAYER[4], LAYER[-1]], db, backend="npu", families="direct")
+    seen, lucky, fake.true_us = defaultdict(list), [], true_us
+    outcome = ascmm.tune([replace(LAYER[0], m=m) for m in (16, 48, 56, 64)], db, backend="npu", families="direct")
 
-    assert [each.winner.latency_us for each in outcome.results] == [50, 100, 50]
+    assert [each.winner.latency_us for each in outcome.results[1:]] == [50, 50, 50]
 
 
 def test_a_borrowed_config_that_is_wrong_here_is_replaced(even, db, monkeypatch):
