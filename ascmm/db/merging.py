@@ -1,8 +1,10 @@
 """Joins the databases of several hosts, and chooses the same winners whatever their order."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from ascmm.errors import InputError
 from ascmm.records import Provenance
 
 Key = tuple[int, int]  # the ids of a target and a problem
+_key = attrgetter("target_id", "problem_id")
 _BATCH_ROWS = 10_000
 _ON_CONFLICT = {
     "runs": """DO UPDATE SET ended_ns = ifnull(ended_ns, excluded.ended_ns), host = max(host, excluded.host)
@@ -105,7 +108,7 @@ def _copy(source: Database, into: Connection) -> None:
 def _update_winners(connection: Connection) -> int:
     """Bring `winners` in line with the history, and count the keys whose winner changed."""
     winners = schema.winners
-    old = {(row.target_id, row.problem_id): row.uuid for row in connection.execute(select(winners))}
+    old = {_key(row): row.uuid for row in connection.execute(select(winners))}
     new = winners_from_history(connection)
     dropped = old.keys() - new.keys()
     for target_id, problem_id in dropped:
@@ -121,22 +124,24 @@ def winners_from_history(connection: Connection, before_ns: int = END_OF_TIME_NS
     Of the rows that nothing has replaced and no failure rules out, those of the newest toolchain and kernel
     compete, and the fastest wins.
     """
-    candidates: dict[Key, list[Row[Any]]] = {}
-    for row in _candidates(connection, before_ns):
-        candidates.setdefault((row.target_id, row.problem_id), []).append(row)
-    provenances = records_by_id(connection, Provenance)
+    provenances, column = records_by_id(connection, Provenance), schema.winner_history.c
     toolchains = {key: replace(provenance, kernel="") for key, provenance in provenances.items()}
     kernels = {key: provenance.kernel for key, provenance in provenances.items()}
-    toolchain_ns, kernel_ns = _first_wins_ns(connection, toolchains), _first_wins_ns(connection, kernels)
+    # Version strings have no order, so the newest version is the last that had its first winner.
+    query = select(column.provenance_id, first := func.min(column.at_ns)).group_by(column.provenance_id)
+    firsts = connection.execute(query.where(column.provenance_id.is_not(None)).order_by(first.desc()))
+    first_ns = {version: at_ns for key, at_ns in firsts for version in (toolchains[key], kernels[key])}
+
+    def newest(rows: list[Row[Any]], versions: Mapping[int, Provenance | str]) -> list[Row[Any]]:
+        latest_ns = max(first_ns[versions[row.provenance_id]] for row in rows)
+        return [row for row in rows if first_ns[versions[row.provenance_id]] == latest_ns]
 
     def best(rows: list[Row[Any]]) -> Row[Any]:
-        families: dict[str, list[Row[Any]]] = {}
-        for row in _newest(rows, toolchain_ns):
-            families.setdefault(parse_config(row.json).family, []).append(row)
-        current = [row for family in families.values() for row in _newest(family, kernel_ns)]
+        families = _grouped(newest(rows, toolchains), lambda row: parse_config(row.json).family)
+        current = [row for family in families.values() for row in newest(family, kernels)]
         return min(current, key=lambda row: (row.latency_us, -row.trials, row.at_ns, row.uuid))
 
-    return {key: best(rows) for key, rows in candidates.items()}
+    return {key: best(rows) for key, rows in _grouped(_candidates(connection, before_ns), _key).items()}
 
 
 def _candidates(connection: Connection, before_ns: int) -> Iterable[Row[Any]]:
@@ -149,20 +154,9 @@ def _candidates(connection: Connection, before_ns: int) -> Iterable[Row[Any]]:
         .join_from(history, schema.configs)  # which leaves out the rows that record a drop
         .where(history.c.at_ns < before_ns, history.c.uuid.not_in(replaced))
     )
-    subjects = ((row, (row.target_id, row.problem_id, row.config_id, row.provenance_id)) for row in rows)
+    subjects = ((row, (*_key(row), row.config_id, row.provenance_id)) for row in rows)
     return [row for row, subject in subjects if subject not in failed and subject[:3] not in failed]
 
 
-def _first_wins_ns(connection: Connection, versions: Mapping[int, Hashable]) -> dict[int, int]:
-    """By provenance id, when its version first had a winner. Version strings themselves have no order."""
-    column = schema.winner_history.c
-    query = select(column.provenance_id, func.min(column.at_ns)).group_by(column.provenance_id)
-    firsts: dict[Hashable, int] = {}
-    for key, at_ns in connection.execute(query.where(column.provenance_id.is_not(None))):
-        firsts[versions[key]] = min(at_ns, firsts.get(versions[key], at_ns))
-    return {key: firsts[version] for key, version in versions.items() if version in firsts}
-
-
-def _newest(rows: list[Row[Any]], first_wins_ns: Mapping[int, int]) -> list[Row[Any]]:
-    latest_ns = max(first_wins_ns[row.provenance_id] for row in rows)
-    return [row for row in rows if first_wins_ns[row.provenance_id] == latest_ns]
+def _grouped(rows: Iterable[Row[Any]], key: Callable[[Row[Any]], Any]) -> dict[Any, list[Row[Any]]]:
+    return {value: list(group) for value, group in groupby(sorted(rows, key=key), key)}
