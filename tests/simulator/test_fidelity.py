@@ -22,35 +22,44 @@ ROW = dict.fromkeys(COLUMNS.split(), "") | {"group": "made up", "soc": "Ascend91
 ROW |= {"dtype": "bf16", "layout_b": "NK", "m": "256", "n": "512", "k": "1024"}
 BASE = {"base_m": 64, "base_n": 128, "base_k": 64}
 ROWS = [
-    ROW | {"kind": "tiling", "schedule": "NORM", **BASE},
+    ROW | {"kind": "tiling", "schedule": "NORM", **{name: str(size) for name, size in BASE.items()}},
     ROW | {"kind": "reference"},
     ROW | {"kind": "vendor", "timing_method": "NPU events"},
     ROW | {"kind": "vendor", "m": "many"},
 ]
 
 
-def predictions(folder, latency_us):
-    with (folder / "rows.csv").open("w") as file:
-        writer = csv.DictWriter(file, [*ROWS[0], "latency_us"])
-        writer.writeheader()
-        writer.writerows(row | {"latency_us": latency_us} for row in ROWS)
-    subprocess.run([sys.executable, SCRIPT, "rows.csv", "--predictions", "out.csv"], cwd=folder, check=True)
-    return [row["predicted_us"] for row in csv.DictReader((folder / "out.csv").read_text().splitlines())]
+@pytest.fixture(scope="module")
+def fidelity():
+    """The script, as a module. No other test may meet the family that it registers."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(SCRIPT.parent)
+        for name in ("_families", "_plugins"):
+            patch.setattr(registry, name, dict(getattr(registry, name)))
+        yield importlib.import_module("fidelity")
 
 
-def test_predictions_are_the_simulators_and_read_no_measured_time(tmp_path):
-    tiling, reference, vendor, unreadable = found = predictions(tmp_path, latency_us=12)
+@pytest.fixture
+def predictions(fidelity, tmp_path):
+    def predictions(rows, latency_us=""):
+        source, out = tmp_path / "rows.csv", tmp_path / "out.csv"
+        pd.DataFrame(rows).assign(latency_us=latency_us).to_csv(source, index=False)
+        fidelity.main([str(source), "--predictions", str(out)], standalone_mode=False)
+        return [row["predicted_us"] for row in csv.DictReader(out.read_text().splitlines())]
+
+    return predictions
+
+
+def test_predictions_are_the_simulators_and_read_no_measured_time(predictions):
+    tiling, reference, vendor, unreadable = found = predictions(ROWS, latency_us=12)
     simulation = Simulation(Problem(256, 512, 1024), make_target(soc="910B4"), {"family": "norm", **BASE})
     assert float(tiling) == pytest.approx(simulation.latency_us(SHIPPED_PROFILE), abs=1e-3)
     assert float(vendor) > 0 and reference == unreadable == ""
-    assert predictions(tmp_path, latency_us="") == found
+    assert predictions(ROWS) == found
 
 
-def test_a_row_keeps_its_uneven_regions_and_its_routing(monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPT.parent)
-    for name in ("_families", "_plugins"):  # so that no other test meets the stand-in's family
-        monkeypatch.setattr(registry, name, dict(getattr(registry, name)))
-    published, grouped = map(importlib.import_module, ("fitting.published", "fitting.grouped_fidelity"))
+def test_a_row_keeps_its_uneven_regions_and_its_routing(fidelity):
+    published, grouped = fidelity.published, fidelity.grouped_fidelity
 
     def predict_us(module, row):
         return published.predict_us(row, module.simulations(row))
@@ -74,25 +83,17 @@ def test_the_vendors_measured_time_is_set_against_a_tuned_kernel(tmp_path):
     assert shape.measured == pytest.approx(100 / shape.ours_us) and 0 < shape.roofline < 1 < shape.simulated
 
 
-def test_vector_rows_are_predicted_and_a_stream_gains_from_bypassing_l2(tmp_path):
+def test_vector_rows_are_predicted_and_a_stream_gains_from_bypassing_l2(predictions):
     add = {"soc": "Atlas A2", "op": "Add", "input_shapes": "8192,8192;8192,8192", "input_dtypes": "FLOAT16;FLOAT16"}
-    add |= {"output_dtypes": "", "blocks": "48", "latency_us": ""}
+    add |= {"output_dtypes": "", "blocks": "48"}
     rows = [add | {"impl": "double buffer"}, add | {"impl": "L2 bypass"}, add | {"impl": "CANN", "op": "Sort"}]
-    with (tmp_path / "rows.csv").open("w") as file:
-        writer = csv.DictWriter(file, rows[0])
-        writer.writeheader()
-        writer.writerows(rows)
-    subprocess.run([sys.executable, SCRIPT, "rows.csv", "--predictions", "out.csv"], cwd=tmp_path, check=True)
-    cached, bypassed, sort = (
-        row["predicted_us"] for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
-    )
+    cached, bypassed, sort = predictions(rows)
     inputs_us = 2 * 8192 * 8192 * 2 / 1.6e6
     assert inputs_us < float(bypassed) < float(cached) / 1.1 and sort == ""
 
 
 @pytest.mark.parametrize(("name", "formula"), [("Add", np.add), ("SwiGlu", lambda a, b: a / (1 + np.exp(-a)) * b)])
-def test_the_plain_vector_kernel_is_a_sound_one(monkeypatch, name, formula):
-    monkeypatch.syspath_prepend(SCRIPT.parent)
+def test_the_plain_vector_kernel_is_a_sound_one(fidelity, name, formula):
     plain = importlib.import_module("fitting.elementwise")
     a, b = np.random.default_rng(0).normal(size=(2, 1120)).astype(simulator.NUMPY_DTYPES["bf16"])
     y, operator = np.zeros_like(a), plain.Operator(name, ("bf16", "bf16"), "bf16", piece=128)
