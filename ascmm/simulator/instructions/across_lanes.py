@@ -62,9 +62,9 @@ class Gather(Lanewise):
     def execute(self, core: Core, *addresses: int) -> None:
         if not self.reach:
             return
-        place, walk = self.places[0], self.walk(0)
+        place, walk = self.places[0], self.walks[0]
         offset_strides = self.width * self.places[2].element_bytes // BLOCK_BYTES, 1
-        offsets = self.load(2, core.read(self, 2, addresses, self.walk(2).counts, offset_strides))
+        offsets = self.load(2, core.read(self, 2, addresses, self.walks[2].counts, offset_strides))
         if not core.computes:  # then the offsets are not known, nor is what they read
             core.write(self, addresses, *walk)
             return
@@ -121,7 +121,7 @@ class Reduction(Lanewise):
 
     def groups(self, core: Core, addresses: tuple[int, ...], size: int) -> np.ndarray:
         """The source in groups of `size` lanes, for each repeat."""
-        values = self.load(1, core.read(self, 1, addresses, *self.walk(1)))
+        values = self.load(1, core.read(self, 1, addresses, *self.walks[1]))
         absent = self.fold[1] if values.dtype.kind == "f" or not self.fold[1] else values.flat[0]
         lanes = np.full((len(values), round_up(self.reach, self.width)), absent, values.dtype)
         lanes[:, self.lanes] = values

@@ -45,27 +45,13 @@ class Copy(Instruction):
             size = ["1", f"{size} * {target.place.element_bytes} // {BLOCK_BYTES}", "0", "0"]
         return Arguments([target, source], size) if len(size) == 4 else None
 
-    @property
-    def row_bytes(self) -> int:
-        return self.block_len * self.unit_bytes
-
-    @property
-    def row_blocks(self) -> int:
-        """What a row takes up on the chip."""
-        return ceil_div(self.row_bytes, BLOCK_BYTES)
-
-    @property
-    def _stores(self) -> bool:
-        return self.places[0].memory == "GM"
-
-    @property
-    def _global(self) -> Place:
-        return self.places[0 if self._stores else 1]
-
-    @property
-    def _pitch_bytes(self) -> int:
-        """Between the starts of two rows in GM."""
-        return self.row_bytes + (self.dst_stride if self._stores else self.src_stride) * self.unit_bytes
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._stores = self.places[0].memory == "GM"
+        self._global = self.places[0 if self._stores else 1]
+        self.row_bytes = self.block_len * self.unit_bytes
+        self.row_blocks = ceil_div(self.row_bytes, BLOCK_BYTES)  # that a row takes up on the chip
+        self._pitch_bytes = self.row_bytes + (self.dst_stride if self._stores else self.src_stride) * self.unit_bytes
 
     def _blocks(self, gap: int) -> tuple[tuple[int, int], tuple[int, int]]:
         return (self.block_count, self.row_blocks), (self.row_blocks + gap, 1)
@@ -140,11 +126,7 @@ class PaddedCopy(Copy):
             raise Fault(self.location, f"DataCopyPad pads by at most {BLOCK_BYTES} bytes on each side")
         if self._stores and self.block_count > 1 and self._pitch_bytes % size:
             raise Unsupported(f"a store whose rows do not start on an element ({self.location})")
-
-    @property
-    def row_blocks(self) -> int:
-        padding_bytes = (self.left_padding + self.right_padding) * self._global.element_bytes
-        return ceil_div(self.row_bytes + padding_bytes, BLOCK_BYTES)
+        self.row_blocks = ceil_div(self.row_bytes + (self.left_padding + self.right_padding) * size, BLOCK_BYTES)
 
     def padded(self, rows: np.ndarray, *scalars: Any) -> np.ndarray:
         """The slack up to a whole data block is poison, unless the kernel asks for padding."""

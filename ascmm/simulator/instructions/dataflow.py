@@ -1,7 +1,4 @@
-"""The cube core's loads, into L1 and from there: the range of each field, their effect and their work.
-
-The last ones are the loads that the tile API emits for the Ascend 950.
-"""
+"""The cube core's loads, into L1 and from there: the range of each field, their effect and their work."""
 
 import re
 from typing import Any, ClassVar
@@ -16,7 +13,6 @@ from ascmm.simulator.instructions.copies import Copy
 from ascmm.simulator.memory import BLOCK, NUMPY_DTYPES
 from ascmm.simulator.reading.instruction import UINT16, UINT32, Arguments, Instruction, only, transfer, within
 from ascmm.simulator.reading.ir import IrOp
-from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Move, Transfer
 
@@ -47,6 +43,22 @@ class Nd2Nz(Instruction):
         if slack := groups * BLOCK_BYTES - rows.shape[1]:
             rows = np.hstack([rows, np.zeros((self.n_value, slack), np.uint8)])
         target.view(BLOCK)[..., 0] = rows.view(BLOCK)
+
+
+class WideNd2Nz(Nd2Nz):
+    """The 950's, which the tile API also emits for a tile that lies wholly outside its tensor."""
+
+    ir_names = ("ascendc.data_copy_l2",)
+    needs = "32-bit row pitches"
+    d_value: int = within(1, 2**21 - 1)
+    src_d_value: int = within(1, UINT32)
+
+    @classmethod
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments | None:
+        if "nd2nz_params" not in op.text:
+            return None
+        _, rows, columns, *_ = fields = operands[2]
+        return Arguments(operands[:2], fields, only_if=f"{rows} != 0 != {columns}")
 
 
 class BiasCopy(Instruction):
@@ -146,23 +158,8 @@ class Fill(Instruction):
         core.write(self, addresses, (self.block_num * FRACTAL_ROWS,), (1,)).view(np.float16)[...] = self.value
 
 
-class WideNd2Nz(Nd2Nz):
-    needs = "32-bit row pitches"
-    d_value: int = within(1, 2**21 - 1)
-    src_d_value: int = within(1, UINT32)
-
-
-@lowers("ascendc.data_copy_l2")
-def _wide_nd2nz(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
-    if "nd2nz_params" not in op.text:
-        return NotImplemented
-    _, rows, columns, *_ = fields = operands[2]
-    with lowering.only_if(f"{rows} != 0 != {columns}"):  # a tile that lies wholly outside its tensor
-        return lowering.issue(op, WideNd2Nz, Arguments(operands[:2], fields))
-
-
 class FillL1(Instruction):
-    """Sets runs of data blocks to one value, as past a ragged K."""
+    """Sets runs of data blocks to one value, as the tile API does past a ragged K."""
 
     ir_names = ("ascendc.fill",)
     routes: ClassVar = {("L1",)}

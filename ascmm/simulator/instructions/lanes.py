@@ -58,11 +58,8 @@ class Lanewise(Instruction):
     routes: ClassVar = {("UB",) * operands for operands in (1, 2, 3)}
     cost = "unary"  # a key of `work.REPEAT_CYCLES`
 
-    @cached_property
-    def title(self) -> str:
-        return self.name
-
     def __post_init__(self) -> None:
+        self.title = self.name
         super().__post_init__()
         if self.form == "mask" and self.count > self.width:
             raise Fault(self.location, f"{self.name} has a mask of {self.count}, but a repeat has {self.width} lanes")
@@ -87,20 +84,20 @@ class Lanewise(Instruction):
             return 0
         return self.count if isinstance(self.lanes, slice) else int(self.lanes.max(initial=-1)) + 1
 
-    @property
-    def repeats(self) -> int:
-        return ceil_div(self.count, self.width) if self.form == "count" else self.repeat_times
-
-    def walk(self, operand: int) -> Walk:
-        blocks = ceil_div(self.reach * self.places[operand].element_bits, BLOCK_BITS)
+    @cached_property
+    def walks(self) -> list[Walk]:
+        """Of each operand."""
+        sizes = [ceil_div(self.reach * place.element_bits, BLOCK_BITS) for place in self.places]
         if self.form == "count":
-            return Walk((1, blocks), (blocks, 1))
+            return [Walk((1, blocks), (blocks, 1)) for blocks in sizes]
         block_strides = self.dst_blk_stride, self.src0_blk_stride, self.src1_blk_stride
-        repeat_strides = self.dst_rep_stride, self.src0_rep_stride, self.src1_rep_stride
-        return Walk((self.repeat_times, blocks), (repeat_strides[operand], block_strides[operand]))
+        strides = zip((self.dst_rep_stride, self.src0_rep_stride, self.src1_rep_stride), block_strides, strict=True)
+        return [Walk((self.repeat_times, blocks), pair) for blocks, pair in zip(sizes, strides, strict=False)]
 
     def describe(self) -> Compute:
-        return Compute(VECTOR, self.cost, self.repeats, ragged=self.form == "count" and self.count % self.width > 0)
+        if self.form != "count":
+            return Compute(VECTOR, self.cost, self.repeat_times)
+        return Compute(VECTOR, self.cost, ceil_div(self.count, self.width), ragged=self.count % self.width > 0)
 
     def load(self, operand: int, blocks: np.ndarray) -> np.ndarray:
         """The lanes of an operand's data blocks, one row for each repeat."""
@@ -126,16 +123,12 @@ class Elementwise(Lanewise):
         super().__post_init__()
         if len(self.places) == 3 and (stride := max(self.dst_blk_stride, self.src0_blk_stride)) > UINT8:
             raise Fault(self.location, f"{self.name} has a block stride of {stride}; the field holds 0 to {UINT8}")
-        if self.reach and self.walk(0).counts[1] > 1 and not self.walk(0).strides[1]:
+        if self.form != "count" and self.reach and self.walks[0].counts[1] > 1 and not self.dst_blk_stride:
             raise Fault(self.location, f"{self.name} writes several data blocks of a repeat to the same place")
 
     def apply(self, *operands: Any) -> Any:
         """The results, from the destination if it is read, then the sources, then the scalars."""
         raise NotImplementedError
-
-    @cached_property
-    def walks(self) -> list[Walk]:
-        return [self.walk(operand) for operand in range(len(self.places))]
 
     @cached_property
     def rewrites(self) -> bool:
@@ -175,8 +168,9 @@ def _overlap(by: Elementwise, operand: int, distance: int) -> tuple[bool, int, s
     """
     written, spoilt, reason = set[int](), set[int](), ""
     targets, sources = _blocks_by_repeat(by, 0, 0), _blocks_by_repeat(by, operand, distance)
+    widens = by.places[0].element_bits > by.places[operand].element_bits
     for target, source in zip(targets, sources, strict=True):
-        in_place = target == source[: len(target)] and not _widens(by, operand)
+        in_place = target == source[: len(target)] and not widens
         for index, block in enumerate(source):
             if block in target and not in_place:
                 reason = reason or f"a source of {by.name} partly covers its destination"
@@ -190,12 +184,8 @@ def _overlap(by: Elementwise, operand: int, distance: int) -> tuple[bool, int, s
     return any(not written.isdisjoint(source) for source in sources), sum(1 << block for block in spoilt), reason
 
 
-def _widens(by: Lanewise, operand: int) -> bool:
-    return by.places[0].element_bits > by.places[operand].element_bits
-
-
 def _blocks_by_repeat(by: Lanewise, operand: int, start: int) -> list[list[int]]:
-    rows = by.walk(operand).blocks(start)
+    rows = by.walks[operand].blocks(start)
     if by.form != "count":
         return rows
     step = by.width * by.places[operand].element_bits // BLOCK_BITS

@@ -16,7 +16,6 @@ from ascmm.simulator.reading.instruction import (
     Arguments,
     Instruction,
     Tensor,
-    decode,
     only,
     transfer,
     within,
@@ -59,11 +58,16 @@ class Mmad(Instruction):
         sums, *inputs, parameters = operands
         if op.spelling == MMAD_BF16:
             inputs = [tensor.as_type("bf16") for tensor in inputs]
+        source = cls.position("cmatrix_source")
+        if len(inputs) == 3:  # a bias, which CANN adds whatever that field says
+            parameters = ["1" if index == source else each for index, each in enumerate(parameters)]
+        elif op.name == "ascendc.mmad" and parameters[source : source + 1] not in ([], ["0"]):
+            inputs.append(Tensor(Place("BT", sums.place.dtype), "0"))  # the start of the bias table
         return Arguments([sums, *inputs], parameters)
 
     @property
     def has_bias(self) -> bool:
-        return len(self.places) == 4
+        return len(self.places) == 4 and bool(self.cmatrix_source)
 
     def describe(self) -> Multiply:
         if self.m == 1:
@@ -108,23 +112,6 @@ class Mmad(Instruction):
         return values.reshape(16 * len(blocks), -1)[:, : self.k]
 
 
-class MmadFromTable(Mmad):
-    """With no bias tensor, `cmatrix_source` says whether the sums start from the beginning of the bias table."""
-
-    @property
-    def has_bias(self) -> bool:
-        return bool(self.cmatrix_source)
-
-
-@lowers("ascendc.mmad")
-def _mmad_from_table(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
-    *tensors, parameters = operands
-    if parameters[Mmad.position("cmatrix_source") :][:1] in ([], ["0"]):
-        return NotImplemented
-    table = Tensor(Place("BT", tensors[0].place.dtype), "0")
-    return lowering.issue(op, MmadFromTable, Arguments([*tensors, table], parameters))
-
-
 class Fixpipe(Instruction):
     """L0C to row-major GM, with the scale in L1 as a third tensor."""
 
@@ -149,7 +136,7 @@ class Fixpipe(Instruction):
             out, sums, parameters = operands
             return Arguments([out.as_type("bf16"), sums], parameters)
         row_major = operands[-1] == ["1"] and "fixpipe_params_c310" not in op.text
-        return Arguments(operands[:-2], operands[-2]) if row_major else None
+        return Arguments(operands[:-2], operands[-2], only_if=_has_elements(op, operands)) if row_major else None
 
     def stored_tile(self, address: int) -> Tile:
         return Tile(address // self.places[0].element_bytes, self.m_size, self.n_size, self.dst_stride)
@@ -203,7 +190,7 @@ class FixpipeOnChip(Fixpipe):
         if "fixpipe_params_c310" not in op.text:
             return None
         target, sums, parameters, (layout, *_) = operands
-        return Arguments([target, sums], [*parameters, layout])
+        return Arguments([target, sums], [*parameters, layout], only_if=_has_elements(op, operands))
 
     def describe(self) -> Move:
         return Move(FIXPIPE, self.m_size * self.n_size * self.places[0].element_bytes, self.places[0].memory)
@@ -224,14 +211,9 @@ class FixpipeOnChip(Fixpipe):
             target[...] = data
 
 
-@lowers("ascendc.fixpipe")
-def _tile_fixpipe(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
+def _has_elements(op: IrOp, operands: list[Any]) -> str:
     """The tile API stores an empty rectangle for a tile that lies wholly outside its tensor."""
-    if "direction" not in op.text:
-        return NotImplemented
-    columns, rows, *_ = operands[2]
-    with lowering.only_if(f"{rows} != 0 != {columns}"):
-        return lowering.issue(op, *decode(op, operands))
+    return "{} != 0 != {}".format(*operands[2]) if "direction" in op.text else ""
 
 
 @lowers(SET_UNIT_FLAG, *SET_QUANT_MODE)

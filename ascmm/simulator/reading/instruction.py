@@ -53,6 +53,7 @@ class Arguments(NamedTuple):
     fields: Sequence[str] = ()  # the fields that the kernel computes, as Python text
     fixed: Sequence[Any] = ()  # the fields before those, which the IR spells out
     scalars: Sequence[str] = ()  # numbers that, like addresses, change its result but not its time
+    only_if: str = ""  # a condition, without which it is not issued
 
 
 INSTRUCTIONS: list[tuple[re.Pattern[str], type["Instruction"]]] = []

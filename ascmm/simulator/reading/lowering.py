@@ -4,8 +4,7 @@ Control flow is lowered here. Instructions declare their names, and anything els
 """
 
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -88,29 +87,22 @@ class Lowering:
         self.objects: dict[str, object] = {}  # that expressions use, by name
         self._names = (f"v{number}" for number in count())
         self._computed: ChainMap[str, str] = ChainMap()
-        self._rest = ExitStack()
 
     def lower(self) -> list[Statement]:
         """The kernel's statements, once its arguments are in `values`."""
-        with self._rest:
-            self._operations(self.function.regions[0])
+        kernel = self.statements
+        self._operations(self.function.regions[0])
+        self.statements = kernel  # a core that returns early still comes to the endings
         for ending in self.endings.values():
             ending(self, self.function)
         return self.statements
-
-    @contextmanager
-    def only_if(self, condition: str) -> Iterator[None]:
-        """Instructions that are issued within run only if the condition holds."""
-        outer, self.statements = self.statements, []
-        yield
-        outer.append(Branch(condition, self.statements, []))
-        self.statements = outer
 
     def go_on_if(self, op: IrOp, condition: str) -> None:
         """Otherwise the core returns from the kernel here."""
         if len(self._computed.maps) > 1:  # within a loop or a branch
             raise op.unsupported()
-        self._rest.enter_context(self.only_if(self.compute(condition)))
+        self.statements.append(branch := Branch(self.compute(condition), [], []))
+        self.statements = branch.then
 
     def assign(self, expression: str, has_effect: bool = False) -> str:
         """A new variable that holds what the expression gives at this point."""
@@ -140,7 +132,7 @@ class Lowering:
         return self.uncut.get(value, value)
 
     def issue(self, op: IrOp, kind: type[Instruction], arguments: Arguments) -> None:
-        tensors, fields, fixed, scalars = arguments
+        tensors, fields, fixed, scalars, condition = arguments
         missing = kind.field_count() - len(fixed) - len(fields)
         if missing < 0 or not all(isinstance(value, str) for value in (*fields, *scalars)):
             raise op.unsupported()
@@ -153,7 +145,8 @@ class Lowering:
         addresses, memories = [tensor.address for tensor in tensors], tuple(place.memory for place in places)
         stores = memories[:1] == ("GM",) and kind.stored_tile is not Instruction.stored_tile
         name, text = self.name_of(lru_cache(maxsize=1024)(make)), "".join(f"{field}, " for field in fields)
-        self.statements.append(Issue(name, text, [*addresses, *scalars], memories, stores, kind.crosses_cores))
+        issue = Issue(name, text, [*addresses, *scalars], memories, stores, kind.crosses_cores)
+        self.statements.append(Branch(condition, [issue], []) if condition else issue)
 
     def _operations(self, operations: Iterable[IrOp]) -> list[Any]:
         """Lower them, and return what they yield."""
