@@ -13,7 +13,7 @@ from ascmm.report.words import duration, percent
 
 # Both are from the published timings of benchmarks/fidelity.py.
 SIMULATOR_ERROR = 0.31  # as a share of the measured time. Nine timings in ten are within it
-IN_A_MODEL_US = 3.7  # what a kernel takes longer in a model's profile than alone
+IN_A_MODEL_US = 3.7  # how much longer a kernel takes inside a model than alone
 
 
 class Forecast(NamedTuple):
@@ -36,7 +36,7 @@ def forecasts_of(steps: Iterable[Step], unread: Sequence[Listing], target: Targe
 
 
 def _forecast(rows: list[Row], unread: Sequence[Listing], target: Target) -> Forecast:
-    """For the rows of one profile. A problem may have several, each of which holds the times of all."""
+    """For one profile. Several operators may share a problem: each of their rows then has the times of them all."""
     by_problem: dict[AnyProblem, list[Row]] = defaultdict(list)
     for row in rows:
         by_problem[row.shape.problem].append(row)

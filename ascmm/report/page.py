@@ -19,7 +19,7 @@ from ascmm.hardware import Target
 from ascmm.problems import AnyProblem, Problem
 from ascmm.records import Provenance, Winner
 from ascmm.report import charts, words
-from ascmm.report.explaining import Explainer, Explanation
+from ascmm.report.explaining import Explainer, Explanation, Failure
 from ascmm.report.forecast import outlook, saved_us
 from ascmm.report.history import Change, latest_run, periods_of, trials_and_failures
 from ascmm.report.results import Section, stored_sections
@@ -47,7 +47,7 @@ def write_page(db: Path | str, output: Path | str) -> None:
 
 
 def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, Any]:
-    target, results, places = section.target, section.results, _Numbering()
+    target, results, places = section.target, section.results, _Numbering()  # each problem's place in `shapes`
     steps = [
         {"model": step.model, "m": step.m, "total_us": step.total_us, "unread_rows": step.unread_rows}
         | step.gain()._asdict()
@@ -60,11 +60,8 @@ def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, An
         for first, last, changes in periods_of(store, target)
     ]
     run, withdrawn = latest_run(store, target), section.withdrawn
-    trials, kinds = trials_and_failures(store, target)
-    failures = [
-        {"status": status, "reason": reason, "problem": places[of[-1]], "trials": len(of), "shapes": len({*of})}
-        for status, reason, of in kinds
-    ]
+    trials, failed = trials_and_failures(store, target)
+    failures = [_failure(each, places) for each in failed]
     explainer, shapes, searches = Explainer(store, target), [], []
     for problem in places:
         result = results.get(problem)
@@ -124,6 +121,11 @@ def _why(why: Explanation, configs: _Numbering) -> dict[str, Any]:
         "pipes": {pipe: round(share, 3) for pipe, share in why.pipe_shares.items() if share},
         "failures": [(status, len(failed), reason, configs[failed[-1]]) for status, reason, failed in why.failures],
     }
+
+
+def _failure(failure: Failure, places: _Numbering) -> dict[str, Any]:
+    counts = {"trials": len(failure.subjects), "shapes": len(set(failure.subjects))}
+    return {"status": failure.status, "reason": failure.reason, "problem": places[failure.subjects[-1]], **counts}
 
 
 def _change(change: Change, places: _Numbering, configs: _Numbering) -> dict[str, Any]:

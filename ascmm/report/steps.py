@@ -69,7 +69,7 @@ class Step:
     model: str
     m: int  # its tokens; 0 for the kernels that are no matmuls
     rows: list[Row]  # the costliest first
-    unread_rows: int = 0  # of its model's file, which may belong to any step
+    unread_rows: int = 0  # the rows of its model's file that could not be read. They may belong to any step
 
     @cached_property
     def total_us(self) -> float:
@@ -122,7 +122,7 @@ def where_unread(shape: Shape) -> str:
 
 
 def _model_names(keys: Sequence[tuple[str, str, str]]) -> list[str]:
-    """Short, and all different. Files of the same name are told apart by their folders, and then by a number."""
+    """A short name for each model. Files of the same name are told apart by their folders, and then by a number."""
     sources = Counter(map(title, {source for source, _, _ in keys}))
     names, seen = [], Counter[str]()
     for source, workload, prefix in keys:

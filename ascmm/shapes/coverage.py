@@ -17,7 +17,7 @@ class Portion(NamedTuple):
     name: str
     amount: float
     problem: AnyProblem | None = None
-    why_not: str = ""  # if the reader already knows that it cannot be tuned
+    why_not: str = ""  # set if the reader already knows that it cannot be tuned
 
 
 class Untunable(NamedTuple):

@@ -85,7 +85,7 @@ class Workload:
         """The list, once every file is read."""
         for key in self.defaults.unused:
             log.warning("--%s has no effect: %s", key.replace("_", "-"), why_unused(key))
-        if sum(bool(entries) for _, entries in self._files) > 1:  # a profile's times fit only its own counts
+        if sum(bool(entries) for _, entries in self._files) > 1:  # a profile's times would not match the merged counts
             return [replace(shape, origin=Origin()) for shape in self._shapes.values()]
         return [replace(shape, origin=shape.origin._replace(workload="", tokens=0)) for shape in self._shapes.values()]
 

@@ -68,7 +68,7 @@ _STEP_KEYS = {
     "moe_top_k": "num_experts_per_tok",
     "share_expert_dim": "shared_expert_intermediate_size",
 }
-# Their layer for multi-token prediction is not a copy of their last layer.
+# For families whose layer for multi-token prediction (MTP) is not a copy of their last layer.
 _OWN_MTP = {"mtp_differs": True, "attention_out_bias": False, "shared_mlp_bias": False}
 
 _FAMILIES = {
@@ -147,7 +147,7 @@ _NESTED_DEFAULTS = {
 
 @dataclass(frozen=True, slots=True)
 class Model:
-    """A config's values. Each accessor takes the keys under which models keep one, and reads the first."""
+    """A config's values. Models name one value differently, so an accessor reads the first of its keys that is set."""
 
     values: dict[str, Any]
     family: ModelFamily
