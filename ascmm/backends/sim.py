@@ -1,6 +1,5 @@
 """The `sim` back end: the embedded simulator. Every time that it gives is an estimate."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -18,7 +17,6 @@ from ascmm.runtime import Launch, Pointer, frontend
 from ascmm.search_spaces import IllegalConfig, resolve
 from ascmm.simulator import NUMPY_DTYPES, Activity, Buffer, Call, Fault, Tile, Timing
 from ascmm.simulator.proof import Inconclusive
-from ascmm.simulator.work import Work
 
 
 class SimBackend:
@@ -103,7 +101,6 @@ class Simulation:
         self.activity = Activity(self._call, warm=warm, between_bytes=between_bytes, operand_bytes=sizes)
 
     def timing(self, profile: Profile) -> Timing:
-        """Of the kernel alone."""
         return Timing(self.activity, profile)
 
     def latency_us(self, profile: Profile) -> float:
@@ -111,18 +108,16 @@ class Simulation:
 
     def measurement(self, profile: Profile) -> Measurement:
         timing = self.timing(profile)
-        latency_us = timing.latency_us
-        shares = {pipe: busy_us / latency_us for pipe, busy_us in timing.busy_us.items()}
-        return Measurement("ok", latency_us, samples_us=(latency_us,), pipe_shares=shares)
+        shares = {pipe: busy_us / timing.latency_us for pipe, busy_us in timing.busy_us.items()}
+        return Measurement("ok", timing.latency_us, samples_us=(timing.latency_us,), pipe_shares=shares)
 
     def execute(self, *, compares: bool) -> str:
         """Raise `Fault` on a hazard or a wrong output. If the check cannot finish, return why; as a rule, nothing."""
-        counts = self.activity.counts
         try:
             for reference in (self._reference, *self._reference.others()):
-                self._check(reference, counts, compares)
+                self._check(reference, compares)
         except Inconclusive as reason:
-            too_many = f"{counts.total():,} instructions are too many for the embedded simulator to run"
+            too_many = f"{self.activity.counts.total():,} instructions are too many for the embedded simulator to run"
             return f"not checked for {'hazards or numbers' if compares else 'hazards'}: {reason}, and {too_many}"
         return ""
 
@@ -133,9 +128,9 @@ class Simulation:
         simulator.execute(self._with_inputs(reference, written), stored=stored)
         return written
 
-    def _check(self, reference: Reference, counts: Counter[Work], compares: bool) -> None:
+    def _check(self, reference: Reference, compares: bool) -> None:
         written, stores = _zeros(self._launch, self.problem), list[tuple[int, Tile]]()
-        launch = Traced(self._with_inputs(reference, written), counts, self._tensors, written)
+        launch = Traced(self._with_inputs(reference, written), self.activity.counts, self._tensors, written)
         if reference.prove(launch, compares):
             return
         outputs = self.outputs(reference, lambda *store: stores.append(store))
@@ -182,9 +177,8 @@ def make_call(launch: Launch, target: Target, buffers: Mapping[str, Buffer]) -> 
 
     lowered = frontend.lower(launch, target.soc)
     program = _program(lowered.ir, lowered.kernel_type, lowered.auto_sync)
-    return Call(
-        program, list(map(argument, frontend.runtime_arguments(launch).values())), launch.blocks, chip(target.soc)
-    )
+    arguments = list(map(argument, frontend.runtime_arguments(launch).values()))
+    return Call(program, arguments, launch.blocks, chip(target.soc))
 
 
 _program = cache(simulator.Program)

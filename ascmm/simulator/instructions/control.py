@@ -97,7 +97,7 @@ class SetAtomic(Instruction):
         return Arguments(fixed=["", "add"])
 
     def execute(self, core: Core, *addresses: int) -> None:
-        core.atomic_dtype, core.atomic_fold = self.dtype, ATOMIC_FOLDS[self.fold]
+        core.hazards.atomic_dtype, core.atomic_fold = self.dtype, ATOMIC_FOLDS[self.fold]
 
 
 class SetRowMajor(Instruction):
@@ -107,7 +107,7 @@ class SetRowMajor(Instruction):
     enabled: int = within(0, 1)
 
     def execute(self, core: Core, *addresses: int) -> None:
-        core.row_major = bool(self.enabled)
+        core.hazards.row_major = bool(self.enabled)
 
 
 class CrossCoreSetFlag(Instruction):

@@ -20,7 +20,7 @@ import numpy as np
 from ascmm.hardware import BLOCK_BYTES, chip
 from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.memory import Buffer, Tile
-from ascmm.simulator.proof.outline import CoreStep, Inconclusive, Path, Segment
+from ascmm.simulator.proof.outline import CoreStep, Path, Segment
 from ascmm.simulator.proof.scan import HazardScan
 from ascmm.simulator.running.core import POISON, Core
 from ascmm.simulator.running.hazards import Hazards, Span
@@ -40,7 +40,6 @@ class Formula:
     """The steps of one core that a tile's values depend on. The last one stores it."""
 
     steps: tuple[CoreStep, ...]
-    atomic_dtype: str | None
     kind: str  # of that core
     workspaces: Container[int]
     # For each read of a workspace: the formula of each store that it finds, and how many bytes on that starts.
@@ -61,6 +60,11 @@ class Formula:
         """All outside the workspaces: those of the sources, and then its own."""
         inherited = [access for read in self.sources for source, _ in read for access in source.accesses]
         return inherited + [access for access in self.own if access.argument not in self.workspaces]
+
+    @property
+    def output(self) -> int:
+        """The pointer argument that it stores through."""
+        return self.steps[-1].global_places[0].argument
 
     def tile(self, addresses: Sequence[int]) -> Tile:
         return self.steps[-1].instruction.stored_tile(addresses[-len(self.steps[-1].global_places)])
@@ -91,8 +95,7 @@ class Runner:
         for memory in core.memories.values():
             memory.fill(POISON)
         tiles, global_addresses = list[Tile](), self._deliver(formula, iter(addresses))
-        core.hazards, core.atomic_dtype = _Unwatched(core.kind), formula.atomic_dtype
-        core.stored = lambda _, tile: tiles.append(tile)
+        core.hazards, core.stored = _Unwatched(core.kind, atomic_dtype=""), lambda _, tile: tiles.append(tile)
         self.steps_run += len(formula.steps)
         with np.errstate(all="ignore"):
             for step in formula.steps:
@@ -118,8 +121,6 @@ class Runner:
             yield start
 
     def _store(self, formula: Formula, addresses: tuple[int, ...]) -> np.ndarray:
-        if formula.atomic_dtype:
-            raise Inconclusive("it adds into a workspace")
         self.run(formula, addresses)
         return self._rows(formula.own[-1], 0).copy()
 
@@ -182,8 +183,7 @@ class _Tracer:
                     read.append((source, offset))
                     inherited += its_addresses
                 sources.append(tuple(read))
-        modes = scan.atomic_dtypes[core_id][number], core_id.kind
-        return self._slicer.formula(tuple(slices), *modes, self._workspaces, tuple(sources)), inherited + own
+        return self._slicer.formula(tuple(slices), core_id.kind, self._workspaces, tuple(sources)), inherited + own
 
     def _origin(self, core_id: CoreId, number: int, needs: _Needs) -> _Origin:
         """The steps of earlier paths that left what this one needs: a prefetched panel, or one that is kept."""

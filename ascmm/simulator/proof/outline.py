@@ -22,7 +22,7 @@ from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Span
 from ascmm.simulator.timing.trace import Recorder, Stream
 
-MOST_REMEMBERED = 20_000  # steps, segments, states and the like, which take some kilobytes each
+MOST_REMEMBERED = 40_000  # segments, states and the like, which take some kilobytes each
 
 
 class Inconclusive(Exception):
@@ -117,7 +117,7 @@ class Memo:
     def __init__(self) -> None:
         self.once: Any = cache(lambda function, *arguments: function(*arguments))
         self.step: Callable[..., Any] = cache(lambda make, fields, addresses: CoreStep(make(*fields), addresses))
-        self.known: dict[Hashable, Any] = {}  # streams and states
+        self.known: dict[Hashable, Any] = {}  # streams, states, and where a segment leads from each
 
     @staticmethod
     def of(call: Call) -> "Memo":

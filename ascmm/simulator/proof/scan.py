@@ -6,8 +6,8 @@ so only their bounds are checked, for every copy. Between cores, the copies in w
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial, reduce
 from itertools import repeat
 from typing import Any
 
@@ -130,16 +130,6 @@ class Exchange:
             self.deliveries[index] = tuple(sorted(found.items(), key=lambda item: item[1]))
 
 
-@dataclass(eq=False)
-class CoreState:
-    """A core between two segments."""
-
-    hazards: Hazards
-    atomic_dtype: str | None
-    row_major: bool
-    successors: dict[Path | Segment, "CoreState"] = field(default_factory=dict)
-
-
 class HazardScan:
     """Raises `Fault` for anything but wrong numbers that a whole run would find, or else `Inconclusive`."""
 
@@ -150,7 +140,6 @@ class HazardScan:
         the caller must see that its stores do not overlap, and as an input of the second.
         """
         self.call, self.workspaces, self._shared = call, workspaces, {*workspaces, *staged}
-        self.atomic_dtypes: dict[CoreId, list[str | None]] = {}  # at the end of each path
         self.stored_through: set[int] = set()  # pointer arguments
         self._cores = {core_id.kind: Core(call, core_id, ()) for core_id in call.core_ids(0)}
         try:
@@ -160,6 +149,7 @@ class HazardScan:
         self._addresses = np.frombuffer(self.outline.addresses, np.int64)
         self._segments = {segment for path in self.outline.starts for segment in path.segments}
         self._users = frozenset().union(*(segment.users for segment in self._segments))
+        self._known = self.outline.memo.known
         starts = {kind: self._state_of(core) for kind, core in self._cores.items()}
         with np.errstate(all="ignore"):
             self._check_copies()
@@ -189,7 +179,7 @@ class HazardScan:
 
     def _check_copies(self) -> None:
         core, used = Core(self.call, self.call.core_ids(0)[0], ()), {False: set[object](), True: set[object]()}
-        core.atomic_dtype = ""
+        core.hazards.atomic_dtype = ""
         for path, starts in self.outline.starts.items():
             self.stored_through.update([path.store.global_places[0].argument] if path.store else ())
             table = self._addresses[np.add.outer(starts, np.arange(path.address_count))]
@@ -212,29 +202,24 @@ class HazardScan:
         if used[False] & used[True] or self.outline.peeked & self._shared:
             raise Inconclusive("its cores pass data other than by copies in a workspace")
 
-    def _scan(self, core_id: CoreId, state: CoreState) -> None:
-        self.atomic_dtypes[core_id] = atomic_dtypes = []
-        core = self._cores[core_id.kind]
+    def _scan(self, core_id: CoreId, state: Hazards) -> None:
         try:
             for path, _ in self.outline.cores[core_id]:
-                state = state.successors.get(path) or self._follow(core, state, path)
-                atomic_dtypes.append(state.atomic_dtype)
-            self._restore(core, state)
-            core.finish()
+                state = self._after(self._cores[core_id.kind], state, path)
+            state.fork().finish(self.call.program.location)
         except Fault as fault:
             raise Doubt(str(fault), [core_id.block]) from fault
 
-    def _follow(self, core: Core, start: CoreState, path: Path) -> CoreState:
-        state = start
-        for segment in path.segments:
-            if segment not in state.successors:
-                self._restore(core, state)
-                for step in segment.steps:
+    def _after(self, core: Core, state: Hazards, part: Path | Segment) -> Hazards:
+        if (key := (state, part)) not in self._known:
+            if isinstance(part, Path):
+                self._known[key] = reduce(partial(self._after, core), part.segments, state)
+            else:
+                core.hazards = state.fork()
+                for step in part.steps:
                     self._run(core, step)
-                state.successors[segment] = self._state_of(core)
-            state = state.successors[segment]
-        start.successors[path] = state
-        return state
+                self._known[key] = self._state_of(core)
+        return self._known[key]
 
     def _run(self, core: Core, step: CoreStep) -> None:
         instruction: Any = step.instruction
@@ -244,8 +229,11 @@ class HazardScan:
                 core.hazards.access(instruction.work.pipe, *access)
         elif isinstance(instruction, Gather):
             raise Inconclusive("what a gather reads depends on data")
+        elif step.stores and core.hazards.atomic_dtype:
+            raise Inconclusive("it stores atomically")
         elif isinstance(instruction, IterateAll):
-            pass
+            if core.hazards.atomic_dtype is None:
+                raise Inconclusive("it may store atomically")
         elif instruction.crosses_cores:  # the exchange follows those
             core.require(instruction)
         else:
@@ -254,10 +242,7 @@ class HazardScan:
                 raise Inconclusive("it leaves results to chance, and may read them")
             step.accesses = core.hazards.accesses if step.addresses else ()
 
-    def _state_of(self, core: Core) -> CoreState:
-        modes = core.atomic_dtype, core.row_major
-        key = core.core_id.kind, self._users, core.hazards.summarise(self._users), modes
-        return self.outline.memo.known.setdefault(key, CoreState(core.hazards, *modes))
-
-    def _restore(self, core: Core, state: CoreState) -> None:
-        core.hazards, core.atomic_dtype, core.row_major = state.hazards.fork(), state.atomic_dtype, state.row_major
+    def _state_of(self, core: Core) -> Hazards:
+        """Equal states are one object."""
+        key = core.core_id.kind, self._users, core.hazards.summarise(self._users)
+        return self._known.setdefault(key, core.hazards)

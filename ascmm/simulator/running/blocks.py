@@ -69,7 +69,7 @@ class _Execution:
                     # What comes back of its own pipes has finished. Only a flag from the scalar unit vouches for that.
                     clock, pipes = self._flags.take(core_id, work.flag), core.kind.pipes.keys() - {SCALAR}
                     core.hazards.learn(SCALAR, {pipe: clock.get((core_id, pipe), 0) for pipe in pipes})
-        core.finish()
+        core.hazards.finish(self._call.program.location)
 
     def _has_heard(self, core: Core, of: GmAccess) -> bool:
         return of.time <= self._flags.clocks[core.core_id].get((of.core_id, of.pipe), 0)

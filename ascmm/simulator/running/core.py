@@ -31,16 +31,14 @@ class Core(Machine):
         self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
         self._views: dict[Hashable, tuple[Span, np.ndarray]] = {}
         self._approved: set[Instruction] = set()
-        self.hazards = Hazards(self.kind, call.program.auto_sync)
+        # Vector kernels, as PyAsc's tutorials write them, rely on atomic stores being off.
+        self.hazards = Hazards(self.kind, call.program.auto_sync, "" if call.program.kernel_type == "vector" else None)
         self.watch: Callable[..., None] | None = None  # is told of each access to GM
         # Where cores write each other's memory: what is told of each access on the chip, and the block's vector cores.
         self.watch_chip: Callable[[CoreId, Span, bool, str], None] | None = None
         self.vector_cores: list[Core] = []
         self.spoilt: list[tuple[int, Fault]] = []
-        # Unknown until the kernel resets it. Vector kernels, as PyAsc's tutorials write them, rely on it being off.
-        self.atomic_dtype: str | None = "" if call.program.kernel_type == "vector" else None
         self.atomic_fold: np.ufunc = np.add
-        self.row_major = False
         self.wanted = wanted
         self.computes = wanted is None or bool(wanted)
         self.stored = stored or (lambda argument, tile: None)
@@ -89,12 +87,6 @@ class Core(Machine):
             if self.call.program.kernel_type == "mixed" and instruction.places:  # CANN leaves most of those out
                 raise Unsupported(f"code outside ascend_is_aic and ascend_is_aiv: {what} ({instruction.location})")
             raise Fault(instruction.location, f"{what}: check the kernel's type, and its ascend_is_aic")
-
-    def finish(self) -> None:
-        self.hazards.finish()
-        if self.atomic_dtype or self.row_major:
-            mode = "atomic stores" if self.atomic_dtype else "the cube's layout transform"
-            raise Fault(self.call.program.location, f"the kernel leaves {mode} switched on")
 
     def read(
         self,
@@ -150,18 +142,18 @@ class Core(Machine):
         return buffer.rows(*rows)
 
     def store(self, location: str, place: Place, address: int, pitch: int, values: np.ndarray) -> None:
-        if self.atomic_dtype is None:
+        if (atomic_dtype := self.hazards.atomic_dtype) is None:
             raise Fault(location, "the core may still be in atomic mode: start with asc.init_soc_state()")
-        if self.atomic_dtype not in ("", place.dtype):
-            raise Fault(location, f"a store of {place.dtype} is added atomically as {self.atomic_dtype}")
+        if atomic_dtype not in ("", place.dtype):
+            raise Fault(location, f"a store of {place.dtype} is added atomically as {atomic_dtype}")
         size, (rows, columns) = place.element_bytes, values.shape
-        use = "add" if self.atomic_dtype else "write"
+        use = "add" if atomic_dtype else "write"
         copied = use == "write" and self.core_id.kind == "vector"
         dtype = NUMPY_DTYPES[place.dtype]
         new = np.ascontiguousarray(values, dtype).view(np.uint8) if copied and self.computes else None
         target = self.rows(location, place, Rows(address, rows, pitch * size, columns * size), use, new).view(dtype)
         if self.computes:
-            target[...] = self.atomic_fold(target, values) if self.atomic_dtype else values
+            target[...] = self.atomic_fold(target, values) if atomic_dtype else values
         self.stored(place.argument, Tile(address // size, rows, columns, pitch))
 
     def _new_view(

@@ -30,9 +30,13 @@ class Span:
 
 
 class Hazards:
-    def __init__(self, kind: CoreKind, auto_sync: bool = False) -> None:
+    """All of a core's state that can make a later instruction a fault."""
+
+    def __init__(self, kind: CoreKind, auto_sync: bool = False, atomic_dtype: str | None = None) -> None:
         """With `auto_sync`, the compiler orders a vector core's V pipe against itself, and all against its scalar."""
         self._automatic = auto_sync and VECTOR in kind.pipes
+        self.atomic_dtype = atomic_dtype  # "" if stores overwrite, and None until the kernel has made sure
+        self.row_major = False
         self._locations = [""]  # of each instruction so far; an index into this is a point in time
         self._last = dict.fromkeys(kind.pipes, 0)  # the time of each pipe's latest instruction
         # `_finished[a][b]` is the latest instruction of pipe b that pipe a has waited for.
@@ -141,7 +145,7 @@ class Hazards:
         for pipe in pipes:
             self._finished[pipe] = self._finished[pipe] | latest
 
-    def finish(self) -> None:
+    def finish(self, kernel_location: str) -> None:
         for flag, (_, location) in self._raised.items():
             raise Fault(location, f"flag {flag} is left raised for the next kernel")
         for lock, (_, location) in self._locked.items():
@@ -155,6 +159,9 @@ class Hazards:
                 raise Fault(
                     self._locations[time], "the kernel may end before this does: end it with a PIPE_ALL barrier"
                 )
+        if self.atomic_dtype or self.row_major:
+            mode = "atomic stores" if self.atomic_dtype else "the cube's layout transform"
+            raise Fault(kernel_location, f"the kernel leaves {mode} switched on")
 
     def fork(self) -> "Hazards":
         """A copy that goes its own way from here. The two share `_locations`, which only ever grows."""
@@ -179,7 +186,8 @@ class Hazards:
         def unaware(pipe: str, time: int) -> bytes:
             return bytes(map(time.__gt__, known[pipe]))
 
-        facts: list[Hashable] = [(*flags, *locks), self._full_units, *self._locked.items()]
+        facts: list[Hashable] = [(*flags, *locks, self._full_units, self.atomic_dtype, self.row_major)]
+        facts += self._locked.items()
         facts += [(flag, unaware(*wait)) for flag, wait in self._taken.items()]
         for memory, touched in self._touched.items():
             for (pipe, wrote), earlier in touched.items():
