@@ -1,6 +1,7 @@
 """PyAsc's compiler front end, run without CANN. Every private call that this needs is here."""
 
 import ast
+import ctypes
 import inspect
 import os
 import sys
@@ -188,11 +189,13 @@ def platform_of(soc: str) -> config.Platform:
 
 
 @contextmanager
-def _naming_the_line() -> Iterator[None]:
+def _explaining_errors(kernel: Any) -> Iterator[None]:
     """PyAsc's own message counts lines from the start of a function that it does not name."""
     try:
         yield
     except CodegenError as error:
+        # Its traceback holds IR, which crashes the process if it is freed after its context. So that is never freed.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kernel.context))
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
         where = [each.location for each in owners if isinstance(each, FunctionVisitor)][-1]
         line = where.line_offset + getattr(error.node, "lineno", 1)
@@ -216,7 +219,7 @@ def _run_front_end(launch: Launch, soc: str) -> Lowered:
     tools = dict.fromkeys(("PYASC_COMPILER", "PYASC_LINKER"), sys.executable)
     with mock.patch.dict(os.environ, tools), mock.patch.object(state, "soc_verison", platform_of(soc)):
         compiler = kernel.compiler(compile_options)
-        with mock.patch.object(name_scope, "set", _OrderedSet, create=True), _naming_the_line():
+        with mock.patch.object(name_scope, "set", _OrderedSet, create=True), _explaining_errors(kernel):
             module = kernel._run_codegen(Specialization(types, constants), codegen_options)
         if hasattr(compiler, "preprocess_module"):  # only pyasc-dev has this step
             compiler.preprocess_module(module)

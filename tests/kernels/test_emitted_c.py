@@ -1,6 +1,7 @@
 """The Ascend C that PyAsc emits for our kernels."""
 
 import ast
+import gc
 import inspect
 import os
 import re
@@ -157,3 +158,15 @@ def test_an_error_in_an_inlined_helper_names_its_line():
     line = inspect.getsourcelines(set_flags)[1] + 3
     with pytest.raises(CodegenError, match=rf"test_emitted_c\.py:{line}: "):
         lower_two_calls("no event")
+
+
+def test_a_kept_error_does_not_crash_a_later_garbage_collection(monkeypatch):
+    problem = Problem(64, 256, 1024)
+    with monkeypatch.context() as patch, pytest.raises(CodegenError) as kept:
+        patch.setattr(frontend, "_lowered", {})
+        patch.setattr(asc, "cross_core_wait_flag", None)
+        source(problem, family="direct", split_k=2)
+    monkeypatch.setattr(frontend, "_lowered", {})
+    assert "CrossCoreWaitFlag" in source(problem, family="direct", split_k=2)
+    del kept
+    gc.collect()
