@@ -28,7 +28,7 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
         kernel, arguments["batch"] = ascmm_batched, problem.batch
         for name, shape, *_ in MATMUL.tensors(problem)[:2]:
             arguments |= {f"{name}_batch_stride": prod(shape[1:]), f"{name}_pitch": shape[2]}
-    return Launch(kernel, config["blocks"], arguments)
+    return Launch(kernel, config["blocks"], arguments, bypassing_l2=("weight",) * config["bypass_l2"])
 
 
 def compile_options(problem: Problem, config: Config) -> CompileOptions:

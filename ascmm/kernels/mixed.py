@@ -49,7 +49,8 @@ def plan(problem: Problem, target: Target, config: Config) -> Launch:
     more |= direct.pointers(token_scale="fp32", activations="fp32", y_scale="fp32")
     if options.dequantises:
         more |= direct.pointers(scale="int8")  # as bytes, since its type is known only at run time
-    return Launch(ascmm_mixed, blocks, arguments | more, workspaces=tuple(workspaces))
+    bypassing = ("weight",) * config["bypass_l2"]
+    return Launch(ascmm_mixed, blocks, arguments | more, tuple(workspaces), bypassing_l2=bypassing)
 
 
 @asc.jit(kernel_type=KernelType.MIX_AIC_1_2, insert_sync=False, auto_sync=False)

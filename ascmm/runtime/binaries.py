@@ -56,7 +56,7 @@ Enqueue = Callable[..., None]  # see `bind`
 
 
 class CompileError(AscmmError):
-    """One kernel does not compile. Others may."""
+    """One kernel cannot be built for this device. Others may."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def survey() -> dict[str, Any]:
     return {"soc": rt.current_platform(), "cores": cores.value}
 
 
-def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
+def bind(launch: Launch, soc: str, place: Callable[[bytes], int], device_index: int = 0) -> Enqueue:
     """Do all the work of a launch that does not depend on its operands. One thread at a time may call this.
 
     `place` copies constant bytes to the current device, for good, and gives their address.
@@ -114,6 +114,9 @@ def bind(launch: Launch, soc: str, place: Callable[[bytes], int]) -> Enqueue:
     layout = struct.Struct("".join(code for code, _ in fields) + "0Q")
     template = [value for _, value in fields]
     slots = [(at, each.operand) for at, each in enumerate(arguments) if isinstance(each, Pointer)]
+    for at, operand in slots:
+        if operand in launch.bypassing_l2 and not state.model:
+            template[at] += _bypass_offset(device_index)
 
     # Without `argtypes`, which double the cost of a call.
     call = _launch_in_batch_mode if function.has_barrier else state.lib.lib["KernelLaunchWrapper"]
@@ -194,6 +197,17 @@ def _control_address() -> int:
     address, length = ctypes.c_uint64(), ctypes.c_uint32()
     state.lib.call("GetC2cCtrlAddrWrapper", ctypes.byref(address), ctypes.byref(length))
     return address.value
+
+
+def _bypass_offset(device_index: int) -> int:
+    """A device maps its memory a second time, this far on, and what is read there does not enter L2.
+
+    CANN's `SetL2CacheHint` only adds this to an address, and only with a compile option that PyAsc does not give.
+    """
+    offset = ctypes.c_uint64()
+    if error := state.lib.lib.rtGetL2CacheOffset(device_index, ctypes.byref(offset)):
+        raise CompileError(f"this device cannot bypass L2: rtGetL2CacheOffset returned {error}")
+    return offset.value
 
 
 def _launch_in_batch_mode(symbol: bytes, blocks: int, arguments: bytes, size: int, unused: None, stream: Any) -> int:

@@ -35,6 +35,7 @@ class Launch:
     arguments: Mapping[str, Any]
     workspaces: tuple[TensorSpec, ...] = ()  # further tensors, which the back end allocates
     options: Mapping[str, Any] = field(default_factory=dict)  # for the compiler, over those of `@asc.jit`
+    bypassing_l2: tuple[str, ...] = ()  # tensors that an NPU reads without keeping them in L2; simulators ignore this
 
     def tensors(self, problem: AnyProblem) -> list[TensorSpec]:
         return [*operation_of(problem).tensors(problem), *self.workspaces]

@@ -97,7 +97,7 @@ def bind(launch: runtime.Launch, soc: str, device_index: int) -> binaries.Enqueu
     # torch goes first: it sets CANN up in its own way, and warns where PyAsc has done so already.
     with _preparing, torch_npu.npu.device(device_index):
         binaries.start(soc)
-        return binaries.bind(launch, soc, lambda data: _constant(data, device_index).data_ptr())
+        return binaries.bind(launch, soc, lambda data: _constant(data, device_index).data_ptr(), device_index)
 
 
 @cache

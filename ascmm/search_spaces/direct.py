@@ -47,6 +47,7 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
         "split_k": [1, *_splits(problem, target)] if few_tiles or refetches_x else [1],
         "keep_x": [0] if problem.is_stack else [0, 1],
         "x_tile_k": [0, deep] if deep_x_gains else [0],
+        "bypass_l2": [0, 1] if height <= 512 and not target.simulated else [0],  # only a device shows what it does
     }
 
 
@@ -71,7 +72,7 @@ def _fitting_widths(problem: Problem, target: Target, heights: Iterable[int]) ->
 
 def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
     """Each default takes the room that the knobs before it leave."""
-    knobs = {"swizzle": 4, "split_k": 1, "stagger": 1, "keep_x": 0, "x_tile_k": 0, **given}
+    knobs = {"swizzle": 4, "split_k": 1, "stagger": 1, "keep_x": 0, "x_tile_k": 0, "bypass_l2": 0, **given}
     _fill_tile(problem, target, knobs)
     _fill_depths(problem, target, knobs)
     knobs["x_tile_k"] = where(knobs["x_tile_k"] == knobs["tile_k"], 0, knobs["x_tile_k"])  # 0 stands for tile_k
@@ -136,9 +137,11 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     x_depth = where(knobs["keep_x"], fewest_slots * tile_k, stages * most(tile_k, knobs["x_tile_k"]))
     yield rows * x_depth + columns * stages * tile_k <= sizes.l1_room(problem, facts, columns), "the panels overflow L1"
 
-    for switch in ("unit_flag", "stagger", "keep_x"):
+    for switch in ("unit_flag", "stagger", "keep_x", "bypass_l2"):
         yield knobs[switch] <= 1, f"{switch} is 0 or 1"
     yield (knobs["unit_flag"] == 0) | (knobs["l0c_stages"] == 1), "unit_flag works on a single L0C stage"
+    reads_once = rows >= sizes.tallest(problem)
+    yield reads_once | (knobs["bypass_l2"] == 0), "bypass_l2 needs one row of tiles, or HBM is read once for each"
     streams_x, down = knobs["keep_x"] == 0, ceil_div(problem.m, rows)
     whole = streams_x & (split_k == 1)
     yield whole | (not problem.is_stack), "keep_x and split_k are not for groups or a batch"
@@ -183,7 +186,7 @@ def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
     turns = ceil_div(_tiles(problem, knobs) * knobs["split_k"], knobs["blocks"])
     chunks = ceil_div(problem.k, knobs["tile_k"] * knobs["split_k"])
     trim = trims(problem, knobs)
-    shared = DIRECT.knobs.keys() - {"tile_m", "swizzle", "stagger", "keep_x"}  # a `Schedule` has the others too
+    shared = DIRECT.knobs.keys() - {"tile_m", "swizzle", "stagger", "keep_x", "bypass_l2"}
     return Schedule(
         **{name: knobs[name] for name in shared},
         tile_m=knobs["tile_m"] - trim.row_trim,
@@ -205,7 +208,8 @@ def _takes_deep_x(problem: Problem) -> bool:
 DIRECT = Family(
     name="direct",
     knobs=dict.fromkeys(("tile_m", "tile_n", "tile_k", "base_k", "l1_stages", "l0_stages", "l0c_stages"), 1)
-    | {"unit_flag": 0, "swizzle": 1, "split_k": 1, "stagger": 0, "keep_x": 0, "blocks": 1, "x_tile_k": 0},
+    | {"unit_flag": 0, "swizzle": 1, "split_k": 1, "stagger": 0, "keep_x": 0, "blocks": 1, "x_tile_k": 0}
+    | {"bypass_l2": 0},
     space=space,
     complete=complete,
     rules=rules,

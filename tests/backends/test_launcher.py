@@ -4,13 +4,15 @@ import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import asc
 import pytest
 from asc.runtime.config import KernelType
 
 from ascmm import Problem
-from ascmm.search_spaces import resolve
+from ascmm.hardware import make_target
+from ascmm.search_spaces import family, resolve
 from tests.backends.conftest import on
 
 PROBLEM = Problem(20, 48, 136, bias=True)
@@ -51,6 +53,26 @@ def test_a_launch_is_ordered_with_torchs_work_on_the_current_stream(bench, confi
         for _ in range(20):
             x = -x
         assert (-run(x, *others)).cpu().equal(-expected)
+
+
+@anywhere
+@pytest.mark.parametrize("knobs", [{}, {"tile_k": 64, "split_k": 2}], ids=str)
+def test_a_weight_that_bypasses_l2_gives_the_same_result(bench, knobs):
+    inputs, expected = operands(0)
+    assert prepare(bench, {"family": "direct", "bypass_l2": 1, **knobs})(*inputs).cpu().equal(expected)
+
+
+def test_only_a_device_searches_the_bypass_and_one_without_it_fails_that_trial_alone(bench):
+    searched = [family("direct").space(PROBLEM, each)["bypass_l2"] for each in (make_target(), bench.target)]
+    assert searched == [[0], [0, 1]]
+    configs = [resolve(PROBLEM, bench.target, {"family": "direct", "bypass_l2": each}) for each in (0, 1)]
+    bench.board.configure(faults=[{"kind": "slow", "bypass_l2": True}])
+    cached, bypassing = bench.backend.measure(PROBLEM, bench.target, configs, samples=2)
+    assert bypassing.latency_us > 1.5 * cached.latency_us
+
+    bench.board.configure(bypasses_l2=False)
+    cached, bypassing = bench.backend.measure(replace(PROBLEM, m=19), bench.target, configs, samples=2)
+    assert (cached.status, bypassing.status) == ("ok", "crashed") and "cannot bypass L2" in bypassing.reason
 
 
 def test_a_warm_launch_is_one_runtime_call_on_torchs_stream_and_device(bench):

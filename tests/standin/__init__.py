@@ -60,6 +60,7 @@ class Options:
     profile: dict = field(default_factory=dict)  # timing constants, in place of the shipped ones
     exports: bool = True  # whether the profiler's export works
     failed_exports: int = 0  # how many fail before it does
+    bypasses_l2: bool = True  # whether the driver maps memory a second time, for reads that do not enter L2
     log: str = ""
 
 

@@ -34,6 +34,7 @@ rtError_t rtGetDeviceInfo(uint32_t device, int32_t module, int32_t kind, int64_t
     ASK(device, module, kind, WORD value);
 }
 rtError_t rtGetC2cCtrlAddr(uint64_t *address, uint32_t *size) { TELL(WORD address); }
+rtError_t rtGetL2CacheOffset(uint32_t device, uint64_t *offset) { ASK(device, WORD offset); }
 rtError_t rtSetDevice(int32_t device) { TELL(device); }
 rtError_t rtDeviceReset(int32_t device) { TELL(device); }
 rtError_t rtDeviceSynchronize(void) { TELL(0); }

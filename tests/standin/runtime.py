@@ -14,6 +14,7 @@ from tests.standin import device as board
 from tests.standin import kernels
 
 INVALID_VALUE, NO_CONTEXT, STREAM_OF_OTHER_CONTEXT, NO_DEVICE = 107000, 107002, 107003, 507033
+NOT_SUPPORTED = 207000
 MAGICS = {"cube": 0x41494343, "vector": 0x41415246, "mixed": 0x43554245}
 MODEL_CONTROL_ADDRESS = 255086295400448
 MIX_AIC = 4
@@ -66,6 +67,11 @@ def rtGetC2cCtrlAddr(address):
     _word(address).value = _control_address()
 
 
+def rtGetL2CacheOffset(device, offset):
+    _word(offset).value = _bypass_offset(device)
+    return 0 if board.options.bypasses_l2 else NOT_SUPPORTED
+
+
 def rtStreamCreate(stream):
     _word(stream).value = board.new_stream(board.thread.device)
 
@@ -112,7 +118,9 @@ def rtKernelLaunch(stub, blocks, arguments, size, stream, batch_mode):
     block = ctypes.string_at(arguments, size)
     kernel = _kernel(_binaries[handle])
     values = kernel.decode(block)
-    knobs = {"kernel": name, "blocks": blocks, **kernel.knobs(values)}
+    if bypass_l2 := values.get(kernel.pointer_to("weight"), 0) >= _bypass_offset(0):
+        values[kernel.pointer_to("weight")] -= _bypass_offset(board.thread.device)
+    knobs = {"kernel": name, "blocks": blocks, "bypass_l2": bypass_l2, **kernel.knobs(values)}
     board.record("rtKernelLaunch", stub=stub, stream=stream, block=block.hex(), batch_mode=batch_mode, **knobs)
     fault = board.strike(**knobs)
     if ALL_CORE_BARRIER.search(kernel.lowered.ir) and batch_mode != 1:  # as it can, beside another stream's kernel
@@ -188,6 +196,10 @@ def _foreign(stream):
 
 def _control_address():
     return 0xC2C_0000_0000 + board.thread.device
+
+
+def _bypass_offset(device):
+    return (1 + device) << 56
 
 
 def _word(address):
