@@ -136,7 +136,8 @@ def _as_key(constant: Any) -> tuple[Any, ...]:
     constant = asc.ConstExpr.unwrap(constant)
     if isinstance(constant, list | tuple):
         return type(constant), *map(_as_key, constant)
-    return type(constant), constant if isinstance(constant, Hashable) else str(constant)
+    fields = None if callable(constant) else repr(getattr(constant, "__dict__", None))  # they may change in place
+    return type(constant), constant if isinstance(constant, Hashable) else str(constant), fields
 
 
 def runtime_arguments(launch: Launch) -> dict[str, Any]:

@@ -28,12 +28,14 @@ OWN_DUNDERS = ("__call__", "__getattr__", "__getitem__", "__init__", "__post_ini
 
 def revision(*roots: Any) -> str:
     """Covers the functions' code, and the helpers, classes and constants that they name."""
-    values, seen, words = list(roots), set(), []
-    for value in values:  # the list grows as parts are found
+    values, words = list(roots), []
+    first_places: dict[int, int] = {}
+    for place, value in enumerate(values):  # the list grows as parts are found
         if isinstance(value, int | float | str | bytes | Enum | None):
             words.append(repr(value))
-        elif isinstance(value, tuple) or id(value) not in seen:  # Python may or may not merge equal tuples
-            seen.add(id(value))
+        elif (first := first_places.setdefault(id(value), place)) < place and not isinstance(value, tuple):
+            words.append(f"@{first}")  # not for tuples, since Python may or may not merge equal ones
+        else:
             values += (parts := list(_parts(value)))
             words.append(f"({len(parts)})")
     return provenance.digest(" ".join(words))
@@ -50,6 +52,8 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (tuple(value.shape), str(value.dtype), hashlib.sha256(as_numpy(value).tobytes()).digest())
     elif isinstance(value, Struct):
         yield from (type(value), bytes(value.pack()))
+    elif inspect.iscode(value):
+        yield from (value.co_code, value.co_names, value.co_consts)
     elif isinstance(value, partial):
         yield from (value.func, value.args, value.keywords)
     elif inspect.isfunction(value) and _is_users(value.__globals__.get("__name__", "")):
@@ -79,15 +83,18 @@ def _function_parts(function: Any) -> Iterator[Any]:
     scope = function.__globals__ | dict(zip(code.co_freevars, cells, strict=True))
     yield from (function.__defaults__, function.__kwdefaults__)
     linecache.checkcache(code.co_filename)
-    for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__)))):
-        if isinstance(node, ast.FunctionDef | ast.Lambda) and _is_source_of(node, code):
-            own = [node.args, node.body] if isinstance(node, ast.Lambda) else [node.args, *node.body]
-            yield " ".join(provenance.words(own))
-            nodes = [each for part in own for each in ast.walk(part)]
-            names = {each.id for each in nodes if isinstance(each, ast.Name)} - set(code.co_varnames)
-            imported = _imported(nodes, function.__globals__)
-            attributes = {each.attr for each in nodes if isinstance(each, ast.Attribute)}
-            yield _named(scope | imported, names | imported.keys(), attributes)
+    file = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename, function.__globals__))))
+    sources = [node for node in file if isinstance(node, ast.FunctionDef | ast.Lambda) and _is_source_of(node, code)]
+    if len(sources) != 1:  # it was typed at a prompt, or shares its line with another lambda
+        yield from (code, _named(scope, {*code.co_names, *code.co_freevars}, set(code.co_names)))
+    for node in sources:
+        own = [node.args, node.body] if isinstance(node, ast.Lambda) else [node.args, *node.body]
+        yield " ".join(provenance.words(own))
+        nodes = [each for part in own for each in ast.walk(part)]
+        names = {each.id for each in nodes if isinstance(each, ast.Name)} - set(code.co_varnames)
+        imported = _imported(nodes, function.__globals__)
+        attributes = {each.attr for each in nodes if isinstance(each, ast.Attribute)}
+        yield _named(scope | imported, names | imported.keys(), attributes)
 
 
 def _imported(nodes: list[ast.AST], scope: dict[str, Any]) -> dict[str, Any]:

@@ -95,6 +95,34 @@ def test_a_float_that_derive_names_is_checked_for_each_value():
         kernel(x, y, 2.5, asc.float32)
 
 
+@pytest.mark.parametrize(
+    ("floor", "constants"),
+    [
+        ("float(given[2].sizeof())", [(asc.half, asc.float32, each) for each in (asc.half, asc.float32)]),
+        ("given()", [lambda: 2.0, lambda: 4.0]),
+    ],
+)
+def test_constants_that_look_alike_are_other_calls(tmp_path, floor, constants):
+    changes = "n: int,", "n: int, given: asc.ConstExpr,", "FLOOR,", f"{floor},"
+    relu = define(tmp_path, *changes, "x: np.maximum(x, 0)", f"x, given: np.maximum(x, {floor})")
+    x, y, n = arguments(256)
+    for given, value in zip(constants, (2, 4), strict=True):
+        relu(x, y, n, given)
+        assert (y == np.maximum(x, value)).all()
+
+
+def test_an_object_that_changes_is_compiled_again(tmp_path):
+    class Settings:
+        pass
+
+    changes = "n: int,", "n: int, settings: asc.ConstExpr,", "FLOOR,", "settings.floor,"
+    relu = define(tmp_path, *changes, "x: np.maximum(x, 0)", "x, settings: np.maximum(x, settings.floor)")
+    (x, y, n), settings = arguments(256), Settings()
+    for settings.floor in (2.0, 4.0, 2.0):
+        relu(x, y, n, settings)
+        assert (y == np.maximum(x, settings.floor)).all()
+
+
 def test_a_list_that_changes_later_leaves_an_earlier_call_alone(tmp_path):
     changes = "n: int,", "n: int, floors: asc.ConstExpr,", "FLOOR,", "floors[0],"
     relu = define(tmp_path, *changes, "x: np.maximum(x, 0)", "x, floors: np.maximum(x, floors[0])")

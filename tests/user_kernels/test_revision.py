@@ -18,6 +18,9 @@ HELPERS = {
     "slots": "class Settings:\n    __slots__ = ('value',)\nFLOOR = Settings()\nFLOOR.value = {}",
     "namespace": "import types\nFLOOR = types.SimpleNamespace(get=lambda: {})",
     "keyword default": "def FLOOR(*, value=float('{}')):\n    return value",
+    "one of two objects": "parts = {{1: [1], 2: [2]}}\nFLOOR = [parts[1], parts[2], parts[{}]]",
+    "one of two lambdas": "FLOOR = [None, lambda x: x + 1, lambda x: x - 1][{}]",
+    "no source": "LEVEL = {}\nFLOOR = eval('lambda: LEVEL')",
     "array": "FLOOR = np.eye(99)\nFLOOR[50, 50] = {}",
     "module": "import types\nsettings = types.ModuleType('mine')\nsettings.value = {}\nFLOOR = lambda: settings.value",
 }
