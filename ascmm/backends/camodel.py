@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ascmm import runtime
@@ -35,18 +36,14 @@ class CamodelBackend:
         return [self.check(problem, target, config) for config in configs]
 
     def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
-        try:
-            with blaming(config):
-                return self._run(problem, target, config)
-        except screening.Rejected as rejection:
-            return rejection.measurement
+        return screening.judged(config, partial(self._run, problem, target, config))
 
     def _run(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
         with binaries.ModelMemory() as memory:
-            with screening.compiling():
-                launch = runtime.plan(problem, target, resolve(problem, target, config))
-                enqueue = binaries.bind(launch, target.soc, memory.place)
-            screened = screening.screen(problem, target, config)
+            launch = runtime.plan(problem, target, resolve(problem, target, config))
+            enqueue = binaries.bind(launch, target.soc, memory.place)
+            if (screened := screening.screen(problem, target, config)).status != "ok":
+                return screened
 
             reference, specs = reference_for(problem), launch.tensors(problem)
             addresses = {each.name: memory.place(reference.array(each.name).tobytes()) for each in reference.inputs}

@@ -83,7 +83,9 @@ class NpuBackend:
         """As `measure` for each, in one profile. The inputs of all are on the device at once."""
         prepared = [self._prepare(request) for request in requests]
         order = [turn for _, turns in prepared for turn in turns]
-        samples = iter(profiler.retrying(partial(self._profile, order)) if order else [])
+        with blaming(None):
+            tasks = profiler.record(partial(self._take_turns, order)) if order else []
+        samples = iter(profiler.split_samples(tasks, EMPTY.kernel.__name__, len(order)))
         replies = []
         for (problem, target, configs, *_), (results, turns) in zip(requests, prepared, strict=True):
             timed = [(turn.config, next(samples)) for turn in turns]
@@ -102,57 +104,50 @@ class NpuBackend:
         def replay(tensors: Tensors, arguments: Any) -> None:
             graph, blank = torch_npu.npu.NPUGraph(), tensors["y"].clone()
             with torch_npu.npu.graph(graph):
-                run(tensors, arguments)
+                runs[config](tensors, arguments)
             tensors["y"].copy_(blank)  # the launch may have run at once, and be missing from the graph
             graph.replay()
             torch_npu.npu.synchronize()
 
-        try:
-            with blaming(config):
-                run, screened = self._admit(problem, target, config)
-                mismatch = self._checks[0](config, replay)
-        except screening.Rejected as rejection:
-            return rejection.measurement
-        return Measurement("wrong", reason=mismatch) if mismatch else screened
+        runs: dict[Config, Run] = {}
+        result = screening.judged(config, partial(self._admit, Request(problem, target, [config]), config, runs))
+        with blaming(config):
+            mismatch = result.status == "ok" and self._checks[0](config, replay)
+        return Measurement("wrong", reason=mismatch) if mismatch else result
 
     def _prepare(self, request: Request) -> tuple[dict[Config, Measurement], list[Turn]]:
         """Each config's result, less its times, and the samples to take of those that passed."""
-        problem, target, configs, samples, leader_us, known = request
-        results: dict[Config, Measurement] = {}
+        problem, target, configs, samples, leader_us, _ = request
         runs: dict[Config, Run] = {}
-        schedule: list[tuple[int, Config]] = []
-        for config in dict.fromkeys(configs):
-            try:
-                with blaming(config):
-                    runs[config], results[config] = self._admit(problem, target, config, known.get(config))
-                    rough_us = min(self._rough_time_us(runs[config]) for _ in range(WARM_UPS))
-            except screening.Rejected as rejection:
-                results[config] = rejection.measurement
-                continue
-            hopeless = leader_us is not None and rough_us > HOPELESS * leader_us + HOST_DELAY_US
-            schedule += enumerate([config] * (min(FEW_SAMPLES, samples) if hopeless else samples))
-        if schedule:
+        results = {
+            each: screening.judged(each, partial(self._admit, request, each, runs)) for each in dict.fromkeys(configs)
+        }
+        if runs:
             self._load(problem, to_check=False)
+        counts = {}
+        for config, run in runs.items():
+            with blaming(config):
+                rough_us = min(self._rough_time_us(run) for _ in range(WARM_UPS))
+            is_hopeless = leader_us is not None and rough_us > HOPELESS * leader_us + HOST_DELAY_US
+            counts[config] = FEW_SAMPLES if is_hopeless else samples
         # In rounds, so that a drifting clock or a noisy neighbour weighs on all alike.
-        order = [config for _, config in sorted(schedule, key=lambda turn: turn[0])]
+        order = (config for sample in range(samples) for config in runs if sample < counts[config])
         return results, [Turn(config, runs[config], self._inputs, target.cache == "cold") for config in order]
 
-    def _admit(
-        self, problem: AnyProblem, target: Target, config: Config, known: Measurement | None = None
-    ) -> tuple[Run, Measurement]:
-        """Compile a config, and check that it is safe and right."""
-        with screening.compiling():
-            run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
-        if known and known.checked:
-            self._load(problem, to_check=False)
-            return run, known
-        screened = screening.screen(problem, target, config, known)
-        self._load(problem, to_check=True)
-        for check in self._checks:
-            if mismatch := check(config, run):
-                self._problem = None  # it may have written over its inputs, which the next config would pay for
-                raise screening.Rejected(Measurement("wrong", reason=mismatch))
-        return run, screened
+    def _admit(self, request: Request, config: Config, runs: dict[Config, Run]) -> Measurement:
+        """Compile a config, and add it to `runs` if it is safe and right."""
+        problem, target, result = request.problem, request.target, request.known.get(config)
+        run = launcher.prepare(problem, target, resolve(problem, target, config), self._index)
+        if not result or not result.checked:
+            if (result := screening.screen(problem, target, config, result)).status != "ok":
+                return result
+            self._load(problem, to_check=True)
+            for check in self._checks:
+                if mismatch := check(config, run):
+                    self._problem = None  # it may have written over its inputs, which the next config would pay for
+                    return Measurement("wrong", reason=mismatch)
+        runs[config] = run
+        return result
 
     def _load(self, problem: AnyProblem, *, to_check: bool) -> None:
         if problem != self._problem or (to_check and not self._checks):
@@ -191,20 +186,17 @@ class NpuBackend:
         self._wait()
         return start.elapsed_time(end) * 1000
 
-    def _profile(self, order: list[Turn]) -> list[list[Task]]:
-        """Take the turns in this order, in one profile, and give the tasks of each."""
-        with blaming(None), profiler.recording() as tasks:
-            for config, run, inputs, cold in order:
-                with blaming(config):
-                    if cold:
-                        self._l2_filler.sum()  # reading twice the size of L2 evicts the operands
-                    else:
-                        run(dict(inputs))  # another shape may have evicted them
-                    self._mark()
-                    run(dict(inputs))
-                    self._mark()
-                    self._wait()
-        return profiler.split_samples(tasks, EMPTY.kernel.__name__, len(order))
+    def _take_turns(self, order: list[Turn]) -> None:
+        for config, run, inputs, cold in order:
+            with blaming(config):
+                if cold:
+                    self._l2_filler.sum()  # reading twice the size of L2 evicts the operands
+                else:
+                    run(dict(inputs))  # another shape may have evicted them
+                self._mark()
+                run(dict(inputs))
+                self._mark()
+                self._wait()
 
     def _mark(self) -> None:
         self._empty_kernel(launcher.current_stream(self._index), {})

@@ -8,20 +8,17 @@ import csv
 import logging
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
-from typing import TypeVar
 
 from torch_npu import profiler
 
 from ascmm.errors import BackendError
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 EXPORT_TRIES = 3
 PIPE_COLUMNS = {
@@ -33,10 +30,6 @@ PIPE_COLUMNS = {
 }
 
 
-class ExportFailed(BackendError):
-    """torch_npu only logs such a failure, and writes no table."""
-
-
 @dataclass(frozen=True)
 class Task:
     name: str
@@ -44,36 +37,28 @@ class Task:
     pipe_shares: Mapping[str, float]
 
 
-@contextmanager
-def recording() -> Iterator[list[Task]]:
-    """Gives a list that, after the block, holds the tasks that the device ran in it."""
-    tasks: list[Task] = []
+def record(work: Callable[[], None]) -> list[Task]:
+    """The tasks that the device runs for `work`.
+
+    The export is a race between several processes. When it fails, torch_npu only logs that, and the work is done again.
+    """
     settings = profiler._ExperimentalConfig(
         profiler_level=profiler.ProfilerLevel.Level1, aic_metrics=profiler.AiCMetrics.PipeUtilization
     )
-    # The profiler logs to stdout, where our results go.
-    with tempfile.TemporaryDirectory(prefix="ascmm-profile-") as folder, redirect_stdout(sys.stderr):
-        with profiler.profile(
-            activities=[profiler.ProfilerActivity.NPU],
-            on_trace_ready=profiler.tensorboard_trace_handler(folder),
-            experimental_config=settings,
-        ):
-            yield tasks
-        paths = list(Path(folder).rglob("kernel_details.csv"))
-        if len(paths) != 1:
+    for _ in range(EXPORT_TRIES):
+        # The profiler logs to stdout, where our results go.
+        with tempfile.TemporaryDirectory(prefix="ascmm-profile-") as folder, redirect_stdout(sys.stderr):
+            with profiler.profile(
+                activities=[profiler.ProfilerActivity.NPU],
+                on_trace_ready=profiler.tensorboard_trace_handler(folder),
+                experimental_config=settings,
+            ):
+                work()
+            if len(paths := list(Path(folder).rglob("kernel_details.csv"))) == 1:
+                return read_tasks(paths[0])
             kept = Path(folder).rename(f"{folder}-failed")
-            raise ExportFailed(f"the profiler exported no kernel_details.csv. Its logs are in {kept}")
-        tasks += read_tasks(paths[0])
-
-
-def retrying(profile: Callable[[], T]) -> T:
-    """Profile again if the export fails: it is a race between several processes, and one loss is not the device's."""
-    for _ in range(EXPORT_TRIES - 1):
-        try:
-            return profile()
-        except ExportFailed as error:
-            log.warning("Profiling again, since %s", error)
-    return profile()
+            log.warning("An export of the profiler has failed. Its logs are in %s", kept)
+    raise BackendError(f"the profiler exported no kernel_details.csv. Its logs are in {kept}")
 
 
 def read_tasks(path: Path) -> list[Task]:

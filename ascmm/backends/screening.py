@@ -1,9 +1,9 @@
-"""What a config must pass on a device or on CANN's simulator, before it runs and after."""
+"""What a config must pass on a device or on CANN's simulator, before it runs."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from ascmm.backends import sim
+from ascmm.backends.base import blaming
 from ascmm.hardware import Target
 from ascmm.problems import AnyProblem
 from ascmm.records import Config, Measurement
@@ -12,21 +12,15 @@ from ascmm.search_spaces import IllegalConfig, family
 from ascmm.simulator import Unsupported
 
 
-class Rejected(Exception):
-    """A config has failed, and the process is none the worse for it."""
-
-    def __init__(self, measurement: Measurement) -> None:
-        self.measurement = measurement
-
-
-@contextmanager
-def compiling() -> Iterator[None]:
+def judged(config: Config, trial: Callable[[], Measurement]) -> Measurement:
+    """A config that cannot be compiled has failed. One that harms the device raises a `DeviceFault`."""
     try:
-        yield
+        with blaming(config):
+            return trial()
     except IllegalConfig as error:
-        raise Rejected(Measurement("illegal", reason=str(error))) from error
+        return Measurement("illegal", reason=str(error))
     except CompileError as error:
-        raise Rejected(Measurement("crashed", reason=str(error))) from error
+        return Measurement("crashed", reason=str(error))
 
 
 def screen(problem: AnyProblem, target: Target, config: Config, found: Measurement | None = None) -> Measurement:
@@ -41,6 +35,4 @@ def screen(problem: AnyProblem, target: Target, config: Config, found: Measureme
     except Unsupported as error:
         reason = f"not checked for hazards: the embedded simulator cannot run {error.args[0]}"
         return Measurement("ok", reason=f"{reason}, so only its numbers were compared", checked=True)
-    if found.status != "ok":
-        raise Rejected(found)
-    return Measurement("ok", reason=found.reason, checked=not found.reason)
+    return Measurement("ok", reason=found.reason, checked=not found.reason) if found.status == "ok" else found
