@@ -15,7 +15,7 @@ from sqlalchemy import Connection, Insert, Row, Table, bindparam, func, select
 
 from ascmm.db import rows, schema, snapshots, verdicts
 from ascmm.db.database import Database, driver
-from ascmm.db.listings import combined, public_source, standing
+from ascmm.db.listings import public_source, standing
 from ascmm.db.rows import parse_config, row_id
 from ascmm.errors import AscmmError
 from ascmm.hardware import Target
@@ -167,10 +167,6 @@ class Store(Database):
             shape = Shape(problems[key], name, count, Origin(paths.get(source, source), *rest))
             latest[key, name, shape.origin, bool(skipped), at_ns] = Listing(shape, skipped, at_ns)
         return standing(list(latest.values()))
-
-    def shapes(self, target: Target | None = None) -> list[Shape]:
-        """Each problem that was to be tuned, once, with the names and counts of all models."""
-        return list(combined(each.shape for each in self.listings(target) if not each.skipped).values())
 
     def targets(self) -> list[Target]:
         with self.reading() as connection:

@@ -4,6 +4,7 @@ import multiprocessing
 import sqlite3
 from contextlib import closing
 
+from ascmm.db.listings import combined
 from ascmm.db.store import Store
 from ascmm.hardware import Target
 from ascmm.problems import Problem, Shape
@@ -44,6 +45,11 @@ def run(path, *records, target=SIM):
 def stored_trials(path):
     with Store(path, read_only=True) as store:
         return list(store.all_trials())
+
+
+def shapes_in(store, target=None):
+    """Each problem that was to be tuned, once, with the names and counts of all models."""
+    return list(combined(each.shape for each in store.listings(target) if not each.skipped).values())
 
 
 def contents(folder):

@@ -16,7 +16,7 @@ from ascmm.db.store import Store
 from ascmm.problems import KernelProblem, Origin, Problem, Shape
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
-from tests.db.samples import PROBLEM, SIM, execute, run, stored_trials, trial, winner
+from tests.db.samples import PROBLEM, SIM, execute, run, shapes_in, stored_trials, trial, winner
 from tests.released import HERE
 from tests.report.test_tables import render
 
@@ -107,5 +107,5 @@ def test_the_tuner_stores_a_skipped_shape_with_its_reason(tmp_path):
     outcome = ascmm.tune(shapes, db, backend="sim", cores=SIM.cores, jobs=1)
     assert listed(db)[1] == ("", "head", 2, outcome.skipped[0].reason)
     with Store(db) as store:
-        assert store.shapes() == [Shape(huge, "before")]
+        assert shapes_in(store) == [Shape(huge, "before")]
         assert not store.damaged

@@ -14,7 +14,7 @@ from ascmm.db.store import Store
 from ascmm.errors import InputError
 from ascmm.problems import Problem, Shape
 from ascmm.report.exporting import export
-from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, contents, run, stored_trials, trial, winner
+from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, contents, run, shapes_in, stored_trials, trial, winner
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def test_merging_keeps_every_trial_once_and_a_second_time_changes_no_byte(cli, t
     assert contents(tmp_path) == before == before | sources
     with Store(tmp_path / "all.db") as store:
         assert list(store.all_trials()) == [trial(16, 5.0), trial(32, 6.0), trial(32, 6.0), trial(64, 4.0)]
-        assert store.shapes() == [Shape(PROBLEM, "qkv", 32)]
+        assert shapes_in(store) == [Shape(PROBLEM, "qkv", 32)]
 
 
 def test_the_faster_winner_stands_and_targets_stay_apart(a, b):

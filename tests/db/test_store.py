@@ -20,7 +20,7 @@ from ascmm.db.store import Store
 from ascmm.errors import InputError
 from ascmm.problems import Origin, Problem, Shape
 from ascmm.records import Config, Measurement, Provenance, Trial
-from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, contents, run, trial, winner
+from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, contents, run, shapes_in, trial, winner
 
 
 @pytest.fixture
@@ -97,15 +97,15 @@ def test_a_workload_adds_up_within_a_run_and_not_across_runs(store):
     other = Shape(Problem(1, 16, 16), "head")
     for _ in range(2):
         store.add_shapes([Shape(PROBLEM, "k", 32), other, Shape(PROBLEM, "v", 32)], SIM)
-    assert store.shapes(SIM) == [Shape(PROBLEM, "k, v", 64), other]
-    assert store.shapes(NPU) == []
+    assert shapes_in(store, SIM) == [Shape(PROBLEM, "k, v", 64), other]
+    assert shapes_in(store, NPU) == []
 
 
 def test_a_listed_shape_keeps_its_time_from_the_users_profile(store):
     origin = Origin("kernel_details.csv", "#1")
     store.add_shapes([Shape(PROBLEM, "k", 2, origin._replace(profiled_us=7.5)), Shape(PROBLEM, "v", 3, origin)], SIM)
     assert [each.shape.origin.profiled_us for each in store.listings(SIM)] == [7.5, None]
-    assert store.shapes(SIM) == [Shape(PROBLEM, "k, v", 5)]
+    assert shapes_in(store, SIM) == [Shape(PROBLEM, "k, v", 5)]
 
 
 def test_threads_share_a_store(store):

@@ -17,7 +17,7 @@ from ascmm.db.store import Store
 from ascmm.errors import InputError
 from ascmm.hardware import SHIPPED_PROFILE, load_profile
 from ascmm.problems import Problem
-from tests.db.samples import contents, execute, start
+from tests.db.samples import contents, execute, shapes_in, start
 from tests.released import HERE
 
 NEXT = f"{int(formats.FORMAT) + 1:04}"
@@ -49,7 +49,7 @@ def db(tmp_path, tmp_path_factory, monkeypatch):
 
 def held(db):
     with Store(db, read_only=True) as store:
-        return set(read_winners(db)), store.shapes(), list(store.all_trials())
+        return set(read_winners(db)), shapes_in(store), list(store.all_trials())
 
 
 def format_of(db):

@@ -18,7 +18,7 @@ from ascmm.records import Measurement, Verdict
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
 from ascmm.report.results import stored_sections
-from tests.db.samples import PROBLEM, SIM, TOOLCHAIN, config, execute, run, trial, winner
+from tests.db.samples import PROBLEM, SIM, TOOLCHAIN, config, execute, run, shapes_in, trial, winner
 from tests.released import HERE
 
 UPGRADED = replace(TOOLCHAIN, cann="9.0")
@@ -160,5 +160,5 @@ def test_nothing_published_names_a_host_or_a_folder_and_models_stay_apart(db, tm
     merge(tmp_path / "all.db", [tmp_path / "out.db", db])
     assert models(tmp_path / "all.db") == models(db)
     with Store(tmp_path / "all.db") as store:
-        assert store.shapes(SIM) == [Shape(PROBLEM, "up", 9)]
+        assert shapes_in(store, SIM) == [Shape(PROBLEM, "up", 9)]
         assert store.trials(PROBLEM, SIM)[0].measurement.reason == reason

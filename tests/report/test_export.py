@@ -13,7 +13,7 @@ from ascmm.db.store import Store
 from ascmm.errors import InputError
 from ascmm.problems import Shape
 from ascmm.report.exporting import export
-from tests.db.samples import NPU, PROBLEM, config, contents, run, stored_trials, trial, winner
+from tests.db.samples import NPU, PROBLEM, config, contents, run, shapes_in, stored_trials, trial, winner
 
 WINNERS = [winner(32, 9.0, target=NPU, vendor_us=10.0), winner(16, 5.0, baseline_us=7.5)]
 SHAPE = Shape(PROBLEM, "=cmd()", 32)
@@ -31,7 +31,7 @@ def test_a_snapshot_is_small_and_holds_the_winners_alone(cli, db, tmp_path):
     assert stored_trials(snapshot) == []
     assert snapshot.stat().st_size < db.stat().st_size / 2
     with Store(snapshot) as store:
-        assert store.shapes() == [SHAPE]
+        assert shapes_in(store) == [SHAPE]
 
 
 def test_a_reader_of_the_old_snapshot_is_not_disturbed(db, tmp_path):
