@@ -7,6 +7,10 @@ compared with those of this checkout's --trials 16, since another release has ot
 Targets: at most 0.4x the CPU time; 99% of the winners' speed in geometric mean, and 90% at worst.
 """
 
+import json
+import zlib
+from pathlib import Path
+
 import click
 import layer_sample
 from layer_sample import HERE, as_shapes, call_in
@@ -19,25 +23,32 @@ def tune(shapes, trials):
     return {str(each.winner.problem): each.winner.latency_us for each in outcome.results}, outcome.new_trials
 
 
+def run(checkout, shapes, trials, keep):
+    """The time of each winner, and the CPU time."""
+    name = f"--trials {trials}" if trials else "default"
+    kept = keep and keep / f"{checkout.name}-{trials}-{zlib.crc32(json.dumps(shapes).encode())}.json"
+    result = json.loads(kept.read_text()) if kept and kept.exists() else call_in(checkout, tune, shapes, trials)
+    if kept:
+        kept.write_text(json.dumps(result))
+    (times_us, spent), cpu_s = result
+    print(f"{name} in {checkout}: {len(times_us)} winners, {spent} trials, {cpu_s:.1f} s", flush=True)
+    return times_us, cpu_s
+
+
 @click.command(help=__doc__)
 @layer_sample.options
 @click.option("--time-only", is_flag=True, help="With OTHER, leave out this checkout's --trials 16.")
-def main(shapes_file, other, time_only, **sample):
+@click.option("--keep", type=click.Path(exists=True, path_type=Path), help="A folder of runs that are not repeated.")
+def main(shapes_file, other, time_only, keep, **sample):
     from scipy.stats import gmean
 
-    def run(checkout, trials):
-        (times_us, spent), cpu_s = call_in(checkout, tune, shapes, trials)
-        name = f"--trials {trials}" if trials else "default"
-        print(f"{name} in {checkout}: {len(times_us)} winners, {spent} trials, {cpu_s:.1f} s", flush=True)
-        return times_us, cpu_s
-
     shapes, _ = layer_sample.sample(shapes_file, **sample)
-    ours, our_s = run(HERE, None)
-    theirs, their_s = run(other or HERE, 16)
+    theirs, their_s = run(other or HERE, shapes, 16, keep)
+    ours, our_s = run(HERE, shapes, None, keep)
     print(f"CPU time: {our_s / their_s:.2f}x (target 0.4)", flush=True)
     if other and time_only:
         return
-    theirs = run(HERE, 16)[0] if other else theirs
+    theirs = run(HERE, shapes, 16, keep)[0] if other else theirs
     speeds = {name: theirs[name] / ours[name] for name in theirs}
     worst = min(speeds, key=speeds.get)
     print(f"simulated speed: {gmean(list(speeds.values())):.1%} (target 99%)")
