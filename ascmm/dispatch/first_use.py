@@ -59,7 +59,7 @@ def compare(
         tensors["weight"] = blocks_of(weight)
         if problem.scheme.is_fused:
             # A gate far below 0 would hide its column of up, so the gates are scaled to about 1.
-            plain = fallback.run(inputs._replace(epilogue="none", out_dtype=torch.bfloat16, limit=inf))
+            plain = fallback.run(inputs.without_epilogue(torch.bfloat16))
             typical = _typical_output(plain) if is_callers else plain.abs().max().item() / 4 or 1
             tensors["token_scale"].mul_(1 / typical)
         elif is_callers:

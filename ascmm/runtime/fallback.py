@@ -35,9 +35,9 @@ def run(inputs: MatmulInputs) -> Any:
     if token_scale is not None and (token_scale.dim() != 1 or token_scale.dtype is not torch.float32):
         return run(inputs._replace(token_scale=token_scale.flatten().float()))
     problem = inputs.problem()
-    inputs = inputs._replace(out_dtype=torch_dtype(problem.out_dtype))
     if op := _vendor_op(inputs, problem):
         return VENDOR_CALLS[op.call](as_taken(inputs, op, problem))
+    inputs = inputs._replace(out_dtype=torch_dtype(problem.out_dtype))
     if problem.scheme.is_fused:
         return _with_epilogue(inputs, problem)
     if isinstance(weight, PackedWeight):
@@ -60,7 +60,7 @@ def _with_epilogue(inputs: MatmulInputs, problem: Problem) -> Result:
     if inputs.counts is not None:
         rows = torch.arange(len(inputs.x), device=scale.device)
         scale = scale.index_select(0, (inputs.ends()[:-1] <= rows[:, None]).sum(1))  # that of each row's expert
-    sums = run(inputs._replace(scale=None, token_scale=None, out_dtype=torch_dtype(scheme.sums), epilogue="none"))
+    sums = run(inputs.without_epilogue(torch_dtype(scheme.sums))._replace(scale=None, token_scale=None))
     y = scheme.epilogue.activation(scheme.scaled(sums, None, scale, inputs.token_scale), functional, inputs.limit)
     if not scheme.epilogue.quantises:
         return y.to(inputs.out_dtype)
@@ -124,17 +124,16 @@ def _vendor_op(inputs: MatmulInputs, problem: Problem) -> VendorOp | None:
     """The op that takes these very tensors."""
     if inputs.x.device.type != "npu" or not problem.m * problem.n * problem.k or not (op := vendor_op_for(problem)):
         return None
-    is_stored_so = inputs.layout() and inputs.packing() == op.packing
-    if isinstance(inputs.weight, PackedWeight) and inputs.weight.sums is None:
-        return None
+    lacks_sums = isinstance(inputs.weight, PackedWeight) and inputs.weight.sums is None
+    is_stored_so = inputs.layout() and inputs.packing() == op.packing and not lacks_sums
     is_lone_expert = inputs.counts is not None and problem.groups == 1
-    lacks_limit = problem.scheme.epilogue.has_limit and inputs.limit < inf and not server_ops()  # torch_npu's take none
+    lacks_limit = inputs.limit < inf and not server_ops()  # torch_npu's own ops take none
     return op if is_stored_so and not is_lone_expert and not lacks_limit else None
 
 
 def as_taken(inputs: MatmulInputs, op: VendorOp, problem: Problem) -> MatmulInputs:
     """The vectors in the form that the op takes. Those that are so already, as a server's are, cost no work."""
-    x, weight, bias, scale, _, counts, _, cumulative, _, _, assist = inputs
+    x, weight, bias, scale, token_scale, counts, _, cumulative, epilogue, limit, assist = inputs
     if isinstance(weight, PackedWeight) and weight.sums is not None and scale is not None and assist is None:
         assist = 8 * weight.sums * scale_as(scale, torch.float32)
     if bias is not None and op.bias:
@@ -145,7 +144,8 @@ def as_taken(inputs: MatmulInputs, op: VendorOp, problem: Problem) -> MatmulInpu
     if counts is not None and op.counts == ("rows" if cumulative else "totals"):
         counts = torch.cat([counts[:1], counts[1:] - counts[:-1]]) if cumulative else inputs.ends()
         cumulative = not cumulative
-    return inputs._replace(bias=bias, scale=scale, counts=counts, cumulative=cumulative, assist=assist)
+    out_dtype = torch_dtype(problem.out_dtype)
+    return MatmulInputs(x, weight, bias, scale, token_scale, counts, out_dtype, cumulative, epilogue, limit, assist)
 
 
 def _matmul(inputs: MatmulInputs) -> Tensor:

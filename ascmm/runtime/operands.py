@@ -105,31 +105,35 @@ class MatmulInputs(NamedTuple):
 
     def dtypes(self) -> tuple[str, str]:
         """The names of the types of x and of the weight."""
-        x, stored = (DTYPE_NAMES.get(each.dtype) or str(each.dtype) for each in (self.x, blocks_of(self.weight)))
-        return x, "int4" if self.packing() in layouts.INT4 else stored
+        x, stored = self.x.dtype, blocks_of(self.weight).dtype
+        weight = "int4" if self.packing() in layouts.INT4 else DTYPE_NAMES.get(stored)
+        return DTYPE_NAMES.get(x) or str(x), weight or str(stored)
 
     def scheme(self) -> Scheme | None:
         return _SCHEMES.get((*self.dtypes(), self.epilogue, self.scale is not None))
 
     def layout(self) -> str | None:
         """The layout in which a kernel can read all of the weight where it lies. Only a batch may have gaps."""
-        weight = blocks_of(self.weight)
+        weight, packing = blocks_of(self.weight), self.packing()
         if private_format(weight):
-            layout = layout_of(weight.mT if self.packing() else weight)
+            layout = layout_of(weight.mT if packing else weight)
             readable = {"": ("kn_nz",) if self.is_batch() else ("nz", "kn_nz"), "int4_kn": ("kn_nz",)}
-            return layout if layout in readable.get(self.packing(), ()) else None
-        if self.is_batch() and not self.packing():
+            return layout if layout in readable.get(packing, ()) else None
+        if packing:
+            return layouts.LAYOUT_OF_PACKING[packing]
+        if self.is_batch():
             return "nk" if is_by_columns(weight.mT) else "kn"
-        return layouts.LAYOUT_OF_PACKING.get(self.packing()) or layout_of(weight)
+        return _order_of(weight)
 
     def problem(self) -> Problem:
         """Of tensors that fit each other. A weight that no kernel can read counts as `nk`."""
-        x, (*stack, n, k), (dtype, weight_dtype) = self.x, self.weight.shape, self.dtypes()
+        x, (*rows, _), (*stack, n, k) = self.x, self.x.shape, self.weight.shape
+        dtype, weight_dtype = self.dtypes()
         if self.is_batch():
-            m, is_km, groups, batch = x.shape[1], is_by_columns(x), 1, len(x)
+            (batch, m), groups, is_km = rows, 1, is_by_columns(x)
         else:
-            m, groups, batch = prod(x.shape[:-1]), prod(stack), 1
-            is_km = groups == 1 and x.dim() == 2 and not x.is_contiguous() and x.mT.is_contiguous()
+            m, groups, batch = prod(rows), prod(stack), 1
+            is_km = groups == len(rows) == 1 and not x.is_contiguous() and x.mT.is_contiguous()
         scheme = None if self.out_dtype else self.scheme()
         return _problem(
             m, n, k, dtype,
@@ -152,6 +156,9 @@ class MatmulInputs(NamedTuple):
             part = weight.unpack(columns) if isinstance(weight, PackedWeight) else weight[..., columns, :]
             bias, scale = (None if each is None else each[..., columns] for each in (self.bias, self.scale))
             yield columns, self._replace(weight=part, bias=bias, scale=scale)
+
+    def without_epilogue(self, out_dtype: torch.dtype) -> "MatmulInputs":
+        return self._replace(out_dtype=out_dtype, epilogue="none", limit=inf)
 
     def without_nz(self) -> "MatmulInputs":
         """A weight in a private format of torch_npu's cannot be sliced, so this copies it."""
@@ -196,10 +203,13 @@ def private_format(tensor: Tensor) -> PrivateFormat | None:
     return found
 
 
+def _order_of(weight: Tensor) -> str | None:
+    return "nk" if weight.is_contiguous() else "kn" if weight.mT.is_contiguous() else None
+
+
 def layout_of(weight: Tensor) -> str | None:
     """The layout in which all of a [..., N, K] tensor lies, if it is one of ours."""
-    layout = "nk" if weight.is_contiguous() else "kn" if weight.mT.is_contiguous() else None
-    if layout is None or not (cast := private_format(weight)):
+    if not (layout := _order_of(weight)) or not (cast := private_format(weight)):
         return layout
     layout, stored = ("nz", weight) if layout == "nk" else ("kn_nz", weight.mT)
     # The strides of a part, or of another shape, say nothing of where its values lie.
