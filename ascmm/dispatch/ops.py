@@ -21,6 +21,7 @@ from ascmm.dispatch.packing import vetted
 from ascmm.dispatch.routing import recall, remember
 from ascmm.errors import InputError
 from ascmm.lookup.active import TableLike, find, key_of
+from ascmm.problems import Problem
 from ascmm.runtime import fallback
 from ascmm.runtime.fallback import Result
 from ascmm.runtime.operands import PackedWeight, Weight
@@ -161,7 +162,7 @@ def _call(tensors: dict[str, Any], options: Options, table: TableLike) -> Any:
     if "scale" in tensors:
         tensors["scale"] = vetted(tensors["scale"])
     y = route.serve(tensors)
-    return _fall_back(tensors, options) if y is None else y
+    return _fall_back(tensors, options, route.problem) if y is None else y
 
 
 def try_kernel(tensors: Tensors, options: Options, table: TableLike) -> Any:
@@ -176,9 +177,9 @@ def try_kernel(tensors: Tensors, options: Options, table: TableLike) -> Any:
     return route.serve(tensors)
 
 
-def _fall_back(tensors: Tensors, options: Options) -> Result:
+def _fall_back(tensors: Tensors, options: Options, problem: Problem | None = None) -> Result:
     if not options.is_like_torch():
-        return fallback.run(inputs_of(tensors, options))
+        return fallback.run(inputs_of(tensors, options), problem)
     if options.op == "bmm":
         return torch.bmm(tensors["x"], tensors["weight"])
     weight = _unpacked(tensors["weight"], options) if options.packing else tensors["weight"]

@@ -50,19 +50,20 @@ class Route:
     """How a kind of call runs one of our kernels, or the reason why it does not."""
 
     reason: str = ""  # if `run` is set too, fall back in eager mode but launch during a capture
-    missed: Problem | None = None  # set where the table has no current winner for it
+    missed: bool = False  # the table has no current winner for its problem
     choice: Choice | None = None
     run: Run | None = None
     conversions: tuple[tuple[str, Conversion], ...] = ()
     arguments: Mapping[str, float] = field(default_factory=dict)  # which replace those of the launch
     formats: tuple[tuple[str, Callable[[Tensor], int]], ...] = ()  # the inputs whose format each call asks, and how
     shape: tuple[int, ...] = ()  # of the result, if that is not the kernel's
+    problem: Problem | None = None
     is_lasting: bool = True  # or the next such call may get a better route
 
     def serve(self, tensors: Tensors) -> Result | None:
         """The kernel's output; or None, and the caller falls back. Counts either."""
-        if self.missed and (miss_log := misses.current):
-            miss_log.note(self.missed, in_graph=is_capturing(tensors["x"].device))
+        if self.missed and self.problem and (miss_log := misses.current):
+            miss_log.note(self.problem, in_graph=is_capturing(tensors["x"].device))
         if self.run is None or self.choice is None or (self.reason and not torch.npu.is_current_stream_capturing()):  # type: ignore[attr-defined]
             count_fallback(self.reason)
             return None
@@ -126,26 +127,27 @@ def _route_of_call(table: Table | None, tensors: Tensors, options: Options) -> R
         return Route("private format" if private_format(tensors["weight"]) else "strided weight")
     problem = inputs.problem()
     if table is None:
-        return Route("no table", problem)
+        return Route("no table", missed=True, problem=problem)
     reading = reading_of(problem, tensors, options)
     route_of = partial(route_for, table, x.device, partial(_callers_weight, tensors, options, reading))
     # A transposed x is copied, unless its layer was tuned so.
     route = route_of(reading) if problem.x_layout == "mk" or table.catalogue.tuned(problem, table.target) else Route()
     if problem.x_layout == "km" and route.run is None and route.reason != "vendor wins":
         copied = route_of(reading.converting("x", COPY))
-        missed, is_lasting = None if why_untunable(problem) else problem, route.is_lasting and copied.is_lasting
+        missed, is_lasting = not why_untunable(problem), route.is_lasting and copied.is_lasting
         route = replace(route if route.reason and not copied.run else copied, missed=missed, is_lasting=is_lasting)
     # `warm_up` cannot know the strides of a batch. The vendor's op would copy such an x too.
     elif route.reason == FIRST_CALL_IN_CAPTURE and "x_pitch" in reading.arguments:
         route = replace(route_of(reading.converting("x", COPY)), is_lasting=False)
     shape = () if x.dim() == 2 or problem.batch > 1 else (*x.shape[:-1], problem.n)
+    route = replace(route, shape=shape, problem=problem)
     if route.run is None or x.is_cpu:
-        return replace(route, shape=shape)
+        return route
     from ascmm.runtime.launcher import npu_format
 
     # Even a vector may be a row of an NZ matrix. The problem says how the weight lies, and int64 has only one format.
     ways = {"x": npu_format, "token_scale": npu_format, "bias": _noted_format, "scale": _noted_format}
-    return replace(route, formats=tuple(way for way in ways.items() if way[0] in tensors), shape=shape)
+    return replace(route, formats=tuple(way for way in ways.items() if way[0] in tensors))
 
 
 def _noted_format(tensor: Tensor) -> int:
@@ -172,7 +174,7 @@ def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | 
     if why_untunable(problem):
         return Route("unsupported shape")
     evidence, chip = table.catalogue.glance(problem, table.target), _chip(device, table.target)
-    missed = None if evidence.source == "exact" and not evidence.stale else problem
+    missed = evidence.source != "exact" or evidence.stale
     if chip is None:
         return Route(f"{device.type} tensor", missed)
     if reason := rules.why_no_gain(table, evidence, chip, host_ops=1):  # so no config is searched for
@@ -212,13 +214,13 @@ def _fitted(reading: Reading, choice: Choice) -> Reading:
     return reading
 
 
-def _refusal(reason: str, problem: Problem, missed: Problem | None) -> Route:
+def _refusal(reason: str, problem: Problem, missed: bool) -> Route:
     if reason == rules.NOT_CHECKED:
         _put_off[problem] += 1
     elif reason == rules.FOUND_WRONG:  # calls of another form may have passed before
         for key, earlier in list(_seen.items()):
             _seen[key] = [each for each in earlier if not (choice := each[-1].choice) or choice.problem != problem]
-        missed = problem
+        missed = True
     return Route(reason, missed, is_lasting=reason not in (rules.NOT_CHECKED, FIRST_CALL_IN_CAPTURE))
 
 

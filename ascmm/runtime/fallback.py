@@ -26,15 +26,18 @@ EXACT_DEPTH = 1024  # so many int8 products add up to at most 2^24, which fp32 h
 Result = Tensor | tuple[Tensor, Tensor]  # a quantised output has a scale for each row too
 
 
-def run(inputs: MatmulInputs) -> Any:
-    """Inputs that the vendor has no op for are made simpler, step by step, until it has one or torch takes them."""
+def run(inputs: MatmulInputs, problem: Problem | None = None) -> Any:
+    """Inputs that the vendor has no op for are made simpler, step by step, until it has one or torch takes them.
+
+    A caller who has their `problem` saves host time by passing it.
+    """
     x, weight, token_scale = inputs.x, inputs.weight, inputs.token_scale
     if x.dim() != 2 and not inputs.is_batch():
         y = run(inputs._replace(x=torch.atleast_2d(x).flatten(0, -2)))
         return y.view(*x.shape[:-1], y.shape[-1])
     if token_scale is not None and (token_scale.dim() != 1 or token_scale.dtype is not torch.float32):
         return run(inputs._replace(token_scale=token_scale.flatten().float()))
-    problem = inputs.problem()
+    problem = problem or inputs.problem()
     if op := _vendor_op(inputs, problem):
         return VENDOR_CALLS[op.call](as_taken(inputs, op, problem))
     inputs = inputs._replace(out_dtype=torch_dtype(problem.out_dtype))

@@ -5,7 +5,6 @@ import ctypes
 import inspect
 import os
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -31,7 +30,7 @@ from asc.runtime.jit import CodegenOptions, MockTensor
 from ascmm.dtypes import DTYPES
 from ascmm.errors import BackendError
 from ascmm.hardware import chip
-from ascmm.runtime import Launch, Pointer
+from ascmm.runtime.launch import Launch, Pointer, compiling
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -109,13 +108,12 @@ class Lowered:
 
 
 _lowered: dict[Hashable, Lowered] = {}
-_builder_lock = threading.Lock()  # PyAsc generates code through one global builder
 
 
 def lower(launch: Launch, soc: str, *, anew: bool = False) -> Lowered:
     """Compile a launch's kernel to IR and Ascend C, once for each variant, or else `anew`."""
     key = variant(launch), soc
-    with _builder_lock:
+    with compiling:
         if anew or key not in _lowered:
             _lowered[key] = _run_front_end(launch, soc)
     return _lowered[key]

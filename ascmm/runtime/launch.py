@@ -1,5 +1,6 @@
 """A kernel with its arguments: what a family's `plan` gives to a back end."""
 
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pkgutil import resolve_name
@@ -10,6 +11,9 @@ from ascmm.operations import TensorSpec, operation_of
 from ascmm.problems import AnyProblem
 from ascmm.records import Config
 from ascmm.search_spaces import family
+
+# PyAsc generates code through one global builder. Meanwhile, no other thread can even make one of its structs.
+compiling = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -44,4 +48,5 @@ class Launch:
 def plan(problem: AnyProblem, target: Target, config: Config) -> Launch:
     """The launch that runs a config from `search_spaces.resolve`. For the vendor's op, a torch call instead."""
     planner = family(config.family).plan
-    return (resolve_name(planner) if isinstance(planner, str) else planner)(problem, target, config)
+    with compiling:
+        return (resolve_name(planner) if isinstance(planner, str) else planner)(problem, target, config)

@@ -1,7 +1,6 @@
 """Runs a config on torch's NPU tensors, for the tuner and the dispatcher alike."""
 
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -12,10 +11,11 @@ from torch import Tensor
 from ascmm import runtime
 from ascmm.errors import InputError
 from ascmm.hardware import Target
-from ascmm.operations import operation_of
+from ascmm.operations import TensorSpec, operation_of
 from ascmm.problems import AnyProblem
 from ascmm.records import Config
 from ascmm.runtime import binaries
+from ascmm.runtime.launch import compiling
 from ascmm.runtime.layouts import ROW_MAJOR_FORMATS
 from ascmm.runtime.tensors import torch_dtype
 
@@ -26,8 +26,6 @@ Run = Callable[..., Any]
 current_stream: Callable[[int], int] = torch_npu._C._npu_getCurrentRawStream
 current_device: Callable[[], int] = torch_npu._C._npu_getDeviceWithoutSet  # -1 on a thread that has none yet
 npu_format: Callable[[Tensor], int] = torch.ops.npu.get_npu_format.default._op  # its wrappers take as long again
-
-_preparing = threading.RLock()  # while PyAsc compiles, no other thread can even build one of its structs
 
 
 def prepare(problem: AnyProblem, target: Target, config: Config, device_index: int) -> Run:
@@ -40,50 +38,44 @@ def prepare(problem: AnyProblem, target: Target, config: Config, device_index: i
     Each call takes its workspaces from torch's allocator, which reuses memory only in the order of one stream, and
     keeps it for a captured graph.
     """
-    outputs = [spec for spec in operation_of(problem).tensors(problem) if spec.role == "output"]
-    with _preparing:
-        launch = runtime.plan(problem, target, config)
-        if not isinstance(launch, runtime.Launch):
-            return partial(_call_torch, launch, [spec.name for spec in outputs])
-        enqueue = bind(launch, target.soc, device_index)
-    device, output_name = torch.device("npu", device_index), outputs[0].name
-    written = [
-        (spec.name, partial(torch.empty, *spec.shape or [()], dtype=torch_dtype(spec.dtype), device=device))
-        for spec in launch.tensors(problem)
-        if spec.is_written
-    ]
-
-    def run_here(tensors: dict[str, Tensor], arguments: Mapping[str, int] | None = None) -> Tensor:
-        for name, new in written:
-            if name not in tensors:
-                tensors[name] = new()
-        enqueue(current_stream(device_index), tensors, arguments, Tensor.data_ptr)
-        return tensors[output_name]
-
-    def run(tensors: dict[str, Tensor], arguments: Mapping[str, int] | None = None) -> Tensor:
-        if current_device() == device_index:
-            return run_here(tensors, arguments)
-        with torch_npu.npu.device(device_index):
-            return run_here(tensors, arguments)
-
-    return run
+    outputs = [spec.name for spec in operation_of(problem).tensors(problem) if spec.role == "output"]
+    if not isinstance(launch := runtime.plan(problem, target, config), runtime.Launch):
+        return partial(_call_torch, launch, outputs)
+    return _runner(launch, target.soc, device_index, launch.tensors(problem), outputs[0])
 
 
 def in_place(launch: runtime.Launch, soc: str, device_index: int) -> Callable[[Mapping[str, Tensor]], None]:
     """As `prepare`, for a caller who has made the launch and brings all of its tensors, in any strides."""
-    enqueue = bind(launch, soc, device_index)
+    run = _runner(launch, soc, device_index, launch.workspaces)
 
-    def run(tensors: Mapping[str, Tensor]) -> None:
+    def checked(tensors: Mapping[str, Tensor]) -> None:
         require_row_major(tensors)
-        for spec in launch.workspaces:
-            workspace = torch.empty(spec.size_bytes, dtype=torch.uint8, device=torch.device("npu", device_index))
-            tensors = {**tensors, spec.name: workspace}
-        if current_device() == device_index:
-            return enqueue(current_stream(device_index), tensors, None, Tensor.data_ptr)
-        with torch_npu.npu.device(device_index):
-            return enqueue(current_stream(device_index), tensors, None, Tensor.data_ptr)
+        run(dict(tensors))
+
+    return checked
+
+
+def _runner(launch: runtime.Launch, soc: str, device_index: int, specs: Iterable[TensorSpec], result: str = "") -> Run:
+    enqueue, address_of = bind(launch, soc, device_index), Tensor.data_ptr
+    written = [(spec.name, _allocator(spec, device_index)) for spec in specs if spec.is_written]
+
+    def run(tensors: dict[str, Tensor], arguments: Mapping[str, int] | None = None) -> Tensor | None:
+        if current_device() != device_index:
+            with torch_npu.npu.device(device_index):
+                return run(tensors, arguments)
+        for name, allocate in written:
+            if name not in tensors:
+                tensors[name] = allocate()
+        enqueue(current_stream(device_index), tensors, arguments, address_of)
+        return tensors.get(result)
 
     return run
+
+
+def _allocator(spec: TensorSpec, device_index: int) -> Callable[[], Tensor]:
+    """`new_empty` is quicker than `torch.empty`, which has to parse a type and a device."""
+    like = _constant(bytes(8), device_index).view(torch_dtype(spec.dtype))
+    return partial(like.new_empty, *spec.shape or [()])
 
 
 def require_row_major(tensors: Mapping[str, Tensor]) -> None:
@@ -95,7 +87,7 @@ def require_row_major(tensors: Mapping[str, Tensor]) -> None:
 
 def bind(launch: runtime.Launch, soc: str, device_index: int) -> binaries.Enqueue:
     # torch goes first: it sets CANN up in its own way, and warns where PyAsc has done so already.
-    with _preparing, torch_npu.npu.device(device_index):
+    with compiling, torch_npu.npu.device(device_index):
         binaries.start(soc)
         return binaries.bind(launch, soc, lambda data: _constant(data, device_index).data_ptr(), device_index)
 
