@@ -15,7 +15,7 @@ import click
 import numpy as np
 import pandas as pd
 from fitting import fidelity_950, grouped_fidelity, published, vector_fidelity
-from fitting.model import FittedModel, Fitter, Observation, fit
+from fitting.model import FittedModel, Fitter, Observation, error_summary, fit
 from fitting.published import OFFSETS, SHIPPED_MODEL
 from matplotlib.figure import Figure
 
@@ -137,21 +137,8 @@ def pipe_times(row):
 
 
 def print_errors(table):
-    table = table.assign(error=100 * (table.predicted_us / table.measured_us - 1))
-    summary = (
-        pd.concat([table, table.assign(group="all")])
-        .assign(size=lambda both: both.error.abs())
-        .groupby(["kind", "group"])
-        .agg(
-            rows=("m", "size"),
-            predicted=("predicted_us", "count"),
-            median=("size", "median"),
-            p90=("size", lambda size: size.quantile(0.9)),
-            bias=("error", "median"),
-        )
-    )
     print("Absolute error of simulated against published times, % (targets for tiling: median 7, p90 30)")
-    print(summary.round(1).to_string())
+    print(error_summary(pd.concat([table, table.assign(group="all")]), ["kind", "group"]))
 
 
 def print_picks(table):

@@ -12,6 +12,7 @@ from ascmm.experts import even_counts, skewed_counts
 from ascmm.problems import Problem
 from ascmm.search_spaces import hand_rule
 from fitting import published
+from fitting.model import error_summary
 
 EPILOGUES = {
     "CANN GroupedMatmul": "none",
@@ -28,7 +29,8 @@ def score(table):
         predicted = {index: published.predict_us(row, simulations(row, routing)) for index, row in rows.items()}
         table[column] = pd.Series(predicted, dtype=float).round(3)
         print(f"\nAbsolute error of simulated against published times, %, with {routing.__name__}")
-        print(errors(table.loc[list(rows)], column).round(1).to_string())
+        scored = table.loc[list(rows)]
+        print(error_summary(pd.concat([scored, scored.assign(group="all")]), "group", column))
     print("\nTaken to be:", "; ".join(sorted({str(published.target_of(row)) for row in rows.values()})))
     return table
 
@@ -55,18 +57,3 @@ def problem_of(row):
     out_dtype = row["out_dtype"] or ("bf16" if quantised and epilogue == "none" else "")
     fields = {"token_scale": quantised and out_dtype != "int32", "groups": groups or 1, "epilogue": epilogue}
     return Problem(m, n, k, row["dtype"], out_dtype, row.get("notes") == "bias", layout, **fields)
-
-
-def errors(table, column):
-    table = table.assign(error=100 * (table[column] / table.measured_us - 1), size=lambda both: both.error.abs())
-    return (
-        pd.concat([table, table.assign(group="all")])
-        .groupby("group")
-        .agg(
-            rows=("impl", "size"),
-            predicted=(column, "count"),
-            median=("size", "median"),
-            worst=("size", "max"),
-            bias=("error", "median"),
-        )
-    )

@@ -6,6 +6,7 @@ from functools import cache, partial
 from math import log
 
 import numpy as np
+import pandas as pd
 
 from ascmm.autotune.calibration import Point, improve, settle
 from ascmm.backends.sim import Simulation
@@ -47,6 +48,20 @@ def fit(observations: Sequence[Observation], start: FittedModel, *, names: Itera
     """With `names`, those constants alone."""
     fitter = Fitter(start, names)
     return fitter.model_at(settle(partial(fitter.solve, observations), fitter.origin))
+
+
+def error_summary(table: pd.DataFrame, by: str | list[str], column: str = "predicted_us") -> str:
+    """The absolute error of each group of rows, and its bias, in percent of `measured_us`."""
+    table = table.assign(error=100 * (table[column] / table.measured_us - 1), size=lambda rows: rows.error.abs())
+    summary = table.groupby(by).agg(
+        rows=(column, "size"),
+        predicted=(column, "count"),
+        median=("size", "median"),
+        p90=("size", lambda size: size.quantile(0.9)),
+        worst=("size", "max"),
+        bias=("error", "median"),
+    )
+    return summary.round(1).to_string()
 
 
 class Fitter:

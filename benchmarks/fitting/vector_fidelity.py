@@ -8,7 +8,7 @@ import pandas as pd
 
 from ascmm.hardware import SHIPPED_PROFILE
 from fitting import published_vector
-from fitting.model import FittedModel, Observation, fit
+from fitting.model import FittedModel, Observation, error_summary, fit
 
 # From the vendor's curves of one core's rate against size, and its case studies of copies.
 START = {
@@ -50,19 +50,10 @@ def score(table, fold_count, profile_path):
 
 
 def print_errors(table):
-    table = table.assign(error=100 * (table.predicted_us / table.measured_us - 1), size=lambda t: t.error.abs())
     named = table[~table.op.isin(["Sub", "Mul"])].assign(op="adds, casts, activations")
     long = table[table.measured_us > 10].assign(op="all over 10 us")
-    groups = pd.concat([table, named, long, table.assign(op="all")]).groupby("op")
-    summary = groups.agg(
-        rows=("impl", "size"),
-        predicted=("predicted_us", "count"),
-        median=("size", "median"),
-        p90=("size", lambda size: size.quantile(0.9)),
-        bias=("error", "median"),
-    )
     print("Absolute error of simulated against published times, % (target: 20)")
-    print(summary.round(1).to_string())
+    print(error_summary(pd.concat([table, named, long, table.assign(op="all")]), "op"))
 
 
 def print_ladder(ladder):
