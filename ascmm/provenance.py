@@ -14,7 +14,7 @@ from pathlib import Path
 from ascmm.hardware import BACKEND_TRAITS, DEVICE, SHIPPED_PROFILE, SHIPPED_PROFILES, Profile
 from ascmm.records import Provenance
 
-SIMULATOR_VERSION = 2  # raise it with any change to the simulator that moves its times, a vector constant included
+SIMULATOR_VERSION = 3  # raise it with any change to the simulator that moves its times, a vector constant included
 CHECKS_VERSION = "1"  # raise it when a winner that passed the earlier checks can no longer be trusted
 INSTALL_PYASC_DEV = "pip uninstall pyasc && pip install --pre pyasc-dev"
 OUR_PACKAGE = Path(__file__).resolve().parent

@@ -55,11 +55,6 @@ def hazards(problem: AnyProblem, target: Target, config: Config) -> Measurement:
     return _judged(lambda: Measurement("ok", reason=Simulation(problem, target, config).execute(compares=False)))
 
 
-def run(*arguments: Any, **named: Any) -> np.ndarray:
-    """The first output of `run_all`."""
-    return next(iter(run_all(*arguments, **named).values()))
-
-
 def run_all(
     problem: AnyProblem,
     target: Target,
@@ -162,9 +157,8 @@ def _judged(simulate: Callable[[], Measurement]) -> Measurement:
 
 def _zeros(launch: Launch, problem: AnyProblem) -> dict[str, np.ndarray]:
     """Mapped by hand: numpy asks for huge pages, and then the few tiles that a proof stores take gigabytes."""
-    pages = (
-        (spec, mmap(-1, spec.size_bytes + 1, access=ACCESS_COPY)) for spec in launch.tensors(problem) if spec.is_written
-    )
+    written = [spec for spec in launch.tensors(problem) if spec.is_written]
+    pages = [(spec, mmap(-1, spec.size_bytes + 1, access=ACCESS_COPY)) for spec in written]
     return {spec.name: np.ndarray(spec.shape, NUMPY_DTYPES[spec.dtype], memory) for spec, memory in pages}
 
 

@@ -113,9 +113,8 @@ def _reference(inputs: MatmulInputs, rows: slice) -> tuple[Tensor, Tensor | floa
     token_scale = None if inputs.token_scale is None else inputs.token_scale[rows]
     # The product of the two norms is sqrt(K) times the size of a typical sum, even where this one cancels.
     error = 0 if scheme.is_exact else 2 * SUM_ERROR * x.norm(dim=1, keepdim=True) * weight.norm(dim=1).max()
-    return scheme.scaled(
-        sums, inputs.bias, scale, token_scale
-    ), error if scale is None or scheme.is_exact else error * scale
+    error = error if scale is None or scheme.is_exact else error * scale
+    return scheme.scaled(sums, inputs.bias, scale, token_scale), error
 
 
 def _describe(name: str, found: Tensor, expected: Tensor, right: Tensor, top: int, left: int) -> str | None:

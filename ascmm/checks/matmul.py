@@ -17,7 +17,7 @@ from ascmm.experts import Counts, edge_counts, skewed_counts
 from ascmm.hardware.architectures import MTE2
 from ascmm.problems import CUBE_VARIANTS, Problem
 from ascmm.records import Config
-from ascmm.simulator import Buffer, Tile, check_coverage, collector_paused
+from ascmm.simulator import Buffer, Fault, Tile, collector_paused
 from ascmm.simulator.proof import HazardScan, Inconclusive, derive
 from ascmm.simulator.work import Transfer
 
@@ -57,17 +57,21 @@ class MatmulReference(Reference):
     def touched_bytes(self) -> dict[str, float] | None:
         if self.problem.variants <= CUBE_VARIANTS and not self.problem.is_stack:
             return None
-        specs, share = self._operands.specs, len(self._operands.products) / len(self._operands.sizes)
+        specs, share = self._operands.specs, np.count_nonzero(self._operands.sizes) / len(self._operands.sizes)
         shares = dict.fromkeys(("weight", "bias", "scale"), share)
         shares |= dict.fromkeys(("x", "token_scale", "y"), self.problem.live_rows / self.problem.m)
         return {name: specs[name].size_bytes * shares[name] for name in shares if name in specs}
 
     def mismatch(self, outputs: Arrays, config: Config) -> str | None:
-        if not self.problem.scheme.is_fused:
-            return self._operands.whole_mismatch(outputs["y"].reshape(-1, self.problem.n))
-        for rows in pieces(sum(self._operands.sizes)):
-            parts = [self._operands.expected(rows, columns) for columns in pieces(self.problem.out_columns)]
-            if reason := quantised_rows.mismatch(outputs, rows, np.hstack(parts)):
+        operands, columns = self._operands, pieces(self.problem.out_columns)
+        y = outputs["y"].reshape(-1, self.problem.out_columns)
+        for rows in pieces(sum(operands.sizes)):
+            if self.problem.scheme.is_fused:
+                activations = np.hstack([operands.expected(rows, each) for each in columns])
+                reasons = [quantised_rows.mismatch(outputs, rows, activations)]
+            else:
+                reasons = [operands.mismatch(y[np.ix_(rows, each)], rows, each) for each in columns]
+            for reason in filter(None, reasons):
                 return reason
         return None
 
@@ -109,3 +113,24 @@ class MatmulReference(Reference):
         location, rows = launch.call.program.location, sum(self._operands.sizes)
         shape = (1, rows) if name == "y_scale" else (rows, self.problem.out_columns)
         check_coverage(location, tiles, *shape, name=name)
+
+
+def check_coverage(location: str, tiles: Sequence[Tile] | np.ndarray, m: int, n: int, *, name: str = "y") -> None:
+    """Every element of an [m, n] tensor is written once."""
+    offsets, rows, columns, pitches = np.array(tiles, np.int64).reshape(-1, 4).T
+    top, left = np.divmod(offsets, n)
+    bottom, right = top + rows, left + columns
+    if (astray := (top < 0) | (bottom > m) | (right > n) | ((pitches != n) & (rows > 1))).any():
+        first = astray.argmax()
+        raise Fault(location, f"the store at {name}[{top[first]}, {left[first]}] leaves the {m} x {n} output")
+
+    # Count the writes on the grid that the tiles' edges span.
+    row_edges, column_edges = np.unique(np.r_[0, top, bottom, m]), np.unique(np.r_[0, left, right, n])
+    corners = np.zeros((len(row_edges), len(column_edges)), np.int64)
+    for row, column, sign in ((top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1)):
+        np.add.at(corners, (row_edges.searchsorted(row), column_edges.searchsorted(column)), sign)
+    writes = corners.cumsum(0).cumsum(1)[:-1, :-1]
+    if (writes != 1).any():
+        row, column = np.argwhere(writes != 1)[0]
+        element = f"{name}[{row_edges[row]}, {column_edges[column]}]"
+        raise Fault(location, f"{element} is written {writes[row, column]} times, not 1")

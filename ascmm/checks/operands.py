@@ -1,13 +1,9 @@
 """Seeded inputs for a problem, and the higher-precision reference that every back end is held to."""
 
-from bisect import bisect
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
-from itertools import accumulate, groupby, product
 from math import inf
-from operator import attrgetter
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -26,14 +22,6 @@ CORNER_BLOCK = 64, 128  # the rows and columns in which `corner` computes and ke
 SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a packed scale
 ACTIVATION_ERROR = 2**-14  # of SwiGLU in fp32, whose exponential magnifies the roundings of a large gate
 FUNCTIONS = SimpleNamespace(silu=lambda gate: gate * np.exp(-np.logaddexp(0, -gate)))  # that an epilogue may call
-
-
-class Product(NamedTuple):
-    """One plain matmul of a stack: an expert that has rows, or a member of a batch."""
-
-    number: int
-    top: int  # its first row of the output. A batch's rows are numbered through
-    rows: int
 
 
 @dataclass(frozen=True)
@@ -59,13 +47,9 @@ class Operands:
         """Weights of under a byte are stored several to an int8."""
         return max(1, 8 // DTYPES[self.problem.scheme.weight].bits)
 
-    @cached_property
-    def products(self) -> list[Product]:
-        tops = accumulate(self.sizes, initial=0)
-        return [Product(number, *span) for number, span in enumerate(zip(tops, self.sizes, strict=False)) if span[1]]
-
-    def product_at(self, row: int) -> Product:
-        return self.products[bisect(self.products, row, key=attrgetter("top")) - 1]
+    def products_at(self, rows: np.ndarray) -> np.ndarray:
+        """The expert, or the member of a batch, of each row of the output. A batch's rows are numbered through."""
+        return np.cumsum(self.sizes).searchsorted(rows, "right")
 
     def period(self, name: str) -> np.ndarray:
         """The values that an input repeats, in storage order. A packed scale is int64, holding the bits of an fp32."""
@@ -98,22 +82,16 @@ class Operands:
         wrong = self.wrong(y, expected)
         return describe_wrong(self.result_name, y, expected, wrong, rows, columns) if wrong.any() else None
 
-    def whole_mismatch(self, y: np.ndarray) -> str | None:
-        """As `mismatch`, for all rows that belong to a product, a part at a time."""
-        parts = product(pieces(sum(self.sizes)), pieces(self.problem.n))
-        return next(filter(None, (self.mismatch(y[np.ix_(*part)], *part) for part in parts)), None)
-
     def expected(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """The result at these ascending rows and these columns, in double precision."""
-        products = groupby(rows.tolist(), self.product_at)
-        return np.vstack([self.result(np.array(list(own)), columns, each.number) for each, own in products])
+        numbers = self.products_at(rows)
+        return np.vstack([self.result(rows[numbers == each], columns, each) for each in np.unique(numbers)])
 
     def corner(self, rows: slice, columns: slice) -> np.ndarray:
         """The same if every row belonged to the first product. All M of a layer share this work."""
         height, width = CORNER_BLOCK
-        tops, lefts = (
-            range(at.start - at.start % size, at.stop, size) for at, size in ((rows, height), (columns, width))
-        )
+        tops = range(rows.start - rows.start % height, rows.stop, height)
+        lefts = range(columns.start - columns.start % width, columns.stop, width)
         blocks = np.block([[_corner_block(self.layer, top, left) for left in lefts] for top in tops])
         return blocks[rows.start - tops[0] : rows.stop - tops[0], columns.start - lefts[0] : columns.stop - lefts[0]]
 
@@ -122,7 +100,8 @@ class Operands:
         scheme, width = self.problem.scheme, self.problem.out_columns
         columns = np.concatenate([columns + side * width for side in range(scheme.epilogue.sides)])
         sums = sum(self.x(rows, depth) @ self.weight(columns, depth, number).T for depth in pieces(self.problem.k))
-        values = scheme.scaled(sums, self.bias(columns, number), self.scale(columns, number), self.token_scale(rows))
+        bias, scale = (self._vector(name, number * self.problem.n + columns) for name in ("bias", "scale"))
+        values = scheme.scaled(sums, bias, scale, self._vector("token_scale", rows))
         return scheme.epilogue.activation(values, FUNCTIONS, self.limit)
 
     def wrong(self, y: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -154,28 +133,17 @@ class Operands:
         lines, along = (depth, columns) if layout in ("kn", "kn_nz") else (columns, depth)
         if layout in ("nz", "kn_nz"):
             (groups, height), group = shape[-3:-1], shape[-1] * self.weights_per_element
-            starts, offsets = (
-                (number * groups * height + lines) * group,
-                along // group * height * group + along % group,
-            )
+            starts = (number * groups * height + lines) * group
+            offsets = along // group * height * group + along % group
         else:
             height, length = shape[-2], shape[-1] * self.weights_per_element
             starts, offsets = (number * height + lines) * length, along
         values = self._values("weight", starts, offsets)
         return values.T if lines is depth else values
 
-    def bias(self, columns: np.ndarray, number: int = 0) -> np.ndarray:
-        return self._vector("bias", number * self.problem.n + columns, 0)
-
-    def scale(self, columns: np.ndarray, number: int = 0) -> np.ndarray:
-        return self._vector("scale", number * self.problem.n + columns, 1)
-
-    def token_scale(self, rows: np.ndarray) -> np.ndarray:
-        return self._vector("token_scale", rows, 1)
-
-    def _vector(self, name: str, indices: np.ndarray, absent: float) -> np.ndarray:
+    def _vector(self, name: str, indices: np.ndarray) -> np.ndarray | None:
         if name not in self.specs:
-            return np.full(len(indices), absent, np.float64)
+            return None
         values = self.period(name)[indices % PERIOD]
         return (values.astype(np.uint32).view(np.float32) if values.dtype == np.int64 else values).astype(np.float64)
 
@@ -187,9 +155,9 @@ class Operands:
         return values.take(starts[:, None] % period + offsets % period)
 
 
-def pieces(extent: int, length: int = PIECE) -> list[np.ndarray]:
-    """The indices below `extent`, so many at a time."""
-    return [np.arange(start, min(start + length, extent)) for start in range(0, extent, length)]
+def pieces(extent: int) -> list[np.ndarray]:
+    """The indices below `extent`, some at a time."""
+    return [np.arange(start, min(start + PIECE, extent)) for start in range(0, extent, PIECE)]
 
 
 @lru_cache(maxsize=256)

@@ -74,16 +74,14 @@ class Prover:
         """The top row, the left column and the product of each of a formula's tiles."""
         offsets, rows, _, _ = formula.tile(list(table.T))
         top, left = np.divmod(offsets, self._width)
-        numbers, tops, _ = np.array(self._operands.products).T
-        index = tops.searchsorted(top, "right") - 1
-        if (index != tops.searchsorted(top + rows - 1, "right") - 1).any():
+        if ((numbers := self._operands.products_at(top)) != self._operands.products_at(top + rows - 1)).any():
             raise Inconclusive("a tile spans two products")
         for argument in {access.argument for access in formula.accesses}:
             if not (each := self._storages.get(argument)):
                 raise Inconclusive("a tile is made from an output")
             if (left % each.column_group).any() or (left * each.column_bytes % 1).any():
                 raise Inconclusive("a tile starts within a column group, or a byte")
-        return np.column_stack([top, left, numbers[index]])
+        return np.column_stack([top, left, numbers])
 
     def _check(self, formula: Formula, store: list[int], moved: list[int]) -> None:
         """`store` has the block, and then the addresses that it really uses."""

@@ -7,5 +7,4 @@ from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, RepeatingBuffer, Tile
 from ascmm.simulator.reading.program import Program
 from ascmm.simulator.running.blocks import execute
 from ascmm.simulator.running.core import POISON
-from ascmm.simulator.running.global_memory import check_coverage
 from ascmm.simulator.timing.latency import Activity, Timing

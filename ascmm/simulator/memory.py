@@ -20,7 +20,6 @@ class Place(NamedTuple):
     memory: str  # GM, which is global memory, or one of the core's own
     dtype: str
     argument: int = -1  # which of the kernel's pointers a tensor in GM derives from
-    bypasses_l2: bool = False
 
     @property
     def element_bits(self) -> int:
@@ -38,6 +37,15 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     pitch: int
+
+
+class Rows(NamedTuple):
+    """`number` rows of `length` bytes that start `pitch` apart."""
+
+    address: int
+    number: int
+    pitch: int
+    length: int
 
 
 class Buffer:
@@ -66,9 +74,6 @@ class RepeatingBuffer(Buffer):
 
     def rows(self, address: int, count: int, pitch: int, length: int) -> np.ndarray:
         if length > self.period_bytes:
-            half = length // 2
-            return np.hstack(
-                [self.rows(address, count, pitch, half), self.rows(address + half, count, pitch, length - half)]
-            )
+            return self.data[(address + pitch * np.arange(count)[:, None] + np.arange(length)) % self.period_bytes]
         windows: np.ndarray = np.ndarray((self.period_bytes, length), np.uint8, self.data, 0, (1, 1))
         return windows[(address + pitch * np.arange(count)) % self.period_bytes]

@@ -30,7 +30,6 @@ class Transfer(Work):
     pitch_bytes: int
     converts: bool = False  # row-major on one side, NZ on the other
     argument: int = -1  # which of the kernel's pointers it follows
-    bypasses_l2: bool = False
 
     @property
     def size_bytes(self) -> int:

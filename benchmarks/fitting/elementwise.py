@@ -11,7 +11,6 @@ from ascmm.runtime import Launch, Pointer, frontend
 
 TO_BF16 = "AscendC::Cast($0.ReinterpretCast<bfloat16_t>(), $1, AscendC::RoundMode::CAST_RINT, $2)"
 FROM_BF16 = "AscendC::Cast($0, $1.ReinterpretCast<bfloat16_t>(), AscendC::RoundMode::CAST_NONE, $2)"
-BYPASS_L2 = "$0.SetL2CacheHint(AscendC::CacheMode::CACHE_MODE_DISABLE)"
 WITH_TENSOR = {"Add": asc.add, "Sub": asc.sub, "Mul": asc.mul}
 WITH_SCALAR = {"Add": asc.adds, "Sub": asc.adds, "Mul": asc.muls}
 OPERATORS = ("Cast", "Relu", "SwiGlu", *WITH_TENSOR)
@@ -26,7 +25,6 @@ class Operator:
     output: str
     piece: int  # the elements of one turn
     stages: int = 2
-    bypasses_l2: bool = False
 
     def launch(self, count: int, blocks: int) -> Launch:
         """`count` is a multiple of 32."""
@@ -34,11 +32,9 @@ class Operator:
         pointers = {name: Pointer(name, _declared(dtype)) for name, dtype in dtypes.items()}
         return Launch(elementwise, blocks, {**pointers, "count": count, "operator": self})
 
-    def open(self, pointer, is_input):
+    def open(self, pointer):
         tensor = asc.GlobalTensor()
         tensor.set_global_buffer(pointer)
-        if is_input and self.bypasses_l2:
-            asc.inline(BYPASS_L2, [tensor])
         return tensor
 
     def load(self, a, b, start, size, stage):
@@ -96,7 +92,7 @@ def elementwise(
     a: asc.GlobalAddress, b: asc.GlobalAddress, y: asc.GlobalAddress, count: int, operator: asc.ConstExpr[Operator]
 ):
     asc.init_soc_state()
-    a_gm, b_gm, y_gm = operator.open(a, True), operator.open(b, True), operator.open(y, False)
+    a_gm, b_gm, y_gm = operator.open(a), operator.open(b), operator.open(y)
     share = (count // 32 + asc.get_block_num() - 1) // asc.get_block_num() * 32
     first = asc.get_block_idx() * share
     own = share if first + share < count else count - first

@@ -17,21 +17,22 @@ LADDER = {
     "all cores": {"piece": 4096, "stages": 1},
     "larger copies": {"piece": 16384, "stages": 1},
     "double buffer": {"piece": 16384},
-    "L2 bypass": {"piece": 16384, "bypasses_l2": True},
-    "no bank conflicts": {"piece": 16256, "bypasses_l2": True},
+    "L2 bypass": {"piece": 16384},
+    "no bank conflicts": {"piece": 16256},
 }
+BYPASSING = "L2 bypass", "no bank conflicts"  # these read their inputs without keeping them in L2
 
 
 class VectorSimulation:
     """As for matmuls, a profiler's run counts as one with a cold L2."""
 
-    def __init__(self, operator, count, blocks, soc):
+    def __init__(self, operator, count, blocks, soc, bypass_l2):
         self.count = count
         launch = operator.launch(round_up(count, 32), blocks)
         lowered = frontend.lower(launch, soc)
         values = [None if isinstance(each, Pointer) else each for each in frontend.runtime_arguments(launch).values()]
         call = Call(Program(lowered.ir, lowered.kernel_type, lowered.auto_sync), values, blocks, chip(soc))
-        self._activity = Activity(call, warm=False)
+        self._activity = Activity(call, warm=False, bypass_l2=bypass_l2)
 
     def latency_us(self, profile):
         return Timing(self._activity, profile).latency_us
@@ -55,4 +56,4 @@ def simulation(row):
     operator = Operator(row["op"], tuple(inputs), output, PIECE_BYTES // element_bytes(*inputs, output))
     soc = "910B4" if "910B4" in row["soc"] else "910B1" if row["impl"] in LADDER else "910B2"
     operator = replace(operator, **LADDER.get(row["impl"], {}))
-    return VectorSimulation(operator, max(counts), int(float(row["blocks"])), chip(soc).soc)
+    return VectorSimulation(operator, max(counts), int(float(row["blocks"])), chip(soc).soc, row["impl"] in BYPASSING)

@@ -52,7 +52,7 @@ def example(problem, counts=None):
 
 
 def assert_close(problem, y, expected):
-    """Rows that belong to no expert must be left as `sim.run` gave them: zero."""
+    """Rows that belong to no expert must be left as `sim.run_all` gave them: zero."""
     assert y.dtype == NUMPY_DTYPES[problem.out_dtype]
     y, rest = np.split(y.reshape(-1, problem.n).astype(float), [len(expected)])
     assert not rest.any()
@@ -66,7 +66,7 @@ def assert_close(problem, y, expected):
 
 def assert_right(problem, config, counts=None):
     inputs, expected = example(problem, counts)
-    assert_close(problem, sim.run(problem, TARGET, config, inputs), expected)
+    assert_close(problem, sim.run_all(problem, TARGET, config, inputs)["y"], expected)
 
 
 def pack_nz(weight: np.ndarray) -> np.ndarray:

@@ -41,7 +41,7 @@ def test_the_parts_are_added_in_the_order_of_k():
     problem, x = Problem(40, 70, 48, "fp32"), np.zeros((40, 48), np.float32)
     x[:, ::16] = 2**24, 1, -(2**24)
     config = {"family": "direct", "tile_m": 16, "tile_n": 32, "tile_k": 16, "split_k": 3, "blocks": 6}
-    assert not sim.run(problem, TARGET, config, {"x": x, "weight": np.ones((70, 48), np.float32)}).any()
+    assert not sim.run_all(problem, TARGET, config, {"x": x, "weight": np.ones((70, 48), np.float32)})["y"].any()
 
 
 @pytest.mark.parametrize(

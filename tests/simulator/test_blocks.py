@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from ascmm import simulator
+from ascmm.checks.matmul import check_coverage
 from ascmm.hardware import SHIPPED_PROFILE
 from ascmm.report.timeline import trace_document
 from ascmm.simulator import Activity, Fault, Timing, execute, proof
@@ -57,7 +58,7 @@ def test_a_cube_core_feeds_its_vector_cores(stages):
 def test_coverage_counts_the_stores_to_one_argument():
     (call, _, y), tiles = squares((3, 3)), []
     execute(call, stored=lambda argument, tile: argument == call.program.names.index("y") and tiles.append(tile))
-    simulator.check_coverage("", tiles, y.size // 128, 128)
+    check_coverage("", tiles, y.size // 128, 128)
 
 
 def test_deleting_any_one_flag_barrier_or_wait_is_a_fault():

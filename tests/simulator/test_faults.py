@@ -8,10 +8,11 @@ import pytest
 
 from ascmm import Config, Problem, runtime
 from ascmm.backends import sim
+from ascmm.checks.matmul import check_coverage
 from ascmm.checks.operands import Operands
 from ascmm.runtime import frontend
 from ascmm.search_spaces import resolve
-from ascmm.simulator import Fault, Tile, Unsupported, check_coverage
+from ascmm.simulator import Fault, Tile, Unsupported
 from tests.kernels.strategies import TARGET
 
 # Every buffer is reused, and each branch of the tile loop is taken.
@@ -162,7 +163,7 @@ def test_a_row_pitch_past_16_bits_is_caught(monkeypatch, family, old, new):
 def test_reading_past_an_operand_is_caught():
     operands = {"x": Operands(SMALL).array("x"), "weight": Operands(SMALL).array("weight")[:-1]}
     with pytest.raises(Fault, match=r"overflow: .* of weight_pointer"):
-        sim.run(SMALL, TARGET, PIPELINED, operands)
+        sim.run_all(SMALL, TARGET, PIPELINED, operands)
 
 
 def test_a_swap_of_loop_variables_is_refused(monkeypatch):

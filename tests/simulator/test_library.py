@@ -9,8 +9,7 @@ import torch
 
 from ascmm.runner.launches import Launches, LaunchFailed
 from ascmm.simulator import Unsupported
-from ascmm.simulator.work import Transfer
-from tests.simulator.vector_kernels import SOC, after, barrier, fault, in_gm, in_ub, run, vector_kernel, works
+from tests.simulator.vector_kernels import SOC, after, barrier, fault, in_gm, in_ub, run, vector_kernel
 
 X, Y = 4096, 8192  # where `after` puts its arrays
 VALUES = np.linspace(-2, 2, 64, dtype=np.float32)
@@ -111,12 +110,14 @@ def hinted(x: asc.GlobalAddress, mode: asc.ConstExpr):
     tensor = in_gm(x)
     tensor.set_l2_cache_hint(mode)
     asc.data_copy(in_ub(asc.float32), tensor, count=8)
+    asc.inline("$0.SetL2CacheHint<AscendC::CacheRwMode::RW>(AscendC::CacheMode::CACHE_MODE_DISABLE)", [tensor])
+    barrier()
 
 
-@pytest.mark.parametrize(("mode", "bypasses"), [("DISABLE", False), ("NORMAL", True)])
-def test_the_hint_for_l2_is_timed_as_pyasc_emits_it(mode, bypasses):
-    seen = works(hinted, x=VALUES, mode=asc.CacheMode[f"CACHE_MODE_{mode}"])
-    assert [work.bypasses_l2 for work in seen if isinstance(work, Transfer)] == [bypasses]
+def test_a_hint_for_l2_gains_nothing_since_the_chip_ignores_it():
+    (launches := Launches()).run(hinted, SOC, 40, VALUES, asc.CacheMode.CACHE_MODE_DISABLE)
+    launches.run(hinted, SOC, 40, VALUES, asc.CacheMode.CACHE_MODE_NORMAL)
+    assert list(launches.outcomes.values()) == [2]
 
 
 @vector_kernel

@@ -27,8 +27,6 @@ from tests.simulator.vector_kernels import (
     works,
 )
 
-BYPASS = "$0.SetL2CacheHint(AscendC::CacheMode::CACHE_MODE_DISABLE)"
-
 
 @vector_kernel
 def load_rows(x: asc.GlobalAddress, image: asc.GlobalAddress, rows: int, length: int, gap: int, skip: int, left: int):
@@ -114,6 +112,39 @@ def test_scalars_are_computed_as_c_does():
     assert result(floats, n=2, f=0.1)[:2] == [np.float32(0.1) / np.float32(3) + np.float32(2), np.float16(0.1)]
 
 
+@vector_kernel
+def mark(y: asc.GlobalAddress, step: int):
+    in_gm(y).set_value(asc.get_block_idx() * step, 1)
+    in_gm(y).set_value(asc.get_block_idx() * step + 1, in_gm(y).get_value(asc.get_block_idx() * step) + 1)
+
+
+def test_two_cores_may_not_set_values_in_one_cache_line():
+    run(mark, blocks=2, y=(y := np.zeros(20, np.int32)), step=16)
+    assert y.tolist() == [1, 2, *[0] * 14, 1, 2, 0, 0]
+    with fault("race in y: .* a whole line of 64 bytes"):
+        run(mark, blocks=2, y=y, step=8)
+
+
+def store_then_get(x, y, n, wide, f):
+    asc.data_copy(in_gm(y), in_ub(asc.float32), count=8)
+    barrier()
+    in_ub(asc.float32).set_value(0, in_gm(y).get_value(n))
+
+
+def set_then_load(x, y, n, wide, f):
+    in_gm(y).set_value(2 * n, f)
+    barrier()
+    asc.data_copy(in_ub(asc.float32), in_gm(y), count=8)
+    barrier()
+
+
+@pytest.mark.parametrize("body", [store_then_get, set_then_load])
+def test_data_that_pass_between_a_copy_and_the_scalar_cache_are_not_vouched_for(body):
+    result(body, n=8)
+    with pytest.raises(Unsupported, match=rf"scalar unit's cache from {SOURCE_LINE}"):
+        result(body, n=1)
+
+
 class Sizes(Struct):
     small = Field(dtype=asc.int8, default=0)
     large = Field(dtype=asc.int64, default=0)
@@ -139,19 +170,14 @@ def test_a_struct_argument_is_laid_out_as_c_does():
 def walk_groups(counts: asc.GlobalAddress, weight: asc.GlobalAddress, groups: int):
     for group in range(groups):
         count, tensor = in_gm(counts).get_value(group).cast(asc.int32), in_gm(weight)
-        if count == 1:
-            asc.inline(BYPASS, [tensor])
         for _ in range(count):
             asc.data_copy(in_ub(asc.float32), tensor[8], count=8)
             barrier()
 
 
-def test_timing_follows_counts_in_gm_and_a_hint_that_is_chosen_at_run_time():
+def test_timing_follows_counts_in_gm():
     seen = works(walk_groups, counts=np.array([3, 0, 1, 2]), weight=np.zeros(16, np.float32), groups=4)
-    assert {work.bypasses_l2: count for work, count in seen.items() if isinstance(work, Transfer)} == {
-        False: 5,
-        True: 1,
-    }
+    assert sum(count for work, count in seen.items() if isinstance(work, Transfer)) == 6
     with fault("overflow: bytes 32 to 40 of counts"):
         works(walk_groups, counts=np.array([3, 0, 1, 2]), weight=np.zeros(16, np.float32), groups=5)
 
@@ -237,7 +263,6 @@ def test_silent_miscompiles(body, reason):
         (lambda *_: asc.exp(*[in_ub(asc.half)] * 2, 8, 1, asc.UnaryRepeatParams(), is_set_mask=False), "is_set_mask"),
         (lambda *_: asc.reduce_max(*[in_ub(asc.half)] * 3, count=8, cal_index=True), "run reduce_max in"),
         (lambda *_: asc.inline("AscendC::Erf($0, $0)", [in_ub(asc.half)]), "AscendC::Erf"),
-        (lambda a, *_: asc.inline(BYPASS, [a]), "SetL2CacheHint"),
         (lambda *_: asc.duplicate(asc.LocalTensor(asc.half, asc.TPosition.A1, 0, 16), 0, 8), "duplicate between L1"),
         (lambda *_: asc.TQue(asc.TPosition.A1, 1).alloc_tensor(asc.half).set_value(0, 1), r"run `body\(a, b, c\)`"),
     ],

@@ -7,7 +7,7 @@ import numpy as np
 
 from ascmm.hardware.architectures import CORE_KINDS, SCALAR, CoreKind
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.reading.instruction import Arguments, Instruction, only, within
+from ascmm.simulator.reading.instruction import Arguments, Instruction, within
 from ascmm.simulator.reading.ir import IrOp, dtype_name
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
@@ -110,62 +110,42 @@ class SetRowMajor(Instruction):
         core.hazards.row_major = bool(self.enabled)
 
 
-class CrossCoreSetFlag(Instruction):
-    ir_names = ("ascendc.cross_core_set_flag",)
-    crosses_cores = True
-    pipe: str
-    mode_id: int = within(0, 2)
-    flag_id: int = within(0, 15)
-
-    @classmethod
-    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
-        _, mode, pipe, *_ = op.words
-        return Arguments(fields=operands, fixed=[pipe.removeprefix("pipe_"), int(mode)])
-
-    def describe(self) -> CrossSignal:
-        if PIPE_NAMES.get(self.pipe, SCALAR) == SCALAR:
-            raise Fault(self.location, f"a cross-core flag cannot be set on PIPE_{self.pipe.upper()}")
-        return CrossSignal(PIPE_NAMES[self.pipe], self.flag_id, self.mode_id, self.location)
-
-
 class CrossCoreWaitFlag(Instruction):
     """The chip ignores a wait's mode and pipe: the core issues nothing more until the flag comes."""
 
     ir_names = ("ascendc.cross_core_wait_flag",)
     crosses_cores = True
-    flag_id: int = within(0, 15)
+    pipe: str
+    mode_id: int
+    flag_id: int
 
-    def describe(self) -> CrossAwait:
+    @classmethod
+    def decode(cls, op: IrOp, operands: list[Any]) -> Arguments:
+        _, mode, pipe, *_ = op.words
+        own_ids = f" + {FLAGS_PER_VECTOR} * machine.core_id.sub_block" * (int(mode) == ONE_VECTOR)
+        return Arguments(fields=[operands[0] + own_ids], fixed=[pipe.removeprefix("pipe_"), int(mode)])
+
+    def __post_init__(self) -> None:
+        self.require_range("flag_id", 0, FLAGS_PER_VECTOR * (2 if self.mode_id == ONE_VECTOR else 1) - 1)
+
+    def describe(self) -> Work:
         return CrossAwait(SCALAR, self.flag_id, self.location)
 
 
-class SetPairFlag(CrossCoreSetFlag):
-    """Mode 4, between the cube core and one of its vector cores."""
-
-    mode_id: int = only(ONE_VECTOR)
-    flag_id: int = within(0, 2 * FLAGS_PER_VECTOR - 1)
+class CrossCoreSetFlag(CrossCoreWaitFlag):
+    ir_names = ("ascendc.cross_core_set_flag",)
 
     def check(self, kind: CoreKind) -> None:
-        if "flags of mode 4" not in kind.features:
+        if self.mode_id == ONE_VECTOR and "flags of mode 4" not in kind.features:
             raise Fault(self.location, "the chip has no cross-core flags of mode 4")
 
-    def describe(self) -> CrossSignal:
-        mode = ONE_VECTOR + self.flag_id // FLAGS_PER_VECTOR
+    def describe(self) -> Work:
+        if self.mode_id != ONE_VECTOR:
+            self.require_range("mode_id", 0, 2)
+            if PIPE_NAMES.get(self.pipe, SCALAR) == SCALAR:
+                raise Fault(self.location, f"a cross-core flag cannot be set on PIPE_{self.pipe.upper()}")
+        mode = self.mode_id + self.flag_id // FLAGS_PER_VECTOR
         return CrossSignal(PIPE_NAMES[self.pipe], self.flag_id, mode, self.location)
-
-
-class WaitPairFlag(CrossCoreWaitFlag):
-    flag_id: int = within(0, 2 * FLAGS_PER_VECTOR - 1)
-
-
-@lowers("ascendc.cross_core_set_flag", "ascendc.cross_core_wait_flag")
-def _pair_flag(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
-    if op.words[1] != str(ONE_VECTOR):
-        return NotImplemented
-    flag = lowering.compute(f"{operands[0]} + {FLAGS_PER_VECTOR} * machine.core_id.sub_block")
-    if "set" in op.name:
-        return lowering.issue(op, SetPairFlag, SetPairFlag.decode(op, [flag]))
-    return lowering.issue(op, WaitPairFlag, Arguments(fields=[flag]))
 
 
 class Lock(Instruction):

@@ -11,14 +11,13 @@ from ascmm.hardware.architectures import MTE2, MTE3, SCALAR, VECTOR
 from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.lanes import REPEAT_BLOCKS
-from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Tile
-from ascmm.simulator.reading.instruction import UINT16, UINT32, Arguments, Instruction, transfer, within
+from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, Place, Rows, Tile
+from ascmm.simulator.reading.instruction import UINT16, UINT32, Arguments, Instruction, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.reading.scalars import scalar
 from ascmm.simulator.reading.tensors import element
 from ascmm.simulator.running.core import POISON, Core
-from ascmm.simulator.running.global_memory import Rows
 from ascmm.simulator.timing.traffic import Probe, ProbeDone
 from ascmm.simulator.work import Compute, ScalarAccess, Work
 
@@ -59,9 +58,9 @@ class Copy(Instruction):
     def describe(self) -> Work:
         if not self.block_count * self.block_len:
             return Work(SCALAR)
-        if (place := self._global).memory == "UB":
+        if self._global.memory == "UB":
             return Compute(VECTOR, "unary", self.block_count * ceil_div(self.block_len, REPEAT_BLOCKS))
-        return transfer(MTE3 if self._stores else MTE2, place, self.block_count, self.row_bytes, self._pitch_bytes)
+        return self.transfer(MTE3 if self._stores else MTE2, self.block_count, self.row_bytes, self._pitch_bytes)
 
     def stored_tile(self, address: int) -> Tile:
         size = self._global.element_bytes
@@ -158,11 +157,15 @@ class GetValue(Instruction):
         return ScalarAccess(SCALAR, self.places[0].memory)
 
     def execute(self, core: Core, *addresses: int) -> None:
-        (place,), (address,) = self.places, addresses
+        self.element(core, addresses[0], "read")
+
+    def element(self, core: Core, address: int, use: str) -> np.ndarray:
+        (place,), skipped = self.places, address % BLOCK_BYTES
         if place.memory == "GM":
-            core.rows(self.location, place, Rows(address, 1, 0, place.element_bytes))
-        else:
-            core.read(self, 0, [address - address % BLOCK_BYTES], (1,), (1,))
+            return core.rows(self.location, place, Rows(address, 1, 0, place.element_bytes), use, cached=True)[0]
+        block = [address - skipped], (1,), (1,)
+        data = core.read(self, 0, *block) if use == "read" else core.write(self, *block)
+        return data[0, skipped : skipped + place.element_bytes]
 
 
 class SetValue(GetValue):
@@ -171,13 +174,9 @@ class SetValue(GetValue):
 
     def execute(self, core: Core, *addresses: int) -> None:
         (place,), (address, value) = self.places, addresses
-        if place.memory == "GM":
-            data = core.rows(self.location, place, Rows(address, 1, 0, place.element_bytes), "write")[0]
-        else:
-            skipped = address % BLOCK_BYTES
-            data = core.write(self, [address - skipped], (1,), (1,))[0, skipped : skipped + place.element_bytes]
+        data, dtype = self.element(core, address, "write"), NUMPY_DTYPES[place.dtype]
         if core.computes or place.memory == "UB":
-            data.view(NUMPY_DTYPES[place.dtype])[...] = np.array(value).astype(NUMPY_DTYPES[place.dtype])
+            data.view(dtype)[...] = np.array(value).astype(dtype)
         if place.memory == "GM":
             core.stored(place.argument, self.stored_tile(address))
 

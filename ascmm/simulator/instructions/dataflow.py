@@ -11,7 +11,7 @@ from ascmm.hardware.architectures import MTE1, MTE2
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.copies import Copy
 from ascmm.simulator.memory import BLOCK, NUMPY_DTYPES
-from ascmm.simulator.reading.instruction import UINT16, UINT32, Arguments, Instruction, only, transfer, within
+from ascmm.simulator.reading.instruction import UINT16, UINT32, Arguments, Instruction, only, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.work import Move, Transfer
@@ -34,7 +34,7 @@ class Nd2Nz(Instruction):
 
     def describe(self) -> Transfer:
         size = self.places[1].element_bytes
-        return transfer(MTE2, self.places[1], self.n_value, self.d_value * size, self.src_d_value * size, converts=True)
+        return self.transfer(MTE2, self.n_value, self.d_value * size, self.src_d_value * size, converts=True)
 
     def execute(self, core: Core, *addresses: int) -> None:
         rows = core.global_rows(self, addresses[1])

@@ -183,25 +183,20 @@ class Cast(Elementwise):
 
     def check(self, kind: CoreKind) -> None:
         target, source = (place.dtype for place in self.places)
+        modes, mode = CASTS.get(source, {}).get(target, ()), MODES[self.round_mode]
+        splits_a_byte = self.count % 2 if isinstance(self.lanes, slice) else set(self.lanes ^ 1) != set(self.lanes)
         if "more types" in kind.features:
-            modes = CASTS.get(source, {}).get(target) or CASTS_OF_950.get(source, {}).get(target, ())
-            if MODES[self.round_mode] not in modes:
+            if mode not in (modes or CASTS_OF_950.get(source, {}).get(target, ())):
                 raise Unsupported(f"this cast from {source} to {target} ({self.location})")
-            return
-        if (source, target) == ("int32", "fp16"):
+        elif (source, target) == ("int32", "fp16"):
             raise Fault(self.location, "a cast from int32 to fp16 needs SetDeqScale; go through fp32")
-        if not (modes := CASTS.get(source, {}).get(target, ())):
+        elif not modes:
             raise Fault(self.location, f"the chip has no cast from {source} to {target}, though PyAsc emits one")
-        if (mode := MODES[self.round_mode]) not in modes:
+        elif mode not in modes:
             legal = ", ".join(f"CAST_{each}" for each in modes)
             raise Fault(self.location, f"a cast from {source} to {target} takes {legal}, not CAST_{mode}")
-        if "int4" in (source, target) and self._splits_a_byte():
+        elif "int4" in (source, target) and splits_a_byte:
             raise Fault(self.location, "a cast of int4 takes whole bytes, so its count or mask must be even")
-
-    def _splits_a_byte(self) -> bool:
-        if isinstance(self.lanes, slice):
-            return self.count % 2 == 1
-        return set(self.lanes ^ 1) != set(self.lanes)
 
     def apply(self, *operands: Any) -> np.ndarray:
         target, source = (place.dtype for place in self.places)

@@ -10,16 +10,7 @@ from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.hardware.architectures import CUBE, FIXPIPE, SUM_FRACTAL_BYTES
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import BLOCK, NUMPY_DTYPES, Place, Tile
-from ascmm.simulator.reading.instruction import (
-    UINT16,
-    UINT32,
-    Arguments,
-    Instruction,
-    Tensor,
-    only,
-    transfer,
-    within,
-)
+from ascmm.simulator.reading.instruction import UINT16, UINT32, Arguments, Instruction, Tensor, only, within
 from ascmm.simulator.reading.ir import IrOp
 from ascmm.simulator.reading.lowering import Lowering, lowers
 from ascmm.simulator.running.core import Core
@@ -143,7 +134,7 @@ class Fixpipe(Instruction):
 
     def describe(self) -> Work:
         size = self.places[0].element_bytes
-        return transfer(FIXPIPE, self.places[0], self.m_size, self.n_size * size, self.dst_stride * size, converts=True)
+        return self.transfer(FIXPIPE, self.m_size, self.n_size * size, self.dst_stride * size, converts=True)
 
     @cached_property
     def works(self) -> tuple[Work, ...]:
@@ -159,11 +150,10 @@ class Fixpipe(Instruction):
         groups = ceil_div(self.n_size, 16)
         ordered = {CUBE} if self.unit_flag else set()
         data = core.read(self, 1, addresses, (self.m_size, groups, 2), (2, self.src_stride * 2, 1), ordered)
+        column = (1 << ceil_div(self.m_size, 16)) - 1  # a bit for each of its fractals
         for group in range(groups) if self.unit_flag else ():
             first = addresses[1] // SUM_FRACTAL_BYTES + group * self.src_stride // 16
-            core.hazards.use_units(
-                FIXPIPE, (1 << ceil_div(self.m_size, 16)) - 1 << first, self.unit_flag, self.location
-            )
+            core.hazards.use_units(FIXPIPE, column << first, self.unit_flag, self.location)
         values = data.view(BLOCK).copy().reshape(self.m_size, -1).view(NUMPY_DTYPES[sums.dtype])[:, : self.n_size]
         if self.relu_en:
             values = np.maximum(values, 0)

@@ -4,7 +4,7 @@ The IR shows only the calls, so this follows the library's headers. Its flags ar
 """
 
 from collections import defaultdict, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -52,114 +52,101 @@ class Slot:
     free_id: int | None = None  # of the flag that `free_tensor` raised
 
 
-@dataclass
-class SlotRing:
-    slots: deque[Slot]  # the next to hand out comes first
-    filled: deque[tuple[Slot, int]] = field(default_factory=deque)  # each with the id of its flag
-
-
 class TPipe:
-    """The library's state on one core. A method that stands for a call takes the call's location first."""
+    """The library's state on one core."""
 
     def __init__(self, machine: Machine) -> None:
-        self._machine = machine
-        self._used_bytes = 0
-        self._rings: dict[Queue, SlotRing] = {}
-        self._taken: dict[str, set[int]] = defaultdict(set)
+        self._machine, self.location = machine, ""  # of the current call
+        self.reset()
 
-    def init_buffer(self, location: str, queue: Queue, count: int, size_bytes: int) -> None:
+    def reset(self) -> None:
+        self._used_bytes = 0
+        self._rings: dict[Queue, deque[Slot]] = {}  # the next to hand out comes first
+        self._filled: dict[Queue, deque[tuple[Slot, int]]] = {}  # each with the id of its flag
+        self._taken: dict[str, set[int]] = defaultdict(set)  # the ids of each event
+
+    def init_buffer(self, queue: Queue, count: int, size_bytes: int) -> None:
         size_bytes, start = round_up(size_bytes, BLOCK_BYTES), self._used_bytes
         if count < 1 or size_bytes < 1:
-            raise Fault(location, f"init_buffer is asked for {count} buffers of {size_bytes} bytes")
+            raise Fault(self.location, f"init_buffer is asked for {count} buffers of {size_bytes} bytes")
         self._used_bytes += count * size_bytes
         if self._used_bytes > (room := self._machine.call.chip.vector.memories["UB"].size_bytes):
-            raise Fault(location, f"overflow: the buffers take {self._used_bytes} bytes of UB, which has {room}")
-        self._rings[queue] = SlotRing(deque(Slot(start + index * size_bytes, size_bytes) for index in range(count)))
+            raise Fault(self.location, f"overflow: the buffers take {self._used_bytes} bytes of UB, which has {room}")
+        self._rings[queue] = deque(Slot(start + index * size_bytes, size_bytes) for index in range(count))
+        self._filled[queue] = deque()
 
-    def get_tensor(self, location: str, queue: Queue) -> int:
-        return self._ring(location, queue).slots[0].address
+    def get_tensor(self, queue: Queue) -> int:
+        return self._ring(queue)[0].address
 
-    def alloc_tensor(self, location: str, queue: Queue) -> int:
-        slots = self._ring(location, queue).slots
-        if not any(slot.free for slot in slots):
-            raise Fault(location, f"deadlock: alloc_tensor waits for a buffer, but all {len(slots)} are in use")
-        while not slots[0].free:
-            slots.rotate(-1)
-        slot = slots[0]
-        slots.rotate(-1)
-        self._reclaim(location, queue, slot)
+    def alloc_tensor(self, queue: Queue) -> int:
+        slots = self._ring(queue)
+        if not (slot := next((slot for slot in slots if slot.free), None)):
+            raise Fault(self.location, f"deadlock: alloc_tensor waits for a buffer, but all {len(slots)} are in use")
+        slots.rotate(-1 - slots.index(slot))
+        self._reclaim(queue, slot)
         slot.free = False
         return slot.address
 
-    def enque_tensor(self, location: str, queue: Queue, address: int) -> None:
-        slot, filled = self._slot(location, queue, address), self._rings[queue].filled
+    def enque_tensor(self, queue: Queue, address: int) -> None:
+        slot, filled = self._slot(queue, address), self._filled[queue]
         if len(filled) == queue.depth:
-            raise Fault(location, f"enque finds the queue full: its depth is {queue.depth}")
-        filled.append((slot, self._set(location, EVENTS[queue.position][0])))
+            raise Fault(self.location, f"enque finds the queue full: its depth is {queue.depth}")
+        filled.append((slot, self._set(EVENTS[queue.position][0])))
 
-    def deque_tensor(self, location: str, queue: Queue) -> int:
-        if not (filled := self._ring(location, queue).filled):
-            raise Fault(location, "deque finds the queue empty")
-        slot, identifier = filled.popleft()
-        self._wait(location, EVENTS[queue.position][0], identifier)
+    def deque_tensor(self, queue: Queue) -> int:
+        if not self._filled.get(queue):
+            raise Fault(self.location, "deque finds the queue empty")
+        slot, identifier = self._filled[queue].popleft()
+        self._wait(EVENTS[queue.position][0], identifier)
         return slot.address
 
-    def free_tensor(self, location: str, queue: Queue, address: int) -> None:
-        slot = self._slot(location, queue, address)
-        slot.free, slot.free_id = True, self._set(location, EVENTS[queue.position][1])
+    def free_tensor(self, queue: Queue, address: int) -> None:
+        slot = self._slot(queue, address)
+        slot.free, slot.free_id = True, self._set(EVENTS[queue.position][1])
 
-    def fetch_event_id(self, location: str, event: str) -> int:
+    def fetch_event_id(self, event: str) -> int:
         if not (free := set(range(EVENT_IDS)) - self._taken[event]):
-            raise Fault(location, f"all {EVENT_IDS} ids of the event {event.upper()} are in use")
+            raise Fault(self.location, f"all {EVENT_IDS} ids of the event {event.upper()} are in use")
         return min(free)
 
-    def alloc_event_id(self, location: str, event: str) -> int:
-        self._taken[event].add(identifier := self.fetch_event_id(location, event))
+    def alloc_event_id(self, event: str) -> int:
+        self._taken[event].add(identifier := self.fetch_event_id(event))
         return identifier
 
-    def release_event_id(self, location: str, event: str, identifier: int) -> None:
+    def release_event_id(self, event: str, identifier: int) -> None:
         self._taken[event].discard(identifier)
 
-    def destroy(self, location: str) -> None:
-        for queue, ring in self._rings.items():
-            for slot in ring.slots:
-                self._reclaim(location, queue, slot)
+    def destroy(self) -> None:
+        for queue, slots in self._rings.items():
+            for slot in slots:
+                self._reclaim(queue, slot)
 
-    def reset(self, location: str) -> None:
-        """Forget all buffers and event ids."""
-        self._used_bytes = 0
-        self._rings.clear()
-        self._taken.clear()
-
-    def _ring(self, location: str, queue: Queue) -> SlotRing:
+    def _ring(self, queue: Queue) -> deque[Slot]:
         if queue not in self._rings:
-            raise Fault(location, "this queue or buffer has had no init_buffer")
+            raise Fault(self.location, "this queue or buffer has had no init_buffer")
         return self._rings[queue]
 
-    def _slot(self, location: str, queue: Queue, address: int) -> Slot:
-        for slot in self._ring(location, queue).slots:
+    def _slot(self, queue: Queue, address: int) -> Slot:
+        for slot in self._ring(queue):
             if 0 <= address - slot.address < slot.size_bytes and not slot.free:
                 return slot
-        raise Fault(location, "this tensor is not one that the queue has handed out, or it was freed")
+        raise Fault(self.location, "this tensor is not one that the queue has handed out, or it was freed")
 
-    def _reclaim(self, location: str, queue: Queue, slot: Slot) -> None:
+    def _reclaim(self, queue: Queue, slot: Slot) -> None:
         if slot.free_id is not None:
-            self._wait(location, EVENTS[queue.position][1], slot.free_id)
+            self._wait(EVENTS[queue.position][1], slot.free_id)
             slot.free_id = None
 
-    def _set(self, location: str, event: str) -> int:
-        identifier = self.alloc_event_id(location, event)
-        self._machine.run(_flag(LibrarySet, location, event, identifier))
+    def _set(self, event: str) -> int:
+        self._machine.run(_set_flag(self.location, (), event, identifier := self.alloc_event_id(event)))
         return identifier
 
-    def _wait(self, location: str, event: str, identifier: int) -> None:
-        self._machine.run(_flag(LibraryWait, location, event, identifier))
-        self.release_event_id(location, event, identifier)
+    def _wait(self, event: str, identifier: int) -> None:
+        self._machine.run(_wait_flag(self.location, (), event, identifier))
+        self.release_event_id(event, identifier)
 
 
-@cache
-def _flag(kind: Any, location: str, event: str, identifier: int) -> SetFlag:
-    return kind(location, (), event, identifier)
+_set_flag, _wait_flag = cache(LibrarySet), cache(LibraryWait)
 
 
 def _call(lowering: Lowering, op: IrOp, method: str, *arguments: str) -> str:
@@ -167,7 +154,8 @@ def _call(lowering: Lowering, op: IrOp, method: str, *arguments: str) -> str:
 
     def run(machine: Machine, *values: Any) -> int | None:
         machine.tpipe = machine.tpipe or TPipe(machine)
-        return getattr(machine.tpipe, method)(op.location, *values)
+        machine.tpipe.location = op.location
+        return getattr(machine.tpipe, method)(*values)
 
     return lowering.invoke(run, *map(lowering.whole, arguments))
 

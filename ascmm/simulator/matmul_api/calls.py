@@ -97,11 +97,11 @@ def _method(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
             call("set_sizes", f"M={m}, N={n}, Ka={k_a}, Kb={k_b}, Kc={k_c}")
         case "set_tensor_b", [template, _, "0"] if template.weight_layout == "nz":
             return NotImplemented
-        case name, [_, Tensor(Place("GM") as place, address, _), *transposed] if name in MATMUL_OPERANDS:
+        case name, [_, Tensor(Place("GM") as place, address), *transposed] if name in MATMUL_OPERANDS:
             call("set_operand", repr(MATMUL_OPERANDS[name]), lowering.name_of(place), address, *transposed)
-        case "iterate_all", [_, Tensor(Place("GM") as place, address, _), "0", *switches] if switches[:1] != ["1"]:
+        case "iterate_all", [_, Tensor(Place("GM") as place, address), "0", *switches] if switches[:1] != ["1"]:
             lowering.invoke(partial(iterate_all, op.location, place), address)
-        case "get_tensor_c", [_, Tensor(place, address, _), "0", sequential, "1"]:
+        case "get_tensor_c", [_, Tensor(place, address), "0", sequential, "1"]:
             to_ub = place.memory == "UB" and lowering.kernel_type == "mixed"
             if (to_ub, sequential) != (True, "1") and (place.memory, sequential) != ("GM", "0"):
                 return NotImplemented

@@ -56,7 +56,7 @@ def compute(core: Core, region: model.Region) -> None:
 def request(recorder: Recorder, region: model.Region) -> None:
     recorder.requests.append(region)
     signal, wait = _flag(MTE3, recorder.core_id.sub_block, region.location)
-    recorder.extend([signal, wait, *(_fetch_of(region).works if region.output.place.memory == "UB" else ())])
+    recorder.add(signal, wait, *(_fetch_of(region).works if region.output.place.memory == "UB" else ()))
 
 
 def serve(machine: Machine) -> None:

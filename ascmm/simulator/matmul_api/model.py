@@ -15,10 +15,9 @@ from ascmm.hardware import BLOCK_BYTES, FRACTAL_BYTES, FRACTAL_ROWS, Chip
 from ascmm.simulator.call import Machine
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.instructions.products import dequantise, exact_product
-from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
+from ascmm.simulator.memory import NUMPY_DTYPES, Place, Rows, Tile
 from ascmm.simulator.reading.instruction import UINT16
 from ascmm.simulator.running.core import Core
-from ascmm.simulator.running.global_memory import Rows
 
 POSITIVE_FIELDS = "baseM baseN baseK depthA1 depthB1 stepM stepN stepKa stepKb dbL0A dbL0B dbL0C"
 Tiling = dict[str, int]  # the fields of CANN's TCubeTiling
@@ -176,18 +175,13 @@ def _refuse_what_cann_gets_wrong(location: str, matmul: MatmulState) -> None:
     if matmul.static and matmul.used:
         base_m, _, base_k, region_m, _, region_k = template.static_sizes
         if region_k <= base_k and region_m <= base_m:
-            raise Fault(
-                location,
-                "with a static tiling of one base block along M and K, CANN keeps the first region's operands in L0: "
-                "call end() after each iterate_all",
-            )
+            reason = "with a static tiling of one base block along M and K, CANN keeps the first region's operands"
+            raise Fault(location, f"{reason} in L0: call end() after each iterate_all")
     shares_panel = (matmul.static or tiling["stepN"] > 1) and tiling["singleCoreN"] > tiling["baseN"]
     rounds_offsets = template.mdl and template.element_bytes == 1 and template.weight_layout != "kn"
     if shares_panel and rounds_offsets and tiling["baseN"] % BLOCK_BYTES:
-        raise Fault(
-            location,
-            f"MDL rounds a block's place in an int8 weight panel up to 32 columns, but baseN is {tiling['baseN']}",
-        )
+        reason = "MDL rounds a block's place in an int8 weight panel up to 32 columns"
+        raise Fault(location, f"{reason}, but baseN is {tiling['baseN']}")
 
 
 def _static_tiling(template: Template, chip: Chip) -> Tiling:

@@ -5,9 +5,9 @@ round's operands into L1 at a time, and keeps the leading ones for the next outp
 several rounds, and keeps a panel that spans all of K.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES
@@ -39,17 +39,13 @@ class TilePlan(NamedTuple):
 
     template: Template
     static: bool
-    rows: int
-    columns: int
+    tile: Tile  # at offset 0
+    out_bytes: int
     depth: int
     base_k: int
-    l0_stages: int
-    l0c_stages: int
-    out_bytes: int
-    out_pitch: int
+    stages: tuple[int, int]  # of L0A and L0B, and of L0C
     small_mmad_fractals: int
-    bias: bool
-    scale: bool
+    operands: tuple[str, ...]
     feeds: tuple[Feed, Feed]
 
 
@@ -59,24 +55,13 @@ def record_region(recorder: Recorder, region: Region) -> None:
         recorder.add(_work(Overhead, SCALAR, "api_start_cycles", matmul.static))
     if region.only in (None, (0, 0)):
         recorder.add(_work(Overhead, SCALAR, "api_region_cycles", matmul.static))
+    stages = min(tiling["dbL0A"], tiling["dbL0B"]), 1 if matmul.template.unit_flag else tiling["dbL0C"]
+    sizes = region.output.place.element_bytes, tiling["singleCoreK"], tiling["baseK"], stages
     for row, column in region.tile_indices():
         tile = region.tile(row, column)
-        plan = TilePlan(
-            matmul.template,
-            matmul.static,
-            tile.rows,
-            tile.columns,
-            tiling["singleCoreK"],
-            tiling["baseK"],
-            min(tiling["dbL0A"], tiling["dbL0B"]),
-            1 if matmul.template.unit_flag else tiling["dbL0C"],
-            region.output.place.element_bytes,
-            tile.pitch,
-            recorder.kind.small_mmad_fractals,
-            "bias" in matmul.operands,
-            "scale" in matmul.operands,
-            (_feed(region, "x", tile, row, column), _feed(region, "weight", tile, column, row)),
-        )
+        feeds = _feed(region, "x", tile, row, column), _feed(region, "weight", tile, column, row)
+        rest = *sizes, recorder.kind.small_mmad_fractals, tuple(matmul.operands), feeds
+        plan = TilePlan(matmul.template, matmul.static, tile._replace(offset=0), *rest)
         recorder.turns = recorder.section(_record_tile, plan, recorder.turns)
         recorder.tiles.append(tile)
 
@@ -122,34 +107,33 @@ def _feed(region: Region, name: str, tile: Tile, index: int, other_index: int) -
 def _record_tile(recorder: Recorder, plan: TilePlan, turns: tuple[int, ...]) -> tuple[int, ...]:
     """`turns` is the buffer that x, the weight, L0 and L0C each used last."""
     *l1_turns, l0_turn, l0c_turn = turns
-    add, template = recorder.add, plan.template
+    add, template, (_, rows, columns, pitch) = recorder.add, plan.template, plan.tile
     rounds, sums = ceil_div(plan.depth, plan.base_k), f"sums {l0c_turn}"
     add(_work(Overhead, SCALAR, "api_block_cycles", plan.static))
-    if plan.bias:
-        add(_work(Transfer, MTE2, 1, plan.columns * 4, plan.columns * 4, False))
+    if "bias" in plan.operands:
+        add(_work(Transfer, MTE2, 1, columns * 4, columns * 4, False))
     for index in range(rounds):
         add(_work(Overhead, SCALAR, "mdl_round_cycles" if template.mdl else "norm_round_cycles", plan.static))
         finished = []
         for operand, feed in enumerate(plan.feeds):
             if index >= feed.resident_rounds and index % feed.panel_rounds == 0:
                 l1_turns[operand] = (l1_turns[operand] + (index >= feed.cached_rounds)) % feed.buffers
-                recorder.extend(_fetch(plan, feed, index, l1_turns[operand]))
+                add(*_fetch(plan, feed, index, l1_turns[operand]))
             if (index + 1) % feed.panel_rounds == 0 or index == rounds - 1:
                 finished.append(_work(Signal, MTE1, _buffer(feed, index, l1_turns[operand])))
-        l0_turn = (l0_turn + 1) % plan.l0_stages
+        l0_turn = (l0_turn + 1) % plan.stages[0]
         depth = min(plan.base_k, plan.depth - index * plan.base_k)
-        recorder.extend(_round(plan, depth, l0_turn, index == 0, index == rounds - 1, sums))
-        recorder.extend(finished)
+        add(*_round(plan, depth, l0_turn, index == 0, index == rounds - 1, sums), *finished)
         if finished:
             recorder.cut()
-    if plan.scale:  # it has one buffer, so MTE2 and the next tile's panels wait for the previous store
+    if scaled := "scale" in plan.operands:  # it has one buffer, so MTE2 and later panels wait for the previous store
         add(_work(Await, MTE2, "scale used"))
-        add(_work(Transfer, MTE2, 1, plan.columns * 8, plan.columns * 8, False))
-        recorder.extend([_work(Signal, MTE2, "scale ready"), _work(Await, FIXPIPE, "scale ready")])
+        add(_work(Transfer, MTE2, 1, columns * 8, columns * 8, False))
+        add(_work(Signal, MTE2, "scale ready"), _work(Await, FIXPIPE, "scale ready"))
     add(_work(Await, FIXPIPE, "sums ready"))
-    add(_work(Transfer, FIXPIPE, plan.rows, plan.columns * plan.out_bytes, plan.out_pitch * plan.out_bytes, True))
-    recorder.extend([_work(Signal, FIXPIPE, flag) for flag in (sums, *["scale used"] * plan.scale)])
-    return *l1_turns, l0_turn, (l0c_turn + 1) % plan.l0c_stages
+    add(_work(Transfer, FIXPIPE, rows, columns * plan.out_bytes, pitch * plan.out_bytes, True))
+    add(_work(Signal, FIXPIPE, sums), *[_work(Signal, FIXPIPE, "scale used")] * scaled)
+    return *l1_turns, l0_turn, (l0c_turn + 1) % plan.stages[1]
 
 
 def _buffer(feed: Feed, index: int, turn: int) -> str:
@@ -167,16 +151,15 @@ def _fetch(plan: TilePlan, feed: Feed, index: int, turn: int) -> Iterator[Work]:
     else:
         rows, length = (feed.panel_rows, depth) if feed.layout == "nk" else (depth, feed.panel_rows)
         copies = rows if feed.pitch > UINT16 else 1
-        yield from [
-            _work(Transfer, MTE2, rows // copies, length * size, feed.pitch * size, True, feed.argument)
-        ] * copies
+        copy = _work(Transfer, MTE2, rows // copies, length * size, feed.pitch * size, True, feed.argument)
+        yield from [copy] * copies
     yield _work(Signal, MTE2, f"{feed.name} ready")
     yield _work(Await, MTE1, f"{feed.name} ready")
 
 
 @lru_cache(maxsize=1024)
 def _round(plan: TilePlan, depth: int, stage: int, first: bool, last: bool, sums: str) -> list[Work]:
-    size, rows, columns = plan.template.element_bytes, round_up(plan.rows, 16), round_up(plan.columns, 16)
+    size, rows, columns = plan.template.element_bytes, round_up(plan.tile.rows, 16), round_up(plan.tile.columns, 16)
     depth = round_up(depth, BLOCK_BYTES // size)
     claim_sums, publish_sums = [_work(Await, CUBE, sums)] * first, [_work(Signal, CUBE, "sums ready")] * last
     # With the unit flag, the fixpipe follows the last Mmad piece by piece, and the next tile's first follows it.
@@ -189,12 +172,10 @@ def _round(plan: TilePlan, depth: int, stage: int, first: bool, last: bool, sums
         _work(Await, CUBE, "operands ready"),
         *before,
         _work(Multiply, CUBE, rows, columns, depth, size),
-        *[_work(Barrier, CUBE)] * (plan.rows // 16 * (plan.columns // 16) < plan.small_mmad_fractals),
+        *[_work(Barrier, CUBE)] * (plan.tile.rows // 16 * (plan.tile.columns // 16) < plan.small_mmad_fractals),
         _work(Signal, CUBE, f"operands {stage}"),
         *after,
     ]
 
 
-@lru_cache(maxsize=4096)
-def _work(kind: type[Work], *values: Any) -> Work:
-    return kind(*values)
+_work: Callable[..., Work] = lru_cache(maxsize=4096)(lambda kind, *values: kind(*values))

@@ -199,7 +199,7 @@ class HazardScan:
                             used[step.stores].add(buffer)
                     else:
                         raise Inconclusive("more than copies touch global memory")
-        if used[False] & used[True] or self.outline.peeked & self._shared:
+        if used[False] & used[True] or self.outline.peeked & self.stored_through:
             raise Inconclusive("its cores pass data other than by copies in a workspace")
 
     def _scan(self, core_id: CoreId, state: Hazards) -> None:

@@ -25,7 +25,6 @@ class Tensor(NamedTuple):
 
     place: Place
     address: str
-    bypasses_l2: str = "0"  # a kernel may decide this as it runs
 
     def as_type(self, dtype: str) -> "Tensor":
         return self._replace(place=self.place._replace(dtype=dtype))
@@ -39,11 +38,6 @@ def within(least: int, most: int) -> Any:
 def only(value: int) -> Any:
     """A field that selects a feature which the simulator lacks."""
     return within(value, value)
-
-
-def transfer(pipe: str, place: Place, rows: int, row_bytes: int, pitch_bytes: int, converts: bool = False) -> Transfer:
-    """The work of a copy from or to a tensor in GM."""
-    return Transfer(pipe, rows, row_bytes, pitch_bytes, converts, place.argument, place.bypasses_l2)
 
 
 class Arguments(NamedTuple):
@@ -89,14 +83,16 @@ class Instruction:
                 return Arguments(tensors, numbers) if len(numbers) == cls.field_count() else None
 
     def __post_init__(self) -> None:
-        name, route = self.title, tuple(place.memory for place in self.places)
-        if route not in self.routes:
-            raise Unsupported(f"{name} between {' and '.join(route)} ({self.location})")
-        for field_name, least, most in _ranges(type(self)):  # type: ignore[arg-type]
-            if not least <= (value := getattr(self, field_name)) <= most:
-                if least == most:
-                    raise Unsupported(f"{name} with {field_name}={value} ({self.location})")
-                raise Fault(self.location, f"{name}.{field_name} is {value}; the field holds {least} to {most}")
+        if (route := tuple(place.memory for place in self.places)) not in self.routes:
+            raise Unsupported(f"{self.title} between {' and '.join(route)} ({self.location})")
+        for each in _ranges(type(self)):  # type: ignore[arg-type]
+            self.require_range(*each)
+
+    def require_range(self, name: str, least: int, most: int) -> None:
+        if not least <= (value := getattr(self, name)) <= most:
+            if least == most:
+                raise Unsupported(f"{self.title} with {name}={value} ({self.location})")
+            raise Fault(self.location, f"{self.title}.{name} is {value}; the field holds {least} to {most}")
 
     def check(self, kind: CoreKind) -> None:
         """Raise unless this kind of core has it for the types of its operands."""
@@ -140,6 +136,11 @@ class Instruction:
     def describe(self) -> Work:
         """What the timing model needs to know of it."""
         return Work(SCALAR)
+
+    def transfer(self, pipe: str, rows: int, row_bytes: int, pitch_bytes: int, converts: bool = False) -> Transfer:
+        """The work of a copy from or to its tensor in GM."""
+        place = next(place for place in self.places if place.memory == "GM")
+        return Transfer(pipe, rows, row_bytes, pitch_bytes, converts, place.argument)
 
     def execute(self, core: Any, *addresses: int) -> None:
         """Apply it to a `running.core.Core`. Its scalars, if it has any, follow the addresses."""

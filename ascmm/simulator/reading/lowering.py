@@ -3,6 +3,7 @@
 Control flow is lowered here. Instructions declare their names, and anything else registers a function with `lowers`.
 """
 
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
@@ -10,11 +11,11 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.memory import Place
 from ascmm.simulator.reading.instruction import Arguments, Instruction, Tensor, decode
 from ascmm.simulator.reading.ir import IrOp
 
 WITHOUT_EFFECT = {"ascendc.set_ffts_base_addr", "ascendc.global_tensor", "ascendc.get_tpipe_ptr", "return"}
+L2_HINT = re.compile(r"\$0\.SetL2CacheHint(<[\w:]+>)?\([\w:]+\)|.*set_l2_cache_hint")  # a 910B ignores it under PyAsc
 CORE_BLOCKS = {"ascendc.if_aic": "cube", "ascendc.if_aiv": "vector"}
 FIRST_VECTOR_ONLY = '"if (AscendC::GetSubBlockIdx() != 0) return;"'  # the tile API starts a mixed kernel with this
 
@@ -138,14 +139,12 @@ class Lowering:
             raise op.unsupported()
         if missing:
             raise Fault(op.location, f"{kind.__name__} lacks parameters; PyAsc drops all if one is left out")
-        places, fields = tuple(tensor.place for tensor in tensors), list(map(self.whole, fields))
-        make: Callable[..., Instruction] = partial(kind, op.location, places, *fixed)
-        if hints := [tensor.bypasses_l2 for tensor in tensors if tensor.bypasses_l2 != "0"]:
-            make, fields = partial(_with_hint, kind, op.location, places, fixed), [hints[0], *fields]
+        places = tuple(tensor.place for tensor in tensors)
+        make = self.name_of(lru_cache(maxsize=1024)(partial(kind, op.location, places, *fixed)))
         addresses, memories = [tensor.address for tensor in tensors], tuple(place.memory for place in places)
         stores = memories[:1] == ("GM",) and kind.stored_tile is not Instruction.stored_tile
-        name, text = self.name_of(lru_cache(maxsize=1024)(make)), "".join(f"{field}, " for field in fields)
-        issue = Issue(name, text, [*addresses, *scalars], memories, stores, kind.crosses_cores)
+        text = "".join(f"{self.whole(field)}, " for field in fields)
+        issue = Issue(make, text, [*addresses, *scalars], memories, stores, kind.crosses_cores)
         self.statements.append(Branch(condition, [issue], []) if condition else issue)
 
     def _operations(self, operations: Iterable[IrOp]) -> list[Any]:
@@ -155,7 +154,7 @@ class Lowering:
             if op.name == "scf.yield":
                 return operands
             try:
-                result: Any = None if op.name in WITHOUT_EFFECT else self._operation(op, operands)
+                result = self._operation(op, operands)
             except (AttributeError, LookupError, TypeError, ValueError) as error:
                 # PyAsc has more overloads than any handler expects. Operands of other kinds end up here.
                 raise op.unsupported() from error
@@ -166,6 +165,8 @@ class Lowering:
         return []
 
     def _operation(self, op: IrOp, operands: list[Any]) -> Any:
+        if op.name in WITHOUT_EFFECT or L2_HINT.fullmatch(op.spelling):
+            return None
         for handler in HANDLERS.get(op.spelling, []) + HANDLERS.get(op.name.removesuffix(op.method) + "*", []):
             if (result := handler(self, op, operands)) is not NotImplemented:
                 return result
@@ -238,7 +239,7 @@ class Lowering:
     def _variables(self, like: Any) -> str | Tensor | None:
         """New variables that can hold a scalar or a tensor like this one."""
         if isinstance(like, Tensor):
-            return Tensor(like.place, next(self._names), next(self._names))
+            return Tensor(like.place, next(self._names))
         return next(self._names) if isinstance(like, str) else None
 
 
@@ -250,14 +251,5 @@ def _alike(a: Any, b: Any) -> bool:
 
 def _copies(variables: Sequence[Any], values: Sequence[Any]) -> list[Any]:
     """Statements that assign each value to its variables, if it has any."""
-    pairs = [
-        (a[1:], b[1:]) if isinstance(a, Tensor) else ([a], [b]) for a, b in zip(variables, values, strict=True) if a
-    ]
-    return [Assign(*each) for names, parts in pairs for each in zip(names, parts, strict=True)]
-
-
-def _with_hint(
-    kind: type[Instruction], location: str, places: tuple[Place, ...], fixed: Sequence[Any], hint: int, *fields: int
-) -> Instruction:
-    hinted = tuple(place._replace(bypasses_l2=bool(hint) and place.memory == "GM") for place in places)
-    return kind(location, hinted, *fixed, *fields)
+    pairs = (pair for pair in zip(variables, values, strict=True) if pair[0])
+    return [Assign(a.address, b.address) if isinstance(a, Tensor) else Assign(a, b) for a, b in pairs]

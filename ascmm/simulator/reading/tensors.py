@@ -19,13 +19,8 @@ from ascmm.simulator.reading.scalars import int32, scalar
 
 MEMORIES = {at: name for kind in CORE_KINDS for name, memory in kind.memories.items() for at in memory.positions}
 POSITIONS = ("gm", "a1", "a2", "b1", "b2", "c1", "c2", "co1", "co2", "vecin", "vecout", "veccalc")  # as TPosition
-L2_HINTS = {
-    f"$0.SetL2CacheHint{accesses}(AscendC::CacheMode::CACHE_MODE_{mode})": bypasses
-    for accesses in ("", "<AscendC::CacheRwMode::RW>")
-    for mode, bypasses in (("DISABLE", "1"), ("NORMAL", "0"))
-}
-SETTERS = ("global_tensor.set_global_buffer", "global_tensor.set_l2_cache_hint", "local_tensor.set_addr_with_offset")
-UPDATES |= dict.fromkeys([*L2_HINTS, *(f"ascendc.{name}" for name in SETTERS), "emitasc.set_member"], 0)
+SETTERS = "ascendc.global_tensor.set_global_buffer", "ascendc.local_tensor.set_addr_with_offset", "emitasc.set_member"
+UPDATES |= dict.fromkeys(SETTERS, 0)
 
 PARAMETER = re.compile(r'(%arg\d+): ([^%]*?) \{[^%]*<kernel_arg explicit>\} loc\("(\w+)"')
 STRUCT = "!emitasc.py_struct"
@@ -73,9 +68,6 @@ def _method(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
             return element(lowering, tensor, offset)
         case "set_addr_with_offset", [tensor, other, offset]:
             return element(lowering, other, offset).as_type(tensor.place.dtype)
-        case "set_l2_cache_hint", [tensor, *_]:
-            # PyAsc emits DISABLE for NORMAL, which is its 0, and the reverse. That changes the time alone.
-            return tensor._replace(bypasses_l2={"0": "1", "1": "0"}[op.attribute("mode") or "0"])
         case "get_user_tag", _:
             return setting(lowering, op.values[0], "user_tag")
         case "get_position", _:
@@ -103,13 +95,7 @@ def _choose(lowering: Lowering, op: IrOp, operands: list[Any]) -> Any:
     condition, first, second = operands
     if not isinstance(first, Tensor) or first.place != second.place:
         return NotImplemented
-    parts = (lowering.compute(f"{a} if {condition} else {b}") for a, b in zip(first[1:], second[1:], strict=True))
-    return Tensor(first.place, *parts)
-
-
-@lowers(*L2_HINTS)
-def _hint(lowering: Lowering, op: IrOp, operands: list[Any]) -> Tensor:
-    return operands[0]._replace(bypasses_l2=L2_HINTS[op.spelling])
+    return Tensor(first.place, lowering.compute(f"{first.address} if {condition} else {second.address}"))
 
 
 @lowers("ascendc.construct", "emitasc.*")

@@ -8,40 +8,32 @@ import numpy as np
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.simulator.call import Call, CoreId, Machine
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.memory import NUMPY_DTYPES, Place, Tile
+from ascmm.simulator.memory import NUMPY_DTYPES, Place, Rows, Tile
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.reading.lowering import Issue
-from ascmm.simulator.running.global_memory import Rows
 from ascmm.simulator.running.hazards import Hazards, Span, strided_span
 
 POISON = 0xFF  # a NaN in every floating-point type
 
 Axes = tuple[int, ...]  # a count or a stride for each axis of an array of data blocks
+Pipes = Container[str]
 
 
 class Core(Machine):
-    def __init__(
-        self,
-        call: Call,
-        core_id: CoreId,
-        wanted: Container[Tile] | None,
-        stored: Callable[[int, Tile], None] | None = None,
-    ) -> None:
+    def __init__(self, call: Call, core_id: CoreId, wanted: Container[Tile] | None, stored: Any = None) -> None:
+        """The last two are as for `blocks.execute`."""
         super().__init__(call, core_id)
         self.memories = {name: np.full(each.size_bytes, POISON, np.uint8) for name, each in self.kind.memories.items()}
         self._views: dict[Hashable, tuple[Span, np.ndarray]] = {}
         self._approved: set[Instruction] = set()
         # Vector kernels, as PyAsc's tutorials write them, rely on atomic stores being off.
         self.hazards = Hazards(self.kind, call.program.auto_sync, "" if call.program.kernel_type == "vector" else None)
-        self.watch: Callable[..., None] | None = None  # is told of each access to GM
-        # Where cores write each other's memory: what is told of each access on the chip, and the block's vector cores.
-        self.watch_chip: Callable[[CoreId, Span, bool, str], None] | None = None
-        self.vector_cores: list[Core] = []
+        self.execution: Any = None  # a `blocks.Execution`, unless this core runs alone
         self.spoilt: list[tuple[int, Fault]] = []
         self.atomic_fold: np.ufunc = np.add
         self.wanted = wanted
         self.computes = wanted is None or bool(wanted)
-        self.stored = stored or (lambda argument, tile: None)
+        self.stored: Callable[[int, Tile], None] = stored or (lambda argument, tile: None)
 
     def code(self, issue: Issue) -> str:
         if issue.crosses_cores:  # the caller runs the cores in turn
@@ -63,9 +55,9 @@ class Core(Machine):
         instruction.execute(self, *addresses)
         for blocks, fault in earlier:
             self._follow(blocks, fault)
-        if self.watch_chip:
+        if self.execution and self.call.program.writes_other_cores:
             for span, writes, _ in self.hazards.accesses:
-                self.watch_chip(self.core_id, span, writes, instruction.location)
+                self.execution.access_on_chip(self, self.core_id, span, writes, instruction.location)
 
     def spoil(self, blocks: int, fault: Fault) -> None:
         """These data blocks of UB, one bit each, hold results that are left to chance. It is a fault to read them."""
@@ -89,13 +81,7 @@ class Core(Machine):
             raise Fault(instruction.location, f"{what}: check the kernel's type, and its ascend_is_aic")
 
     def read(
-        self,
-        by: Instruction,
-        operand: int,
-        addresses: Sequence[int],
-        counts: Axes,
-        strides: Axes,
-        ordered: Container[str] = (),
+        self, by: Instruction, operand: int, addresses: Sequence[int], counts: Axes, strides: Axes, ordered: Pipes = ()
     ) -> np.ndarray:
         """A strided array of on-chip data blocks; its last axis is their 32 bytes."""
         layout = by.places[operand].memory, addresses[operand], counts, strides
@@ -103,24 +89,20 @@ class Core(Machine):
         self.hazards.access(by.work.pipe, span, False, ordered)
         return view
 
-    def write(
-        self, by: Instruction, addresses: Sequence[int], counts: Axes, strides: Axes, ordered: Container[str] = ()
-    ) -> np.ndarray:
+    def write(self, by: Instruction, addresses: Sequence[int], counts: Axes, strides: Axes, ordered: Pipes = ()) -> Any:
         """As `read`, for the destination."""
         layout = by.places[0].memory, addresses[0], counts, strides
         span, view = self._views.get(layout) or self._new_view(by, *layout)
         self.hazards.access(by.work.pipe, span, True, ordered)
         return view
 
-    def write_other(
-        self, sub_block: int, by: Instruction, addresses: Sequence[int], counts: Axes, strides: Axes
-    ) -> np.ndarray:
+    def write_other(self, sub_block: int, by: Instruction, addresses: Sequence[int], *axes: Axes) -> np.ndarray:
         """As `write`, in the memory of one of the block's vector cores."""
-        if not self.watch_chip:
+        if not self.execution or not self.call.program.writes_other_cores:
             raise Unsupported(f"a copy to a vector core from a core that runs alone ({by.location})")
-        other = self.vector_cores[sub_block]
-        span, view = other._new_view(by, by.places[0].memory, addresses[0], counts, strides)
-        self.watch_chip(other.core_id, span, True, by.location)
+        other = self.execution.core(self.call.core_ids(self.core_id.block)[1 + sub_block])
+        span, view = other._new_view(by, by.places[0].memory, addresses[0], *axes)
+        self.execution.access_on_chip(self, other.core_id, span, True, by.location)
         return view
 
     def values(self, by: Instruction, operand: int, addresses: Sequence[int], count: int) -> np.ndarray:
@@ -132,13 +114,16 @@ class Core(Machine):
         """What a copy from GM reads."""
         return self.rows(by.location, by.places[1], Rows(address, by.work.rows, by.work.pitch_bytes, by.work.row_bytes))
 
-    def rows(self, location: str, place: Place, rows: Rows, use: str = "read", new: Any = None) -> np.ndarray:
-        """Rows of bytes in global memory, to "read", "write" or "add" to. A write may say what its `new` bytes are."""
+    def rows(
+        self, location: str, place: Place, rows: Rows, use: str = "read", new: Any = None, *, cached: bool = False
+    ) -> np.ndarray:
+        """Rows of bytes in global memory, to "read", "write" or "add" to."""
         buffer = self.call.buffer(location, place, rows.address, (rows.number - 1) * rows.pitch + rows.length)
         if buffer.read_only and use != "read":
             raise Fault(location, f"the kernel writes to {self.call.program.names[place.argument]}, which is an input")
-        if self.watch and not buffer.read_only:
-            self.watch(buffer.whole or buffer, Rows(buffer.start + rows.address, *rows[1:]), use, location, new)
+        if self.execution and not buffer.read_only:
+            in_whole = Rows(buffer.start + rows.address, *rows[1:])
+            self.execution.access(self, buffer.whole or buffer, in_whole, use, location, new, cached)
         return buffer.rows(*rows)
 
     def store(self, location: str, place: Place, address: int, pitch: int, values: np.ndarray) -> None:
@@ -156,9 +141,7 @@ class Core(Machine):
             target[...] = self.atomic_fold(target, values) if atomic_dtype else values
         self.stored(place.argument, Tile(address // size, rows, columns, pitch))
 
-    def _new_view(
-        self, by: Instruction, memory: str, address: int, counts: Axes, strides: Axes
-    ) -> tuple[Span, np.ndarray]:
+    def _new_view(self, by: Instruction, memory: str, address: int, counts: Axes, strides: Axes) -> tuple[Span, Any]:
         data, pitches = self.memories[memory], [stride * BLOCK_BYTES for stride in strides]
         if address % (alignment := self.kind.memories[memory].alignment_bytes):
             raise Fault(by.location, f"address {address} in {memory} is not a multiple of {alignment}")

@@ -1,7 +1,7 @@
 """The time of a launch: its busiest block is simulated, and the others take their share of L2 and HBM."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -17,6 +17,8 @@ from ascmm.simulator.work import Compute, CrossSignal, Move, Multiply, Overhead,
 
 TICKS_PER_CYCLE = 16
 
+Sizes = Mapping[str, float] | None
+
 
 class Traffic(NamedTuple):
     """Of all cores of one kind."""
@@ -31,7 +33,7 @@ class Activity:
 
     @collector_paused()
     def __init__(
-        self, call: Call, *, warm: bool, between_bytes: float = 0, operand_bytes: Mapping[str, float] | None = None
+        self, call: Call, *, warm: bool, between_bytes: float = 0, operand_bytes: Sizes = None, bypass_l2: bool = False
     ) -> None:
         """With `warm`, the same launch ran before, and since then `between_bytes` of other data.
 
@@ -51,8 +53,9 @@ class Activity:
         if list(kinds) == ["cube"] and operand_bytes is None and not peeks:
             missed, self.written_back_bytes = {"cube": hbm_bytes(tiles, self.counts, call.chip, between_bytes)}, 0.0
         else:
-            sizes = _sizes(call, operand_bytes or {})
-            missed, self.written_back_bytes = operand_traffic(counts, sizes, call.chip, between_bytes)
+            sizes = {at: float(each.size_bytes) for at, each in enumerate(call.arguments) if isinstance(each, Buffer)}
+            sizes |= {call.program.names.index(name): size for name, size in (operand_bytes or {}).items()}
+            missed, self.written_back_bytes = operand_traffic(counts, sizes, call.chip, between_bytes, bypass_l2)
         self.traffic = {
             kind: Traffic(_phases(streams), transferred_bytes(counts[kind], MTE2), missed[kind])
             for kind, streams in kinds.items()
@@ -75,11 +78,6 @@ def _phases(streams: Sequence[Stream]) -> tuple[tuple[float, int], ...]:
     weights = sorted(stream.weight for stream in streams)
     steps = [more - less for less, more in zip([0, *weights], weights, strict=False)]
     return tuple((step / weights[-1], len(steps) - index) for index, step in enumerate(steps) if step)
-
-
-def _sizes(call: Call, operand_bytes: Mapping[str, float]) -> dict[int, float]:
-    buffers = {index: each.size_bytes for index, each in enumerate(call.arguments) if isinstance(each, Buffer)}
-    return buffers | {call.program.names.index(name): size for name, size in operand_bytes.items()}
 
 
 class Timing:
@@ -184,15 +182,11 @@ class Timing:
         readers, start_bytes = patterns.get(work.argument, ReadPattern())
         shape = rates.TransferShape(work.rows, work.row_bytes, work.pitch_bytes, work.converts, start_bytes)
         latency = profile.memory_latency_cycles if kind == "cube" else profile.ub_latency_cycles
-        match kind, work.pipe == MTE2:
-            case "cube", True:
-                cycles = partial(rates.load_cycles, miss_share=miss_share, readers=readers)
-            case "cube", False:
-                cycles = partial(rates.store_cycles)
-            case _, True:
-                cycles = partial(rates.ub_load_cycles, miss_share=miss_share)
-                latency += profile.ub_miss_cycles * min(miss_share, 1)
-            case _:
-                cycles = partial(rates.ub_store_cycles)
+        cycles: Callable[..., float] = rates.store_cycles if kind == "cube" else rates.ub_store_cycles
+        if work.pipe == MTE2 and kind == "cube":
+            cycles = partial(rates.load_cycles, miss_share=miss_share, readers=readers)
+        elif work.pipe == MTE2:
+            cycles = partial(rates.ub_load_cycles, miss_share=miss_share)
+            latency += profile.ub_miss_cycles * min(miss_share, 1)
         phases = self._activity.traffic[kind].phases
         return sum(share * cycles(chip, profile, shape, cores) for share, cores in phases), latency

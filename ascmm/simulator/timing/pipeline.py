@@ -6,6 +6,7 @@ therefore ends exactly as it did then, and is looked up rather than played. Core
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -25,7 +26,10 @@ class Cost(NamedTuple):
     latency: int = 0
 
 
-class PipeState(NamedTuple):
+@dataclass(eq=False)
+class PipeState:
+    """Equal states of one `CorePipes` are one object."""
+
     free: tuple[int, ...]  # when each pipe can start on more
     finished: tuple[int, ...]  # when all its results so far are in
     flags: tuple[tuple[str, int], ...]
@@ -33,42 +37,24 @@ class PipeState(NamedTuple):
 
 
 class CorePipes:
-    """States go by their numbers, and 0 is that of an idle core."""
-
     def __init__(self, cost: Callable[[Work], Cost], pipes: Sequence[str], queue_depth: int) -> None:
-        self.cost, self._pipes = cost, pipes
+        self.cost, self.pipes, self._queue_depth = cost, pipes, queue_depth
         self._step = cache(lambda work: (work, type(work), pipes.index(work.pipe), *cost(work)))
-        self._scalar, self._queue_depth = pipes.index(SCALAR), queue_depth
-        idle = PipeState((0,) * len(pipes), (0,) * len(pipes), (), ((),) * len(pipes))
-        self._states, self._numbers = [idle], {idle: 0}
-        self._known: dict[tuple[Stream, int], tuple[int, int]] = {}
-        self.idle = cache(self._idle)
+        self._state, self.advance = cache(PipeState), cache(self._advance)
+        self.at_rest = self._state((0,) * len(pipes), (0,) * len(pipes), (), ((),) * len(pipes))
+        # The state after the scalar unit has issued nothing for some ticks.
+        self.idle = cache(lambda state, ticks: self._seen_from(ticks, **vars(state)))
 
-    def advance(self, stream: Stream, state: int) -> tuple[int, int]:
+    def _advance(self, stream: Stream, state: PipeState) -> tuple[int, PipeState]:
         """The ticks that it takes to issue a stream, and the state after that."""
-        if (key := (stream, state)) not in self._known:
-            elapsed = 0
-            for part in stream.parts:
-                ticks, state = self._known.get((part, state)) or self.advance(part, state)
-                elapsed += ticks
-            if stream.works:
-                elapsed, after = self._play(stream, self._states[state], None)
-                state = self._number(after)
-            self._known[key] = elapsed, state
-        return self._known[key]
+        elapsed = 0
+        for part in stream.parts:
+            ticks, state = self.advance(part, state)
+            elapsed += ticks
+        return self._play(stream, state, None) if stream.works else (elapsed, state)
 
-    def finished(self, state: int) -> int:
-        """The ticks until all results are in."""
-        return max(self._states[state].finished)
-
-    def drained(self, state: int, pipe: str) -> int:
-        """The ticks until one pipe has done all that it was given."""
-        free, finished, *_ = self._states[state]
-        return max(free[index := self._pipes.index(pipe)], finished[index])
-
-    def spans(self, stream: Stream, now: int, number: int) -> Iterator[tuple[Work, int, int]]:
-        """Each instruction with its first tick and its length, if the stream starts `now` from the state `number`."""
-        state = self._states[number]
+    def spans(self, stream: Stream, now: int, state: PipeState) -> Iterator[tuple[Work, int, int]]:
+        """Each instruction with its first tick and its length, if the stream starts `now`."""
         for leaf in stream.leaves:
             starts: list[int] = []
             elapsed, state = self._play(leaf, state, starts.append)
@@ -78,19 +64,8 @@ class CorePipes:
                 yield (work, now + start - issue, issue) if is_scalar else (work, now + start, busy)
             now += elapsed
 
-    def _idle(self, state: int, ticks: int) -> int:
-        """The state after the scalar unit has issued nothing for a while."""
-        free, finished, flags, queues = self._states[state]
-        return self._number(_seen_from(ticks, free, finished, flags, queues))
-
-    def _number(self, state: PipeState) -> int:
-        if state not in self._numbers:
-            self._numbers[state] = len(self._states)
-            self._states.append(state)
-        return self._numbers[state]
-
     def _play(self, leaf: Stream, state: PipeState, note: Callable[[int], None] | None) -> tuple[int, PipeState]:
-        now, depth = 0, self._queue_depth
+        now, depth, scalar = 0, self._queue_depth, self.pipes.index(SCALAR)
         free, finished, flags = list(state.free), list(state.finished), dict(state.flags)
         queues = [deque(queue, depth) for queue in state.queues]
         for work, kind, pipe, issue, busy, latency in map(self._step, leaf.works):
@@ -102,30 +77,29 @@ class CorePipes:
             if kind is Await:
                 if (raised := flags.pop(work.flag, 0)) > start:
                     start = raised
-                if pipe == self._scalar:
+                if pipe == scalar:
                     now = start
             elif kind is Signal:
                 flags[work.flag] = (finished[pipe] if finished[pipe] > start else start) + latency
             elif kind is Barrier:
-                start = max(start, *finished) if pipe == self._scalar else max(start, finished[pipe])
-                now = start if pipe == self._scalar else now
+                start = max(start, *finished) if pipe == scalar else max(start, finished[pipe])
+                now = start if pipe == scalar else now
             else:
                 finished[pipe] = start + busy + latency
             free[pipe] = start + busy
             queue.append(start)
             if note:
                 note(start)
-        return now, _seen_from(now, free, finished, flags.items(), queues)
+        return now, self._seen_from(now, free, finished, flags.items(), queues)
 
-
-def _seen_from(now: int, free: Sequence[int], finished: Sequence[int], flags: Any, queues: Any) -> PipeState:
-    """The fields of a state, in any kind of collection, made relative to a later tick."""
-    return PipeState(
-        tuple([tick - now if tick > now else 0 for tick in free]),
-        tuple([tick - now if tick > now else 0 for tick in finished]),
-        tuple(sorted([(flag, tick - now) for flag, tick in flags if tick > now])),
-        tuple([tuple([tick - now for tick in queue if tick > now]) for queue in queues]),
-    )
+    def _seen_from(self, now: int, free: Sequence[int], finished: Sequence[int], flags: Any, queues: Any) -> PipeState:
+        """The fields of a state, in any kind of collection, made relative to a later tick."""
+        return self._state(
+            tuple([tick - now if tick > now else 0 for tick in free]),
+            tuple([tick - now if tick > now else 0 for tick in finished]),
+            tuple(sorted([(flag, tick - now) for flag, tick in flags if tick > now])),
+            tuple([tuple([tick - now for tick in queue if tick > now]) for queue in queues]),
+        )
 
 
 Piece = Stream | CrossSignal | CrossAwait
@@ -152,36 +126,36 @@ class BlockTimeline:
     """When each piece of each core starts. `pipelines` has one for each kind of core."""
 
     def __init__(self, pieces: Mapping[CoreId, list[Piece]], pipelines: Mapping[str, CorePipes]) -> None:
-        self._pipelines = pipelines
-        self._flags = CrossCoreFlags[int](list(pieces), max)
-        self._starts: dict[CoreId, list[tuple[Stream, int, int]]] = {core_id: [] for core_id in pieces}
-        self._waits: dict[CoreId, list[tuple[Work, int, int]]] = {core_id: [] for core_id in pieces}
-        self.ticks = 0
+        self._pipelines, self._flags, self.ticks = pipelines, CrossCoreFlags[int](list(pieces), max), 0
+        # Each piece with its first tick, the ticks that it takes to issue, and the state before it.
+        self._played: dict[CoreId, list[tuple[Piece, int, int, PipeState]]] = {core_id: [] for core_id in pieces}
         self._flags.run({core_id: self._play(core_id, each) for core_id, each in pieces.items()})
 
     def spans(self, core_id: CoreId) -> Iterator[tuple[Work, int, int]]:
-        """A core's waits for other cores and then its instructions, each with its first tick and its length."""
-        yield from self._waits[core_id]
-        for stream, now, state in self._starts[core_id]:
-            yield from self._pipelines[core_id.kind].spans(stream, now, state)
+        """A core's instructions and its waits for other cores, each with its first tick and its length."""
+        for piece, now, elapsed, state in self._played[core_id]:
+            if isinstance(piece, Stream):
+                yield from self._pipelines[core_id.kind].spans(piece, now, state)
+            elif isinstance(piece, CrossAwait):
+                yield piece, now, elapsed
 
     def _play(self, core_id: CoreId, pieces: list[Piece]) -> Iterator[CrossAwait]:
-        pipeline, now, state = self._pipelines[core_id.kind], 0, 0
+        pipeline = self._pipelines[core_id.kind]
+        now, state = 0, pipeline.at_rest
         for piece in pieces:
             if isinstance(piece, Stream):
-                self._starts[core_id].append((piece, now, state))
-                elapsed, state = pipeline.advance(piece, state)
+                elapsed, after = pipeline.advance(piece, state)
             elif isinstance(piece, CrossSignal):
-                elapsed, _, latency = pipeline.cost(piece)
-                self._flags.set(core_id, piece, now + max(elapsed, pipeline.drained(state, piece.pipe)) + latency)
-                state = pipeline.idle(state, elapsed)
+                (elapsed, _, latency), pipe = pipeline.cost(piece), pipeline.pipes.index(piece.pipe)
+                self._flags.set(core_id, piece, now + max(elapsed, state.free[pipe], state.finished[pipe]) + latency)
+                after = pipeline.idle(state, elapsed)
             else:
                 yield piece
                 elapsed = max(pipeline.cost(piece).issue, self._flags.take(core_id, piece.flag) - now)
-                self._waits[core_id].append((piece, now, elapsed))
-                state = pipeline.idle(state, elapsed)
-            now += elapsed
-        self.ticks = max(self.ticks, now + pipeline.finished(state))
+                after = pipeline.idle(state, elapsed)
+            self._played[core_id].append((piece, now, elapsed, state))
+            now, state = now + elapsed, after
+        self.ticks = max(self.ticks, now + max(state.finished))
 
 
 def _crosses(work: Work) -> bool:

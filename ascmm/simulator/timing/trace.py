@@ -5,7 +5,7 @@ trace near the number of output tiles, not of instructions.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -71,12 +71,9 @@ class Recorder(Machine):
             return f"machine.store({issue.instruction}, {issue.addresses[0]})"
         if issue.memories[1:] == ("UB", "UB"):
             return f"recorder.combine({issue.instruction}, {issue.addresses[1]} - {issue.addresses[2]})"
-        return f"recorder.extend({issue.instruction}.works)"
+        return f"recorder.run({issue.instruction})"
 
-    def add(self, work: Work) -> None:
-        self._works.append(work)
-
-    def extend(self, works: Iterable[Work]) -> None:
+    def add(self, *works: Work) -> None:
         self._works += works
 
     def run(self, instruction: Instruction, *addresses: int) -> None:

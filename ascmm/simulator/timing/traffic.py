@@ -38,24 +38,21 @@ def hbm_bytes(stores: list[list[Tile]], counts: Counter[Work], chip: Chip, betwe
 
 
 def operand_traffic(
-    counts: Mapping[str, Counter[Work]], sizes: Mapping[int, float], chip: Chip, between_bytes: float
+    counts: Mapping[str, Counter[Work]], sizes: Mapping[int, float], chip: Chip, between_bytes: float, bypass: bool
 ) -> tuple[dict[str, float], float]:
     """The bytes that each kind of core reads from HBM, and the bytes that are written back to it.
 
-    A byte misses once, however often it is read, unless it bypasses L2. An operand that `sizes` lacks is taken to be
-    read once. One that the kernel writes and then reads is a workspace, which stays in L2 as far as it fits.
+    A byte misses once, however often it is read, or with `bypass` each time. An operand that `sizes` lacks is taken to
+    be read once. One that the kernel writes and then reads is a workspace, which stays in L2 as far as it fits.
     """
-    reads, bypassed, written = Counter[tuple[str, int]](), Counter[str](), Counter[int]()
-    written_first = set[int]()
+    reads, written, written_first = Counter[tuple[str, int]](), Counter[int](), set[int]()
     for kind, works in counts.items():  # in the order of their first use
         for work, count in works.items():
             if isinstance(work, Transfer) and work.pipe != MTE2:
                 written[work.argument] += work.size_bytes * count
                 if (kind, work.argument) not in reads:
                     written_first.add(work.argument)
-            elif isinstance(work, Transfer) and work.bypasses_l2:
-                bypassed[kind] += work.size_bytes * count
-            elif isinstance(work, Transfer):
+            elif isinstance(work, Transfer) and not bypass:
                 reads[kind, work.argument] += work.size_bytes * count
     workspaces = written_first & {argument for _, argument in reads}
     held = {key: min(size, sizes.get(key[1], size)) for key, size in reads.items() if key[1] not in workspaces}
@@ -67,7 +64,7 @@ def operand_traffic(
     footprint_bytes = sum(held.values()) + sum(dirty.values())
     cold_share = 1 - retained_share(chip, footprint_bytes + between_bytes)
     spilled_share = overflow(sum(dirty[argument] for argument in workspaces))
-    missed = {kind: float(bypassed[kind]) for kind in counts}
+    missed = {kind: float(bypass and transferred_bytes(works, MTE2)) for kind, works in counts.items()}
     for (kind, argument), size in reads.items():
         missed[kind] += size * spilled_share if argument in workspaces else held[kind, argument] * cold_share
     return missed, sum(dirty.values()) * overflow(footprint_bytes)
