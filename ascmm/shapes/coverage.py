@@ -42,14 +42,9 @@ class Coverage:
         return sorted((Untunable(name, share, why) for (name, why), share in shares.items()), key=lambda x: -x.share)
 
     def to_dict(self) -> dict[str, Any]:
-        left = self.untunable()
-        return {
-            "source": self.source,
-            "measure": self.measure,
-            "total": sum(each.amount for each in self.work),
-            "tunable_share": _remainder(left),
-            "untunable": [each._asdict() for each in left],
-        }
+        left, total = self.untunable(), sum(each.amount for each in self.work)
+        shares = {"tunable_share": _remainder(left), "untunable": [each._asdict() for each in left]}
+        return {"source": self.source, "measure": self.measure, "total": total, **shares}
 
     def __str__(self) -> str:
         left = self.untunable()

@@ -1,6 +1,7 @@
 """An entry of a list: the fields that it may give, the defaults for the others, and the shapes that it stands for."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from hashlib import sha256
@@ -12,6 +13,8 @@ from ascmm.problems import DTYPE_FIELDS, OPTION_FIELDS, Origin, Problem, Shape
 from ascmm.schemes import X_LAYOUTS
 from ascmm.shapes import values
 from ascmm.shapes.table import column_name
+
+log = logging.getLogger(__name__)
 
 
 def _parser(field: dataclasses.Field[Any]) -> Callable[[str], Any]:
@@ -57,24 +60,18 @@ COLUMNS |= {column: field for field, columns in _SPELLINGS.items() for column in
 
 # What an option, or a key at the top of a YAML file, can give to the entries below it.
 DEFAULTS = {name: field.default for name, field in OPTION_FIELDS.items()}
-DEFAULTS |= {"dtype": values.DEFAULT_DTYPE, "m": (), "tp": (1,), "ep": 1, "engine": "vllm", "speculative": 0}
+DEFAULTS |= {"m": (), "tp": (1,), "ep": 1, "engine": "vllm", "speculative": 0}
 
 
-def parse_default(key: str, text: str) -> Any:
-    """The value of one of `DEFAULTS`, other than the lists m and tp."""
+def parse_default(key: str, given: Any) -> Any:
+    """The value of one of `DEFAULTS`."""
+    if key in ("m", "tp"):
+        return values.parse_sizes(given, key)
+    if key != "dtype" and str(given).strip() == str(DEFAULTS[key]):  # which may be 0, or empty
+        return DEFAULTS[key]
     if key == "engine":
-        return values.parse_choice(text, key, values.ENGINES)
-    if key == "speculative" and text.strip() == "0":
-        return 0
-    return PARSERS[key](text) if key in PARSERS else values.parse_size(text, key)
-
-
-def why_unused(key: str) -> str:
-    if key in ("tp", "ep", "engine", "speculative"):
-        kind = {"ep": " with experts", "speculative": " that vLLM serves"}.get(key, "")
-        return f"it is for the config of a model{kind}, whose entry names none"
-    why = f"every entry has its own {key}"
-    return f"{why}. To serve a model in another, give that in a `models` entry" if key == "dtype" else why
+        return values.parse_choice(str(given), key, values.ENGINES)
+    return PARSERS[key](str(given)) if key in PARSERS else values.parse_size(str(given), key)
 
 
 def digest(items: Iterable[Any]) -> str:
@@ -97,22 +94,18 @@ class Sweep:
 class Defaults:
     """What applies to an entry that does not say: the values given here, or else those of `outer`."""
 
-    def __init__(self, given: Mapping[str, Any], outer: "Defaults | None" = None) -> None:
+    def __init__(self, given: Mapping[str, Any], outer: "Defaults | None", places: Mapping[str, str] = {}) -> None:
         self._given, self._outer = given, outer
-        self.unused = list(given)  # the keys that nothing has asked for yet
+        self._unused = dict(places)  # where the user wrote each key that nothing has asked for yet
 
     @classmethod
     def of_options(cls, options: Mapping[str, Any]) -> "Defaults":
         """From keywords. None counts as not given. So does the default value, except for a dtype."""
-        given = {}
-        for key, value in options.items():
-            if key not in DEFAULTS:
-                raise TypeError(f"unexpected keyword argument {key!r}")
-            if value is not None and value is not DEFAULTS[key]:
-                parsed = values.parse_sizes(value, key) if key in ("m", "tp") else parse_default(key, str(value))
-                if key == "dtype" or parsed not in ((), DEFAULTS[key]):
-                    given[key] = parsed
-        return cls(given)
+        if unknown := options.keys() - DEFAULTS.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        given = {key: parse_default(key, value) for key, value in options.items() if value is not None}
+        given = {key: value for key, value in given.items() if key == "dtype" or value not in ((), DEFAULTS[key])}
+        return cls(given, None, {key: f"--{key.replace('_', '-')}" for key in given})
 
     def __contains__(self, key: str) -> bool:
         """Whether the user gave it."""
@@ -121,9 +114,18 @@ class Defaults:
     def __getitem__(self, key: str) -> Any:
         if key not in self._given:
             return (self._outer or DEFAULTS)[key]
-        if key in self.unused:
-            self.unused.remove(key)
+        self._unused.pop(key, None)
         return self._given[key]
+
+    def warn_of_unused(self) -> None:
+        for key, place in self._unused.items():
+            if key in ("tp", "ep", "engine", "speculative"):
+                kind = {"ep": " with experts", "speculative": " that vLLM serves"}.get(key, "")
+                why = f"it is for the config of a model{kind}, whose entry names none"
+            else:
+                advice = ". To serve a model in another, give that in a `models` entry" if key == "dtype" else ""
+                why = f"every entry has its own {key}{advice}"
+            log.warning("%s has no effect: %s", place, why)
 
     def expand(self, **fields: Any) -> Sweep:
         """An entry's shapes: one if it has an M, and otherwise one for each default M."""

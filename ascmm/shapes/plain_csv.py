@@ -14,7 +14,7 @@ from ascmm.errors import InputError
 from ascmm.problems import OPTION_FIELDS, Shape
 from ascmm.shapes.entries import CALL_FIELDS, COLUMNS, PARSERS, TIME_FIELDS, Defaults, Sweep
 from ascmm.shapes.table import Cells, Header, as_text, column_name, find_header, from_text, read_table
-from ascmm.shapes.text_file import YAML_LINE, SkipRow, TextFile, located
+from ascmm.shapes.text_file import YAML_LINE, SkipRow, TextFile
 from ascmm.shapes.values import TIMES, split_shape
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def read(file: TextFile, defaults: Defaults) -> Iterator[Sweep] | None:
         return None
     if _BLAS_COLUMNS.issubset(header.columns):
         raise file.error(f"these are results of hipblaslt-bench or rocblas-bench. {COLUMN_MAJOR}", header.line)
-    with located(file.path, header.line):
+    with file.at(header.line):
         columns = _choose_columns(header.columns, defaults)
     if ignored := [column for column in header.columns if column and column not in columns.values()]:
         log.info("%s: ignored the columns %s", file.path, brief(ignored))

@@ -14,11 +14,11 @@ from ascmm.errors import InputError
 from ascmm.problems import UNREAD, AnyProblem, KernelProblem, Listing, Origin, Shape
 from ascmm.shapes import ascend_profile, other_tuners, plain_csv
 from ascmm.shapes.coverage import Coverage
-from ascmm.shapes.entries import Defaults, Sweep, digest, why_unused
+from ascmm.shapes.entries import Defaults, Sweep, digest
 from ascmm.shapes.models import config as model_config
 from ascmm.shapes.models.quantisation import DESCRIPTION
 from ascmm.shapes.models.server import FUSED
-from ascmm.shapes.text_file import MAX_ROWS, YAML_LINE, TextFile, error_at, open_text
+from ascmm.shapes.text_file import MAX_ROWS, YAML_LINE, TextFile, open_text
 from ascmm.shapes.values import MAX_COUNT, MAX_SHAPES
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,6 @@ _NOT_READ = [
 ]
 
 PathLike = str | os.PathLike[str]
-Entries = dict[tuple[AnyProblem, str, Origin], Listing]  # of one file, by problem and name
 
 
 def read_shapes(paths: PathLike | Iterable[PathLike], **options: Any) -> list[Shape]:
@@ -71,9 +70,8 @@ class Workload:
         self.defaults = Defaults.of_options(options)
         self.coverage: list[Coverage] = []
         self._shapes: dict[AnyProblem, Shape] = {}
-        self._files: list[tuple[str, Entries]] = []
-        self._waiting: deque[tuple[Path, Entries, Sweep]] = deque()
-        self._unread: dict[tuple[str, int], Listing] = {}
+        self._files: dict[TextFile, dict[tuple[AnyProblem, str, Origin], Listing]] = {}  # and each one's own entries
+        self._waiting: deque[tuple[TextFile, Sweep]] = deque()
         self._rows = self._imports = 0
 
     def read(self, path: PathLike) -> None:
@@ -83,45 +81,24 @@ class Workload:
 
     def finish(self) -> list[Shape]:
         """The list, once every file is read."""
-        for key in self.defaults.unused:
-            log.warning("--%s has no effect: %s", key.replace("_", "-"), why_unused(key))
-        if sum(bool(entries) for _, entries in self._files) > 1:  # a profile's times would not match the merged counts
+        self.defaults.warn_of_unused()
+        if sum(map(bool, self._files.values())) > 1:  # a profile's times would not match the merged counts
             return [replace(shape, origin=Origin()) for shape in self._shapes.values()]
         return [replace(shape, origin=shape.origin._replace(workload="", tokens=0)) for shape in self._shapes.values()]
 
     def listings(self) -> list[Listing]:
         """Each model's own names and counts, unmerged, and then the rows that were skipped."""
-        listings = {}
-        for source, entries in self._files:
+        listings, unread = {}, {}
+        for file, entries in self._files.items():
+            source = os.path.abspath(file.path)  # noqa: PTH100, since links must stay
             layers = f"#{digest({each.shape.layer for each in entries.values()})}"
             for (problem, name, origin), (shape, skipped, _) in entries.items():
                 whose = origin._replace(source=source, workload=origin.workload or layers)
                 listings[problem, name, whose] = Listing(replace(shape, origin=whose), skipped)
-        return [*listings.values(), *self._unread.values()]
-
-    def _queue(self, path: Path, entries: Entries, found: Shape | Sweep) -> None:
-        """Count an entry's rows now, and build them later. So a list past the limit is refused quickly."""
-        sweep = Sweep([0], lambda _: found) if isinstance(found, Shape) else found
-        self._rows += len(sweep.sizes)
-        if self._rows > MAX_ROWS:
-            raise error_at(path, None, f"the list is over the limit of {MAX_ROWS:,} rows once expanded")
-        self._waiting.append((path, entries, sweep))
-        if len(self._waiting) == len(sweep.sizes) == 1:  # a single shape, with nothing ahead of it, need not wait
-            self._build()
-
-    def _build(self) -> None:
-        while self._waiting:
-            path, entries, sweep = self._waiting.popleft()
-            for shape in sweep:
-                earlier = entries.get(key := (shape.problem, shape.name, shape.origin))
-                entries[key] = Listing(_merged(earlier.shape if earlier else None, shape), sweep.why_unreached)
-                if sweep.why_unreached == FUSED:
-                    continue
-                self._shapes[shape.problem] = shape = _merged(self._shapes.get(shape.problem), shape)
-                if shape.count > MAX_COUNT:
-                    raise error_at(path, None, f"the count of {shape.problem} is over the limit of {MAX_COUNT:,}")
-                if len(self._shapes) > MAX_SHAPES:
-                    raise error_at(path, None, f"the list is over the limit of {MAX_SHAPES:,} different shapes")
+            for reason, (line, rows, time_us) in file.skipped.items():
+                whose = Origin(source, profiled_sum_us=time_us or None)
+                unread[source, line] = Listing(Shape(KernelProblem(UNREAD, {"line": line}), "", rows, whose), reason)
+        return [*listings.values(), *unread.values()]
 
     def _read_file(self, path: Path, defaults: Defaults, importers: tuple[Path, ...] = ()) -> None:
         if os.path.isdir(path):  # noqa: PTH112, since Path.is_dir raises on a name that is too long
@@ -129,21 +106,21 @@ class Workload:
             for each in ([] if os.path.lexists(config) else ascend_profile.find_profiles(path)) or [config]:
                 self._read_file(each, defaults, importers)
             return
-        if path.name.startswith(DESCRIPTION):
-            path = path.with_name("config.json")
         if len(importers) > MAX_IMPORT_DEPTH or self._imports > MAX_IMPORTS:
             raise InputError(f"imports are over the limit of {MAX_IMPORTS:,} files or {MAX_IMPORT_DEPTH} levels")
         self._imports += 1
 
-        rows_before, source = self._rows, os.path.abspath(path)  # noqa: PTH100, since links must stay
-        self._files.append((source, own := Entries()))
-        with open_text(path) as file:
-            if any(map(path.samefile, importers)):
+        with open_text(path.with_name("config.json") if path.name.startswith(DESCRIPTION) else path) as file:
+            if any(map(file.path.samefile, importers)):
                 raise file.error("the file imports itself, in a cycle")
+            self._files[file], rows_before = {}, self._rows
+            read_import = partial(self._read_file, importers=(*importers, file.path))
             try:
-                for found in _read_by_content(file, defaults, partial(self._read_file, importers=(*importers, path))):
-                    self._queue(path, own, found)
-                self._note_skipped(file, source)
+                for found in _read_by_content(file, defaults, read_import):
+                    self._queue(file, found)
+                for reason, (line, rows, _) in file.skipped.items():
+                    which = f"{rows:,} rows (the first on" if rows > 1 else "1 row (on"
+                    log.warning("%s: skipped %s line %d): %s", file.path, which, line, reason)
                 if self._rows == rows_before:
                     why = f"; every matmul was skipped ({'; '.join(file.skipped)})" if file.skipped else ""
                     raise file.error(f"the file holds no usable shape{why}")
@@ -153,12 +130,30 @@ class Workload:
                 raise
         self.coverage += file.coverage
 
-    def _note_skipped(self, file: TextFile, source: str) -> None:
-        for reason, (line, rows, time_us) in file.skipped.items():
-            which = f"{rows:,} rows (the first on" if rows > 1 else "1 row (on"
-            log.warning("%s: skipped %s line %d): %s", file.path, which, line, reason)
-            origin = Origin(source, profiled_sum_us=time_us or None)
-            self._unread[source, line] = Listing(Shape(KernelProblem(UNREAD, {"line": line}), "", rows, origin), reason)
+    def _queue(self, file: TextFile, found: Shape | Sweep) -> None:
+        """Count an entry's rows now, and build them later. So a list past the limit is refused quickly."""
+        sweep = Sweep([0], lambda _: found) if isinstance(found, Shape) else found
+        self._rows += len(sweep.sizes)
+        if self._rows > MAX_ROWS:
+            raise file.error(f"the list is over the limit of {MAX_ROWS:,} rows once expanded")
+        self._waiting.append((file, sweep))
+        if len(self._waiting) == len(sweep.sizes) == 1:  # a single shape, with nothing ahead of it, need not wait
+            self._build()
+
+    def _build(self) -> None:
+        while self._waiting:
+            file, sweep = self._waiting.popleft()
+            entries = self._files[file]
+            for shape in sweep:
+                earlier = entries.get(key := (shape.problem, shape.name, shape.origin))
+                entries[key] = Listing(_merged(earlier.shape if earlier else None, shape), sweep.why_unreached)
+                if sweep.why_unreached == FUSED:
+                    continue
+                self._shapes[shape.problem] = shape = _merged(self._shapes.get(shape.problem), shape)
+                if shape.count > MAX_COUNT:
+                    raise file.error(f"the count of {shape.problem} is over the limit of {MAX_COUNT:,}")
+                if len(self._shapes) > MAX_SHAPES:
+                    raise file.error(f"the list is over the limit of {MAX_SHAPES:,} different shapes")
 
 
 def _merged(first: Shape | None, second: Shape) -> Shape:
@@ -185,9 +180,9 @@ def _read_by_content(file: TextFile, defaults: Defaults, read_file: Callable[...
             return shapes
     first, second = [*file.first_lines.values(), ""][:2]
     if YAML_LINE.match(first):
-        from ascmm.shapes import shapes_yaml  # PyYAML stays off the serving path
+        from ascmm.shapes import yaml_file  # PyYAML stays off the serving path
 
-        return shapes_yaml.read(file, defaults, read_file)
+        return yaml_file.read(file, defaults, read_file)
     if YAML_LINE.match(second):
         message = "not valid YAML: start a title with #, and end a key with a colon"
     else:

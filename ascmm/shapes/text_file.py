@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, TextIO
 
 from ascmm.errors import InputError
 from ascmm.shapes.coverage import Coverage
@@ -21,7 +21,7 @@ HEAD_CHARACTERS = 2**16
 SAMPLE_BYTES = 4 * 2**20  # from which the encoding is told
 # The first of these encodings that can decode the file is taken; GB18030 includes GBK. The other settings turn off
 # charset_normalizer's statistics of prose, by which `16×512×256` looks more like Chinese than like UTF-8.
-_DECODING: dict[str, Any] = {"cp_isolation": ["utf_8", "gb18030", "utf_16"], "preemptive_behaviour": False}
+_DECODING: dict[str, Any] = {"cp_isolation": ["utf_16", "utf_8", "gb18030", "cp1252"], "preemptive_behaviour": False}
 _DECODING |= {"steps": 1, "chunk_size": 1, "threshold": math.inf}
 NOT_TEXT = "the file is not text in UTF-8, GBK or UTF-16 with a BOM; save it as UTF-8 (from a spreadsheet, CSV UTF-8)"
 _FENCE = re.compile(r"^[ \t]*(```|~~~)+[ \w]*$", re.MULTILINE)  # of Markdown, which gets pasted along with a list
@@ -31,14 +31,6 @@ YAML_LINE = re.compile(r"""\s*(---|%YAML|-(\s|$)|[\[{]|["']?\w+["']?\s*:)""")
 
 class SkipRow(Exception):
     """Why a row is left out of the list. Raise it inside `TextFile.at`."""
-
-
-class Skipped(NamedTuple):
-    """The rows of a file that were left out for one reason."""
-
-    first_line: int
-    rows: int = 0
-    time_us: float = 0  # if the file is a profile
 
 
 class TextFile:
@@ -55,22 +47,23 @@ class TextFile:
         numbered = enumerate(self.head.split("\n"), start=1)
         content = ((number, line) for number, line in numbered if line.strip() and not COMMENT.match(line.strip()))
         self.first_lines = dict(islice(content, 100))  # by number, without blank lines and comments
-        self.skipped: dict[str, Skipped] = {}  # by reason
+        self.skipped: dict[str, tuple[int, int, float]] = {}  # by reason: the first line, the rows, their time
         self.coverage: list[Coverage] = []
 
-    def error(self, message: str, line: int | None = None) -> InputError:
-        return error_at(self.path, line, message)
+    def error(self, message: str, line: int = 0) -> InputError:
+        return InputError(f"{self.path}, line {line}: {message}" if line else f"{self.path}: {message}")
 
     def skip(self, reason: str, line: int, rows: int = 1, time_us: float = 0) -> None:
-        before = self.skipped.get(reason, Skipped(line))
-        self.skipped[reason] = Skipped(before.first_line, before.rows + rows, before.time_us + time_us)
+        first_line, rows_before, before_us = self.skipped.get(reason, (line, 0, 0))
+        self.skipped[reason] = first_line, rows_before + rows, before_us + time_us
 
     @contextmanager
-    def at(self, line: int) -> Iterator[None]:
-        """Read one row in this block: an InputError gets its place, and a SkipRow is counted."""
+    def at(self, line: int = 0) -> Iterator[None]:
+        """An InputError from this block is told where it arose, and a SkipRow is counted."""
         try:
-            with located(self.path, line):
-                yield
+            yield
+        except InputError as error:
+            raise self.error(str(error), line) from None
         except SkipRow as reason:
             self.skip(str(reason), line)
 
@@ -125,19 +118,6 @@ def open_text(path: Path) -> Iterator[TextFile]:
             else:
                 raise UnicodeError
     except OSError as error:
-        raise error_at(path, None, f"cannot read the file: {error.strerror}") from None
+        raise InputError(f"{path}: cannot read the file: {error.strerror}") from None
     except UnicodeError:
-        raise error_at(path, None, NOT_TEXT) from None
-
-
-@contextmanager
-def located(path: Path, line: int | None = None) -> Iterator[None]:
-    """Say where an InputError raised in this block arose."""
-    try:
-        yield
-    except InputError as error:
-        raise error_at(path, line, str(error)) from None
-
-
-def error_at(path: Path, line: int | None, message: str) -> InputError:
-    return InputError(f"{path}, line {line}: {message}" if line else f"{path}: {message}")
+        raise InputError(f"{path}: {NOT_TEXT}") from None

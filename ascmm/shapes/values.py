@@ -21,7 +21,7 @@ TIMES = r"\s*[xX*\N{MULTIPLICATION SIGN}]\s*"
 Sizes = int | str | Iterable[int | str]
 
 _DECIMAL = re.compile(r"\+?\d+(\.\d*)?([eE][+-]?\d+)?")
-_GROUPED = re.compile(r"[1-9]\d{0,2}([\s,_']\d{3})+")
+GROUPED = re.compile(r"[1-9]\d{0,2}([\s,_']\d{3})+")
 _UNITS_OR_THOUSANDS = re.compile(r"\d{1,3}[.,]000")
 _TAIL_OF_A_NUMBER = re.compile(r"0\d\d")  # 4,096 must not become 4 and 96
 _FLAGS = dict.fromkeys(["true", "t", "yes", "y", "on", "1", "1.0", "是"], True)  # BLAS writes transposes as T and N
@@ -35,7 +35,7 @@ def parse_size(text: str, what: str, limit: int = MAX_DIMENSION) -> int:
         raise InputError(f"{what} has {text!r}; write each number with no separator or leading zero")
     if _UNITS_OR_THOUSANDS.fullmatch(text):
         raise InputError(f"{what} {text!r} may be {text[:-4]} or {text[:-4]}000; write it with no separator")
-    plain = re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text.replace(",", ".")
+    plain = re.sub(r"\D", "", text) if GROUPED.fullmatch(text) else text.replace(",", ".")
     # float() takes any number of digits, and is exact well past the limits.
     size = float(plain) if _DECIMAL.fullmatch(plain) else 0.0
     if size < 1 or size % 1 > 0:
@@ -53,14 +53,6 @@ def parse_sizes(given: Sizes | None, what: str) -> tuple[int, ...]:
             is_set = what == "m" and word.isalpha()
             sizes += M_SETS[parse_choice(word, "a named set of m", M_SETS)] if is_set else [parse_size(word, what)]
     return tuple(dict.fromkeys(sizes))
-
-
-def parse_sizes_in_file(text: str, what: str) -> tuple[int, ...]:
-    """As `parse_sizes`, but where `16,384` may be one number, as it is for n and k."""
-    sizes = parse_sizes(text, what)
-    if len(sizes) > 1 and _GROUPED.fullmatch(text):
-        raise InputError(f"{what} {brief(text)} may be one number or several; remove the separator, or use [a, b]")
-    return sizes
 
 
 def split_shape(text: str) -> dict[str, str]:
@@ -103,10 +95,3 @@ def parse_choice(text: str, what: str, choices: Collection[str]) -> str:
     if (word := text.strip(QUOTES).lower().replace("-", "_")) not in choices:
         raise InputError(f"{what} must be one of {', '.join(choices)}, not {brief(text)}")
     return word
-
-
-class _Unsaid(str):
-    """The default of a keyword. Its type shows that the user did not give it."""
-
-
-DEFAULT_DTYPE: str = _Unsaid("fp16")

@@ -42,6 +42,8 @@ CLEAN = "m,n,k,dtype\n16,4096,512,bf16\n128,512,1024,fp16\n"
         "sep=;\n" + CLEAN.replace(",", ";"),
         "# m,n,k\n" + CLEAN + "# the end\n",
         '#,K,notes,N,M,Data Type\n1,512,"two\nlines",4096,16,bf16\n2,1024,,512,128,float16\n',
+        CLEAN.replace("4096", "4\xa0096").replace("fp16", "\u201cfp16\u201d").encode("cp1252"),
+        "name,shape,dtype\r\ncafé,16×4096×512,bf16\r\n,128×512×1024,\r\n".encode("cp1252"),
         "shape,dtype\n16x4096x512,bf16\n128 X 512 X 1024,fp16\n",
     ],
 )
@@ -73,7 +75,7 @@ def test_every_way_of_saving_gives_the_same_list(listed, text):
         ("m,n,k\n", "no usable shape"),
         ("", "no usable shape"),
         (CLEAN.encode("utf-16-le"), "not text in UTF-8"),
-        (CLEAN.encode() + b"# caf\xe9\n", "not text in UTF-8"),
+        (CLEAN.encode() + b"# \x81\n", "not text in UTF-8"),
         ("name|m|n|k|count\ncafé|16|512|256|2\n".encode("cp1252"), "line 2: .*as UTF-8"),
         ("m,n,k,\xa0bias\n16,512,256,true\n".encode("cp1252"), "line 1: .*did you mean 'bias'"),
     ],

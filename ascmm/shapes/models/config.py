@@ -17,12 +17,11 @@ from ascmm.problems import Origin, Problem, Shape
 from ascmm.schemes import find_scheme
 from ascmm.shapes.coverage import Coverage, Portion
 from ascmm.shapes.entries import Defaults, Sweep, digest
-from ascmm.shapes.models import server
 from ascmm.shapes.models.families import Model, find_model
 from ascmm.shapes.models.layers import linears
 from ascmm.shapes.models.quantisation import FLOAT, Quantisation, QuantisationOf, find_quantisation
-from ascmm.shapes.models.rank import Linear, Rank
-from ascmm.shapes.text_file import TextFile, located
+from ascmm.shapes.models.server import FUSED, MOST_REQUESTS, Linear, Rank, as_served
+from ascmm.shapes.text_file import TextFile
 from ascmm.shapes.values import MAX_DIMENSION
 
 log = logging.getLogger(__name__)
@@ -55,26 +54,25 @@ class ForwardPass:
         )
 
     def shape(self, linear: Linear, workload: str, tokens: int) -> Shape:
-        name, (m, live_share) = f"tp{self.rank.tp}.{linear.name}", server.rows(self.rank, linear, tokens)
+        name, (m, live_share) = f"tp{self.rank.tp}.{linear.name}", self.rank.rows(linear, tokens)
         return Shape(self.problem(linear, m), name, self.calls[linear], Origin("", workload, tokens), live_share)
-
-    def makes(self, linear: Linear, tokens: int) -> bool:
-        return linear.phase != ("prefill" if server.is_decode(self.rank, tokens) else "decode")
 
     def sweeps(self, workload: str, sizes: Sequence[int]) -> Iterator[Sweep]:
         for linear in self.calls:
-            made, shape = [m for m in sizes if self.makes(linear, m)], partial(self.shape, linear, workload)
+            made = [m for m in sizes if linear.phase in ("both", self.rank.phase(m))]
+            shape = partial(self.shape, linear, workload)
             yield Sweep([m for m in made if m > linear.fused_up_to], shape, linear.scheme.why_stand_in)
-            yield Sweep([m for m in made if m <= linear.fused_up_to], shape, server.FUSED)
+            yield Sweep([m for m in made if m <= linear.fused_up_to], shape, FUSED)
 
-    def weight_bytes(self, linear: Linear, tokens: int) -> Portion:
-        """A step reads only the experts that get a row."""
-        m, live_share = server.rows(self.rank, linear, tokens)
-        problem, matrices = self.problem(linear, m), min(linear.groups, math.ceil(round(m * live_share, 6)))
-        bits = linear.scheme.bits or DTYPES.get(problem.weight_dtype, DTYPES["fp16"]).bits
-        amount = self.calls[linear] * linear.batch * matrices * linear.n * linear.k * bits / 8
-        why_not = linear.scheme.why_stand_in or (server.FUSED if tokens <= linear.fused_up_to else "")
-        return Portion(linear.name, amount, problem, why_not)
+    def weight_bytes(self, tokens: int) -> Iterator[Portion]:
+        """Of one step, which reads only the experts that get a row."""
+        for linear in (each for each in self.calls if each.phase in ("both", self.rank.phase(tokens))):
+            m, live_share = self.rank.rows(linear, tokens)
+            problem, matrices = self.problem(linear, m), min(linear.groups, math.ceil(round(m * live_share, 6)))
+            bits = linear.scheme.bits or DTYPES.get(problem.weight_dtype, DTYPES["fp16"]).bits
+            amount = self.calls[linear] * linear.batch * matrices * linear.n * linear.k * bits / 8
+            why_not = linear.scheme.why_stand_in or (FUSED if tokens <= linear.fused_up_to else "")
+            yield Portion(linear.name, amount, problem, why_not)
 
     def _layout(self, linear: Linear) -> str:
         """vllm-ascend packs quantised weights. Our layout `nz` means its `weight_nz_mode` 2, which packs all."""
@@ -90,7 +88,7 @@ def read(file: TextFile, defaults: Defaults) -> list[Sweep] | None:
     if not (file.head.lstrip().startswith(("{", "//", "/*")) and _CONFIG_KEY.search(file.head)):
         return None
     config, engine = file.json(), defaults["engine"]
-    with located(file.path):
+    with file.at():
         model = find_model(config)
         dtype = _choose_dtype(file.path, model, defaults)
         scheme_of = find_quantisation(model, file.path.parent, engine)
@@ -108,11 +106,10 @@ def read(file: TextFile, defaults: Defaults) -> list[Sweep] | None:
 
     sweeps: list[Sweep] = []
     for each in passes:
-        sizes = server.step_sizes(each.rank, defaults["m"])
-        tokens = max((m for m in sizes if m <= server.MOST_REQUESTS), default=min(sizes))
+        sizes = each.rank.step_sizes(defaults["m"])
+        tokens = max((m for m in sizes if m <= MOST_REQUESTS), default=min(sizes))
         measure = f"the weight bytes of a {tokens}-token step"
-        work = [each.weight_bytes(linear, tokens) for linear in each.calls if each.makes(linear, tokens)]
-        file.coverage.append(Coverage(f"{file.path}, tp {each.rank.tp}", measure, work))
+        file.coverage.append(Coverage(f"{file.path}, tp {each.rank.tp}", measure, list(each.weight_bytes(tokens))))
         sweeps += each.sweeps(_workload(each, "served_dtype" in defaults), sizes)
     return sweeps
 
@@ -123,7 +120,7 @@ def _workload(forward: ForwardPass, names_dtype: bool) -> str:
     words = {f"tp {rank.tp}": True, f"ep {rank.ep}": rank.ep > 1, rank.engine: not rank.is_vllm}
     words |= {f"speculative {rank.speculative}": rank.speculative > 0, forward.dtype: names_dtype}
     words |= {f"a stand-in for {call.scheme.name}": True for call in forward.calls if not call.scheme.exact}
-    shapes = ((each.name, forward.shape(each, "", m)) for each in forward.calls for m in (1, server.MOST_REQUESTS + 1))
+    shapes = ((each.name, forward.shape(each, "", m)) for each in forward.calls for m in (1, MOST_REQUESTS + 1))
     matmuls = ((name, shape.problem, shape.count) for name, shape in shapes)
     return f"{', '.join(word for word in words if words[word])}#{digest(matmuls)}"
 
@@ -162,7 +159,7 @@ def _count_calls(rank: Rank, scheme_of: QuantisationOf) -> Counter[Linear]:
         if others:
             scheme = Quantisation(f"a mix of {scheme.name} and {others[0].name}, which vLLM cannot fuse")
         linear = linear._replace(scheme=scheme, bias=linear.bias or scheme.offset_bias)
-        calls[server.as_served(rank, linear, partial(scheme_of, index)) if rank.is_vllm else linear] += 1
+        calls[as_served(rank, linear, partial(scheme_of, index)) if rank.is_vllm else linear] += 1
 
     # Where only rank 0 adds the bias, a server runs two problems. They share one rank's calls, as the ranks do.
     for linear, count in list(calls.items()):

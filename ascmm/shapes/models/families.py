@@ -16,10 +16,6 @@ class ModelFamily:
     fused: tuple[str, ...] = ()  # the projections that are one module even in transformers
     renamed: dict[str, str] = field(default_factory=dict)  # patterns of our module names, and its checkpoints' names
     fp32_router: tuple[str, ...] = ()  # the engines that compute its router in fp32
-    keys: dict[str, str] = field(default_factory=dict)  # its config's keys, and the ones that we read them as
-
-    def respelt(self, config: dict[str, Any]) -> dict[str, Any]:
-        return config | {ours: config[theirs] for theirs, ours in self.keys.items() if theirs in config}
 
 
 _QWEN2 = {"qkv_bias": True, "attention_out_bias": False}
@@ -39,12 +35,9 @@ _MIXTRAL = {"mlp": "block_sparse_moe"} | _W123
 _ONE_SHARED = {"shared_experts": "shared_expert"}
 _C_PROJ = {"up_proj": "c_fc", "down_proj": "c_proj"}
 _INTERNLM = {"self_attn": "attention", "qkv_proj": "wqkv", "o_proj": "wo", "mlp": "feed_forward"} | _W123
-_MEGATRON = {
-    "qkv_proj": "query_key_value",
-    "o_proj": "dense",
-    "(gate_)?up_proj": "dense_h_to_4h",
-    "down_proj": "dense_4h_to_h",
-}
+_LING = {"self_attn": "attention", "qkv_proj": "query_key_value", "o_proj": "dense"}
+_MEGATRON = _LING | {"(gate_)?up_proj": "dense_h_to_4h", "down_proj": "dense_4h_to_h"}
+_STEP = {r"mlp\.shared_experts": "moe.share_expert", r"mlp\.experts": "moe.experts"}
 _BERT = {
     r"self_attn\.q_proj": "attention.self.query",
     r"self_attn\.k_proj": "attention.self.key",
@@ -54,20 +47,6 @@ _BERT = {
     r"mlp\.down_proj": "output.dense",
 }
 
-_ERNIE_KEYS = {
-    "moe_num_experts": "num_experts",
-    "moe_k": "num_experts_per_tok",
-    "moe_num_shared_experts": "n_shared_experts",
-    "moe_layer_start_index": "first_k_dense_replace",
-    "moe_layer_interval": "decoder_sparse_step",
-}
-_LING_KEYS = {"num_shared_experts": "n_shared_experts", "moe_shared_expert_intermediate_size": "shared_expert_width"}
-_STEP_KEYS = {
-    "num_attention_groups": "num_key_value_heads",
-    "moe_num_experts": "num_experts",
-    "moe_top_k": "num_experts_per_tok",
-    "share_expert_dim": "shared_expert_intermediate_size",
-}
 # For families whose layer for multi-token prediction (MTP) is not a copy of their last layer.
 _OWN_MTP = {"mtp_differs": True, "attention_out_bias": False, "shared_mlp_bias": False}
 
@@ -96,24 +75,12 @@ _FAMILIES = {
     "glm4_moe_lite glm_moe_dsa": ModelFamily(fp32_router=ENGINES),
     "pangu_embedded": ModelFamily(),
     "pangu_ultra_moe": ModelFamily({"latent_attention": True, "shared_mlp_bias": False}),
-    "pangu_pro_moe_v2": ModelFamily({"shared_mlp_bias": False}, keys={"v_channels": "value_dim"}),
-    "ernie4_5_moe": ModelFamily(_OWN_MTP, fp32_router=ENGINES, keys=_ERNIE_KEYS),
-    "bailing_moe bailing_moe_v2": ModelFamily(
-        {"mtp_differs": True},
-        ("qkv",),
-        {"self_attn": "attention", "qkv_proj": "query_key_value", "o_proj": "dense"},
-        keys=_LING_KEYS,
-    ),
-    "mimo_v2 mimo_v2_flash": ModelFamily(
-        _OWN_MTP, fp32_router=ENGINES, keys={"v_head_dim": "value_dim", "moe_router_dtype": "router_dtype"}
-    ),
-    "step3p5 step3p7": ModelFamily(
-        _OWN_MTP | {"first_k_dense_replace": 1},
-        renamed={r"mlp\.shared_experts": "moe.share_expert", r"mlp\.experts": "moe.experts"},
-        fp32_router=ENGINES,
-        keys=_STEP_KEYS,
-    ),
-    "chatglm": ModelFamily({}, ("qkv", "gate_up"), {"self_attn": "self_attention"} | _MEGATRON),
+    "pangu_pro_moe_v2": ModelFamily({"shared_mlp_bias": False}),
+    "ernie4_5_moe": ModelFamily(_OWN_MTP, fp32_router=ENGINES),
+    "bailing_moe bailing_moe_v2": ModelFamily({"mtp_differs": True}, ("qkv",), _LING),
+    "mimo_v2 mimo_v2_flash": ModelFamily(_OWN_MTP, fp32_router=ENGINES),
+    "step3p5 step3p7": ModelFamily(_OWN_MTP | {"first_k_dense_replace": 1}, renamed=_STEP, fp32_router=ENGINES),
+    "chatglm": ModelFamily({}, ("qkv", "gate_up"), _MEGATRON | {"self_attn": "self_attention"}),
     "llama4": ModelFamily(
         {"n_shared_experts": 1, "head_dim": 128, "experts_see_all_tokens": True, "expert_layout": "kn"},
         renamed={"mlp": "feed_forward"} | _ONE_SHARED,
@@ -123,7 +90,7 @@ _FAMILIES = {
     "gpt2": ModelFamily(
         _CLASSIC | {"conv1d": True}, ("qkv",), {"self_attn": "attn", "qkv_proj": "c_attn", "o_proj": "c_proj"} | _C_PROJ
     ),
-    "gpt_neox": ModelFamily(_CLASSIC, ("qkv",), {"self_attn": "attention"} | _MEGATRON),
+    "gpt_neox": ModelFamily(_CLASSIC, ("qkv",), _MEGATRON),
     "phi": ModelFamily(
         _CLASSIC | {"lm_head_bias": True}, renamed={"o_proj": "dense", "up_proj": "fc1", "down_proj": "fc2"}
     ),
@@ -159,7 +126,7 @@ class Model:
     def experts(self) -> int:
         if not self.flag("enable_moe_block", default=True):
             return 0
-        return self.size("n_routed_experts", "num_local_experts", "num_experts", default=0)
+        return self.size("n_routed_experts", "num_local_experts", "moe_num_experts", "num_experts", default=0)
 
     def of_layer(self, index: int) -> "Model":
         """With the values that the config gives for this layer alone."""
@@ -171,7 +138,7 @@ class Model:
             own = {"v_head_dim": None} | own
         elif isinstance(other := self.get("attention_other_setting"), dict):  # Step's
             own = other if self.item("layer_types", index) == other.get("attention_type") else {}
-        return replace(self, values=self.values | self.family.respelt(own)) if own and isinstance(own, dict) else self
+        return replace(self, values=self.values | own) if own and isinstance(own, dict) else self
 
     def stored_name(self, module: str) -> str:
         """What this family's checkpoints call one of Llama's or DeepSeek's modules."""
@@ -228,7 +195,7 @@ def find_model(config: dict[str, Any]) -> Model:
         config = config | config[key] if isinstance(config.get(key), dict) else config
     family, unsaved = _FAMILY_OF[known], _NESTED_DEFAULTS.get(known, {}) if nested else {}
     names_head = not (nested or draft or known == "chatglm")  # ChatGLMModel does have a language head
-    values = family.implied | unsaved | family.respelt(config)
+    values = family.implied | unsaved | config
     return Model(values, family, "".join(task) if names_head else "", nested, draft)
 
 

@@ -1,14 +1,18 @@
-"""What vllm-ascend 0.23 makes of a model's layers with its default settings, on a 910B.
+"""One rank of an engine that serves a model: the tokens of its steps, the rows of its calls, and what it fuses.
 
-It decides how many tokens a step has, how many rows the experts get, and which matmuls run inside fused operators.
+For vLLM, these are the ways of vllm-ascend 0.23 with its default settings, on a 910B.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal, NamedTuple
 
 from ascmm.arithmetic import ceil_div, round_up
-from ascmm.shapes.models.quantisation import DYNAMIC, STATIC, Quantisation
-from ascmm.shapes.models.rank import Linear, Rank
+from ascmm.errors import InputError
+from ascmm.shapes.models.families import Model
+from ascmm.shapes.models.quantisation import DYNAMIC, FLOAT, STATIC, Quantisation
 from ascmm.shapes.values import M_SETS
 
 MOST_REQUESTS = 256  # vLLM's max_num_seqs
@@ -18,44 +22,94 @@ MOST_FUSED_ATTENTION_TOKENS = 1024
 FUSED = "the server runs it inside an operator of its own"
 
 
-def step_sizes(rank: Rank, named: Sequence[int]) -> Sequence[int]:
-    """The tokens of each step to list: those that the user named, or else those that the server can reach."""
-    if not rank.is_vllm:
-        return named or M_SETS["decode"] + M_SETS["prefill"]
-    sizes = list(named or [*M_SETS["decode"], *(m for m in M_SETS["prefill"] if m <= MOST_TOKENS)])
-    if rank.speculative and set(M_SETS["decode"]) <= set(sizes):
-        return sorted(_speculative_steps(rank.request_tokens) | (set(sizes) - set(M_SETS["decode"])))
-    return sizes
+class Linear(NamedTuple):
+    """One call in a forward pass."""
+
+    name: str
+    n: int
+    k: int
+    modules: tuple[str, ...] = ()  # a checkpoint's names for its weight; none if it is never quantised
+    bias: bool = False
+    dtype: str = ""  # if it is not the model's
+    scheme: Quantisation = FLOAT
+    layout: str = ""  # if the engine fixes it
+    packable: bool = False  # the server can store it as kn_nz instead
+    groups: int = 1
+    batch: int = 1
+    rows_per_token: Fraction = Fraction(1)
+    routed: bool = False  # its rows are the tokens' choices of experts
+    clamped: bool = False  # its activation has a limit, which the server's fused SwiGLU lacks
+    fused_up_to: float = 0  # in steps of up to so many tokens, it runs inside an operator that we cannot serve
+    phase: Literal["both", "decode", "prefill"] = "both"  # the steps that run it
+    splits_k: bool = False  # the ranks' outputs are added up, so one rank alone adds the bias
 
 
-def _speculative_steps(request_tokens: int) -> set[int]:
-    """The graphs, which vLLM rounds up to whole requests, and the largest step, which may have no graph."""
-    graphs = (round_up(m, request_tokens) for m in (*M_SETS["decode"], *range(256, MOST_GRAPH_TOKENS + 1, 16)))
-    largest = min(MOST_REQUESTS, MOST_TOKENS // request_tokens) * request_tokens
-    return {m for m in graphs if m <= MOST_GRAPH_TOKENS} | {largest}
+@dataclass(frozen=True, slots=True)
+class Rank:
+    model: Model
+    engine: str
+    tp: int
+    ep: int
+    speculative: int  # draft tokens a step
 
+    @property
+    def hidden(self) -> int:
+        return self.model.size("hidden_size", "n_embd")
 
-def is_decode(rank: Rank, tokens: int) -> bool:
-    """Any other step is taken for a prefill."""
-    requests, rest = divmod(tokens, rank.request_tokens)
-    return tokens <= MOST_REQUESTS or (requests <= MOST_REQUESTS and not rest)
+    @property
+    def is_vllm(self) -> bool:
+        return self.engine == "vllm"
 
+    @property
+    def request_tokens(self) -> int:
+        """Of one request, in a decode step."""
+        return 1 + self.speculative
 
-def rows(rank: Rank, linear: Linear, tokens: int) -> tuple[int, float]:
-    """The M of this call, and the share of those rows that hold a token. The others are padding."""
-    per_token = linear.rows_per_token
-    if not linear.routed or rank.ep == 1:
-        return math.ceil(tokens * per_token), 1.0
-    # ep / tp copies of the model share the experts. Each brings its own tokens, and a rank owns 1/ep of the choices.
-    live = tokens * per_token / min(rank.tp, rank.ep)
-    if not rank.is_vllm:
-        return math.ceil(live), 1.0
-    if rank.ep >= 16 and linear.groups <= 24 and is_decode(rank, tokens) and tokens <= MOST_GRAPH_TOKENS:
-        # MC2 dispatch: there is room for every rank to send all that it can.
-        passed = ceil_div(tokens, rank.tp) * rank.ep * min(linear.groups, int(per_token))
-    else:  # all-gather: every rank gets a row for every choice
-        passed = math.ceil(live * rank.ep)
-    return passed, min(float(live / passed), 1.0)
+    def split(self, total: int, what: str) -> int:
+        if total % self.tp:
+            raise InputError(f"tp {self.tp} does not divide the model's {total} {what}")
+        return total // self.tp
+
+    def fuse(self, name: str, module: str, *parts: Linear) -> Iterator[Linear]:
+        """Projections of one input. vLLM runs them as one, and so does a family that stores them as `module`."""
+        whole = parts[0]._replace(name=name, n=sum(part.n for part in parts))
+        if name in self.model.family.fused:
+            yield whole._replace(modules=(module,))
+        elif self.is_vllm:
+            yield whole._replace(modules=tuple(module for part in parts for module in part.modules))
+        else:
+            yield from parts
+
+    def step_sizes(self, named: Sequence[int]) -> Sequence[int]:
+        """The tokens of each step to list: those that the user named, or else those that the server can reach."""
+        decode, prefill = M_SETS["decode"], M_SETS["prefill"]
+        sizes = named or [*decode, *(m for m in prefill if m <= MOST_TOKENS or not self.is_vllm)]
+        if not self.speculative or not set(decode) <= set(sizes):
+            return sizes
+        # vLLM rounds its graphs up to whole requests. The largest step may have no graph.
+        graphs = (round_up(m, self.request_tokens) for m in (*decode, *range(256, MOST_GRAPH_TOKENS + 1, 16)))
+        largest = min(MOST_REQUESTS, MOST_TOKENS // self.request_tokens) * self.request_tokens
+        return sorted({m for m in graphs if m <= MOST_GRAPH_TOKENS} | {largest} | (set(sizes) - set(decode)))
+
+    def phase(self, tokens: int) -> str:
+        requests, rest = divmod(tokens, self.request_tokens)
+        return "decode" if tokens <= MOST_REQUESTS or (requests <= MOST_REQUESTS and not rest) else "prefill"
+
+    def rows(self, linear: Linear, tokens: int) -> tuple[int, float]:
+        """The M of this call, and the share of those rows that hold a token. The others are padding."""
+        per_token = linear.rows_per_token
+        if not linear.routed or self.ep == 1:
+            return math.ceil(tokens * per_token), 1.0
+        # ep / tp copies of the model share the experts. Each brings its own tokens; a rank owns 1/ep of the choices.
+        live = tokens * per_token / min(self.tp, self.ep)
+        if not self.is_vllm:
+            return math.ceil(live), 1.0
+        if self.ep >= 16 and linear.groups <= 24 and self.phase(tokens) == "decode" and tokens <= MOST_GRAPH_TOKENS:
+            # MC2 dispatch: there is room for every rank to send all that it can.
+            passed = ceil_div(tokens, self.tp) * self.ep * min(linear.groups, int(per_token))
+        else:  # all-gather: every rank gets a row for every choice
+            passed = math.ceil(live * self.ep)
+        return passed, min(float(live / passed), 1.0)
 
 
 def as_served(rank: Rank, linear: Linear, scheme_of: Callable[[str], Quantisation]) -> Linear:
