@@ -43,30 +43,20 @@ def trials(db: Path | str) -> pd.DataFrame:
     ).reindex(columns=list(dict.fromkeys([*_COLUMNS, *problems])))
 
 
-def study(
-    db: Path | str,
-    m: int | AnyProblem,
-    n: int = 0,
-    k: int = 0,
-    *,
-    family: str | None = None,
-    cores: int | None = None,
-    soc: str | None = None,
-    backend: str | None = None,
-    cache: str | None = None,
-    **fields: Any,
-) -> optuna.Study:
+def study(db: Path | str, m: int | AnyProblem, n: int = 0, k: int = 0, **options: Any) -> optuna.Study:
     """A trial for each config that was tried: its family and knobs are the parameters, and its time in us the value.
 
-    `fields` are those of `Problem`; or give a winner's `problem` in place of the sizes. The target is chosen as by
-    `ascmm explain`. Families have different knobs, so name one `family` to ask Optuna which knobs matter.
+    Give a winner's `problem` in place of the sizes, or its other fields as `options`. The options `cores`, `soc`,
+    `backend` and `cache` choose the target, as for `ascmm explain`. Families have different knobs, so name one
+    `family` to ask Optuna which knobs matter.
     """
+    family, wanted = options.pop("family", None), {each.name: options.pop(each.name, None) for each in fields(Target)}
     for name in DTYPE_FIELDS:
-        if dtype := fields.pop(name, None):
-            fields[name] = parse_dtype(getattr(dtype, "__name__", str(dtype)))
-    problem = m if isinstance(m, Problem | KernelProblem) else Problem(m, n, k, **fields)
+        if dtype := options.pop(name, None):
+            options[name] = parse_dtype(getattr(dtype, "__name__", str(dtype)))
+    problem = m if isinstance(m, Problem | KernelProblem) else Problem(m, n, k, **options)
     with Store(db, read_only=True) as store:
-        [why] = explanations(store, problem, cores=cores, soc=soc, backend=backend, cache=cache)
+        [why] = explanations(store, problem, **wanted)
     if not (trials := {config: trial for config, trial in why.trials.items() if family in (None, config.family)}):
         raise InputError(f"{db} holds no {f'{family} ' if family else ''}trial of {why.problem} on {why.target}")
 

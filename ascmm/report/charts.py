@@ -16,7 +16,7 @@ from ascmm.hardware import Target
 from ascmm.operations.matmul import MATMUL, compute_us
 from ascmm.problems import Problem, Shape, as_matmul
 from ascmm.records import Winner
-from ascmm.report.steps import Row
+from ascmm.report.results import Row
 from ascmm.report.words import form
 
 _COLOURS = ("#1f86c9", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # after Okabe and Ito
@@ -34,7 +34,10 @@ def charts_of(results: Iterable[Row], searches: Sequence[Sequence[float | None]]
     """`searches` has a list for each winner: the time of each config that was tried, or None if it failed."""
     shapes = {row.winner: row.shape for row in results if row.winner and isinstance(row.shape.problem, Problem)}
     charts = [latency_against_m(shapes, target), roofline(shapes, target)] if shapes else []
-    return [*charts, search_progress(gaps, target)] if len(gaps := gaps_to_best(searches)) else charts
+    # By the configs tried: three quantiles over the shapes, of the best time so far / the best time found.
+    so_far = pd.DataFrame(searches, dtype=float).rename(columns=lambda place: place + 1).T.ffill().cummin()
+    gaps = (so_far / so_far.min()).T.quantile([0.1, 0.5, 0.9]).T.dropna()
+    return [*charts, search_progress(gaps, target)] if len(gaps) else charts
 
 
 def latency_against_m(shapes: dict[Winner, Shape], target: Target) -> Chart:
@@ -79,12 +82,6 @@ def roofline(winners: Iterable[Winner], target: Target) -> Chart:
         legend.append((colour, f"{dtypes}: peak {peak:.0f} TOP/s, memory {memory_tb_s:g} TB/s"))
     _log_scales(axes, x_base=10)
     return Chart("Roofline", "A dot is a winner; the line is what the chip allows.", _svg(axes), legend)
-
-
-def gaps_to_best(searches: Sequence[Sequence[float | None]]) -> pd.DataFrame:
-    """By the configs tried: three quantiles over the shapes, of the best time so far / the best time found."""
-    so_far = pd.DataFrame(searches, dtype=float).rename(columns=lambda place: place + 1).T.ffill().cummin()
-    return (so_far / so_far.min()).T.quantile([0.1, 0.5, 0.9]).T.dropna()
 
 
 def search_progress(progress: pd.DataFrame, target: Target) -> Chart:

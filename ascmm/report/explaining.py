@@ -3,14 +3,11 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from statistics import quantiles
 from typing import Any, NamedTuple
 
-from sqlalchemy import Table, select
-
-from ascmm.db import schema
 from ascmm.db.rows import parse_config, row_id
 from ascmm.db.store import Store, driver, records_by_id
 from ascmm.db.verdicts import failed_rows
@@ -19,6 +16,7 @@ from ascmm.hardware import BACKENDS, Target, chip
 from ascmm.problems import OPTION_FIELDS, AnyProblem, Problem, as_matmul
 from ascmm.records import VENDOR, Config, Provenance, Winner
 from ascmm.report import words
+from ascmm.report.results import problems_by_id, query
 from ascmm.search_spaces import cann_default, hand_rule
 from ascmm.search_spaces.registry import USER_KERNEL
 
@@ -70,29 +68,51 @@ def group_failures(trials: Iterable[tuple[str, str, Any]]) -> list[Failure]:
     return sorted(failures, key=lambda failure: -len(failure.subjects))
 
 
-@dataclass(frozen=True)
+class TrialLog:
+    """The trials of one target. They stay plain rows, not records, because a page explains thousands of shapes."""
+
+    def __init__(self, store: Store, target: Target) -> None:
+        self._store, self.target = store, target
+        with store.reading() as connection:
+            self._provenances = records_by_id(connection, Provenance)
+            failed = failed_rows(driver(connection), f"target_id = {row_id(target)} AND status = 'wrong'")
+        self._wrong = {row[1:4] for row in failed}
+        self._toolchains = {key: replace(each, kernel="") for key, each in self._provenances.items()}
+
+    def trials(self, problem: AnyProblem, winner: Winner | None) -> dict[Config, StoredTrial]:
+        """Each config's latest trial, or the one that found it wrong, in the order in which they were first tried.
+
+        Trials under another toolchain or kernel than the winner's are left out. With no winner, the latest counts.
+        """
+        found = query(self._store, _TRIALS, self.target, problem)  # a shape at a time, so that commits need not wait
+        if not (rows := [row for row in map(StoredTrial._make, found) if row.provenance_id in self._provenances]):
+            return {}
+        toolchain = replace(winner.provenance, kernel="") if winner else self._toolchains[rows[-1].provenance_id]
+        alike = {key for key, each in self._toolchains.items() if each == toolchain}
+        rows = [row for row in rows if row.provenance_id in alike]
+        current = {parse_config(row.json).family: self._provenances[row.provenance_id] for row in rows}
+        current |= {winner.config.family: winner.provenance} if winner else {}
+        rows = [row for row in rows if self._provenances[row.provenance_id] in current.values()]
+        wrong = (row for row in rows if (row_id(problem), row.config_id, row.provenance_id) in self._wrong)
+        return {parse_config(row.json): row for row in [*rows, *(row for row in wrong if row.status == "wrong")]}
+
+
 class Explanation:
-    problem: AnyProblem
-    target: Target
-    trials: dict[Config, StoredTrial]  # in the order in which the configs were first tried
-    winner: Contender | None = None
-    rivals: Sequence[Contender] = ()  # the fastest first
-    baselines: Sequence[Contender] = ()
-    bounding_pipe: str = ""
-    pipe_shares: Mapping[str, float] = field(default_factory=dict)
-    note: str = ""  # what the winner's check left out
+    def __init__(self, log: TrialLog, problem: AnyProblem, winner: Winner | None) -> None:
+        self.problem, self.target, self.trials = problem, log.target, log.trials(problem, winner)
+        failed = ((row.status, row.reason, config) for config, row in self.trials.items() if row.status != "ok")
+        self.failures = group_failures(failed)
+        timed = {config: row for config, row in self.trials.items() if row.status == "ok"}
+        own = timed.pop(winner.config, None) if winner else None
+        self.bounding_pipe = winner.bounding_pipe if winner else ""
+        self.pipe_shares: dict[str, float] = json.loads(own.pipe_shares) if own else {}
+        self.note = own.reason if own else ""  # what the winner's check left out
 
-    @property
-    def contenders(self) -> list[Contender]:
-        return [self.winner, *self.rivals, *self.baselines] if self.winner else []
-
-    @property
-    def tied_with(self) -> Contender | None:
-        return next((each for each in self.rivals if each.name == "tied rival"), None)
-
-    @property
-    def failures(self) -> list[Failure]:
-        return group_failures((row.status, row.reason, each) for each, row in self.trials.items() if row.status != "ok")
+        self.winner = winner and _contender(winner, "winner", winner.config, own, winner.latency_us)
+        self.rivals = _rivals(winner, timed) if winner else []
+        self.baselines = list(_baselines(winner, log, self.trials)) if winner else []
+        self.contenders = [self.winner, *self.rivals, *self.baselines] if self.winner else []
+        self.tied_with = next((each for each in self.rivals if each.name == "tied rival"), None)
 
     @property
     def summary(self) -> str:
@@ -129,111 +149,72 @@ class Explanation:
         }
 
 
-class Explainer:
-    """Reads trials as plain rows, not as records, because a page explains thousands of shapes."""
+def _rivals(winner: Winner, timed: dict[Config, StoredTrial]) -> list[Contender]:
+    """The fastest first."""
+    fastest = sorted(timed, key=lambda config: timed[config].latency_us)[:RIVALS]
+    rivals = [_contender(winner, "rival", config, timed[config], timed[config].latency_us) for config in fastest]
+    finalist = max(rivals, key=lambda rival: rival.samples or 0, default=None)  # on a device, it has the most samples
+    return [rival._replace(name="tied rival") if winner.tied and rival is finalist else rival for rival in rivals]
 
-    def __init__(self, store: Store, target: Target) -> None:
-        self._store, self._target = store, target
-        with store.reading() as connection:
-            self._provenances = records_by_id(connection, Provenance)
-            failed = failed_rows(driver(connection), f"target_id = {row_id(target)} AND status = 'wrong'")
-            self._wrong = {row[1:4] for row in failed}
-        self._toolchains = {key: replace(each, kernel="") for key, each in self._provenances.items()}
 
-    def explain(self, problem: AnyProblem, winner: Winner | None) -> Explanation:
-        trials = self._trials(problem, winner)
-        if not winner:
-            return Explanation(problem, self._target, trials)
-        timed = {config: row for config, row in trials.items() if row.status == "ok"}
-        own = timed.pop(winner.config, None)
-        best = _contender(winner, "winner", winner.config, own, winner.latency_us)._replace(spread_us=winner.spread_us)
-        fastest = sorted(timed, key=lambda config: timed[config].latency_us)[:RIVALS]
-        rivals = [_contender(winner, "rival", config, timed[config], timed[config].latency_us) for config in fastest]
-        if winner.tied and rivals:  # on a device, the finalists are those with the most samples
-            finalist = max(rivals, key=lambda rival: rival.samples or 0)
-            rivals[rivals.index(finalist)] = finalist._replace(name="tied rival")
-        facts = winner.bounding_pipe, json.loads(own.pipe_shares) if own else {}, own.reason if own else ""
-        return Explanation(problem, self._target, trials, best, rivals, list(self._baselines(winner, trials)), *facts)
-
-    def _trials(self, problem: AnyProblem, winner: Winner | None) -> dict[Config, StoredTrial]:
-        """Each config's latest trial, or the one that found it wrong. Other toolchains and kernels are left out."""
-        with self._store.reading() as connection:  # a shape at a time, so that a run's commits need not wait
-            found = connection.exec_driver_sql(_TRIALS, (row_id(self._target), row_id(problem))).all()
-        rows = [row for row in map(StoredTrial._make, found) if row.provenance_id in self._provenances]
-        if not rows:
-            return {}
-        toolchain = replace(winner.provenance, kernel="") if winner else self._toolchains[rows[-1].provenance_id]
-        alike = {key for key, each in self._toolchains.items() if each == toolchain}
-        rows = [row for row in rows if row.provenance_id in alike]
-        # Of each family, the kernel of its latest trial counts, or that of the winner.
-        current = {parse_config(row.json).family: self._provenances[row.provenance_id] for row in rows}
-        current |= {winner.config.family: winner.provenance} if winner else {}
-        rows = [row for row in rows if self._provenances[row.provenance_id] in current.values()]
-        wrong = (row for row in rows if (row_id(problem), row.config_id, row.provenance_id) in self._wrong)
-        return {parse_config(row.json): row for row in [*rows, *(row for row in wrong if row.status == "wrong")]}
-
-    def _baselines(self, winner: Winner, trials: dict[Config, StoredTrial]) -> Iterable[Contender]:
-        problem = winner.problem
-        for name, baseline, latency_us in (
-            (words.VENDORS_OP, (problem, VENDOR), winner.vendor_us),
-            (words.baseline_name(problem), hand_rule(problem, self._target), winner.baseline_us),
-            ("CANN's default tiling", cann_default(problem, self._target), None),
-        ):
-            timed_on, config = baseline or (problem, None)
-            timed = trials if timed_on == problem else self._trials(timed_on, winner) if latency_us else {}
-            row = timed.get(config) if config else None
-            name += f", timed as {as_matmul(timed_on).dtype}" if timed_on != problem else ""
-            if row and row.status == "ok":
-                yield _contender(winner, name, config, row, latency_us or row.latency_us)
-            elif latency_us:
-                yield _contender(winner, name, config, None, latency_us)
+def _baselines(winner: Winner, log: TrialLog, trials: dict[Config, StoredTrial]) -> Iterator[Contender]:
+    problem = winner.problem
+    for name, baseline, latency_us in (
+        (words.VENDORS_OP, (problem, VENDOR), winner.vendor_us),
+        (words.baseline_name(problem), hand_rule(problem, log.target), winner.baseline_us),
+        ("CANN's default tiling", cann_default(problem, log.target), None),
+    ):
+        timed_on, config = baseline or (problem, None)
+        timed = trials if timed_on == problem else log.trials(timed_on, winner) if latency_us else {}
+        row = timed[config] if config in timed and timed[config].status == "ok" else None
+        name += f", timed as {as_matmul(timed_on).dtype}" if timed_on != problem else ""
+        if time_us := latency_us or (row and row.latency_us):
+            yield _contender(winner, name, config, row, time_us)
 
 
 def _contender(winner: Winner, name: str, config: Config | None, row: StoredTrial | None, time_us: float) -> Contender:
-    spread_us = samples = None
-    if row:
-        samples_us = json.loads(row.samples_us) or [row.latency_us]
-        low, _, high = quantiles(samples_us, method="inclusive") if len(samples_us) > 1 else (0, 0, 0)
-        spread_us, samples = high - low, len(samples_us)
-    differs = words.differences(config, winner.config) if config else {}
-    return Contender(name, config, time_us, spread_us, samples, time_us / winner.latency_us - 1, differs)
+    samples_us = (json.loads(row.samples_us) or [row.latency_us]) if row else []
+    low, _, high = quantiles(samples_us, method="inclusive") if len(samples_us) > 1 else (0, 0, 0)
+    spread_us = winner.spread_us if name == "winner" else high - low if row else None
+    margin, differs = time_us / winner.latency_us - 1, words.differences(config, winner.config) if config else {}
+    return Contender(name, config, time_us, spread_us, len(samples_us) or None, margin, differs)
 
 
 def explanations(store: Store, subject: AnyProblem | str, **wanted: Any) -> list[Explanation]:
-    """Of one problem; or, given the name of a user's kernel or a plugin's operation, of each of its problems."""
-    found = _find_kernel(store, subject, wanted) if isinstance(subject, str) else _find_problem(store, subject, wanted)
-    explainers = {target: Explainer(store, target) for target in set(found.values())}
+    """Of one problem; or, given the name of a user's kernel or a plugin's operation, of each of its problems.
+
+    A problem's fields need only tell it from the others of its sizes.
+    """
+    if isinstance(subject, str):
+        held = _tuned(store, lambda each: not isinstance(each, Problem))
+        own = [(each, target) for each, target in held if each.operation in (subject, USER_KERNEL + subject)]
+        found = list(targets := _targets(store, own, wanted))
+        asked, others = f"the kernel {subject}", [f"{each.operation} on {target}" for each, target in held]
+    else:
+        sizes = words.sizes(subject)
+        held = _tuned(store, lambda each: words.sizes(each) == sizes)
+        targets = _targets(store, held, wanted)
+        found = [subject] if subject in targets else [each for each in targets if _options(subject) <= _options(each)]
+        asked, others = str(subject), [f"{each} on {target}" for each, target in held]
+        if len(found) > 1:
+            choices = _listed(" ".join(sorted(_options(each))) for each in found)
+            raise InputError(f"{store.path} holds {len(found)} problems of {sizes}. Add one of:{choices}")
+    if not found:
+        asked += "".join(f", {name} {value}" for name, value in wanted.items() if value)
+        raise InputError(f"{store.path} holds no result for {asked}" + f". It holds:{_listed(others)}" * bool(others))
+    logs = {target: TrialLog(store, target) for target in {targets[each] for each in found}}
     winners = {(winner.problem, winner.target): winner for winner in store.winners()}
-    return [explainers[target].explain(problem, winners.get((problem, target))) for problem, target in found.items()]
+    return [Explanation(logs[targets[each]], each, winners.get((each, targets[each]))) for each in found]
 
 
-def _find_problem(store: Store, problem: AnyProblem, wanted: dict[str, Any]) -> dict[AnyProblem, Target]:
-    """Its fields need only tell it from the others of its sizes."""
-    is_matmul, sizes = isinstance(problem, Problem), words.sizes(problem)
-    held = _tuned(store, lambda each: words.sizes(each) == sizes if is_matmul else each == problem)
-    targets, named = _targets(store, held, wanted), _options(problem)
-    fitting = [problem] if problem in targets else [each for each in targets if named <= _options(each)]
-    if len(fitting) > 1:
-        choices = "".join(f"\n  {' '.join(sorted(_options(each)))}" for each in fitting[:20])
-        raise InputError(f"{store.path} holds {len(fitting)} problems of {sizes}. Add one of:{choices}")
-    if not fitting:
-        raise _no_result(store, str(problem), wanted, [f"{each} on {target}" for each, target in held])
-    return {fitting[0]: targets[fitting[0]]}
-
-
-def _find_kernel(store: Store, name: str, wanted: dict[str, Any]) -> dict[AnyProblem, Target]:
-    held = _tuned(store, lambda each: not isinstance(each, Problem))
-    own = [(problem, target) for problem, target in held if problem.operation in (name, USER_KERNEL + name)]
-    if not (targets := _targets(store, own, wanted)):
-        kernels = dict.fromkeys(f"{each.operation.removeprefix(USER_KERNEL)} on {target}" for each, target in held)
-        raise _no_result(store, f"the kernel {name}", wanted, list(kernels))
-    return targets
+def _listed(lines: Iterable[str]) -> str:
+    return "".join(f"\n  {words.printable(line.removeprefix(USER_KERNEL))}" for line in [*dict.fromkeys(lines)][:20])
 
 
 def _options(problem: AnyProblem) -> set[str]:
     """The command-line options that name this problem, beside its sizes."""
     if not isinstance(problem, Problem):
-        return set()
+        return {str(problem)}
     usual = Problem(1, 1, 1, problem.dtype).to_dict() | {"dtype": OPTION_FIELDS["dtype"].default}
     unusual = {name: value for name in OPTION_FIELDS if (value := getattr(problem, name)) != usual[name]}
     return {f"--{name.replace('_', '-')} {value}".removesuffix(" True") for name, value in unusual.items()}
@@ -249,22 +230,14 @@ def _targets(store: Store, held: list[tuple[AnyProblem, Target]], wanted: dict[s
     return dict(found)
 
 
-def _no_result(store: Store, subject: str, wanted: dict[str, Any], held: list[str]) -> InputError:
-    asked = "".join(f", {name} {value}" for name, value in wanted.items() if value)
-    others = "".join(f"\n  {words.printable(each)}" for each in held[:20])
-    return InputError(f"{store.path} holds no result for {subject}{asked}" + (others and f". It holds:{others}"))
-
-
 def _tuned(store: Store, is_wanted: Callable[[AnyProblem], bool]) -> list[tuple[AnyProblem, Target]]:
     """The problems that were tuned, and where. One that only served to time another's hand rule is left out."""
-    with store.reading() as connection:
-        problems, targets = records_by_id(connection, Problem), records_by_id(connection, Target)
-        alike = [key for key, each in problems.items() if is_wanted(each)]
-
-        def pairs(table: Table) -> set[tuple[AnyProblem, Target]]:
-            query = select(*table.c["problem_id", "target_id"]).where(table.c.problem_id.in_(alike)).distinct()
-            return {(problems[key], targets[at]) for key, at in connection.execute(query) if at in targets}
-
-        won, tried, listed = map(pairs, (schema.winners, schema.trials, schema.shapes))
+    problems = {key: each for key, each in problems_by_id(store).items() if is_wanted(each)}
+    targets = {row_id(target): target for target in store.targets()}
+    pairs = f"SELECT DISTINCT problem_id, target_id FROM {{}} WHERE problem_id IN ({', '.join(map(str, problems))})"
+    won, tried, listed = (
+        {(problems[key], targets[at]) for key, at in query(store, pairs.format(table)) if at in targets}
+        for table in ("winners", "trials", "shapes")
+    )
     stand_ins = {(rule[0], target) for each, target in won if (rule := hand_rule(each, target))}
     return sorted(won | (tried - (stand_ins - listed)))

@@ -12,8 +12,8 @@ from ascmm.db.store import Store
 from ascmm.hardware import make_target
 from ascmm.problems import BASIC_FIELDS, Problem, Shape
 from ascmm.records import Config, Provenance, Winner
-from ascmm.report.results import Section, stored_sections
-from ascmm.report.steps import Row, Step
+from ascmm.report.forecast import forecasts_of
+from ascmm.report.results import Row, Section, Step, stored_sections
 from ascmm.report.words import VENDORS_OP
 from ascmm.shapes.table import as_text
 
@@ -41,7 +41,7 @@ def to_json(sections: list[Section]) -> str:
     profiles = [
         {"model": model, **section.target.to_dict(), **forecast._asdict()}
         for section in sections
-        for model, forecast in section.forecasts.items()
+        for model, forecast in forecasts_of(section).items()
     ]
     return json.dumps({"results": _records(sections), "steps": steps, "profiles": profiles}, indent=2) + "\n"
 

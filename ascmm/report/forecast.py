@@ -1,14 +1,13 @@
 """What a table could save of a user's own profile, which needs no NPU: the profile holds the vendor's times."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ascmm.hardware import Target
 from ascmm.lookup.table import HOST_US
-from ascmm.problems import AnyProblem, Listing, as_matmul
+from ascmm.problems import AnyProblem, as_matmul
+from ascmm.report.results import Row, Section
 from ascmm.report.serving import ESTIMATE, detour_of
-from ascmm.report.steps import Row, Step
 from ascmm.report.words import duration, percent
 
 # Both are from the published timings of benchmarks/fidelity.py.
@@ -28,35 +27,31 @@ class Forecast(NamedTuple):
     below_roofline: int  # how many were profiled as faster than their roofline
 
 
-def forecasts_of(steps: Iterable[Step], unread: Sequence[Listing], target: Target) -> dict[str, Forecast]:
-    profiles: dict[str, list[Row]] = defaultdict(list)
-    for step in steps:
-        profiles[step.model] += (row for row in step.rows if row.profiled_us)
-    return {model: _forecast(rows, unread, target) for model, rows in profiles.items() if rows}
+def forecasts_of(section: Section) -> dict[str, Forecast]:
+    """For each model that is a profile. Where operators share a problem, each of their rows has the times of all."""
+    profiles: dict[str, dict[AnyProblem, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for step in section.steps:
+        for row in filter(lambda row: row.profiled_us, step.rows):
+            profiles[step.model][row.shape.problem].append(row)
+    return {model: _forecast(list(rows.values()), section) for model, rows in profiles.items()}
 
 
-def _forecast(rows: list[Row], unread: Sequence[Listing], target: Target) -> Forecast:
-    """For one profile. Several operators may share a problem: each of their rows then has the times of them all."""
-    by_problem: dict[AnyProblem, list[Row]] = defaultdict(list)
-    for row in rows:
-        by_problem[row.shape.problem].append(row)
+def _forecast(by_problem: list[list[Row]], section: Section) -> Forecast:
     read_us = most_us = low_us = high_us = 0.0
     below_roofline = 0
-    for alike in by_problem.values():
+    for alike in by_problem:
         origin, roofline_us = alike[0].shape.origin, alike[0].roofline_us
         sum_us, calls = origin.profiled_sum_us or 0, sum(row.shape.count for row in alike)
         room_us = max(sum_us - calls * roofline_us, 0)
-        lows_us, highs_us = zip(*(saved_us(row, target) for row in alike), strict=True)
+        lows_us, highs_us = zip(*(saved_us(row, section.target) for row in alike), strict=True)
         read_us += sum_us
         most_us += room_us
         low_us += min(sum(lows_us), room_us)
         high_us += min(sum(highs_us), room_us)
         below_roofline += (origin.profiled_us or 0) < roofline_us
-    profile = rows[0].shape.origin
-    unread_us = sum(
-        shape.origin.profiled_sum_us or 0 for shape, _, _ in unread if shape.origin.source == profile.source
-    )
-    total_us = profile.profile_total_us or read_us
+    origin = by_problem[0][0].shape.origin
+    unread = (each.shape.origin for each in section.unread if each.shape.origin.source == origin.source)
+    unread_us, total_us = sum(each.profiled_sum_us or 0 for each in unread), origin.profile_total_us or read_us
     return Forecast(total_us, read_us + unread_us, unread_us, most_us, low_us, high_us, below_roofline)
 
 

@@ -4,26 +4,39 @@ Every figure is worked out here, and goes into the page as JSON. Its script draw
 which keeps it quick however many shapes there are.
 """
 
-import time
 from collections import Counter
 from dataclasses import asdict, replace
+from datetime import datetime, time, timedelta
+from functools import cache
 from pathlib import Path
+from time import localtime, strftime, time_ns
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ascmm.db.files import publish, refuse_to_replace
-from ascmm.db.rows import parse_config
+from ascmm.db.merging import winners_from_history
+from ascmm.db.rows import parse_config, row_id
 from ascmm.db.store import Store
+from ascmm.db.verdicts import END_OF_TIME_NS
 from ascmm.hardware import Target
 from ascmm.problems import AnyProblem, Problem
-from ascmm.records import Provenance, Winner
+from ascmm.records import Provenance
 from ascmm.report import charts, words
-from ascmm.report.explaining import Explainer, Explanation, Failure
-from ascmm.report.forecast import outlook, saved_us
-from ascmm.report.history import Change, latest_run, periods_of, trials_and_failures
-from ascmm.report.results import Section, stored_sections
-from ascmm.report.steps import Row, where_unread
+from ascmm.report.explaining import Explanation, TrialLog, group_failures
+from ascmm.report.forecast import forecasts_of, outlook, saved_us
+from ascmm.report.results import Row, Section, problems_by_id, query, stored_sections, where_unread
+
+NIGHTS = 7  # the most that a page offers
+LEAST_CHANGE = 0.02  # a smaller change in a winner's time is not shown
+KINDS = ("withdrawn", "replaced", "timed again", "new")  # of change, in the order that they deserve attention
+
+_MOMENTS = "SELECT at_ns FROM winner_history WHERE target_id = ?"
+_TRIAL_COUNT = "SELECT count(*) FROM trials WHERE target_id = ?"
+_FAILED = """SELECT status, reason, problem_id FROM trials WHERE target_id = ? AND status != 'ok'
+             ORDER BY problem_id, at_ns"""
+_LATEST_RUN = """SELECT started_ns, ended_ns FROM runs WHERE id IN (SELECT run_id FROM shapes WHERE target_id = ?)
+                 ORDER BY started_ns DESC LIMIT 1"""
 
 
 class _Numbering(dict[Any, int]):
@@ -43,7 +56,7 @@ def write_page(db: Path | str, output: Path | str) -> None:
     environment = Environment(loader=PackageLoader("ascmm.report"), autoescape=True, undefined=StrictUndefined)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     template = environment.get_template("page.html")
-    publish(Path(output), template.render(database=store.path.name, written=_moment(time.time_ns()), report=report))
+    publish(Path(output), template.render(database=store.path.name, written=_moment(time_ns()), report=report))
 
 
 def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, Any]:
@@ -54,19 +67,18 @@ def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, An
         | {"partial": step.is_partial, "rows": [_row(row, places, target) for row in step.rows]}
         for step in section.steps
     ]
-    profiles = [(model, outlook(each, target)) for model, each in section.forecasts.items()]
-    periods = [
-        {"name": f"{first:%a %d %b} to {last:%a %d %b %Y}", "changes": [_change(c, places, configs) for c in changes]}
-        for first, last, changes in periods_of(store, target)
+    profiles = [(model, outlook(each, target)) for model, each in forecasts_of(section).items()]
+    periods = _periods(store, target, places, configs)
+    problems, failed = problems_by_id(store), query(store, _FAILED, target)
+    failures = [
+        {"status": status, "reason": reason, "problem": places[own[-1]], "trials": len(own), "shapes": len(set(own))}
+        for status, reason, own in group_failures((status, reason, problems.get(key)) for status, reason, key in failed)
     ]
-    run, withdrawn = latest_run(store, target), section.withdrawn
-    trials, failed = trials_and_failures(store, target)
-    failures = [_failure(each, places) for each in failed]
-    explainer, shapes, searches = Explainer(store, target), [], []
+    log, shapes, searches = TrialLog(store, target), [], []
     for problem in places:
         result = results.get(problem)
-        why = explainer.explain(problem, result.winner if result else None)
-        figures = _figures(result, result.winner) if result and result.winner else {"withdrawn": problem in withdrawn}
+        why = Explanation(log, problem, result.winner if result else None)
+        figures = _figures(result) if result else {"withdrawn": problem in section.withdrawn}
         shapes.append(_shape(problem) | _why(why, configs) | figures)
         if result:
             searches.append([row.latency_us if row.status == "ok" else None for row in why.trials.values()])
@@ -82,8 +94,8 @@ def _target(store: Store, section: Section, configs: _Numbering) -> dict[str, An
         "steps": steps,
         "unread": [(where_unread(each.shape), each.skipped) for each in section.unread],
         "periods": periods,
-        "run": run and f"The latest run began on {_moment(run[0])}{'' if run[1] else ' and has not finished'}.",
-        "trials": trials,
+        "run": next((_run(*each) for each in query(store, _LATEST_RUN, target)), None),
+        "trials": query(store, _TRIAL_COUNT, target)[0][0],
         "failures": failures,
         "toolchains": Counter(_toolchain(winner.provenance) for winner in section.winners).most_common(),
         "charts": charts.charts_of(results.values(), searches, target),
@@ -102,7 +114,9 @@ def _shape(problem: AnyProblem) -> dict[str, Any]:
     return {"size": words.sizes(problem), "form": words.form(problem), "sizes": sizes}
 
 
-def _figures(result: Row, winner: Winner) -> dict[str, Any]:
+def _figures(result: Row) -> dict[str, Any]:
+    winner = result.winner
+    assert winner
     baseline = words.VENDORS_OP if winner.vendor_us else words.baseline_name(winner.problem)
     figures = {"us": winner.latency_us, "brief": words.brief(winner.config), "tied": winner.tied}
     figures |= {"baseline": baseline, "baseline_us": winner.vendor_us or winner.baseline_us}
@@ -123,15 +137,49 @@ def _why(why: Explanation, configs: _Numbering) -> dict[str, Any]:
     }
 
 
-def _failure(failure: Failure, places: _Numbering) -> dict[str, Any]:
-    counts = {"trials": len(failure.subjects), "shapes": len(set(failure.subjects))}
-    return {"status": failure.status, "reason": failure.reason, "problem": places[failure.subjects[-1]], **counts}
+def _periods(store: Store, target: Target, places: _Numbering, configs: _Numbering) -> list[dict[str, Any]]:
+    """The latest nights in which a winner changed, newest first, and then all of those together.
+
+    A night runs from noon to noon in local time, so that its commands count together.
+    """
+    problems, day = problems_by_id(store), timedelta(days=1)
+    moments = (datetime.fromtimestamp(at_ns // 10**9) for [at_ns] in query(store, _MOMENTS, target))
+    evenings = sorted({(moment - day / 2).date() for moment in moments})
+
+    @cache
+    def winners_before(place: int) -> dict[AnyProblem, Any]:
+        noon_ns = int(datetime.combine(evenings[place], time(12)).timestamp()) * 10**9 if evenings[place:] else None
+        with store.reading() as connection:
+            rows = winners_from_history(connection, noon_ns or END_OF_TIME_NS).values()
+        return {problems[row.problem_id]: row for row in rows if row.target_id == row_id(target)}
+
+    def period(first: int, last: int) -> dict[str, Any]:
+        old, new = winners_before(first), winners_before(last + 1)
+        found = {each: _change(old.get(each), new.get(each), configs) for each in new | old}
+        changes = [change | {"shape": places[problem]} for problem, change in found.items() if change]
+        changes.sort(key=lambda change: (KINDS.index(change["kind"]), -abs(change["growth"])))
+        return {"name": f"{evenings[first]:%a %d %b} to {evenings[last] + day:%a %d %b %Y}", "changes": changes}
+
+    shown = range(len(evenings))[-NIGHTS:]
+    nights = [night for place in reversed(shown) if (night := period(place, place))["changes"]]
+    return [*nights, period(shown[0], shown[-1])] if len(nights) > 1 else nights
 
 
-def _change(change: Change, places: _Numbering, configs: _Numbering) -> dict[str, Any]:
-    old, new = (each and (configs[parse_config(each.json)], each.latency_us) for each in (change.old, change.new))
-    brief = change.new and words.brief(parse_config(change.new.json))
-    return {"shape": places[change.problem], "kind": change.kind, "old": old, "new": new, "brief": brief}
+def _change(old: Any, new: Any, configs: _Numbering) -> dict[str, Any] | None:
+    """Between two rows of `winner_history`, one of which may be missing. None if only noise moved the time."""
+    kind, growth = "new" if new else "withdrawn", 0.0
+    if old and new:
+        kind = "timed again" if new.config_id == old.config_id else "replaced"
+        growth = new.latency_us / old.latency_us - 1
+        if kind == "timed again" and abs(growth) <= max(LEAST_CHANGE, new.spread_us / old.latency_us):
+            return None
+    was, now = (each and (configs[parse_config(each.json)], each.latency_us) for each in (old, new))
+    brief = new and words.brief(parse_config(new.json))
+    return {"kind": kind, "growth": growth, "old": was, "new": now, "brief": brief}
+
+
+def _run(started_ns: int, ended_ns: int | None) -> str:
+    return f"The latest run began on {_moment(started_ns)}{'' if ended_ns else ' and has not finished'}."
 
 
 def _toolchain(provenance: Provenance) -> str:
@@ -140,4 +188,4 @@ def _toolchain(provenance: Provenance) -> str:
 
 
 def _moment(at_ns: int) -> str:
-    return time.strftime("%a %d %b %Y, %H:%M %Z", time.localtime(at_ns / 1e9))
+    return strftime("%a %d %b %Y, %H:%M %Z", localtime(at_ns / 1e9))

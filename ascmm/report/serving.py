@@ -66,7 +66,8 @@ class Deployment:
         if winner and isinstance(shape.problem, Problem) and not _is_installed(winner.config.family):
             return Service(not_served="plugin not installed")
         service = _by_the_rules(table, shape, winner)
-        if service.is_served and _is_hooked(shape) and not self._keeps(table, _hook_of(shape)):
+        is_hooked = shape.origin.source and _is_for_vllm(shape)  # shapes from no file make up no model
+        if service.is_served and is_hooked and not self._keeps(table, _hook_of(shape)):
             service = Service("in graphs", saved_us=service.saved_us) if _is_in_graphs(shape) else Service()
             service = service._replace(not_served=rules.HOST_TIME)
         if winner:
@@ -155,11 +156,6 @@ def _is_in_graphs(shape: Shape) -> bool:
 
 def _is_for_vllm(shape: Shape) -> bool:
     return "transformers" not in shape.origin.workload
-
-
-def _is_hooked(shape: Shape) -> bool:
-    """Shapes from no file make up no model, so nothing can be said of their hooks."""
-    return bool(shape.origin.source) and _is_for_vllm(shape)
 
 
 def _hook_of(shape: Shape) -> tuple[str, ...]:

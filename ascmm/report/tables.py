@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from operator import attrgetter
 
 from rich import box
 from rich.cells import cell_len, set_cell_size
@@ -15,9 +14,8 @@ from rich.text import Text
 
 from ascmm.report import words
 from ascmm.report.explaining import Contender, Explanation
-from ascmm.report.forecast import outlook
-from ascmm.report.results import WITHDRAWN, Section
-from ascmm.report.steps import Row, Step, where_unread
+from ascmm.report.forecast import Forecast, forecasts_of, outlook
+from ascmm.report.results import WITHDRAWN, Row, Section, Step, where_unread
 from ascmm.report.words import duration, percent, printable, ratio
 
 _PIPE_COLUMNS = 1000  # in a file or a pipe nothing wraps, so that a shape is one line for grep
@@ -44,14 +42,14 @@ def _joined(blocks: Iterable[Iterable[RenderableType]]) -> Group:
 def _section(section: Section, list_skipped: bool) -> Iterator[RenderableType]:
     yield Text(str(section.target), "bold")
     yield from filter(None, [section.verdict, words.source_of_times(section.target)])
-    for model, steps in groupby(section.steps, attrgetter("model")):
-        yield from _model(section, model, list(steps))
+    forecasts = forecasts_of(section)
+    for model, steps in groupby(section.steps, lambda step: step.model):
+        yield from _model(section, model, list(steps), forecasts.get(model))
     if notes := [*_notes(section), *(_skipped(section) if list_skipped else ())]:
         yield from ["", *notes]
 
 
-def _model(section: Section, model: str, steps: list[Step]) -> Iterator[RenderableType]:
-    forecast = section.forecasts.get(model)
+def _model(section: Section, model: str, steps: list[Step], forecast: Forecast | None) -> Iterator[RenderableType]:
     shown = ((step, row) for step in steps for row in step.rows if row.winner or row.service.is_served)
     rows = [_layer_cells(step, row, is_profile=bool(forecast)) for step, row in shown]
     if rows or forecast:

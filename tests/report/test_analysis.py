@@ -1,13 +1,14 @@
 """What the page says of the nights and of the search."""
 
+import json
 from dataclasses import replace
+from unittest.mock import patch
 
 from ascmm.db.merging import merge
 from ascmm.db.store import Store
 from ascmm.problems import Problem, Shape
 from ascmm.records import Config
 from ascmm.report import charts
-from ascmm.report.history import periods_of, trials_and_failures
 from ascmm.report.page import write_page
 from ascmm.report.words import contrast
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, run, trial, winner
@@ -17,10 +18,19 @@ A, B, C, D, E = PROBLEMS = [Problem(m, 64, 64) for m in range(1, 6)]
 SHAPES = [Shape(problem) for problem in PROBLEMS]
 
 
-def changes(path):
-    with Store(path, read_only=True) as store:
-        periods = periods_of(store, SIM)
-    return [[(change.problem, change.kind, change.growth) for change in period.changes] for period in periods]
+def page_data(db):
+    """What the page holds of the simulated target."""
+    with patch.object(charts, "charts_of", return_value=[]):
+        write_page(db, page := db.with_suffix(".html"))
+    report = json.loads(page.read_text().partition("const report = ")[2].partition(";\n")[0])
+    return next(target for target in report["targets"] if target["simulated"])
+
+
+def changes(db):
+    data = page_data(db)
+    problems = [Problem(**shape["sizes"]) for shape in data["shapes"]]
+    periods = (period["changes"] for period in data["periods"])
+    return [[(problems[each["shape"]], each["kind"], each["growth"]) for each in period] for period in periods]
 
 
 def test_a_night_holds_all_of_its_commands_and_earlier_nights_stay(tmp_path):
@@ -56,10 +66,9 @@ def test_progress_counts_distinct_configs_and_no_wrong_stale_or_stand_in_time(tm
 def test_failures_that_differ_only_in_numbers_count_as_one(tmp_path):
     reasons = [(PROBLEM, "L0B needs 70000 bytes"), (A, "L0B needs 131072 bytes"), (A, "L1 needs 600000 bytes")]
     trials = [trial(16, status="illegal", reason=reason, problem=problem) for problem, reason in reasons]
-    with Store(run(tmp_path / "tuned.db", *trials, trial(16, 5.0))) as store:
-        count, failures = trials_and_failures(store, SIM)
-    summary = [(reason.split()[0], len(problems), len({*problems})) for _, reason, problems in failures]
-    assert (count, summary) == (4, [("L0B", 2, 2), ("L1", 1, 1)])
+    data = page_data(run(tmp_path / "tuned.db", *trials, trial(16, 5.0)))
+    summary = [(each["reason"].split()[0], each["trials"], each["shapes"]) for each in data["failures"]]
+    assert (data["trials"], summary) == (4, [("L0B", 2, 2), ("L1", 1, 1)])
 
 
 def test_a_change_within_one_tile_names_the_knobs_that_moved():

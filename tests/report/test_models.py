@@ -9,8 +9,7 @@ import ascmm
 from ascmm.db.store import Store
 from ascmm.problems import Problem, Shape
 from ascmm.report.exporting import to_json
-from ascmm.report.results import stored_sections
-from ascmm.report.steps import Row, steps_of
+from ascmm.report.results import Row, steps_of, stored_sections
 from ascmm.report.tables import report_table, show
 from ascmm.shapes import write_shapes
 from ascmm.shapes.reading import Workload

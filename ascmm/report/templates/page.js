@@ -193,7 +193,6 @@ function drawChanges() {
   const choose = (place) => (remember({ period: names[place] }), drawChanges(), document.querySelector("#changes select").focus());
   const changes = period.changes.map((change) => ({ ...change, shape: target.shapes[change.shape], old_us: change.old?.[1], new_us: change.new?.[1] }));
   const kinds = [...new Set(changes.map((change) => change.kind))].map((kind) => `${number(changes.filter((change) => change.kind === kind).length)} ${kind}`);
-  const growth = (change) => change.new_us / change.old_us - 1;
   const knobs = (change) => changedKnobs(report.configs[change.old[0]], report.configs[change.new[0]]);
   const times = (change) => [change.old_us && h("small.narrow", `was ${duration(change.old_us)}`), change.new_us && h("small.narrow", `now ${duration(change.new_us)}`)];
   fill("changes",
@@ -206,7 +205,7 @@ function drawChanges() {
         ["Change", "", (change) => [h(`span.${change.new ? "" : "bad"}`, change.kind), change.kind === "replaced" ? knobs(change) : h("small", change.brief)]],
         ["Before", "n.wide", (change) => duration(change.old_us)],
         ["After", "n.wide", (change) => duration(change.new_us)],
-        ["Latency", "n", (change) => [change.old && change.new && h(`b.${tone(1 / (1 + growth(change)))}`, signed(growth(change))), times(change)], growth],
+        ["Latency", "n", (change) => [change.old && change.new && h(`b.${tone(1 / (1 + change.growth))}`, signed(change.growth)), times(change)], (change) => change.old && change.new && change.growth],
       ], changes, { name: "changes" })),
   );
 }
