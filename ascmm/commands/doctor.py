@@ -1,33 +1,31 @@
 """`ascmm doctor`: what this host lacks, whether every kernel is right on it, and whether our hooks fit its server."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, nullcontext, suppress
+import io
+import os
+import platform
+import traceback
+import zipfile
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from importlib import metadata
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ascmm import search_spaces as spaces
 from ascmm.autotune.workers import WorkerOptions, open_pool
 from ascmm.autotune.workers.pool import Device
 from ascmm.backends import host
 from ascmm.commands import options
-from ascmm.commands.bundle import bundling
+from ascmm.db.files import publish, refuse_to_replace
+from ascmm.db.snapshots import public_message
 from ascmm.errors import AscmmError, BackendError
 from ascmm.hardware import BACKENDS, DEFAULT_SOC, Target, chip
 from ascmm.problems import Problem
 from ascmm.records import VENDOR, Config, Measurement
 from ascmm.schemes import SCHEMES
-from ascmm.search_spaces import (
-    IllegalConfig,
-    broken_plugins,
-    families,
-    families_named,
-    family,
-    guarded,
-    legal_or_none,
-    why_unsupported,
-)
 from ascmm.servers.vllm import describe_server
 
 # Each input type with its default output, and with those that take a conversion of the sums.
@@ -59,6 +57,12 @@ VARIANTS = (
     Problem(70, 320, 592, "int8", layout="kn_nz", weight_dtype="int4", groups=4, epilogue="swiglu_quant"),
 )
 MOST_CONFIGS = 256  # of a family's space, in which to look for a legal one
+DRIVER_VERSION = Path("/usr/local/Ascend/driver/version.info")
+# Those that a bundle holds. They are named one by one, since any other variable may hold a secret.
+VARIABLES = (
+    *("ASCEND_RT_VISIBLE_DEVICES", "ASCEND_LAUNCH_BLOCKING", "PYTORCH_NPU_ALLOC_CONF", "SOC_VERSION"),
+    *("TASK_QUEUE_ENABLE", "VLLM_ASCEND_ENABLE_NZ", "VLLM_BATCH_INVARIANT", "VLLM_PLUGINS"),
+)
 
 
 @click.command()
@@ -74,82 +78,101 @@ def doctor(named: str, bundle: Path | None, **where: Any) -> None:
     family also runs from a captured graph. The exit code is 1 if a family for this chip is wrong or went unchecked,
     or if the plug-in cannot start in the vllm-ascend that is installed.
     """
-    with bundling(bundle) if bundle else nullcontext():
-        _check_all(named, WorkerOptions(**where))
+    if bundle:
+        refuse_to_replace(bundle)
+    transcript = []
+    try:
+        with options.interruptible(), closing(_checkup(spaces.families_named(named), WorkerOptions(**where))) as lines:
+            for line in lines:
+                click.echo(line)
+                transcript.append(line)
+    except BaseException as error:
+        transcript.append(f"Error: {error}" if isinstance(error, AscmmError) else traceback.format_exc())
+        raise
+    finally:
+        if bundle:
+            publish(bundle, _bundle(transcript))
+            click.echo(f"Wrote {bundle}. Read it before you share it.")
 
 
-def _check_all(named: str, wanted: WorkerOptions) -> None:
-    only = families_named(named)
-    names = [name for name in families() if name in only or not only]
-    _print_needs(chip(wanted.soc or DEFAULT_SOC).soc)
-    broken = [] if _fits_server() else ["vllm-ascend"]
-    with options.interruptible(), open_pool(wanted) as pool:
+def _bundle(transcript: list[str]) -> bytes:
+    """A zip file for a bug report. It holds no secret, no folder's name and nothing of a model."""
+    driver = DRIVER_VERSION.read_text().split() if os.access(DRIVER_VERSION, os.R_OK) else ["none"]
+    system = [platform.platform(), f"Python {platform.python_version()}", f"{os.cpu_count()} CPUs", "Driver:", *driver]
+    system += [f"{name}={os.environ[name]}" for name in VARIABLES if name in os.environ]
+    packages = sorted({f"{each.name}=={each.version}" for each in metadata.distributions()})
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, lines in {"doctor.txt": transcript, "host.txt": system, "packages.txt": packages}.items():
+            archive.writestr(name, public_message("\n".join(lines)).encode(errors="replace") + b"\n")
+    return content.getvalue()
+
+
+def _checkup(only: set[str], wanted: WorkerOptions) -> Generator[str, None, None]:
+    """The lines to print, as the checks go on."""
+    names = [name for name in spaces.families() if name in only or not only]
+    yield from _needs(chip(wanted.soc or DEFAULT_SOC).soc)
+    broken = [] if (yield from _fits_server()) else ["vllm-ascend"]
+    with open_pool(wanted) as pool:
         target = Target(pool.host.backend, pool.host.soc, pool.host.cores)
-        broken += [device.name for device in pool.devices_for(1) if not _is_sound(device, target, names)]
+        for device in pool.devices_for(1):
+            where = f"the {target.backend} back end" if target.simulated else device.name
+            yield f"\nChecking {target.soc} with {target.cores} cube cores, on {where}."
+            for status, text in _findings(device, target, names):
+                yield f"{status:<8} {text}".rstrip()
+                broken += [] if status in ("ok", "skipped") else [device.name]
     if broken:
-        raise AscmmError(f"checks failed on {', '.join(broken)}, or did not run")
-    click.echo(f"\nAll checks passed on the {target.backend} back end.")
+        raise AscmmError(f"checks failed on {', '.join(dict.fromkeys(broken))}, or did not run")
+    yield f"\nAll checks passed on the {target.backend} back end."
 
 
-def _print_needs(soc: str) -> None:
+def _needs(soc: str) -> Iterator[str]:
     needs = {backend: list(host.needs(backend, soc)) for backend in BACKENDS}
     for need in dict.fromkeys(need for some in needs.values() for need in some):
         users = " and ".join(backend for backend in BACKENDS if need in needs[backend])
-        state = need.found or f"missing, for {users}: {need.remedy}"
-        click.echo(f"{need.name:<17} {state}")
+        yield f"{need.name:<17} " + (need.found or f"missing, for {users}: {need.remedy}")
     ready = [backend for backend in BACKENDS if all(need.found for need in needs[backend])]
-    click.echo(f"\nBack ends that have all they need: {', '.join(ready) or 'none'}.")
+    yield f"\nBack ends that have all they need: {', '.join(ready) or 'none'}."
 
 
-def _fits_server() -> bool:
+def _fits_server() -> Generator[str, None, bool]:
     """Whether the plug-in can start. An op that it cannot hook only stays with the server."""
     server = describe_server()
     if not server.versions["vllm-ascend"]:
-        click.echo("\nvllm-ascend is not installed, so the plug-in is not checked.")
+        yield "\nvllm-ascend is not installed, so the plug-in is not checked."
         return True
-    click.echo(f"\nChecking the plug-in on {', '.join(f'{name} {each}' for name, each in server.versions.items())}.")
-    for warning in server.warnings:
-        click.echo(f"warning  {warning}")
-    for name, reason in server.hooks.items():
-        click.echo(f"no hook  {name}: {reason}" if reason else f"ok       {name}")
+    yield f"\nChecking the plug-in on {', '.join(f'{name} {each}' for name, each in server.versions.items())}."
+    yield from (f"warning  {warning}" for warning in server.warnings)
+    yield from (f"no hook  {name}: {why}" if why else f"ok       {name}" for name, why in server.hooks.items())
     return bool(server.hooks) and not any(reason for name, reason in server.hooks.items() if "::" not in name)
 
 
-def _is_sound(device: Device, target: Target, names: list[str]) -> bool:
-    where = f"the {target.backend} back end" if target.simulated else device.name
-    click.echo(f"\nChecking {target.soc} with {target.cores} cube cores, on {where}.")
-    unseen = {name for name in names if not families()[name].why_not_on(target)}
-    for name in sorted(set(names) - unseen):
-        click.echo(f"skipped  {families()[name].why_not_on(target)}")
-    statuses = set()
+def _findings(device: Device, target: Target, names: list[str]) -> Iterator[tuple[str, str]]:
+    """Each with its status."""
+    refusals = {name: spaces.families()[name].why_not_on(target) for name in sorted(names)}
+    yield from (("skipped", reason) for reason in refusals.values() if reason)
+    if not (unseen := {name for name in names if not refusals[name]}):
+        yield "failed", f"no kernel family runs on {target.soc}; give one with --plugin"
     try:
         with closing(device.worker):
             for subject, config, result in _examine(device, target, names):
-                status = "not run" if result.is_unfinished else result.status
-                statuses.add(status)
                 unseen.discard(config.family)
-                click.echo(f"{status:<8} {config.family:<7} {subject:<30} {result.reason}".rstrip())
+                status = "not run" if result.is_unfinished else result.status
+                yield status, f"{config.family:<7} {subject:<30} {result.reason}"
     except BackendError as error:
-        click.echo(f"failed   {error}")
-        return False
+        yield "failed", str(error)
+        return
     for name in sorted(unseen):
-        click.echo(f"not run  {name:<7} its rules refuse every shape tried; check it with `ascmm measure M N K`")
-    for name in broken_plugins():
-        click.echo(f"not run  {name} does not load")
-    if not statuses and not unseen:
-        click.echo(f"failed   no kernel family runs on {target.soc}; give one with --plugin")
-    return statuses == {"ok"} and not unseen and not broken_plugins()
+        yield "not run", f"{name:<7} its rules refuse every shape tried; check it with `ascmm measure M N K`"
+    yield from (("not run", f"{name} does not load") for name in spaces.broken_plugins())
 
 
 def _examine(device: Device, target: Target, names: Sequence[str]) -> Iterator[tuple[str, Config, Measurement]]:
     """Check each of these families on a few problems of each dtype that it supports."""
     cases: dict[Problem, list[Config]] = {}
-    for dtypes, name in product(PAIRS, names):
-        for problem, config in _cases(name, dtypes, target):
-            cases.setdefault(problem, []).append(config)
-    for problem, name in product(VARIANTS, names):
-        if found := _some_config(name, problem, target):
-            cases.setdefault(problem, []).append(found)
+    plain = (case for dtypes, name in product(PAIRS, names) for case in _plain_cases(name, dtypes, target))
+    variants = (case for each, name in product(VARIANTS, names) for case in _accepted(name, [each], target))
+    for problem, config in [*plain, *variants]:
+        cases.setdefault(problem, []).append(config)
     passed: dict[tuple[str, str], tuple[Problem, Config]] = {}  # one launch of each kind
     for problem, configs in cases.items():
         for config, result in zip(configs, device.measure(problem, target, configs, samples=3), strict=True):
@@ -161,30 +184,27 @@ def _examine(device: Device, target: Target, names: Sequence[str]) -> Iterator[t
         yield f"{problem} in a graph", config, device.check(problem, target, config, "check_in_graph")
 
 
-def _cases(name: str, dtypes: tuple[str, str], target: Target) -> list[tuple[Problem, Config]]:
+def _plain_cases(name: str, dtypes: tuple[str, str], target: Target) -> list[tuple[Problem, Config]]:
     """The plain matmuls of these types on which to check a family, each with a config."""
-
-    def accepted(forms: Iterable[tuple[int, int, int, bool, str]]) -> Iterator[tuple[Problem, Config]]:
-        problems = (Problem(m, n, k, *dtypes, bias, layout) for m, n, k, bias, layout in forms)
-        return ((problem, config) for problem in problems if (config := _some_config(name, problem, target)))
-
-    cases = list(accepted(RAGGED))
+    ragged = (Problem(m, n, k, *dtypes, bias, layout) for m, n, k, bias, layout in RAGGED)
+    cases = list(_accepted(name, ragged, target))
     # The ragged shapes try each layout, and a bias. A family may take one of those on round sizes alone.
     for bias, layout in product((False, True), [layout for *_, layout in RAGGED]):
-        problems = [problem for problem, _ in cases]
-        if layout not in {each.layout for each in problems} or bias not in {each.bias for each in problems}:
-            cases += islice(accepted((*sizes, bias, layout) for sizes in ROUND), 1 if cases else 2)
+        if layout not in {each.layout for each, _ in cases} or bias not in {each.bias for each, _ in cases}:
+            problems = (Problem(m, n, k, *dtypes, bias, layout) for m, n, k in ROUND)
+            cases += islice(_accepted(name, problems, target), 1 if cases else 2)
     return cases
 
 
-def _some_config(name: str, problem: Problem, target: Target) -> Config | None:
-    """The family's defaults, or else the first legal config of its space."""
-    config = legal_or_none(problem, target, {"family": name})
-    if config or why_unsupported(family(name), problem, target):
-        return config
-    with suppress(IllegalConfig), guarded(family(name)):
-        space = family(name).space(problem, target)
-        for values in islice(product(*space.values()), MOST_CONFIGS):
-            if config := legal_or_none(problem, target, {"family": name, **dict(zip(space, values, strict=True))}):
-                return config
-    return None
+def _accepted(name: str, problems: Iterable[Problem], target: Target) -> Iterator[tuple[Problem, Config]]:
+    """Those that a family runs, each with its defaults, or else with the first legal config of its space."""
+    family = spaces.family(name)
+    for problem in problems:
+        config = spaces.legal_or_none(problem, target, {"family": name})
+        if not config and not spaces.why_unsupported(family, problem, target):
+            with suppress(spaces.IllegalConfig), spaces.guarded(family):
+                space = {"family": [name], **family.space(problem, target)}
+                tried = (dict(zip(space, each, strict=True)) for each in islice(product(*space.values()), MOST_CONFIGS))
+                config = next(filter(None, (spaces.legal_or_none(problem, target, each) for each in tried)), None)
+        if config:
+            yield problem, config

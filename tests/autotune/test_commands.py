@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import pty
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from ascmm.backends import DeviceFault
+from ascmm.cli import group
 from ascmm.commands.tune import tune
 from ascmm.db.reader import read_winners
 from ascmm.hardware import SHIPPED_PROFILE
@@ -52,21 +55,12 @@ def test_a_script_tunes_a_plugin_that_has_no_cost_model(families):
     assert [winner.config.family for winner in read_winners("tuned.db")] == ["mine"]
 
 
-def test_no_json_holds_the_host_or_a_path_from_a_failure(tmp_path, cli):
-    Path("mine.py").write_text(
-        "import dataclasses, os, pkgutil, platform, ascmm.search_spaces as spaces\n"
-        "def plan(*arguments):\n"
-        "    if os.path.exists('broken'):\n"
-        "        raise RuntimeError(f'{platform.node()} has no {os.getcwd()}/kernel.h')\n"
-        "    return pkgutil.resolve_name(spaces.family('direct').plan)(*arguments)\n"
-        "MINE = dataclasses.replace(spaces.family('direct'), name='mine', plan=plan)\n"
-    )
-    tuning = "tune", "--shapes", "shapes.yaml", "--families", "mine", "--trials", 1, "--jobs", 1
-    assert cli(*tuning, "--plugin", "mine.py").returncode == 0
-    Path("broken").touch()
-    measuring = "measure", 16, 64, 64, "--config", '{"family": "mine"}'
-    for command in (*tuning, "--db", "other.db"), ("check",), measuring:
-        printed = cli(*command, "--plugin", "mine.py", "--json").stdout
+def test_no_json_holds_the_host_or_a_path_from_a_failure(tmp_path, fake):
+    tuning = "tune --shapes shapes.yaml --trials 1 --jobs 1"
+    assert CliRunner().invoke(group, tuning).exit_code == 0
+    fake.host_failure, fake.host_error = {}, DeviceFault("crashed", f"{platform.node()} has no {tmp_path}/kernel.h")
+    for command in f"{tuning} --db other.db", "check", "measure 16 64 64":
+        printed = CliRunner().invoke(group, f"{command} --json").stdout
         assert "(a host) has no kernel.h" in printed and str(tmp_path) not in printed
 
 
