@@ -69,9 +69,13 @@ STACKED, SMALL_STACK = DIRECT | {"tile_m": 32, "tile_k": 96}, (70, 176, 112)
 DEEP_X = "fetch", "deep_l1_a"
 KEPT, LONG_K = DIRECT | {"keep_x": 1, "tile_m": 160, "tile_n": 96, "tile_k": 256, "blocks": 2}, (150, 700, 4400)
 TRIMMED, SPLIT = KEPT | {"tile_m": 96, "blocks": 4}, DIRECT | {"tile_m": 64, "tile_k": 64, "split_k": 3, "blocks": 9}
-PARTS = "ring_stage", "free_stages", "for_each_piece", "finish_tile", "join_last_barrier", "load_piece", "compute_piece"
+PARTS = "ring_stage", "for_each_free_stage", "for_each_piece", "finish_tile", "join_last_barrier"
+PARTS += "load_piece", "compute_piece"
+KEPT_TILES, GROUPS = ("locate_in_batch", "locate"), ("group_scheduler",)
+SHIFTED = SPLIT | {"keep_x": 1, "tile_m": 80, "tile_n": 64, "blocks": 8, "split_k": 4}
+SHIFTS = "prefetch", "own_border", "first_stages", "x_slot"
 X_RING = "fetch", "fetch_x", "x_slot", "count_whole_chunks", "due_x_chunk"
-GROUP_WALK = ("group_rows", "locate_in_group", "count_units", "weight_offset", "vector_offset")
+GROUP_WALK = ("group_rows", "locate_in_group", "count_units", "weight", "vector_offset")
 FINISHING, WIDENING, MIXED = (f"ascmm/kernels/{name}.py" for name in ("finishing", "widening", "mixed"))
 W8A8 = DIRECT | {"family": "w8a8", "tile_m": 64, "sum_piece": 12}
 W4A8 = W8A8 | {"family": "w4a8", "weight_stages": 2, "weight_piece": 40}
@@ -79,7 +83,7 @@ DYNAMIC, INT4 = form("int8", "bf16", True, "kn_nz", token_scale=True), {"weight_
 LAYER = 500, 2048, 512  # past the size of a whole run, so that the proof must find the fault
 SWIGLU, FUSED = "ascmm/kernels/swiglu.py", form("int8", layout="kn_nz", groups=5, epilogue="swiglu_quant")
 GATES = (200, 1088, 256), (70, 176, 112)  # SwiGLU is proved at any size
-PAIRS, ROWS = ("run", "run_pair", "pick_value", "activate", "swiglu"), ("quantise", "find_maxima", "round_rows")
+PAIRS, ROWS = ("__call__", "run_pair", "pick_value", "activate", "swiglu"), ("quantise", "find_maxima", "round_rows")
 SUBJECTS = {
     "direct": Subject(PIPELINE, DIRECT, form("fp16", "fp16", True), PREFILL, mutants=50),
     "direct-decode": Subject(PIPELINE, NARROW, form("int8", "fp16", True, "nz"), DECODE),
@@ -93,15 +97,17 @@ SUBJECTS = {
     "km-fp32": Subject(PANELS, DIRECT, form("fp32", layout="kn", x_layout="km"), (500, 2048, 512)),
     "deep-x": Subject(PIPELINE, DIRECT | {"tile_k": 64, "x_tile_k": 192}, form("fp16"), PREFILL, functions=DEEP_X),
     "kept-x": Subject(PIPELINE, KEPT, form("fp16"), LONG_K, functions=X_RING),
-    "kept-split": Subject(SCHEDULERS, KEPT | {"split_k": 2}, form("bf16"), LONG_K, functions=("tile", "locate")),
+    "kept-split": Subject(SCHEDULERS, KEPT | {"split_k": 2}, form("bf16"), LONG_K, functions=KEPT_TILES),
+    "shifts": Subject(PIPELINE, SHIFTED, form("bf16"), (150, 1500, 1700), functions=SHIFTS),
+    "shifted-parts": Subject(SCHEDULERS, SHIFTED, form("bf16"), (150, 1500, 1700), functions=("border", *KEPT_TILES)),
     "trimmed": Subject(SCHEDULERS, TRIMMED, form("bf16"), (150, 4000, 512), functions=("count_across", "locate")),
     "split-sums": Subject(FINISHING, SPLIT, form("bf16"), LAYER, functions=PARTS),
     "split-w8a8": Subject(FINISHING, W8A8 | SPLIT | {"family": "w8a8"}, DYNAMIC, LAYER, functions=PARTS),
-    "grouped": Subject(SCHEDULERS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=("run",)),
+    "grouped": Subject(SCHEDULERS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=GROUPS),
     "group-walk": Subject(SCHEDULERS, STACKED, GROUPED, EXPERTS, SMALL_STACK, functions=GROUP_WALK),
     "batched": Subject(SCHEDULERS, STACKED, BATCHED, HEADS, SMALL_STACK),
     "w8a8": Subject(FINISHING, W8A8, DYNAMIC, LAYER),
-    "w8a8-grouped": Subject(SCHEDULERS, STACKED | W8A8, DYNAMIC | {"groups": 12}, EXPERTS, SMALL_STACK, 15, ("run",)),
+    "w8a8-grouped": Subject(SCHEDULERS, STACKED | W8A8, DYNAMIC | {"groups": 12}, EXPERTS, SMALL_STACK, 15, GROUPS),
     "w4a8": Subject(WIDENING, W4A8, form("int8", "fp16", **INT4), LAYER),
     "w4a8-kn": Subject(MIXED, W4A8, DYNAMIC | INT4 | {"layout": "kn", "x_layout": "km"}, LAYER),
     "w4a8-experts": Subject(WIDENING, W4A8 | {"tile_n": 128}, DYNAMIC | INT4 | {"groups": 12}, EXPERTS, SMALL_STACK),
@@ -374,7 +380,7 @@ def look_alikes(function):
                 groups[node] = set(map(ast.unparse, names))
             case ast.arg(name, annotation) if annotation:
                 groups[ast.unparse(annotation)].add(name)
-            case ast.Attribute(ast.Name("tile" | "piece" | "tiling" | "ub" as record), field):
+            case ast.Attribute(ast.Name("tile" | "piece" | "tiling" | "args" | "ub" as record), field):
                 groups[record].add(field)
     alike = defaultdict(set)
     for name, other in chain.from_iterable(permutations(group, 2) for group in groups.values()):

@@ -4,12 +4,17 @@ import json
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
+from typing import Any
 
 from ascmm.errors import InputError
 from ascmm.hardware.architectures import ARCHITECTURES, Architecture, CoreKind
 
 DATA = Path(__file__).with_name("data")
 DEFAULT_SOC = "Ascend910B3"
+
+
+def _size_of(memory: str) -> Any:
+    return cached_property(lambda facts: facts.cube.memories[memory].size_bytes)
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Chip:
     l0b_bytes_per_cycle: int = 128
     queue_depth: int = 32
     compiled_as: str = ""  # for a chip that PyAsc does not know, one that it does with the same cores
+    l1_bytes, l0a_bytes, l0b_bytes, l0c_bytes, bias_table_bytes = map(_size_of, ("L1", "L0A", "L0B", "L0C", "BT"))
 
     @property
     def design(self) -> Architecture:
@@ -40,26 +46,6 @@ class Chip:
     @property
     def vector(self) -> CoreKind:
         return self.design.core_kinds["vector"]
-
-    @cached_property
-    def l1_bytes(self) -> int:
-        return self.cube.memories["L1"].size_bytes
-
-    @cached_property
-    def l0a_bytes(self) -> int:
-        return self.cube.memories["L0A"].size_bytes
-
-    @cached_property
-    def l0b_bytes(self) -> int:
-        return self.cube.memories["L0B"].size_bytes
-
-    @cached_property
-    def l0c_bytes(self) -> int:
-        return self.cube.memories["L0C"].size_bytes
-
-    @cached_property
-    def bias_table_bytes(self) -> int:
-        return self.cube.memories["BT"].size_bytes
 
     def macs_per_cycle(self, element_bytes: int) -> int:
         if element_bytes == 4:

@@ -1,4 +1,4 @@
-"""What a kernel is given: its compile options, its tiling and its tensors. Also the arithmetic on their sizes."""
+"""What a kernel is given: its compile options, its tensors and its tiling. Also the arithmetic on their sizes."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,8 +7,12 @@ import asc
 from asc import GlobalTensor
 
 from ascmm.hardware import BLOCK_BYTES
+from ascmm.problems import Problem
+from ascmm.records import Config
 from ascmm.runtime.frontend import ASC_DTYPES, inlined
 from ascmm.schemes import Scheme
+
+FROM_PROBLEM = "scheme", "out_dtype", "layout", "element_bytes", "bias", "token_scale"
 
 
 @dataclass(frozen=True)
@@ -18,17 +22,38 @@ class CompileOptions:
     scheme: Scheme
     out_dtype: str
     layout: str
+    x_layout: str
+    element_bytes: int
+    c0: int  # the elements of a data block, and so the width of a column group in NZ form
     bias: bool
-    token_scale: bool = False
-    x_layout: str = "mk"
-    unit_flag: bool = False
-    deep_x: bool = False  # a panel of x spans several of the weight
-    dequantises: bool = False  # vector cores scale the sums
-    splits: bool = False  # vector cores add up the parts of K
+    bias_in_table: bool
+    bias_in_sums: bool  # the bias table takes no bf16. Such a bias starts the sums, as the product ones @ bias
+    token_scale: bool
+    fixpipe_scales: bool
+    dequantises: bool  # vector cores scale the sums
+    splits: bool  # vector cores add up the parts of K
+    unit_flag: bool
+    deep_x: bool  # a panel of x spans several of the weight
     # The steps of the pipeline that differ between kernels.
-    scheduler: Any = None  # a `BlockScheduler`
+    scheduler: Any = None  # goes through a core's tiles, as `schedulers.block_scheduler` does
     copy_weight: Any = None  # fills a panel in L1, as `panels.copy_weight` does
     write_tile: Any = None  # takes finished sums from L0C, as `pipeline.write_to_y` does
+
+    @classmethod
+    def of(cls, problem: Problem, config: Config, **steps: Any) -> "CompileOptions":
+        return cls(
+            **{name: getattr(problem, name) for name in FROM_PROBLEM},
+            x_layout="mk" if problem.m == problem.batch == 1 else problem.x_layout,  # a single row lies the same way
+            c0=BLOCK_BYTES // problem.element_bytes,
+            bias_in_table=problem.bias and problem.bias_dtype != "bf16",
+            bias_in_sums=problem.bias and problem.bias_dtype == "bf16",
+            fixpipe_scales=problem.scaled and not problem.scaled_by_vectors,
+            dequantises=problem.scaled_by_vectors,
+            splits=config.get("split_k", 1) > 1,
+            unit_flag=bool(config["unit_flag"]),
+            deep_x=bool(config.get("x_tile_k")),
+            **steps,
+        )
 
     @property
     def element(self) -> asc.DataType:
@@ -39,86 +64,9 @@ class CompileOptions:
         return ASC_DTYPES[self.scheme.sums]
 
     @property
-    def element_bytes(self) -> int:
-        return self.element.sizeof()
-
-    @property
-    def c0(self) -> int:
-        """The elements of a data block, and so the width of a column group in NZ form."""
-        return BLOCK_BYTES // self.element_bytes
-
-    @property
-    def fractal(self) -> int:
-        return 16 * self.c0
-
-    @property
-    def weight_along_k(self) -> bool:
-        """Whether the weight's rows run along K, as the cube wants them."""
-        return self.layout in ("nk", "nz")
-
-    @property
-    def bias_in_table(self) -> bool:
-        return self.bias and self.scheme.bias != "bf16"
-
-    @property
-    def bias_in_sums(self) -> bool:
-        """The bias table takes no bf16. Such a bias starts the sums, as the product ones @ bias."""
-        return self.bias and not self.bias_in_table
-
-    @property
-    def l0c_needs_flags(self) -> bool:
-        return not self.unit_flag
-
-    @property
     def vectors_finish(self) -> bool:
         """Whether the sums go to vector cores, and not straight to y."""
         return self.dequantises or self.splits
-
-    @property
-    def fixpipe_scales(self) -> bool:
-        return bool(self.scheme.scales) and not self.dequantises
-
-
-class Tiling(NamedTuple):
-    """A kernel's numeric arguments. One that it does not take keeps its default, which the compiler folds away."""
-
-    m: int
-    n: int
-    k: int
-    tile_m: int
-    tile_n: int
-    tile_k: int
-    base_k: int
-    l1_stages: int
-    l0_stages: int
-    l0c_stages: int
-    swizzle: int
-    stagger: int
-    x_slots: int = 0  # with `keep_x`, the chunks of x that L1 holds
-    row_trim: int = 0  # with `keep_x`, tiles may be so many rows short of `tile_m`,
-    column_trim: int = 0  # and so many columns short of `tile_n`,
-    wide_tiles: int = 0  # except the first so many along N
-    split_k: int = 1
-    x_tile_k: int = 0
-    # Of a grouped matmul.
-    groups: int = 1
-    cumulative: int = 0
-    # Of a batched matmul.
-    batch: int = 1
-    x_batch_stride: int = 0
-    x_pitch: int = 0
-    weight_batch_stride: int = 0
-    weight_pitch: int = 0
-    # Of the vector cores.
-    scale_type: int = 0  # an index into `schemes.SCALES`
-    sum_stages: int = 0
-    sum_piece: int = 0
-    weight_stages: int = 0
-    weight_piece: int = 0
-    # Of SwiGLU.
-    gate_n: int = 0  # the width of the gate's tiles
-    up_lead: int = 0  # a tile of the up columns starts so many columns early
-    limit: float = 0
 
 
 class GlobalTensors(NamedTuple):
@@ -127,8 +75,8 @@ class GlobalTensors(NamedTuple):
     x: GlobalTensor
     weight: GlobalTensor
     y: GlobalTensor
-    bias: GlobalTensor = None
-    scale: GlobalTensor = None
+    bias: GlobalTensor
+    scale: GlobalTensor
     counts: GlobalTensor = None
     token_scale: GlobalTensor = None
     sum_ring: GlobalTensor = None
@@ -142,6 +90,52 @@ def global_tensors(*pointers: asc.GlobalAddress) -> GlobalTensors:
     for tensor, pointer in zip(tensors, pointers, strict=True):
         tensor.set_global_buffer(pointer)
     return GlobalTensors(*tensors)
+
+
+class Args(NamedTuple):
+    """A kernel's arguments. A number that it does not take keeps its default, which the compiler folds away.
+
+    A condition on `options` is decided at compile time, and one on a number at run time.
+    """
+
+    options: CompileOptions
+    gm: GlobalTensors
+    m: int
+    n: int
+    k: int
+    x_pitch: int  # from one stored line to the next. In NZ form, the rows of a column group
+    weight_pitch: int
+    weight_batch_stride: int  # from one product's weight to the next, in a batch or among experts
+    groups: int
+    cumulative: int
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    base_k: int
+    l1_stages: int
+    l0_stages: int
+    l0c_stages: int
+    swizzle: int
+    stagger: int
+    x_slots: int  # with `keep_x`, the chunks of x that L1 holds
+    row_trim: int  # with `keep_x`, tiles may be so many rows short of `tile_m`,
+    column_trim: int  # and so many columns short of `tile_n`,
+    wide_tiles: int  # except the first so many along N
+    # Only where cube cores work alone.
+    x_tile_k: int = 0
+    batch: int = 1
+    x_batch_stride: int = 0
+    # Only with vector cores.
+    split_k: int = 1
+    shifts: int = 0  # 1 if the parts of K take turns at being a chunk longer
+    scale_type: int = 0  # an index into `schemes.SCALES`
+    sum_stages: int = 0
+    sum_piece: int = 0
+    weight_stages: int = 0
+    weight_piece: int = 0
+    gate_n: int = 0  # with SwiGLU, the width of the gate's tiles
+    up_lead: int = 0  # a tile of the up columns starts so many columns early
+    limit: float = 0
 
 
 def ceil_div(value: int, divisor: int) -> int:

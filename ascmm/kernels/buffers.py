@@ -10,7 +10,7 @@ import asc
 from asc import HardEvent, LocalTensor, TPosition
 
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.kernels.arguments import CompileOptions, Tiling
+from ascmm.kernels.arguments import Args, CompileOptions
 from ascmm.runtime.frontend import ASC_DTYPES, inlined
 
 PACKED_SCALE_BYTES = 8
@@ -55,68 +55,69 @@ def next_stage(stage: int, stages: int) -> int:
     return stage + 1 if stage + 1 < stages else 0  # a division is slow on the scalar unit
 
 
+def guard_l0_c(action: Callable[..., None], args: Args, stage: int) -> None:
+    """Apply a method of `BufferFlags` to L0C, unless unit flags guard that."""
+    if not args.options.unit_flag:
+        action(L0_C, stage)
+
+
 @inlined
-def for_each_stage(action: Callable[..., None], tiling: Tiling, options: CompileOptions) -> None:
+def for_each_stage(action: Callable[..., None], args: Args) -> None:
     """Apply a method of `BufferFlags` to every buffer of the cube core."""
-    for stage in range(tiling.l1_stages):
+    for stage in range(args.l1_stages):
         action(L1_AB, stage)
-    for stage in range(tiling.l0_stages):
+    for stage in range(args.l0_stages):
         action(L0_AB, stage)
-    if options.l0c_needs_flags:
-        for stage in range(tiling.l0c_stages):
-            action(L0_C, stage)
-    if options.bias:
+    for stage in range(args.l0c_stages):
+        guard_l0_c(action, args, stage)
+    if args.options.bias:
         action(L1_BIAS)
-    if options.bias_in_table:
+    if args.options.bias_in_table:
         action(BIAS_TABLE)
-    if options.fixpipe_scales:
+    if args.options.fixpipe_scales:
         action(L1_SCALE)
 
 
 # L1 holds the weight's panels, the scale, the bias, and then x's panels, whose number varies.
-def l1_b(tiling: Tiling, stage: int, options: CompileOptions) -> LocalTensor:
-    return _slot(options.element, TPosition.B1, 0, stage, tiling.tile_n * tiling.tile_k)
+def l1_b(args: Args, stage: int) -> LocalTensor:
+    return _slot(args.options.element, TPosition.B1, args.tile_n * args.tile_k, stage)
 
 
-def l1_scale(tiling: Tiling, options: CompileOptions, dtype: asc.DataType = asc.uint64) -> LocalTensor:
-    length = tiling.tile_n * PACKED_SCALE_BYTES // dtype.sizeof()
-    return _slot(dtype, TPosition.C1, _scale_address(tiling, options), 0, length)
+def l1_scale(args: Args, dtype: asc.DataType = asc.uint64) -> LocalTensor:
+    return _slot(dtype, TPosition.C1, args.tile_n * PACKED_SCALE_BYTES // dtype.sizeof(), start=_past_b(args))
 
 
-def l1_bias(tiling: Tiling, options: CompileOptions) -> LocalTensor:
-    dtype = ASC_DTYPES[options.scheme.bias]
-    length = tiling.tile_n * _bias_bytes(options) // dtype.sizeof()
-    return _slot(dtype, TPosition.C1, _bias_address(tiling, options), 0, length)
+def l1_bias(args: Args) -> LocalTensor:
+    options, dtype = args.options, ASC_DTYPES[args.options.scheme.bias]
+    start = _past_b(args, PACKED_SCALE_BYTES * options.fixpipe_scales)
+    return _slot(dtype, TPosition.C1, args.tile_n * _bias_bytes(options) // dtype.sizeof(), start=start)
 
 
-def l1_a(tiling: Tiling, slot: int, options: CompileOptions) -> LocalTensor:
-    address = _bias_address(tiling, options) + tiling.tile_n * _bias_bytes(options)
-    depth = tiling.x_tile_k if options.deep_x else tiling.tile_k
-    return _slot(options.element, TPosition.A1, address, slot, tiling.tile_m * depth)
+def l1_a(args: Args, slot: int) -> LocalTensor:
+    options, depth = args.options, args.x_tile_k if args.options.deep_x else args.tile_k
+    start = _past_b(args, PACKED_SCALE_BYTES * options.fixpipe_scales + _bias_bytes(options))
+    return _slot(options.element, TPosition.A1, args.tile_m * depth, slot, start)
 
 
-def l0_a(tiling: Tiling, stage: int, options: CompileOptions) -> LocalTensor:
-    return _slot(options.element, TPosition.A2, 0, stage, tiling.tile_m * tiling.base_k)
+def l0_a(args: Args, stage: int) -> LocalTensor:
+    return _slot(args.options.element, TPosition.A2, args.tile_m * args.base_k, stage)
 
 
-def l0_b(tiling: Tiling, stage: int, options: CompileOptions) -> LocalTensor:
-    return _slot(options.element, TPosition.B2, 0, stage, tiling.tile_n * tiling.base_k)
+def l0_b(args: Args, stage: int) -> LocalTensor:
+    return _slot(args.options.element, TPosition.B2, args.tile_n * args.base_k, stage)
 
 
-def l0_c(tiling: Tiling, stage: int, options: CompileOptions) -> LocalTensor:
-    return _slot(options.sum, TPosition.CO1, 0, stage, tiling.tile_m * tiling.tile_n)
+def l0_c(args: Args, stage: int) -> LocalTensor:
+    return _slot(args.options.sum, TPosition.CO1, args.tile_m * args.tile_n, stage)
 
 
-def bias_table(options: CompileOptions) -> LocalTensor:
-    return _slot(options.sum, TPosition.C2, 0, 0, BIAS_TABLE_LENGTH)
+def bias_table(args: Args) -> LocalTensor:
+    return _slot(args.options.sum, TPosition.C2, BIAS_TABLE_LENGTH)
 
 
-def _scale_address(tiling: Tiling, options: CompileOptions) -> int:
-    return tiling.l1_stages * tiling.tile_n * tiling.tile_k * options.element_bytes
-
-
-def _bias_address(tiling: Tiling, options: CompileOptions) -> int:
-    return _scale_address(tiling, options) + tiling.tile_n * (PACKED_SCALE_BYTES * options.fixpipe_scales)
+def _past_b(args: Args, column_bytes: int = 0) -> int:
+    """The address after the weight's panels, and so many more bytes for each column."""
+    return args.tile_n * (args.l1_stages * args.tile_k * args.options.element_bytes + column_bytes)
 
 
 def _bias_bytes(options: CompileOptions) -> int:
@@ -124,5 +125,5 @@ def _bias_bytes(options: CompileOptions) -> int:
     return BLOCK_BYTES if options.bias_in_sums else options.sum.sizeof() * options.bias
 
 
-def _slot(dtype: asc.DataType, position: TPosition, address: int, index: int, length: int) -> LocalTensor:
-    return LocalTensor(dtype, position, address + index * length * dtype.sizeof(), length)
+def _slot(dtype: asc.DataType, position: TPosition, length: int, index: int = 0, start: int = 0) -> LocalTensor:
+    return LocalTensor(dtype, position, start + index * length * dtype.sizeof(), length)

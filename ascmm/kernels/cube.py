@@ -6,7 +6,8 @@ In L1 a matrix is in NZ form: column groups of 32 bytes, each `pitch` rows long.
 import asc
 from asc import GlobalTensor, LocalTensor
 
-from ascmm.kernels.arguments import CompileOptions, ceil_div, padded
+from ascmm.kernels.arguments import Args, ceil_div, padded
+from ascmm.kernels.buffers import l1_scale
 from ascmm.runtime.frontend import inlined
 
 LARGEST_STRIDE = 65535  # copy strides are uint16, and PyAsc wraps a larger one without a word
@@ -27,34 +28,28 @@ KEEP_UNITS, PASS_UNITS = 2, 3
 
 
 @inlined
-def copy_rows(
-    l1: LocalTensor, pitch: int, source: GlobalTensor, rows: int, columns: int, source_pitch: int, c0: int
-) -> None:
+def copy_rows(l1: LocalTensor, pitch: int, gm: GlobalTensor, rows: int, columns: int, gm_pitch: int, c0: int) -> None:
     """Copy a row-major matrix from GM to L1."""
-    if source_pitch <= LARGEST_STRIDE:
-        asc.data_copy(l1, source, asc.Nd2NzParams(1, rows, columns, 0, source_pitch, pitch, 1, 0))
+    if gm_pitch <= LARGEST_STRIDE:
+        asc.data_copy(l1, gm, asc.Nd2NzParams(1, rows, columns, 0, gm_pitch, pitch, 1, 0))
     else:
         for row in range(rows):
-            asc.data_copy(
-                l1[row * c0], source[row * source_pitch], asc.Nd2NzParams(1, 1, columns, 0, columns, pitch, 1, 0)
-            )
+            asc.data_copy(l1[row * c0], gm[row * gm_pitch], asc.Nd2NzParams(1, 1, columns, 0, columns, pitch, 1, 0))
 
 
 @inlined
-def copy_groups(
-    l1: LocalTensor, pitch: int, source: GlobalTensor, rows: int, groups: int, source_pitch: int, c0: int
-) -> None:
+def copy_groups(l1: LocalTensor, pitch: int, gm: GlobalTensor, rows: int, groups: int, gm_pitch: int, c0: int) -> None:
     """Copy a matrix that is in NZ form already from GM to L1."""
-    if source_pitch - rows <= LARGEST_STRIDE:
-        asc.data_copy(l1, source, asc.DataCopyParams(groups, rows, source_pitch - rows, pitch - rows))
+    if gm_pitch - rows <= LARGEST_STRIDE:
+        asc.data_copy(l1, gm, asc.DataCopyParams(groups, rows, gm_pitch - rows, pitch - rows))
     else:
         for group in range(groups):
-            asc.data_copy(l1[group * pitch * c0], source[group * source_pitch * c0], asc.DataCopyParams(1, rows, 0, 0))
+            asc.data_copy(l1[group * pitch * c0], gm[group * gm_pitch * c0], asc.DataCopyParams(1, rows, 0, 0))
 
 
-def copy_vector(l1: LocalTensor, source: GlobalTensor, length: int) -> None:
+def copy_vector(l1: LocalTensor, gm: GlobalTensor, length: int) -> None:
     """Copy a vector from GM to L1. A plain copy would read past a ragged end."""
-    asc.data_copy(l1, source, asc.Nd2NzParams(1, 1, length, 0, length, 1, 1, 0))
+    asc.data_copy(l1, gm, asc.Nd2NzParams(1, 1, length, 0, length, 1, 1, 0))
 
 
 def load_fractals(l0: LocalTensor, l1: LocalTensor, count: int, stride: int, *, transpose: bool = False) -> None:
@@ -70,20 +65,16 @@ def load_squares(l0: LocalTensor, l1: LocalTensor, count: int, *, stride: int, s
 
 
 @inlined
-def mmad_params(
-    rows: int, columns: int, depth: int, overwrite: bool, last: bool, options: CompileOptions
-) -> asc.MmadParams:
+def mmad_params(args: Args, rows: int, columns: int, depth: int, overwrite: bool, last: bool) -> asc.MmadParams:
     # Whole fractals of rows, since a single row would switch the cube to another layout.
     params = asc.MmadParams(padded(rows), columns, depth, unit_flag=0, cmatrix_source=False, cmatrix_init_val=overwrite)
-    if options.unit_flag:
+    if args.options.unit_flag:
         asc.inline(SET_UNIT_FLAG, (params, PASS_UNITS if last else KEEP_UNITS))
     return params
 
 
-def mmad(
-    l0_c: LocalTensor, l0_a: LocalTensor, l0_b: LocalTensor, params: asc.MmadParams, options: CompileOptions
-) -> None:
-    if options.scheme.x == "bf16":
+def mmad(args: Args, l0_c: LocalTensor, l0_a: LocalTensor, l0_b: LocalTensor, params: asc.MmadParams) -> None:
+    if args.options.scheme.x == "bf16":
         asc.inline(MMAD_BF16, (l0_c, l0_a, l0_b, params))
     else:
         asc.mmad(l0_c, l0_a, l0_b, params)
@@ -96,23 +87,15 @@ def wait_for_small_mmad(rows: int, columns: int) -> None:
         asc.pipe_barrier(asc.PipeID.PIPE_M)
 
 
-def fixpipe(
-    y: GlobalTensor,
-    l0_c: LocalTensor,
-    scales: LocalTensor,
-    rows: int,
-    columns: int,
-    pitch: int,
-    options: CompileOptions,
-) -> None:
+def fixpipe(args: Args, y: GlobalTensor, l0_c: LocalTensor, rows: int, columns: int, pitch: int) -> None:
     """Write a block of sums to GM, in the type of `y`."""
-    params = asc.FixpipeParamsV220(columns, rows, padded(rows), pitch, unit_flag=PASS_UNITS * options.unit_flag)
-    if options.fixpipe_scales:
+    params = asc.FixpipeParamsV220(columns, rows, padded(rows), pitch, unit_flag=PASS_UNITS * args.options.unit_flag)
+    if args.options.fixpipe_scales:
         asc.inline(SET_QUANT_MODE + "VDEQF16", (params,))
-        asc.fixpipe(y, l0_c, scales, params)
+        asc.fixpipe(y, l0_c, l1_scale(args), params)
     elif y.dtype == l0_c.dtype:
         asc.fixpipe(y, l0_c, params)
-    elif options.out_dtype == "bf16":
+    elif args.options.out_dtype == "bf16":
         asc.inline(SET_QUANT_MODE + "F322BF16", (params,))
         asc.inline(FIXPIPE_BF16, (y, l0_c, params))
     else:

@@ -9,12 +9,11 @@ from collections.abc import Callable
 from functools import partial
 
 import asc
-from asc import GlobalTensor, HardEvent, LocalTensor, PipeID, RoundMode
+from asc import GlobalTensor, LocalTensor, PipeID, RoundMode
 
 from ascmm.kernels import cube, rings
-from ascmm.kernels.arguments import CompileOptions, GlobalTensors, Tiling, ceil_div, least, padded, wide
-from ascmm.kernels.buffers import BufferFlags
-from ascmm.kernels.rings import SUM_RING, in_ub
+from ascmm.kernels.arguments import Args, ceil_div, least, padded, wide
+from ascmm.kernels.rings import SUM_RING, in_ub, through_ub
 from ascmm.kernels.schedulers import WorkTile, count_units
 from ascmm.runtime.frontend import inlined
 from ascmm.schemes import SCALES
@@ -27,145 +26,113 @@ LANES, BLOCK_LANES = 64, 8  # the fp32 values of a repeat, and of a data block
 ODD_LANES = 0xAAAA_AAAA_AAAA_AAAA
 DROPPED_BITS = 13  # the fixpipe ignores these low bits of a packed scale, so we do too
 
-Step = Callable[[], None]
-UB_SUMS = BufferFlags(HardEvent.MTE2_V, HardEvent.V_MTE2)  # with their scales
-UB_RESULTS = BufferFlags(HardEvent.V_MTE3, HardEvent.MTE3_V)
 
-
-@inlined
-def write_to_ring(
-    tiling: Tiling, gm: GlobalTensors, tile: WorkTile, l0_c: LocalTensor, turn: int, options: CompileOptions
-) -> None:
+def write_to_ring(args: Args, tile: WorkTile, l0_c: LocalTensor, turn: int) -> None:
     """The cube core's part, as a pipeline's `write_tile`."""
-    pitch = sum_pitch(tiling.tile_n)
-    stage = rings.stage_of(gm.sum_ring, asc.get_block_idx(), turn, tiling.sum_stages, tiling.tile_m * pitch)
+    stage = ring_stage(args, asc.get_block_idx(), turn)
     SUM_RING.wait_empty()
-    cube.fixpipe(stage, l0_c, None, tile.rows, tile.columns, pitch, options)
+    cube.fixpipe(args, stage, l0_c, tile.rows, tile.columns, sum_pitch(args.tile_n))
     SUM_RING.set_full()
 
 
-def ring_stage(tiling: Tiling, gm: GlobalTensors, turn: int, part: int = 0) -> GlobalTensor:
-    """Where a vector core finds a part of the block's tile number `turn`."""
-    block = rings.vector_block() // tiling.split_k * tiling.split_k + part
-    return rings.stage_of(gm.sum_ring, block, turn, tiling.sum_stages, tiling.tile_m * sum_pitch(tiling.tile_n))
-
-
-def free_stages(tiling: Tiling, options: CompileOptions) -> int:
-    """Of the ring, before the first tile and after the last. With `split_k` a stage is freed one turn late."""
-    return tiling.sum_stages - int(options.splits)
-
-
-def for_each_buffer(action: Callable[[BufferFlags, int], None]) -> None:
-    for buffer in range(SUM_BUFFERS):
-        action(UB_SUMS, buffer)
-        action(UB_RESULTS, buffer)
-
-
-def through_ub(buffer: int, load: Step, compute: Step, make_results: Step, store: Step) -> None:
-    """The steps of one piece, each once its buffer is ready. Only the last two may touch the results."""
-    UB_SUMS.wait_empty(buffer)
-    load()
-    UB_SUMS.set_full(buffer)
-
-    UB_SUMS.wait_full(buffer)
-    compute()
-    UB_RESULTS.wait_empty(buffer)
-    make_results()
-    UB_SUMS.set_empty(buffer)
-    UB_RESULTS.set_full(buffer)
-
-    UB_RESULTS.wait_full(buffer)
-    store()
-    UB_RESULTS.set_empty(buffer)
+def ring_stage(args: Args, block: int, turn: int) -> GlobalTensor:
+    return args.gm.sum_ring[(block * args.sum_stages + turn % args.sum_stages) * args.tile_m * sum_pitch(args.tile_n)]
 
 
 @inlined
-def for_each_piece(tiling: Tiling, tile: WorkTile, turn: int, run_piece: Callable[[WorkTile, int, int], None]) -> None:
+def for_each_free_stage(action: Callable[[], None], args: Args) -> None:
+    """Of the ring, before the first tile and after the last. With `split_k` a stage is freed one turn late."""
+    if args.options.vectors_finish:
+        for _stage in range(args.sum_stages - (1 if args.options.splits else 0)):
+            action()
+
+
+@inlined
+def for_each_piece(args: Args, tile: WorkTile, turn: int, run_piece: Callable[[WorkTile, int, int], None]) -> None:
     """Call `run_piece(piece, its first row within the tile, buffer)` for this vector core's rows."""
-    top, height = rings.own_share(tile.rows, tiling.split_k)
-    pieces = ceil_div(height, tiling.sum_piece)
+    top, height = rings.own_share(tile.rows, args.split_k)
+    pieces = ceil_div(height, args.sum_piece)
     for index in range(pieces):
-        row = top + index * tiling.sum_piece
-        piece = tile._replace(row=tile.row + row, rows=least(tiling.sum_piece, top + height - row))
+        row = top + index * args.sum_piece
+        piece = tile._replace(row=tile.row + row, rows=least(args.sum_piece, top + height - row))
         run_piece(piece, row, (turn * pieces + index) % SUM_BUFFERS)
 
 
-def finish_tile(tiling: Tiling, gm: GlobalTensors, tile: WorkTile, turn: int, options: CompileOptions) -> None:
+def finish_tile(args: Args, tile: WorkTile, turn: int) -> None:
     """A vector core's share of the block's tile number `turn`."""
 
     def run_piece(piece: WorkTile, row: int, buffer: int) -> None:
-        ub = sum_buffer(tiling.sum_piece, tiling.tile_n, tiling.split_k, options.scheme, buffer)
-        y, results = gm.y[options.scheduler.y_offset(tiling, piece)], in_ub(gm.y.dtype, ub.results)
+        ub = sum_buffer(args.sum_piece, args.tile_n, args.split_k, args.options.scheme, buffer)
+        y, results = piece.y(args), in_ub(args.gm.y.dtype, ub.results)
         through_ub(
             buffer,
-            partial(load_piece, tiling, gm, piece, turn, row * sum_pitch(tiling.tile_n), ub, options),
-            partial(compute_piece, tiling, piece, ub, options),
-            partial(round_piece, results, piece, ub, options),
-            partial(rings.store_rows, y, tiling.n, results, padded(piece.columns), piece.rows, piece.columns),
+            partial(load_piece, args, piece, turn, row * sum_pitch(args.tile_n), ub),
+            partial(compute_piece, args, piece, ub),
+            partial(round_piece, args, results, piece, ub),
+            partial(rings.store_rows, y, args.n, results, padded(piece.columns), piece.rows, piece.columns),
         )
 
     SUM_RING.wait_full()
-    if options.splits:  # after this, all parts of the tile are stored, and no core still reads the tile before it
+    if args.options.splits:  # after this, all parts of the tile are stored, and no core still reads the tile before it
         rings.wait_for_all_vector_cores(PipeID.PIPE_MTE2)
         SUM_RING.set_empty()
-    for_each_piece(tiling, tile, turn, run_piece)
-    if not options.splits:
+    for_each_piece(args, tile, turn, run_piece)
+    if not args.options.splits:
         SUM_RING.set_empty()
 
 
 @inlined
-def join_last_barrier(tiling: Tiling, tiles: int) -> None:
+def join_last_barrier(args: Args, tiles: int) -> None:
     """With `split_k`, the others wait even for a block that has no tile in the last turn."""
-    if tiles * asc.get_block_num() < count_units(tiling, tiling.m):
+    if tiles * asc.get_block_num() < count_units(args, args.m):
         rings.wait_for_all_vector_cores(PipeID.PIPE_MTE2)
 
 
 @inlined
-def load_piece(
-    tiling: Tiling, gm: GlobalTensors, piece: WorkTile, turn: int, offset: int, ub: SumBuffer, options: CompileOptions
-) -> None:
+def load_piece(args: Args, piece: WorkTile, turn: int, offset: int, ub: SumBuffer) -> None:
     """From `offset` in its tile. In UB a row is padded to 16 values, so that the results' rows start on data blocks."""
     blocks = padded(piece.columns) // BLOCK_LANES
-    rows = asc.DataCopyParams(piece.rows, blocks, sum_pitch(tiling.tile_n) // BLOCK_LANES - blocks, 0)
-    asc.data_copy(in_ub(options.sum, ub.sums), ring_stage(tiling, gm, turn)[offset], rows)
-    if options.splits:
-        for part in range(1, tiling.split_k):
-            asc.data_copy(in_ub(options.sum, ub.later_part(part)), ring_stage(tiling, gm, turn, part)[offset], rows)
-    if options.dequantises:
-        scale_bytes = 4 if tiling.scale_type == FP32 else 8 if tiling.scale_type == PACKED else 2
-        target = in_ub(asc.int8, ub.scales if tiling.scale_type == FP32 else ub.stored_scales)
-        source = gm.scale[wide(options.scheduler.vector_offset(tiling, piece)) * scale_bytes]
+    rows = asc.DataCopyParams(piece.rows, blocks, sum_pitch(args.tile_n) // BLOCK_LANES - blocks, 0)
+    first_block, dtype = rings.vector_block() // args.split_k * args.split_k, args.options.sum
+    asc.data_copy(in_ub(dtype, ub.sums), ring_stage(args, first_block, turn)[offset], rows)
+    if args.options.splits:
+        for part in range(1, args.split_k):
+            asc.data_copy(in_ub(dtype, ub.later_part(part)), ring_stage(args, first_block + part, turn)[offset], rows)
+    if args.options.dequantises:
+        scale_bytes = 4 if args.scale_type == FP32 else 8 if args.scale_type == PACKED else 2
+        target = in_ub(asc.int8, ub.scales if args.scale_type == FP32 else ub.stored_scales)
+        source = args.gm.scale[wide(piece.vector_offset(args)) * scale_bytes]
         rings.load_rows(target, source, 1, scale_bytes * piece.columns)
-    if options.token_scale:
-        rings.load_rows(in_ub(asc.float32, ub.token_scales), gm.token_scale[piece.row], 1, 4 * piece.rows)
+    if args.options.token_scale:
+        rings.load_rows(in_ub(asc.float32, ub.token_scales), args.gm.token_scale[piece.row], 1, 4 * piece.rows)
 
 
 @inlined
-def compute_piece(tiling: Tiling, piece: WorkTile, ub: SumBuffer, options: CompileOptions) -> None:
-    if options.splits:
-        sums = in_ub(options.sum, ub.sums)
-        for part in range(1, tiling.split_k):
-            asc.add(sums, sums, in_ub(options.sum, ub.later_part(part)), count=piece.rows * padded(piece.columns))
+def compute_piece(args: Args, piece: WorkTile, ub: SumBuffer) -> None:
+    if args.options.splits:
+        sums = in_ub(args.options.sum, ub.sums)
+        for part in range(1, args.split_k):
+            asc.add(sums, sums, in_ub(args.options.sum, ub.later_part(part)), count=piece.rows * padded(piece.columns))
             asc.pipe_barrier(PipeID.PIPE_V)
-    if options.dequantises:
-        scale_piece(tiling, piece, ub, options)
+    if args.options.dequantises:
+        scale_piece(args, piece, ub)
 
 
 @inlined
-def scale_piece(tiling: Tiling, piece: WorkTile, ub: SumBuffer, options: CompileOptions) -> None:
+def scale_piece(args: Args, piece: WorkTile, ub: SumBuffer) -> None:
     """In place, to fp32. Each multiplication takes 64 columns, with one repeat for each row."""
     values, scales, spread = in_ub(asc.float32, ub.sums), in_ub(asc.float32, ub.scales), in_ub(asc.float32, ub.spread)
     rows, columns, stride = piece.rows, piece.columns, padded(piece.columns) // BLOCK_LANES
     asc.cast(values, in_ub(asc.int32, ub.sums), RoundMode.CAST_RINT, count=rows * padded(columns))
-    convert_scales(tiling.scale_type, columns, ub)
-    if options.token_scale:  # each row's scale comes to fill a data block
+    convert_scales(args.scale_type, columns, ub)
+    if args.options.token_scale:  # each row's scale comes to fill a data block
         asc.brcb(spread, in_ub(asc.float32, ub.token_scales), ceil_div(rows, BLOCK_LANES), asc.BrcbRepeatParams(1, 8))
     asc.pipe_barrier(PipeID.PIPE_V)
     for left in range(0, columns, LANES):
         by_column = asc.BinaryRepeatParams(dst_rep_stride=stride, src0_rep_stride=stride, src1_rep_stride=0)
         asc.mul(values[left], values[left], scales[left], least(LANES, columns - left), rows, by_column)
     asc.pipe_barrier(PipeID.PIPE_V)
-    if options.token_scale:
+    if args.options.token_scale:
         for left in range(0, columns, LANES):
             by_row = asc.BinaryRepeatParams(
                 src1_blk_stride=0, dst_rep_stride=stride, src0_rep_stride=stride, src1_rep_stride=1
@@ -195,11 +162,11 @@ def convert_scales(scale_type: int, columns: int, ub: SumBuffer) -> None:
         asc.shift_left(bits, bits, DROPPED_BITS, count=columns)
 
 
-def round_piece(results: LocalTensor, piece: WorkTile, ub: SumBuffer, options: CompileOptions) -> None:
+def round_piece(args: Args, results: LocalTensor, piece: WorkTile, ub: SumBuffer) -> None:
     count = piece.rows * padded(piece.columns)
-    if options.out_dtype == "bf16":
+    if args.options.out_dtype == "bf16":
         asc.inline(CAST_TO_BF16, (results, in_ub(asc.float32, ub.sums), count))
-    elif options.out_dtype == "fp16":
+    elif args.options.out_dtype == "fp16":
         asc.cast(results, in_ub(asc.float32, ub.sums), RoundMode.CAST_RINT, count=count)
     else:
-        asc.adds(results, in_ub(options.sum, ub.sums), 0, count=count)
+        asc.adds(results, in_ub(args.options.sum, ub.sums), 0, count=count)

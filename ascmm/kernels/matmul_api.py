@@ -1,10 +1,9 @@
 """`norm` and `mdl`: CANN's Matmul API, run over the regions of the output that fall to each core."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import asc
-from asc import GlobalAddress
+from asc import ConstExpr, GlobalAddress
 from asc.runtime.config import KernelType
 
 from ascmm.hardware import Target
@@ -18,36 +17,21 @@ from ascmm.runtime.frontend import ASC_DTYPES
 from ascmm.search_spaces.sizes import SUM_BYTES, column_vector_bytes
 
 
-@dataclass(frozen=True, kw_only=True)
-class ApiOptions(CompileOptions):
-    """What the API takes as C++ template arguments. Each new value costs a compile."""
-
-    mdl: bool
-    k_reorder: bool
-    long_rows: bool
-    static_sizes: tuple[int, ...]  # base M, N and K, then the region's; empty for a run-time tiling
-
-    @property
-    def static(self) -> bool:
-        return bool(self.static_sizes)
-
-
 def plan(problem: Problem, target: Target, config: Config) -> Launch:
-    tiling = fill_tiling(problem, config)
-    sizes = ("base_m", "base_n", "base_k", "single_core_m", "single_core_n", "single_core_k")
-    options = ApiOptions(
-        problem.scheme,
-        problem.out_dtype,
-        problem.layout,
-        problem.bias,
-        mdl=config.family == "mdl",
-        unit_flag=bool(config["unit_flag"]),
-        k_reorder=bool(config.get("k_reorder")),
-        long_rows=max(problem.k, problem.n if problem.layout == "kn" else 0) > LARGEST_STRIDE,
-        static_sizes=tuple(getattr(tiling, name) for name in sizes) if config["static"] else (),
-    )
-    types = {"x": problem.dtype, "weight": problem.dtype, "y": problem.out_dtype, "bias": problem.bias_dtype}
-    arguments = {**pointers(**types, scale="uint64"), "tiling": tiling, "options": options}
+    tiling, mdl = fill_tiling(problem, config), config.family == "mdl"
+    # The API takes these as C++ template arguments, so each new value costs a compile.
+    template = {
+        "do_norm": not mdl,
+        "do_multi_data_load": mdl,
+        "en_unit_flag": bool(config["unit_flag"]),
+        "enable_kdim_reorder_load": bool(config.get("k_reorder")),
+        "intrinsics_check": max(problem.k, problem.n if problem.layout == "kn" else 0) > LARGEST_STRIDE,
+    }
+    for axis in "mnk" if config["static"] else "":
+        region = f"single_core_{axis}"
+        template |= {f"basic_{axis}": config[f"base_{axis}"], region: getattr(tiling, region)}
+    arguments = pointers(problem, scale="uint64") | {"tiling": tiling, "options": CompileOptions.of(problem, config)}
+    arguments |= {"template": tuple(template.items()), "static": bool(config["static"])}
     return Launch(ascmm_matmul_api, config["blocks"], arguments)
 
 
@@ -76,31 +60,22 @@ def fill_tiling(problem: Problem, config: Config) -> Any:
     )
 
 
-def new_matmul(options: ApiOptions) -> Any:
+def new_matmul(options: CompileOptions, template: Any) -> Any:
     def in_gm(dtype: str, packed: bool = False, transposed: bool = False) -> Any:
         layout = asc.CubeFormat.NZ if packed else asc.CubeFormat.ND
         return asc.adv.MatmulType(asc.TPosition.GM, layout, ASC_DTYPES[dtype], transposed)
 
-    sizes = ("basic_m", "basic_n", "basic_k", "single_core_m", "single_core_n", "single_core_k")
-    # Built here because PyAsc's `get_mm_config` and `get_mdl_config` give NORM whatever they are asked for.
-    config = asc.adv.MatmulConfig(
-        do_norm=not options.mdl,
-        do_multi_data_load=options.mdl,
-        en_unit_flag=options.unit_flag,
-        enable_kdim_reorder_load=options.k_reorder,
-        intrinsics_check=options.long_rows,
-        **dict(zip(sizes, options.static_sizes, strict=False)),
-    )
     return asc.adv.Matmul(
         a=in_gm(options.scheme.x),
         b=in_gm(options.scheme.x, packed=options.layout == "nz", transposed=options.layout != "kn"),
         c=in_gm(options.out_dtype),
         bias=in_gm(options.scheme.bias),
-        matmul_config=config,
+        # PyAsc's `get_mm_config` and `get_mdl_config` give NORM whatever they are asked for.
+        matmul_config=asc.adv.MatmulConfig(**dict(template)),
     )
 
 
-def column_stride(k: Any, options: ApiOptions) -> Any:
+def column_stride(k: Any, options: CompileOptions) -> Any:
     """The weight's elements from one output column to the next."""
     return {"nk": k, "kn": 1, "nz": options.c0}[options.layout]
 
@@ -108,13 +83,14 @@ def column_stride(k: Any, options: ApiOptions) -> Any:
 @asc.jit(kernel_type=KernelType.AIC_ONLY, matmul_cube_only=True)
 def ascmm_matmul_api(
     x_pointer: GlobalAddress, weight_pointer: GlobalAddress, y_pointer: GlobalAddress, bias_pointer: GlobalAddress,
-    scale_pointer: GlobalAddress, tiling: asc.adv.TCubeTiling, options: asc.ConstExpr,
+    scale_pointer: GlobalAddress, tiling: asc.adv.TCubeTiling,
+    options: ConstExpr, template: ConstExpr, static: ConstExpr,
 ) -> None:  # fmt: skip
     gm = global_tensors(x_pointer, weight_pointer, y_pointer, bias_pointer, scale_pointer)
     m, n, k, region_m, region_n = tiling.m, tiling.n, tiling.k_a, tiling.single_core_m, tiling.single_core_n
-    pipe, matmul = asc.TPipe(), new_matmul(options)
+    pipe, matmul = asc.TPipe(), new_matmul(options, template)
     # A cube-only kernel never touches the workspace, so any pointer serves.
-    if options.static:
+    if static:
         asc.adv.register_matmul(pipe, y_pointer, matmul)
         matmul.set_org_shape(m, n, k)
     else:

@@ -10,7 +10,7 @@ from ascmm.hardware import BLOCK_BYTES, SHIPPED_PROFILE, SUB_BLOCKS, Profile, Ta
 from ascmm.hardware.rates import TransferShape
 from ascmm.problems import DTYPE_BYTES, Problem
 from ascmm.search_spaces.description import Schedule
-from ascmm.search_spaces.mixed import SUM_BUFFERS, WEIGHT_BUFFERS, as_stored, strip_width, sum_pitch, weight_pitch
+from ascmm.search_spaces.mixed import SUM_BUFFERS, WEIGHT_BUFFERS, as_stored, line_pitch, strip_width, sum_pitch
 from ascmm.search_spaces.sizes import product_heights, row_tiles, tallest
 
 FP32_LANES, FP16_LANES = 64, 128  # the values that a vector instruction takes in a cycle
@@ -25,6 +25,7 @@ class Share(NamedTuple):
     rows: Number  # of its average tile
     columns: Number
     depth: Number
+    chunks: Number
     tiles: Number
     regions: Number
     cores: Number  # at work beside it, on average
@@ -33,7 +34,7 @@ class Share(NamedTuple):
 def estimate_us(problem: Problem, target: Target, plan: Schedule, profile: Profile = SHIPPED_PROFILE) -> Number:
     profile = profile_for(target.soc, profile)
     facts, share = chip(target.soc), _share(problem, plan)
-    chunks = ceil_div(share.depth, plan.tile_k)
+    chunks = share.chunks
     x_fetch, weight_fetch = _fetch_cycles(problem, target, plan, share, profile)
     multiply = _multiply_cycles(problem, target, plan, share, profile)
     fetch = x_fetch / plan.x_reuse + weight_fetch
@@ -77,17 +78,18 @@ def _share(problem: Problem, plan: Schedule) -> Share:
     # Experts differ in height, so there the average is all that can be said.
     rows = (region_m + (1 if problem.groups > 1 else fair) * (all_rows / down - region_m)) / tiles_m
     columns = (region_n + fair * (problem.n / across - region_n)) / tiles_n
-    depth = least(problem.k, ceil_div(ceil_div(problem.k, plan.tile_k), plan.split_k) * plan.tile_k)
-    tiles = regions * tiles_m * tiles_n
+    turns = where(plan.shifts, regions, 1)  # over which the parts of K even out
+    chunks = ceil_div(ceil_div(problem.k, plan.tile_k) * turns, plan.split_k) / turns
+    depth, tiles = least(problem.k, chunks * plan.tile_k), regions * tiles_m * tiles_n
     cores = least(plan.blocks, all_rows * problem.n * problem.k / (tiles * rows * columns * depth))
-    return Share(rows, columns, depth, tiles, regions, cores)
+    return Share(rows, columns, depth, chunks, tiles, regions, cores)
 
 
 def _fetch_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> list[Number]:
     """MTE2's time for all of one tile's x, and for its part of the weight."""
-    facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
+    facts, size, chunks = chip(target.soc), problem.element_bytes, share.chunks
     x_tile_k = most(plan.tile_k, plan.x_tile_k)
-    x_chunks = ceil_div(share.depth, x_tile_k)
+    x_chunks = where(plan.x_tile_k > 0, ceil_div(share.depth, x_tile_k), chunks)
     x = _x_panel(problem, share.rows, share.depth / x_chunks)
     x = _with_rows_of(x, (x_tile_k if problem.x_layout == "mk" or problem.m == 1 else plan.tile_m) * size)
     weight = _weight_panel(problem, share.columns, share.depth / chunks)
@@ -142,7 +144,7 @@ def _weight_panel(problem: Problem, columns: Number, depth: Number) -> TransferS
 
 def _multiply_cycles(problem: Problem, target: Target, plan: Schedule, share: Share, profile: Profile) -> Number:
     """The time of MTE1, the cube and the scalar unit for one tile."""
-    facts, size, chunks = chip(target.soc), problem.element_bytes, ceil_div(share.depth, plan.tile_k)
+    facts, size, chunks = chip(target.soc), problem.element_bytes, share.chunks
     rounds = chunks * ceil_div(least(plan.tile_k, share.depth), plan.base_k)
     depth, columns = share.depth / rounds, most(16, share.columns)
     height = least(plan.tile_m, problem.m)
@@ -188,7 +190,7 @@ def _vector_cycles(problem: Problem, target: Target, plan: Schedule, share: Shar
     steady, alone = (finishes * cycles for cycles in _finishing_cycles(problem, target, plan, share, profile))
     if problem.scheme.widens:
         panel, first_panel = _widening_cycles(problem, target, plan, share, profile)
-        steady, alone = steady + panel * ceil_div(share.depth, plan.tile_k), alone + first_panel
+        steady, alone = steady + panel * share.chunks, alone + first_panel
     if problem.scheme.is_fused:  # the rows are quantised after the last tile
         repeats = ceil_div(problem.live_rows, SUB_BLOCKS * plan.blocks) * ceil_div(problem.out_columns, FP32_LANES)
         alone = alone + profile.cross_core_cycles + 3 * profile.ub_latency_cycles + QUANTISING_PASSES * repeats
@@ -218,9 +220,9 @@ def _widening_cycles(problem: Problem, target: Target, plan: Schedule, share: Sh
     """The vector cores' time for one panel of the weight."""
     facts, cores, width = chip(target.soc), SUB_BLOCKS * share.cores, strip_width(share.columns, problem.layout)
     miss_share = product_heights(problem).total() / row_tiles(problem, plan.tile_m)
-    lines, length = as_stored(width, share.depth / ceil_div(share.depth, plan.tile_k), problem.layout)
+    lines, length = as_stored(width, share.depth / share.chunks, problem.layout)
     count, rows = _pieces(lines, plan.weight_piece)
-    values = rows * weight_pitch(length)
+    values = rows * line_pitch(length)
     packed = TransferShape(rows, length / 2, ceil_div(as_stored(problem.n, problem.k, problem.layout)[1], 2), False)
     if problem.layout == "kn_nz":
         packed = TransferShape(1, values / 2, rates.LINE_BYTES, False)

@@ -44,6 +44,7 @@ class Schedule:
     sum_piece: Number = 16  # the rows that one of them takes at a time
     weight_stages: Number = 2  # the same for int4 weights, which they widen
     weight_piece: Number = 16
+    shifts: Number = 0  # the parts of `split_k` take turns at being the longer ones
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The knobs and rules of `direct`, the hand-written pipelined kernel."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up, where
 from ascmm.hardware import Target, chip, even_edge
@@ -9,19 +8,12 @@ from ascmm.problems import CUBE_VARIANTS, Problem
 from ascmm.search_spaces import sizes
 from ascmm.search_spaces.description import Family, Knobs, Rule, Schedule
 
+EDGES = (16, 32, 64, 96, 128, 192, 256)  # the usual ones of a tile
 MOST_L1_STAGES = 4
 MOST_RING_CHUNKS = 2**15  # the kernel squares their number
 MOST_PART_VALUES = 12288  # of all parts of K together, that a vector core can add up at a time
 DEEP_ROW_BYTES = 1024
 PART_ROW_BYTES = 1400  # L1 holds a part of a tall x up to about twice this long; a shorter one means more sums to store
-
-
-class Trims(NamedTuple):
-    """What tiles lack of `tile_m` and `tile_n`. The first `wide_tiles` along N lack no columns."""
-
-    row_trim: Number
-    column_trim: Number
-    wide_tiles: Number
 
 
 def space(problem: Problem, target: Target) -> dict[str, list[int]]:
@@ -31,10 +23,9 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
     refetches_x = 32 < height <= 512 and not problem.is_stack  # here much of the time goes into fetching x again
     deep = DEEP_ROW_BYTES // size
     deep_x_gains = _takes_deep_x(problem) and problem.m > 32 and problem.k >= deep  # a short x is cheap at any depth
-    heights, widths = sizes.row_edges(problem), sizes.column_edges(problem, target)
-    if refetches_x:
-        even = {even_edge(height, ceil_div(height, edge)) for edge in (128, 192, 256)}
-        heights, widths = [*heights, *even], [*widths, *_fitting_widths(problem, target, even)]
+    even = {even_edge(height, ceil_div(height, edge)) for edge in (128, 256, *[192] * refetches_x)}  # no thin last row
+    widths = [*_even_widths(problem, target), *_fitting_widths(problem, target, even if refetches_x else ())]
+    heights, widths = sizes.covering(height, [*EDGES, *even]), sizes.covering(problem.n, [*EDGES, *widths])
     return {
         "tile_m": sorted({round_up(edge, problem.row_unit) for edge in heights}),
         "tile_n": sorted({round_up(edge, problem.column_unit) for edge in widths}),
@@ -60,14 +51,22 @@ def _splits(problem: Problem, target: Target) -> list[int]:
     return sorted(sorted(dividing, key=lambda parts: max(parts / best, best / parts))[:3])
 
 
+def _even_widths(problem: Problem, target: Target) -> Iterator[int]:
+    """Those that give every core the same number of tiles."""
+    for rows, widest in ((256, 128), (128, 256), (256, 512)):
+        tiles_m = sizes.row_tiles(problem, rows)
+        waves = ceil_div(tiles_m * ceil_div(problem.n, widest), target.cores)
+        yield even_edge(problem.n, max(1, waves * target.cores // tiles_m))
+
+
 def _fitting_widths(problem: Problem, target: Target, heights: Iterable[int]) -> Iterator[int]:
     """For each height, the widths that fill one or two stages of L0C, and those that give the cores equal turns."""
     for rows in heights:
         cores = max(1, target.cores // ceil_div(problem.m, rows))
         widest = round_down(min(512, chip(target.soc).l0c_bytes // (sizes.SUM_BYTES * rows)), problem.column_unit)
         turns = ceil_div(problem.n, cores * widest)
-        even = (even_edge(problem.n, cores * each) for each in (turns, turns + 1))
-        yield from sizes.covering(problem.n, [widest, round_down(widest // 2, problem.column_unit), *even])
+        yield from (widest, round_down(widest // 2, problem.column_unit))
+        yield from (even_edge(problem.n, cores * each) for each in (turns, turns + 1))
 
 
 def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
@@ -149,7 +148,7 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     yield streams_x | (knobs["swizzle"] >= down), "keep_x needs all rows of tiles within one swizzle"
     dealt_evenly = knobs["blocks"] % (down * split_k) == 0
     yield streams_x | dealt_evenly, "keep_x needs blocks to be a multiple of split_k times the rows of tiles"
-    all_or_none = streams_x | (x_slots(problem, target, knobs) == part_chunks)
+    all_or_none = streams_x | (keeping(problem, target, knobs)["x_slots"] == part_chunks)
     yield all_or_none | (knobs["stagger"] == 1), "x overflows L1, and keeping a part of it needs stagger"
     yield all_or_none | (part_chunks <= MOST_RING_CHUNKS), f"keep_x takes at most {MOST_RING_CHUNKS:,} chunks of K"
     yield split_k <= chunks, "split_k leaves a part with no tile_k of its own"
@@ -162,38 +161,42 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     yield may_be_deep, "x_tile_k is not for keep_x, split_k, a transposed x, groups or a batch"
 
 
-def x_slots(problem: Problem, target: Target, knobs: Knobs) -> Number:
-    """The chunks of x that stay in L1 from one tile to the next: as many as fit beside the weight's panels."""
-    rows, columns, tile_k = knobs["tile_m"], knobs["tile_n"], knobs["tile_k"]
-    room = sizes.l1_room(problem, chip(target.soc), columns) - columns * knobs["l1_stages"] * tile_k
-    return knobs["keep_x"] * least(ceil_div(problem.k, tile_k * knobs.get("split_k", 1)), room // (rows * tile_k))
+def keeping(problem: Problem, target: Target, knobs: Knobs) -> Knobs:
+    """The kernel's arguments that follow from `keep_x`, as its `Args` describe them.
 
-
-def trims(problem: Problem, knobs: Knobs) -> Trims:
-    """With `keep_x` a core stays on one row of tiles. So those get equal heights, and all cores share the last turn.
-
+    A core stays on one row of tiles. So those get equal heights, and all cores share the last turn.
     An edge that lies along an operand's stored rows is not trimmed, since its length sets the rate of a copy.
     """
-    rows, columns, down = knobs["tile_m"], knobs["tile_n"], ceil_div(problem.m, knobs["tile_m"])
-    abreast = most(1, knobs["blocks"] // (down * knobs.get("split_k", 1)))
+    rows, columns, tile_k, keep_x = (knobs[name] for name in ("tile_m", "tile_n", "tile_k", "keep_x"))
+    split_k, down, chunks = knobs.get("split_k", 1), ceil_div(problem.m, rows), ceil_div(problem.k, tile_k)
+    abreast = most(1, knobs["blocks"] // (down * split_k))
     wide_tiles = round_down(ceil_div(problem.n, columns) - 1, abreast)
     last_width = round_up(ceil_div(problem.n - wide_tiles * columns, abreast), problem.column_unit)
-    row_trim = knobs["keep_x"] * (problem.x_layout == "mk") * (rows - ceil_div(problem.m, down))
-    return Trims(row_trim, knobs["keep_x"] * (problem.layout != "kn") * (columns - last_width), wide_tiles)
+    room = sizes.l1_room(problem, chip(target.soc), columns) - columns * knobs["l1_stages"] * tile_k
+    slots = keep_x * (room // (rows * tile_k))
+    covers_shifted_part = slots >= ceil_div(chunks + split_k - 1, split_k)
+    return {
+        "x_slots": least(ceil_div(chunks, split_k), slots),
+        "shifts": 1 * ((chunks % split_k > 0) & (wide_tiles > 0) & covers_shifted_part),
+        "row_trim": keep_x * (problem.x_layout == "mk") * (rows - ceil_div(problem.m, down)),
+        "column_trim": keep_x * (problem.layout != "kn") * (columns - last_width),
+        "wide_tiles": wide_tiles,
+    }
 
 
 def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
     turns = ceil_div(_tiles(problem, knobs) * knobs["split_k"], knobs["blocks"])
     chunks = ceil_div(problem.k, knobs["tile_k"] * knobs["split_k"])
-    trim = trims(problem, knobs)
+    kept = keeping(problem, target, knobs)
     shared = DIRECT.knobs.keys() - {"tile_m", "swizzle", "stagger", "keep_x", "bypass_l2"}
     return Schedule(
         **{name: knobs[name] for name in shared},
-        tile_m=knobs["tile_m"] - trim.row_trim,
-        region_n=knobs["tile_n"] - trim.column_trim // turns,
-        x_reuse=turns / (turns - (turns - 1) * x_slots(problem, target, knobs) / chunks),
+        tile_m=knobs["tile_m"] - kept["row_trim"],
+        region_n=knobs["tile_n"] - kept["column_trim"] // turns,
+        x_reuse=turns / (turns - (turns - 1) * kept["x_slots"] / chunks),
         band_tiles=knobs["swizzle"],
         staggered=knobs["stagger"],
+        shifts=kept["shifts"],
     )
 
 
@@ -214,7 +217,7 @@ DIRECT = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.mixed:plan",
-    revision="4c524b66b4aa",
+    revision="cb160e51bfac",
     schedule=schedule,
     same_order={"stagger": 0},
     variants=CUBE_VARIANTS,

@@ -17,9 +17,8 @@ from ascmm.records import Config
 from ascmm.search_spaces.description import Family
 from ascmm.search_spaces.registry import families, family
 
-log = logging.getLogger(__name__)
-
 LARGEST_KNOB = 2**24
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 
 class IllegalConfig(InputError):
@@ -36,13 +35,8 @@ def guarded(kind: Family) -> Iterator[None]:
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         reason = f"{kind.name} raised {error!r} at {Path(place.filename).name}:{place.lineno}"
-        _warn_once(reason)
+        _warn_once("The family %s", reason)
         raise IllegalConfig(reason) from error
-
-
-@cache
-def _warn_once(reason: str) -> None:
-    log.warning("The family %s", reason)
 
 
 def why_untunable(problem: AnyProblem) -> str | None:

@@ -5,7 +5,6 @@ Their cube cores run `direct`'s pipeline, and so keep to its rules. A piece is w
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up
@@ -23,11 +22,11 @@ SUM_BUFFERS, WEIGHT_BUFFERS = 2, 3
 MOST_RING_STAGES = 8
 MOST_REPEATS = 255  # of a vector instruction; also its longest stride, in data blocks
 SUM_PIECE_VALUES, WEIGHT_PIECE_VALUES = 4096, 16384  # by default; both fit UB together
-ROW_VALUES, MOST_ROWS = 12288, 64  # of a piece of whole rows, to quantise
+ROW_VALUES = 12288  # of a piece of whole rows, to quantise
 INT4_GROUP = 2 * BLOCK_BYTES  # the columns of a column group in NZ form
 SUM_KNOBS, WEIGHT_KNOBS = {"sum_stages": 1, "sum_piece": 1}, {"weight_stages": 1, "weight_piece": 1}  # least values
 WEIGHT_PIECES = {"nk": [8, 16, 32, 64], "kn": [16, 32, 64, 128], "kn_nz": [128, 256]}  # to search
-FIXED = {"x_tile_k": 0}  # the knob of `direct` that they lack
+LACKING = {"x_tile_k": 0, "split_k": 1}  # knobs of `direct`: both lack the first, and `w4a8` the second
 
 
 class SumBuffer(NamedTuple):
@@ -40,31 +39,9 @@ class SumBuffer(NamedTuple):
     spread: Number  # the token scales, a data block each
     token_scales: Number
     results: Number
-    end: Number
 
     def later_part(self, part: Number) -> Number:
         return self.parts + (part - 1) * (self.parts - self.sums - BANKS_BYTES // 2)
-
-
-class WeightBuffer(NamedTuple):
-    """The addresses of a piece as int4, fp16 and int8. All buffers share the fp16 one."""
-
-    packed: Number
-    halves: Number
-    widened: Number
-    end: Number
-
-
-class RowBuffer(NamedTuple):
-    """The addresses of a piece of whole rows. All buffers share what follows `scales`."""
-
-    values: Number
-    results: Number
-    scales: Number
-    scratch: Number
-    maxima: Number
-    factors: Number
-    spread: Number  # the factors, a data block each
 
 
 def sum_buffer(
@@ -81,27 +58,19 @@ def sum_buffer(
     results = side_bytes * scheme.epilogue.sides + BANKS_BYTES // 2
     size = _whole(results + rows * columns * (2 if scheme.scales and not scheme.is_fused else 4), BANKS_BYTES)
     inputs = (side * side_bytes + at for at in (0, parts, scales, stored_scales, spread, token_scales))
-    return SumBuffer(*(index * size + at for at in (*inputs, results, size)))
+    return SumBuffer(*(index * size + at for at in (*inputs, results)))
 
 
 def sum_bytes(rows: Number, columns: Number, split_k: Number, scheme: Scheme) -> Number:
     """Of all buffers for sums. They come first in UB."""
-    return sum_buffer(rows, columns, split_k, scheme, SUM_BUFFERS - 1).end
+    return sum_buffer(rows, columns, split_k, scheme, SUM_BUFFERS).sums
 
 
-def row_buffer(index: Number) -> RowBuffer:
-    """These take the place of all other buffers, once the last tile is done."""
-    vector = 4 * MOST_ROWS
-    own, shared = accumulate([0, 4 * ROW_VALUES, ROW_VALUES]), accumulate([0, 4 * ROW_VALUES, vector, vector])
-    size = 5 * ROW_VALUES + vector
-    return RowBuffer(*(index * size + at for at in own), *(SUM_BUFFERS * size + at for at in shared))
-
-
-def weight_buffer(start: Number, lines: Number, length: Number, index: Number) -> WeightBuffer:
-    values = lines * weight_pitch(length)
+def weight_buffer(start: Number, lines: Number, length: Number, index: Number) -> tuple[Number, ...]:
+    """The addresses of a piece as int4, as fp16 and as int8. All buffers share the fp16 one."""
+    values = lines * line_pitch(length)
     halves = start + values // 2 * WEIGHT_BUFFERS
-    widened = halves + values * (2 + index)
-    return WeightBuffer(start + values // 2 * index, halves, widened, widened + values)
+    return start + values // 2 * index, halves, halves + values * (2 + index)
 
 
 def sum_pitch(columns: Number) -> Number:
@@ -109,14 +78,19 @@ def sum_pitch(columns: Number) -> Number:
     return _whole(columns, LINE_BYTES // 4)
 
 
-def weight_pitch(length: Number) -> Number:
+def line_pitch(length: Number) -> Number:
     """Of a panel in UB and in its ring: a line of int4 values takes whole data blocks."""
     return _whole(length, INT4_GROUP)
 
 
+def is_along_k(layout: str) -> bool:
+    """Whether the weight's lines run along K, as the cube wants them."""
+    return layout in ("nk", "nz")
+
+
 def as_stored(along_n: Number, along_k: Number, layout: str) -> tuple[Number, Number]:
     """Two sizes or places in a weight, as they are across its lines and along them."""
-    return (along_n, along_k) if layout in ("nk", "nz") else (along_k, along_n)
+    return (along_n, along_k) if is_along_k(layout) else (along_k, along_n)
 
 
 def strip_width(columns: Number, layout: str) -> Number:
@@ -152,8 +126,9 @@ def _legal_width(problem: Problem, columns: Number) -> Number:
 
 
 def space(problem: Problem, target: Target) -> dict[str, list[int]]:
-    values = {name: each for name, each in direct.space(cube_part(problem), target).items() if name not in FIXED}
-    if not _may_split(problem):
+    values = direct.space(cube_part(problem), target)
+    del values["x_tile_k"]
+    if problem.scheme.is_fused or problem.scheme.widens:
         del values["split_k"]
     unit, widths = problem.column_unit, values["tile_n"]
     if problem.scheme.widens and problem.layout == "kn":  # a line is only tile_n / 2 bytes, and short ones are slow
@@ -169,7 +144,7 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
 
 
 def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
-    cube, given = cube_part(problem), {**given, **FIXED}
+    cube, given = cube_part(problem), {**given}
     if "tile_n" not in given:
         given["tile_n"] = _legal_width(problem, direct.complete(cube, target, given)["tile_n"])
     knobs = dict(direct.complete(cube, target, given))
@@ -177,7 +152,7 @@ def complete(problem: Problem, target: Target, given: Knobs) -> Knobs:
     if problem.scheme.widens:
         lines, length = as_stored(strip_width(knobs["tile_n"], problem.layout), knobs["tile_k"], problem.layout)
         knobs.setdefault("weight_stages", 4)
-        knobs.setdefault("weight_piece", _piece(lines, weight_pitch(length), WEIGHT_PIECE_VALUES))
+        knobs.setdefault("weight_piece", _piece(lines, line_pitch(length), WEIGHT_PIECE_VALUES))
     return knobs
 
 
@@ -189,10 +164,6 @@ def sum_knobs(problem: Problem, knobs: Knobs) -> dict[str, Number]:
     return {"sum_stages": 2 * sides + (split_k > 1), "sum_piece": piece}
 
 
-def _may_split(problem: Problem) -> bool:
-    return not (problem.scheme.is_fused or problem.scheme.widens)
-
-
 def _piece(lines: Number, length: Number, values: int) -> Number:
     """Cut a vector core's half of the lines into equal pieces of at most so many values, and give a piece's lines."""
     half = ceil_div(lines, SUB_BLOCKS)
@@ -200,17 +171,13 @@ def _piece(lines: Number, length: Number, values: int) -> Number:
 
 
 def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
-    yield from direct.rules(cube_part(problem), target, {"split_k": 1, **knobs, **FIXED})
-    ub_bytes, unit, split_k = 0, problem.column_unit, knobs.get("split_k", 1)
-    yield (split_k == 1) | _may_split(problem), "split_k is not for SwiGLU"
-    yield (
-        (split_k == 1) | (knobs["sum_stages"] >= 2),
-        "with split_k, sum_stages is at least 2",
-    )
+    yield from direct.rules(cube_part(problem), target, knobs)
+    ub_bytes, unit, split_k = 0, problem.column_unit, knobs["split_k"]
+    yield (split_k == 1) | (knobs["sum_stages"] >= 2), "with split_k, sum_stages is at least 2"
     yield knobs["tile_n"] % unit == 0, f"tile_n must be a multiple of {unit}"
     if problem.scheme.is_fused:
         yield knobs["sum_stages"] >= 2, "the ring must hold a pair of tiles, so sum_stages is at least 2"
-        yield knobs["keep_x"] == 0, "keep_x is not for SwiGLU"
+        yield (knobs["keep_x"] == 0) & (split_k == 1), "keep_x and split_k are not for SwiGLU"
         yield gate_width(problem, knobs["tile_n"]) > 0, f"N / 2 is no multiple of {unit}, so tile_n must be above that"
     if problem.scaled_by_vectors:
         yield knobs["sum_stages"] <= MOST_RING_STAGES, f"a ring has at most {MOST_RING_STAGES} stages"
@@ -220,7 +187,9 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     if problem.scheme.widens:
         yield knobs["weight_stages"] <= MOST_RING_STAGES, f"a ring has at most {MOST_RING_STAGES} stages"
         _, length = as_stored(strip_width(knobs["tile_n"], problem.layout), knobs["tile_k"], problem.layout)
-        ub_bytes = weight_buffer(ub_bytes, knobs["weight_piece"], length, WEIGHT_BUFFERS - 1).end
+        ub_bytes = weight_buffer(ub_bytes, knobs["weight_piece"], length, WEIGHT_BUFFERS)[
+            -1
+        ]  # where one more would lie
     yield ub_bytes <= UB_BYTES, "the pieces overflow UB"
 
 
@@ -228,7 +197,7 @@ def schedule(problem: Problem, target: Target, knobs: Knobs) -> Schedule:
     own = {name: knobs[name] for name in (*SUM_KNOBS, *WEIGHT_KNOBS) if name in knobs}
     if problem.scheme.is_fused:
         own["region_n"] = 2 * gate_width(problem, knobs["tile_n"])
-    return replace(direct.schedule(problem, target, {"split_k": 1, **knobs, **FIXED}), **own)
+    return replace(direct.schedule(problem, target, {**LACKING, **knobs}), **own)
 
 
 def _why_too_wide(problem: Problem) -> str | None:
@@ -238,12 +207,12 @@ def _why_too_wide(problem: Problem) -> str | None:
 
 W8A8 = Family(
     name="w8a8",
-    knobs={name: least for name, least in direct.DIRECT.knobs.items() if name not in FIXED} | SUM_KNOBS,
+    knobs={name: least for name, least in direct.DIRECT.knobs.items() if name != "x_tile_k"} | SUM_KNOBS,
     space=space,
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.mixed:plan",
-    revision="892de2061844",
+    revision="b043718efdbe",
     unsupported=lambda problem, target: (
         _why_too_wide(problem) if problem.scaled_by_vectors else "w8a8 is for int8 with a token scale, or to bf16"
     ),
@@ -255,7 +224,7 @@ W8A8 = Family(
 W4A8 = replace(
     W8A8,
     name="w4a8",
-    revision="bdfec644809d",
+    revision="f33ac55fb5eb",
     knobs={name: least for name, least in W8A8.knobs.items() if name != "split_k"} | WEIGHT_KNOBS,
     unsupported=lambda problem, target: _why_too_wide(problem) if problem.scheme.widens else "w4a8 is for int4 weights",
     variants=W8A8.variants | {"weight_dtype"},

@@ -1,4 +1,4 @@
-"""The block sizes that are worth trying, and the limits of L0 that every cube kernel meets."""
+"""The sizes of a problem's products, and the limits of L0 and L1 that every cube kernel meets."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,11 @@ from functools import lru_cache
 
 from ascmm.arithmetic import Number, ceil_div, largest_within, least, most, round_up, where
 from ascmm.experts import skewed_counts
-from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip, Target, even_edge
+from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS, Chip
 from ascmm.problems import Problem
 from ascmm.search_spaces.description import Rule
 
-EDGES = (16, 32, 64, 96, 128, 192, 256)
-DEPTHS = (16, 32, 64, 128, 256, 512, 1024)
+DEPTHS = (16, 32, 64, 128, 256, 512)
 SUM_BYTES = 4
 
 
@@ -41,27 +40,11 @@ def covering(extent: int, sizes: Sequence[int], unit: int = FRACTAL_ROWS) -> lis
     return sorted({min(size, round_up(extent, unit)) for size in sizes})
 
 
-def row_edges(problem: Problem) -> list[int]:
-    """Heights of an output tile: the usual ones, and those that leave no thin last row of tiles."""
-    m = tallest(problem)
-    return covering(m, [*EDGES, *(even_edge(m, ceil_div(m, edge)) for edge in (128, 256))])
-
-
-def column_edges(problem: Problem, target: Target) -> list[int]:
-    """Widths of an output tile: the usual ones, and those that give every core the same number of tiles."""
-    even = []
-    for rows, widest in ((256, 128), (128, 256), (256, 512)):
-        tiles_m = row_tiles(problem, rows)
-        waves = ceil_div(tiles_m * ceil_div(problem.n, widest), target.cores)
-        even.append(even_edge(problem.n, max(1, waves * target.cores // tiles_m)))
-    return covering(problem.n, [*EDGES, *(edge for edge in even if edge <= 512)])
-
-
 def deepest_base_k(problem: Problem, chip: Chip, rows: Number, columns: Number, stages: Number) -> Number:
     """The largest usual depth of one Mmad that fits L0A and L0B."""
     room = least(chip.l0a_bytes // rows, chip.l0b_bytes // columns) // (stages * problem.element_bytes)
     unit = problem.depth_unit
-    return largest_within(room, covering(problem.k, [size for size in DEPTHS[:-1] if size >= unit], unit))
+    return largest_within(room, covering(problem.k, [size for size in DEPTHS if size >= unit], unit))
 
 
 def l0_rules(

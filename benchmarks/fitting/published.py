@@ -9,11 +9,10 @@ from pathlib import Path
 
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.backends.sim import Simulation
-from ascmm.hardware import CACHE_STATES, CHIPS, SHIPPED_PROFILE, SUB_BLOCKS, Target, chip, make_target
+from ascmm.hardware import CACHE_STATES, CHIPS, SHIPPED_PROFILE, SUB_BLOCKS, Target, chip, even_edge, make_target
 from ascmm.problems import DTYPE_BYTES, Problem
 from ascmm.records import Config
 from ascmm.search_spaces import cann_default, default_config, family, hand_rule, legal_or_none, load_plugin
-from ascmm.search_spaces.sizes import even_edge
 from ascmm.simulator import Fault
 from fitting.model import FittedModel
 from fitting.vendor_matmul import VendorMatmul, Walk

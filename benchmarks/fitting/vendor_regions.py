@@ -10,38 +10,37 @@ import asc
 
 from ascmm.kernels import direct
 from ascmm.kernels.arguments import ceil_div, least
-from ascmm.kernels.schedulers import BlockScheduler, WorkTile
+from ascmm.kernels.schedulers import WorkTile
 from ascmm.runtime.frontend import inlined, variables
 from ascmm.search_spaces import family
 
 
 @dataclass(frozen=True)
-class RegionScheduler(BlockScheduler):
+class RegionScheduler:
     down: int  # a region's tiles
     across: int
 
     @inlined
-    def run(self, tiling, gm, core, prefetch, run_tile):
-        lanes, width = self.column_of(tiling, core)
-        turns = tiling.m // (tiling.tile_m * lanes) * width
-        prefetch(self.tile(tiling, 0, core))
-        l1_stage, l0_stage = variables(0, 0)
+    def __call__(self, args, core, prefetch, run_tile):
+        lanes, width = self.column_of(args, core)
+        turns = args.m // (args.tile_m * lanes) * width
+        prefetch(self.tile(args, 0, core))
         for turn in range(turns):
-            tile, next_tile = self.tile(tiling, turn, core), self.tile(tiling, least(turn + 1, turns - 1), core)
-            l1_stage, l0_stage = run_tile(turn, tile, next_tile, turn + 1 < turns, l1_stage, l0_stage)
+            tile, next_tile = self.tile(args, turn, core), self.tile(args, least(turn + 1, turns - 1), core)
+            run_tile(turn, tile, next_tile, turn + 1 < turns)
 
-    def column_of(self, tiling, core):
+    def column_of(self, args, core):
         """The cores that share a column of regions, and its width in tiles."""
-        tiles_n = tiling.n // tiling.tile_n
+        tiles_n = args.n // args.tile_n
         lanes = asc.get_block_num() // ceil_div(tiles_n, self.across)
         return lanes, least(tiles_n - core // lanes * self.across, self.across)
 
-    def tile(self, tiling, turn, core):
-        lanes, width = self.column_of(tiling, core)
+    def tile(self, args, turn, core):
+        lanes, width = self.column_of(args, core)
         region, index = turn // (width * self.down), turn % (width * self.down)
-        row = ((region * lanes + core % lanes) * self.down + index % self.down) * tiling.tile_m
-        column = (core // lanes * self.across + index // self.down) * tiling.tile_n
-        return WorkTile(row, tiling.tile_m, column, tiling.tile_n, *variables(0), tiling.k, first_chunk=0)
+        row = ((region * lanes + core % lanes) * self.down + index % self.down) * args.tile_m
+        column = (core // lanes * self.across + index // self.down) * args.tile_n
+        return WorkTile(row, args.tile_m, column, args.tile_n, *variables(0), args.k, first_chunk=0)
 
 
 def rules(problem, target, knobs):

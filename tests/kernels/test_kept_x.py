@@ -8,7 +8,7 @@ from ascmm import Problem
 from ascmm.backends.sim import Simulation
 from ascmm.hardware import SHIPPED_PROFILE
 from ascmm.search_spaces import estimate_us, family, legal_or_none
-from ascmm.search_spaces.direct import x_slots
+from ascmm.search_spaces.direct import keeping
 from tests.kernels.oracle import assert_right
 from tests.kernels.strategies import TARGET
 
@@ -32,7 +32,7 @@ def test_any_part_of_x_may_stay_in_l1(name, fields, data, down, rows, stages):
     k = data.draw(st.integers(7 * parts, 9 * parts)) * tile_k + data.draw(st.sampled_from([0, 1, 100]))
     problem = Problem(down * rows - data.draw(st.integers(0, 20)), data.draw(st.integers(70, 130)), k, **fields)
     assume(config := legal_or_none(problem, TARGET, config))
-    assert x_slots(problem, TARGET, config) * tile_k * parts < k
+    assert keeping(problem, TARGET, config)["x_slots"] * tile_k * parts < k
     assert_right(problem, config)
 
 

@@ -14,11 +14,11 @@ from tests.kernels.strategies import TARGET
 
 # For each family: its revision, and the digest of what that revision emits. Never change one without the other.
 PINNED = {
-    "direct": ("4c524b66b4aa", "4c524b66b4aa"),
+    "direct": ("cb160e51bfac", "cb160e51bfac"),
     "norm": ("a1d54881a2fb", "07f94d801246"),
     "mdl": ("a1d54881a2fb", "a1d54881a2fb"),
-    "w8a8": ("892de2061844", "892de2061844"),
-    "w4a8": ("bdfec644809d", "bdfec644809d"),
+    "w8a8": ("b043718efdbe", "b043718efdbe"),
+    "w4a8": ("f33ac55fb5eb", "f33ac55fb5eb"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),
