@@ -2,8 +2,6 @@
 
 import csv
 import importlib
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -74,11 +72,11 @@ def test_a_row_keeps_its_uneven_regions_and_its_routing(fidelity):
     assert four > 2 * one
 
 
-def test_the_vendors_measured_time_is_set_against_a_tuned_kernel(tmp_path):
+def test_the_vendors_measured_time_is_set_against_a_tuned_kernel(fidelity, tmp_path):
     rows = [ROW | {"kind": kind, "m": m, "latency_us": 100} for kind, m in (("vendor", 16), ("tiling", 256))]
     pd.DataFrame(rows).to_csv(tmp_path / "rows.csv", index=False)
-    command = [sys.executable, SCRIPT.with_name("against_vendor.py"), "rows.csv", "--out", "out.csv"]
-    subprocess.run(command, cwd=tmp_path, check=True)
+    arguments = [str(tmp_path / "rows.csv"), "--out", str(tmp_path / "out.csv")]
+    importlib.import_module("against_vendor").main(arguments, standalone_mode=False)
     (shape,) = pd.read_csv(tmp_path / "out.csv").itertuples()
     assert shape.measured == pytest.approx(100 / shape.ours_us) and 0 < shape.roofline < 1 < shape.simulated
 

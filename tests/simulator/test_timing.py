@@ -4,11 +4,13 @@ import json
 from dataclasses import replace
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from ascmm import Problem
 from ascmm.backends.sim import Simulation
+from ascmm.cli import load_command
 from ascmm.hardware import CHIPS, SHIPPED_PROFILE, make_target
 from ascmm.operations import roofline_us
 from ascmm.operations.matmul import compute_us
@@ -89,8 +91,12 @@ def test_the_closed_form_estimate_follows_the_simulator(problem, name):
     assert estimate == pytest.approx(simulation.latency_us(SHIPPED_PROFILE), rel=0.4)
 
 
-def test_measure_explains_a_time_and_writes_its_timeline(cli, tmp_path):
-    result = json.loads(cli("measure", 16, 4096, 4096, "--trace", "trace.json", "--json", check=True).stdout)
+def measure(*arguments):
+    return CliRunner().invoke(load_command("measure"), list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_measure_explains_a_time_and_writes_its_timeline(tmp_path):
+    result = json.loads(measure(16, 4096, 4096, "--trace", tmp_path / "trace.json", "--json").stdout)
     assert (result["status"], result["bounding_pipe"], result["simulated"]) == ("ok", "mte2", True)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     (track,) = (event["tid"] for event in events if event.get("args", {}).get("name") == "mte2")
@@ -99,7 +105,7 @@ def test_measure_explains_a_time_and_writes_its_timeline(cli, tmp_path):
     assert loading_us == pytest.approx(result["pipe_shares"]["mte2"] * result["latency_us"])
     assert max(event["ts"] + event["dur"] for event in spans) == pytest.approx(result["latency_us"], rel=0.02)
 
-    text = cli("measure", 2048, 2560, 4096, "--config", json.dumps(TILE), check=True).stdout
+    text = measure(2048, 2560, 4096, "--config", json.dumps(TILE)).stdout
     assert "simulated" in text and "bounds the time" in text
 
 

@@ -1,5 +1,7 @@
 """Runs small vector kernels on arrays, from PyAsc's real IR."""
 
+from functools import cache
+
 import asc
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ SOC = "Ascend910B3"
 SOURCE_LINE = r"(\w*vector_\w+|test_library)\.py:\d+"
 IMAGE_BYTES = 16384
 
+_program = cache(simulator.Program)
 vector_kernel = asc.jit(kernel_type=KernelType.AIV_ONLY, insert_sync=False, auto_sync=False)
 
 
@@ -28,7 +31,7 @@ def call(kernel, blocks=1, edit=str, **arguments):
     arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
     launch = Launch(kernel, blocks, arguments | {name: Pointer(name, names[x.dtype]) for name, x in arrays.items()})
     lowered = frontend.lower(launch, SOC)
-    program = simulator.Program(edit(lowered.ir), lowered.kernel_type, lowered.auto_sync)
+    program = _program(edit(lowered.ir), lowered.kernel_type, lowered.auto_sync)
     values = [
         simulator.Buffer(arrays[name]) if name in arrays else value.pack() if hasattr(value, "pack") else value
         for name, value in frontend.runtime_arguments(launch).items()
