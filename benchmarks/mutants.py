@@ -180,7 +180,7 @@ def main(only, mutants, sample, seed):
             counts[outcome := classify(verdicts)] += 1
             if outcome != "caught":
                 shapes = "; ".join(f"{each.status}, {each.wrong_share:.2%} wrongly passed" for each in verdicts)
-                print(f"  {outcome}: {mutant.description} ({shapes})")
+                print(f"  {outcome}: {mutant.description} ({shapes})", flush=True)
         print(f"{name}: {summary(counts)}; {cpu_s() - start_s:.0f} s of CPU", flush=True)
         totals += counts
     print(f"all: {summary(totals)}")
@@ -247,11 +247,11 @@ def judge(subject, source, seen):
 
 
 def judge_tunable(subject, path, seen):
-    example = runpy.run_path(str(path))
-    definition = example[path.stem].definition
-    given = (example["arguments"](*sizes, **subject.fields) for sizes in (subject.small, subject.large))
-    calls = [KernelCall(definition, definition.signature.bind(*arguments).arguments) for arguments in given]
     try:
+        example = runpy.run_path(str(path))
+        definition = example[path.stem].definition
+        given = (example["arguments"](*sizes, **subject.fields) for sizes in (subject.small, subject.large))
+        calls = [KernelCall(definition, definition.signature.bind(*arguments).arguments) for arguments in given]
         emitted = frontend.lower(calls[0].launch(subject.config), TARGET.soc).source
     except Exception as error:
         return str(error), []
