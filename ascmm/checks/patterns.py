@@ -9,7 +9,8 @@ product. A tile is moved to the first product's top left corner before it runs, 
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple, NoReturn
 
@@ -115,7 +116,11 @@ class Prover:
     def _pattern_of(self, formula: Formula, offsets: list[int]) -> Hashable:
         """The offsets are from where the tile's own data starts in each tensor. None if its order of K is unknown."""
         reads = list(map(self._locate, formula.accesses, offsets))
-        return None if None in reads else (formula, _renumber_k(reads, self._problem.k * self._problem.element_bytes))
+        if None in reads:
+            return None
+        spans = tuple([read[1:] for read in reads if isinstance(read, Panel)])
+        positions = tuple([read.position if isinstance(read, Panel) else read for read in reads])
+        return formula, positions, _renumber_k(spans, self._problem.k * self._problem.element_bytes)
 
     def _locate(self, access: Access, offset: int) -> Panel | int | None:
         """For a vector or y, the offset. None for a read of x or the weight that is no rectangle."""
@@ -176,18 +181,14 @@ def _storages(operands: Operands, out_size: int) -> dict[str, Storage]:
     }
 
 
-def _renumber_k(reads: Sequence[Hashable], k_bytes: int) -> Hashable:
+@lru_cache(maxsize=1024)
+def _renumber_k(spans: tuple[tuple[int, int], ...], k_bytes: int) -> Hashable:
     """Cut K at every panel's edges, and number the pieces in the order of their first use."""
-    panels = [read for read in reads if isinstance(read, Panel)]
-    edges = sorted({0, k_bytes, *(panel.k_start for panel in panels), *(panel.k_end for panel in panels)})
+    edges = sorted({0, k_bytes}.union(*spans))
     numbers: dict[int, int] = {}
 
     def piece(index: int) -> Hashable:
         start, end = edges[index], edges[index + 1]
         return numbers.setdefault(start, len(numbers)), end - start, 0 <= start < k_bytes
 
-    def pieces(panel: Panel) -> Hashable:
-        indices = range(bisect_left(edges, panel.k_start), bisect_left(edges, panel.k_end))
-        return panel.position, tuple(map(piece, indices))
-
-    return tuple(pieces(read) if isinstance(read, Panel) else read for read in reads)
+    return tuple(tuple(map(piece, range(bisect_left(edges, start), bisect_left(edges, end)))) for start, end in spans)

@@ -5,15 +5,18 @@ A set carries a stamp to those who wait for it: a clock when hazards are sought,
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, reduce
-from itertools import chain
+from functools import cache, partial, reduce
+from itertools import chain, count
 from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from ascmm.simulator.call import CoreId
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.work import ALL_CORES, ONE_VECTOR, VECTOR_PAIR, CrossAwait, CrossSignal
 
 MOST_SETS = 15  # that a flag's counter holds
+CLOCK_ROWS = 48  # more than a core has pipes and flags
 
 Stamp = TypeVar("Stamp")
 
@@ -23,23 +26,20 @@ class CrossCoreFlags(Generic[Stamp]):
 
     def __init__(self, core_ids: Sequence[CoreId], join: Callable[[Stamp, Stamp], Stamp]) -> None:
         self._core_ids, self._join = core_ids, join
-        self.parties = cache(self._parties)
+        self.parties, self._queues = cache(self._parties), cache(self._queues_of)
         self.counters: dict[tuple[CoreId, int], deque[Stamp]] = defaultdict(deque)
         # Sets, by core, flag and mode, that the rest of their group has yet to match.
         self.unmatched: dict[tuple[CoreId, int, int], deque[Stamp]] = defaultdict(deque)
 
-    def set(self, core_id: CoreId, signal: CrossSignal, stamp: Stamp) -> None:
-        setters, waiters = self.parties(core_id, signal.mode)
-        if not waiters:
-            raise Fault(signal.location, f"mode {signal.mode} needs both kinds of core: use kernel type MIX_AIC_1_2")
-        if core_id not in setters:
-            raise Fault(signal.location, f"mode {signal.mode} is for vector cores, and this runs on {core_id}")
+    def set(self, core_id: CoreId, signal: CrossSignal, stamp: Stamp) -> bool:
+        """Returns whether it was the last of its group, so that counters have risen."""
+        sets, counters = self._queues(core_id, signal)
         self.unmatched[core_id, signal.flag, signal.mode].append(stamp)
-        sets = [self.unmatched[setter, signal.flag, signal.mode] for setter in setters]
-        if all(sets):
+        if is_last := all(sets):
             joined = reduce(self._join, [each.popleft() for each in sets])
-            for waiter in waiters:
-                self.counters[waiter, signal.flag].append(joined)
+            for counter in counters:
+                counter.append(joined)
+        return is_last
 
     def take(self, core_id: CoreId, flag: int) -> Stamp:
         return self.counters[core_id, flag].popleft()
@@ -57,6 +57,14 @@ class CrossCoreFlags(Generic[Stamp]):
                 else:
                     del waiting[core_id]
 
+    def _queues_of(self, core_id: CoreId, signal: CrossSignal) -> tuple[list[deque[Stamp]], list[deque[Stamp]]]:
+        (setters, waiters), flag, mode = self.parties(core_id, signal.mode), signal.flag, signal.mode
+        if not waiters:
+            raise Fault(signal.location, f"mode {mode} needs both kinds of core: use kernel type MIX_AIC_1_2")
+        if core_id not in setters:
+            raise Fault(signal.location, f"mode {mode} is for vector cores, and this runs on {core_id}")
+        return [self.unmatched[each, flag, mode] for each in setters], [self.counters[each, flag] for each in waiters]
+
     def _parties(self, core_id: CoreId, mode: int) -> tuple[list[CoreId], list[CoreId]]:
         """The cores that must all set a flag along with this one, and those whose counters then rise."""
         if mode == ALL_CORES:
@@ -73,12 +81,13 @@ class CrossCoreFlags(Generic[Stamp]):
         return [other for other in block if other.kind == core_id.kind], [o for o in block if o.kind != core_id.kind]
 
 
-# For a core and a pipe, the time of the latest instruction that has finished. For a core and a flag, its waits so far.
-Clock = dict[tuple[CoreId, str | int], int]
-
-
 class ClockStamp(NamedTuple):
-    clock: Clock
+    """A clock has a column for each core, and a row for each pipe and flag that was in use when it was made.
+
+    For a pipe it holds the time of the latest instruction that has finished, and for a flag the waits so far.
+    """
+
+    clock: np.ndarray
     signal: CrossSignal
 
 
@@ -86,9 +95,13 @@ class CoreClocks:
     """What each core has learnt from its waits. Raises `Fault` where flags are misused, whichever core comes first."""
 
     def __init__(self, core_ids: Sequence[CoreId]) -> None:
-        self.clocks: dict[CoreId, Clock] = defaultdict(dict)
-        self._flags = CrossCoreFlags[ClockStamp](core_ids, lambda a, b: ClockStamp(_latest(a.clock, b.clock), a.signal))
-        self._last_sets: dict[tuple[CoreId, int], ClockStamp] = {}
+        self._core_ids, self._columns = core_ids, {core_id: column for column, core_id in enumerate(core_ids)}
+        self._rows: dict[str | int, int] = defaultdict(count().__next__)
+        self._raised = np.zeros((CLOCK_ROWS, len(core_ids)), np.int32)  # how often each counter has risen
+        # Made on demand, since a kernel without such flags may have tens of thousands of blocks.
+        self._clocks: dict[CoreId, np.ndarray] = defaultdict(partial(np.zeros_like, self._raised))
+        self._flags, self._last_sets = CrossCoreFlags(core_ids, _joined), dict[tuple[CoreId, int], ClockStamp]()
+        self._waiters = cache(lambda *key: np.array([self._columns[c] for c in self._flags.parties(*key)[1]], int))
 
     def run(self, cores: Mapping[CoreId, Iterator[CrossAwait]]) -> None:
         self._flags.run(cores)
@@ -96,37 +109,48 @@ class CoreClocks:
             if signal.mode < ONE_VECTOR:  # the tile API's compiler leaves those set, so the chip may not mind
                 raise Fault(signal.location, f"cross-core flag {signal.flag} is left set for the next kernel")
 
+    def heard(self, core_id: CoreId, other: CoreId, pipe: str) -> int:
+        """The time up to which a core knows that a pipe of the other has finished."""
+        return self._clocks[core_id].item(self._rows[pipe], self._columns[other])
+
     def set(self, core_id: CoreId, signal: CrossSignal, finished: Mapping[str, int]) -> None:
         """`finished` has the time up to which the set vouches for each of the core's own pipes."""
-        flags, flag = self._flags, signal.flag
-        clock = _latest(self.clocks[core_id], {(core_id, pipe): time for pipe, time in finished.items()})
-        stamp = ClockStamp(clock, signal)
+        flag, column, waiters = signal.flag, self._columns[core_id], self._waiters(core_id, signal.mode)
+        row, pipe_rows = self._rows[flag], [self._rows[pipe] for pipe in finished]
+        stamp = ClockStamp(clock := self._clocks[core_id][: len(self._rows)].copy(), signal)
+        for pipe_row, time in zip(pipe_rows, finished.values(), strict=True):
+            clock[pipe_row, column] = max(time, clock.item(pipe_row, column))
         previous, self._last_sets[core_id, flag] = self._last_sets.get((core_id, flag), stamp), stamp
-        for waiter in flags.parties(core_id, signal.mode)[1]:
-            # However quick the waiter happened to be, only the waits that this core has heard of are sure.
-            unsure_waits = self.clocks[waiter].get((waiter, flag), 0) - clock.get((waiter, flag), 0)
-            untaken = len(flags.counters[waiter, flag]) + len(flags.unmatched[core_id, flag, signal.mode])
-            if untaken + unsure_waits >= MOST_SETS:
-                reason = f"{core_id} may set cross-core flag {flag} more than {MOST_SETS} times before {waiter} waits"
-                raise Fault(signal.location, f"counter overflow: {reason}")
-            may_overtake = untaken + unsure_waits and signal.pipe != previous.signal.pipe
-            if may_overtake and _latest(clock, previous.clock) != clock:
-                reason = f"this set of cross-core flag {flag} may overtake the one on {previous.signal.pipe}"
-                raise Fault(signal.location, f"race: {reason} at {previous.signal.location}")
-        flags.set(core_id, signal, stamp)
+        # However quick a waiter happened to be, only the waits that this core has heard of are sure.
+        untaken = ((raised := self._raised[row]) - clock[row])[waiters].tolist()
+        most = max(untaken, default=0) + len(self._flags.unmatched[core_id, flag, signal.mode])
+        if most >= MOST_SETS:
+            waiter = self._core_ids[waiters[np.argmax(untaken)]]
+            reason = f"{core_id} may set cross-core flag {flag} more than {MOST_SETS} times before {waiter} waits"
+            raise Fault(signal.location, f"counter overflow: {reason}")
+        if most and signal.pipe != previous.signal.pipe and (previous.clock > clock[: len(previous.clock)]).any():
+            reason = f"this set of cross-core flag {flag} may overtake the one on {previous.signal.pipe}"
+            raise Fault(signal.location, f"race: {reason} at {previous.signal.location}")
+        if self._flags.set(core_id, signal, stamp):
+            raised[waiters] += 1
 
-    def take(self, core_id: CoreId, flag: int) -> Clock:
-        self.clocks[core_id] = clock = _latest(self.clocks[core_id], self._flags.take(core_id, flag).clock)
-        clock[core_id, flag] = clock.get((core_id, flag), 0) + 1
-        return clock
+    def take(self, core_id: CoreId, flag: int) -> None:
+        _learn(clock := self._clocks[core_id], self._flags.take(core_id, flag).clock)
+        clock[self._rows[flag], self._columns[core_id]] += 1
 
 
 def joins_all_cores(works: Iterable[object]) -> bool:
     return any(isinstance(work, CrossSignal) and work.mode == ALL_CORES for work in works)
 
 
-def _latest(one: Clock, other: Clock) -> Clock:
-    return one | {key: time for key, time in other.items() if time > one.get(key, 0)}
+def _joined(one: ClockStamp, other: ClockStamp) -> ClockStamp:
+    shorter, longer = sorted((one.clock, other.clock), key=len)
+    _learn(clock := longer.copy(), shorter)
+    return ClockStamp(clock, one.signal)
+
+
+def _learn(clock: np.ndarray, other: np.ndarray) -> None:
+    np.maximum(rows := clock[: len(other)], other, out=rows)
 
 
 def _deadlock(waiting: Mapping[CoreId, CrossAwait]) -> Fault:

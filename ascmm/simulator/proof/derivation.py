@@ -170,7 +170,7 @@ class _Tracer:
 
     def derive(self, core_id: CoreId, number: int) -> tuple[Formula, list[int]]:
         """Of the store that ends a core's path with this number, and the addresses of its `accesses`."""
-        scan, slices, sources, inherited, own = self._scan, [], [], list[int](), list[int]()
+        scan, slices, sources, inherited, own = self._scan, [], [], [], []
         (path, start), addresses = scan.outline.cores[core_id][number], scan.outline.addresses
         last = self._slicer.path(path, None)
         for piece, first in (*self._origin(core_id, number, last.needs), (last, start)):

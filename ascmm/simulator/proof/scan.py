@@ -15,7 +15,7 @@ import numpy as np
 
 from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.faults import Fault, Unsupported
-from ascmm.simulator.flags import Clock, CoreClocks, joins_all_cores
+from ascmm.simulator.flags import CoreClocks, joins_all_cores
 from ascmm.simulator.instructions.across_lanes import Gather
 from ascmm.simulator.memory import Tile
 from ascmm.simulator.proof.outline import CoreStep, Inconclusive, IterateAll, Outline, Path, Segment
@@ -59,7 +59,7 @@ class Exchange:
         # By the index of a read's address: the stores that it finds intact, and how many bytes on each one starts.
         self.deliveries: dict[int, tuple[tuple[Store, int], ...]] = {}
         self._buffers = {argument: call.arguments[argument] for argument in (*workspaces, *staged)}
-        self._staged, self._staged_writes, self._staged_is_read = staged, Clock(), False
+        self._staged, self._staged_writes, self._staged_is_read = staged, dict[tuple[CoreId, str], int](), False
         self._outline, self._time = outline, 0
         self._events = cache(self._events_of)
         self._flags = CoreClocks(list(outline.cores))
@@ -84,14 +84,13 @@ class Exchange:
         return events
 
     def _follow(self, core_id: CoreId) -> Iterator[CrossAwait]:
-        clock: Clock = {}
         for number, (path, start) in enumerate(self._outline.cores[core_id]):
             for work, position, writes in self._events(path):
                 self._time += 1
                 if isinstance(work, Transfer) and work.argument in self._staged:
-                    self._staged_copy(core_id, work, writes, clock)
+                    self._staged_copy(core_id, work, writes)
                 elif isinstance(work, Transfer):
-                    self._copy(core_id, work, start + position, (core_id, number) if writes else None, clock)
+                    self._copy(core_id, work, start + position, (core_id, number) if writes else None)
                 elif isinstance(work, CrossSignal):
                     try:
                         self._flags.set(core_id, work, {work.pipe: self._time})
@@ -99,25 +98,26 @@ class Exchange:
                         raise Doubt(str(fault), [core_id.block]) from fault
                 elif isinstance(work, CrossAwait):
                     yield work
-                    clock = self._flags.take(core_id, work.flag)
+                    self._flags.take(core_id, work.flag)
 
-    def _staged_copy(self, core_id: CoreId, work: Transfer, writes: bool, clock: Clock) -> None:
+    def _staged_copy(self, core_id: CoreId, work: Transfer, writes: bool) -> None:
         """Every write must have finished before any read, whatever their addresses."""
         if writes:
             self._staged_writes[core_id, work.pipe] = self._time
         self._staged_is_read |= not writes
-        if self._staged_is_read and any(clock.get(pipe, 0) < time for pipe, time in self._staged_writes.items()):
+        is_unheard = (self._flags.heard(core_id, *pipe) < time for pipe, time in self._staged_writes.items())
+        if self._staged_is_read and any(is_unheard):
             blocks = [each.block for each in self._outline.cores]
             raise Doubt("a tensor may be read before all of it is written", blocks)
 
-    def _copy(self, core_id: CoreId, work: Transfer, index: int, store: Store | None, clock: Clock) -> None:
+    def _copy(self, core_id: CoreId, work: Transfer, index: int, store: Store | None) -> None:
         start, found = self._outline.addresses[index], {}
         use = _Use(start, end := start + work.extent_bytes, (core_id, work.pipe), self._time, store)
         for page in range(start // PAGE_BYTES, (end - 1) // PAGE_BYTES + 1):
             reads, writes = self._pages[self._buffers[work.argument], page]
             for log in (reads, writes) if store else (writes,):
                 for key, earlier in [item for item in log.items() if item[1].start < end and start < item[1].end]:
-                    if clock.get(earlier.pipe, 0) < earlier.time:
+                    if self._flags.heard(core_id, *earlier.pipe) < earlier.time:
                         raise Doubt("two copies may race in a workspace", [core_id.block, earlier.pipe[0].block])
                     if store:
                         earlier.store = None

@@ -76,9 +76,10 @@ class Execution:
                     self._flags.set(core_id, work, finished)
                 case CrossAwait():
                     yield work
+                    self._flags.take(core_id, work.flag)
                     # What comes back of its own pipes has finished. Only a flag from the scalar unit vouches for that.
-                    clock, pipes = self._flags.take(core_id, work.flag), core.kind.pipes.keys() - {SCALAR}
-                    core.hazards.learn(SCALAR, {pipe: clock.get((core_id, pipe), 0) for pipe in pipes})
+                    pipes = core.kind.pipes.keys() - {SCALAR}
+                    core.hazards.learn(SCALAR, {pipe: self._flags.heard(core_id, core_id, pipe) for pipe in pipes})
         core.hazards.finish(self._call.program.location)
 
     def access(self, core: Core, buffer: Buffer, rows: Rows, use: str, location: str, new: Any, cached: bool) -> None:
@@ -117,7 +118,7 @@ class Execution:
         log[span, core.core_id, pipe, touch.use] = touch
 
     def _has_heard(self, core: Core, of: Touch) -> bool:
-        return of.time <= self._flags.clocks[core.core_id].get((of.core_id, of.pipe), 0)
+        return of.time <= self._flags.heard(core.core_id, of.core_id, of.pipe)
 
 
 def _race(memory: str, touch: Touch, earlier: Touch) -> Fault:
