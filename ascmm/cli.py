@@ -49,7 +49,7 @@ def load_command(name: str) -> click.Command:
     return getattr(import_module(f"ascmm.commands.{module}"), name)
 
 
-def run(name: str = "") -> None:
+def main(name: str = "") -> None:
     """Run this command, or the one that the user names, with the log on stderr, and each error as one message."""
     log = logging.getLogger("ascmm")
     log.addHandler(_CurrentStderr())
@@ -91,9 +91,5 @@ def _flushed_stdout() -> Iterator[None]:
             raise
 
 
-def main() -> None:
-    run()
-
-
 def tune_main() -> None:
-    run("tune")
+    main("tune")

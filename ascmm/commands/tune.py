@@ -5,19 +5,18 @@ import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-from rich import progress as bars
-from rich.console import Console
 
 import ascmm
-from ascmm.autotune.outcome import Outcome
-from ascmm.autotune.progress import Progress, in_words, log_progress
 from ascmm.commands import options, shapes
 from ascmm.errors import AscmmError
-from ascmm.report.tables import report_table, show
 from ascmm.shapes.values import parse_sizes
+
+if TYPE_CHECKING:  # the search takes a second to import, which --help should not
+    from ascmm.autotune.outcome import Outcome
+    from ascmm.autotune.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -102,8 +101,13 @@ def tune(as_json: bool, **arguments: Any) -> None:
 
 
 @contextmanager
-def _progress() -> Iterator[Progress]:
+def _progress() -> Iterator["Progress"]:
     """A bar on a terminal, and log lines anywhere else."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    from ascmm.autotune.progress import log_progress
+
     if not sys.stderr.isatty():
         yield log_progress
         return
@@ -114,14 +118,18 @@ def _progress() -> Iterator[Progress]:
         yield lambda ended, total, text: bar.update(task, completed=ended, total=total, description=text)
 
 
-def _print_results(outcome: Outcome) -> None:
+def _print_results(outcome: "Outcome") -> None:
+    from ascmm.report.tables import report_table, show
+
     show(report_table(outcome.sections, list_skipped=False))
     for coverage in outcome.coverage:
         click.echo(coverage)
     click.echo(f"{len(outcome.results)} tuned, {len(outcome.skipped)} skipped; {outcome.new_trials} new trials.")
 
 
-def _print_plan(outcome: Outcome) -> None:
+def _print_plan(outcome: "Outcome") -> None:
+    from ascmm.autotune.progress import in_words
+
     for each in outcome.to_tune:
         click.echo(f"tune  {each.case} ({each.reason})")
     for done in outcome.results:

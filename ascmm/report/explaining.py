@@ -51,21 +51,16 @@ class Contender(NamedTuple):
     differs: dict[str, Any]  # the knobs in which it differs from the winner
 
 
-class Failure(NamedTuple):
-    """Failed trials whose reasons differ only in their numbers. The last of them is the example."""
+def group_failures(trials: Iterable[tuple[str, str, Any]]) -> list[tuple[str, str, list[Any]]]:
+    """Each trial is a status, a reason and a subject, such as its config. Reasons that differ only in numbers are one.
 
-    status: str
-    reason: str
-    subjects: list[Any]  # of each trial: its config where one shape is explained, and otherwise its problem
-
-
-def group_failures(trials: Iterable[tuple[str, str, Any]]) -> list[Failure]:
-    """From each trial's status, reason and subject. The most frequent comes first."""
+    A group has the last of its reasons, and all of its subjects. The largest comes first.
+    """
     kinds = defaultdict(list)
     for status, reason, subject in trials:
         kinds[status, _NUMBER.sub("#", reason)].append((reason, subject))
-    failures = (Failure(status, alike[-1][0], [each for _, each in alike]) for (status, _), alike in kinds.items())
-    return sorted(failures, key=lambda failure: -len(failure.subjects))
+    groups = ((status, alike[-1][0], [each for _, each in alike]) for (status, _), alike in kinds.items())
+    return sorted(groups, key=lambda group: -len(group[2]))
 
 
 class TrialLog:
@@ -118,7 +113,7 @@ class Explanation:
     def summary(self) -> str:
         tried = len(self.trials)
         if not self.winner:
-            return f"No winner: {sum(len(each.subjects) for each in self.failures)} of {tried} configs failed."
+            return f"No winner: {sum(len(failed) for *_, failed in self.failures)} of {tried} configs failed."
         if not self.rivals:
             return "No other config passed." if tried > 1 else "This file holds no trial of another config."
         rival = self.tied_with or self.rivals[0]
