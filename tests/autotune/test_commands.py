@@ -88,8 +88,8 @@ def test_the_nightly_example_does_the_whole_night_and_publishes_nothing_unchecke
     assert "16" in Path("report.html").read_text()
 
 
-def test_a_dry_run_needs_no_device(cli):
-    run = cli("tune", "--shapes", "shapes.yaml", "--backend", "npu", "--dry-run")
+def test_a_dry_run_needs_no_device():
+    run = CliRunner().invoke(tune, "--shapes shapes.yaml --backend npu --dry-run")
     assert [line[:16] for line in run.stdout.splitlines()] == [
         "tune  16x256x512",
         "skip  1x64x64 fp",

@@ -14,6 +14,7 @@ from ascmm.errors import InputError
 from ascmm.problems import Shape
 from ascmm.report.exporting import export
 from tests.db.samples import NPU, PROBLEM, config, contents, run, shapes_in, stored_trials, trial, winner
+from tests.report.samples import printed
 
 WINNERS = [winner(32, 9.0, target=NPU, vendor_us=10.0), winner(16, 5.0, baseline_us=7.5)]
 SHAPE = Shape(PROBLEM, "=cmd()", 32)
@@ -98,10 +99,10 @@ def test_an_exported_csv_is_a_shapes_file(tmp_path):
     assert ascmm.read_shapes([tmp_path / "winners.csv"]) == [shape]
 
 
-def test_json_is_what_the_report_prints(cli, db, tmp_path):
+def test_json_is_what_the_report_prints(db, tmp_path):
     export(db, path := tmp_path / "winners.json")
     document = json.loads(path.read_text())
-    assert document == json.loads(cli("report", "--json").stdout)
+    assert document == json.loads(printed(db, "--json"))
     expected = {"name": "=cmd()", "m": 16, "config": config(16), "vendor_us": None, "simulated": True}
     assert document["results"][1].items() >= expected.items()
 

@@ -14,7 +14,7 @@ from ascmm.records import Config, Measurement
 from ascmm.report.exporting import export
 from ascmm.report.page import write_page
 from tests.db.samples import NPU, PROBLEM, SIM, config, run, trial, winner
-from tests.report.samples import let_days_pass
+from tests.report.samples import let_days_pass, printed
 
 SCRIPT = "</script><img src=x onerror=\"document.title = 'ran'\">" + "_long" * 12
 UP, HEAD, ONE, ELEVEN = Problem(16, 96, 64), Problem(16, 999, 64), Problem(1, 6144, 4096), Problem(11, 6144, 4096)
@@ -312,10 +312,9 @@ def test_a_database_without_winners_has_a_page(browser, tmp_path, records, words
     assert words in texts(browser, "body")[0] and browser.get_log("browser") == []
 
 
-def test_a_snapshot_has_a_page_that_claims_no_rival(browser, cli, tmp_path):
+def test_a_snapshot_has_a_page_that_claims_no_rival(browser, tmp_path):
     export(run(tmp_path / "tuned.db", Shape(PROBLEM), winner(16, 50.0)), tmp_path / "serve.db")
-    result = cli("report", "--db", "serve.db", "--html", "report.html")
-    assert (result.returncode, result.stdout) == (0, "Wrote report.html.\n")
+    assert printed(tmp_path / "serve.db", "--html", tmp_path / "report.html") == f"Wrote {tmp_path}/report.html.\n"
     visit(browser, tmp_path / "report.html")
     find(browser, "#why td button").click()
     assert texts(browser, ".verdict") == ["This file holds no trial of another config."]

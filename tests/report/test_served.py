@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import ascmm
 from ascmm.commands.lookup import lookup
+from ascmm.commands.tune import tune
 from ascmm.db.store import Store
 from ascmm.hardware import SHIPPED_PROFILE
 from ascmm.lookup import rules
@@ -172,13 +173,14 @@ MlaProlog,100,"8","FLOAT16","ND","8","FLOAT16","ND"
 CALL = 'MatMulV2,{us},"16,256;{n},256",FLOAT16;FLOAT16,ND;ND,"16,{n}",FLOAT16,ND\n'
 
 
-def test_a_profile_gives_an_answer_with_no_npu_and_the_tuner_agrees_with_the_report(tmp_path, cli, browser):
+def test_a_profile_gives_an_answer_with_no_npu_and_the_tuner_agrees_with_the_report(tmp_path, browser):
     calls = [(512, 100), (512, 110), (512, 150), (64, 0.5)]
     text = PROFILE.format(rest=539.5) + "".join(CALL.format(n=n, us=us) for n, us in calls)
     (tmp_path / "kernel_details.csv").write_text(text)
-    tune = "tune", "--shapes", "kernel_details.csv", "--backend", "sim", "--trials", 1, "--jobs", 1
-    tuners, summary = json.loads(cli(*tune, "--json").stdout), cli(*tune).stdout
-    found = document(db := tmp_path / "tuned.db")
+    db = tmp_path / "tuned.db"
+    options = ["--shapes", str(tmp_path / "kernel_details.csv"), "--db", db, "--backend=sim", "--trials=1", "--jobs=1"]
+    tuners = json.loads(CliRunner().invoke(tune, [*options, "--json"]).stdout)
+    summary, found = CliRunner().invoke(tune, options).stdout, document(db)
 
     for results in tuners["results"], found["results"]:
         facts = {each["n"]: (each["profiled_us"], each["served"], each["not_served"]) for each in results}
