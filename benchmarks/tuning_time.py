@@ -3,6 +3,7 @@
 Each run is on the simulator with one worker, and its time is that of the tuner and the worker. OTHER is a checkout of
 an earlier release that gives each shape 16 trials, and the CPU time is then compared with its. The winners are always
 compared with those of this checkout's --trials 16, since another release has other kernels and another simulator.
+Where that run's CPU time is not needed, it leaves out the checks, which can only make its winners faster.
 
 Targets: at most 0.4x the CPU time; 99% of the winners' speed in geometric mean, and 90% at worst.
 """
@@ -16,18 +17,29 @@ import layer_sample
 from layer_sample import HERE, as_shapes, call_in
 
 import ascmm
+from ascmm.backends import open_backend
 
 
-def tune(shapes, trials):
-    outcome = ascmm.tune(as_shapes(shapes), "tuned.db", backend="sim", jobs=1, trials=trials)
+def open_without_checks(*arguments, **options):
+    backend = open_backend(*arguments, **options)
+    backend.check = lambda problem, target, config: backend.measure(problem, target, [config])[0]
+    return backend
+
+
+def tune(shapes, trials, checks):
+    if not checks:
+        from ascmm.autotune.workers import host
+
+        host.open_backend = open_without_checks
+    outcome = ascmm.tune(as_shapes(shapes), "tuned.db", backend="sim", jobs=1, trials=trials, trial_timeout_s=7200)
     return {str(each.winner.problem): each.winner.latency_us for each in outcome.results}, outcome.new_trials
 
 
-def run(checkout, shapes, trials, keep):
+def run(checkout, shapes, trials, keep, checks=True):
     """The time of each winner, and the CPU time."""
-    name = f"--trials {trials}" if trials else "default"
-    kept = keep and keep / f"{checkout.name}-{trials}-{zlib.crc32(json.dumps(shapes).encode())}.json"
-    result = json.loads(kept.read_text()) if kept and kept.exists() else call_in(checkout, tune, shapes, trials)
+    name = (f"--trials {trials}" if trials else "default") + ("" if checks else " without checks")
+    kept = keep and keep / f"{checkout.name}-{name}-{zlib.crc32(json.dumps(shapes).encode())}.json"
+    result = json.loads(kept.read_text()) if kept and kept.exists() else call_in(checkout, tune, shapes, trials, checks)
     if kept:
         kept.write_text(json.dumps(result))
     (times_us, spent), cpu_s = result
@@ -37,18 +49,15 @@ def run(checkout, shapes, trials, keep):
 
 @click.command(help=__doc__)
 @layer_sample.options
-@click.option("--time-only", is_flag=True, help="With OTHER, leave out this checkout's --trials 16.")
 @click.option("--keep", type=click.Path(exists=True, path_type=Path), help="A folder of runs that are not repeated.")
-def main(shapes_file, other, time_only, keep, **sample):
+def main(shapes_file, other, keep, **sample):
     from scipy.stats import gmean
 
     shapes, _ = layer_sample.sample(shapes_file, **sample)
     theirs, their_s = run(other or HERE, shapes, 16, keep)
     ours, our_s = run(HERE, shapes, None, keep)
     print(f"CPU time: {our_s / their_s:.2f}x (target 0.4)", flush=True)
-    if other and time_only:
-        return
-    theirs = run(HERE, shapes, 16, keep)[0] if other else theirs
+    theirs = run(HERE, shapes, 16, keep, checks=False)[0] if other else theirs
     speeds = {name: theirs[name] / ours[name] for name in theirs}
     worst = min(speeds, key=speeds.get)
     print(f"simulated speed: {gmean(list(speeds.values())):.1%} (target 99%)")

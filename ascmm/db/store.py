@@ -11,7 +11,7 @@ from dataclasses import asdict
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Insert, Row, Table, bindparam, func, select
+from sqlalchemy import Connection, Insert, Row, Table, bindparam, select
 
 from ascmm.db import rows, schema, snapshots, verdicts
 from ascmm.db.database import Database, driver
@@ -235,5 +235,6 @@ def _winner_row(connection: Connection, problem: AnyProblem, target: Target) -> 
 
 def _next_ns(connection: Connection, table: Table, **ids: int) -> int:
     """Now, but after the last of these rows even if a clock was set back or another host's runs ahead."""
-    last_ns = connection.scalar(select(func.max(table.c.at_ns)).filter_by(**ids), execution_options=_THROUGH_VIEWS)
+    where = " AND ".join(["1", *(f"{name} = :{name}" for name in ids)])
+    (last_ns,) = driver(connection).execute(f"SELECT max(at_ns) FROM {table.name} WHERE {where}", ids).fetchone()
     return max(time.time_ns(), (last_ns or 0) + 1)
