@@ -1,4 +1,5 @@
 import re
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -11,7 +12,6 @@ import pytest
 from alembic.script import ScriptDirectory
 from hypothesis import given
 from hypothesis import strategies as st
-from sqlalchemy import create_engine
 
 from ascmm.db import formats, migrations, schema
 from ascmm.db.reader import read_winners
@@ -21,6 +21,7 @@ from ascmm.errors import InputError
 from ascmm.problems import Origin, Problem, Shape
 from ascmm.records import Config, Measurement, Provenance, Trial
 from tests.db.samples import NPU, PROBLEM, SIM, TOOLCHAIN, config, contents, run, shapes_in, trial, winner
+from tests.released import HERE
 
 
 @pytest.fixture
@@ -147,9 +148,9 @@ def layout_of(path):
         }
 
 
-def test_the_migrations_build_the_declared_schema(store, tmp_path):
-    schema.metadata.create_all(create_engine(f"sqlite:///{tmp_path / 'declared.db'}"))
-    assert layout_of(store.path) == layout_of(tmp_path / "declared.db")
+def test_a_migrated_file_has_the_tables_of_a_new_one(store, tmp_path):
+    Store(oldest := shutil.copy(HERE / "tuned.db", tmp_path / "oldest.db")).close()
+    assert layout_of(store.path) == layout_of(oldest)
     assert ScriptDirectory(migrations.__path__[0]).get_current_head() == formats.FORMAT
 
 

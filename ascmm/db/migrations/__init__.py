@@ -1,4 +1,4 @@
-"""Alembic's migrations, which make a new database and bring an older one up to date."""
+"""Makes a new database, and brings an older one up to date with Alembic. Released migrations never change."""
 
 import os
 import sqlite3
@@ -11,6 +11,7 @@ from typing import Any
 
 from sqlalchemy import Connection, NullPool, Table, create_engine, exc
 
+from ascmm.db import formats, schema
 from ascmm.db.reader import APPLICATION_ID
 
 SCRIPT_LOCATION = "ascmm.db:migrations"
@@ -39,7 +40,9 @@ def new_database(contents: Mapping[Table, list[dict[str, Any]]], *, page_bytes: 
             connection.exec_driver_sql(f"PRAGMA page_size = {page_bytes}")
             connection.exec_driver_sql("BEGIN")
             connection.exec_driver_sql(f"PRAGMA application_id = {APPLICATION_ID}")
-            upgrade(connection)
+            schema.metadata.create_all(connection, checkfirst=False)
+            connection.exec_driver_sql("CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL PRIMARY KEY)")
+            connection.exec_driver_sql("INSERT INTO alembic_version VALUES (?)", (formats.FORMAT,))
             for table, rows in contents.items():
                 if rows:
                     connection.execute(table.insert().prefix_with("OR REPLACE"), rows)
