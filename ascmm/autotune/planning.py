@@ -19,7 +19,7 @@ from ascmm.problems import AnyProblem, Problem
 from ascmm.records import Winner
 
 # A shape joins the first stage in which it is so many times larger or smaller than all that went before it.
-STAGE_RATIOS = (4, 2, 1.2)
+STAGE_RATIOS = (16, 4, 2, 1.2)
 MOST_SEARCHED_ROWS = 1024  # of one product. Past this the cube bounds the time, and the same tiles keep winning
 # How much slower than expected a shape may be before it searches: in the heaviest layer, and at most.
 LEAST_SLACK, MOST_SLACK = 0.02, 0.05
@@ -85,7 +85,7 @@ class Plan:
 
     def _is_searched(self, case: Case) -> bool:
         """Whether it gets a whole search. On a device the cost model is less sure, so one search finds less."""
-        return self._stages[case] < (1 if case.target.simulated else 2)
+        return self._stages[case] < (1 if case.target.simulated else 3)
 
     def _lead(self, case: Case) -> Lead | None:
         twin, around = self._neighbours(case)

@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping
 
 from ascmm.autotune.outcome import Case, Estimate, Untuned
 from ascmm.operations import roofline_us
+from ascmm.problems import Problem
 from ascmm.records import Winner
 
 log = logging.getLogger(__name__)
 
 LARGE_SHAPE_US = 1000  # a trial of a shape with this roofline time costs the host twice what a small one does
+EXPERT_S = 0.005  # more, for each expert that has rows: the simulator shares no steps between experts of unlike heights
 
 Progress = Callable[[int, int, str], None]  # shapes ended, shapes in this round, a line about the last
 
@@ -47,7 +49,9 @@ class Countdown:
 
 
 def _trial_s(case: Case) -> float:
-    return case.target.traits.trial_s * (1 + roofline_us(case.timed_problem, case.target) / LARGE_SHAPE_US)
+    problem, target = case.timed_problem, case.target
+    experts = min(problem.groups, problem.live_rows) - 1 if isinstance(problem, Problem) else 0
+    return target.traits.trial_s * (1 + roofline_us(problem, target) / LARGE_SHAPE_US) + experts * EXPERT_S
 
 
 def _in_brief(result: Winner | Untuned) -> str:

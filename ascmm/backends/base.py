@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ascmm.errors import CannotRun
 from ascmm.hardware import Target
@@ -27,29 +27,18 @@ class Request(NamedTuple):
     problem: AnyProblem
     target: Target
     configs: Sequence[Config]
-    samples: int = 20
-    leader_us: float | None = None
-    known: Mapping[Config, Measurement] = {}
+    samples: int = 20  # that a noisy back end takes of each, interleaved
+    leader_us: float | None = None  # a config that is far behind this gets fewer
+    known: Mapping[Config, Measurement] = {}  # trials that passed, and searches for hazards: neither is done again
 
 
 class Backend(Protocol):
     """Runs configs on one device. A config's failure is a `Measurement`; a broken host raises `BackendError`."""
 
     def measure(
-        self,
-        problem: AnyProblem,
-        target: Target,
-        configs: Sequence[Config],
-        *,
-        samples: int = 20,
-        leader_us: float | None = None,
-        known: Mapping[Config, Measurement] = {},
+        self, problem: AnyProblem, target: Target, configs: Sequence[Config], **options: Any
     ) -> list[Measurement]:
-        """Time each config. A noisy back end takes `samples` of each, interleaved, and fewer of one that is far
-        behind `leader_us`. A back end may leave the costly look at the numbers to `check`.
-
-        `known` has what need not be found out again: a trial that passed, or the result of a search for hazards.
-        """
+        """Time each config. The options are a `Request`'s. It may leave the costly look at the numbers to `check`."""
 
     def check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
         """Time one config and compare its output with the reference. No config wins unchecked."""

@@ -40,13 +40,13 @@ class Store(Database):
     _command = ""
 
     def close(self) -> None:
-        with suppress(AscmmError):  # on a full disk the run stays unended, as after a kill
-            self._end_run()
+        if self._run_id is not None:
+            with suppress(AscmmError), self.writing() as connection:  # on a full disk it stays unended, as after a kill
+                connection.execute(schema.runs.update().filter_by(id=self._run_id).values(ended_ns=time.time_ns()))
         super().close()
 
     def begin_run(self, command: str) -> None:
-        """What is written from now on belongs to a new run, which ends when the store closes."""
-        self._end_run()
+        """What is written from now on belongs to this run, which ends when the store closes."""
         run_id = secrets.randbits(63)
         run = {"id": run_id, "command": command, "host": platform.node(), "started_ns": time.time_ns()}
         with self.writing() as connection:
@@ -192,13 +192,6 @@ class Store(Database):
             self.begin_run("")
         with self.writing() as connection:
             yield connection
-
-    def _end_run(self) -> None:
-        if self._run_id is not None:
-            this_run = schema.runs.update().where(schema.runs.c.id == self._run_id)
-            with self.writing() as connection:
-                connection.execute(this_run.values(ended_ns=time.time_ns()))
-            self._run_id = None
 
     def _stamp(self, problem: AnyProblem, target: Target, at_ns: int) -> dict[str, Any]:
         return _ids(problem, target) | {"at_ns": at_ns, "uuid": uuid.uuid4().bytes, "run_id": self._run_id}

@@ -38,12 +38,12 @@ def slow_at(fake, m, factor):
 
 
 def test_a_few_shapes_are_searched_and_every_one_gets_a_checked_winner(even, db):
-    trials = trials_by_m(db)
+    trials = trials_by_m(db, layer := [*LAYER, replace(LAYER[0], m=256)])
 
-    assert {m for m in trials if trials[m] > 5} == {1, 64} and trials[1] == trials[64] == 16
+    assert {m: count for m, count in trials.items() if count > 6} == {1: 16, 256: 16}
     checked = {(problem, config) for *_, problem, config, samples in even.runs() if samples == "1"}
     assert checked == {(str(each.problem), str(each.config)) for each in read_winners(db)}
-    assert len(checked) == len(LAYER)
+    assert len(checked) == len(layer)
 
 
 def test_a_device_searches_at_each_doubling(even, db):
@@ -176,6 +176,13 @@ def test_a_dry_run_estimates_what_is_left(even, db):
     assert 2 * estimate(jobs=2).seconds == pytest.approx(default.seconds) and default.seconds < whole.seconds / 2
     assert sum(trials_by_m(db).values()) == pytest.approx(default.trials, rel=0.4)
     assert estimate() == (0, 0)
+
+
+def test_the_estimate_grows_with_the_experts_that_have_rows(fake, db):
+    def seconds(m):
+        return ascmm.tune([Problem(m, 128, 256, groups=128)], db, dry_run=True).estimate.seconds
+
+    assert seconds(128) > 4 * seconds(8) and seconds(256) < 1.2 * seconds(128)
 
 
 def test_progress_tells_the_time_left(even, db, monkeypatch):

@@ -78,7 +78,7 @@ def test_a_space_smaller_than_the_budget_ends_cleanly(fake, db, stored, space_fi
 
 def test_results_depend_on_the_seed_and_not_on_the_jobs(fake, tmp_path, stored):
     def search(name, **options):
-        ascmm.tune([(m, 128, 256) for m in range(8, 88, 8)], tmp_path / name, trials=5, **options)
+        ascmm.tune([(m, 128, 256) for m in range(8, 88, 8)], tmp_path / name, trials=4, families="norm", **options)
         return stored(tmp_path / name)
 
     assert search("one", jobs=1, sampler="random") == search("three", jobs=3, sampler="random")

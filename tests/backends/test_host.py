@@ -57,15 +57,6 @@ def test_a_broken_npu_host_is_an_error_and_never_a_switch_to_sim(choose, options
         choose("auto", **options)
 
 
-def test_no_child_process_imports_from_the_current_folder(cli, host, tmp_path):
-    for name in ("json", "numpy", "ascmm"):
-        (tmp_path / f"{name}.py").write_text("open('RAN', 'w')")
-
-    result = cli("measure", 16, 64, 64, "--backend", "npu", env=host().environment)
-
-    assert result.returncode == 0 and not (tmp_path / "RAN").exists(), result.stderr
-
-
 def test_an_msprof_that_others_may_write_to_is_named(choose, tmp_path):
     (msprof := tmp_path / "msprof").touch()
     msprof.chmod(0o775)
@@ -148,8 +139,12 @@ def test_doctor_finds_the_kernel_that_is_wrong_on_a_device(cli, host, tmp_path):
     assert "hf_secret" not in text and environment["ASCEND_HOME_PATH"] not in text
 
 
-def test_doctor_finds_a_graph_that_replays_nothing(cli, host):
+def test_doctor_finds_a_graph_that_replays_nothing_and_no_child_imports_from_the_current_folder(cli, host, tmp_path):
+    for name in ("json", "numpy", "ascmm"):
+        (tmp_path / f"{name}.py").write_text("open('RAN', 'w')")
+
     result = cli("doctor", "--families", "norm", env=host(faults=[{"kind": "lazy", "kernel": "graph"}]).environment)
 
     [failure] = [line for line in result.stdout.splitlines() if line.startswith("wrong")]
     assert result.returncode == 1 and "in a graph" in failure and "was never written" in failure
+    assert not (tmp_path / "RAN").exists()
