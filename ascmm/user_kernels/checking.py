@@ -20,7 +20,7 @@ from ascmm.runtime import Launch, frontend
 from ascmm.search_spaces import Family
 from ascmm.simulator import NUMPY_DTYPES, Buffer, Fault, Unsupported, execute
 from ascmm.user_kernels.call import KernelCall
-from ascmm.user_kernels.inputs import ENDS, PARTS, has_few_long_rows, move_largest, parts_of_a_row, vary
+from ascmm.user_kernels.inputs import ENDS, PARTS, has_few_long_rows, move_largest, parts_of_a_row, vary, zero_ends
 from ascmm.user_kernels.memory import as_numpy
 
 INDEX_DTYPES = {"int16", "int32", "int64", "uint16", "uint32", "uint64"}
@@ -33,7 +33,7 @@ SMALL_CALL_BYTES = 2**19  # 32 rows of 4,096 values, in and out. A larger call h
 def compare(call: KernelCall, config: Config, target: Target, npu: int | None) -> str | None:
     """What is wrong with a config, on this NPU or else on the simulator; None if nothing is."""
     launch, operation = call.launch(config.knobs), CallOperation(call, config.knobs, target.soc)
-    reasons = (_compare(each, launch, config, target, npu) for each in (operation, *operation.rearranged()))
+    reasons = (_compare(each, launch, config, target, npu) for each in (operation, *operation.variations()))
     return next(filter(None, reasons), None)
 
 
@@ -89,7 +89,7 @@ def family_of(call: KernelCall, soc: str | None = None) -> Family:
 class CallReference(Reference):
     def others(self) -> list[Reference]:
         operation: Any = self._operation
-        return [CallReference(self.problem, other) for other in operation.rearranged()]
+        return [CallReference(self.problem, other) for other in operation.variations()]
 
     def mismatch(self, outputs: Arrays, config: Config) -> str | None:
         operation: Any = self._operation
@@ -103,7 +103,7 @@ class CallOperation(Operation):
 
     def __init__(self, call: KernelCall, knobs: Mapping[str, int], soc: str | None) -> None:
         self._definition = definition = replace(call.definition, legal=None, blocks=None, derive=None)
-        self._pointers, self._layouts, self._values = call.pointers, call.layouts, call.values
+        self._pointers, self._layouts, self._values, self._knobs = call.pointers, call.layouts, call.values, knobs
         self.name, self.tolerance = definition.family, definition.tolerance
         self._read = [name for name in definition.names("reference") if name in call.arrays]
         self.reference_knobs = [name for name in definition.names("reference") if name in definition.space]
@@ -111,15 +111,19 @@ class CallOperation(Operation):
         for name, array in call.arrays.items():
             if name in self._read or name not in definition.outputs:  # any other output starts as poison
                 self.view(name, self.regions)[...] = as_numpy(array)
-        self._vary_inputs(frontend.lower(call.launch(knobs), soc).ir if soc else None, knobs)
+        self._vary_inputs(frontend.lower(call.launch(knobs), soc).ir if soc else None)
         for name in set(self._read) & set(definition.outputs):
             # A reference may name an output only so that it starts with the caller's zeros. Those must stay.
-            varied, before = (array := self.view(name, self.regions)).copy(), self.reference(None, knobs)
-            array[...] = as_numpy(call.arrays[name])
-            if any(each.tobytes() != before[output].tobytes() for output, each in self.reference(None, knobs).items()):
-                array[...] = varied
+            self._restore_if_ignored(self.view(name, self.regions), as_numpy(call.arrays[name]))
 
-    def _vary_inputs(self, ir: str | None, knobs: Mapping[str, int]) -> None:
+    def _restore_if_ignored(self, array: np.ndarray, original: Any) -> None:
+        """Values that the reference ignores may be ones that the kernel relies on."""
+        varied, before = array.copy(), self.reference(None, self._knobs)
+        array[...] = original
+        if any(each.tobytes() != before[name].tobytes() for name, each in self.reference(None, self._knobs).items()):
+            array[...] = varied
+
+    def _vary_inputs(self, ir: str | None) -> None:
         """Replace values that would hide a fault. Without the kernel's IR, all possible indices stay as they are."""
         for place, name in enumerate(self._read):
             array, may_index = self.view(name, self.regions), self._pointers[name].dtype in INDEX_DTYPES
@@ -130,21 +134,43 @@ class CallOperation(Operation):
             elif not array.any():
                 array.flat[array.size // 2 :] = 1  # zeros and then ones suit indices, counts and running totals alike
                 try:
-                    self.reference(None, knobs)
+                    self.reference(None, self._knobs)
                 except InputError:
                     array[...] = 0
         for array in self._long_rows():
             move_largest(array, ENDS)
 
-    def rearranged(self) -> Iterator["CallOperation"]:
-        """A small call is checked several times, so that each value of a long row is a large one in some check."""
+    def variations(self) -> Iterator["CallOperation"]:
+        """The same call on other values, for faults that its own may hide."""
+        if self._paddings() and (filled := self._copy())._fill_paddings():
+            yield filled
+        # Each value of a long row is a large one in some check.
         if sum(region.size for region in self.regions.values()) < SMALL_CALL_BYTES and self._long_rows():
             for part in range(2 * PARTS):
-                other = copy(self)
-                other.regions = deepcopy(self.regions)
-                for array in other._long_rows():
+                for array in (other := self._copy())._long_rows():
                     move_largest(array, parts_of_a_row(array.shape[-1])[part])
                 yield other
+
+    def _copy(self) -> "CallOperation":
+        (other := copy(self)).regions = deepcopy(self.regions)
+        return other
+
+    def _paddings(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each run of zeros at an end of an input, after that input."""
+        names = (name for name in self._read if self._pointers[name].dtype not in INDEX_DTYPES)
+        arrays = (self.view(name, self.regions) for name in names)
+        return [(array, end) for array in arrays for end in zero_ends(array)]
+
+    def _fill_paddings(self) -> bool:
+        """Put in other values of the same input. Returns whether the reference reads any of them."""
+        for array, end in (paddings := self._paddings()):
+            end[...] = np.random.default_rng(0).choice(array[array != 0], end.shape)
+        try:
+            for _, end in paddings:
+                self._restore_if_ignored(end, 0)
+        except InputError:  # the reference insists on its zeros
+            return False
+        return any(end.any() for _, end in paddings)
 
     def _long_rows(self) -> list[np.ndarray]:
         return list(filter(has_few_long_rows, (self.view(name, self.regions) for name in self._read)))

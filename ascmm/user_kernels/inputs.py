@@ -1,5 +1,7 @@
 """Changes the values of a check's inputs where they would hide a fault."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ascmm.operations.base import ROUNDING_ERRORS
@@ -22,6 +24,14 @@ def vary(array: np.ndarray, place: int) -> None:
         array[where] = common * generator.uniform(1, 2, count) * generator.choice([1, 1 if place else -1], count)
     else:
         array[where] = generator.normal(size=count)
+
+
+def zero_ends(array: np.ndarray) -> Iterator[np.ndarray]:
+    """The zeros that pad the array at either end of each axis, as views."""
+    for axis in range(array.ndim):
+        lines = np.moveaxis(array, axis, 0)
+        if (used := np.flatnonzero((lines != 0).any(tuple(range(1, array.ndim))))).size:
+            yield from (end for end in (lines[: used[0]], lines[used[-1] + 1 :]) if end.size)
 
 
 def has_few_long_rows(array: np.ndarray) -> bool:

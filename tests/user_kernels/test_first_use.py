@@ -58,6 +58,20 @@ def test_a_warm_up_on_constant_values_hides_no_fault_and_changes_nothing(tmp_pat
     np.testing.assert_array_equal(y, np.maximum(x, 0))
 
 
+def test_a_padded_warm_up_hides_no_fault(tmp_path):
+    x, _, n = arguments(1008)
+    x[768:] = 0
+    with pytest.raises(ascmm.AscmmError, match="no config is right"):
+        define(tmp_path, *NO_TAIL, "[256, 1024, 4096]", "[256]")(x, x, n)
+
+
+def test_padding_that_the_reference_leaves_out_stays_zero(tmp_path):
+    x, y, n = arguments(1024)
+    x[768:] = 0
+    define(tmp_path, "np.maximum(x, 0)", "np.pad(np.maximum(x[:768], 0), (0, 256))")(x, y, n)
+    assert (y == np.maximum(x, 0)).all()
+
+
 @vector_kernel
 def take_rows(table: asc.GlobalAddress, indices: asc.GlobalAddress, y: asc.GlobalAddress, pitch: int):
     for row in range(4):
