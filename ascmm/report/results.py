@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ascmm.db.listings import combined, title
@@ -239,15 +239,10 @@ def where_unread(shape: Shape) -> str:
 
 
 def _model_names(keys: Sequence[tuple[str, str, str]]) -> list[str]:
-    """A short name for each model. Files of the same name are told apart by their folders, and then by a number."""
-    sources = Counter(map(title, {source for source, _, _ in keys}))
+    """A short name for each model. A number tells apart files of the same name, since a folder may name a host."""
     names, seen = [], Counter[str]()
     for source, workload, prefix in keys:
-        file = title(source)
-        if sources[file] > 1:
-            folders = (part for part in reversed(PurePath(source).parent.parts) if part != file)
-            file = str(PurePath(next(folders, ""), file))
-        name = ", ".join(filter(None, [file, workload.rpartition("#")[0], prefix])) or "shapes from no file"
+        name = ", ".join(filter(None, [title(source), workload.rpartition("#")[0], prefix])) or "shapes from no file"
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     return names

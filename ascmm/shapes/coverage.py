@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ascmm.db.listings import title
 from ascmm.operations import operation_of
 from ascmm.operations.reach import NOT_A_MATMUL, why_out_of_reach
 from ascmm.problems import AnyProblem
@@ -31,6 +32,7 @@ class Coverage:
     source: str
     measure: str  # what the amounts are, as in "the kernel time"
     work: list[Portion]
+    rank: str = ""  # of a model, as in ", tp 4"
 
     def untunable(self) -> list[Untunable]:
         """Largest first."""
@@ -44,12 +46,12 @@ class Coverage:
     def to_dict(self) -> dict[str, Any]:
         left, total = self.untunable(), sum(each.amount for each in self.work)
         shares = {"tunable_share": _remainder(left), "untunable": [each._asdict() for each in left]}
-        return {"source": self.source, "measure": self.measure, "total": total, **shares}
+        return {"source": title(self.source) + self.rank, "measure": self.measure, "total": total, **shares}
 
     def __str__(self) -> str:
         left = self.untunable()
         tunable = _remainder(left)
-        summary = f"{self.source}: {tunable:.1%} of {self.measure} can be tuned"
+        summary = f"{self.source}{self.rank}: {tunable:.1%} of {self.measure} can be tuned"
         other_operators = sum(each.share for each in left if each.reason == NOT_A_MATMUL)
         if tunable and other_operators:
             summary += f" ({tunable / (1 - other_operators):.1%} of that of the matmuls)"

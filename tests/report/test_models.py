@@ -135,3 +135,11 @@ def test_a_run_stores_what_it_and_the_reader_skipped(tmp_path, capsys):
         assert "Not tuned: odd 16x16x16 fp64 nk (shapes.csv): fp64 is not supported" in printed
         assert "the matmuls take at least" in printed
         assert ("Not read: shapes.csv, line 4: a row of totals" in printed) == unread
+
+
+def test_no_json_names_the_folder_of_a_list_or_the_path_of_a_model(tmp_path):
+    for host, n in ("npu-host-1", 64), ("npu-host-2", 96):
+        list_shapes(write(tmp_path, f"{host}/misses.csv", f"m,n,k\n16,{n},64"))
+    assert [step.model for step in section().steps] == ["misses.csv", "misses.csv (2)"]
+    outcome = ascmm.tune(tmp_path / write(tmp_path, "llama/config.json", LLAMA), m=16, backend="sim", dry_run=True)
+    assert [each["source"] for each in outcome.to_dict()["coverage"]] == ["llama, tp 1"]

@@ -109,7 +109,7 @@ def read(file: TextFile, defaults: Defaults) -> list[Sweep] | None:
         sizes = each.rank.step_sizes(defaults["m"])
         tokens = max((m for m in sizes if m <= MOST_REQUESTS), default=min(sizes))
         measure = f"the weight bytes of a {tokens}-token step"
-        file.coverage.append(Coverage(f"{file.path}, tp {each.rank.tp}", measure, list(each.weight_bytes(tokens))))
+        file.coverage.append(Coverage(str(file.path), measure, list(each.weight_bytes(tokens)), f", tp {each.rank.tp}"))
         sweeps += each.sweeps(_workload(each, "served_dtype" in defaults), sizes)
     return sweeps
 
