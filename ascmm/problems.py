@@ -1,6 +1,6 @@
 """What is to be computed: problems, and the shapes of a workload that lists them."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cache, total_ordering
 from typing import Any, ClassVar, NamedTuple
@@ -229,11 +229,6 @@ def as_matmul(problem: AnyProblem) -> Problem:
     if not isinstance(problem, Problem):
         raise TypeError(f"{problem} is not a matmul")
     return problem
-
-
-def problem_from(values: Mapping[str, Any]) -> AnyProblem:
-    """The inverse of `to_dict`."""
-    return KernelProblem(**values) if "operation" in values else Problem(**values)
 
 
 class Origin(NamedTuple):

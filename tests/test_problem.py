@@ -5,7 +5,6 @@ import pytest
 
 from ascmm import Problem
 from ascmm.hardware import make_target
-from ascmm.problems import problem_from
 from ascmm.search_spaces import family, why_unsupported, why_untunable
 
 W8A8 = Problem(8, 64, 64, "int8", "bf16", layout="kn_nz", token_scale=True)
@@ -13,7 +12,7 @@ W8A8 = Problem(8, 64, 64, "int8", "bf16", layout="kn_nz", token_scale=True)
 
 @pytest.mark.parametrize("problem", [Problem(8, 64, 64), W8A8, replace(W8A8, groups=4)], ids=str)
 def test_a_problem_survives_a_dict_and_a_pickle(problem):
-    assert problem_from(problem.to_dict()) == pickle.loads(pickle.dumps(problem)) == problem
+    assert Problem(**problem.to_dict()) == pickle.loads(pickle.dumps(problem)) == problem
     assert why_untunable(problem) is None
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ascmm.dispatch.calls import Options, Tensors, inputs_of
 from ascmm.errors import InputError
+from ascmm.operations.matmul import stored_shape
 from ascmm.runtime import layouts
 from ascmm.runtime.operands import MatmulInputs, PackedWeight
 from ascmm.runtime.tensors import torch_dtype
@@ -27,7 +28,7 @@ def check(tensors: Tensors, options: Options) -> MatmulInputs:
         wanted = "[M, K] and weight [E, N, K]" if is_grouped else "[..., K] and weight [N, K]"
         raise InputError(f"x is {wanted}, not {list(x.shape)} and {list(shape)}")
     if isinstance(inputs.weight, PackedWeight):
-        _check_blocks(inputs.weight)
+        _check_blocks(inputs.weight, scheme.weight)
     for name, tensor in tensors.items():
         check_beside(x, name, tensor, shape[:-1] if name in ("bias", "scale", "weight_sums") else None)
     if is_grouped and ((counts := tensors["counts"]).dtype is not torch.int64 or counts.shape != shape[:1]):
@@ -59,15 +60,11 @@ def _scheme(op: str, inputs: MatmulInputs) -> Scheme:
     raise InputError(f"in {op}, x and weight are {', or '.join(pairs)}; not {' and '.join(dtypes)}")
 
 
-def _check_blocks(weight: PackedWeight) -> None:
+def _check_blocks(weight: PackedWeight, dtype: str) -> None:
     """Anyone may call an op, and a kernel would read past any other tensor."""
     blocks, packing, shape = weight.blocks, weight.packing, weight.shape
-    is_known = packing in layouts.LAYOUT_OF_PACKING and (packing not in layouts.INT4 or blocks.dtype is torch.int8)
-    if (
-        not is_known
-        or not blocks.is_contiguous()
-        or blocks.shape != layouts.blocks_shape(shape, blocks.itemsize, packing)
-    ):
+    is_known = packing in layouts.LAYOUT_OF_PACKING and blocks.dtype is torch_dtype(dtype) and blocks.is_contiguous()
+    if not is_known or blocks.shape != stored_shape(shape, layouts.LAYOUT_OF_PACKING[packing], dtype):
         raise InputError(f"weight is the contiguous {packing} form of {list(shape)}, not {list(blocks.shape)}")
 
 
@@ -95,12 +92,12 @@ def check_batches(a: Tensor, b: Tensor, same_type: bool) -> None:
         raise InputError(f"a and b have the same type, not {a.dtype} and {b.dtype}")
 
 
-def check_tensors(required: Mapping[str, Any], optional: Mapping[str, Any]) -> None:
-    for name, value in (*required.items(), *optional.items()):
+def check_tensors(tensors: Mapping[str, Any]) -> None:
+    for name, value in tensors.items():
         if isinstance(value, Tensor):
             if value.is_nested or value.layout is not torch.strided:
                 raise InputError(f"{name} is a dense tensor, not a nested or sparse one")
-        elif (value is not None or name in required) and (name, type(value)) != ("weight", PackedWeight):
+        elif (name, type(value)) != ("weight", PackedWeight):
             raise InputError(f"{name} is a tensor, not {type(value).__name__}")
 
 
@@ -112,12 +109,12 @@ def check_beside(x: Tensor, name: str, tensor: Tensor, outputs: Sequence[int] | 
         raise InputError(f"{name} has one value per output, {list(outputs)}, not {list(tensor.shape)}")
 
 
-def scale_per_output(scale: Tensor | float, device: torch.device, outputs: Sequence[int]) -> Tensor:
+def scale_per_output(scale: Tensor | float, x: Tensor, outputs: Sequence[int]) -> Tensor:
     """A caller's scale in the shape of the outputs, [N] or [E, N], if it can be read so."""
     if not isinstance(scale, Tensor):
         if isinstance(scale, bool) or not isinstance(scale, Real):
             raise InputError(f"scale is a number or a tensor, not {type(scale).__name__}")
-        return torch.full(outputs, scale, dtype=torch.float32, device=device)
+        return torch.full(outputs, scale, dtype=torch.float32, device=x.device)
     if scale.requires_grad:
         scale = scale.detach()
     if scale.shape == outputs:

@@ -50,7 +50,8 @@ def linear(
     tensors = {"x": x, "weight": weight} if bias is None else {"x": x, "weight": weight, "bias": bias}
     if out_dtype is None or out_dtype is getattr(x, "dtype", None):
         return _call(tensors, LINEAR, table)
-    return _call(_gathered({"x": x, "weight": weight}, bias, None, None), Options("linear", out_dtype), table)
+    arguments.check_tensors(tensors)
+    return _call(tensors, Options("linear", out_dtype), table)
 
 
 def quant_linear(
@@ -126,7 +127,7 @@ def bmm(a: Tensor, b: Tensor, table: TableLike = None) -> Tensor:
 
     Transposed and sliced views are read in place.
     """
-    arguments.check_tensors({"a": a, "b": b}, {})
+    arguments.check_tensors({"a": a, "b": b})
     return _call({"x": a, "weight": b}, BMM, table)
 
 
@@ -136,11 +137,15 @@ def _as_flag(cumulative: bool) -> bool:
     return bool(cumulative)
 
 
-def _gathered(required: dict[str, Any], bias: Tensor | None, scale: Any, token_scale: Tensor | None) -> dict[str, Any]:
-    arguments.check_tensors(required, {"bias": bias, "token_scale": token_scale})
+def _gathered(tensors: dict[str, Any], bias: Tensor | None, scale: Any, token_scale: Tensor | None) -> dict[str, Any]:
+    if bias is not None:
+        tensors["bias"] = bias
+    if token_scale is not None:
+        tensors["token_scale"] = token_scale
+    arguments.check_tensors(tensors)
     if scale is not None:
-        scale = arguments.scale_per_output(scale, required["x"].device, required["weight"].shape[:-1])
-    return required | present(bias=bias, scale=scale, token_scale=token_scale)
+        tensors["scale"] = arguments.scale_per_output(scale, tensors["x"], tensors["weight"].shape[:-1])
+    return tensors
 
 
 def _call(tensors: dict[str, Any], options: Options, table: TableLike) -> Any:

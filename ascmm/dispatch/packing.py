@@ -58,11 +58,13 @@ def pack_scale(scale: Tensor) -> Tensor:
         raise InputError(f"pack_scale takes a tensor of real numbers, not {getattr(scale, 'dtype', type(scale))}")
     if torch.compiler.is_compiling() or scale.is_meta:
         return to_packed_scale(scale)
-    if scale.dtype is torch.int64 and not is_capturing(scale.device) and _holds_packed(scale.cpu()):
+    if (
+        scale.dtype is torch.int64
+        and not is_capturing(scale.device)
+        and (values := scale.cpu())[_is_packed(values)].any()
+    ):
         raise InputError("these int64 scales are packed already; if they are numbers, pass scale.float()")
-    packed = to_packed_scale(scale)
-    _seen_packed(packed).add(_identity(packed))
-    return packed
+    return _noted(to_packed_scale(scale))
 
 
 def vetted(scale: Tensor) -> Tensor:
@@ -71,11 +73,7 @@ def vetted(scale: Tensor) -> Tensor:
     Reading a device's values makes the host wait, so each tensor is read once. A capture cannot read at all. There,
     a tensor that has not been read gets a few ops that take its small integers as numbers.
     """
-    if (
-        scale.dtype is not torch.int64
-        or scale.is_meta
-        or (not scale.is_cpu and _identity(scale) in _seen_packed(scale))
-    ):
+    if scale.dtype is not torch.int64 or scale.is_meta or _identity(scale) in _seen_packed(scale):
         return scale
     if is_capturing(scale.device):
         return torch.where(scale.abs() <= LARGEST_NUMBER, scale.float().view(torch.int32).long(), scale)
@@ -83,7 +81,11 @@ def vetted(scale: Tensor) -> Tensor:
     if len(numbers := values[~_is_packed(values)]):
         hint = "for a number, pass scale.float()"
         raise InputError(f"an int64 scale holds packed scales, and {numbers[0].item()} is not one; {hint}")
-    if not scale.is_cpu:
+    return _noted(scale)
+
+
+def _noted(scale: Tensor) -> Tensor:
+    if not scale.is_cpu:  # numpy can write to a CPU's tensor unseen, and reading it again costs no wait
         _seen_packed(scale).add(_identity(scale))
     return scale
 
@@ -95,10 +97,6 @@ def _seen_packed(scale: Tensor) -> set[tuple[int, ...]]:
 def _identity(scale: Tensor) -> tuple[int, ...]:
     """Which part of its storage a tensor is, and how often torch has seen that change."""
     return int(scale.storage_offset()), scale.numel(), 0 if scale.is_inference() else scale._version
-
-
-def _holds_packed(scale: Tensor) -> bool:
-    return bool((_is_packed(scale) & (scale != 0)).any())
 
 
 def _is_packed(scale: Tensor) -> Tensor:

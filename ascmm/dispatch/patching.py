@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ascmm.dispatch.calls import Options
+from ascmm.dispatch.calls import LINEAR
 from ascmm.dispatch.counting import count_fallback
 from ascmm.dispatch.ops import Redirecting, is_redirected, linear, needs_gradient, try_kernel
-from ascmm.dispatch.recording import attention_problems, is_experts_mm, is_linear_addmm
+from ascmm.dispatch.recording import OUR_OPS, Call, as_our_call, attention_problems
 from ascmm.errors import InputError
 from ascmm.lookup.active import TableLike, find
 
@@ -164,30 +164,24 @@ class _Redirect(Redirecting):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "overloadpacket", func) in (functional.linear, torch.ops.aten.linear) and "out" not in kwargs:
-            return self._linear(*args, **kwargs)
-        if func is torch.addmm and is_linear_addmm(*args, **kwargs):
-            return self._addmm(*args, **kwargs)
-        is_experts = func is torch._grouped_mm and is_experts_mm(*args, **kwargs)
-        if is_experts and (y := self._try_experts(args[0], args[1], kwargs["offs"])) is not None:
+        if getattr(func, "overloadpacket", func) in OUR_OPS:
+            self.saw_linear = True
+        elif "out" not in kwargs and (y := self._serve(as_our_call(func, args, kwargs))) is not None:
             return y
-        self.saw_linear |= getattr(func, "__module__", None) == "torch._ops.ascmm"
         result = func(*args, **kwargs)
         if func is functional.multi_head_attention_forward:
-            for _ in filter(None, attention_problems(result, *args, **kwargs)):
+            for _ in attention_problems(result[0], *args, **kwargs):
                 count_fallback("attention")
         return result
 
-    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        self.saw_linear = True
-        return linear(input, weight, bias, self.table)
-
-    def _try_experts(self, x: Tensor, weight: Tensor, offsets: Tensor) -> Tensor | None:
-        if needs_gradient(x, weight):
+    def _serve(self, call: Call | None) -> Tensor | None:
+        if not call:
+            return None
+        tensors, options = call
+        if options is LINEAR:
+            self.saw_linear = True
+            return linear(tensors["x"], tensors["weight"], tensors.get("bias"), self.table)
+        if needs_gradient(*tensors.values()):  # our experts have none
             count_fallback("own forward")
             return None
-        tensors = {"x": x, "weight": weight.mT, "counts": offsets.long()}
-        return try_kernel(tensors, Options("grouped_linear", cumulative=True), self.table)
-
-    def _addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **_: Any) -> Tensor:
-        return self._linear(mat1, mat2.t(), input)
+        return try_kernel(tensors, options, self.table)

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascmm.db.files import publish, refuse_to_replace
-from ascmm.dispatch.calls import inputs_of
+from ascmm.dispatch.calls import LINEAR, Options, Tensors, inputs_of, present
 from ascmm.dispatch.ops import FLOATS, OPS, op_arguments
 from ascmm.errors import InputError
 from ascmm.problems import Problem, Shape
-from ascmm.runtime.operands import MatmulInputs
 from ascmm.runtime.tensors import DTYPE_NAMES
 from ascmm.schemes import X_DTYPES
 from ascmm.shapes import write_shapes
@@ -27,6 +25,10 @@ from ascmm.shapes import write_shapes
 log = logging.getLogger(__name__)
 
 NAMES = {dtype: name for dtype, name in DTYPE_NAMES.items() if name in (*X_DTYPES, "int32", "fp64")}  # those recorded
+OUR_OPS = {getattr(torch.ops.ascmm, op): op for op in OPS}
+
+Call = tuple[Tensors, Options]
+Found = Iterator[Problem]
 
 
 @contextmanager
@@ -65,62 +67,63 @@ class _Recorder(torch.overrides.TorchFunctionMode):
         self.counts: Counter[Problem] = Counter()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if read := _READERS.get(getattr(func, "overloadpacket", func)):
-            self.counts.update(filter(None, read(result, *args, **(kwargs or {}))))
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func is functional.multi_head_attention_forward:
+            self.counts.update(attention_problems(result[0], *args, **kwargs))
+        elif call := as_our_call(func, args, kwargs):
+            self.counts.update(_problems(result if isinstance(result, Tensor) else result[0], *call))
         return result
 
 
-Found = Iterator[Problem | None]
+def as_our_call(func: Any, args: Any, kwargs: dict[str, Any]) -> Call | None:
+    """The call of ours that computes the same as this call of a torch function, if there is one."""
+    func = getattr(func, "overloadpacket", func)
+    if func in OUR_OPS:
+        return op_arguments(OUR_OPS[func], *args, **kwargs)[:2]
+    return _READERS[func](*args, **kwargs) if func in _READERS else None
 
 
-def _problem(y: Tensor, inputs: MatmulInputs, is_like_torch: bool = True) -> Problem | None:
-    """The dtype of torch's own functions is the output's, since autocast may have changed the operands'."""
-    if len(inputs.weight.shape) < 2 or not y.numel() or 0 in inputs.weight.shape or y.dtype not in NAMES:
-        return None
-    problem = inputs.problem()
-    return (
-        replace(problem, dtype=NAMES[y.dtype], weight_dtype="", out_dtype=NAMES[y.dtype]) if is_like_torch else problem
-    )
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **_: Any) -> Call:
+    return present(x=input, weight=weight, bias=bias), LINEAR
 
 
-def _linear(y: Tensor, /, input: Any = None, weight: Any = None, bias: Any = None, *_: Any, **__: Any) -> Found:
-    yield _problem(y, MatmulInputs(input, weight, bias))
-
-
-def _our_op(op: str, result: Any, /, *values: Any, **named: Any) -> Found:
-    tensors, options, _ = op_arguments(op, *values, **named)
-    yield _problem(
-        result if isinstance(result, Tensor) else result[0], inputs_of(tensors, options), options.is_like_torch()
-    )
-
-
-def is_linear_addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> bool:
-    """Whether `torch.addmm` applies a bias and a [K, N] weight, as in GPT-2's layers, and does nothing else."""
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Call | None:
+    """Where it applies a bias and a [K, N] weight, as in GPT-2's layers, and does nothing else."""
     unscaled = not more and all(name in ("alpha", "beta") and value == 1 for name, value in options.items())
-    return unscaled and isinstance(mat2, torch.nn.Parameter) and input.dim() == 1 and mat1.dim() == 2
+    is_layer = unscaled and isinstance(mat2, torch.nn.Parameter) and input.dim() == 1 and mat1.dim() == 2
+    return _linear(mat1, mat2.t(), input) if is_layer else None
 
 
-def _addmm(y: Tensor, /, input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Found:
-    if is_linear_addmm(input, mat1, mat2, *more, **options):
-        yield _problem(y, MatmulInputs(mat1, mat2.t(), input))
+def _grouped_mm(*args: Any, offs: Any = None, **options: Any) -> Call | None:
+    """Where it applies an [E, K, N] weight, as in transformers' experts, and does nothing else."""
+    if len(args) != 2 or offs is None or any(value is not None for value in options.values()):
+        return None
+    x, weight = args
+    if (x.dim(), weight.dim()) != (2, 3) or x.dtype not in FLOATS or x.dtype is not weight.dtype:
+        return None
+    return {"x": x, "weight": weight.mT, "counts": offs.long()}, Options("grouped_linear", cumulative=True)
 
 
-def is_experts_mm(x: Any = None, weight: Any = None, *more: Any, offs: Any = None, **options: Any) -> bool:
-    """Whether `torch._grouped_mm` applies an [E, K, N] weight, as in transformers' experts, and does nothing else."""
-    is_plain = not more and offs is not None and all(value is None for value in options.values())
-    return is_plain and x.dim() == 2 and weight.dim() == 3 and x.dtype in FLOATS and x.dtype is weight.dtype
+_READERS: dict[Any, Any] = {
+    functional.linear: _linear,
+    torch.ops.aten.linear: _linear,
+    torch.addmm: _addmm,
+    torch._grouped_mm: _grouped_mm,
+}
 
 
-def _grouped_mm(y: Tensor, /, *args: Any, **options: Any) -> Found:
-    if is_experts_mm(*args, **options):
-        yield _problem(y, MatmulInputs(args[0], args[1].mT, counts=options["offs"]))
+def _problems(y: Tensor, tensors: Tensors, options: Options) -> Found:
+    """None, or one. The dtype of torch's own functions is the output's, as autocast may have changed the operands'."""
+    inputs, dtype = inputs_of(tensors, options), NAMES.get(y.dtype)
+    if dtype and y.numel() and len(inputs.weight.shape) > 1 and 0 not in inputs.weight.shape:
+        problem = inputs.problem()
+        yield replace(problem, dtype=dtype, weight_dtype="", out_dtype=dtype) if options.is_like_torch() else problem
 
 
-def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Found:
+def attention_problems(y: Tensor, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Found:
     """The projections inside `nn.MultiheadAttention`, whose own calls a mode does not see."""
-    y, in_bias, out_weight, out_bias = result[0], args[3], args[8], args[9]
-    width = query.shape[-1]
+    in_bias, out_weight, out_bias = args[3], args[8], args[9]
     if kwargs["use_separate_proj_weight"] or key is not value:
         parts = [(query, 1), (key, 1), (value, 1)]
     else:
@@ -128,15 +131,5 @@ def attention_problems(result: Any, query: Tensor, key: Tensor, value: Tensor, *
     for x, fused in parts:
         if x.numel() and y.dtype in NAMES:
             k = x.shape[-1]
-            yield Problem(x.numel() // k, fused * width, k, NAMES[y.dtype], bias=in_bias is not None)
-    yield _problem(y, MatmulInputs(y.contiguous(), out_weight, out_bias))
-
-
-_READERS: dict[Any, Any] = {
-    functional.linear: _linear,
-    torch.ops.aten.linear: _linear,
-    **{getattr(torch.ops.ascmm, op): partial(_our_op, op) for op in OPS},
-    torch.addmm: _addmm,
-    torch._grouped_mm: _grouped_mm,
-    functional.multi_head_attention_forward: attention_problems,
-}
+            yield Problem(x.numel() // k, fused * query.shape[-1], k, NAMES[y.dtype], bias=in_bias is not None)
+    yield from _problems(y, *_linear(y.contiguous(), out_weight, out_bias))

@@ -130,14 +130,10 @@ def _route_of_call(table: Table | None, tensors: Tensors, options: Options) -> R
         return Route("no table", missed=True, problem=problem)
     reading = reading_of(problem, tensors, options)
     route_of = partial(route_for, table, x.device, partial(_callers_weight, tensors, options, reading))
-    # A transposed x is copied, unless its layer was tuned so.
-    route = route_of(reading) if problem.x_layout == "mk" or table.catalogue.tuned(problem, table.target) else Route()
-    if problem.x_layout == "km" and route.run is None and route.reason != "vendor wins":
-        copied = route_of(reading.converting("x", COPY))
-        missed, is_lasting = not why_untunable(problem), route.is_lasting and copied.is_lasting
-        route = replace(route if route.reason and not copied.run else copied, missed=missed, is_lasting=is_lasting)
-    # `warm_up` cannot know the strides of a batch. The vendor's op would copy such an x too.
-    elif route.reason == FIRST_CALL_IN_CAPTURE and "x_pitch" in reading.arguments:
+    if problem.x_layout == "km" and not table.catalogue.tuned(problem, table.target):
+        route = replace(route_of(reading.converting("x", COPY)), missed=not why_untunable(problem))
+    elif (route := route_of(reading)).reason == FIRST_CALL_IN_CAPTURE and "x_pitch" in reading.arguments:
+        # `warm_up` cannot know the strides of a batch. The vendor's op would copy such an x too.
         route = replace(route_of(reading.converting("x", COPY)), is_lasting=False)
     shape = () if x.dim() == 2 or problem.batch > 1 else (*x.shape[:-1], problem.n)
     route = replace(route, shape=shape, problem=problem)
@@ -147,7 +143,8 @@ def _route_of_call(table: Table | None, tensors: Tensors, options: Options) -> R
 
     # Even a vector may be a row of an NZ matrix. The problem says how the weight lies, and int64 has only one format.
     ways = {"x": npu_format, "token_scale": npu_format, "bias": _noted_format, "scale": _noted_format}
-    return replace(route, formats=tuple(way for way in ways.items() if way[0] in tensors))
+    asked = (name for name, tensor in tensors.items() if name in ways and tensor.dtype is not torch.int64)
+    return replace(route, formats=tuple((name, ways[name]) for name in asked))
 
 
 def _noted_format(tensor: Tensor) -> int:
@@ -177,10 +174,13 @@ def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | 
     missed = evidence.source != "exact" or evidence.stale
     if chip is None:
         return Route(f"{device.type} tensor", missed)
-    if reason := rules.why_no_gain(table, evidence, chip, host_ops=1):  # so no config is searched for
-        return Route(reason, missed)
+    if rules.is_final(reason := rules.why_no_gain(table, evidence, chip, host_ops=1), table):
+        return Route(reason, missed)  # and no config is searched for
     try:
-        choice = _choose(table, table.catalogue, problem)
+        choice = table.choose(problem)
+    except InputError:
+        return Route("unsupported shape", missed)
+    try:
         reading = _fitted(reading, choice)
         _, conversions, arguments = reading
         build = partial(_build, problem, choice.target, choice.config, device)
@@ -191,7 +191,7 @@ def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | 
             form=tuple(form.items()),
             host_ops=1 + reading.ops,
         )  # fmt: skip
-        if reason and not (reason == rules.HOST_TIME and table.expects_captures):
+        if rules.is_final(reason, table):
             raise rules.Refused(reason)
         return Route(reason, missed, choice, build(), tuple(conversions.items()), arguments)
     except rules.Refused as refusal:
@@ -222,15 +222,6 @@ def _refusal(reason: str, problem: Problem, missed: bool) -> Route:
             _seen[key] = [each for each in earlier if not (choice := each[-1].choice) or choice.problem != problem]
         missed = True
     return Route(reason, missed, is_lasting=reason not in (rules.NOT_CHECKED, FIRST_CALL_IN_CAPTURE))
-
-
-@lru_cache(REMEMBERED_PROBLEMS)
-def _choose(table: Table, _catalogue: Catalogue, problem: Problem) -> Choice:
-    """The catalogue is in the key so that a reload leaves the old choices behind."""
-    try:
-        return table.choose(problem)
-    except InputError:
-        raise rules.Refused("unsupported shape") from None
 
 
 def _chip(device: torch.device, tuned_on: Target) -> Target | None:

@@ -101,8 +101,6 @@ def _open(path: str, options: dict[str, Any] | None = None, fallback: str = "tor
 def local_soc(index: int | None = None) -> str | None:
     """The chip of this host's NPU, if the process uses one."""
     npu = getattr(sys.modules.get("torch"), "npu", None)
-    return (
-        npu.get_device_properties(npu.current_device() if index is None else index).name
-        if npu and npu.is_available()
-        else None
-    )
+    if not npu or not npu.is_available():
+        return None
+    return npu.get_device_properties(npu.current_device() if index is None else index).name

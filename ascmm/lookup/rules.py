@@ -50,33 +50,18 @@ def why_not(
     subject = chip.soc, chip.backend, problem, config, () if isinstance(problem, Problem) else form
     if subject in _wrong or (table and table.catalogue.is_wrong(problem, config)):
         return FOUND_WRONG
-    if reason := why_no_gain(table, choice, chip, host_ops):
+    if is_final(reason := why_no_gain(table, choice, chip, host_ops), table):
         return reason
     was_tuned = choice.source == "exact" and target.backend == chip.backend and not choice.stale and not form
-    if not was_tuned and (reason := _check_once(subject, (target.cores, form), choice, compare)):
-        return reason
-    return HOST_TIME if _host_eats_gain(table, choice, chip, host_ops) else ""
+    return reason if was_tuned else _check_once(subject, (target.cores, form), choice, compare) or reason
 
 
 def why_no_gain(table: Table | None, choice: Choice, chip: Target, host_ops: int = 0) -> str:
     """The part of `why_not` that reads only the evidence. So it can be asked of `Catalogue.glance`, which is quick."""
     if chip.soc != choice.target.soc or chip.cores < choice.target.cores:
         return "other chip"
-    if _has_rival(choice, chip) and (reason := _why_not_faster(table, choice)):
-        return reason
-    return HOST_TIME if table and not table.expects_captures and _host_eats_gain(table, choice, chip, host_ops) else ""
-
-
-def _has_rival(choice: Choice, chip: Target) -> bool:
-    return isinstance(choice.problem, Problem) and not chip.simulated
-
-
-def _host_eats_gain(table: Table | None, choice: Choice, chip: Target, host_ops: int) -> bool:
-    is_measured = _has_rival(choice, chip) and not choice.target.simulated
-    return is_measured and table is not None and choice.gain_us <= host_ops * table.host_us
-
-
-def _why_not_faster(table: Table | None, choice: Choice) -> str:
+    if chip.simulated or not isinstance(choice.problem, Problem):  # there is no rival
+        return ""
     if table is None:
         return "no table"
     if choice.target.simulated and not table.allow_estimates:
@@ -85,8 +70,14 @@ def _why_not_faster(table: Table | None, choice: Choice) -> str:
         return "stale"
     if choice.config == VENDOR:
         return "vendor wins"
-    is_allowed_estimate = choice.target.simulated and choice.winner is not None  # the simulator has no rival to time
-    return "" if is_allowed_estimate or choice.gain_us > 0 else "no evidence"
+    if choice.target.simulated and choice.winner:  # an estimate that is allowed has no rival's time
+        return ""
+    return "no evidence" if not choice.gain_us > 0 else HOST_TIME if choice.gain_us <= host_ops * table.host_us else ""
+
+
+def is_final(reason: str, table: Table | None) -> bool:
+    """Whether it also refuses the launch in any capture that is still to come."""
+    return bool(reason) and not (reason == HOST_TIME and table and table.expects_captures)
 
 
 def _check_once(subject: Hashable, form: Hashable, choice: Choice, compare: Callable[[], str | None] | None) -> str:

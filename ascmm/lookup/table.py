@@ -9,6 +9,7 @@ import re
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -51,10 +52,11 @@ def _collector_paused() -> Iterator[None]:
 class Table:
     """The winners of one chip, back end and cache state. Any number of threads may share it."""
 
-    soc: str
+    target: Target  # of a lookup that names no cores
+    soc: str  # this and the next three are the target's
     backend: str
     cache: str
-    cores: int  # of a lookup that names none
+    cores: int
     catalogue: Catalogue
     expects_captures = True  # a server clears it once its graphs are captured, which spares checks that only they need
 
@@ -103,11 +105,6 @@ class Table:
         return True
 
     @property
-    def target(self) -> Target:
-        """Of a lookup that names no cores."""
-        return make_target(self.backend, self.soc, self.cores, self.cache)
-
-    @property
     def winners(self) -> Sequence[Winner]:
         return self.catalogue.winners
 
@@ -120,10 +117,8 @@ class Table:
         # One update, so that no thread sees half of the old file and half of the new.
         # The cache shadows the method, so that a hit runs no Python.
         vars(self).update(
-            soc=target.soc,
-            backend=target.backend,
-            cache=target.cache,
-            cores=target.cores,
+            asdict(target),
+            target=target,
             catalogue=Catalogue(findings._replace(winners=winners), target),
             lookup=lru_cache(REMEMBERED_LOOKUPS, typed=True)(Table.lookup.__get__(self)),  # or True would be 1
         )
@@ -176,9 +171,8 @@ def parse_key(key: str) -> tuple[Path, dict[str, Any]] | None:
     """The file and the options that a table's key names; None if it is no key."""
     if not (match := KEY.fullmatch(key)):
         return None
-    return Path(match["path"]), {
-        name: int(text) if text.isdecimal() else text for name, text in parse_qsl(match["options"])
-    }
+    options = {name: int(text) if text.isdecimal() else text for name, text in parse_qsl(match["options"])}
+    return Path(match["path"]), options
 
 
 def _field(name: str, value: Any) -> Any:

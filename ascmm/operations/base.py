@@ -1,6 +1,6 @@
 """What the tuner, the back ends and a lookup ask of an operation."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from math import log2, prod
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -41,6 +41,7 @@ class Operation(Generic[P]):
     tolerance: float | None = None  # in place of `TOLERANCES` and of the test for systematic error
     reference_knobs: Sequence[str] = ()  # on which the outputs depend; `reference` finds them among its inputs
     checked_by = ""  # "module:Class" of a `backends.reference.Reference` that takes the place of `reference`
+    rival = ""  # "module:Class" that makes, from a problem, the torch call that competes on a device
 
     def tensors(self, problem: P) -> Sequence[TensorSpec]:
         return ()
@@ -97,13 +98,6 @@ class Operation(Generic[P]):
     def vendor_tiling(self, problem: P, target: Target) -> Baseline | None:
         """A config that imitates the vendor's, for the search to try early."""
         return None
-
-    def why_no_vendor_op(self, problem: P) -> str | None:
-        return f"{self.name} has no vendor's op"
-
-    def vendor_op(self, problem: P) -> Callable[..., Any]:
-        """The torch call that competes on a device. It takes the inputs by name, and returns the output."""
-        raise NotImplementedError
 
 
 def _errs_systematically(found: Any, expected: Any) -> Any:

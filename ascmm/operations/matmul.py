@@ -1,12 +1,10 @@
 """The matmul and its variants."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import fields
 from functools import lru_cache
 from math import log2, prod
 from operator import attrgetter
-from pkgutil import resolve_name
-from typing import Any
 
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.dtypes import DTYPES
@@ -25,6 +23,7 @@ _all_but_m = attrgetter(*(field.name for field in fields(Problem) if field.name 
 class Matmul(Operation[Problem]):
     name = Problem.operation
     checked_by = "ascmm.checks.matmul:MatmulReference"
+    rival = "ascmm.backends.rival:Rival"  # where the vendor has no op, our fallback is timed in its place
     baseline = staticmethod(matmul_baselines.hand_rule)
     vendor_tiling = staticmethod(matmul_baselines.cann_default)
 
@@ -35,7 +34,9 @@ class Matmul(Operation[Problem]):
         stack, stored = problem.weight_shape[:-2], DTYPES[problem.weight_dtype].stored_as
         wanted = {
             TensorSpec("x", (*batch, k, m) if problem.x_layout == "km" else (*batch, m, k), problem.dtype): True,
-            TensorSpec("weight", (*stack, *_weight_shape(problem, stored)), stored): True,
+            TensorSpec(
+                "weight", stored_shape(problem.weight_shape, problem.layout, problem.weight_dtype), stored
+            ): True,
             TensorSpec("bias", (*stack, n), problem.bias_dtype): problem.bias,
             TensorSpec("scale", (*stack, n), problem.scale_dtype): problem.scaled,
             TensorSpec("token_scale", (m,), "fp32"): problem.token_scale,
@@ -66,13 +67,6 @@ class Matmul(Operation[Problem]):
             + 2 * len(other.variants ^ problem.variants)
         )
 
-    def why_no_vendor_op(self, problem: Problem) -> str | None:
-        """Every matmul has a rival: where the vendor has no op, our fallback is timed in its place."""
-        return None
-
-    def vendor_op(self, problem: Problem) -> Callable[..., Any]:
-        return resolve_name("ascmm.backends.rival:Rival")(problem)
-
 
 @lru_cache(4096)
 def vendor_op_for(problem: Problem) -> VendorOp | None:
@@ -80,7 +74,8 @@ def vendor_op_for(problem: Problem) -> VendorOp | None:
     op = problem.scheme.expert_vendor if problem.groups > 1 else problem.scheme.vendor
     if not op or problem.out_dtype not in op.outputs or problem.layout not in op.layouts:
         return None
-    (lines, length), is_nz = _stored_axes(problem), problem.layout in ("nz", "kn_nz")
+    lines, length = (problem.k, problem.n) if problem.layout in ("kn", "kn_nz") else (problem.n, problem.k)
+    is_nz = problem.layout in ("nz", "kn_nz")
     limits = (
         op.bias is not None or not problem.bias,
         problem.token_scale or not op.needs_token_scale,
@@ -98,18 +93,15 @@ def vendor_error(problem: Problem) -> float:
     return op.error if (op := vendor_op_for(problem)) else 0
 
 
-def _stored_axes(problem: Problem) -> tuple[int, int]:
-    return (problem.k, problem.n) if problem.layout in ("kn", "kn_nz") else (problem.n, problem.k)
-
-
-def _weight_shape(problem: Problem, stored: str) -> tuple[int, ...]:
-    """Of one weight. int4 is stored as bytes, which pair values along the last axis."""
-    lines, values = _stored_axes(problem)
-    length = ceil_div(values * DTYPES[problem.weight_dtype].bits, DTYPES[stored].bits)
-    if problem.layout in ("nz", "kn_nz"):
-        group = BLOCK_BYTES * 8 // DTYPES[stored].bits
-        return ceil_div(length, group), round_up(lines, FRACTAL_ROWS), group
-    return lines, length
+def stored_shape(shape: Sequence[int], layout: str, dtype: str) -> tuple[int, ...]:
+    """Of a weight of [..., N, K] in memory. int4 is stored as bytes, which pair values along the last axis."""
+    *stack, n, k = shape
+    lines, values = (k, n) if layout in ("kn", "kn_nz") else (n, k)
+    bits, stored_bits = DTYPES[dtype].bits, DTYPES[DTYPES[dtype].stored_as].bits
+    length, group = ceil_div(values * bits, stored_bits), BLOCK_BYTES * 8 // stored_bits
+    if layout in ("nz", "kn_nz"):
+        return *stack, ceil_div(length, group), round_up(lines, FRACTAL_ROWS), group
+    return *stack, lines, length
 
 
 @lru_cache(64)  # a search asks again for each config
@@ -154,10 +146,7 @@ def _rules(problem: Problem) -> Iterator[tuple[bool, str]]:
 
     for spec in MATMUL.tensors(problem):
         elements = prod(spec.shape) // (problem.groups if spec.name == "weight" else 1)
-        yield (
-            elements <= MOST_ELEMENTS,
-            f"{spec.name} has {elements:,} elements; a kernel addresses fewer than 2^31",
-        )
+        yield elements <= MOST_ELEMENTS, f"{spec.name} has {elements:,} elements; a kernel addresses fewer than 2^31"
 
 
 def compute_us(problem: Problem, target: Target) -> float:

@@ -1,7 +1,6 @@
 """Any matmul without our kernels: by the vendor's op where it has one, and else by torch."""
 
 import logging
-from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
 from math import inf
@@ -39,7 +38,7 @@ def run(inputs: MatmulInputs, problem: Problem | None = None) -> Any:
         return run(inputs._replace(token_scale=token_scale.flatten().float()))
     problem = problem or inputs.problem()
     if op := _vendor_op(inputs, problem):
-        return VENDOR_CALLS[op.call](as_taken(inputs, op, problem))
+        return globals()[op.call](as_taken(inputs, op, problem))
     inputs = inputs._replace(out_dtype=torch_dtype(problem.out_dtype))
     if problem.scheme.is_fused:
         return _with_epilogue(inputs, problem)
@@ -53,7 +52,7 @@ def run(inputs: MatmulInputs, problem: Problem | None = None) -> Any:
         return _expert_by_expert(inputs)
     with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):
         if x.dtype is weight.dtype is inputs.out_dtype:
-            return _matmul(inputs)
+            return matmul(inputs)
         return _joined([_widened(strip, problem) for _, strip in inputs.strips()])
 
 
@@ -109,7 +108,7 @@ def _joined(strips: list[Tensor]) -> Tensor:
     return strips[0] if len(strips) == 1 else torch.cat(strips, -1)
 
 
-# The vendor's ops. The table of schemes says what each takes.
+# The vendor's ops. The table of schemes names each, and says what it takes.
 
 
 @cache
@@ -151,16 +150,14 @@ def as_taken(inputs: MatmulInputs, op: VendorOp, problem: Problem) -> MatmulInpu
     return MatmulInputs(x, weight, bias, scale, token_scale, counts, out_dtype, cumulative, epilogue, limit, assist)
 
 
-def _matmul(inputs: MatmulInputs) -> Tensor:
+def matmul(inputs: MatmulInputs) -> Tensor:
     x, weight, bias = inputs.x, blocks_of(inputs.weight), inputs.bias
-    return (
-        torch.bmm(x, weight.mT)
-        if inputs.is_batch()
-        else functional.linear(x, weight, None if bias is None else bias.to(x))
-    )
+    if inputs.is_batch():
+        return torch.bmm(x, weight.mT)
+    return functional.linear(x, weight, None if bias is None else bias.to(x))
 
 
-def _quantised(inputs: Any) -> Tensor:
+def quantised(inputs: Any) -> Tensor:
     import torch_npu
 
     x, weight, bias, scale, token_scale, _, out_dtype = inputs[:7]
@@ -171,7 +168,7 @@ def _quantised(inputs: Any) -> Tensor:
     )
 
 
-def _grouped(inputs: Any) -> Tensor:
+def grouped(inputs: Any) -> Tensor:
     import torch_npu
 
     optional = {"bias": inputs.bias, "scale": inputs.scale, "per_token_scale": inputs.token_scale}
@@ -187,19 +184,19 @@ def _grouped(inputs: Any) -> Tensor:
     )[0]
 
 
-def _grouped_int4(inputs: Any) -> Tensor:
+def grouped_int4(inputs: Any) -> Tensor:
     """The same op, with a scale for each group of K, and the assist matrix in the place of a bias."""
     words = inputs.weight.blocks.view(torch.int32)
-    return _grouped(inputs._replace(weight=words.mT, bias=inputs.assist, scale=inputs.scale[:, None]))
+    return grouped(inputs._replace(weight=words.mT, bias=inputs.assist, scale=inputs.scale[:, None]))
 
 
-def _swiglu(inputs: Any) -> Result:
+def swiglu(inputs: Any) -> Result:
     op, limit = _fused_op("grouped_matmul_swiglu_quant_weight_nz", "npu_grouped_matmul_swiglu_quant", inputs.limit)
     vectors = {"weight_scale": inputs.scale, "x_scale": inputs.token_scale, "group_list": inputs.counts}
     return op(inputs.x.contiguous(), inputs.weight.mT, **vectors, **limit)[:2]
 
 
-def _swiglu_int4(inputs: Any) -> Result:
+def swiglu_int4(inputs: Any) -> Result:
     op, limit = _fused_op("grouped_matmul_swiglu_quant_v2", "npu_grouped_matmul_swiglu_quant_v2", inputs.limit)
     return op(
         inputs.x.contiguous(), [inputs.weight.blocks.view(torch.int32)], [inputs.scale], inputs.token_scale,
@@ -212,13 +209,3 @@ def _fused_op(servers: str, torch_npus: str, limit: float) -> tuple[Any, dict[st
 
     op = getattr(server_ops(), servers) if server_ops() else getattr(torch_npu, torch_npus)
     return op, {"swiglu_limit": limit} if limit < inf else {}
-
-
-VENDOR_CALLS: dict[str, Callable[[MatmulInputs], Result]] = {
-    "matmul": _matmul,
-    "quantised": _quantised,
-    "grouped": _grouped,
-    "grouped_int4": _grouped_int4,
-    "swiglu": _swiglu,
-    "swiglu_int4": _swiglu_int4,
-}

@@ -11,13 +11,10 @@ A weight is [N, K], or [E, N, K] for a stack of experts. Its packed form is call
 Padding is zeros.
 """
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ascmm.arithmetic import ceil_div, round_up
 from ascmm.errors import InputError
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.problems import Problem
@@ -38,15 +35,6 @@ def packing_of(problem: Problem) -> str:
     """A weight that is a plain tensor has none."""
     packing = f"{problem.weight_dtype}_{problem.layout}"
     return packing if packing in INT4 else problem.layout if problem.layout in BLOCKED else ""
-
-
-def blocks_shape(shape: Sequence[int], element_bytes: int, packing: str) -> tuple[int, ...]:
-    *stack, n, k = shape
-    lines, length = (k, n) if packing in TRANSPOSED else (n, k)
-    length, c0 = ceil_div(length, 2) if packing in INT4 else length, BLOCK_BYTES // element_bytes
-    if packing not in BLOCKED:
-        return *stack, lines, length
-    return *stack, ceil_div(length, c0), round_up(lines, FRACTAL_ROWS), c0
 
 
 def to_blocks(weight: Tensor, packing: str = "nz") -> Tensor:

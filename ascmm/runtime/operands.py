@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES
-from ascmm.operations.matmul import vendor_op_for
+from ascmm.operations.matmul import stored_shape, vendor_op_for
 from ascmm.problems import Problem
 from ascmm.runtime import layouts
 from ascmm.runtime.tensors import DTYPE_NAMES, npu_format, torch_dtype
@@ -215,9 +215,9 @@ def layout_of(weight: Tensor) -> str | None:
     # The strides of a part, or of another shape, say nothing of where its values lie.
     is_as_cast = (cast.shape[-2:], cast.shape.numel(), cast.dtype) == (stored.shape[-2:], stored.numel(), stored.dtype)
     # torch_npu's blocks of fp32 are wider than the cube's.
-    if cast.number != layouts.FRACTAL_NZ or weight.element_size() > 2:
+    if cast.number != layouts.FRACTAL_NZ or weight.element_size() > 2 or weight.dtype not in DTYPE_NAMES:
         return None
-    blocks = prod(layouts.blocks_shape(weight.shape, weight.element_size(), layout))
+    blocks = prod(stored_shape(weight.shape, layout, DTYPE_NAMES[weight.dtype]))
     is_whole = not weight.storage_offset() and weight.untyped_storage().nbytes() == blocks * weight.element_size()
     return layout if is_as_cast and is_whole else None
 

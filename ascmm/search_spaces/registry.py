@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import cache
 from importlib import metadata, util
 from pathlib import Path
+from pkgutil import resolve_name
 
 from ascmm.errors import InputError
 from ascmm.hardware.architectures import ARCHITECTURES
@@ -35,8 +36,10 @@ VENDOR_OP: Family[AnyProblem] = Family(
     space=lambda problem, target: {},
     complete=lambda problem, target, given: given,
     rules=lambda problem, target, knobs: (),
-    plan=lambda problem, target, config: operation_of(problem).vendor_op(problem),
-    unsupported=lambda problem, target: operation_of(problem).why_no_vendor_op(problem),
+    plan=lambda problem, target, config: resolve_name(operation_of(problem).rival)(problem),
+    unsupported=lambda problem, target: (
+        None if operation_of(problem).rival else f"{problem.operation} has no vendor's op"
+    ),
     architectures=tuple(ARCHITECTURES),
     operation=None,
     needs_device=True,

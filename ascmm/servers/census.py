@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -29,11 +28,6 @@ class Layer:
     problem: Problem | None = None  # of its last call. None if the server's op does what no problem describes
     outcome: str = ""  # of its last call
     in_graphs: dict[Problem | None, str] = field(default_factory=dict)  # the outcome of each captured call
-
-
-class ModelShare(NamedTuple):
-    calls: float
-    weight_bytes: float
 
 
 class Census:
@@ -65,16 +59,15 @@ class Census:
             layers = [Layer(kind, problem=problem) for problem in problems if kind_of(problem) == kind]
         return sum(hook_gain_us([gain_us for _, gain_us in self._eager_calls(layer)]) for layer in layers)
 
-    def shares(self, hooked_kinds: Collection[str]) -> dict[str, ModelShare]:
-        """How a step's calls and weight bytes divide among the outcomes. Each size of step counts the same."""
-        calls: defaultdict[str, float] = defaultdict(float)
-        weight_bytes: defaultdict[str, float] = defaultdict(float)
+    def shares(self, hooked_kinds: Collection[str]) -> tuple[dict[str, float], dict[str, float]]:
+        """How a step's calls, and its weight bytes, divide among the outcomes. Each size of step counts the same."""
+        calls, weight_bytes = defaultdict[str, float](float), defaultdict[str, float](float)
         all_bytes = sum(layer.weight_bytes for layer in self.layers.values()) or 1
         for layer in self.layers.values():
             for outcome in (found := self._outcomes(layer, layer.kind in hooked_kinds)):
                 calls[outcome] += 1 / len(found) / len(self.layers)
                 weight_bytes[outcome] += layer.weight_bytes / len(found) / all_bytes
-        return {outcome: ModelShare(calls[outcome], weight_bytes[outcome]) for outcome in calls}
+        return calls, weight_bytes
 
     def untuned(self) -> list[Layer]:
         return [layer for layer in self.layers.values() if layer.problem and not self._tuned(layer)]

@@ -7,7 +7,6 @@ have, not by their versions.
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import Any
 
@@ -19,6 +18,8 @@ from ascmm.dispatch.counting import count_fallback
 from ascmm.dispatch.first_use import this_thread
 from ascmm.dispatch.ops import try_kernel
 from ascmm.errors import InputError
+from ascmm.hardware import Target
+from ascmm.lookup.catalogue import Catalogue
 from ascmm.lookup.table import Table
 from ascmm.operations.reach import UNSUPPORTED, Detour
 from ascmm.problems import Problem
@@ -63,7 +64,7 @@ class Hooks:
                 library._destroy()
 
     def _hook(self, kind: str, op: str, read: Reader) -> torch.library.Library:
-        theirs, weights_of = torch.library.get_kernel(op, NPU).call_boxed, _weights_reader(op)
+        theirs = torch.library.get_kernel(op, NPU).call_boxed
 
         def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
             nonlocal read
@@ -72,7 +73,7 @@ class Hooks:
                     result = None
                 elif self.census:
                     call = read(*arguments, **options)
-                    with self.census.noting(kind, list(weights_of(arguments, options)), call):
+                    with self.census.noting(kind, _weights(op, arguments, options), call):
                         result = self._try(call)
                 else:
                     result = self._try(read(*arguments, **options))
@@ -94,7 +95,7 @@ class Hooks:
             return count_fallback("before the warm-up" if call.problem() else UNSUPPORTED)
         tensors, options, as_result, detour = call
         try:
-            if detour and self.table and _eats_gain(detour, self.table, call.problem()):
+            if detour and self.table and _eats_gain(detour, self.table.catalogue, self.table.target, call.problem()):
                 return count_fallback(detour.reason)
             y = try_kernel(tensors, options, self.table)
         except InputError:  # the op takes more types and shapes than we do, and has its own errors for the rest
@@ -131,15 +132,10 @@ def _arguments(op: str) -> list[torch.Argument]:
     return torch._C._get_schema(op, "").arguments
 
 
-def _weights_reader(op: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Iterator[Tensor]]:
-    names = [each.name for each in _arguments(op)]
-
-    def weights_of(arguments: tuple[Any, ...], options: dict[str, Any]) -> Iterator[Tensor]:
-        for name, value in (*zip(names, arguments, strict=False), *options.items()):
-            if WEIGHT_ARGUMENT.fullmatch(name):  # a flag may have such a name too
-                yield from (each for each in tree_leaves(value) if isinstance(each, Tensor))
-
-    return weights_of
+def _weights(op: str, arguments: tuple[Any, ...], options: dict[str, Any]) -> list[Tensor]:
+    named = dict(zip((each.name for each in _arguments(op)), arguments, strict=False)) | options
+    values = [value for name, value in named.items() if WEIGHT_ARGUMENT.fullmatch(name)]
+    return [each for each in tree_leaves(values) if isinstance(each, Tensor)]  # a flag may have such a name too
 
 
 def _leave(reason: str, /, *_: Any, **__: Any) -> str:
@@ -147,6 +143,6 @@ def _leave(reason: str, /, *_: Any, **__: Any) -> str:
 
 
 @lru_cache(4096)
-def _eats_gain(detour: Detour, table: Table, problem: Problem | None) -> bool:
-    gain_us = table.catalogue.glance(problem, table.target).gain_us if problem else 0
-    return 0 < gain_us <= detour.time_us(table.soc)
+def _eats_gain(detour: Detour, catalogue: Catalogue, target: Target, problem: Problem | None) -> bool:
+    gain_us = catalogue.glance(problem, target).gain_us if problem else 0
+    return 0 < gain_us <= detour.time_us(target.soc)

@@ -12,7 +12,7 @@ from ascmm.lookup.table import load
 from ascmm.runtime.fallback import server_ops
 from ascmm.servers import attempt, log
 from ascmm.servers.calls import READERS
-from ascmm.servers.census import LAUNCHED, NOT_TUNED, Census, ModelShare, outcomes
+from ascmm.servers.census import LAUNCHED, NOT_TUNED, Census, outcomes
 from ascmm.servers.hooks import FUSED, Hooks, why_unfit
 
 UNFIT = NOT_TUNED, "stale", "estimate", "other chip"  # the outcomes that tuning for this model and host would change
@@ -72,13 +72,12 @@ class Plugin:
         if not self.table:
             log.info("ascmm has no table. It lists this model's matmuls in ASCMM_MISSES, for ascmm-tune")
             return
-        shares = self.census.shares(self.hooks.kinds)
-        ours = shares.pop(LAUNCHED, ModelShare(0, 0))
-        left = Counter({outcome: share.weight_bytes for outcome, share in shares.items()})
+        calls, weight_bytes = self.census.shares(self.hooks.kinds)
+        our_bytes, left = weight_bytes.pop(LAUNCHED, 0), Counter(weight_bytes)
         log.info(
             "ascmm runs %.0f%% of this model's matmul calls and %.0f%% of its weight bytes, from %s. "
             "Bytes left to the server: %s. Hooks kept for eager steps: %s.",
-            *(100 * ours.calls, 100 * ours.weight_bytes, self.table.path),
+            *(100 * calls[LAUNCHED], 100 * our_bytes, self.table.path),
             ", ".join(f"{outcome} {share:.0%}" for outcome, share in left.most_common()) or "none",
             ", ".join(self.hooks.kinds) or "none",
         )

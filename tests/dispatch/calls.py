@@ -30,7 +30,6 @@ VARIANTS = {
 
 def forget_routes():
     routing._seen.clear()
-    routing._choose.cache_clear()
     routing._build.cache_clear()
 
 

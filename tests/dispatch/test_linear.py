@@ -85,6 +85,14 @@ def test_a_transposed_weight_is_read_in_place_as_kn(empty_table):
     assert ascmm.stats().last.problem.layout == "kn"
 
 
+@pytest.mark.parametrize("x_layout", ["mk", "km"])
+def test_a_transposed_x_is_copied_unless_its_layer_was_tuned_so(table_of, x_layout):
+    x, weight, _ = operands()
+    table = table_of(tuned := winner(ascmm.Problem(5, 24, 40, x_layout=x_layout)))
+    assert_close(ascmm.linear(x.t().contiguous().t(), weight, table=table), F.linear(x, weight))
+    assert ascmm.stats().exact == 1 and ascmm.stats().last.problem == tuned.problem
+
+
 def test_a_changed_weight_is_seen_at_once(empty_table):
     x, weight, _ = operands()
     before = ascmm.linear(x, weight, table=empty_table)

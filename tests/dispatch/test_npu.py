@@ -239,7 +239,8 @@ def quantised_experts_are_checked_against_the_vendors_op_on_the_callers_weight()
 @scenario
 def any_limit_launches_in_a_capture_after_a_warm_up():
     call = Call(VARIANTS["swiglu w8a8"], "npu")
-    ascmm.warm_up(table := table_for(call.problem))
+    with mock.patch("ascmm.dispatch.warming.SCALE_DTYPES", [torch.float32]):  # test_end_to_end has the other types
+        ascmm.warm_up(table := table_for(call.problem))
     with torch.npu.graph(graph := torch.npu.NPUGraph()):
         outputs = call(table, limit=3.0)
     graph.replay()

@@ -153,6 +153,16 @@ class TiedHead(nn.Module):
         return F.linear(self.inner(x.double()).float(), self.embedding.weight) * scale
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randint(-4, 4, (2, 8, 16)).bfloat16())
+
+    def forward(self, x):
+        rows = x.flatten(0, 1).round().bfloat16()  # whole numbers, so that any order of the sums gives the same
+        return torch._grouped_mm(rows, self.weight.mT, offs=torch.tensor([2, 6], dtype=torch.int32))
+
+
 def conv1d():
     from transformers.pytorch_utils import Conv1D
 
@@ -172,6 +182,7 @@ def encoder():
 LAYERS = {  # how to make and call each, and the calls that fall back
     "Conv1D": (conv1d, lambda model, x: model(x), {}),
     "functional": (Functional, lambda model, x: model(x), {}),
+    "experts": (Experts, lambda model, x: model(x), {}),
     "wrapped": (wrapped, lambda model, x: model(x), {}),
     "tied head": (TiedHead, lambda model, x: model(x, scale=2), {"dtype or device": 1}),
     "attention": (lambda: nn.MultiheadAttention(16, 2), lambda model, x: model(x, x + 1, x + 2)[0], {"attention": 4}),

@@ -18,7 +18,6 @@ from hypothesis import strategies as st
 import ascmm
 from ascmm.db.store import Store
 from ascmm.lookup.neighbours import borrow
-from ascmm.lookup.table import REMEMBERED_LOOKUPS
 from ascmm.problems import Problem
 from ascmm.records import VENDOR, Config, Measurement, Trial
 from ascmm.search_spaces import family, registry, resolve
@@ -205,11 +204,12 @@ def test_borrowing_adds_no_varying_sum_order_to_a_table_that_has_none(monkeypatc
     assert borrow([donor], deep, donor.target)[0].config["split_k"] == 1
 
 
-def test_the_memory_of_lookups_is_bounded(table_of):
+def test_the_memory_of_lookups_is_bounded(table_of, monkeypatch):
+    monkeypatch.setattr("ascmm.lookup.table.REMEMBERED_LOOKUPS", 8)
     table = table_of()
-    for m in range(1, 8193):
+    for m in range(1, 20):
         table.lookup(m, 512, 1024)
-    assert table.lookup.cache_info().currsize == REMEMBERED_LOOKUPS < 8192
+    assert table.lookup.cache_info().currsize == 8
 
 
 def test_sixteen_threads_get_the_answers_of_one(varied):
