@@ -142,9 +142,8 @@ def _as_counts(counts: Counts, arguments: Mapping[str, Any]) -> Tensor:
 
 def _test_weight(problem: Problem, arguments: Mapping[str, Any], device: torch.device) -> Weight:
     (*stack, n, k), is_kn = problem.weight_shape, problem.layout in ("kn", "kn_nz")
-    values = (
-        _noise() * 3 / k**0.5 if torch_dtype(problem.weight_dtype).is_floating_point else _noise()
-    )  # sums of about 1
+    is_float = torch_dtype(problem.weight_dtype).is_floating_point
+    values = _noise() * 3 / k**0.5 if is_float else _noise()  # sums of about 1
     shape = (*stack, k, n) if is_kn else (*stack, n, k)
     stored = _tiled(_as_operand(values, problem.weight_dtype), shape, device, arguments, "weight")
     return as_stored(stored.mT if is_kn else stored, problem)

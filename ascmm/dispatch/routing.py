@@ -29,7 +29,7 @@ from ascmm.lookup import rules
 from ascmm.lookup.active import TableLike, find
 from ascmm.lookup.catalogue import Catalogue, Choice
 from ascmm.lookup.table import Table
-from ascmm.problems import Problem
+from ascmm.problems import Problem, as_matmul
 from ascmm.records import VENDOR, Config
 from ascmm.runtime import layouts
 from ascmm.runtime.fallback import Result
@@ -43,6 +43,8 @@ REMEMBERED_PROBLEMS = 16384
 REMEMBERED_SIZES = 4096
 ROUTES_PER_SIZE = 16  # they differ in shapes, types, strides, devices and the like
 FIRST_CALL_IN_CAPTURE = "first call in a capture"
+
+WeightSource = Callable[[], Weight | None]  # for the check at first use, which makes a weight if this gives none
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,8 +167,8 @@ def _callers_weight(tensors: Tensors, options: Options, reading: Reading) -> Wei
     return weight[0] if len(weight.shape) == 3 and not reading.problem.is_stack else weight
 
 
-def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | None], reading: Reading) -> Route:
-    """Ask the rules. They may run the check at first use, for which `weight` gives a weight."""
+def route_for(table: Table, device: torch.device, weight: WeightSource, reading: Reading) -> Route:
+    """Ask the rules. They may run the check at first use."""
     problem = reading.problem
     if why_untunable(problem):
         return Route("unsupported shape")
@@ -183,17 +185,13 @@ def route_for(table: Table, device: torch.device, weight: Callable[[], Weight | 
     try:
         reading = _fitted(reading, choice)
         _, conversions, arguments = reading
-        build = partial(_build, problem, choice.target, choice.config, device)
         form = {**arguments, "limit": first_use.LIMIT} if "limit" in arguments else arguments
-        reason = rules.why_not(
-            table, choice, chip,
-            compare=lambda: _compare(problem, form, build(), device, weight),
-            form=tuple(form.items()),
-            host_ops=1 + reading.ops,
-        )  # fmt: skip
+        compare = partial(_compare, choice, form, device, weight)
+        reason = rules.why_not(table, choice, chip, compare=compare, form=tuple(form.items()), host_ops=1 + reading.ops)
         if rules.is_final(reason, table):
             raise rules.Refused(reason)
-        return Route(reason, missed, choice, build(), tuple(conversions.items()), arguments)
+        run = _build(problem, choice.target, choice.config, device)
+        return Route(reason, missed, choice, run, tuple(conversions.items()), arguments)
     except rules.Refused as refusal:
         return _refusal(str(refusal), problem, missed)
 
@@ -232,17 +230,12 @@ def _chip(device: torch.device, tuned_on: Target) -> Target | None:
     return Target(DEVICE, facts.name, facts.cube_core_num)
 
 
-def _compare(
-    problem: Problem,
-    arguments: Mapping[str, float],
-    run: Run,
-    device: torch.device,
-    weight: Callable[[], Weight | None],
-) -> str | None:
+def _compare(choice: Choice, form: Mapping[str, float], device: torch.device, weight: WeightSource) -> str | None:
     if is_capturing(device):
         raise rules.Refused(FIRST_CALL_IN_CAPTURE)
+    run = _build(problem := as_matmul(choice.problem), choice.target, choice.config, device)
     try:
-        return first_use.compare(problem, arguments, run, device, weight())
+        return first_use.compare(problem, form, run, device, weight())
     except (RuntimeError, BackendError) as error:  # such as too little memory
         _warn_once(f"Cannot check a kernel: {error}. Falling back to torch.")
         raise rules.Refused(rules.NOT_CHECKED) from error

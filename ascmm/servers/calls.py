@@ -148,9 +148,8 @@ def _as_w4a8(call: ServerCall, assist: Tensor | None) -> ServerCall | str:
     if scale.dim() == 3 and scale.shape[1] > 1:
         return "a scale for each group of K"
     tensors = call.tensors | {"weight": stored.view(torch.int8), "scale": scale.flatten(1), "assist": assist}
-    return call._replace(
-        tensors=tensors, options=call.options._replace(packing="int4_kn", packed_shape=(experts, 8 * words, k))
-    )
+    options = call.options._replace(packing="int4_kn", packed_shape=(experts, 8 * words, k))
+    return call._replace(tensors=tensors, options=options)
 
 
 def bmm(a: Tensor, b: Tensor) -> ServerCall | str:

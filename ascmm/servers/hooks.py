@@ -48,22 +48,23 @@ class Hooks:
 
     def install(self) -> None:
         """Hook each op that fits and has no hook yet. A server may load more ops at any time."""
-        readers = {
-            (kind, op): read for kind, ops in READERS.items() for op, read in ops.items() if not why_unfit(op, read)
-        }
-        known = {op for ops in READERS.values() for op in ops}
-        fused = (op for op in fused_ops() if op not in known) if self.census else ()
-        readers |= {(FUSED, op): partial(_leave, f"fused in {op.partition('::')[2]}") for op in fused}
-        for (kind, op), read in readers.items():
-            if op not in self._libraries.setdefault(kind, {}):
-                self._libraries[kind][op] = self._hook(kind, op, read)
+        for kind, readers in READERS.items():
+            for op, read in readers.items():
+                if reason := why_unfit(op, read):
+                    log.warning("ascmm leaves the %s matmuls of %s to the server: %s", kind, op, reason)
+                else:
+                    self._hook(kind, op, read)
+        for op in set(fused_ops() if self.census else ()).difference(*READERS.values()):
+            self._hook(FUSED, op, partial(_leave, f"fused in {op.partition('::')[2]}"))
 
     def remove(self, *kinds: str) -> None:
         for kind in kinds:
             for library in self._libraries.pop(kind).values():
                 library._destroy()
 
-    def _hook(self, kind: str, op: str, read: Reader) -> torch.library.Library:
+    def _hook(self, kind: str, op: str, read: Reader) -> None:
+        if op in (libraries := self._libraries.setdefault(kind, {})):
+            return
         theirs = torch.library.get_kernel(op, NPU).call_boxed
 
         def kernel(keys: Any, *arguments: Any, **options: Any) -> Any:
@@ -83,9 +84,8 @@ class Hooks:
             return theirs(keys, *arguments, **options) if result is None else result
 
         namespace, name = op.split("::")
-        library = torch.library.Library(namespace, "IMPL")
-        library.impl(name, kernel, NPU, with_keyset=True, allow_override=True)
-        return library
+        libraries[op] = torch.library.Library(namespace, "IMPL")
+        libraries[op].impl(name, kernel, NPU, with_keyset=True, allow_override=True)
 
     def _try(self, call: ServerCall | str) -> Any:
         """The op's result; or None, where none of our kernels ran. Counts either."""

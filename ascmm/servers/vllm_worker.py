@@ -11,9 +11,8 @@ from ascmm.lookup.active import local_soc, use
 from ascmm.lookup.table import load
 from ascmm.runtime.fallback import server_ops
 from ascmm.servers import attempt, log
-from ascmm.servers.calls import READERS
 from ascmm.servers.census import LAUNCHED, NOT_TUNED, Census, outcomes
-from ascmm.servers.hooks import FUSED, Hooks, why_unfit
+from ascmm.servers.hooks import FUSED, Hooks
 
 UNFIT = NOT_TUNED, "stale", "estimate", "other chip"  # the outcomes that tuning for this model and host would change
 MOST_UNFIT = 0.1  # of the weight bytes, before a warning
@@ -40,10 +39,6 @@ class Plugin:
     def _install(self) -> None:
         server_ops()  # vllm-ascend loads its own operators only when it first needs one
         self.hooks.install()
-        for kind, readers in READERS.items():
-            for op, read in readers.items():
-                if reason := why_unfit(op, read):
-                    log.warning("ascmm leaves the %s matmuls of %s to the server: %s", kind, op, reason)
 
     def _warm_up(self) -> None:
         """The eager run that vLLM makes before each capture checks the rest: sizes between the tuned ones, and W4A8.
