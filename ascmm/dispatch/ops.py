@@ -161,7 +161,7 @@ def _call(tensors: dict[str, Any], options: Options, table: TableLike) -> Any:
                 count_fallback(reason)
             return _fall_back(tensors, options)
         arguments.check(tensors, options)
-        if compiling or _is_watched(tensors) or needs_gradient(*tensors.values()):
+        if compiling or is_watched(tensors) or needs_gradient(*tensors.values()):
             return _as_op(tensors, options, table)
         route = remember(table, tensors, options, False)
     if "scale" in tensors:
@@ -230,7 +230,7 @@ def _autocast_changes(tensor: Tensor) -> bool:
     return on and torch.get_autocast_dtype(tensor.device.type) is not tensor.dtype
 
 
-def _is_watched(tensors: Tensors) -> bool:
+def is_watched(tensors: Tensors) -> bool:
     """Whether a mode, such as a tracer or `ascmm.record`, has to see the call as an op."""
     return torch.overrides.has_torch_function(tuple(tensors.values())) or torch._C._len_torch_dispatch_stack() > 0
 

@@ -12,7 +12,15 @@ from torch.nn import functional
 
 from ascmm.dispatch.calls import LINEAR
 from ascmm.dispatch.counting import count_fallback
-from ascmm.dispatch.ops import Redirecting, is_redirected, linear, needs_gradient, try_kernel
+from ascmm.dispatch.ops import (
+    Redirecting,
+    grouped_linear,
+    is_redirected,
+    is_watched,
+    linear,
+    needs_gradient,
+    try_kernel,
+)
 from ascmm.dispatch.recording import OUR_OPS, Call, as_our_call, attention_problems
 from ascmm.errors import InputError
 from ascmm.lookup.active import TableLike, find
@@ -184,4 +192,6 @@ class _Redirect(Redirecting):
         if needs_gradient(*tensors.values()):  # our experts have none
             count_fallback("own forward")
             return None
-        return try_kernel(tensors, options, self.table)
+        if is_watched(tensors):
+            return grouped_linear(tensors["x"], tensors["weight"], tensors["counts"], table=self.table, cumulative=True)
+        return try_kernel(tensors, options, self.table)  # where no kernel of ours runs, torch's own op is the fallback
