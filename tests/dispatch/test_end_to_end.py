@@ -1,12 +1,14 @@
 """Each variant is tuned from a shapes file, and then served as an exact winner."""
 
 import json
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
 
 import ascmm
 from ascmm.cli import group
+from ascmm.dispatch import warming
 from ascmm.shapes import write_shapes
 from tests.dispatch.calls import VARIANTS, Call, forget_checks
 from tests.dispatch.in_process import tuning_in_process
@@ -59,6 +61,11 @@ def test_the_commands_take_them(simulated, monkeypatch):
         assert found["source"] == "exact" and found.items() >= problem.to_dict().items()
 
 
+def one_change_at_a_time(problem, forms=warming._forms):
+    """Of the arguments that a call may have. test_npu.py has combinations of them."""
+    return [form for form in forms(problem) if len(form) < 2]
+
+
 def tune_and_serve_on_the_npu(folder):
     import torch_npu  # noqa: F401
 
@@ -68,7 +75,8 @@ def tune_and_serve_on_the_npu(folder):
     forget_checks()
     with tuning_in_process():
         table = ascmm.load(tune(folder, backend="npu", devices=[0]))
-    assert ascmm.warm_up(table) == len(VARIANTS)
+    with mock.patch.object(warming, "_forms", one_change_at_a_time):
+        assert ascmm.warm_up(table) == len(VARIANTS)
     assert all(each.vendor_us for each in table.winners)  # the fallback competed, and was right
     for variant in VARIANTS:
         assert_served(Call.of(variant, device="npu", vendors_nz=True), table, "exact")
