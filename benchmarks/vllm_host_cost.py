@@ -27,6 +27,7 @@ from tests.dispatch.samples import winner, write
 N, K, STACK = 4096, 4096, 4
 VENDOR_WINS, SERVED = 32, 16  # values of M
 ROUNDS, CALLS = 200, 20
+hooks.log.disabled = True  # or each round would say that vllm-ascend's own ops are not loaded
 FIELDS = {
     "linear": {},
     "W8A8": {"dtype": "int8", "out_dtype": "fp16", "layout": "kn_nz"},
