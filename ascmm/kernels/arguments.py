@@ -43,7 +43,8 @@ class CompileOptions:
     def of(cls, problem: Problem, config: Config, **steps: Any) -> "CompileOptions":
         return cls(
             **{name: getattr(problem, name) for name in FROM_PROBLEM},
-            x_layout="mk" if problem.m == problem.batch == 1 else problem.x_layout,  # a single row lies the same way
+            # A single row lies the same way in both layouts, unless a batch gives it a pitch.
+            x_layout="mk" if problem.m == problem.batch == 1 else problem.x_layout,
             c0=BLOCK_BYTES // problem.element_bytes,
             bias_in_table=problem.bias and problem.bias_dtype != "bf16",
             bias_in_sums=problem.bias and problem.bias_dtype == "bf16",

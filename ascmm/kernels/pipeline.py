@@ -70,7 +70,10 @@ def run_tile(args: Args, turn: int, tile: WorkTile, next_tile: WorkTile, has_nex
 
 @inlined
 def first_stages(args: Args, tile: WorkTile, turn: int) -> tuple[int, int, int]:
-    """Those of L1, L0 and L0C, from the chunks, blocks and tiles that the core has done."""
+    """Those of L1, L0 and L0C, from the chunks, blocks and tiles that the core has done.
+
+    A ragged chunk ends K, and so the last part however that shifts. Each of a core's tiles therefore has the same one.
+    """
     tiles, each, rest = turn % (STAGE_CYCLE * args.split_k), ceil_div(tile.depth, args.tile_k), tile.depth % args.tile_k
     chunks = own_border(args, tiles) - own_border(args) if args.shifts > 0 else tiles * each
     whole = chunks - tiles * least(rest, 1)

@@ -118,7 +118,8 @@ def locate_in_batch(args: Args, unit: int, core: int) -> WorkTile:
     """A batch's units are numbered through. With `keep_x`, a tile enters K where the core's previous one left it."""
     each, turn = count_units(args, args.m), unit // asc.get_block_num()
     tile = locate(args, args.m, unit % each, core)._replace(member=unit // each)
-    chunks, finds_x = ceil_div(tile.depth, args.tile_k), args.x_slots > 0 and turn + args.shifts > 0
+    finds_x = (args.x_slots > 0 and turn > 0) or args.shifts > 0  # with `shifts`, x comes before the first tile
+    chunks = ceil_div(tile.depth, args.tile_k)
     slots = least(args.x_slots, chunks)
     passed = turn * (chunks - slots) if finds_x else 0
     return tile._replace(first_chunk=tile.first_chunk + passed, x_slots=slots, x_passed=passed, finds_x=finds_x)

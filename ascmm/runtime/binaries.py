@@ -56,7 +56,7 @@ Enqueue = Callable[..., None]  # see `bind`
 
 
 class CompileError(AscmmError):
-    """One kernel cannot be built for this device. Others may."""
+    """One kernel does not compile. Others may."""
 
 
 @dataclass(frozen=True)
@@ -203,11 +203,10 @@ def _bypass_offset(device_index: int) -> int:
     """A device maps its memory a second time, this far on, and what is read there does not enter L2.
 
     CANN's `SetL2CacheHint` only adds this to an address, and only with a compile option that PyAsc does not give.
+    Where the driver has no such mapping, we read through L2, as CANN does.
     """
     offset = ctypes.c_uint64()
-    if error := state.lib.lib.rtGetL2CacheOffset(device_index, ctypes.byref(offset)):
-        raise CompileError(f"this device cannot bypass L2: rtGetL2CacheOffset returned {error}")
-    return offset.value
+    return 0 if state.lib.lib.rtGetL2CacheOffset(device_index, ctypes.byref(offset)) else offset.value
 
 
 def _launch_in_batch_mode(symbol: bytes, blocks: int, arguments: bytes, size: int, unused: None, stream: Any) -> int:

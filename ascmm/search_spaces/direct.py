@@ -38,7 +38,7 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
         "split_k": [1, *_splits(problem, target)] if few_tiles or refetches_x else [1],
         "keep_x": [0] if problem.is_stack else [0, 1],
         "x_tile_k": [0, deep] if deep_x_gains else [0],
-        "bypass_l2": [0, 1] if height <= 512 and not target.simulated else [0],  # only a device shows what it does
+        "bypass_l2": [0, 1] if problem.m <= 512 and not target.simulated else [0],  # only a device shows its effect
     }
 
 
@@ -139,7 +139,7 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     for switch in ("unit_flag", "stagger", "keep_x", "bypass_l2"):
         yield knobs[switch] <= 1, f"{switch} is 0 or 1"
     yield (knobs["unit_flag"] == 0) | (knobs["l0c_stages"] == 1), "unit_flag works on a single L0C stage"
-    reads_once = rows >= sizes.tallest(problem)
+    reads_once = rows >= problem.m  # any expert may get all rows
     yield reads_once | (knobs["bypass_l2"] == 0), "bypass_l2 needs one row of tiles, or HBM is read once for each"
     streams_x, down = knobs["keep_x"] == 0, ceil_div(problem.m, rows)
     whole = streams_x & (split_k == 1)
@@ -217,7 +217,7 @@ DIRECT = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.mixed:plan",
-    revision="cb160e51bfac",
+    revision="5ea01899c395",
     schedule=schedule,
     same_order={"stagger": 0},
     variants=CUBE_VARIANTS,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up
+from ascmm.arithmetic import Number, ceil_div, least, most, round_down, round_up, where
 from ascmm.hardware import BLOCK_BYTES, SUB_BLOCKS, Target
 from ascmm.hardware.rates import LINE_BYTES
 from ascmm.problems import Problem
@@ -20,6 +20,7 @@ BANKS_BYTES = 512  # UB's banks come round again after these
 # Together they take the six event ids from MTE2 to the vector pipe. The weights need more, since they come from HBM.
 SUM_BUFFERS, WEIGHT_BUFFERS = 2, 3
 MOST_RING_STAGES = 8
+DEEP_RING_STAGES = 6  # with `split_k`: nobody has published what its barrier costs, and a deep ring hides a slow one
 MOST_REPEATS = 255  # of a vector instruction; also its longest stride, in data blocks
 SUM_PIECE_VALUES, WEIGHT_PIECE_VALUES = 4096, 16384  # by default; both fit UB together
 ROW_VALUES = 12288  # of a piece of whole rows, to quantise
@@ -137,7 +138,7 @@ def space(problem: Problem, target: Target) -> dict[str, list[int]]:
     if problem.scheme.widens:
         return {**values, "weight_stages": [2, 4], "weight_piece": WEIGHT_PIECES[problem.layout]}
     if len(values.get("split_k", ())) > 1:  # the best pieces depend on the split, as their defaults do
-        return values
+        return {**values, "sum_stages": [DEEP_RING_STAGES]}
     half, sides = ceil_div(sizes.tallest(problem), SUB_BLOCKS), problem.scheme.epilogue.sides
     pieces = sizes.covering(half, [8 // sides, 16 // sides, 32 // sides], 1)
     return {**values, "sum_stages": [2 * sides, 4 * sides], "sum_piece": pieces}
@@ -161,7 +162,7 @@ def sum_knobs(problem: Problem, knobs: Knobs) -> dict[str, Number]:
     sides, split_k, columns = problem.scheme.epilogue.sides, knobs.get("split_k", 1), knobs["tile_n"]
     values = least(SUM_PIECE_VALUES // sides, MOST_REPEATS * columns, direct.MOST_PART_VALUES // split_k)
     piece = _piece(ceil_div(knobs["tile_m"], split_k), columns, values)
-    return {"sum_stages": 2 * sides + (split_k > 1), "sum_piece": piece}
+    return {"sum_stages": where(split_k > 1, DEEP_RING_STAGES, 2 * sides), "sum_piece": piece}
 
 
 def _piece(lines: Number, length: Number, values: int) -> Number:
@@ -187,9 +188,7 @@ def rules(problem: Problem, target: Target, knobs: Knobs) -> Iterator[Rule]:
     if problem.scheme.widens:
         yield knobs["weight_stages"] <= MOST_RING_STAGES, f"a ring has at most {MOST_RING_STAGES} stages"
         _, length = as_stored(strip_width(knobs["tile_n"], problem.layout), knobs["tile_k"], problem.layout)
-        ub_bytes = weight_buffer(ub_bytes, knobs["weight_piece"], length, WEIGHT_BUFFERS)[
-            -1
-        ]  # where one more would lie
+        *_, ub_bytes = weight_buffer(ub_bytes, knobs["weight_piece"], length, WEIGHT_BUFFERS)  # past the last one
     yield ub_bytes <= UB_BYTES, "the pieces overflow UB"
 
 
@@ -212,7 +211,7 @@ W8A8 = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.mixed:plan",
-    revision="b043718efdbe",
+    revision="b19524bb118e",
     unsupported=lambda problem, target: (
         _why_too_wide(problem) if problem.scaled_by_vectors else "w8a8 is for int8 with a token scale, or to bf16"
     ),
@@ -224,7 +223,7 @@ W8A8 = Family(
 W4A8 = replace(
     W8A8,
     name="w4a8",
-    revision="f33ac55fb5eb",
+    revision="27f8d763f97c",
     knobs={name: least for name, least in W8A8.knobs.items() if name != "split_k"} | WEIGHT_KNOBS,
     unsupported=lambda problem, target: _why_too_wide(problem) if problem.scheme.widens else "w4a8 is for int4 weights",
     variants=W8A8.variants | {"weight_dtype"},

@@ -12,7 +12,7 @@ from asc.runtime.config import KernelType
 
 from ascmm import Problem
 from ascmm.hardware import make_target
-from ascmm.search_spaces import family, resolve
+from ascmm.search_spaces import family, legal_or_none, resolve
 from tests.backends.conftest import on
 
 PROBLEM = Problem(20, 48, 136, bias=True)
@@ -62,7 +62,7 @@ def test_a_weight_that_bypasses_l2_gives_the_same_result(bench, knobs):
     assert prepare(bench, {"family": "direct", "bypass_l2": 1, **knobs})(*inputs).cpu().equal(expected)
 
 
-def test_only_a_device_searches_the_bypass_and_one_without_it_fails_that_trial_alone(bench):
+def test_only_a_device_searches_the_bypass_and_one_without_it_reads_through_l2(bench):
     searched = [family("direct").space(PROBLEM, each)["bypass_l2"] for each in (make_target(), bench.target)]
     assert searched == [[0], [0, 1]]
     configs = [resolve(PROBLEM, bench.target, {"family": "direct", "bypass_l2": each}) for each in (0, 1)]
@@ -72,7 +72,13 @@ def test_only_a_device_searches_the_bypass_and_one_without_it_fails_that_trial_a
 
     bench.board.configure(bypasses_l2=False)
     cached, bypassing = bench.backend.measure(replace(PROBLEM, m=19), bench.target, configs, samples=2)
-    assert (cached.status, bypassing.status) == ("ok", "crashed") and "cannot bypass L2" in bypassing.reason
+    assert bypassing.status == "ok" and bypassing.latency_us < 1.2 * cached.latency_us
+
+
+@pytest.mark.parametrize(("rows", "is_legal"), [(64, True), (48, False)])
+def test_experts_bypass_l2_only_if_a_tile_holds_any_routing(rows, is_legal):
+    config = {"family": "direct", "tile_m": rows, "bypass_l2": 1}
+    assert bool(legal_or_none(Problem(64, 64, 64, groups=8), make_target(), config)) == is_legal
 
 
 def test_a_warm_launch_is_one_runtime_call_on_torchs_stream_and_device(bench):

@@ -43,7 +43,7 @@ KNOBS = {
     | {"step_k_a": st.sampled_from([1, 2, 8]), "step_k_b": st.sampled_from([1, 4]), "k_reorder": SWITCH},
 }
 KNOBS["w8a8"] = KNOBS["direct"] | {
-    "sum_stages": st.integers(1, 3),
+    "sum_stages": st.sampled_from([1, 2, 3, 6]),
     "sum_piece": st.sampled_from([1, 5, 8, 16, 33]),
 }
 KNOBS["w4a8"] = KNOBS["w8a8"] | {"weight_stages": st.integers(1, 3), "weight_piece": st.sampled_from([7, 16, 33, 64])}

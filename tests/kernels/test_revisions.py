@@ -14,11 +14,11 @@ from tests.kernels.strategies import TARGET
 
 # For each family: its revision, and the digest of what that revision emits. Never change one without the other.
 PINNED = {
-    "direct": ("cb160e51bfac", "cb160e51bfac"),
+    "direct": ("5ea01899c395", "5ea01899c395"),
     "norm": ("a1d54881a2fb", "07f94d801246"),
     "mdl": ("a1d54881a2fb", "a1d54881a2fb"),
-    "w8a8": ("b043718efdbe", "b043718efdbe"),
-    "w4a8": ("f33ac55fb5eb", "f33ac55fb5eb"),
+    "w8a8": ("b19524bb118e", "b19524bb118e"),
+    "w4a8": ("27f8d763f97c", "27f8d763f97c"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),

@@ -153,7 +153,7 @@ def test_the_comparison_on_a_device_passes_the_kernel_and_no_planted_error():
     assert quantised_mismatch(truncated, scale, expected).startswith("y[")
 
 
-def test_only_a_fused_kernel_has_the_barrier_that_needs_batch_mode():
+def test_fusing_adds_the_barrier_that_needs_batch_mode():
     def has_barrier(problem):
         launch = runtime.plan(problem, TARGET, default_config(problem, TARGET))
         return "CrossCoreSetFlag<0" in frontend.lower(launch, TARGET.soc).source
