@@ -31,7 +31,7 @@ Run = Callable[[Tensors, Mapping[str, Any]], Tensor]
 
 LARGE_BYTES = 2**20  # of a weight of which the check makes no double
 PERIOD = 65_521  # an input repeats after this many elements; a prime, so that no two rows or tiles are alike
-SAMPLE_ROWS = 64
+SAMPLE = 64  # rows or columns of an output that are brought to the host
 LIMIT = 1.5  # it stands for any limit of SwiGLU, and clamps a part of gates whose size is about 1
 LEAST_VARIED = 0.9  # the share of outputs that must differ from the next one
 WIDEST_SPREAD = 10_000  # of the largest output over the median; uninitialised memory gives far more
@@ -57,22 +57,20 @@ def compare(
             cumulative="cumulative" in arguments, limit=arguments.get("limit", inf),
         )  # fmt: skip
         tensors["weight"] = blocks_of(weight)
-        if problem.scheme.is_fused:
-            # A gate far below 0 would hide its column of up, so the gates are scaled to about 1.
-            plain = fallback.run(inputs.without_epilogue(torch.bfloat16))
-            typical = _typical_output(plain) if is_callers else plain.abs().max().item() / 4 or 1
-            tensors["token_scale"].mul_(1 / typical)
-        elif is_callers:
-            typical = _typical_output(fallback.run(inputs._replace(bias=None)))
-            if inputs.bias is not None and inputs.bias.is_floating_point():
-                inputs.bias.mul_(typical)  # or it could drown the products
-        elif problem.batch > 1:  # torch.bmm would read NZ through a legacy operator, which has to be compiled
+        plain = inputs.without_epilogue(torch.bfloat16) if problem.scheme.is_fused else inputs._replace(bias=None)
+        typical, is_padded = _probe(plain, problem) if is_callers else (None, False)
+        if problem.scheme.is_fused:  # a gate far below 0 would hide its column of up, so gates are scaled to about 1
+            tensors["token_scale"].mul_(1 / (typical or fallback.run(plain).abs().max().item() / 4 or 1))
+        elif typical and inputs.bias is not None and inputs.bias.is_floating_point():
+            inputs.bias.mul_(typical)  # or it could drown the products
+        elif problem.batch > 1 and not is_callers:  # torch.bmm would read NZ through an operator that must be compiled
             inputs = inputs.without_nz()
         reason = _run_and_compare(problem, run, tensors, arguments, inputs)
         for counts in edge_counts(problem.m, problem.groups) if "counts" in tensors else ():  # as in tuning
             tensors["counts"].copy_(_as_counts(counts, arguments))
             reason = reason or _run_and_compare(problem, run, tensors, arguments, inputs)
-        return reason
+    # Zeros can hide a fault, and a pass holds for every weight of this problem.
+    return reason or (compare(problem, arguments, run, device, None) if is_padded else None)
 
 
 def _run_and_compare(
@@ -104,14 +102,23 @@ def _undisturbed() -> Iterator[None]:
         this_thread.is_checking = False
 
 
-def _typical_output(y: Tensor) -> float:
-    """The size of a typical element. Raises if the weight behind them is zeros, one value or garbage."""
-    rows = y.flatten(0, -2)
-    sample = rows[:: max(1, len(rows) // SAMPLE_ROWS)].cpu().double()
+def _probe(inputs: MatmulInputs, problem: Problem) -> tuple[float, bool]:
+    """The size of a typical output, and whether zeros pad the weight. Raises if it is zeros, one value or garbage.
+
+    Only products can tell, since a weight in NZ cannot be sliced.
+    """
+    rows = fallback.run(inputs).flatten(0, -2)
+    sample = rows[:: max(1, len(rows) // SAMPLE)].cpu().double()
     typical, varied = sample.abs().median().item(), (sample.diff() != 0).double().mean().item()
     if not (varied >= LEAST_VARIED and sample.abs().max().item() < WIDEST_SPREAD * typical):  # false with any NaN
         raise Refused(NOT_CHECKED)
-    return typical
+    is_padded = not (sample[:, 0].any() and sample[:, -1].any())
+    for end in (0, problem.k - 1):
+        line = _as_operand((torch.arange(problem.k, device="cpu") == end) * 0.99, problem.dtype)
+        picked = fallback.run(inputs._replace(x=_tiled(line, inputs.x.shape, rows.device)))[..., :SAMPLE].cpu()
+        # Each row is now one line of its expert's weight. The vendor's W4A8 op gives zeros only roughly.
+        is_padded |= picked.double().abs().amax(-1).min().item() < typical / problem.k**0.5 / 16
+    return typical, is_padded
 
 
 def _test_inputs(problem: Problem, arguments: Mapping[str, Any], device: torch.device) -> Tensors:
