@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ascmm.operations import MATMUL
 from ascmm.operations.matmul import MOST_ELEMENTS
+from ascmm.operations.reach import Detour
 from ascmm.problems import Problem
 from ascmm.runtime import layouts
 from ascmm.runtime.operands import MatmulInputs, PackedWeight, Weight, is_by_columns
@@ -67,10 +69,11 @@ class Reading(NamedTuple):
     conversions: Mapping[str, Conversion]  # by tensor. They run on every call, so nothing can go stale
     arguments: Mapping[str, float]  # those of the launch that differ from what was tuned
 
-    @property
-    def ops(self) -> int:
-        """The torch ops that the conversions take."""
-        return sum(6 if each is layouts.to_packed_scale else 1 for each in self.conversions.values())
+    def detour(self) -> Detour:
+        """The torch ops that the conversions take, and the bytes that they read and write."""
+        ops = sum(6 if each is layouts.to_packed_scale else 1 for each in self.conversions.values())
+        converted = (spec for spec in MATMUL.tensors(self.problem) if spec.name in self.conversions)
+        return Detour("conversions", ops, sum(2 * spec.size_bytes for spec in converted))
 
     def converting(self, tensor: str, conversion: Conversion) -> "Reading":
         """With this tensor converted to what was tuned, so that the arguments that describe it are not needed."""

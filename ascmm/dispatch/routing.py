@@ -176,7 +176,7 @@ def route_for(table: Table, device: torch.device, weight: WeightSource, reading:
     missed = evidence.source != "exact" or evidence.stale
     if chip is None:
         return Route(f"{device.type} tensor", missed)
-    if rules.is_final(reason := rules.why_no_gain(table, evidence, chip, host_ops=1), table):
+    if rules.is_final(reason := rules.why_no_gain(table, evidence, chip), table):
         return Route(reason, missed)  # and no config is searched for
     try:
         choice = table.choose(problem)
@@ -187,7 +187,7 @@ def route_for(table: Table, device: torch.device, weight: WeightSource, reading:
         _, conversions, arguments = reading
         form = {**arguments, "limit": first_use.LIMIT} if "limit" in arguments else arguments
         compare = partial(_compare, choice, form, device, weight)
-        reason = rules.why_not(table, choice, chip, compare=compare, form=tuple(form.items()), host_ops=1 + reading.ops)
+        reason = rules.why_not(table, choice, chip, compare=compare, form=tuple(form.items()), detour=reading.detour())
         if rules.is_final(reason, table):
             raise rules.Refused(reason)
         run = _build(problem, choice.target, choice.config, device)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from ascmm.hardware import Target
 from ascmm.lookup.catalogue import Choice
 from ascmm.lookup.table import Table
+from ascmm.operations.reach import Detour
 from ascmm.problems import Problem
 from ascmm.records import VENDOR
 
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 FOUND_WRONG = "found wrong"
 NOT_CHECKED = "not checked"
 HOST_TIME = "host time"  # the only reason that does not hold in a captured graph
+NO_DETOUR = Detour("", ops=0)
 
 # What first uses have shown. They last as long as the process, so that no reload brings a wrong config back.
 _right: set[Hashable] = set()
@@ -37,26 +39,26 @@ def why_not(
     *,
     compare: Callable[[], str | None] | None = None,
     form: Hashable = (),
-    host_ops: int = 0,
+    detour: Detour = NO_DETOUR,
 ) -> str:
     """Why the choice must not be launched on this chip, which is a device or the simulator; "" if it may be.
 
     `form` is whatever the kernel sees of the call and did not see in tuning, such as other strides. `compare` runs the
     config once and says what is wrong with its output. It is called only if nothing else refuses the launch, and
-    once for each form. `host_ops` counts the torch ops and launches of an eager call; in a graph they cost nothing.
+    once for each form. `detour` is the work that makes the call's tensors readable for the kernel.
     """
     problem, target, config = choice.problem, choice.target, choice.config
     # A user's problem is only a key, and calls that have little in common may share it.
     subject = chip.soc, chip.backend, problem, config, () if isinstance(problem, Problem) else form
     if subject in _wrong or (table and table.catalogue.is_wrong(problem, config)):
         return FOUND_WRONG
-    if is_final(reason := why_no_gain(table, choice, chip, host_ops), table):
+    if is_final(reason := why_no_gain(table, choice, chip, detour), table):
         return reason
     was_tuned = choice.source == "exact" and target.backend == chip.backend and not choice.stale and not form
     return reason if was_tuned else _check_once(subject, (target.cores, form), choice, compare) or reason
 
 
-def why_no_gain(table: Table | None, choice: Choice, chip: Target, host_ops: int = 0) -> str:
+def why_no_gain(table: Table | None, choice: Choice, chip: Target, detour: Detour = NO_DETOUR) -> str:
     """The part of `why_not` that reads only the evidence. So it can be asked of `Catalogue.glance`, which is quick."""
     if chip.soc != choice.target.soc or chip.cores < choice.target.cores:
         return "other chip"
@@ -72,7 +74,11 @@ def why_no_gain(table: Table | None, choice: Choice, chip: Target, host_ops: int
         return "vendor wins"
     if choice.target.simulated and choice.winner:  # an estimate that is allowed has no rival's time
         return ""
-    return "no evidence" if not choice.gain_us > 0 else HOST_TIME if choice.gain_us <= host_ops * table.host_us else ""
+    if not choice.gain_us > 0:
+        return "no evidence"
+    if choice.gain_us <= detour.time_us(chip.soc):
+        return detour.reason
+    return HOST_TIME if choice.gain_us <= (1 + detour.ops) * table.host_us else ""
 
 
 def is_final(reason: str, table: Table | None) -> bool:

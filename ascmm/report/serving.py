@@ -105,7 +105,7 @@ def _by_the_rules(table: Table, shape: Shape, winner: Winner | None) -> Service:
     if not choice:
         return Service()
     as_checked = replace(choice, source="exact")  # a check at first use is taken to pass
-    reason = why_out_of_reach(shape.problem) or rules.why_not(table, as_checked, table.target, host_ops=1)
+    reason = why_out_of_reach(shape.problem) or rules.why_not(table, as_checked, table.target)
     if reason and not (reason == rules.HOST_TIME and _is_in_graphs(shape)):
         return Service(not_served=reason)
     detour = detour_of(shape)

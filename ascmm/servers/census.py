@@ -87,7 +87,7 @@ class Census:
         for problem in self._tuned(layer):
             if self.table and problem.m > largest:
                 choice = self.table.choose(problem)
-                reason = rules.why_not(self.table, choice, choice.target, host_ops=1)
+                reason = rules.why_not(self.table, choice, choice.target)
                 yield (reason, 0) if reason else (LAUNCHED, choice.gain_us - self.table.host_us)
 
     def _tuned(self, layer: Layer) -> list[Problem]:

@@ -106,6 +106,19 @@ def outside_a_capture_the_gain_must_exceed_the_host_time():
 
 
 @scenario
+def in_a_capture_the_gain_must_exceed_the_conversions():
+    x, weight = operands(16)
+    transposed = x.cpu().t().contiguous().to("npu").t()
+    for vendor_us, fallbacks in (10.3, {"conversions": 1}), (14.0, {}):
+        ascmm.warm_up(table := table_of(measured(16, vendor_us=vendor_us)))
+        ascmm.reset_stats()
+        with torch.npu.graph(torch.npu.NPUGraph()):
+            ascmm.linear(x, weight, table=table)
+            ascmm.linear(transposed, weight, table=table)
+        assert (ascmm.stats().exact, ascmm.stats().fallbacks) == (2 - len(fallbacks), fallbacks)
+
+
+@scenario
 def a_new_m_costs_no_search_and_no_check_where_no_kernel_will_run():
     table = table_of(measured(16, vendor_us=14.0), measured(64, vendor_us=14.0), measured(128, VENDOR))
     table.expects_captures = False
