@@ -113,7 +113,7 @@ class ShapeTuner:
             search = settings.digest(problem) + ENOUGH * had_enough
             winner = replace(winner, search=search if self._is_settled() else "", trials=spent)
             self._store.set_winner(winner)
-        else:
+        elif self._incumbent in self._trials.ran() or not self._trials.not_run():  # or only the host is to blame
             self._store.drop_winner(*self.case.key)
         self.result = winner or Untuned(self.case, self._why_all_failed(), failed=True)
 

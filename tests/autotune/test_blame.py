@@ -32,13 +32,16 @@ def test_a_failure_of_the_host_is_not_stored_and_the_next_run_tries_again(fake_i
     assert tuned(db, families="direct", trials=2).winner.baseline_us > 0
 
 
-def test_a_shape_that_cannot_run_fails_alone_and_keeps_its_stored_winner(fake, db, stored):
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_a_shape_that_cannot_run_fails_alone_and_keeps_its_stored_winner(fake, db, stored, monkeypatch, is_stale):
     winner = tuned(db, backend="npu", trials=4).winner
+    if is_stale:
+        monkeypatch.setattr("ascmm.provenance.cann_version", lambda: "99.0")
     fake.host_failure, fake.host_error = {}, CannotRun("the device has no memory left")
 
     outcome = ascmm.tune([SHAPE, (1, 64, 64)], db, backend="npu", trials=8)
 
-    assert [(each.failed, "no memory left" in each.reason) for each in outcome.skipped] == [(True, True)]
+    assert [each.failed and "no memory left" in each.reason for each in outcome.skipped] == [True] * (1 + is_stale)
     assert [(each.config, each.latency_us) for each in read_winners(db)] == [(winner.config, winner.latency_us)]
     assert {trial.measurement.status for trial in stored()} == {"ok"}
 
