@@ -26,10 +26,10 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from ascmm import Problem, Shape
 from ascmm.db.reader import read_winners
 from ascmm.db.store import Store
 from ascmm.operations import roofline_us
-from ascmm.problems import Problem, Shape
 from ascmm.records import Config, Measurement, Trial
 from ascmm.search_spaces import default_config
 
