@@ -23,10 +23,9 @@ from pathlib import Path
 from statistics import fmean, median
 
 import ascmm
-from ascmm import provenance
+from ascmm import Problem, provenance
 from ascmm.db.store import Store
 from ascmm.hardware import make_target
-from ascmm.problems import Problem
 from ascmm.records import Winner
 from ascmm.search_spaces import fingerprint, resolve
 
