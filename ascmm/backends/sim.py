@@ -10,6 +10,7 @@ import numpy as np
 
 from ascmm import runtime, simulator
 from ascmm.checks.reference import Arrays, Reference, Traced, reference_for
+from ascmm.collector import collector_paused
 from ascmm.hardware import SHIPPED_PROFILE, Profile, Target, chip, profile_for
 from ascmm.problems import AnyProblem
 from ascmm.records import Config, Measurement
@@ -75,7 +76,7 @@ def run_all(
 class Simulation:
     """One config, traced once. It can then be timed under any profile, and checked."""
 
-    @simulator.collector_paused()
+    @collector_paused()
     def __init__(
         self,
         problem: AnyProblem,

@@ -12,12 +12,13 @@ from ascmm.checks import quantised_rows
 from ascmm.checks.operands import Operands, pieces
 from ascmm.checks.patterns import Prover
 from ascmm.checks.reference import Arrays, Reference, Traced
+from ascmm.collector import collector_paused
 from ascmm.dtypes import DTYPES
 from ascmm.experts import Counts, edge_counts, skewed_counts
 from ascmm.hardware.architectures import MTE2
 from ascmm.problems import CUBE_VARIANTS, Problem
 from ascmm.records import Config
-from ascmm.simulator import Buffer, Fault, Tile, collector_paused
+from ascmm.simulator import Buffer, Fault, Tile
 from ascmm.simulator.proof import HazardScan, Inconclusive, derive
 from ascmm.simulator.work import Transfer
 

@@ -1,14 +1,12 @@
 """`ascmm.load` and the table that it gives. Read-only, and the standard library alone."""
 
-import gc
 import itertools
 import logging
 import operator
 import os
 import re
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +14,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode
 from weakref import WeakValueDictionary
 
+from ascmm.collector import collector_paused
 from ascmm.db.reader import read_findings
 from ascmm.dtypes import parse_dtype
 from ascmm.errors import AscmmError, InputError
@@ -35,18 +34,6 @@ _naming = threading.Lock()
 # A key is the file and the options of `load`, so that a saved graph finds its table in another process. A serial
 # number tells equal loads apart.
 KEY = re.compile(r"(?P<path>.+)#(?P<options>(?:\w+=[\w.-]+&)*)serial=\d+", re.DOTALL)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A load makes many objects and no garbage. Each full collection would walk all of a server's heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Table:
@@ -108,7 +95,7 @@ class Table:
     def winners(self) -> Sequence[Winner]:
         return self.catalogue.winners
 
-    @_collector_paused()
+    @collector_paused()
     def _read(self) -> None:
         findings = read_findings(self.path)
         winners, chosen = _select(self.path, findings.winners, self.options)

@@ -1,7 +1,7 @@
 """Runs the IR that PyAsc emitted: numbers, hazards and timing. It knows no kernel family."""
 
 from ascmm.simulator import instructions, matmul_api  # they register their operations
-from ascmm.simulator.call import Call, collector_paused
+from ascmm.simulator.call import Call
 from ascmm.simulator.faults import Fault, Unsupported
 from ascmm.simulator.memory import NUMPY_DTYPES, Buffer, RepeatingBuffer, Tile
 from ascmm.simulator.reading.program import Program

@@ -1,8 +1,6 @@
 """One launch of a kernel, and what every way of running it has in common."""
 
-import gc
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -82,15 +80,3 @@ class Machine:
 
     def run(self, instruction: Any, *addresses: int) -> None:
         """Take an instruction that a library issues, such as a queue's flag."""
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A trace or a proof keeps most of the many objects that it makes. Seeking cycles among them is wasted time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
+from ascmm.collector import collector_paused
 from ascmm.hardware import Profile, rates
 from ascmm.hardware.architectures import MTE2, SCALAR
-from ascmm.simulator.call import Call, CoreId, collector_paused
+from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.flags import joins_all_cores
 from ascmm.simulator.memory import Buffer
 from ascmm.simulator.timing.pipeline import BlockTimeline, CorePipes, Cost, cut_at_flags
