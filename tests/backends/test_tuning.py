@@ -33,7 +33,7 @@ def tune(cli, tmp_path):
 
 def narrow_space(folder, widths):
     fixed = {"tile_m": 16, "tile_k": 128, "base_k": 64, "l1_stages": 2, "l0c_stages": 1, "unit_flag": 0, "keep_x": 0}
-    knobs = {name: [value] for name, value in fixed.items()} | {"tile_n": list(widths)}
+    knobs = {name: [value] for name, value in fixed.items()} | {"tile_n": list(widths), "bypass_l2": [0]}
     (folder / "space.yaml").write_text(json.dumps({"direct": knobs}))
     return "--families", "direct", "--space", "space.yaml", "--sampler", "exhaustive"
 
