@@ -6,13 +6,13 @@ from functools import cache, partial
 
 import numpy as np
 import pytest
-from ascmm.commands.calibrate import calibrate
 from click.testing import CliRunner
 
 import ascmm
 from ascmm import Problem
 from ascmm.autotune.calibration import improve, settle
 from ascmm.backends.sim import Simulation
+from ascmm.commands.database import calibrate
 from ascmm.hardware import SHIPPED_PROFILE, load_profile, make_target
 from tests.autotune.fake import Fake, install
 
