@@ -36,7 +36,11 @@ def write_to_ring(args: Args, tile: WorkTile, l0_c: LocalTensor, turn: int) -> N
 
 
 def ring_stage(args: Args, block: int, turn: int) -> GlobalTensor:
-    return args.gm.sum_ring[(block * args.sum_stages + turn % args.sum_stages) * args.tile_m * sum_pitch(args.tile_n)]
+    return args.gm.sum_ring[(block * args.sum_stages + turn % args.sum_stages) * stage_values(args)]
+
+
+def stage_values(args: Args) -> int:
+    return args.tile_m * sum_pitch(args.tile_n)
 
 
 @inlined
@@ -52,10 +56,11 @@ def for_each_piece(args: Args, tile: WorkTile, turn: int, run_piece: Callable[[W
     """Call `run_piece(piece, its first row within the tile, buffer)` for this vector core's rows."""
     top, height = rings.own_share(tile.rows, args.split_k)
     pieces = ceil_div(height, args.sum_piece)
+    first_buffer = turn * pieces % SUM_BUFFERS
     for index in range(pieces):
-        row = top + index * args.sum_piece
-        piece = tile._replace(row=tile.row + row, rows=least(args.sum_piece, top + height - row))
-        run_piece(piece, row, (turn * pieces + index) % SUM_BUFFERS)
+        done = index * args.sum_piece
+        piece = tile._replace(row=tile.row + top + done, rows=least(args.sum_piece, height - done))
+        run_piece(piece, top + done, (first_buffer + index) % SUM_BUFFERS)
 
 
 def finish_tile(args: Args, tile: WorkTile, turn: int) -> None:
@@ -94,10 +99,11 @@ def load_piece(args: Args, piece: WorkTile, turn: int, offset: int, ub: SumBuffe
     blocks = padded(piece.columns) // BLOCK_LANES
     rows = asc.DataCopyParams(piece.rows, blocks, sum_pitch(args.tile_n) // BLOCK_LANES - blocks, 0)
     first_block, dtype = rings.vector_block() // args.split_k * args.split_k, args.options.sum
-    asc.data_copy(in_ub(dtype, ub.sums), ring_stage(args, first_block, turn)[offset], rows)
+    first_part, ring_values = ring_stage(args, first_block, turn)[offset], args.sum_stages * stage_values(args)
+    asc.data_copy(in_ub(dtype, ub.sums), first_part, rows)
     if args.options.splits:
         for part in range(1, args.split_k):
-            asc.data_copy(in_ub(dtype, ub.later_part(part)), ring_stage(args, first_block + part, turn)[offset], rows)
+            asc.data_copy(in_ub(dtype, ub.later_part(part)), first_part[part * ring_values], rows)
     if args.options.dequantises:
         scale_bytes = 4 if args.scale_type == FP32 else 8 if args.scale_type == PACKED else 2
         target = in_ub(asc.int8, ub.scales if args.scale_type == FP32 else ub.stored_scales)

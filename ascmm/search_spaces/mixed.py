@@ -211,7 +211,7 @@ W8A8 = Family(
     complete=complete,
     rules=rules,
     plan="ascmm.kernels.mixed:plan",
-    revision="b19524bb118e",
+    revision="d8cb94236088",
     unsupported=lambda problem, target: (
         _why_too_wide(problem) if problem.scaled_by_vectors else "w8a8 is for int8 with a token scale, or to bf16"
     ),
@@ -223,7 +223,7 @@ W8A8 = Family(
 W4A8 = replace(
     W8A8,
     name="w4a8",
-    revision="27f8d763f97c",
+    revision="baa87ed37752",
     knobs={name: least for name, least in W8A8.knobs.items() if name != "split_k"} | WEIGHT_KNOBS,
     unsupported=lambda problem, target: _why_too_wide(problem) if problem.scheme.widens else "w4a8 is for int4 weights",
     variants=W8A8.variants | {"weight_dtype"},

@@ -14,11 +14,11 @@ from tests.kernels.strategies import TARGET
 
 # For each family: its revision, and the digest of what that revision emits. Never change one without the other.
 PINNED = {
-    "direct": ("5ea01899c395", "5ea01899c395"),
+    "direct": ("e4f3da70d2c7", "e4f3da70d2c7"),
     "norm": ("a1d54881a2fb", "07f94d801246"),
     "mdl": ("a1d54881a2fb", "a1d54881a2fb"),
-    "w8a8": ("b19524bb118e", "b19524bb118e"),
-    "w4a8": ("27f8d763f97c", "27f8d763f97c"),
+    "w8a8": ("d8cb94236088", "d8cb94236088"),
+    "w4a8": ("baa87ed37752", "baa87ed37752"),
 }
 PROBLEMS = [
     Problem(100, 272, 1056, "fp16", "fp16", True, "kn"),
