@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
+from ascmm.arithmetic import Number
 from ascmm.autotune.settings import MOST_COMBINATIONS, Settings
 from ascmm.hardware import Target
 from ascmm.problems import AnyProblem, as_matmul
@@ -139,17 +140,20 @@ class Space:
         axes: Sequence[np.ndarray] = np.meshgrid(*values.values(), indexing="ij", sparse=True)
         if kind.sources:  # a plugin is promised whole columns
             axes = [axis.flatten() for axis in np.broadcast_arrays(*axes)]
-        legal = np.ones(np.broadcast_shapes((1,), *(axis.shape for axis in axes)), bool)
+        everything = np.ones(np.broadcast_shapes((1,), *(axis.shape for axis in axes)), bool)
         with np.errstate(divide="ignore"):  # a rule may divide by a value that an earlier one refused
             knobs = kind.complete(problem, target, dict(zip(values, axes, strict=True)))
             rules = list(kind.rules(problem, target, knobs))
         if self._settings.deterministic:
             rules.append((kind.is_deterministic(problem, knobs), "its summation order varies"))
-        for holds, reason in rules:
-            if not np.all(holds):
-                self._rejections += {reason: np.count_nonzero(legal & np.logical_not(holds))}
-                legal &= np.asarray(holds, bool)
-        return np.array([np.broadcast_to(knobs[name], legal.shape)[legal] for name in kind.knobs], int).T
+        # The rules that read few knobs go first, while the table is small.
+        legal = reduce(np.logical_and, sorted([everything, *(holds for holds, _ in rules)], key=np.size))
+        if not legal.any():
+            for holds, reason in rules:
+                self._rejections += {reason: np.count_nonzero(everything & np.logical_not(holds))}
+                everything = np.logical_and(everything, holds)
+        rows = np.nonzero(legal)
+        return np.array([_values_at(knobs[name], rows) for name in kind.knobs], int).T
 
     def _schedule(self, kind: Family, table: np.ndarray) -> Schedule | None:
         if kind.schedule and len(table):
@@ -165,6 +169,13 @@ class Space:
                 with suppress(IllegalConfig), guarded(kind):
                     times_us[rows] = estimate_us(as_matmul(self._problem), self._target, plan, self._settings.profile)
         return times_us
+
+
+def _values_at(values: Number, rows: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Of a knob that has one value along some axes. This is quicker than to broadcast it first."""
+    values = np.array(values, ndmin=len(rows))
+    index = tuple(at if size > 1 else 0 for at, size in zip(rows, values.shape, strict=True))
+    return np.broadcast_to(values[index], len(rows[0]))
 
 
 def _config(kind: Family, knob_row: np.ndarray) -> Config:
