@@ -24,7 +24,7 @@ class SimBackend:
     def __init__(self, profile: Profile = SHIPPED_PROFILE) -> None:
         self._profile = profile
         # The fastest config of the latest problem is the one that will be checked, so its trace is kept.
-        self._leaders: dict[tuple[AnyProblem, Target], tuple[float, Simulation]] = {}
+        self._leaders: dict[tuple[AnyProblem, Target], tuple[Simulation, Measurement]] = {}
 
     def measure(self, problem: AnyProblem, target: Target, configs: Sequence[Config], **_: Any) -> list[Measurement]:
         return [_judged(partial(self._time, problem, target, config)) for config in configs]
@@ -36,19 +36,21 @@ class SimBackend:
         return hazards(problem, target, config)
 
     def _time(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
-        simulation = Simulation(problem, target, config)
-        measurement = simulation.measurement(profile_for(target.soc, self._profile))
-        key, latency_us = (problem, target), measurement.samples_us[0]
-        if key not in self._leaders or latency_us < self._leaders[key][0]:
-            self._leaders = {key: (latency_us, simulation)}
+        _, measurement = timed = self._timed(problem, target, config)
+        if (key := (problem, target)) not in self._leaders or measurement.samples_us < self._leaders[key][1].samples_us:
+            self._leaders = {key: timed}
         return measurement
 
     def _check(self, problem: AnyProblem, target: Target, config: Config) -> Measurement:
-        _, leader = self._leaders.pop((problem, target), (0, None))
-        simulation = leader if leader and leader.config == config else Simulation(problem, target, config)
+        if not (timed := self._leaders.pop((problem, target), None)) or timed[0].config != config:
+            timed = self._timed(problem, target, config)
+        simulation, measurement = timed
         unchecked = simulation.execute(compares=True)
-        measurement = simulation.measurement(profile_for(target.soc, self._profile))
         return replace(measurement, checked=not unchecked, reason=unchecked)
+
+    def _timed(self, problem: AnyProblem, target: Target, config: Config) -> tuple["Simulation", Measurement]:
+        simulation = Simulation(problem, target, config)
+        return simulation, simulation.measurement(profile_for(target.soc, self._profile))
 
 
 def hazards(problem: AnyProblem, target: Target, config: Config) -> Measurement:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ascmm.checks import quantised_rows
 from ascmm.checks.operands import Operands, pieces
-from ascmm.checks.patterns import Prover
+from ascmm.checks.patterns import Findings, Prover
 from ascmm.checks.reference import Arrays, Reference, Traced
 from ascmm.collector import collector_paused
 from ascmm.dtypes import DTYPES
@@ -19,7 +19,7 @@ from ascmm.hardware.architectures import MTE2
 from ascmm.problems import CUBE_VARIANTS, Problem
 from ascmm.records import Config
 from ascmm.simulator import Buffer, Fault, Tile
-from ascmm.simulator.proof import HazardScan, Inconclusive, derive
+from ascmm.simulator.proof import HazardScan, Inconclusive, Stores
 from ascmm.simulator.work import Transfer
 
 # A problem up to these sizes is run whole. A larger one is proved, and run whole only if the proof cannot decide.
@@ -104,11 +104,12 @@ class MatmulReference(Reference):
         for name in dict.fromkeys((result, *outputs)):
             self.check_stores(launch, name, scan.tiles(launch.pointers(name)))
         if compares:
-            formulas, layer = derive(scan), (self._operands.layer, *launch.tensors.items())
-            right = scan.outline.memo.known.setdefault(layer, set())
-            for formula in [each for each in formulas if launch.tensors[each.output] != result]:
-                quantised_rows.prove(launch, formula, formulas.pop(formula), right)
-            Prover(self._operands, launch, scan, right).prove(formulas, MOST_INSTRUCTIONS_RUN)
+            stores, layer = Stores(scan), (self._operands.layer, *launch.tensors.items())
+            findings = scan.outline.memo.known.setdefault(layer, Findings())
+            for formula, table in stores.tables.items():
+                if launch.tensors[formula.output] not in {result, *rings}:
+                    quantised_rows.prove(launch, formula, table, findings.passed)
+            Prover(self._operands, launch, scan, stores, findings).prove(MOST_INSTRUCTIONS_RUN)
 
     def check_stores(self, launch: Traced, name: str, tiles: Sequence[Tile] | np.ndarray) -> None:
         location, rows = launch.call.program.location, sum(self._operands.sizes)

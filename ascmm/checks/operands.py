@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, lru_cache
 from math import inf
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -22,6 +23,13 @@ CORNER_BLOCK = 64, 128  # the rows and columns in which `corner` computes and ke
 SCALE_ERROR = 2**-10  # the fixpipe drops the low 13 bits of a packed scale
 ACTIVATION_ERROR = 2**-14  # of SwiGLU in fp32, whose exponential magnifies the roundings of a large gate
 FUNCTIONS = SimpleNamespace(silu=lambda gate: gate * np.exp(-np.logaddexp(0, -gate)))  # that an epilogue may call
+
+
+class Part(NamedTuple):
+    """A share of a product's sums, as a cube core hands it on."""
+
+    depth: bytes  # for each index of K, whether it is summed
+    has_bias: bool
 
 
 @dataclass(frozen=True)
@@ -87,22 +95,31 @@ class Operands:
         numbers = self.products_at(rows)
         return np.vstack([self.result(rows[numbers == each], columns, each) for each in np.unique(numbers)])
 
-    def corner(self, rows: slice, columns: slice) -> np.ndarray:
-        """The same if every row belonged to the first product. All M of a layer share this work."""
+    def corner(self, rows: slice, columns: slice, part: Part | None = None) -> np.ndarray:
+        """The same, or a part of the sums, if every row were of the first product. All M of a layer share it."""
         height, width = CORNER_BLOCK
         tops = range(rows.start - rows.start % height, rows.stop, height)
         lefts = range(columns.start - columns.start % width, columns.stop, width)
-        blocks = np.block([[_corner_block(self.layer, top, left) for left in lefts] for top in tops])
+        blocks = np.block([[_corner_block(self.layer, top, left, part) for left in lefts] for top in tops])
         return blocks[rows.start - tops[0] : rows.stop - tops[0], columns.start - lefts[0] : columns.stop - lefts[0]]
 
     def result(self, rows: np.ndarray, columns: np.ndarray, number: int) -> np.ndarray:
         """Of these rows in the product with this number."""
         scheme, width = self.problem.scheme, self.problem.out_columns
         columns = np.concatenate([columns + side * width for side in range(scheme.epilogue.sides)])
-        sums = sum(self.x(rows, depth) @ self.weight(columns, depth, number).T for depth in pieces(self.problem.k))
+        sums = self._sums(rows, columns, np.arange(self.problem.k), number)
         bias, scale = (self._vector(name, number * self.problem.n + columns) for name in ("bias", "scale"))
         values = scheme.scaled(sums, bias, scale, self._vector("token_scale", rows))
         return scheme.epilogue.activation(values, FUNCTIONS, self.limit)
+
+    def part(self, rows: np.ndarray, columns: np.ndarray, part: Part) -> np.ndarray:
+        """Of the first product."""
+        sums = self._sums(rows, columns, np.flatnonzero(np.frombuffer(part.depth, bool)), 0)
+        return sums + self._vector("bias", columns) if part.has_bias else sums
+
+    def _sums(self, rows: np.ndarray, columns: np.ndarray, depth: np.ndarray, number: int) -> np.ndarray:
+        products = (self.x(rows, depth[at]) @ self.weight(columns, depth[at], number).T for at in pieces(len(depth)))
+        return sum(products, np.zeros((len(rows), len(columns))))
 
     def wrong(self, y: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """True for each element that is out of tolerance, or not a number."""
@@ -118,8 +135,11 @@ class Operands:
             return np.abs(expected) * ACTIVATION_ERROR + 2**-60
         rounding = float(ml_dtypes.finfo(NUMPY_DTYPES[problem.out_dtype]).eps)
         rounding += SCALE_ERROR * (problem.scale_dtype == "uint64")
-        # Each of K additions in fp32 rounds a sum of about sqrt(K), and the errors add up like a random walk.
-        return np.abs(expected) * rounding + (2**-24 if problem.scheme.is_exact else 4 * 2**-23 * (problem.k + 16))
+        return np.abs(expected) * rounding + max(2**-24, self.sum_error(problem.k))
+
+    def sum_error(self, depth: int) -> float:
+        """Each addition in fp32 rounds a sum of about sqrt(depth), and the errors add up like a random walk."""
+        return 0 if self.problem.scheme.is_exact else 4 * 2**-23 * (depth + 16)
 
     # Parts of the inputs in double precision, as [lines, depth] whatever their layout. `number` is a product's.
     def x(self, rows: np.ndarray, depth: np.ndarray) -> np.ndarray:
@@ -160,9 +180,10 @@ def pieces(extent: int) -> list[np.ndarray]:
     return [np.arange(start, min(start + PIECE, extent)) for start in range(0, extent, PIECE)]
 
 
-@lru_cache(maxsize=256)
-def _corner_block(layer: Operands, top: int, left: int) -> np.ndarray:
-    return layer.result(top + np.arange(CORNER_BLOCK[0]), left + np.arange(CORNER_BLOCK[1]), 0)
+@lru_cache(maxsize=1024)
+def _corner_block(layer: Operands, top: int, left: int, part: Part | None) -> np.ndarray:
+    rows, columns = top + np.arange(CORNER_BLOCK[0]), left + np.arange(CORNER_BLOCK[1])
+    return layer.part(rows, columns, part) if part else layer.result(rows, columns, 0)
 
 
 @cache

@@ -25,23 +25,23 @@ def mismatch(outputs: Arrays, rows: np.ndarray, activations: np.ndarray) -> str 
     return None
 
 
-def prove(launch: Traced, formula: Formula, table: np.ndarray, right: set[Hashable]) -> None:
+def prove(launch: Traced, formula: Formula, table: np.ndarray, passed: dict[Hashable, bool]) -> None:
     """Each store must follow from its own rows of the activations. Then one speaks for all of its formula."""
     *read, name = (launch.tensors[access.argument] for access in formula.accesses)
     activations, output = launch.written["activations"], launch.written[name]
     load, store = formula.accesses[0].transfer, formula.accesses[-1].transfer
     assert load and store
     (tops, rest), height = np.divmod(table[:, -1], output.strides[0]), store.size_bytes // output.strides[0]
-    is_own = (table[:, 1] == tops * activations.strides[0]).all() and not rest.any()
+    is_own = (table[:, 0] == tops * activations.strides[0]).all() and not rest.any()
     if read != ["activations"] or not is_own or load.extent_bytes != height * activations.strides[0]:
         raise Inconclusive("it does not quantise whole rows, each from its own activations")
     rows, runner = tops[0] + np.arange(height), Runner(launch.call)
-    for values in () if formula in right else _test_rows(height, activations.shape[1]):
+    for values in () if formula in passed else _test_rows(height, activations.shape[1]):
         activations[rows] = values
-        runner.run(formula, table[0, 1:].tolist())
+        runner.run(formula, table[0].tolist())
         if reason := mismatch({name: output}, rows, values.astype(np.float64)):
             raise Fault(launch.call.program.location, f"on test activations, {reason}")
-    right.add(formula)
+    passed[formula] = True
 
 
 def _test_rows(height: int, columns: int) -> np.ndarray:

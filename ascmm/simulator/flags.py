@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, partial, reduce
 from itertools import chain, count
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +19,7 @@ MOST_SETS = 15  # that a flag's counter holds
 CLOCK_ROWS = 48  # more than a core has pipes and flags
 
 Stamp = TypeVar("Stamp")
+Stamps = deque[Any]
 
 
 class CrossCoreFlags(Generic[Stamp]):
@@ -33,8 +34,8 @@ class CrossCoreFlags(Generic[Stamp]):
 
     def set(self, core_id: CoreId, signal: CrossSignal, stamp: Stamp) -> bool:
         """Returns whether it was the last of its group, so that counters have risen."""
-        sets, counters = self._queues(core_id, signal)
-        self.unmatched[core_id, signal.flag, signal.mode].append(stamp)
+        own, sets, counters = self._queues(core_id, signal)
+        own.append(stamp)
         if is_last := all(sets):
             joined = reduce(self._join, [each.popleft() for each in sets])
             for counter in counters:
@@ -57,13 +58,14 @@ class CrossCoreFlags(Generic[Stamp]):
                 else:
                     del waiting[core_id]
 
-    def _queues_of(self, core_id: CoreId, signal: CrossSignal) -> tuple[list[deque[Stamp]], list[deque[Stamp]]]:
+    def _queues_of(self, core_id: CoreId, signal: CrossSignal) -> tuple[Stamps, list[Stamps], list[Stamps]]:
         (setters, waiters), flag, mode = self.parties(core_id, signal.mode), signal.flag, signal.mode
         if not waiters:
             raise Fault(signal.location, f"mode {mode} needs both kinds of core: use kernel type MIX_AIC_1_2")
         if core_id not in setters:
             raise Fault(signal.location, f"mode {mode} is for vector cores, and this runs on {core_id}")
-        return [self.unmatched[each, flag, mode] for each in setters], [self.counters[each, flag] for each in waiters]
+        sets = [self.unmatched[each, flag, mode] for each in setters]
+        return sets[setters.index(core_id)], sets, [self.counters[each, flag] for each in waiters]
 
     def _parties(self, core_id: CoreId, mode: int) -> tuple[list[CoreId], list[CoreId]]:
         """The cores that must all set a flag along with this one, and those whose counters then rise."""
@@ -112,6 +114,10 @@ class CoreClocks:
     def heard(self, core_id: CoreId, other: CoreId, pipe: str) -> int:
         """The time up to which a core knows that a pipe of the other has finished."""
         return self._clocks[core_id].item(self._rows[pipe], self._columns[other])
+
+    def all_heard(self, core_id: CoreId, pipes: Iterable[str]) -> np.ndarray:
+        """The same with a row for each of these pipes, and a column for each core."""
+        return self._clocks[core_id].take([self._rows[pipe] for pipe in pipes], 0)
 
     def set(self, core_id: CoreId, signal: CrossSignal, finished: Mapping[str, int]) -> None:
         """`finished` has the time up to which the set vouches for each of the core's own pipes."""

@@ -241,9 +241,15 @@ def test_a_timeline_has_a_process_for_each_core_of_the_block():
 def test_the_proof_follows_data_from_one_block_to_another():
     call, x, y = exchange(mixed.reverse, 4, 4, work=1)
     shared = {call.program.names.index("shared")}
-    ((formula, stores),) = proof.derive(proof.HazardScan(call, shared)).items()
-    for _, *addresses in stores.tolist():
-        proof.Runner(call).run(formula, addresses)
+    stores, runner = proof.Stores(proof.HazardScan(call, shared)), proof.Runner(call, shared)
+
+    def run(store):
+        fed = [(feed, stores.formulas[feed.source], run(feed.source)) for feed in stores.feeds_of(store)]
+        runner.run(formula := stores.formulas[store], addresses := stores.addresses(store).tolist(), fed)
+        return runner.rows(formula.accesses[-1], addresses[-1]).copy()
+
+    for store in stores.feeds.reader:
+        run(store)
     assert np.array_equal(y, x[::-1])
     with pytest.raises(Fault, match="race in shared"):
         proof.HazardScan(exchange(mixed.reverse, 4, 4, without("cross_core"), work=1)[0], shared)

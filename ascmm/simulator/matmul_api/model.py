@@ -3,7 +3,7 @@
 This checks a kernel's offsets and tiling, and not CANN's code. `schedule` models its timing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -105,6 +105,29 @@ class Region(NamedTuple):
         start = self.output.address // self.output.place.element_bytes
         pitch = tiling.get("Kc") or tiling["N"]
         return Tile(start + top * pitch + left, rows, columns, pitch)
+
+    def without_addresses(self) -> "RegionShape":
+        matmul, places = self.matmul, (each.place for each in (self.output, *self.matmul.operands.values()))
+        state = tuple(matmul.operands), matmul.template, tuple(matmul.tiling.items()), matmul.static
+        return RegionShape(self.location, tuple(places), *state, self.only)
+
+
+class RegionShape(NamedTuple):
+    """What regions that differ only in their addresses share."""
+
+    location: str
+    places: tuple[Place, ...]  # of the output, and then of the `operands`
+    operands: tuple[str, ...]
+    template: Template
+    tiling: tuple[tuple[str, int], ...]
+    static: bool
+    only: tuple[int, int] | None
+
+    def at(self, addresses: Iterable[int]) -> Region:
+        output, *operands = map(Operand, self.places, addresses)
+        named = dict(zip(self.operands, operands, strict=True))
+        matmul = MatmulState(self.template, dict(self.tiling), self.static, named)
+        return Region(self.location, matmul, output, self.only)
 
 
 def _tile_order(tiling: Tiling) -> Iterator[tuple[int, int]]:

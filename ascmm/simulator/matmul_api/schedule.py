@@ -7,12 +7,13 @@ several rounds, and keeps a panel that spans all of K.
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from itertools import repeat
 from typing import NamedTuple
 
 from ascmm.arithmetic import ceil_div, round_up
 from ascmm.hardware import BLOCK_BYTES
 from ascmm.hardware.architectures import CUBE, FIXPIPE, MTE1, MTE2, SCALAR
-from ascmm.simulator.matmul_api.model import Region, Template
+from ascmm.simulator.matmul_api.model import Region, RegionShape, Template
 from ascmm.simulator.memory import Tile
 from ascmm.simulator.reading.instruction import UINT16
 from ascmm.simulator.timing.trace import Recorder
@@ -50,9 +51,16 @@ class TilePlan(NamedTuple):
 
 
 def record_region(recorder: Recorder, region: Region) -> None:
-    matmul, tiling = region.matmul, region.matmul.tiling
     if not recorder.tiles:
-        recorder.add(_work(Overhead, SCALAR, "api_start_cycles", matmul.static))
+        recorder.add(_work(Overhead, SCALAR, "api_start_cycles", region.matmul.static))
+    recorder.turns, tiles = recorder.section(_record_tiles, region.without_addresses(), recorder.turns)
+    start = region.output.address // region.output.place.element_bytes
+    recorder.tiles += [Tile(start + offset, *sizes) for offset, *sizes in tiles]
+
+
+def _record_tiles(recorder: Recorder, shape: RegionShape, turns: tuple[int, ...]) -> tuple[tuple[int, ...], list[Tile]]:
+    region, tiles = shape.at(repeat(0)), []
+    matmul, tiling = region.matmul, region.matmul.tiling
     if region.only in (None, (0, 0)):
         recorder.add(_work(Overhead, SCALAR, "api_region_cycles", matmul.static))
     stages = min(tiling["dbL0A"], tiling["dbL0B"]), 1 if matmul.template.unit_flag else tiling["dbL0C"]
@@ -62,8 +70,9 @@ def record_region(recorder: Recorder, region: Region) -> None:
         feeds = _feed(region, "x", tile, row, column), _feed(region, "weight", tile, column, row)
         rest = *sizes, recorder.kind.small_mmad_fractals, tuple(matmul.operands), feeds
         plan = TilePlan(matmul.template, matmul.static, tile._replace(offset=0), *rest)
-        recorder.turns = recorder.section(_record_tile, plan, recorder.turns)
-        recorder.tiles.append(tile)
+        turns = recorder.section(_record_tile, plan, turns)
+        tiles.append(tile)
+    return turns, tiles
 
 
 def probe_region(probe: Probe, region: Region) -> None:

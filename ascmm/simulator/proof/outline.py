@@ -12,9 +12,11 @@ from functools import cache, cached_property, lru_cache
 from itertools import accumulate, zip_longest
 from typing import Any
 
+import numpy as np
+
 from ascmm.simulator.call import Call, CoreId, Machine
 from ascmm.simulator.matmul_api import model
-from ascmm.simulator.matmul_api.model import MatmulState, Operand, Region, Template
+from ascmm.simulator.matmul_api.model import Operand, Region, RegionShape
 from ascmm.simulator.memory import Place, Tile
 from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.reading.lowering import Issue
@@ -29,17 +31,10 @@ class Inconclusive(Exception):
     """The shortcut cannot check this kernel, so only a whole run can. Takes the reason."""
 
 
-@dataclass(frozen=True)
-class IterateAll:
-    """A region of the Matmul API, less its addresses: those of the output, and then of the `operands`."""
+class IterateAll(RegionShape):
+    """A region of the Matmul API, as an instruction."""
 
-    location: str
-    places: tuple[Place, ...]
-    operands: tuple[str, ...]
-    template: Template
-    tiling: tuple[tuple[str, int], ...]
-    static: bool
-    work = None  # the API does not show its copies
+    work, crosses_cores = None, False  # the API does not show its copies
 
     def stored_tile(self, address: int) -> Tile:
         tiling = dict(self.tiling)
@@ -47,9 +42,7 @@ class IterateAll:
 
     def execute(self, core: Core, *addresses: int) -> None:
         """The blocks of a region differ only in the model's own offsets, so the last of each size stands for all."""
-        output, *operands = map(Operand, self.places, addresses)
-        named = dict(zip(self.operands, operands, strict=True))
-        region = Region(self.location, MatmulState(self.template, dict(self.tiling), self.static, named), output)
+        region = self.at(addresses)
         tiles = (region.tile(*block) for block in sorted(region.tile_indices()))
         core.wanted = set({(tile.rows, tile.columns): tile for tile in tiles}.values())
         model.compute(core, region)
@@ -84,12 +77,13 @@ class Segment:
     steps: tuple[CoreStep, ...]
 
     @cached_property
-    def global_steps(self) -> list[CoreStep]:
-        return [step for step in self.steps if step.global_places]
+    def outer_steps(self) -> list[CoreStep]:
+        """Those that reach GM or another core."""
+        return [step for step in self.steps if step.global_places or step.instruction.crosses_cores]
 
     @cached_property
     def address_count(self) -> int:
-        return sum(len(step.global_places) for step in self.global_steps)
+        return sum(len(step.global_places) for step in self.outer_steps)
 
     @cached_property
     def users(self) -> set[tuple[str, str, bool]]:
@@ -109,6 +103,19 @@ class Path:
     @cached_property
     def address_count(self) -> int:
         return sum(segment.address_count for segment in self.segments)
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """All paths of a core. Equal routes are one object."""
+
+    kind: str  # of that core
+    paths: tuple[Path, ...]
+
+    @cached_property
+    def starts(self) -> list[int]:
+        """Where the addresses of each path start among the core's."""
+        return list(accumulate((path.address_count for path in self.paths), initial=0))
 
 
 class Memo:
@@ -131,22 +138,23 @@ _memo = lru_cache(maxsize=4)(lambda program, soc: Memo())
 
 
 class Outline:
-    """`cores` has the paths of each core, each with the index at which its part of `addresses` starts."""
+    """`cores` has the route of each core, and the index at which its part of `addresses` starts."""
 
     def __init__(self, call: Call) -> None:
-        self.addresses = array("q")
-        self.cores: dict[CoreId, list[tuple[Path, int]]] = {}
+        self.cores: dict[CoreId, tuple[Route, int]] = {}
+        self.routes: dict[Route, list[CoreId]] = defaultdict(list)
         self.starts: dict[Path, list[int]] = defaultdict(list)  # of each run of a path, on any core
         self.peeked: set[int] = set()  # the pointers through which the scalar unit reads
-        self.memo = Memo.of(call)
+        self.memo, addresses = Memo.of(call), array("q")
+        route_of = cache(lambda kind, stream: Route(kind, tuple(self._paths(stream))))
         for core_id in call.core_ids(*range(call.blocks)):
             call.program.run(lister := _StepLister(call, core_id, self))
-            paths = list(self._paths(lister.shared(lister.close())))
-            starts = accumulate((path.address_count for path in paths), initial=len(self.addresses))
-            self.cores[core_id] = list(zip(paths, starts, strict=False))
-            for path, start in self.cores[core_id]:
-                self.starts[path].append(start)
-            call.program.run(_AddressLister(call, core_id, self.addresses))
+            route, first = self.cores[core_id] = route_of(core_id.kind, lister.shared(lister.close())), len(addresses)
+            self.routes[route].append(core_id)
+            for path, start in zip(route.paths, route.starts, strict=False):
+                self.starts[path].append(first + start)
+            call.program.run(_AddressLister(call, core_id, addresses))
+        self.addresses = np.frombuffer(addresses, np.int64)
 
     def _paths(self, stream: Stream) -> Iterator[Path]:
         segments, start = tuple([self.memo.once(_segment, leaf) for leaf in stream.leaves]), 0
@@ -185,10 +193,8 @@ class _StepLister(Recorder):
     def iterate_all(self, region: Region) -> None:
         if region.only:
             raise Inconclusive("it takes the Matmul API's tiles one by one")
-        matmul, places = region.matmul, tuple(each.place for each in _operands(region))
-        state = tuple(matmul.operands), matmul.template, tuple(matmul.tiling.items()), matmul.static
-        if places:
-            self.step(IterateAll, (region.location, places, *state), (None,) * len(places))
+        if operands := _operands(region):
+            self.step(IterateAll, region.without_addresses(), (None,) * len(operands))
 
 
 class _AddressLister(Machine):

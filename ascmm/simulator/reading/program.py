@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 from textwrap import indent
 from typing import Any
 
@@ -11,6 +12,7 @@ from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.reading.lowering import Assign, Branch, Issue, Loop, Lowering, Statement
 
 VARIABLE = re.compile(r"\bv\d+\b")
+TARGETS = re.compile(r"^ *(.*?) = |for (v\d+) in", re.MULTILINE)
 
 
 class Program:
@@ -92,11 +94,29 @@ class _Translation:
             return ""
         inputs = needs - {loop.counter} | results | _variables(*loop.bounds)
         live |= inputs
-        code = _suite(f"for {loop.counter} in range({', '.join(loop.bounds)}):", body)
-        if "machine" in code or not hasattr(self._machine, "section"):
-            return code
-        name, taken, given = f"loop_{loop.counter}", ", ".join(sorted(inputs)), ", ".join(sorted(results))
-        self._sections[name] = _suite(f"def {name}(recorder, {taken}):", [code, f"return [{given}]"])
+        header = f"for {loop.counter} in range({', '.join(loop.bounds)}):"
+        if "machine" in "".join(body) or not hasattr(self._machine, "section"):
+            return _suite(header, body)
+        if not wanted and "section" in "".join(body):
+            body = self._as_turn(f"turn_{loop.counter}", body, inputs | {loop.counter})
+        return self._section(f"loop_{loop.counter}", [_suite(header, body)], inputs, results)
+
+    def _as_turn(self, name: str, body: list[str], given: set[str]) -> list[str]:
+        """Do a turn's arithmetic first, and make the rest a section. Tiles lie apart, but most have the same sizes."""
+        first, rest, settled = [], [], set(given)
+        for code in body:
+            targets = _variables(*chain(*TARGETS.findall(code)))
+            if "recorder" not in code and _variables(code) <= settled | targets:
+                first.append(code)
+                given, settled = given | targets, settled | targets
+            else:
+                rest.append(code)
+                settled -= targets
+        return [*first, self._section(name, rest, given & _variables(*rest), set())]
+
+    def _section(self, name: str, lines: list[str], inputs: set[str], results: set[str]) -> str:
+        taken, given = ", ".join(sorted(inputs)), ", ".join(sorted(results))
+        self._sections[name] = _suite(f"def {name}(recorder, {taken}):", [*lines, f"return [{given}]"])
         return f"[{given}] = recorder.section({name}, {taken})"
 
 

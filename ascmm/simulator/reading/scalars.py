@@ -23,8 +23,8 @@ EXPRESSIONS = {
     "arith.subi": "{0} - {1}",
     "arith.muli": "{0} * {1}",
     # C truncates a quotient, and Python rounds it down.
-    "arith.divsi": "{0} // {1} if {0} >= 0 < {1} else quotient({0}, {1})",
-    "arith.remsi": "{0} % {1} if {0} >= 0 < {1} else {0} - quotient({0}, {1}) * {1}",
+    "arith.divsi": "{0} // {1} if {0} >= 0 and {1} > 0 else quotient({0}, {1})",
+    "arith.remsi": "{0} % {1} if {0} >= 0 and {1} > 0 else {0} - quotient({0}, {1}) * {1}",
     "arith.ceildivsi": "quotient({0} + {1} - 1, {1})",
     "arith.divui": "{0} // {1}",
     "arith.remui": "{0} % {1}",
@@ -134,7 +134,8 @@ def _arithmetic(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
         operands[1] = lowering.check(op, operands[1], f"0 <= {operands[1]} < 64", "the kernel shifts by {} bits")
     if op.name in EXPRESSIONS:
         return lowering.compute(EXPRESSIONS[op.name].format(*operands))
-    return lowering.compute(f"bool({operands[0]} {COMPARISONS[op.words[0][-2:]]} {operands[1]})")
+    comparison = f"{operands[0]} {COMPARISONS[op.words[0][-2:]]} {operands[1]}"
+    return lowering.compute(comparison if op.name == "arith.cmpi" else f"bool({comparison})")
 
 
 @lowers("emitc.cast", "arith.trunci", "arith.extsi", "arith.extui", "arith.index_cast")
@@ -149,6 +150,8 @@ def _integer_cast(lowering: Lowering, op: IrOp, operands: list[Any]) -> str:
         return int32(lowering, op, value, reason)
     if source == "i32" and target in ("i64", "ui64", "index"):
         value = int32(lowering, op, value)
+    if (source, target) == ("i32", "i64"):
+        return value
     bits = 32 if target == "index" else int(target.lstrip("ui"))  # an index is a uint32 in PyAsc's C++
     half = 0 if target == "index" or target.startswith("u") else 1 << bits - 1
     cut = lowering.compute(f"({value} + {half}) % {1 << bits} - {half}")

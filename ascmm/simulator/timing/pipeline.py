@@ -45,13 +45,16 @@ class CorePipes:
         # The state after the scalar unit has issued nothing for some ticks.
         self.idle = cache(lambda state, ticks: self._seen_from(ticks, **vars(state)))
 
-    def _advance(self, stream: Stream, state: PipeState) -> tuple[int, PipeState]:
-        """The ticks that it takes to issue a stream, and the state after that."""
+    def _advance(self, piece: Stream | CrossSignal, state: PipeState) -> tuple[int, PipeState, int]:
+        """The ticks that it takes to issue, the state after that, and for a flag the ticks until it arrives."""
+        if isinstance(piece, CrossSignal):
+            (issue, _, latency), pipe = self.cost(piece), self.pipes.index(piece.pipe)
+            return issue, self.idle(state, issue), max(issue, state.free[pipe], state.finished[pipe]) + latency
         elapsed = 0
-        for part in stream.parts:
-            ticks, state = self.advance(part, state)
+        for part in piece.parts:
+            ticks, state, _ = self.advance(part, state)
             elapsed += ticks
-        return self._play(stream, state, None) if stream.works else (elapsed, state)
+        return (*self._play(piece, state, None), 0) if piece.works else (elapsed, state, 0)
 
     def spans(self, stream: Stream, now: int, state: PipeState) -> Iterator[tuple[Work, int, int]]:
         """Each instruction with its first tick and its length, if the stream starts `now`."""
@@ -123,38 +126,40 @@ def cut_at_flags(streams: Mapping[CoreId, Stream]) -> dict[CoreId, list[Piece]]:
 
 
 class BlockTimeline:
-    """When each piece of each core starts. `pipelines` has one for each kind of core."""
+    """Plays the pieces of all cores together. `pipelines` has one for each kind of core."""
 
     def __init__(self, pieces: Mapping[CoreId, list[Piece]], pipelines: Mapping[str, CorePipes]) -> None:
-        self._pipelines, self._flags, self.ticks = pipelines, CrossCoreFlags[int](list(pieces), max), 0
-        # Each piece with its first tick, the ticks that it takes to issue, and the state before it.
-        self._played: dict[CoreId, list[tuple[Piece, int, int, PipeState]]] = {core_id: [] for core_id in pieces}
-        self._flags.run({core_id: self._play(core_id, each) for core_id, each in pieces.items()})
+        self._pieces, self._pipelines, self.ticks = pieces, pipelines, 0
+        self._waits: dict[CoreId, list[int]] = {core_id: [] for core_id in pieces}  # how long each took
+        flags = CrossCoreFlags[int](list(pieces), max)
+        flags.run({core_id: self._play(core_id, flags) for core_id in pieces})
 
     def spans(self, core_id: CoreId) -> Iterator[tuple[Work, int, int]]:
         """A core's instructions and its waits for other cores, each with its first tick and its length."""
-        for piece, now, elapsed, state in self._played[core_id]:
-            if isinstance(piece, Stream):
-                yield from self._pipelines[core_id.kind].spans(piece, now, state)
-            elif isinstance(piece, CrossAwait):
-                yield piece, now, elapsed
-
-    def _play(self, core_id: CoreId, pieces: list[Piece]) -> Iterator[CrossAwait]:
-        pipeline = self._pipelines[core_id.kind]
+        pipeline, waits = self._pipelines[core_id.kind], iter(self._waits[core_id])
         now, state = 0, pipeline.at_rest
-        for piece in pieces:
-            if isinstance(piece, Stream):
-                elapsed, after = pipeline.advance(piece, state)
-            elif isinstance(piece, CrossSignal):
-                (elapsed, _, latency), pipe = pipeline.cost(piece), pipeline.pipes.index(piece.pipe)
-                self._flags.set(core_id, piece, now + max(elapsed, state.free[pipe], state.finished[pipe]) + latency)
-                after = pipeline.idle(state, elapsed)
+        for piece in self._pieces[core_id]:
+            if isinstance(piece, CrossAwait):
+                yield piece, now, (elapsed := next(waits))
+                state = pipeline.idle(state, elapsed)
             else:
+                yield from pipeline.spans(piece, now, state) if isinstance(piece, Stream) else ()
+                elapsed, state, _ = pipeline.advance(piece, state)
+            now += elapsed
+
+    def _play(self, core_id: CoreId, flags: CrossCoreFlags[int]) -> Iterator[CrossAwait]:
+        pipeline, waits = self._pipelines[core_id.kind], self._waits[core_id]
+        now, state = 0, pipeline.at_rest
+        for piece in self._pieces[core_id]:
+            if isinstance(piece, CrossAwait):
                 yield piece
-                elapsed = max(pipeline.cost(piece).issue, self._flags.take(core_id, piece.flag) - now)
-                after = pipeline.idle(state, elapsed)
-            self._played[core_id].append((piece, now, elapsed, state))
-            now, state = now + elapsed, after
+                waits.append(elapsed := max(pipeline.cost(piece).issue, flags.take(core_id, piece.flag) - now))
+                state = pipeline.idle(state, elapsed)
+            else:
+                elapsed, state, arrival = pipeline.advance(piece, state)
+                if isinstance(piece, CrossSignal):
+                    flags.set(core_id, piece, now + arrival)
+            now += elapsed
         self.ticks = max(self.ticks, now + max(state.finished))
 
 

@@ -35,9 +35,13 @@ class Stream:
             counts.update({work: count * repeats for work, count in part.counts.items()})
         return counts
 
-    @cached_property
+    @property
     def leaves(self) -> list["Stream"]:
-        return [self] if self.works else [leaf for part in self.parts for leaf in part.leaves]
+        return [self] if self.works else self._leaves
+
+    @cached_property
+    def _leaves(self) -> list["Stream"]:
+        return [leaf for part in self.parts for leaf in part.leaves]
 
     @cached_property
     def weight(self) -> float:
@@ -90,12 +94,12 @@ class Recorder(Machine):
 
     def section(self, body: Callable[..., Any], *arguments: Hashable) -> Any:
         """Record `body(self, *arguments)` once, then reuse it. It must store nothing, and depend on nothing else."""
-        if (key := (body, arguments)) not in self._known:
+        if not (found := self._known.get(key := (body, arguments))):
             outer = self._works, self._parts
             self._works, self._parts = [], []
-            self._known[key] = body(self, *arguments), self.close()
+            found = self._known[key] = body(self, *arguments), self.close()
             self._works, self._parts = outer
-        result, stream = self._known[key]
+        result, stream = found
         if stream.parts:
             self.flush()
             self._parts.append(stream)
