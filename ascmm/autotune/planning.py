@@ -23,7 +23,7 @@ STAGE_RATIOS = (16, 4, 2, 1.2)
 MOST_SEARCHED_ROWS = 1024  # of one product. Past this the cube bounds the time, and the same tiles keep winning
 # How much slower than expected a shape may be before it searches: in the heaviest layer, and at most.
 LEAST_SLACK, MOST_SLACK = 0.02, 0.05
-LED_TRIALS = 4  # on average, of a shape that starts from its neighbours' winners
+LED_TRIALS = 3  # on average, of a shape that starts from its neighbours' winners
 FIRST_WAVE, LARGEST_WAVE = 8, 256
 
 
@@ -32,7 +32,7 @@ class Lead(NamedTuple):
 
     neighbours: list[Winner]
     enough_us: float | None  # a time that leaves too little to gain. None asks for a whole search
-    has_twin: bool  # one whose M fills as many blocks of the cube, so that the cost model has nothing new to suggest
+    has_twin: bool  # one that needs the same tiles, so that the cost model has nothing new to suggest
 
 
 class Plan:
@@ -91,7 +91,8 @@ class Plan:
         twin, around = self._neighbours(case)
         if not (neighbours := twin or around):
             return None
-        return Lead(neighbours, None if self._is_searched(case) else self._enough_us(case, neighbours), bool(twin))
+        has_twin = bool(twin) or _scale(neighbours[0].timed_problem) == _scale(case.timed_problem)
+        return Lead(neighbours, None if self._is_searched(case) else self._enough_us(case, neighbours), has_twin)
 
     def _second_lead(self, case: Case) -> Lead | None:
         """Twins can be behind together, so here the other neighbours count too."""

@@ -49,6 +49,9 @@ def first_guesses(
 
 def _from_neighbours(problem: AnyProblem, target: Target, settings: Settings, lead: Lead) -> Iterator[Config]:
     """Of each neighbour's winner, the variant that the cost model likes best, and the one that is least changed."""
+    if target.traits.embedded and not lead.has_twin:  # that simulator has the model's constants, so they agree
+        yield from _borrowed(problem, target, settings, lead.neighbours)[:1]
+        return
     for neighbour in lead.neighbours:
         if variants := _borrowed(problem, target, settings, [neighbour]):
             yield variants[0]

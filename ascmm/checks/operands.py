@@ -75,9 +75,11 @@ class Operands:
 
     @cached_property
     def layer(self) -> "Operands":
-        """Stands for the inputs of any M and routing, which start with the same values."""
+        """Stands for the inputs of any M and routing, and in "nk" of any N, which all start with the same values."""
         problem = self.problem
-        return Operands(problem if problem.x_layout == "km" else replace(problem, m=1), limit=self.limit)
+        m = problem.m if problem.x_layout == "km" else 1
+        n = 1 if problem.layout == "nk" and not problem.scheme.is_fused else problem.n
+        return Operands(replace(problem, m=m, n=n), limit=self.limit)
 
     @property
     def result_name(self) -> str:

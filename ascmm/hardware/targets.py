@@ -19,7 +19,7 @@ class Traits:
     embedded: bool = False  # its times depend on our simulator and profile, not on CANN
     batch_size: int = 1  # configs of one search that it times together
     shapes_together: int = 1
-    trial_s: float = 0.05  # about what a trial takes of one worker's time, with its share of the checks
+    trial_s: float = 0.06  # about what a trial takes of one worker's time, with its share of the checks
     default_trials: int = 16
     timeout_s: float = 120
     shortlist_on: str = ""  # a faster back end, whose best configs are the only ones worth a trial here

@@ -24,6 +24,8 @@ EXPERTS = Problem(300, 128, 256, groups=40), DIRECT
 DYNAMIC = Problem(400, 500, 600, "int8", "bf16", layout="kn_nz", token_scale=True), RINGS | {"family": "w8a8"}
 MIXED_EXPERTS = replace(DYNAMIC[0], n=192, k=256, groups=20), DYNAMIC[1]
 W4A8 = Problem(70, 501, 601, "int8", "bf16", False, "kn", "km", "int4", token_scale=True), RINGS | {"family": "w4a8"}
+SPLIT = Problem(64, 1024, 768, "bf16", bias=True), DIRECT | {"tile_m": 64, "tile_n": 64, "split_k": 2}
+GATES = Problem(200, 1088, 256, "int8", layout="kn_nz", epilogue="swiglu_quant"), DYNAMIC[1]
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +87,12 @@ def passed(result):
         (DYNAMIC, "token_scale", only(4 * 208, 0), r"y\[208, \d+\] is"),
         (DYNAMIC, "sum_ring", lambda address: address % (64 * 128 * 4), "race in sum_ring"),
         (MIXED_EXPERTS, "scale", only(4 * 17 * 192, 0), "values checked are wrong"),
+        (SPLIT, "weight", only(2 * (9 * 64 * 768 + 512), 2 * (8 * 64 * 768 + 512)), r"y\[\d+, 57\d\] is"),
+        (SPLIT, "sum_ring", only(4 * 48 * 128, 4 * 47 * 128), r"y\[48, \d+\] is"),  # the last piece, a row too high
+        (SPLIT, "sum_ring", only(4 * 48 * 128, 4 * 49 * 128), "race in sum_ring"),  # it ends in the next stage
+        (SPLIT, "sum_ring", only(4 * 48 * 128, 4 * (48 * 128 + 8)), r"y\[48, \d+\] is"),
+        (SPLIT, "bias", only(2 * 9 * 64, 0), r"y\[\d+, 57\d\] is"),
+        (GATES, "weight", only(640 * 256, 96 * 256), r"activations\[\d+, \d+\] is"),  # gate columns in place of up
         (W4A8, "weight", only(256 * 251 + 48, 48), "values checked are wrong"),
     ],
 )
@@ -92,6 +100,25 @@ def test_one_wrong_address_is_found(misaddress, no_whole_run, case, tensor, chan
     misaddress(case, tensor, change)
     result = check(*case)
     assert result.status == "wrong" and re.search(reason, result.reason)
+
+
+def test_right_sums_of_the_wrong_part_of_k_are_found(misaddress, no_whole_run):
+    for tensor in ("x", "weight"):  # the first part reads a chunk of the second in place of one of its own
+        misaddress(SPLIT, tensor, lambda address: address + 2 * 384 * (address % (2 * 768) == 2 * 128))
+    assert check(*SPLIT).status == "wrong"
+
+
+def test_the_proof_finds_the_race_between_two_blocks_that_do_the_same(monkeypatch, no_whole_run):
+    lowered = frontend.lower(runtime.plan(SPLIT[0], TARGET, resolve(SPLIT[0], TARGET, SPLIT[1])), TARGET.soc)
+    own_pair_only, count = re.subn(r"(cross_core_set_flag \S+), 0,", r"\1, 1,", lowered.ir)
+    monkeypatch.setattr(frontend, "lower", lambda *_: replace(lowered, ir=own_pair_only))
+    assert count and "race in sum_ring" in check(*SPLIT).reason
+
+
+def test_what_one_n_has_proved_does_not_clear_a_wrong_tile_of_another(misaddress, no_whole_run):
+    problem, config = SPLIT
+    misaddress(SPLIT, "weight", only(2 * 20 * 64 * 768, 0))
+    assert [check(replace(problem, n=n), config).status for n in (1024, 2048, 1280)] == ["ok", "wrong", "ok"]
 
 
 def test_what_one_m_has_proved_does_not_clear_a_wrong_tile_of_another(misaddress, no_whole_run):
@@ -140,6 +167,8 @@ def test_the_proof_finds_the_race_of_each_missing_flag(monkeypatch, no_whole_run
         DYNAMIC,
         MIXED_EXPERTS,
         W4A8,
+        SPLIT,
+        GATES,
     ],
     ids=str,
 )
