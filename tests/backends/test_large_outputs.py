@@ -91,6 +91,7 @@ def passed(result):
         (SPLIT, "sum_ring", only(4 * 48 * 128, 4 * 47 * 128), r"y\[48, \d+\] is"),  # the last piece, a row too high
         (SPLIT, "sum_ring", only(4 * 48 * 128, 4 * 49 * 128), "race in sum_ring"),  # it ends in the next stage
         (SPLIT, "sum_ring", only(4 * 48 * 128, 4 * (48 * 128 + 8)), r"y\[48, \d+\] is"),
+        (SPLIT, "sum_ring", only(4 * (3 * 64 + 16) * 128, 4 * (3 * 64 + 15) * 128), r"y\[16, 38\d\] is"),  # in one turn
         (SPLIT, "bias", only(2 * 9 * 64, 0), r"y\[\d+, 57\d\] is"),
         (GATES, "weight", only(640 * 256, 96 * 256), r"activations\[\d+, \d+\] is"),  # gate columns in place of up
         (W4A8, "weight", only(256 * 251 + 48, 48), "values checked are wrong"),
