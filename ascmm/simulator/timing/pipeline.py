@@ -45,6 +45,11 @@ class CorePipes:
         # The state after the scalar unit has issued nothing for some ticks.
         self.idle = cache(lambda state, ticks: self._seen_from(ticks, **vars(state)))
 
+    def forget(self) -> None:
+        """The caches and this object hold each other, and the garbage collector is slow to free so many states."""
+        for each in (self._step, self._state, self.advance, self.idle):
+            each.cache_clear()
+
     def _advance(self, piece: Stream | CrossSignal, state: PipeState) -> tuple[int, PipeState, int]:
         """The ticks that it takes to issue, the state after that, and for a flag the ticks until it arrives."""
         if isinstance(piece, CrossSignal):
@@ -133,6 +138,8 @@ class BlockTimeline:
         self._waits: dict[CoreId, list[int]] = {core_id: [] for core_id in pieces}  # how long each took
         flags = CrossCoreFlags[int](list(pieces), max)
         flags.run({core_id: self._play(core_id, flags) for core_id in pieces})
+        for pipeline in pipelines.values():
+            pipeline.forget()
 
     def spans(self, core_id: CoreId) -> Iterator[tuple[Work, int, int]]:
         """A core's instructions and its waits for other cores, each with its first tick and its length."""
