@@ -13,6 +13,7 @@ LAYOUTS = ("nk", "kn", "nz", "kn_nz")
 STACK_LAYOUTS = ("nk", "kn", "kn_nz")
 X_LAYOUTS = ("mk", "km")
 SCALES = ("fp32", "bf16", "fp16", "uint64")  # uint64 is packed: an fp32's bits in the low half
+DROPPED_BITS = 13  # the fixpipe ignores these low bits of a packed scale, so we do too
 
 Array = Any  # of numpy or of torch, so that one formula serves the simulator's checks, a device's and the fallback
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from ascmm.errors import InputError
 from ascmm.problems import Problem
-from ascmm.runtime.layouts import DROPPED_BITS, SMALLEST_SCALE, to_packed_scale
+from ascmm.runtime.layouts import SMALLEST_SCALE, to_packed_scale
 from ascmm.runtime.operands import Weight, as_stored
 from ascmm.runtime.tensors import DTYPE_NAMES, is_capturing, torch_dtype
-from ascmm.schemes import SCHEMES, Scheme
+from ascmm.schemes import DROPPED_BITS, SCHEMES, Scheme
 
 LOW_HALF = 2**32 - 1
 VENDOR_BITS = 0x3FF << 37  # npu_trans_quant_param sets bit 46, and keeps an offset for int8 outputs in the 9 below

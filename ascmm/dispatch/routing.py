@@ -37,7 +37,7 @@ from ascmm.runtime.operands import PackedWeight, Weight, private_format
 from ascmm.runtime.tensors import is_capturing, memory_of, to_numpy, to_torch
 from ascmm.search_spaces import family, why_untunable
 
-log = logging.getLogger(__name__)
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 REMEMBERED_PROBLEMS = 16384
 REMEMBERED_SIZES = 4096
@@ -237,7 +237,7 @@ def _compare(choice: Choice, form: Mapping[str, float], device: torch.device, we
     try:
         return first_use.compare(problem, form, run, device, weight())
     except (RuntimeError, BackendError) as error:  # such as too little memory
-        _warn_once(f"Cannot check a kernel: {error}. Falling back to torch.")
+        _warn_once("Cannot check a kernel: %s. Falling back to torch.", str(error))
         raise rules.Refused(rules.NOT_CHECKED) from error
     except AscmmError as fault:  # that the simulator saw
         return str(fault)
@@ -260,13 +260,8 @@ def _building(config: Config) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a broken toolchain must not take a server down
-        _warn_once(f"Cannot build the {config.family} kernel: {error}. Falling back to torch.")
+        _warn_once("Cannot build the %s kernel: %s. Falling back to torch.", config.family, str(error))
         raise rules.Refused("build failed") from error
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
 
 
 def _simulate(

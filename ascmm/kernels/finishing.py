@@ -16,7 +16,7 @@ from ascmm.kernels.arguments import Args, ceil_div, least, padded, wide
 from ascmm.kernels.rings import SUM_RING, in_ub, through_ub
 from ascmm.kernels.schedulers import WorkTile, count_units
 from ascmm.runtime.frontend import inlined
-from ascmm.schemes import SCALES
+from ascmm.schemes import DROPPED_BITS, SCALES
 from ascmm.search_spaces.mixed import SUM_BUFFERS, SumBuffer, sum_buffer, sum_pitch
 
 CAST_TO_BF16 = "AscendC::Cast($0.ReinterpretCast<bfloat16_t>(), $1, AscendC::RoundMode::CAST_RINT, $2)"
@@ -24,7 +24,6 @@ CAST_FROM_BF16 = "AscendC::Cast($0, $1.ReinterpretCast<bfloat16_t>(), AscendC::R
 FP32, BF16, FP16, PACKED = map(SCALES.index, ("fp32", "bf16", "fp16", "uint64"))  # the values of `scale_type`
 LANES, BLOCK_LANES = 64, 8  # the fp32 values of a repeat, and of a data block
 ODD_LANES = 0xAAAA_AAAA_AAAA_AAAA
-DROPPED_BITS = 13  # the fixpipe ignores these low bits of a packed scale, so we do too
 
 
 def write_to_ring(args: Args, tile: WorkTile, l0_c: LocalTensor, turn: int) -> None:

@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 from ascmm.errors import InputError
 from ascmm.hardware import BLOCK_BYTES, FRACTAL_ROWS
 from ascmm.problems import Problem
+from ascmm.schemes import DROPPED_BITS
 
 LAYOUT_OF_PACKING = {"nz": "nz", "kn_nz": "kn_nz", "int4_nk": "nk", "int4_kn": "kn", "int4_kn_nz": "kn_nz"}
 INT4 = {"int4_nk", "int4_kn", "int4_kn_nz"}
@@ -27,7 +28,6 @@ BLOCKED = {"nz", "kn_nz", "int4_kn_nz"}
 ND, FRACTAL_NZ = 2, 29  # torch_npu's numbers for these formats
 ROW_MAJOR_FORMATS = {0, 1, 2, 30}  # its NCHW, NHWC, ND and NCDHW; the others only look contiguous
 
-DROPPED_BITS = 13  # the device reads only the high 19 bits of a packed fp32 scale
 SMALLEST_SCALE = 2.0**-100  # a smaller one makes any sum 0 in fp16, and has the bits of an integer below 2 * 10^8
 
 
