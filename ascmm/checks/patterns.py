@@ -42,7 +42,7 @@ class Sums(NamedTuple):
 
 @dataclass
 class Findings:
-    """What the proofs of a layer share, at any M or routing. Stores of one kind are one function of their places."""
+    """What proofs with the same inputs share. Stores of one kind are one function of their places."""
 
     passed: dict[Hashable, bool] = field(default_factory=dict)  # by pattern: whether its numbers were as expected
     kinds: dict[Hashable, int] = field(default_factory=dict)
@@ -75,19 +75,22 @@ class Prover:
                 found.append(kinds[key])
             self._kinds[level] = found
 
-    def _judge(self, store: int, key: Hashable) -> int:
-        """The kind of a store whose offsets are new. It is run if its pattern is new too."""
-        known, reads = self._known, list(self._reads(store))
+    def _judge(self, store: int, offsets: Hashable) -> int:
+        """The kind of a store whose offsets are new. It is run if its pattern is new too.
+
+        A new kind takes its number from the size of `kinds`, which then grows.
+        """
+        known, reads, pattern = self._known, list(self._reads(store)), offsets
         spans = tuple([read[1:] for _, read in reads if isinstance(read, Panel)])
-        if has_pattern := all(read is not None for _, read in reads):
+        if may_reorder := all(read is not None for _, read in reads):
             positions = tuple([read.position if isinstance(read, Panel) else read for _, read in reads])
-            key = positions, _renumber_k(spans, self._problem.k * self._problem.element_bytes)
+            pattern = positions, _renumber_k(spans, self._problem.k * self._problem.element_bytes)
         if self._stores.formulas[store].output in self._results:
-            known.passed[key] = known.passed.get(key) or self._check(store)
-        elif has_pattern and (sums := self._as_sums(store, reads, spans)):
-            if key not in known.passed:
-                known.passed[key] = self._holds(store, sums)
-            if known.passed[key]:
+            known.passed[pattern] = known.passed.get(pattern) or self._check(store)
+        elif may_reorder and (sums := self._as_sums(store, reads, spans)):
+            if pattern not in known.passed:
+                known.passed[pattern] = self._holds(store, sums)
+            if known.passed[pattern]:
                 known.sums[kind := known.kinds.setdefault(sums, -1 - len(known.kinds))] = sums
                 return kind
         return len(known.kinds)
@@ -158,7 +161,8 @@ class Prover:
     def _shift(self, store: int) -> np.ndarray:
         tree = [store]
         for each in tree:
-            tree += [feed.source for feed in self._stores.feeds_of(each) if self._kinds[each] >= 0]
+            if self._kinds[each] >= 0:  # sums come from the reference, and not from their own sources
+                tree += [feed.source for feed in self._stores.feeds_of(each)]
         return self._placement.shift(tree)
 
     def _run(self, store: int, shift: np.ndarray) -> list[Tile]:
@@ -170,7 +174,7 @@ class Prover:
         """Pieces share a tile of sums, and tiles a widened weight."""
         kind, place = self._kinds[store], self._placement.places[store] - shift
         if (key := (kind, *place)) not in self._sources:
-            if sums := self._known.sums.get(kind):
+            if (sums := self._known.sums.get(kind)) and not place[2]:  # the reference has the first product's
                 data = self._expected(sums, place).astype(self._sum_type).view(np.uint8)
             else:
                 data = self._stored(store, shift)

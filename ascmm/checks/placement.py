@@ -19,7 +19,7 @@ class Steps(NamedTuple):
     """For each access of a formula."""
 
     of_place: np.ndarray  # the bytes by which it moves with each number of a place
-    counts: np.ndarray  # whether its address matters. In a workspace only its feeds do
+    matters: np.ndarray  # its address; in a workspace only its feeds do
 
 
 class Placement:
@@ -98,8 +98,8 @@ class Placement:
                 raise Inconclusive("a tile is made from an output")
             if (lefts % each.column_group).any() or (lefts * each.column_bytes % 1).any():
                 raise Inconclusive("a tile starts within a column group, or a byte")
-        counts = [argument not in self._workspaces for argument, _ in formula.accesses]
-        return Steps(np.array([self.storages[name][:3] for name in names]).T, np.array(counts))
+        matters = [argument not in self._workspaces for argument, _ in formula.accesses]
+        return Steps(np.array([self.storages[name][:3] for name in names]).T, np.array(matters))
 
     def _offsets(self, formula: Formula, addresses: np.ndarray, places: np.ndarray) -> np.ndarray:
-        return addresses * self._steps[formula].counts - (places @ self._steps[formula].of_place).astype(np.int64)
+        return addresses * self._steps[formula].matters - (places @ self._steps[formula].of_place).astype(np.int64)

@@ -4,14 +4,16 @@ import re
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
 
 from ascmm import Config, Pointer, Problem, runtime
 from ascmm.backends import sim
 from ascmm.checks import matmul
+from ascmm.checks.operands import Operands
 from ascmm.runtime import frontend
 from ascmm.search_spaces import resolve
-from ascmm.simulator import Program
+from ascmm.simulator import Buffer, Fault, Program
 from ascmm.simulator.instructions.products import Mmad
 from ascmm.simulator.reading.lowering import Lowering
 from tests.kernels.strategies import TARGET
@@ -42,13 +44,13 @@ def no_whole_run(monkeypatch):
 def misaddress(monkeypatch):
     """Gives a kernel a bug: each byte address at which it copies from or to this tensor goes through `change`."""
 
-    def misaddress(case, tensor, change):
+    def misaddress(case, tensor, change, more=""):
         launch, issue = runtime.plan(case[0], TARGET, resolve(case[0], TARGET, case[1])), Lowering.issue
         names = [isinstance(each, Pointer) and each.operand for each in frontend.runtime_arguments(launch).values()]
 
         def changed(lowering, op, kind, arguments):
             tensors = [
-                each._replace(address=lowering.compute(f"{lowering.name_of(change)}({each.address})"))
+                each._replace(address=lowering.compute(f"{lowering.name_of(change)}({each.address}, {more})"))
                 if each.place.memory == "GM" and names[each.place.argument] == tensor
                 else each
                 for each in arguments.tensors
@@ -107,6 +109,18 @@ def test_right_sums_of_the_wrong_part_of_k_are_found(misaddress, no_whole_run):
     for tensor in ("x", "weight"):  # the first part reads a chunk of the second in place of one of its own
         misaddress(SPLIT, tensor, lambda address: address + 2 * 384 * (address % (2 * 768) == 2 * 128))
     assert check(*SPLIT).status == "wrong"
+
+
+def test_rows_that_get_the_sums_of_another_expert_are_found(monkeypatch, misaddress, no_whole_run):
+    """The cube's tile runs over both experts. Each vector core finishes the rows of one, and with the right scales."""
+    problem = replace(DYNAMIC[0], m=64, n=96, groups=2)
+    reference, buffer = matmul.MatmulReference(problem, (32, 32)), Operands.buffer
+    all_to_last = Buffer(np.frombuffer(np.int64([0, 64]).tobytes(), np.uint8))
+    monkeypatch.setattr(Operands, "buffer", lambda self, name: all_to_last if name == "counts" else buffer(self, name))
+    monkeypatch.setattr(reference, "others", list)  # a batch has no other routings to show it
+    misaddress((problem, DYNAMIC[1]), "scale", lambda _, half: 4 * 96 * half, "machine.core_id.sub_block")
+    with pytest.raises(Fault, match=r"y\[0, \d+\] is"):
+        sim.Simulation(problem, TARGET, DYNAMIC[1], reference=reference).execute(compares=True)
 
 
 def test_the_proof_finds_the_race_between_two_blocks_that_do_the_same(monkeypatch, no_whole_run):

@@ -9,7 +9,6 @@ from functools import cached_property, reduce
 
 import numpy as np
 
-from ascmm.arithmetic import Number
 from ascmm.autotune.settings import MOST_COMBINATIONS, Settings
 from ascmm.hardware import Target
 from ascmm.problems import AnyProblem, as_matmul
@@ -147,13 +146,14 @@ class Space:
         if self._settings.deterministic:
             rules.append((kind.is_deterministic(problem, knobs), "its summation order varies"))
         # The rules that read few knobs go first, while the table is small.
-        legal = reduce(np.logical_and, sorted([everything, *(holds for holds, _ in rules)], key=np.size))
-        if not legal.any():
-            for holds, reason in rules:
-                self._rejections += {reason: np.count_nonzero(everything & np.logical_not(holds))}
-                everything = np.logical_and(everything, holds)
-        rows = np.nonzero(legal)
-        return np.array([_values_at(knobs[name], rows) for name in kind.knobs], int).T
+        all_hold = reduce(np.logical_and, sorted((holds for holds, _ in rules), key=np.size), True)
+        if (legal := np.broadcast_to(all_hold, everything.shape)).any():
+            rows = np.nonzero(legal)
+            return np.array([_at(np.broadcast_to(knobs[name], legal.shape), rows) for name in kind.knobs], int).T
+        for holds, reason in rules:
+            self._rejections += {reason: np.count_nonzero(everything & np.logical_not(holds))}
+            everything = np.logical_and(everything, holds)
+        return np.empty((0, len(kind.knobs)), int)
 
     def _schedule(self, kind: Family, table: np.ndarray) -> Schedule | None:
         if kind.schedule and len(table):
@@ -171,10 +171,9 @@ class Space:
         return times_us
 
 
-def _values_at(values: Number, rows: tuple[np.ndarray, ...]) -> np.ndarray:
-    """Of a knob that has one value along some axes. This is quicker than to broadcast it first."""
-    values = np.array(values, ndmin=len(rows))
-    index = tuple(at if size > 1 else 0 for at, size in zip(rows, values.shape, strict=True))
+def _at(values: np.ndarray, rows: tuple[np.ndarray, ...]) -> np.ndarray:
+    """`values[rows]`, but quicker, since most knobs vary along a single axis."""
+    index = tuple(at if stride else 0 for at, stride in zip(rows, values.strides, strict=True))
     return np.broadcast_to(values[index], len(rows[0]))
 
 

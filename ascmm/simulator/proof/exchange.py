@@ -20,7 +20,8 @@ from ascmm.simulator.work import CrossAwait, CrossSignal, Transfer
 
 PIPES = (MTE2, MTE3, FIXPIPE)  # that copy from or to GM
 BUFFER_BYTES = 2**48  # the buffers are laid this far apart, so that one number names a byte of any
-# A copy has its core's number, its place in the outline's addresses, and how many flags its core has passed.
+# The figures of a copy: its core's number, its place in the outline's addresses, how many flags its core has passed,
+# its place in `PIPES`, whether it writes, its pointer, and the bytes from its first to its last.
 CORE, INDEX, FLAGS, PIPE, WRITES, ARGUMENT, EXTENT = range(7)
 
 Flags = tuple[CrossSignal | CrossAwait, ...]
@@ -74,9 +75,10 @@ class Exchange:
             meets = (write >= 0) & (cells[write] == cells)
             pairs.append((users[meets], users[write[meets]]))
         (later, previous), (earlier, following) = pairs
-        first, second = copies[:4, np.r_[previous, earlier]], copies[:4, np.r_[later, following]]
-        for race in np.flatnonzero(~self._order.precedes(first, second))[:1]:
-            raise Doubt("two copies may race in a workspace", [self._blocks[at[CORE, race]] for at in (first, second)])
+        first, second = copies[:WRITES, np.r_[previous, earlier]], copies[:WRITES, np.r_[later, following]]
+        if not (is_ordered := self._order.precedes(first, second)).all():
+            blocks = [self._blocks[each[CORE, is_ordered.argmin()]] for each in (first, second)]
+            raise Doubt("two copies may race in a workspace", blocks)
 
         overwritten = np.full(len(starts), len(starts))
         np.minimum.at(overwritten, earlier, following)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain
 from textwrap import indent
 from typing import Any
 
@@ -12,7 +11,7 @@ from ascmm.simulator.reading.instruction import Instruction
 from ascmm.simulator.reading.lowering import Assign, Branch, Issue, Loop, Lowering, Statement
 
 VARIABLE = re.compile(r"\bv\d+\b")
-TARGETS = re.compile(r"^ *(.*?) = |for (v\d+) in", re.MULTILINE)
+TARGETS = re.compile(r"^ *(.*?) = ", re.MULTILINE)
 
 
 class Program:
@@ -102,10 +101,13 @@ class _Translation:
         return self._section(f"loop_{loop.counter}", [_suite(header, body)], inputs, results)
 
     def _as_turn(self, name: str, body: list[str], given: set[str]) -> list[str]:
-        """Do a turn's arithmetic first, and make the rest a section. Tiles lie apart, but most have the same sizes."""
-        first, rest, settled = [], [], set(given)
+        """Do a turn's arithmetic first, and make the rest a section. Tiles lie apart, but most have the same sizes.
+
+        No variable is carried from turn to turn, so arithmetic may move up unless it reads what the rest assigns.
+        """
+        first, rest, settled = [], [], set(given)  # those that the rest has not assigned so far
         for code in body:
-            targets = _variables(*chain(*TARGETS.findall(code)))
+            targets = _variables(*TARGETS.findall(code))
             if "recorder" not in code and _variables(code) <= settled | targets:
                 first.append(code)
                 given, settled = given | targets, settled | targets
