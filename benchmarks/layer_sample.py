@@ -68,18 +68,16 @@ def _problem(fields):
 def call_in(checkout, function, *arguments):
     """Call a benchmark's function with that checkout's ascmm. Gives its result, and the CPU time of all processes."""
     module = Path(function.__code__.co_filename).stem
-    code = f"import json, sys, {module}; print(json.dumps({module}.{function.__name__}(*json.load(sys.stdin))))"
+    call = f"{module}.{function.__name__}(*json.load(sys.stdin))"
+    code = f"import json, os, sys, {module}; print(json.dumps([{call}, sum(os.times()[:4])]))"
     with tempfile.TemporaryDirectory() as folder:
         for name in (module, "layer_sample"):  # these two alone, so that the other benchmarks are the checkout's own
             Path(folder, f"{name}.py").symlink_to(HERE / "benchmarks" / f"{name}.py")
         path = os.pathsep.join([folder, str(checkout), str(checkout / "benchmarks")])
-        before = os.times()
         printed = subprocess.check_output(
             [sys.executable, "-c", code],
             input=json.dumps(arguments).encode(),
             cwd=folder,
             env=os.environ | {"PYTHONPATH": path},
         )
-    after = os.times()
-    cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
-    return json.loads(printed), cpu_s
+    return json.loads(printed)

@@ -5,12 +5,16 @@ an earlier release that gives each shape 16 trials, and the CPU time is then com
 compared with those of this checkout's --trials 16, since another release has other kernels and another simulator.
 Where that run's CPU time is not needed, it leaves out the checks, which can only make its winners faster.
 
+A shared host's speed drifts. So the default run is repeated for as long as the other lasts, and its mean counts.
+
 Targets: at most 0.4x the CPU time; 99% of the winners' speed in geometric mean, and 90% at worst.
 """
 
 import json
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import fmean
 
 import click
 import layer_sample
@@ -49,14 +53,18 @@ def run(checkout, shapes, trials, keep, checks=True):
 
 @click.command(help=__doc__)
 @layer_sample.options
-@click.option("--keep", type=click.Path(exists=True, path_type=Path), help="A folder of runs that are not repeated.")
+@click.option("--keep", type=click.Path(exists=True, path_type=Path), help="A folder that keeps the runs of 16 trials.")
 def main(shapes_file, other, keep, **sample):
     from scipy.stats import gmean
 
     shapes, _ = layer_sample.sample(shapes_file, **sample)
-    theirs, their_s = run(other or HERE, shapes, 16, keep)
-    ours, our_s = run(HERE, shapes, None, keep)
-    print(f"CPU time: {our_s / their_s:.2f}x (target 0.4)", flush=True)
+    with ThreadPoolExecutor() as pool:
+        beside = pool.submit(run, other or HERE, shapes, 16, keep)
+        runs = [run(HERE, shapes, None, None)]
+        while not beside.done():
+            runs.append(run(HERE, shapes, None, None))
+    (theirs, their_s), ours = beside.result(), runs[0][0]
+    print(f"CPU time: {fmean(cpu_s for _, cpu_s in runs) / their_s:.2f}x (target 0.4)", flush=True)
     theirs = run(HERE, shapes, 16, keep, checks=False)[0] if other else theirs
     speeds = {name: theirs[name] / ours[name] for name in theirs}
     worst = min(speeds, key=speeds.get)
