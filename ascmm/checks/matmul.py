@@ -10,7 +10,7 @@ import numpy as np
 
 from ascmm.checks import quantised_rows
 from ascmm.checks.operands import Operands, pieces
-from ascmm.checks.patterns import Findings, Prover
+from ascmm.checks.patterns import Proven, Prover
 from ascmm.checks.reference import Arrays, Reference, Traced
 from ascmm.collector import collector_paused
 from ascmm.dtypes import DTYPES
@@ -105,11 +105,11 @@ class MatmulReference(Reference):
             self.check_stores(launch, name, scan.tiles(launch.pointers(name)))
         if compares:
             stores, layer = Stores(scan), (self._operands.layer, *launch.tensors.items())
-            findings = scan.outline.memo.known.setdefault(layer, Findings())
+            proven = scan.outline.memo.known.setdefault(layer, Proven())
             for formula, table in stores.tables.items():
                 if launch.tensors[formula.output] not in {result, *rings}:
-                    quantised_rows.prove(launch, formula, table, findings.passed)
-            Prover(self._operands, launch, scan, stores, findings).prove(MOST_INSTRUCTIONS_RUN)
+                    quantised_rows.prove(launch, formula, table, proven.passed)
+            Prover(self._operands, launch, scan, stores, proven).prove(MOST_INSTRUCTIONS_RUN)
 
     def check_stores(self, launch: Traced, name: str, tiles: Sequence[Tile] | np.ndarray) -> None:
         location, rows = launch.call.program.location, sum(self._operands.sizes)

@@ -41,7 +41,7 @@ class Sums(NamedTuple):
 
 
 @dataclass
-class Findings:
+class Proven:
     """What proofs with the same inputs share. Stores of one kind are one function of their places."""
 
     passed: dict[Hashable, bool] = field(default_factory=dict)  # by pattern: whether its numbers were as expected
@@ -50,7 +50,7 @@ class Findings:
 
 
 class Prover:
-    def __init__(self, operands: Operands, launch: Traced, scan: HazardScan, stores: Stores, known: Findings) -> None:
+    def __init__(self, operands: Operands, launch: Traced, scan: HazardScan, stores: Stores, known: Proven) -> None:
         if any(launch.tensors[argument] != "counts" for argument in scan.outline.peeked):
             raise Inconclusive("its scalar unit reads operands")
         self._operands, self._problem, self._scan, self._stores = operands, operands.problem, scan, stores

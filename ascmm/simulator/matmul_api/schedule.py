@@ -21,7 +21,7 @@ from ascmm.simulator.timing.traffic import Probe, ProbeDone
 from ascmm.simulator.work import Await, Barrier, Move, Multiply, Overhead, Signal, Transfer, Work
 
 
-class Feed(NamedTuple):
+class L1Feed(NamedTuple):
     """How one operand reaches L1 for one output tile."""
 
     name: str
@@ -47,7 +47,7 @@ class TilePlan(NamedTuple):
     stages: tuple[int, int]  # of L0A and L0B, and of L0C
     small_mmad_fractals: int
     operands: tuple[str, ...]
-    feeds: tuple[Feed, Feed]
+    feeds: tuple[L1Feed, L1Feed]
 
 
 def record_region(recorder: Recorder, region: Region) -> None:
@@ -88,7 +88,7 @@ def probe_region(probe: Probe, region: Region) -> None:
     raise ProbeDone
 
 
-def _feed(region: Region, name: str, tile: Tile, index: int, other_index: int) -> Feed:
+def _feed(region: Region, name: str, tile: Tile, index: int, other_index: int) -> L1Feed:
     """`index` counts tiles along the operand's own side of the output, and `other_index` along the other."""
     template, tiling = region.matmul.template, region.matmul.tiling
     side, other, letter = ("M", "N", "a") if name == "x" else ("N", "M", "b")
@@ -105,12 +105,12 @@ def _feed(region: Region, name: str, tile: Tile, index: int, other_index: int) -
         cached = depth if depth >= need and (rounds, depth) != (1, 2) else max(0, depth - 2)
         buffers = max(1, depth - cached)
         cached = min(rounds, max(0, cached - rounds * (index % step) * grouped))
-        return Feed(*source, tile.rows if name == "x" else tile.columns, 1, buffers, cached, cached * seen)
+        return L1Feed(*source, tile.rows if name == "x" else tile.columns, 1, buffers, cached, cached * seen)
 
     step_k, extent, base = tiling[f"stepK{letter}"], tiling[f"singleCore{side}"], tiling[f"base{side}"]
     stays = step_k >= rounds and (seen or index % step > 0 or (other_index > 0 and step * base >= extent))
     panel_rows = min(step * base, extent - index // step * step * base)
-    return Feed(*source, panel_rows, step_k, max(1, depth // (step * step_k)), 0, rounds * stays)
+    return L1Feed(*source, panel_rows, step_k, max(1, depth // (step * step_k)), 0, rounds * stays)
 
 
 def _record_tile(recorder: Recorder, plan: TilePlan, turns: tuple[int, ...]) -> tuple[int, ...]:
@@ -145,11 +145,11 @@ def _record_tile(recorder: Recorder, plan: TilePlan, turns: tuple[int, ...]) -> 
     return *l1_turns, l0_turn, (l0c_turn + 1) % plan.stages[1]
 
 
-def _buffer(feed: Feed, index: int, turn: int) -> str:
+def _buffer(feed: L1Feed, index: int, turn: int) -> str:
     return f"{feed.name} cache" if index < feed.cached_rounds else f"{feed.name} {turn}"
 
 
-def _fetch(plan: TilePlan, feed: Feed, index: int, turn: int) -> Iterator[Work]:
+def _fetch(plan: TilePlan, feed: L1Feed, index: int, turn: int) -> Iterator[Work]:
     size = plan.template.element_bytes
     depth = min(feed.panel_rounds * plan.base_k, plan.depth - index * plan.base_k)
     if index == 0 or index >= feed.cached_rounds:  # the cache is one buffer, and is claimed once

@@ -17,7 +17,7 @@ import numpy as np
 
 from ascmm.hardware import BLOCK_BYTES, chip
 from ascmm.simulator.memory import Tile
-from ascmm.simulator.proof.outline import CoreStep, Outline, Path, Route, Segment
+from ascmm.simulator.proof.outline import CoreStep, Course, Outline, Path, Segment
 from ascmm.simulator.work import Transfer
 
 
@@ -75,10 +75,10 @@ def derive(outline: Outline, soc: str) -> dict[Formula, np.ndarray]:
     """Every store, by formula. A row has the block, and then where the outline has the addresses of the `accesses`."""
     slicer: _Slicer = outline.memo.once(_Slicer, soc)
     found = defaultdict[tuple[str, tuple[_Slice, ...]], list[tuple[int, ...]]](list)
-    for route, core_ids in outline.routes.items():
+    for course, core_ids in outline.courses.items():
         cores = [(core_id.block, outline.cores[core_id][1]) for core_id in core_ids]
-        for slices, starts in _origins(slicer, route):
-            found[route.kind, slices] += [core + starts for core in cores]
+        for slices, starts in _origins(slicer, course):
+            found[course.kind, slices] += [core + starts for core in cores]
     tables = defaultdict(list)
     for (kind, slices), rows in found.items():
         formula, (columns, positions) = slicer.formula(kind, slices)
@@ -88,19 +88,19 @@ def derive(outline: Outline, soc: str) -> dict[Formula, np.ndarray]:
     return {formula: np.vstack(parts) for formula, parts in tables.items()}
 
 
-def _origins(slicer: "_Slicer", route: Route) -> Iterator[_Origin]:
+def _origins(slicer: "_Slicer", course: Course) -> Iterator[_Origin]:
     """Of each store. Earlier paths may have left what it needs: a prefetched panel, or one that is kept."""
     earlier: dict[tuple[int, _Needs | None], _Origin] = {}
-    for number, path in enumerate(route.paths[:-1]):
+    for number, path in enumerate(course.paths[:-1]):
         piece = slicer.path(path, None)
         trail: list[tuple[int, _Needs | None, _Slice]] = [(number + 1, None, piece)]
         while number and piece.needs.live and (number, piece.needs) not in earlier:
-            trail.append((number, piece.needs, piece := slicer.path(route.paths[number - 1], piece.needs)))
+            trail.append((number, piece.needs, piece := slicer.path(course.paths[number - 1], piece.needs)))
             number -= 1
         slices, starts = earlier.get((number, piece.needs), ((), ()))
         for number, needs, piece in reversed(trail):
             if piece.steps:
-                slices, starts = (*slices, piece), (*starts, route.starts[number - 1])
+                slices, starts = (*slices, piece), (*starts, course.starts[number - 1])
             earlier[number, needs] = slices, starts
         yield slices, starts
 

@@ -15,7 +15,7 @@ from ascmm.hardware.architectures import FIXPIPE, MTE2, MTE3
 from ascmm.simulator.call import Call, CoreId
 from ascmm.simulator.faults import Fault
 from ascmm.simulator.flags import CoreClocks
-from ascmm.simulator.proof.outline import Inconclusive, Outline, Path, Route
+from ascmm.simulator.proof.outline import Course, Inconclusive, Outline, Path
 from ascmm.simulator.work import CrossAwait, CrossSignal, Transfer
 
 PIPES = (MTE2, MTE3, FIXPIPE)  # that copy from or to GM
@@ -44,9 +44,9 @@ class Exchange:
 
     def __init__(self, call: Call, outline: Outline, workspaces: Collection[int], staged: Collection[int]) -> None:
         shared, self._blocks = frozenset({*workspaces, *staged}), [core_id.block for core_id in outline.cores]
-        flags, tables, events = {}, [], {route: _events(route, shared) for route in outline.routes}
-        for number, (core_id, (route, first)) in enumerate(outline.cores.items()):
-            flags[core_id], table = events[route]
+        flags, tables, events = {}, [], {course: _events(course, shared) for course in outline.courses}
+        for number, (core_id, (course, first)) in enumerate(outline.cores.items()):
+            flags[core_id], table = events[course]
             tables.append(np.add(table, [number, first, 0, 0, 0, 0, 0]))
         copies = np.concatenate(tables).T
         self._order, is_staged = _Order(flags), np.isin(copies[ARGUMENT], list(staged))
@@ -147,12 +147,12 @@ def spread(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray
     return ranges, np.arange(len(ranges)) + (ends - np.cumsum(ends - starts))[ranges]
 
 
-def _events(route: Route, shared: Collection[int]) -> tuple[Flags, np.ndarray]:
+def _events(course: Course, shared: Collection[int]) -> tuple[Flags, np.ndarray]:
     """A core's flags, and a row for each of its copies through the `shared` pointers."""
-    by_path = {path: _path_events(path, shared) for path in set(route.paths)}
-    flags, tables = zip(*map(by_path.__getitem__, route.paths), strict=True)
+    by_path = {path: _path_events(path, shared) for path in set(course.paths)}
+    flags, tables = zip(*map(by_path.__getitem__, course.paths), strict=True)
     table, lengths = np.concatenate(tables), list(map(len, tables))
-    table[:, INDEX] += np.repeat(route.starts[:-1], lengths)
+    table[:, INDEX] += np.repeat(course.starts[:-1], lengths)
     table[:, FLAGS] += np.repeat(np.cumsum([0, *map(len, flags[:-1])]), lengths)
     return tuple(flag for each in flags for flag in each), table
 

@@ -106,8 +106,8 @@ class Path:
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
-    """All paths of a core. Equal routes are one object."""
+class Course:
+    """All paths of a core. Equal courses are one object."""
 
     kind: str  # of that core
     paths: tuple[Path, ...]
@@ -138,20 +138,20 @@ _memo = lru_cache(maxsize=4)(lambda program, soc: Memo())
 
 
 class Outline:
-    """`cores` has the route of each core, and the index at which its part of `addresses` starts."""
+    """`cores` has the course of each core, and the index at which its part of `addresses` starts."""
 
     def __init__(self, call: Call) -> None:
-        self.cores: dict[CoreId, tuple[Route, int]] = {}
-        self.routes: dict[Route, list[CoreId]] = defaultdict(list)
+        self.cores: dict[CoreId, tuple[Course, int]] = {}
+        self.courses: dict[Course, list[CoreId]] = defaultdict(list)
         self.starts: dict[Path, list[int]] = defaultdict(list)  # of each run of a path, on any core
         self.peeked: set[int] = set()  # the pointers through which the scalar unit reads
         self.memo, addresses = Memo.of(call), array("q")
-        route_of = cache(lambda kind, stream: Route(kind, tuple(self._paths(stream))))
+        course_of = cache(lambda kind, stream: Course(kind, tuple(self._paths(stream))))
         for core_id in call.core_ids(*range(call.blocks)):
             call.program.run(lister := _StepLister(call, core_id, self))
-            route, first = self.cores[core_id] = route_of(core_id.kind, lister.shared(lister.close())), len(addresses)
-            self.routes[route].append(core_id)
-            for path, start in zip(route.paths, route.starts, strict=False):
+            course, first = self.cores[core_id] = course_of(core_id.kind, lister.shared(lister.close())), len(addresses)
+            self.courses[course].append(core_id)
+            for path, start in zip(course.paths, course.starts, strict=False):
                 self.starts[path].append(first + start)
             call.program.run(_AddressLister(call, core_id, addresses))
         self.addresses = np.frombuffer(addresses, np.int64)

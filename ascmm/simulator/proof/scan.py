@@ -17,7 +17,7 @@ from ascmm.simulator.flags import joins_all_cores
 from ascmm.simulator.instructions.across_lanes import Gather
 from ascmm.simulator.memory import Tile
 from ascmm.simulator.proof.exchange import Doubt, Exchange
-from ascmm.simulator.proof.outline import CoreStep, Inconclusive, IterateAll, Outline, Path, Route, Segment
+from ascmm.simulator.proof.outline import CoreStep, Course, Inconclusive, IterateAll, Outline, Path, Segment
 from ascmm.simulator.running.blocks import execute
 from ascmm.simulator.running.core import Core
 from ascmm.simulator.running.hazards import Hazards
@@ -48,8 +48,8 @@ class HazardScan:
             self._check_copies()
             try:
                 self.exchange = Exchange(call, self.outline, workspaces, staged)
-                for route, (core_id, *_) in self.outline.routes.items():
-                    self._scan(core_id, route, starts[core_id.kind])
+                for course, (core_id, *_) in self.outline.courses.items():
+                    self._scan(core_id, course, starts[core_id.kind])
             except Doubt as doubt:
                 self.run_blocks(doubt.blocks, ())
                 raise Inconclusive(doubt.reason) from doubt
@@ -97,9 +97,9 @@ class HazardScan:
         if used[False] & used[True] or self.outline.peeked & self.stored_through:
             raise Inconclusive("its cores pass data other than by copies in a workspace")
 
-    def _scan(self, core_id: CoreId, route: Route, state: Hazards) -> None:
+    def _scan(self, core_id: CoreId, course: Course, state: Hazards) -> None:
         try:
-            for path in route.paths:
+            for path in course.paths:
                 state = self._after(self._cores[core_id.kind], state, path)
             state.fork().finish(self.call.program.location)
         except Fault as fault:
