@@ -114,7 +114,8 @@ class _Translation:
             else:
                 rest.append(code)
                 settled -= targets
-        return [*first, self._section(name, rest, given & _variables(*rest), set())]
+        # The flush makes the turn a stream of its own, which is then shared and not copied.
+        return [*first, self._section(name, [*rest, "recorder.flush()"], given & _variables(*rest), set())]
 
     def _section(self, name: str, lines: list[str], inputs: set[str], results: set[str]) -> str:
         taken, given = ", ".join(sorted(inputs)), ", ".join(sorted(results))
