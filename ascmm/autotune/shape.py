@@ -49,7 +49,8 @@ def first_guesses(
 
 def _from_neighbours(problem: AnyProblem, target: Target, settings: Settings, lead: Lead) -> Iterator[Config]:
     """Of each neighbour's winner, the variant that the cost model likes best, and the one that is least changed."""
-    if target.traits.embedded and not lead.has_twin:  # that simulator has the model's constants, so they agree
+    have_model = all(family(each.config.family).schedule for each in lead.neighbours)
+    if target.traits.embedded and have_model and not lead.has_twin:  # the two share their constants, and so agree
         yield from _borrowed(problem, target, settings, lead.neighbours)[:1]
         return
     for neighbour in lead.neighbours:

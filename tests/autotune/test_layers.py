@@ -74,7 +74,7 @@ def test_a_shape_that_is_slower_than_expected_searches_on_unless_its_layer_weigh
 
 @pytest.mark.parametrize("backend", ["sim", "npu"])
 def test_between_sparse_sizes_the_cost_models_first_pick_is_timed(even, db, stored, backend):
-    layer = [Problem(m, 1024, 1024) for m in (1, 100, 150, 1024, 5000)]
+    layer = [Problem(m, 1024, 1024) for m in (1, 100, 150, 600, 1024)]
     ascmm.tune(layer, db, backend=backend, families="direct")
 
     for problem in layer:
@@ -82,6 +82,12 @@ def test_between_sparse_sizes_the_cost_models_first_pick_is_timed(even, db, stor
         prior_us = space.candidates().prior_us
         best = {space.config(row) for row in np.flatnonzero(prior_us == prior_us.min())}
         assert best & {each.config for each in stored() if each.problem == problem}
+
+
+def test_on_the_simulator_the_cost_model_chooses_among_the_neighbours(even, db):
+    layer = [Problem(m, 1024, 1024) for m in (1, 48, 100, 150, 256)]
+    trials = trials_by_m(db, layer, families="direct")
+    assert max(trials[m] for m in (48, 100, 150)) == 3  # with the baseline and the model's first pick
 
 
 def test_on_a_device_twins_get_what_a_later_search_has_found(fake, db):
