@@ -5,7 +5,7 @@ do badly.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from ascmm.autotune.settings import Settings
 from ascmm.hardware import FRACTAL_ROWS, Target
 from ascmm.operations import operation_of, roofline_us
 from ascmm.problems import AnyProblem, Problem
-from ascmm.records import Winner
+from ascmm.records import Config, Winner
 
 # A shape joins the first stage in which it is so many times larger or smaller than all that went before it.
 STAGE_RATIOS = (16, 4, 2, 1.2)
@@ -59,7 +59,7 @@ class Plan:
         most = self._settings.trials
         return {case: most if self._is_searched(case) else min(most, LED_TRIALS) for case in self._stages}
 
-    def waves(self) -> Iterator[dict[Case, Lead | None]]:
+    def waves(self) -> Iterator[Mapping[Case, Lead | None]]:
         """Cases that run side by side. Each learns only from earlier waves, which makes runs repeatable."""
         for stage in sorted(set(self._stages.values())):
             cases = [case for case, its_stage in self._stages.items() if its_stage == stage]
@@ -67,9 +67,12 @@ class Plan:
             while cases:
                 yield {case: self._lead(case) if stage else None for case in cases[:size]}
                 cases, size = cases[size:], min(2 * size, LARGEST_WAVE)
-        # On a device, a search can miss what a later one finds. A shape that is now behind gets a second look.
-        measured = (case for case in self._stages if self._settings.may_stop_early and not case.target.simulated)
-        yield {case: lead for case in measured if (lead := self._second_lead(case))}
+        # On a device, a search can miss what a later one finds. A shape that is now behind gets a second look, and what
+        # that finds may put the next one behind.
+        measured = [case for case in self._stages if self._settings.may_stop_early and not case.target.simulated]
+        offered: dict[Case, set[Config]] = defaultdict(set)
+        while wave := {case: lead for case in measured if (lead := self._second_lead(case, offered[case]))}:
+            yield wave
 
     def _stages_of(self, cases: Sequence[Case]) -> dict[Case, int]:
         """First the cases that are far apart, then those between them. The last are those that can have a twin."""
@@ -94,13 +97,19 @@ class Plan:
         has_twin = bool(twin) or _scale(neighbours[0].timed_problem) == _scale(case.timed_problem)
         return Lead(neighbours, None if self._is_searched(case) else self._enough_us(case, neighbours), has_twin)
 
-    def _second_lead(self, case: Case) -> Lead | None:
-        """Twins can be behind together, so here the other neighbours count too."""
+    def _second_lead(self, case: Case, offered: set[Config]) -> Lead | None:
+        """Twins can be behind together, so here the other neighbours count too. Each faster one is offered once."""
         winner, (twin, around) = self._winners[_layer(*case.key)].get(_size(case.timed_problem)), self._neighbours(case)
-        if not winner or not any(each.latency_us < winner.latency_us for each in twin + around):
+        faster = {each.config for each in twin + around if winner and each.latency_us < winner.latency_us}
+        if not winner or faster <= offered:
             return None
         enough_us = min(self._enough_us(case, neighbours) for neighbours in (twin, around) if neighbours)
-        return Lead(twin + around, enough_us, bool(twin)) if winner.latency_us > enough_us else None
+        if winner.latency_us <= enough_us:
+            return None
+        offered |= faster
+        larger = (each for each in around if _size(each.timed_problem) > _size(case.timed_problem))
+        is_far_behind = any(winner.latency_us > each.latency_us * (1 + MOST_SLACK) for each in larger)
+        return Lead(twin + around, None if is_far_behind else enough_us, bool(twin))
 
     def _neighbours(self, case: Case) -> tuple[list[Winner], list[Winner]]:
         """The fastest of its twins; and of the layer's other winners, the nearest below it and the nearest above."""

@@ -86,7 +86,7 @@ class Run:
         plan = self._plan(settings)
         countdown = Countdown(self._trials_left(plan), settings.deadline, progress)
         for wave in plan.waves():
-            if settings.is_late or not wave:
+            if settings.is_late:
                 return
             stored = {
                 key: each for key, each in sorted(self._stored.items()) if key[1].backend == self._pool.host.backend

@@ -90,21 +90,28 @@ def test_on_the_simulator_the_cost_model_chooses_among_the_neighbours(even, db):
     assert max(trials[m] for m in (48, 100, 150)) == 3  # with the baseline and the model's first pick
 
 
-def test_on_a_device_twins_get_what_a_later_search_has_found(fake, db):
+def test_on_a_device_larger_shapes_get_what_a_later_search_has_found(fake, db):
     """The one fast config is the first that the search at 48 tries after the whole search at 64 has passed it by."""
 
     def true_us(problem, target, config):
         if config.family != "direct":
             return 1000.0
         seen[problem.m].append(knobs := dict(config, tile_m=0, blocks=0))
-        if problem.m == 48 and not lucky and knobs not in seen[64] + seen[16]:
+        if problem.m == 48 and not lucky and knobs not in seen[128] + seen[64] + seen[16]:
             lucky.append(knobs)
         return 50.0 if knobs in lucky else 110.0 if problem.m == 48 else 100.0
 
     seen, lucky, fake.true_us = defaultdict(list), [], true_us
-    outcome = ascmm.tune([replace(LAYER[0], m=m) for m in (16, 48, 56, 64)], db, backend="npu", families="direct")
+    layer = [replace(LAYER[0], m=m) for m in (16, 48, 56, 64, 128)]  # 128 can learn of it only from 64
+    outcome = ascmm.tune(layer, db, backend="npu", families="direct")
 
-    assert [each.winner.latency_us for each in outcome.results[1:]] == [50, 50, 50]
+    assert [each.winner.latency_us for each in outcome.results[1:]] == [50] * 4
+
+
+@pytest.mark.parametrize(("factor", "whole"), [(1.03, False), (1.3, True)])
+def test_on_a_device_a_shape_that_is_far_slower_than_a_larger_one_gets_a_whole_search(even, db, factor, whole):
+    slow_at(even, 48, factor)
+    assert (trials_by_m(db, LAYER[4:], backend="npu")[48] >= 16) == whole
 
 
 def test_a_borrowed_config_that_is_wrong_here_is_replaced(even, db, monkeypatch):
