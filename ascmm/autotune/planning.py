@@ -107,8 +107,10 @@ class Plan:
         if winner.latency_us <= enough_us:
             return None
         offered |= faster
-        larger = (each for each in around if _size(each.timed_problem) > _size(case.timed_problem))
-        is_far_behind = any(winner.latency_us > each.latency_us * (1 + MOST_SLACK) for each in larger)
+        # It could be padded to a larger neighbour's size, or cut into pieces of a smaller one's. So that much is left.
+        rows = _rows(case.timed_problem)
+        reachable_us = (each.latency_us * max(1, rows / _rows(each.timed_problem)) for each in around)
+        is_far_behind = any(winner.latency_us > each * (1 + MOST_SLACK) for each in reachable_us)
         return Lead(twin + around, None if is_far_behind else enough_us, bool(twin))
 
     def _neighbours(self, case: Case) -> tuple[list[Winner], list[Winner]]:

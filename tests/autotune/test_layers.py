@@ -114,6 +114,13 @@ def test_on_a_device_a_shape_that_is_far_slower_than_a_larger_one_gets_a_whole_s
     assert (trials_by_m(db, LAYER[4:], backend="npu")[48] >= 16) == whole
 
 
+@pytest.mark.parametrize(("factor", "whole"), [(4.0, False), (5.0, True)])
+def test_on_a_device_so_does_one_that_is_far_slower_for_each_row_than_a_smaller_one(even, db, factor, whole):
+    slow_at(even, 4096, factor)
+    layer = [replace(LAYER[0], m=m) for m in (1024, 4096)]
+    assert (trials_by_m(db, layer, backend="npu")[4096] >= 16) == whole
+
+
 def test_a_borrowed_config_that_is_wrong_here_is_replaced(even, db, monkeypatch):
     judged = FakeBackend.check
     trials_by_m(db, [LAYER[0], LAYER[-1]])
