@@ -48,7 +48,10 @@ def first_guesses(
 
 
 def _from_neighbours(problem: AnyProblem, target: Target, settings: Settings, lead: Lead) -> Iterator[Config]:
-    """Of each neighbour's winner, the variant that the cost model likes best, and the one that is least changed."""
+    """Of each neighbour's winner, the variant that the cost model likes best, and the one that is least changed.
+
+    On the simulator, where no twin leads, only the model's best of them all.
+    """
     have_model = all(family(each.config.family).schedule for each in lead.neighbours)
     if target.traits.embedded and have_model and not lead.has_twin:  # the two share their constants, and so agree
         yield from _borrowed(problem, target, settings, lead.neighbours)[:1]

@@ -73,8 +73,9 @@ def test_a_shape_that_is_slower_than_expected_searches_on_unless_its_layer_weigh
 
 
 @pytest.mark.parametrize("backend", ["sim", "npu"])
-def test_between_sparse_sizes_the_cost_models_first_pick_is_timed(even, db, stored, backend):
-    layer = [Problem(m, 1024, 1024) for m in (1, 100, 150, 600, 1024)]
+@pytest.mark.parametrize("sizes", [(1, 100, 150, 600, 1024), (1, 100, 150, 1024, 5000)])
+def test_between_sparse_sizes_the_cost_models_first_pick_is_timed(even, db, stored, backend, sizes):
+    layer = [Problem(m, 1024, 1024) for m in sizes]
     ascmm.tune(layer, db, backend=backend, families="direct")
 
     for problem in layer:

@@ -37,7 +37,7 @@ class Stream:
 
     @property
     def leaves(self) -> list["Stream"]:
-        return [self] if self.works else self._leaves
+        return [self] if self.works else self._leaves  # cached, [self] would be a reference cycle
 
     @cached_property
     def _leaves(self) -> list["Stream"]:
